@@ -1,0 +1,43 @@
+"""A pool of Ray vision encoders with one cluster-wide cache, in front of vLLM."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raypool.config import Config
+    from raypool.encoders.base import EncoderBackend, Preprocessed
+    from raypool.errors import BadRequestError, ConfigError, RaypoolError
+    from raypool.media.decode import Media, load_image
+    from raypool.pool import Pool
+
+__all__ = [
+    "BadRequestError",
+    "Config",
+    "ConfigError",
+    "EncoderBackend",
+    "Media",
+    "Pool",
+    "Preprocessed",
+    "RaypoolError",
+    "load_image",
+]
+
+# Imported on first use: vLLM loads this package in each of its processes, and light actors such as
+# the router should never pay for torch.
+_MODULES = {
+    "BadRequestError": "errors",
+    "Config": "config",
+    "ConfigError": "errors",
+    "EncoderBackend": "encoders.base",
+    "Media": "media.decode",
+    "Pool": "pool",
+    "Preprocessed": "encoders.base",
+    "RaypoolError": "errors",
+    "load_image": "media.decode",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'raypool' has no attribute {name!r}")
+    return getattr(import_module(f"raypool.{_MODULES[name]}"), name)

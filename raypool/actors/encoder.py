@@ -1,0 +1,64 @@
+"""Holds a tower and runs batches on it."""
+
+import asyncio
+import pickle
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from raypool.actors.base import Actor
+from raypool.config import Config
+from raypool.errors import RaypoolError
+from raypool.types import EncoderInfo
+
+if TYPE_CHECKING:
+    from raypool.encoders.runner import BatchRunner
+
+
+class Encoder(Actor):
+    _runner: "BatchRunner | None" = None
+
+    async def resolve(self, config: Config) -> tuple[Config, str]:
+        """The pinned config and its fingerprint, as seen from where the tower runs."""
+
+        def resolve() -> tuple[Config, str]:
+            from raypool.engine.identity import encoder_fingerprint, pin
+
+            pinned = pin(config)
+            return pinned, encoder_fingerprint(pinned)
+
+        return await self._on_thread(resolve)
+
+    async def start(self, config: Config) -> EncoderInfo:
+        def build() -> "BatchRunner":
+            from raypool.encoders.runner import BatchRunner
+
+            return BatchRunner(config)
+
+        self._runner = await self._on_thread(build)
+        return self._runner.info
+
+    async def free_gpu_share(self) -> float:
+        from raypool.encoders.runner import free_gpu_share
+
+        return await self._on_thread(free_gpu_share)
+
+    async def encode(self, costs: Sequence[int], rung: int | None, *pixels: Any) -> tuple[Any, ...]:
+        """A report of each image's size in bytes or its error, then one return value per image.
+
+        Each image is then an object of its own, which the router owns and can evict alone.
+        """
+        assert self._runner is not None
+        items = await asyncio.to_thread(list, map(pickle.loads, pixels))  # while another batch runs
+        results = await self._on_thread(self._runner.run, items, costs, rung)
+        report = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
+        return report, *(None if isinstance(r, RaypoolError) else r for r in results)
+
+    async def status(self) -> dict[str, Any]:
+        assert self._runner is not None
+        graphs = asdict(self._runner.backend.graph_status())
+        return graphs | {"weight_bytes": self._runner.info.weight_bytes}
+
+    async def close(self) -> None:
+        if self._runner is not None:
+            await self._on_thread(self._runner.backend.close)

@@ -1,0 +1,56 @@
+"""Holds a vLLM engine."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from raypool.actors.base import Actor
+from raypool.config import Config
+from raypool.types import EngineInfo, Generation, Key, Rows
+
+if TYPE_CHECKING:
+    from raypool.engine.llm import Llm
+
+
+class Engine(Actor):
+    _llm: "Llm | None" = None
+    _served = _running = 0
+
+    async def start(self, config: Config, free_gpu_share: float) -> EngineInfo:
+        def load() -> "Llm":
+            from raypool.engine.llm import Llm
+
+            return Llm(config, free_gpu_share)
+
+        self._llm = await self._on_thread(load)
+        self._info = await self._llm.describe()
+        return self._info
+
+    async def generate(
+        self, generation: Generation, keys: Sequence[Key], *rows: Rows
+    ) -> AsyncGenerator[Any, None]:
+        """The rows are passed as refs, which Ray brings to this node before the call begins."""
+        assert self._llm is not None
+        self._served += 1
+        self._running += 1
+        try:
+            outputs = self._llm.generate(generation, dict(zip(keys, rows, strict=True)))
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+        finally:
+            self._running -= 1
+
+    async def status(self) -> dict[str, Any]:
+        assert self._llm is not None
+        return {
+            "state": "ready" if self._llm.alive else "dead",
+            "requests": self._served,
+            "running": self._running,
+            "preemptions": self._llm.counter("vllm:num_preemptions"),
+            "weight_bytes": self._info.weight_bytes,
+        }
+
+    async def close(self) -> None:
+        if self._llm is not None:
+            await self._on_thread(self._llm.close)

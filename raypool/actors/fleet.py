@@ -1,0 +1,118 @@
+"""Creates the actors of a placement on Ray, and ends them."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.actor import ActorHandle
+
+from raypool.actors.base import Actor, call
+from raypool.actors.encoder import Encoder
+from raypool.actors.engine import Engine
+from raypool.actors.preprocessor import Preprocessor
+from raypool.actors.router import Router
+from raypool.core.placement import Node, Placement, Seat
+from raypool.errors import StartupError
+from raypool.types import Process
+
+_SCHEDULING_TIMEOUT_S = 120
+_CLOSE_TIMEOUT_S = 10
+# Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
+_MAX_CONCURRENCY = 100_000
+_ENV_DEFAULTS = {
+    # Idle OpenMP threads spin by default, which triples the step time of an engine beside a tower.
+    "OMP_WAIT_POLICY": "passive",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # An engine never spans nodes, so its processes need no outside address.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def actor_env() -> dict[str, str]:
+    """The defaults, except where the user has set the variable."""
+    return {name: os.environ.get(name, value) for name, value in _ENV_DEFAULTS.items()}
+
+
+def survey() -> list[Node]:
+    free = available_resources_per_node()
+    return [
+        Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            is_head="node:__internal_head__" in node["Resources"],
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    actor: ActorHandle
+    process: Process
+
+
+@dataclass
+class Fleet:
+    router: Member = field(init=False)
+    preprocessors: list[Member] = field(default_factory=list)
+    encoders: list[Member] = field(default_factory=list)
+    engines: list[Member] = field(default_factory=list)
+    _actors: list[ActorHandle] = field(default_factory=list)
+
+    async def create(self, placement: Placement) -> None:
+        """Every actor gets its process and its devices. None has loaded anything yet."""
+        self.engines = await self._create(Engine, placement.engines)
+        self.encoders, self.preprocessors, (self.router,) = await asyncio.gather(
+            self._create(Encoder, placement.encoders),
+            self._create(Preprocessor, placement.preprocessors),
+            self._create(Router, (placement.router,)),
+        )
+
+    async def _create(self, role: type[Actor], seats: tuple[Seat, ...]) -> list[Member]:
+        name = role.__name__.lower()
+        members = (self._seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
+        return await asyncio.gather(*members)
+
+    async def _seat(self, role: type[Actor], name: str, seat: Seat) -> Member:
+        env = actor_env()
+        if seat.threads:
+            env["OMP_NUM_THREADS"] = str(seat.threads)
+        if seat.beside is not None:
+            # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
+            engine, gpu = seat.beside
+            env["CUDA_VISIBLE_DEVICES"] = self.engines[engine].process.gpus[gpu]
+            env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        actor = ray.remote(
+            # Reserved CPUs would keep a pool off a small machine and starve the tasks beside it.
+            num_cpus=0,
+            num_gpus=seat.gpus,
+            label_selector={"ray.io/node-id": seat.node.id},
+            runtime_env={"env_vars": env},
+            max_concurrency=_MAX_CONCURRENCY,
+        )(role).remote()
+        self._actors.append(actor)
+        try:
+            async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
+                return Member(name, actor, await call(actor.process.remote(), name))
+        except TimeoutError:
+            raise StartupError(
+                f"Ray did not schedule {name} ({seat}) within {_SCHEDULING_TIMEOUT_S} s; "
+                "another job may have taken those resources, see `ray status`"
+            ) from None
+
+    async def stop(self, *, gently: bool = True) -> None:
+        actors, self._actors = self._actors, []
+        if gently and actors:
+            closing = asyncio.gather(*(a.close.remote() for a in actors), return_exceptions=True)
+            await asyncio.wait([closing], timeout=_CLOSE_TIMEOUT_S)
+        for actor in actors:
+            ray.kill(actor)

@@ -1,0 +1,90 @@
+"""A pool's life on Ray: connect, start its supervisor, find it by name, and stop it."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import ray
+from ray._private import ray_constants
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+
+from raypool.actors.base import unwrap
+from raypool.actors.supervisor import Supervisor
+from raypool.config import Config
+from raypool.errors import ConfigError, StartupError
+
+NAMESPACE = "raypool"
+_STOP_TIMEOUT_S = 30
+
+Progress: TypeAlias = Callable[[str], None]
+
+
+def print_progress() -> Progress:
+    """Prints each line to stderr, after the seconds that have passed."""
+    began = time.monotonic()
+    return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def connected(address: str | None, progress: Progress) -> Iterator[None]:
+    """Use the caller's Ray, or the cluster at the address, or else an embedded one."""
+    if ray.is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
+    try:
+        if address:
+            try:
+                ray.init(address, logging_level=logging.WARNING)
+            except ConnectionError as error:
+                raise StartupError(f"cannot reach Ray at {address}: {error}") from None
+        else:
+            # No other machine joins an embedded Ray, so it listens on loopback. Ray has only this
+            # switch for that, and has read it already in this process.
+            os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+            ray_constants.ENABLE_RAY_CLUSTER = False
+            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
+    """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
+    if (folder := Path(config.model).expanduser()).is_dir():  # actors have another working folder
+        config = config.model_copy(update={"model": str(folder.resolve())})
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    try:
+        supervisor = (
+            ray.remote(Supervisor)
+            .options(name=config.name, namespace=NAMESPACE, num_cpus=0, label_selector=here)
+            .remote()
+        )
+    except ValueError:
+        raise ConfigError(f"name: a pool called {config.name!r} is already running") from None
+    try:
+        try:
+            for line in supervisor.start.remote(config):
+                progress(ray.get(line))
+        except RayError as error:
+            raise unwrap(error, "supervisor") from None
+        yield supervisor
+    finally:
+        with contextlib.suppress(RayError):
+            ray.get(supervisor.stop.remote(), timeout=_STOP_TIMEOUT_S)
+        ray.kill(supervisor)
+
+
+def find(name: str) -> ActorHandle:
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        raise ConfigError(f"no pool called {name!r} is running on this cluster") from None

@@ -1,0 +1,189 @@
+"""The typed config. docs/configuration.md describes every key."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from raypool.errors import ConfigError, suggestion
+
+BUILTIN_BACKENDS = ("vllm",)
+_PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
+
+# `auto` in YAML is `None` here: something else chooses.
+_Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+_Count = Annotated[int, Field(ge=1, strict=True)]
+AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, data: object) -> object:
+        return {} if data is None else data
+
+
+class EncoderConfig(_Section):
+    backend: str = "vllm"
+    options: dict[str, Any] = {}
+    replicas: AutoCount = None
+    gpus: Annotated[Annotated[float, Field(ge=0.01, le=1, strict=True)] | None, _Auto] = None
+    graphs: Literal["auto", "off"] = "auto"
+    threads: AutoCount = None
+
+    @field_validator("backend")
+    @classmethod
+    def _builtin_or_import_path(cls, name: str) -> str:
+        if name in BUILTIN_BACKENDS or ":" in name:
+            return name
+        known = ", ".join(BUILTIN_BACKENDS)
+        raise ValueError(
+            f"{name!r} is neither built in ({known}) nor 'pkg.module:Class'"
+            + suggestion(name, BUILTIN_BACKENDS)
+        )
+
+    @field_validator("graphs", mode="before")
+    @classmethod
+    def _yaml_reads_off_as_false(cls, value: object) -> object:
+        return ("auto" if value else "off") if isinstance(value, bool) else value
+
+
+class PreprocessorConfig(_Section):
+    replicas: AutoCount = None
+
+
+class RouterConfig(_Section):
+    max_batch_cost: AutoCount = None
+    buckets: Annotated[Annotated[tuple[_Count, ...], Field(min_length=1)] | None, _Auto] = None
+    max_wait_ms: float = Field(default=0, ge=0)
+
+
+class CacheConfig(_Section):
+    max_size: ByteSize = Field(default=ByteSize(2 << 30), ge=0)
+    max_pixels_size: ByteSize = Field(default=ByteSize(256 << 20), ge=0)
+
+
+class EngineConfig(_Section):
+    replicas: AutoCount = None
+    threads: AutoCount = None
+    args: dict[str, Any] = {}
+
+    @field_validator("args")
+    @classmethod
+    def _spell_with_underscores(cls, args: dict[str, Any]) -> dict[str, Any]:
+        args = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+        # vLLM checks the others, but placement reads these first.
+        for name in _PARALLEL_ARGS:
+            if type(size := args.get(name, 1)) is not int or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        return args
+
+    @property
+    def gpus(self) -> int:
+        """How many GPUs one engine spans."""
+        gpus = 1
+        for name in _PARALLEL_ARGS:
+            gpus *= self.args.get(name, 1)
+        return gpus
+
+
+class MediaConfig(_Section):
+    allowed_domains: tuple[str, ...] = ()
+    allow_private_hosts: bool = False
+    allowed_paths: tuple[Path, ...] = ()
+    max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
+    fetch_timeout_s: float = Field(default=30, gt=0)
+
+
+class Config(_Section):
+    model: str = Field(min_length=1)
+    processor: dict[str, Any] = {}
+    encoder: EncoderConfig = EncoderConfig()
+    preprocessor: PreprocessorConfig = PreprocessorConfig()
+    router: RouterConfig = RouterConfig()
+    cache: CacheConfig = CacheConfig()
+    engine: EngineConfig = EngineConfig()
+    media: MediaConfig = MediaConfig()
+    name: str = Field(default="default", min_length=1)
+
+    def __init__(self, /, **data: Any) -> None:
+        try:
+            super().__init__(**data)
+        except ValidationError as error:
+            raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+
+    @classmethod
+    def load(cls, source: "ConfigSource") -> "Config":
+        """From a YAML file, a mapping, or just a model's name or folder."""
+        if isinstance(source, Config):
+            return source
+        if isinstance(source, Mapping):
+            return cls(**{str(key): value for key, value in source.items()})
+        path = Path(source)
+        if path.suffix.lower() not in (".yaml", ".yml") and not path.is_file():
+            return cls(model=os.fspath(source))
+        try:
+            data = yaml.load(path.read_bytes(), _StrictLoader)
+            if not isinstance(data, dict):
+                raise ConfigError("expected keys and values, such as 'model: NAME'")
+            return cls.load(data)
+        except (OSError, yaml.YAMLError, ConfigError) as error:
+            raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def with_engine_args(self, **args: Any) -> Self:
+        engine = self.engine.model_copy(update={"args": self.engine.args | args})
+        return self.model_copy(update={"engine": engine})
+
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, whose first value PyYAML would drop in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise ConfigError(f"line {key.start_mark.line + 1}: {key.value!r} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    where = ".".join(map(str, error["loc"]))
+    match error["type"]:
+        case "missing":
+            return f"{where}: this key is required"
+        case "extra_forbidden":
+            return f"{where}: unknown key{_nearest_key(*error['loc'])}"
+        case "value_error":
+            return f"{where}: {error['ctx']['error']}"
+        case "model_type":
+            return f"{where}: expected keys and values, got {error['input']!r}"
+    # The words that the key accepts are the quoted ones in pydantic's message, and often `auto`.
+    words = [*error["msg"].split("'")[1::2], "auto"]
+    value = error["input"]
+    hint = suggestion(value, set(words) - {value}) if isinstance(value, str) else ""
+    return f"{where}: {error['msg']}, got {value!r}{hint}"
+
+
+def _nearest_key(*path: str) -> str:
+    section: Any = Config
+    for name in path[:-1]:
+        section = section.model_fields[name].annotation
+    keys = section.model_fields
+    return suggestion(path[-1], keys) or f"; the keys here are {', '.join(keys)}"

@@ -1,0 +1,1 @@
+"""Policy, as pure code: no Ray, torch, asyncio or clock."""

@@ -1,0 +1,45 @@
+"""The sizes that a batch may have."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from raypool.config import RouterConfig
+from raypool.errors import ConfigError
+from raypool.types import EncoderInfo
+
+DEFAULT_BATCH_COST = 8192
+
+
+@dataclass(frozen=True)
+class Ladder:
+    rungs: tuple[int, ...]
+    """The costs that encoders have a graph for, ascending. Empty if they only run eagerly."""
+    max_cost: int
+    max_items: int | None = None
+
+    @classmethod
+    def choose(cls, config: RouterConfig, encoder: EncoderInfo) -> "Ladder":
+        """The encoders' ladder, with the user's budget if there is one."""
+        rungs = tuple(sorted(set(encoder.buckets)))
+        top = rungs[-1] if rungs else None
+        if config.max_batch_cost:
+            budget, origin = config.max_batch_cost, "router.max_batch_cost"
+        else:
+            budget = encoder.max_batch_cost or top or DEFAULT_BATCH_COST
+            origin = "the backend's max_batch_cost"
+        if top is not None and budget > top:
+            raise ConfigError(
+                f"{origin} is {budget}, but the top rung is {top}, so full batches would have no "
+                "graph; lower the budget or add a rung to router.buckets"
+            )
+        return cls(rungs, budget, encoder.max_batch_items)
+
+    def rung_for(self, cost: int) -> int | None:
+        """The lowest rung that holds the cost, or `None` to run eagerly."""
+        index = bisect_left(self.rungs, cost)
+        return self.rungs[index] if index < len(self.rungs) else None
+
+
+def doubling(low: int, high: int) -> tuple[int, ...]:
+    """low, 2 * low, 4 * low and so on, ending with high."""
+    return (low, *doubling(2 * low, high)) if low < high else (high,)

@@ -1,0 +1,46 @@
+"""What the cache holds: a least-recently-used map, bounded in bytes."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from raypool.types import Key
+
+Entry = TypeVar("Entry")
+
+
+class Ledger(Generic[Entry]):
+    """There are no pins. An entry is a ref, so whoever still holds one outlives its eviction."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.bytes = 0
+        self.evictions = 0
+        self._entries: OrderedDict[Key, tuple[Entry, int]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def use(self, key: Key) -> Entry | None:
+        """The entry, which becomes the last to be evicted."""
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def put(self, key: Key, entry: Entry, nbytes: int) -> None:
+        """Add the entry and evict the oldest. One that can never fit evicts nothing."""
+        self.discard(key)
+        if nbytes > self.max_bytes:
+            return
+        while self.bytes + nbytes > self.max_bytes:
+            self.discard(next(iter(self._entries)))
+            self.evictions += 1
+        self._entries[key] = entry, nbytes
+        self.bytes += nbytes
+
+    def discard(self, key: Key) -> None:
+        if key in self._entries:
+            self.bytes -= self._entries.pop(key)[1]

@@ -1,0 +1,147 @@
+"""Where each actor runs: a pure function of the config and the cluster."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raypool.config import Config
+from raypool.errors import ConfigError
+
+GPU_HEADROOM = 0.1
+"""The share of a GPU left free: vLLM's usual margin, and its encoder cache, which it does not
+measure in an engine without a tower."""
+_CPUS_PER_PREPROCESSOR = 4
+_GPU_ENCODER_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    address: str
+    cpus: int
+    gpus: int = 0
+    free_gpus: int = 0
+    is_head: bool = False
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One actor's place."""
+
+    node: Node
+    gpus: float = 0
+    """How many it reserves."""
+    beside: tuple[int, int] | None = None
+    """For an encoder that shares: the engine, and which of that engine's GPUs."""
+    threads: int | None = None
+    """`None` leaves the choice to vLLM."""
+
+    def __str__(self) -> str:
+        if self.beside is not None:
+            return f"{self.node.address}, on GPU {self.beside[1]} of engine {self.beside[0]}"
+        if self.gpus:
+            return f"{self.node.address}, {self.gpus:g} GPU{'s' * (self.gpus > 1)}"
+        return f"{self.node.address}, CPU, {self.threads} thread{'s' * (self.threads != 1)}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    engines: tuple[Seat, ...]
+    encoders: tuple[Seat, ...]
+    preprocessors: tuple[Seat, ...]
+    router: Seat
+
+    def __str__(self) -> str:
+        roles = {
+            "engine": self.engines,
+            "encoder": self.encoders,
+            "preprocessor": self.preprocessors,
+            "router": [self.router],
+        }
+        return "\n".join(
+            f"  {f'{role} {index}':<17}{seat}"
+            for role, seats in roles.items()
+            for index, seat in enumerate(seats)
+        )
+
+
+def place(config: Config, nodes: Sequence[Node]) -> Placement:
+    on_gpus = any(node.gpus for node in nodes)
+    engines, encoders = _on_gpus(config, nodes) if on_gpus else _on_cpus(config, nodes)
+    # Pixels are far larger than files, so they are made on the nodes that read them.
+    hosts = list(dict.fromkeys(seat.node for seat in encoders))
+    affordable = sum(node.cpus for node in hosts) // _CPUS_PER_PREPROCESSOR
+    count = config.preprocessor.replicas or max(1, min(2 * len(encoders), affordable))
+    return Placement(
+        _with_threads(engines, config.engine.threads),
+        _with_threads(encoders, config.encoder.threads),
+        tuple(Seat(hosts[index % len(hosts)], threads=1) for index in range(count)),
+        # The cache dies with the router, so it sits on the node that Ray cannot run without.
+        Seat(next((node for node in nodes if node.is_head), hosts[0]), threads=1),
+    )
+
+
+def _with_threads(seats: list[Seat], threads: int | None) -> tuple[Seat, ...]:
+    return tuple(replace(seat, threads=threads or seat.threads) for seat in seats)
+
+
+def _on_cpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
+    if config.engine.gpus > 1:
+        raise ConfigError(
+            f"engine.args asks for {config.engine.gpus} GPUs per engine, but the cluster has none"
+        )
+    if config.encoder.gpus:
+        raise ConfigError(f"encoder.gpus is {config.encoder.gpus:g}, but the cluster has no GPU")
+    # A node that offers no CPU, usually the head, does not want work.
+    hosts = sorted((node for node in nodes if node.cpus), key=lambda node: -node.cpus)
+    if not hosts:
+        raise ConfigError("no node of the cluster offers a CPU or a GPU; add a worker node")
+
+    def spread(count: int, start: int) -> list[Seat]:
+        chosen = [hosts[(start + index) % len(hosts)] for index in range(count)]
+        # Engines and encoders seldom peak together, so each role divides all of a node's cores.
+        return [Seat(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
+
+    engines = spread(config.engine.replicas or 1, 0)
+    return engines, spread(config.encoder.replicas or 1, len(engines))
+
+
+def _on_gpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
+    span, fraction = config.engine.gpus, config.encoder.gpus
+    dedicated = (config.encoder.replicas or 1) if fraction else 0
+    per_gpu = int(1 / fraction) if fraction else 1
+    encoder_gpus = -(-dedicated // per_gpu)
+
+    free = Counter({node: node.free_gpus for node in nodes})
+    room = min(sum(n // span for n in free.values()), (free.total() - encoder_gpus) // span)
+    wanted = config.engine.replicas or max(1, room)
+    if wanted > room:
+        raise ConfigError(_shortfall(nodes, wanted, span, encoder_gpus))
+
+    def take(gpus: int) -> Node:
+        """From the fullest node that has room, which keeps whole nodes free."""
+        node = min((node for node in nodes if free[node] >= gpus), key=free.__getitem__)
+        free[node] -= gpus
+        return node
+
+    engines = [Seat(take(span), gpus=span) for _ in range(wanted)]
+    if fraction:
+        hosts = [take(1) for _ in range(encoder_gpus)]
+        encoders = [Seat(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
+    else:
+        encoders = [
+            Seat(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
+            for index in range(config.encoder.replicas or wanted)
+        ]
+    return engines, [replace(seat, threads=_GPU_ENCODER_THREADS) for seat in encoders]
+
+
+def _shortfall(nodes: Sequence[Node], engines: int, span: int, encoder_gpus: int) -> str:
+    needed = engines * span + encoder_gpus
+    missing = needed - sum(node.free_gpus for node in nodes)
+    parts = f"{engines} engine(s) of {span}"
+    if encoder_gpus:
+        parts += f", and {encoder_gpus} for encoders"
+    cause = f"{missing} missing" if missing > 0 else f"an engine needs its {span} on one node"
+    has = ", ".join(f"{n.free_gpus} of {n.gpus} on {n.address}" for n in nodes if n.gpus)
+    return f"the config needs {needed} GPU(s) ({parts}): {cause}. Free now: {has}"

@@ -1,0 +1,1 @@
+"""The backend contract, the built-in backends, and what runs them."""

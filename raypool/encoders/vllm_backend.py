@@ -1,0 +1,90 @@
+"""The default backend: the model's own processor and tower, as vLLM implements them."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from raypool.config import Config
+from raypool.encoders.base import EncoderBackend, Preprocessed
+from raypool.engine.args import model_config
+from raypool.engine.compiled import CompiledGraphs
+from raypool.engine.compiler import Compiler
+from raypool.engine.graphs import GraphedTower, Graphs
+from raypool.engine.layouts import ImageProcessor
+from raypool.engine.samples import cheapest_samples
+from raypool.engine.tower import Tower
+from raypool.engine.weights import weight_bytes
+from raypool.media.decode import Media
+from raypool.types import GraphStatus
+
+# One image already saturates a CPU, so a larger batch only makes its first image wait.
+_CPU_BATCH_COST = 256
+
+
+class VllmBackend(EncoderBackend):
+    def __init__(self, model_id: str, *, config: Config) -> None:
+        super().__init__(model_id)
+        self._config = config
+        self._processor = ImageProcessor(model_config(config))
+        self._compiler: Compiler | None = None
+
+    def preprocess(self, media: Media) -> Preprocessed:
+        item, layout = self._processor(media.image())
+        return Preprocessed(item, layout.cost, layout.expansion)
+
+    def build(self, model_id: str) -> None:
+        self._tower = tower = Tower(self._config)
+        self._graphed = GraphedTower(tower)
+        self._sample = cheapest_samples(self._processor)[0]
+        (self._sample_rows,) = tower.encode([self._sample])
+        self.width = self._sample_rows.shape[-1]
+
+        if self._config.encoder.graphs == "off":
+            self._graphed.stay_eager("encoder.graphs is off")
+        else:
+            try:
+                self._start_graphs()
+            except Exception as error:
+                self._graphed.give_up(error)
+        budget = _CPU_BATCH_COST if tower.on_cpu else tower.budget.get_encoder_budget()
+        self.max_batch_cost = min(budget, max(self.buckets, default=budget))
+        if not tower.on_cpu:
+            tower.reserve_memory()  # last, because a capture empties torch's cache
+
+    def _start_graphs(self) -> None:
+        kind = CompiledGraphs if self._tower.on_cpu else Graphs
+        graphs = kind(self._tower, self._config.router.buckets)
+        if isinstance(graphs, CompiledGraphs):
+            self._compiler = Compiler(self._config)
+            self._graphed.wait_for_compiler()
+            args = graphs, self._compiler
+            threading.Thread(target=self._adopt_when_compiled, args=args, daemon=True).start()
+        else:
+            graphs.capture_all()
+            self._graphed.adopt(graphs, self._sample, self._sample_rows)
+        self.buckets, self.max_batch_items = graphs.token_budgets, graphs.max_batch_size
+
+    def _adopt_when_compiled(self, graphs: CompiledGraphs, compiler: Compiler) -> None:
+        try:
+            graphs.load(compiler.ensure())
+            self._graphed.adopt(graphs, self._sample, self._sample_rows)
+        except Exception as error:
+            if not compiler.cancelled:
+                compiler.discard()  # if the cached program is damaged, the next start replaces it
+                self._graphed.give_up(error)
+
+    def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
+        # vLLM's manager rounds up to the same rung from the same ladder.
+        return self._graphed.encode(items, graphed=target_bucket is not None)
+
+    def graph_status(self) -> GraphStatus:
+        return self._graphed.status
+
+    def weight_bytes(self) -> int:
+        return weight_bytes(self._tower.model)
+
+    def close(self) -> None:
+        if self._compiler is not None:
+            self._compiler.cancel()

@@ -1,0 +1,1 @@
+"""Everything that touches vLLM's internals. A vLLM upgrade changes this package only."""

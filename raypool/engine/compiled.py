@@ -1,0 +1,116 @@
+"""The CPU's form of a graph: the tower, compiled ahead of time with frozen weights.
+
+Padding that is nearly free on a GPU costs a CPU whole seconds, so one program with a dynamic batch
+size stands in for every rung. It compiles the function that vLLM would capture in a CUDA graph.
+"""
+
+import json
+import zipfile
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.pt2_archive._package import AOTICompiledModel
+
+from raypool.core.ladder import DEFAULT_BATCH_COST, doubling
+from raypool.engine.graphs import GraphError, Graphs
+from raypool.engine.tower import Inputs, Tower
+
+_SIGNATURE = "signature.json"
+
+
+class _Forward(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, values: dict[str, torch.Tensor | None]) -> torch.Tensor:
+        return self.model.encoder_cudagraph_forward({**values})
+
+
+class CompiledGraphs(Graphs):
+    def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
+        top = max(tower.budget.mm_max_toks_per_item["image"], DEFAULT_BATCH_COST)
+        super().__init__(tower, buckets or doubling(64, top))
+        if list(self.config.paths) != ["default"] or self.config.capture_axes:
+            raise GraphError("the tower takes several graphs per rung, which only CUDA supports")
+
+    def compile(self, inputs: Inputs, folder: Path) -> None:
+        """Write the program. `inputs` holds two images, as export takes a size of 1 for fixed."""
+        values = self._values(inputs)
+        tensors = {name: value for name, value in values.items() if value is not None}
+        dynamic = {
+            name: {0: torch.export.Dim.AUTO} if value is not None and value.ndim else None
+            for name, value in values.items()
+        }
+        archive = folder / "tower.pt2"
+        with torch.no_grad():
+            program = torch.export.export(_Forward(self.model), (values,), dynamic_shapes=[dynamic])
+            signature = dict(zip(tensors, _traced_shapes(program), strict=True))
+            torch._inductor.aoti_compile_and_package(
+                program,
+                package_path=str(archive),
+                inductor_configs={"freezing": True, "cpp.dynamic_threads": True},
+            )
+        # Unpacked once here, or each load would unpack it into /tmp, and a kill would leave it.
+        with zipfile.ZipFile(archive) as package:
+            package.extractall(folder)
+        archive.unlink()
+        (folder / _SIGNATURE).write_text(json.dumps(signature))
+
+    def load(self, folder: Path) -> None:
+        self._signature = json.loads((folder / _SIGNATURE).read_text())
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / "tower"), "model", False, 1, -1)
+        self._program = AOTICompiledModel(loader)
+
+    def _values(self, inputs: Inputs) -> dict[str, torch.Tensor | None]:
+        replay = self.model.prepare_encoder_cudagraph_replay_buffers(
+            inputs, self.max_batch_size, self.max_frames_per_batch
+        )
+        # Copied to the layout that was traced. The program reads raw memory.
+        return {
+            name: None if value is None else value.contiguous()
+            for name, value in sorted(replay.values.items())
+        }
+
+    def _run_budget_graph(
+        self,
+        mm_kwargs: Inputs,
+        token_budget: int,
+        path: str = "default",
+        axis_keys: tuple[Hashable, ...] = (),
+    ) -> torch.Tensor | None:
+        values = self._values(mm_kwargs)
+        # The program checks nothing itself. For inputs that it was not made for, run eagerly.
+        if not all(_fits(values.get(name), *traced) for name, traced in self._signature.items()):
+            return None
+        self._replayed.add("compiled")
+        return self._program(values)
+
+
+def _traced_shapes(program: torch.export.ExportedProgram) -> list[tuple[str, list[list[Any]]]]:
+    """For each tensor input, its dtype and the least and most that each dimension may be."""
+
+    def bounds(size: int | torch.SymInt) -> list[Any]:
+        if isinstance(size, int):
+            return [size, size]
+        limits = size.node.shape_env.bound_sympy(size.node.expr)
+        # Export reports 2 as the least of any dynamic size, but its programs also run on 1.
+        least = int(limits.lower) if limits.lower > 2 else 1
+        return [least, int(limits.upper) if limits.upper < 2**62 else None]
+
+    names = program.graph_signature.user_inputs
+    traced = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    return [(str(value.dtype), [bounds(size) for size in value.shape]) for value in traced]
+
+
+def _fits(value: torch.Tensor | None, dtype: str, dimensions: list[list[Any]]) -> bool:
+    return (
+        value is not None
+        and (str(value.dtype), value.ndim) == (dtype, len(dimensions))
+        and all(
+            least <= size and (most is None or size <= most)
+            for size, (least, most) in zip(value.shape, dimensions, strict=True)
+        )
+    )

@@ -1,0 +1,49 @@
+"""vLLM's errors as raypool's, with the status and the words that `vllm serve` would give."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from raypool.errors import BadRequestError, RaypoolError, UnavailableError, error_for
+
+logger = logging.getLogger(__name__)
+
+
+def from_response(response: ErrorResponse) -> RaypoolError:
+    return error_for(response.error.code, response.error.message, response.error.param)
+
+
+@contextmanager
+def translated(within: str = "") -> Iterator[None]:
+    """`within` is the path of the field that pydantic is validating, if not the whole request."""
+    try:
+        yield
+    except RaypoolError:
+        raise
+    except ValidationError as error:
+        raise _invalid(error, within) from None
+    except EngineDeadError as error:
+        raise UnavailableError("the engine's core process has died") from error
+    except Exception as error:
+        translation = from_response(create_error_response(error))
+        if translation.status == 500:
+            logger.exception("A request failed inside vLLM")
+        raise translation from error
+
+
+def _invalid(error: ValidationError, within: str) -> BadRequestError:
+    """A union reports one failure per member, each under a path that names the member."""
+
+    def path(location: tuple[int | str, ...]) -> str:
+        steps = (within, *map(str, location))
+        return ".".join(step for step in steps if re.fullmatch("[a-z0-9_.]+", step))
+
+    problems = error.errors(include_input=False)
+    lines = dict.fromkeys(f"{path(p['loc']) or 'request'}: {p['msg']}" for p in problems)
+    return BadRequestError("; ".join([*lines][:3]), param=path(problems[0]["loc"]) or None)

@@ -1,0 +1,80 @@
+"""Splits vLLM's multimodal processing in two: each image alone, then prompts without pixels.
+
+Both halves run the model's own processor and meet in its cache interface. The first records what
+the processor would cache for an image; the second offers that back as a cache hit.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from PIL import Image
+from vllm.config import ModelConfig
+from vllm.inputs import MultiModalInput
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.cache.base import BaseMultiModalProcessorCache
+from vllm.multimodal.inputs import MultiModalKwargsItem
+from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
+
+from raypool.types import Key, Layout
+
+
+class _Handover(BaseMultiModalProcessorCache):
+    """A processor cache that lasts for one call. An entry is an item and its prompt updates."""
+
+    def __init__(self, entries: dict[Key, Any]) -> None:
+        super().__init__()
+        self.entries = entries
+
+    def is_cached_item(self, mm_hash: str) -> bool:
+        return mm_hash in self.entries
+
+    def get_and_update_item(self, mm_item: Any, mm_hash: str) -> Any:
+        return self.entries.setdefault(mm_hash, mm_item)
+
+    def touch_sender_cache_item(self, mm_hash: str) -> None:
+        """Nothing is ever evicted."""
+
+    def clear_cache(self) -> None:
+        self.entries.clear()
+
+    def make_stats(self, *, delta: bool = False) -> Any:
+        raise NotImplementedError("the router counts hits")
+
+
+def _apply(
+    processor: BaseMultiModalProcessor,
+    token_ids: list[int],
+    images: Sequence[Image.Image | None],
+    keys: Sequence[Key],
+    cache: _Handover,
+) -> MultiModalInput:
+    items = processor.info.parse_mm_data({"image": list(images)})
+    inputs = ProcessorInputs(token_ids, items, cache=cache, mm_hashes_override={"image": [*keys]})
+    return processor.apply(inputs, TimingContext(enabled=False))
+
+
+class ImageProcessor:
+    def __init__(self, model: ModelConfig) -> None:
+        self._processor = MULTIMODAL_REGISTRY.create_processor(model)
+        marker = self._processor.dummy_inputs.get_dummy_text({"image": 1})
+        self._prompt = self._processor.info.get_tokenizer().encode(marker)
+
+    def __call__(self, image: Image.Image) -> tuple[MultiModalKwargsItem, Layout]:
+        """The tower's input, and the image's layout."""
+        cache = _Handover({})
+        prompt = _apply(self._processor, [*self._prompt], [image], ["image"], cache)
+        item, updates = cache.entries["image"]
+        # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
+        metadata = MultiModalKwargsItem({k: v for k, v in item.items() if v.field.keep_on_cpu})
+        cost = prompt["mm_placeholders"]["image"][0].get_num_embeds()
+        return item, Layout(cost, cloudpickle.dumps((metadata, updates)))
+
+
+def expand(
+    processor: BaseMultiModalProcessor, token_ids: list[int], images: Sequence[tuple[Key, Layout]]
+) -> MultiModalInput:
+    """Replace each image's marker with its span, exactly as if the images were here."""
+    cache = _Handover({key: pickle.loads(layout.expansion) for key, layout in images})
+    return _apply(processor, token_ids, [None] * len(images), [key for key, _ in images], cache)

@@ -1,0 +1,101 @@
+"""A vLLM engine that takes rows in place of pixels."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from vllm.inputs import EngineInput
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.outputs import RequestOutput
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.reader import get_metrics_snapshot
+
+from raypool.config import Config
+from raypool.core.placement import GPU_HEADROOM
+from raypool.engine.args import engine_config
+from raypool.engine.connector import transfer_config, with_rows
+from raypool.engine.errors import translated
+from raypool.errors import RaypoolError
+from raypool.media.rows import dtype_name, to_tensor
+from raypool.types import EngineInfo, Generation, Key, Rows
+
+_SHUTDOWN_TIMEOUT_S = 5
+
+
+class Llm:
+    def __init__(self, config: Config, free_gpu_share: float) -> None:
+        """Blocks until the model is loaded. Construct it off the event loop."""
+        overrides: dict[str, Any] = {}
+        if "gpu_memory_utilization" not in config.engine.args and not current_platform.is_cpu():
+            overrides["gpu_memory_utilization"] = free_gpu_share - GPU_HEADROOM
+        vllm_config = engine_config(
+            config,
+            worker_cls="raypool.engine.worker.TowerlessWorker",
+            ec_transfer_config=transfer_config(),
+            skip_mm_profiling=True,
+            # Inside an actor, vLLM would choose its Ray executor and ask for the GPUs again.
+            distributed_executor_backend="mp" if config.engine.gpus > 1 else "uni",
+            **overrides,
+        )
+        vllm_config.compilation_config.cudagraph_mm_encoder = False
+        self._llm = AsyncLLM.from_vllm_config(
+            vllm_config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            disable_log_stats=config.engine.args.get("disable_log_stats", False),
+        )
+
+    async def describe(self) -> EngineInfo:
+        weights = await self._llm.collective_rpc("weight_bytes")
+        budget = await asyncio.to_thread(
+            MultiModalBudget, self._llm.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
+        )
+        max_model_len = self._llm.model_config.max_model_len
+        return EngineInfo(max_model_len, budget.get_encoder_budget(), sum(weights))
+
+    @property
+    def alive(self) -> bool:
+        return not self._llm.errored
+
+    def counter(self, name: str) -> int:
+        """One of vLLM's own Prometheus counters."""
+        return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
+
+    async def generate(
+        self, generation: Generation, rows: Mapping[Key, Rows]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        with translated():
+            dtype = dtype_name(self._llm.model_config.dtype)
+            prompt = splice(generation.prompt, rows, generation.width, dtype)
+            outputs = self._llm.generate(
+                prompt, generation.params, generation.request_id, **generation.options
+            )
+            async with aclosing(outputs):  # closing it aborts the request
+                async for output in outputs:
+                    yield output
+
+    def close(self) -> None:
+        self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
+
+
+def splice(prompt: EngineInput, rows: Mapping[Key, Rows], width: int, dtype: str) -> EngineInput:
+    """Attach each image's rows. They are checked here, as a wrong shape kills vLLM's core."""
+    if prompt["type"] != "multimodal":
+        return prompt
+    items: list[MultiModalKwargsItem] = []
+    for key, span, metadata in zip(
+        prompt["mm_hashes"]["image"],
+        prompt["mm_placeholders"]["image"],
+        prompt["mm_kwargs"]["image"],
+        strict=True,
+    ):
+        expected = f"{dtype}{[span.get_num_embeds(), width]}"
+        actual = f"{rows[key].dtype}{[*rows[key].shape]}" if key in rows else "none"
+        if actual != expected:
+            raise RaypoolError(f"image {len(items) + 1}: expected rows {expected}, got {actual}")
+        items.append(with_rows(metadata, to_tensor(rows[key])))
+    return {**prompt, "mm_kwargs": MultiModalKwargsItems({"image": items})}

@@ -1,0 +1,86 @@
+"""Paged attention. A cache is `[blocks, kv_heads, block_size, head_size]`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def get_scheduler_metadata(*_: object) -> None:
+    """The compiled kernel's plan for dividing work among threads. PyTorch needs none."""
+
+
+def cpu_attn_reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_slots: Tensor,
+    *_quantization: object,  # the platform refuses a quantized cache
+) -> None:
+    (real,) = torch.nonzero(cache_slots >= 0, as_tuple=True)
+    block_size = key_cache.shape[2]
+    blocks, offsets = cache_slots[real] // block_size, cache_slots[real] % block_size
+    key_cache[blocks, :, offsets] = key[real]
+    value_cache[blocks, :, offsets] = value[real]
+
+
+def cpu_attention_with_kv_cache(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    causal: bool,
+    alibi_slopes: Tensor | None,
+    window: int,
+    block_table: Tensor,
+    softcap: float,
+    plan: None,
+    sinks: Tensor | None,
+    causal_per_request: Tensor | None,
+    *_quantization: object,
+) -> None:
+    if alibi_slopes is not None or sinks is not None:
+        raise NotImplementedError("the reference CPU kernels support neither ALiBi nor sinks")
+    bounds = starts.tolist()
+    for index, (start, end, length) in enumerate(
+        zip(bounds, bounds[1:], seq_lens.tolist(), strict=False)
+    ):
+        if start == end:
+            continue
+        keys = _gather(key_cache, block_table[index], length)
+        values = _gather(value_cache, block_table[index], length)
+        is_causal = causal if causal_per_request is None else bool(causal_per_request[index])
+        visible = _visible(end - start, length, is_causal, window)
+        queries = query[start:end].transpose(0, 1)
+        output[start:end] = _attend(queries, keys, values, visible, scale, softcap).transpose(0, 1)
+
+
+def _gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
+    """One request's entries, as `[kv_heads, length, head_size]`."""
+    used = blocks[: -(-length // cache.shape[2])]
+    return cache[used].transpose(0, 1).flatten(1, 2)[:, :length]
+
+
+def _visible(num_queries: int, length: int, causal: bool, window: int) -> Tensor:
+    distance = torch.arange(length - num_queries, length)[:, None] - torch.arange(length)
+    visible = distance.abs() < (window if window > 0 else length)
+    return visible & (distance >= 0) if causal else visible
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float
+) -> Tensor:
+    if not softcap:
+        return scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )[0]
+    group = len(queries) // len(keys)
+    scores = queries @ keys.repeat_interleave(group, 0).mT * scale
+    scores = (softcap * torch.tanh(scores / softcap)).masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1) @ values.repeat_interleave(group, 0)
+
+
+KERNELS = (get_scheduler_metadata, cpu_attn_reshape_and_cache, cpu_attention_with_kv_cache)

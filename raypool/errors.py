@@ -1,0 +1,49 @@
+"""Errors that name their cause and carry their HTTP status. All of them pickle."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RaypoolError(Exception):
+    status = 500
+
+    def __init__(self, message: str, *, status: int | None = None, param: str | None = None):
+        super().__init__(message)
+        self.status = status or self.status
+        self.param = param
+
+
+class BadRequestError(RaypoolError, ValueError):
+    """The request cannot be served as it is."""
+
+    status = 400
+
+
+class UnavailableError(RaypoolError):
+    """An actor that the request needs is gone."""
+
+    status = 503
+
+
+class ConfigError(RaypoolError, ValueError):
+    """The config is wrong, or the cluster cannot fit it."""
+
+
+class StartupError(RaypoolError):
+    """An actor failed to start."""
+
+
+def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
+    kind = {400: BadRequestError, 503: UnavailableError}.get(status, RaypoolError)
+    return kind(message, status=status, param=param)
+
+
+def describe(error: BaseException) -> str:
+    """The message, with the type where the message may not speak for itself."""
+    return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A clause to end a message with, or nothing if no choice is near."""
+    nearest = get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

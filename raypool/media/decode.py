@@ -1,0 +1,67 @@
+"""The one path from a file's bytes to pixels."""
+
+import contextlib
+from dataclasses import dataclass
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from raypool.errors import BadRequestError
+
+DECODE_POLICY = 1
+"""Part of every key. Raise it when some file would decode to other pixels."""
+
+# Pillow knows more, but some of those run other programs (EPS starts Ghostscript).
+_FORMATS = (
+    *("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP"),
+    *("JPEG2000", "ICO", "PPM", "QOI", "PCX", "PSD", "TGA"),
+)
+
+register_heif_opener()
+
+
+@dataclass(frozen=True)
+class Media:
+    """What a backend's `preprocess` receives."""
+
+    data: bytes
+
+    def image(self) -> Image.Image:
+        return load_image(self.data)
+
+
+def load_image(data: bytes) -> Image.Image:
+    """The first frame as 8-bit RGB: upright, and on white where it was transparent."""
+    if not data:
+        raise BadRequestError("the file is empty")
+    try:
+        image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
+        image.load()
+        with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
+            ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+    except UnidentifiedImageError:
+        raise BadRequestError(f"not a known image format; it begins {data[:16]!r}") from None
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+        raise BadRequestError(f"cannot be decoded: {error}") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        image = _to_8_bits(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips instead of scaling, which turns most of a picture white."""
+    values = np.asarray(image).astype(np.uint32)
+    if (transparent := image.info.get("transparency")) is not None:
+        values[values == transparent] = 0xFFFF
+    return Image.fromarray(((values + 128) // 257).astype(np.uint8))

@@ -1,0 +1,137 @@
+"""The Python API."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from ray.actor import ActorHandle
+
+from raypool import cluster
+from raypool.config import Config, ConfigSource
+from raypool.errors import BadRequestError, UnavailableError
+from raypool.types import Trace
+
+if TYPE_CHECKING:
+    from raypool.engine.chat import Completion
+
+T = TypeVar("T")
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Pool:
+    """A running pool. Safe to share between threads and event loops.
+
+    with Pool("HuggingFaceTB/SmolVLM-256M-Instruct") as pool:
+        answer = pool.chat(messages, max_tokens=64)
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        *,
+        address: str | None = None,
+        progress: cluster.Progress | None = None,
+    ) -> None:
+        """Start the actors, and return once they serve. Progress goes to stderr by default."""
+        loaded, say = Config.load(config), progress or cluster.print_progress()
+        self._open(address, say, lambda stack: stack.enter_context(cluster.running(loaded, say)))
+        say("The pool is ready")
+
+    @classmethod
+    def attach(cls, name: str = "default", *, address: str | None = None) -> Self:
+        """Use a pool that something else started, and its cache. Closing leaves it running."""
+        pool = cls.__new__(cls)
+        address = address or os.environ.get("RAY_ADDRESS") or "auto"
+        pool._open(address, lambda _: None, lambda _: cluster.find(name))
+        return pool
+
+    def _open(
+        self,
+        address: str | None,
+        progress: cluster.Progress,
+        get_supervisor: Callable[[ExitStack], ActorHandle],
+    ) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(cluster.connected(address, progress))
+            # Importing vLLM takes seconds, which can pass while the actors start.
+            threading.Thread(target=import_module, args=["raypool.frontend"]).start()
+            supervisor = get_supervisor(stack)
+            from raypool.frontend import Frontend
+
+            self._loop = stack.enter_context(_background_loop())
+            self._frontend = self._wait(Frontend.connect(supervisor))
+            stack.callback(self._frontend.openai.close)
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        """Stop the actors, and Ray too if the pool started it."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def chat(self, messages: Messages, **params: Any) -> "Completion":
+        """Answer as /v1/chat/completions does; `params` are that request's other fields.
+
+        An image's `url` may also be a `Path`, bytes or a PIL image. The answer's `trace` tells how
+        long each stage took, and which images were cached.
+        """
+        return self._wait(self._chat(messages, params))
+
+    async def chat_async(self, messages: Messages, **params: Any) -> "Completion":
+        return await asyncio.wrap_future(self._submit(self._chat(messages, params)))
+
+    def stats(self) -> dict[str, Any]:
+        """What `GET /v1/pool` returns."""
+        return self._wait(self._frontend.stats())
+
+    async def stats_async(self) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._submit(self._frontend.stats()))
+
+    async def _chat(self, messages: Messages, params: dict[str, Any]) -> "Completion":
+        if params.get("stream"):
+            raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
+        trace = Trace()
+        answer: Completion = await self._frontend.chat({**params, "messages": messages}, trace)
+        answer.trace = trace
+        return answer
+
+    def _submit(self, work: Coroutine[None, None, T]) -> Future[T]:
+        if self._loop.is_closed():
+            work.close()
+            raise UnavailableError("the pool is closed")
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _wait(self, work: Coroutine[None, None, T]) -> T:
+        future = self._submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this frees the request's work
+
+
+@contextmanager
+def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """An event loop on a thread of its own. Leaving cancels what still runs on it."""
+    started: Future[asyncio.AbstractEventLoop] = Future()
+    stop = asyncio.Event()
+
+    async def run() -> None:
+        started.set_result(asyncio.get_running_loop())
+        await stop.wait()
+
+    thread = threading.Thread(target=asyncio.run, args=[run()], name="raypool", daemon=True)
+    thread.start()
+    try:
+        yield started.result()
+    finally:
+        started.result().call_soon_threadsafe(stop.set)
+        thread.join()

@@ -1,0 +1,1 @@
+"""The HTTP front end, as a Ray Serve application."""

@@ -1,0 +1,68 @@
+"""Puts a running pool behind Ray Serve."""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ray import serve
+
+from raypool import cluster
+from raypool.actors.fleet import actor_env
+from raypool.errors import StartupError
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+_APP = "raypool"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(self, pool_name: str) -> None:
+        self._pool_name = pool_name
+
+    async def __serve_build_asgi_app__(self) -> "FastAPI":
+        # Only the replica needs vLLM, not the process that deploys it.
+        from raypool.frontend import Frontend
+        from raypool.serve.routes import build_routes
+
+        return build_routes(await Frontend.connect(cluster.find(self._pool_name)))
+
+
+def check_port(host: str, port: int) -> None:
+    """Fail now, not after minutes of loading."""
+    try:
+        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def serving(pool_name: str, host: str, port: int, *, embedded: bool) -> Iterator[None]:
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    if others := serve.status().applications:
+        raise StartupError(
+            f"Ray Serve already runs {', '.join(others)} on this cluster, with its own address"
+        )
+    deployment = serve.deployment(
+        Ingress,
+        max_ongoing_requests=10_000,  # the default of 5 would starve vLLM's batching
+        graceful_shutdown_timeout_s=5,
+        logging_config=_QUIET,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": actor_env()}},
+    )
+    serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+    try:
+        try:
+            serve.run(deployment.bind(pool_name), name=_APP)
+        except RuntimeError as error:
+            raise StartupError(f"the HTTP server failed to start: {error}") from None
+        yield
+    finally:
+        if embedded:  # Serve's own actors end with Ray
+            serve.delete(_APP)
+        else:
+            serve.shutdown()

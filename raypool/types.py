@@ -1,0 +1,124 @@
+"""The records that cross actor boundaries. The router reads them, so none holds a torch object."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from ray import ObjectRef
+
+    from raypool.config import Config
+
+Key: TypeAlias = str
+Source: TypeAlias = Literal["hit", "joined", "miss"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an image sits in a prompt."""
+
+    cost: int
+    """The number of rows."""
+    expansion: bytes | None = None
+    """vLLM's prompt updates and small metadata, pickled. `None` means `cost` dense rows."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.expansion or b"")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An image's embeddings. Bytes, since Ray shares numpy's memory and numpy has no bfloat16."""
+
+    data: "NDArray[np.uint8]"
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An image that is ready for a tower."""
+
+    key: Key
+    layout: Layout
+    pixels: "ObjectRef"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An image that is ready for an engine. Holding it keeps its rows alive, evicted or not."""
+
+    key: Key
+    layout: Layout
+    rows: "ObjectRef"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One call of vLLM's `generate`. Only `raypool.engine` looks inside."""
+
+    request_id: str
+    prompt: Any
+    params: Any
+    options: dict[str, Any]
+    width: int
+    """Of a row, as the encoders measured it at start-up."""
+
+
+@dataclass(frozen=True)
+class PoolInfo:
+    """What a front end must know, as settled at start-up."""
+
+    config: "Config"
+    """With dtype and revision pinned."""
+    fingerprint: str
+    encoder: "EncoderInfo"
+    engine: "EngineInfo"
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    node: str
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphStatus:
+    graph_runs: int = 0
+    eager_runs: int = 0
+    graphs: Literal["ready", "compiling", "off"] = "off"
+    eager_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    """What an encoder reports after `build`."""
+
+    buckets: tuple[int, ...]
+    max_batch_cost: int | None
+    max_batch_items: int | None
+    width: int
+    weight_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine reports once it has started."""
+
+    max_model_len: int
+    encoder_budget: int
+    """The most rows that one image may have."""
+    weight_bytes: int
+
+
+@dataclass
+class Trace:
+    """What one request cost."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By stage: read, prepare, render, encode, generate."""
+    sources: list[Source] = field(default_factory=list)
+    """Where the rows of each distinct image came from."""

@@ -1,0 +1,55 @@
+import os
+
+# Before Ray or vLLM is imported: no usage reports, and every server on loopback.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_NO_USAGE_STATS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_WAIT_POLICY="passive",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.servers import SMOLVLM, stock_vllm
+
+# Actors import the backends in tests/support.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Each run compiles its towers afresh, once, and leaves the user's cache alone."""
+    folder = tmp_path_factory.mktemp("compiled")
+    os.environ["RAYPOOL_CACHE_DIR"] = str(folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    from tests.support.checkpoints import build
+
+    return build("qwen3_vl", tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def stock_smolvlm(tmp_path_factory):
+    with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def stock_qwen(qwen, tmp_path_factory):
+    with stock_vllm(qwen, tmp_path_factory.mktemp("stock")) as server:
+        yield server

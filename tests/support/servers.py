@@ -1,0 +1,124 @@
+"""Real servers in processes of their own: stock `vllm serve`, and `raypool serve`."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"size": {"longest_edge": 512}}
+TILED = {"size": {"longest_edge": 1024}}
+BIN = Path(sys.executable).parent
+
+
+def wait_until(condition, timeout_s=600, what="the condition"):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.2)
+    return value
+
+
+def alive(processes):
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if running(process)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Server:
+    def __init__(self, command, folder, env=None):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=600)
+        self._log = folder / "server.log"
+        self._answers = {}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def ready(self):
+        assert self.process.poll() is None, self.log[-6000:]
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def post(self, messages, **params):
+        return self.http.post("/v1/chat/completions", json={"messages": messages, **params})
+
+    def chat(self, messages, **params):
+        response = self.post(messages, **params)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def remembered(self, messages, **params):
+        """`chat`, but asked only once per session."""
+        key = json.dumps([messages, params], sort_keys=True)
+        if key not in self._answers:
+            self._answers[key] = self.chat(messages, **params)
+        return self._answers[key]
+
+    def stats(self):
+        return self.http.get("/v1/pool").json()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def interrupt(self):
+        """As a terminal does on Ctrl-C. Returns the exit status."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(90)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        if self.process.poll() is None:
+            processes = [psutil.Process(self.process.pid), *self.descendants()]
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.interrupt()
+            for process in alive(processes):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@contextlib.contextmanager
+def stock_vllm(model, folder):
+    """vLLM as it comes. All that it takes from raypool is the CPU kernels."""
+    command = [BIN / "vllm", "serve", model, "--dtype=float32", "--enforce-eager"]
+    command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 29}"]
+    command += ["--trust-request-mm-kwargs"]
+    env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    with Server(command, folder, env) as server:
+        wait_until(server.ready, what="stock vLLM")
+        yield server
+
+
+def start_raypool(config, folder, bin_folder=BIN, env=None):
+    (folder / "pool.yaml").write_text(yaml.safe_dump(config))
+    return Server([bin_folder / "raypool", "serve", "pool.yaml"], folder, env)
