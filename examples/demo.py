@@ -64,32 +64,35 @@ def wait_for_compiler(pool: Pool) -> None:
         console.print(Text(f"\nThe tower stays eager: {encoder['eager_reason']}", "red"))
 
 
+def show(pool: Pool, own: bytes | None, question: str) -> None:
+    circle, board = shape("ellipse", "red"), sign("OPEN")
+    ask(pool, "a red circle", circle, "What shape is in the picture?")
+    ask(pool, "a red circle", circle, "What colour is the circle?")
+    wait_for_compiler(pool)
+    ask(pool, "a sign", board, "What word is written in the picture?")
+    ask(pool, "a sign", board, "What colour is the background?")
+    ask(pool, "a blue square", shape("rectangle", "blue"), "What colour is the square?")
+    if own:
+        ask(pool, "your image", own, question or "Describe this image in one sentence.")
+        ask(pool, "your image", own, "What is the main colour?")
+
+    stats = pool.stats()
+    encoder = stats["encoders"][0]
+    console.print(
+        f"\nimages encoded: {stats['images_encoded']}, cache hits: {stats['cache']['hits']}, "
+        f"compiled runs: {encoder['graph_runs']}, eager runs: {encoder['eager_runs']}"
+    )
+
+
 def main(path: str = "", question: str = "") -> None:
+    own = None
     if path:
         try:
-            own = Path(path).expanduser().read_bytes()
-            load_image(own)
+            load_image(own := Path(path).expanduser().read_bytes())  # before the long start
         except (OSError, RaypoolError) as error:
             sys.exit(f"{path}: {getattr(error, 'strerror', error)}")
-
     with Pool(CONFIG) as pool:
-        circle, board = shape("ellipse", "red"), sign("OPEN")
-        ask(pool, "a red circle", circle, "What shape is in the picture?")
-        ask(pool, "a red circle", circle, "What colour is the circle?")
-        wait_for_compiler(pool)
-        ask(pool, "a sign", board, "What word is written in the picture?")
-        ask(pool, "a sign", board, "What colour is the background?")
-        ask(pool, "a blue square", shape("rectangle", "blue"), "What colour is the square?")
-        if path:
-            ask(pool, path, own, question or "Describe this image in one sentence.")
-            ask(pool, path, own, "What is the main colour?")
-
-        stats = pool.stats()
-        encoder = stats["encoders"][0]
-        console.print(
-            f"\n{stats['images_encoded']} images encoded, {stats['cache']['hits']} cache hits, "
-            f"{encoder['graph_runs']} compiled runs, {encoder['eager_runs']} eager runs"
-        )
+        show(pool, own, question)
 
 
 if __name__ == "__main__":

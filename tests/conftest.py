@@ -13,15 +13,14 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import SMOLVLM, stock_vllm
+from tests.support.servers import ROOT, SITE, SMOLVLM, stock_vllm
 
 # Actors import the backends in tests/support.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ["PYTHONPATH"] = f"{ROOT}:{SITE}"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -46,10 +45,4 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock_smolvlm(tmp_path_factory):
     with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock")) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def stock_qwen(qwen, tmp_path_factory):
-    with stock_vllm(qwen, tmp_path_factory.mktemp("stock")) as server:
         yield server

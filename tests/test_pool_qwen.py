@@ -1,10 +1,13 @@
-"""A tiny Qwen3-VL: M-RoPE and deepstack, with small chunks, a small KV cache and no row cache."""
+"""A tiny Qwen3-VL: M-RoPE and deepstack, on two encoders and two cramped engines."""
 
 import asyncio
+from functools import reduce
+from operator import getitem
 
 import pytest
 
 from raypool import Pool
+from tests.support.oracle import assert_equals_transformers
 from tests.support.prompts import (
     GREEDY,
     assert_same,
@@ -14,7 +17,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import wait_until
+from tests.support.servers import stock_vllm, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +28,13 @@ CHUNK = 48
 
 
 @pytest.fixture(scope="module")
-def pool(qwen, stock_qwen):
+def stock_qwen(qwen, tmp_path_factory):
+    with stock_vllm(qwen, tmp_path_factory.mktemp("stock")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pool(qwen):
     args = {
         "max_model_len": 256,
         "max_num_batched_tokens": CHUNK,
@@ -34,9 +43,18 @@ def pool(qwen, stock_qwen):
         "num_gpu_blocks_override": 12,
         "enable_prefix_caching": False,
     }
-    with Pool({"model": qwen, "cache": {"max_size": 0}, "engine": {"args": args}}) as pool:
-        wait_until(lambda: pool.stats()["encoders"][0]["graphs"] != "compiling")
+    config = {"model": qwen, "encoder": {"replicas": 2}, "engine": {"replicas": 2, "args": args}}
+    with Pool(config) as pool:
+        wait_until(lambda: all(e["graphs"] != "compiling" for e in pool.stats()["encoders"]))
         yield pool
+
+
+def total(pool, role, counter):
+    return sum(actor[counter] for actor in pool.stats()[role])
+
+
+def test_the_reference_kernels_equal_transformers(qwen, stock_qwen):
+    assert_equals_transformers(qwen, stock_qwen, CASES["two images"])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -52,25 +70,43 @@ def test_a_swapped_image_fails_the_same_check(pool, stock_qwen, case):
 
 async def test_chunked_and_preempted_requests_equal_stock(pool, stock_qwen):
     params = GREEDY | {"max_tokens": 120}
-    sizes = [WIDE, TALL, (288, 224), (352, 192)]
+    sizes = [WIDE, TALL, (288, 224), (352, 192)] * 2
     prompts = [[user(picture(10 + n, size), "Describe it.")] for n, size in enumerate(sizes)]
-    before = pool.stats()["engines"][0]["preemptions"]
+    before = total(pool, "engines", "preemptions")
 
     answers = await asyncio.gather(*(pool.chat_async(prompt, **params) for prompt in prompts))
 
-    assert pool.stats()["engines"][0]["preemptions"] > before
+    assert total(pool, "engines", "preemptions") > before
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(outcome(answer)[0]) > CHUNK
         assert_same(answer, stock_qwen.chat(prompt, **params))
 
 
-def test_the_compiled_tower_serves_and_a_cache_of_size_0_holds_nothing(pool):
-    for _ in range(2):
-        assert pool.chat(CASES["one image"], **GREEDY).trace.sources == ["miss"]
-    stats = pool.stats()
-    assert stats["encoders"][0]["graph_runs"] > 0
-    assert stats["encoders"][0]["eager_runs"] == 0
-    assert stats["cache"]["entries"] == stats["cache"]["bytes"] == 0
+async def test_16_requests_for_a_new_image_cause_one_encode_and_a_repeat_none(pool):
+    def ask(n):
+        return pool.chat_async([user(picture(20), f"Question {n}?")], max_tokens=2)
+
+    def grown(before, after, *path):
+        return reduce(getitem, path, after) - reduce(getitem, path, before)
+
+    before = await pool.stats_async()
+    answers = await asyncio.gather(*map(ask, range(16)))
+    after = await pool.stats_async()
+    assert [answer.trace.sources for answer in answers].count(["miss"]) == 1
+    assert grown(before, after, "images_decoded") == grown(before, after, "images_encoded") == 1
+    assert grown(before, after, "cache", "hits") + grown(before, after, "cache", "joined") == 15
+    assert all(grown(before, after, "engines", n, "requests") > 0 for n in (0, 1))
+
+    assert (await ask(16)).trace.sources == ["hit"]
+    last = await pool.stats_async()
+    assert grown(after, last, "images_decoded") == grown(after, last, "images_encoded") == 0
+
+
+def test_both_encoders_serve_from_the_compiled_tower(pool):
+    pool.chat([user(picture(21), picture(22), "Compare.")], max_tokens=1)
+    for encoder in pool.stats()["encoders"]:
+        assert encoder["graph_runs"] > 0
+        assert encoder["eager_runs"] == 0
 
 
 @pytest.mark.parametrize("marker", ["<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"])

@@ -1,6 +1,7 @@
 """What all of the pool's actors share."""
 
 import asyncio
+import gc
 import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ class Actor:
     """Async, with all blocking work on one thread, so a busy actor still reports its status."""
 
     def __init__(self) -> None:
+        gc.set_threshold(50_000)  # at the default, collections are a third of importing vLLM
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:

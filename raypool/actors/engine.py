@@ -47,6 +47,7 @@ class Engine(Actor):
             "state": "ready" if self._llm.alive else "dead",
             "requests": self._served,
             "running": self._running,
+            "tokens": self._llm.counter("vllm:generation_tokens"),
             "preemptions": self._llm.counter("vllm:num_preemptions"),
             "weight_bytes": self._info.weight_bytes,
         }

@@ -4,9 +4,12 @@ import contextlib
 import logging
 import socket
 from collections.abc import Iterator
+from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
+import ray
 from ray import serve
+from ray.serve._private import replica
 
 from raypool import cluster
 from raypool.actors.fleet import actor_env
@@ -23,6 +26,8 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 class Ingress:
     def __init__(self, pool_name: str) -> None:
         self._pool_name = pool_name
+        if ip_address(node_ip := ray.util.get_node_ip_address()).is_loopback:
+            _keep_replica_port_on(node_ip)
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
         # Only the replica needs vLLM, not the process that deploys it.
@@ -30,6 +35,12 @@ class Ingress:
         from raypool.serve.routes import build_routes
 
         return build_routes(await Frontend.connect(cluster.find(self._pool_name)))
+
+
+def _keep_replica_port_on(address: str) -> None:
+    """Serve is about to open an internal port on every interface, and has no option for it."""
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{address}:0")
 
 
 def check_port(host: str, port: int) -> None:

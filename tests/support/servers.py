@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ import yaml
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 TILED = {"size": {"longest_edge": 1024}}
+ROOT = Path(__file__).parents[2]
+SITE = Path(__file__).parent / "site"
 BIN = Path(sys.executable).parent
 
 
@@ -111,7 +114,7 @@ class Server:
 def stock_vllm(model, folder):
     """vLLM as it comes. All that it takes from raypool is the CPU kernels."""
     command = [BIN / "vllm", "serve", model, "--dtype=float32", "--enforce-eager"]
-    command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 29}"]
+    command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 28}"]
     command += ["--trust-request-mm-kwargs"]
     env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
     with Server(command, folder, env) as server:
@@ -119,6 +122,18 @@ def stock_vllm(model, folder):
         yield server
 
 
-def start_raypool(config, folder, bin_folder=BIN, env=None):
-    (folder / "pool.yaml").write_text(yaml.safe_dump(config))
-    return Server([bin_folder / "raypool", "serve", "pool.yaml"], folder, env)
+@contextlib.contextmanager
+def installed_raypool(requirement, config, folder):
+    """`raypool serve`, from a new environment and a folder that know nothing of the checkout."""
+    venv = folder / "venv"
+    install = [BIN / "uv", "pip", "install", "-q", "--python", venv, "-c", ROOT / "constraints.txt"]
+    subprocess.run([BIN / "uv", "venv", "-q", "--python", sys.executable, venv], check=True)
+    try:
+        subprocess.run([*install, requirement], check=True, cwd=folder)
+        (folder / "pool.yaml").write_text(yaml.safe_dump(config))
+        env = os.environ | {"PYTHONPATH": str(SITE)}
+        with Server([venv / "bin" / "raypool", "serve", "pool.yaml"], folder, env) as server:
+            wait_until(server.ready, what="raypool serve")
+            yield server
+    finally:
+        shutil.rmtree(venv)
