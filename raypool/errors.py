@@ -38,6 +38,11 @@ def error_for(status: int, message: str, param: str | None = None) -> RaypoolErr
     return kind(message, status=status, param=param)
 
 
+def about_image(index: int, error: RaypoolError) -> RaypoolError:
+    """The same error, naming the request's image at this index."""
+    return error_for(error.status, f"image {index + 1}: {error}", "messages")
+
+
 def describe(error: BaseException) -> str:
     """The message, with the type where the message may not speak for itself."""
     return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"

@@ -33,6 +33,10 @@ class Flights(Generic[Subject, Result]):
     def __getitem__(self, key: Key) -> Subject:
         return self._flights[key].subject
 
+    @property
+    def waiters(self) -> int:
+        return sum(len(flight.waiters) for flight in self._flights.values())
+
     def get(self, key: Key) -> Subject | None:
         flight = self._flights.get(key)
         return None if flight is None else flight.subject

@@ -169,6 +169,7 @@ class Router(Actor):
             "batches": self._counts["batches"],
             "preparing": len(self._preparing),
             "encoding": len(self._encoding),
+            "waiters": self._preparing.waiters + self._encoding.waiters,
             "queued_cost": self._packer.waiting_cost,
             "rungs": list(self._packer.ladder.rungs),
             "max_batch_cost": self._packer.ladder.max_cost,

@@ -60,6 +60,8 @@ class Supervisor:
 
         say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
         building = asyncio.create_task(self._start_all(fleet.encoders, config))
+        encoders: list[EncoderInfo]
+        engines: list[EngineInfo]
         encoders, engines, _ = await asyncio.gather(
             building,
             self._start_engines(config, placement, building),

@@ -1,6 +1,7 @@
 """From raypool's config to vLLM's, through the parser of `vllm serve` itself."""
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import fields
@@ -60,7 +61,10 @@ _CPU_DEFAULTS = {
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"engine.args: {message}")
+        hint = ""
+        if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            hint = suggestion(choice[1], re.findall(r"[^', ]+", choice[2]))
+        raise ConfigError(f"engine.args: {message}{hint}")
 
 
 def serve_args(config: Config) -> Namespace:
@@ -90,10 +94,9 @@ def serve_args(config: Config) -> Namespace:
 
 
 def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[str]:
-    flag = name.replace("_", "-")
-    action = parser._option_string_actions.get(f"--{flag}")
-    if isinstance(value, bool) and action is not None and action.nargs == 0:
-        if value or f"--no-{flag}" in action.option_strings:
+    flag, actions = name.replace("_", "-"), parser._option_string_actions
+    if isinstance(value, bool) and actions[f"--{flag}"].nargs == 0:
+        if value or f"--no-{flag}" in actions:  # a switch without a negation is off by default
             yield f"--{flag}" if value else f"--no-{flag}"
     elif isinstance(value, list):
         yield from (f"--{flag}", *map(str, value))

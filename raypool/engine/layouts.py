@@ -76,5 +76,5 @@ def expand(
     processor: BaseMultiModalProcessor, token_ids: list[int], images: Sequence[tuple[Key, Layout]]
 ) -> MultiModalInput:
     """Replace each image's marker with its span, exactly as if the images were here."""
-    cache = _Handover({key: pickle.loads(layout.expansion) for key, layout in images})
+    cache = _Handover({key: pickle.loads(layout.expansion or b"") for key, layout in images})
     return _apply(processor, token_ids, [None] * len(images), [key for key, _ in images], cache)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -122,6 +123,13 @@ def stock_vllm(model, folder):
         yield server
 
 
+def _link(source, target):
+    try:
+        os.link(source, target)
+    except OSError:  # another file system
+        Path(target).symlink_to(source)
+
+
 @contextlib.contextmanager
 def installed_raypool(requirement, config, folder):
     """`raypool serve`, from a new environment and a folder that know nothing of the checkout."""
@@ -129,7 +137,13 @@ def installed_raypool(requirement, config, folder):
     install = [BIN / "uv", "pip", "install", "-q", "--python", venv, "-c", ROOT / "constraints.txt"]
     subprocess.run([BIN / "uv", "venv", "-q", "--python", sys.executable, venv], check=True)
     try:
-        subprocess.run([*install, requirement], check=True, cwd=folder)
+        # Links to this environment's packages spare minutes of compiling their bytecode again.
+        # --exact then replaces the editable raypool, and removes all that it does not require.
+        packages = Path(sysconfig.get_path("purelib"))
+        seeded = venv / packages.relative_to(sys.prefix)
+        shutil.copytree(packages, seeded, copy_function=_link, dirs_exist_ok=True)
+        subprocess.run([*install, "--exact", requirement], check=True, cwd=folder)
+        assert (seeded / "raypool" / "cli.py").exists() and not (seeded / "pytest").exists()
         (folder / "pool.yaml").write_text(yaml.safe_dump(config))
         env = os.environ | {"PYTHONPATH": str(SITE)}
         with Server([venv / "bin" / "raypool", "serve", "pool.yaml"], folder, env) as server:

@@ -1,0 +1,100 @@
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from raypool.core.ladder import Ladder
+from raypool.core.packing import SLOTS, Packer
+
+costs = st.integers(1, 80)
+
+
+@st.composite
+def ladders(draw):
+    rungs = tuple(sorted(draw(st.sets(st.integers(1, 64), max_size=4))))
+    budget = draw(st.integers(1, max(rungs, default=64)))
+    return Ladder(rungs, budget, draw(st.none() | st.integers(1, 5)))
+
+
+class Packing(RuleBasedStateMachine):
+    """Any order of arrivals, withdrawals and completions, against a plain model."""
+
+    @initialize(ladder=ladders(), encoders=st.integers(1, 3))
+    def start(self, ladder, encoders):
+        self.ladder, self.encoders = ladder, range(encoders)
+        self.packer = Packer(ladder, encoders)
+        self.waiting, self.running, self.arrivals = {}, [], 0
+
+    def batches_of(self, encoder):
+        return [batch for batch in self.running if batch.encoder == encoder]
+
+    def load(self, encoder):
+        return sum(batch.cost for batch in self.batches_of(encoder))
+
+    @rule(burst=st.lists(costs, min_size=1, max_size=6))
+    def arrive(self, burst):
+        for cost in burst:
+            self.arrivals += 1
+            self.waiting[str(self.arrivals)] = cost
+            self.packer.add(str(self.arrivals), cost, 0)
+
+    @rule(data=st.data())
+    def withdraw(self, data):
+        key = str(data.draw(st.integers(0, self.arrivals)))
+        assert self.packer.withdraw(key) == (self.waiting.pop(key, None) is not None)
+
+    @rule()
+    def dispatch(self):
+        free = [e for e in self.encoders if len(self.batches_of(e)) < SLOTS]
+        batch = self.packer.next_batch(0)
+        assert (batch is not None) == bool(free and self.waiting), "no encoder idles beside work"
+        if batch is None:
+            return
+        assert batch.encoder in free
+        assert self.load(batch.encoder) == min(map(self.load, free))
+        assert batch.keys[0] == next(iter(self.waiting)), "the oldest goes first"
+        assert batch.cost == sum(self.waiting.pop(key) for key in batch.keys), "each goes once"
+        assert batch.cost <= self.ladder.max_cost or len(batch.keys) == 1
+        assert len(batch.keys) <= (self.ladder.max_items or len(batch.keys))
+        assert batch.rung == min((r for r in self.ladder.rungs if r >= batch.cost), default=None)
+        self.running.append(batch)
+
+    @precondition(lambda self: self.running)
+    @rule(data=st.data())
+    def finish(self, data):
+        self.packer.finish(self.running.pop(data.draw(st.integers(0, len(self.running) - 1))))
+
+    @invariant()
+    def books_balance(self):
+        assert len(self.packer) == len(self.waiting)
+        assert self.packer.waiting_cost == sum(self.waiting.values())
+        assert self.packer.outstanding_cost == [self.load(e) for e in self.encoders]
+
+
+TestPacking = Packing.TestCase
+
+
+def packer_with(queue, encoders=1, max_wait_s=0):
+    packer = Packer(Ladder((64,), 64), encoders, max_wait_s)
+    for key, cost in enumerate(queue):
+        packer.add(str(key), cost, 0)
+    return packer
+
+
+@given(st.lists(costs, min_size=1, max_size=30))
+def test_nothing_that_was_left_behind_would_have_fitted(queue):
+    batch = packer_with(queue).next_batch(0)
+    left = [cost for key, cost in enumerate(queue) if str(key) not in batch.keys]
+    assert all(batch.cost + cost > 64 for cost in left)
+
+
+def test_idle_encoders_share_a_burst():
+    packer = packer_with([8] * 4, encoders=2)
+    first, second = packer.next_batch(0), packer.next_batch(0)
+    assert [(batch.encoder, batch.cost) for batch in (first, second)] == [(0, 16), (1, 16)]
+
+
+def test_a_batch_waits_until_it_is_due_or_full():
+    packer = packer_with([8], max_wait_s=5)
+    assert (packer.next_batch(4.9), packer.due_s) == (None, 5)
+    assert packer.next_batch(5).keys == ("0",)
+    assert packer_with([32, 32], max_wait_s=5).next_batch(0).cost == 64

@@ -1,0 +1,85 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypool import Config, ConfigError
+from raypool.core.placement import Node, place
+
+LAPTOP = Node("laptop", "laptop", cpus=2)
+HEAD = Node("head", "head", cpus=0, is_head=True)
+
+
+def box(name, gpus, free=None):
+    return Node(name, name, cpus=32, gpus=gpus, free_gpus=gpus if free is None else free)
+
+
+def plan(nodes, span=1, engines=None, **encoder):
+    engine = {"replicas": engines, "args": {"tensor_parallel_size": span}}
+    return place(Config(model="m", engine=engine, encoder=encoder), nodes)
+
+
+def test_two_cores_get_one_of_each():
+    assert str(plan([LAPTOP])).splitlines() == [
+        "  engine 0         laptop, CPU, 2 threads",
+        "  encoder 0        laptop, CPU, 2 threads",
+        "  preprocessor 0   laptop, CPU, 1 thread",
+        "  router 0         laptop, CPU, 1 thread",
+    ]
+
+
+def test_replicas_divide_the_cores_unless_told_otherwise():
+    placement = plan([LAPTOP], engines=3, replicas=2, threads=5)
+    assert [seat.threads for seat in placement.engines + placement.encoders] == [1, 1, 1, 5, 5]
+
+
+def test_one_gpu_is_shared_and_the_head_holds_only_the_router():
+    placement = plan([HEAD, box("a", 1)])
+    assert [(seat.gpus, seat.beside) for seat in placement.engines] == [(1, None)]
+    assert [(seat.gpus, seat.beside) for seat in placement.encoders] == [(0, (0, 0))]
+    assert {seat.node.id for seat in placement.preprocessors} == {"a"}
+    assert placement.router.node == HEAD
+
+
+def test_extra_sharing_encoders_spread_over_an_engines_gpus():
+    encoders = plan([box("a", 4)], span=2, replicas=4).encoders
+    assert sorted(seat.beside for seat in encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_dedicated_encoders_take_the_gpus_that_engines_cannot_use():
+    placement = plan([box("a", 4), box("b", 1)], span=4, replicas=2, gpus=0.5)
+    assert [seat.node.id for seat in placement.engines + placement.encoders] == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "request_", "message"),
+    [
+        ([LAPTOP], {"span": 2}, "2 GPUs per engine, but the cluster has none"),
+        ([LAPTOP], {"gpus": 1}, "encoder.gpus is 1, but the cluster has no GPU"),
+        ([HEAD], {}, "no node of the cluster offers a CPU or a GPU"),
+        ([box("a", 1)], {"gpus": 1}, "needs 2 GPU.* 1 missing"),
+        ([box("a", 8, free=0)], {}, "1 missing. Free now: 0 of 8 on a"),
+        ([box("a", 2), box("b", 2)], {"span": 4}, "an engine needs its 4 on one node"),
+    ],
+)
+def test_a_misfit_says_what_is_missing(nodes, request_, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(nodes, **request_)
+
+
+@given(
+    st.lists(st.integers(1, 8), min_size=1, max_size=4),
+    st.integers(1, 4),
+    st.none() | st.integers(1, 4),
+    st.sampled_from([None, 0.3, 0.5, 1]),
+)
+def test_no_node_is_overbooked(sizes, span, encoders, gpus):
+    nodes = [box(str(index), size) for index, size in enumerate(sizes)]
+    try:
+        placement = plan(nodes, span, replicas=encoders, gpus=gpus)
+    except ConfigError:
+        assert max(sizes) < span or sum(sizes) < span + (encoders or 1)
+        return
+    seats = placement.engines + placement.encoders
+    assert all(sum(s.gpus for s in seats if s.node == node) <= node.gpus for node in nodes)
+    for seat in placement.encoders:
+        assert seat.gpus or seat.node == placement.engines[seat.beside[0]].node
