@@ -9,9 +9,9 @@ unexport IMAGE QUESTION
 export DEMO_IMAGE := $(value IMAGE)
 export DEMO_QUESTION := $(value QUESTION)
 
-.PHONY: setup demo test test-fast lint constraints
+.PHONY: setup compiler demo test test-models test-fast lint constraints
 
-setup: $(READY)
+setup: $(READY) compiler
 
 # Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
 $(READY): pyproject.toml constraints.txt
@@ -20,11 +20,21 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev]'
 	touch $@
 
-demo: $(READY)
+# torch compiles the CPU tower with g++. Without it everything works, but eagerly.
+compiler:
+	@command -v g++ >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -q && apt-get install -qy g++; } \
+		|| echo "g++ is missing, so the tower cannot be compiled: install it, as in 'sudo apt-get install g++'"
+
+demo: setup
 	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
 
-test: $(READY)
-	$(BIN)/pytest
+test: setup
+	$(BIN)/pytest -m 'not models'
+
+# Every model family against stock vLLM, with the tower compiled where it can be.
+test-models: setup
+	$(BIN)/pytest -m models
 
 test-fast: $(READY)
 	$(BIN)/pytest -m 'not slow'

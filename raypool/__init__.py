@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raypool.config import Config
     from raypool.encoders.base import EncoderBackend, Preprocessed
+    from raypool.encoders.graph_runner import GraphRunner
     from raypool.errors import BadRequestError, ConfigError, RaypoolError
     from raypool.media.decode import Media, load_image
+    from raypool.media.embeddings import embeddings_to_uri
     from raypool.pool import Pool
 
 __all__ = [
@@ -15,10 +17,12 @@ __all__ = [
     "Config",
     "ConfigError",
     "EncoderBackend",
+    "GraphRunner",
     "Media",
     "Pool",
     "Preprocessed",
     "RaypoolError",
+    "embeddings_to_uri",
     "load_image",
 ]
 
@@ -29,10 +33,12 @@ _MODULES = {
     "Config": "config",
     "ConfigError": "errors",
     "EncoderBackend": "encoders.base",
+    "GraphRunner": "encoders.graph_runner",
     "Media": "media.decode",
     "Pool": "pool",
     "Preprocessed": "encoders.base",
     "RaypoolError": "errors",
+    "embeddings_to_uri": "media.embeddings",
     "load_image": "media.decode",
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -33,22 +34,40 @@ def serve(
     address: AddressOption = None,
 ) -> None:
     """Serve the OpenAI chat API until Ctrl-C."""
-    with _plain_errors():
+    with _plain_errors(), contextlib.suppress(KeyboardInterrupt):
         loaded = Config.load(config)
         from raypool import cluster  # importing Ray would slow --help down
-        from raypool.serve.app import check_port, serving
+        from raypool.serve.app import check_port, listening, serving
 
         if not address:
             check_port(host, port)
         say = cluster.print_progress()
         with cluster.connected(address, say):
             _stop_on_signals()
-            with cluster.running(loaded, say):
+            with listening(host, port, embedded=not address), cluster.running(loaded, say):
                 say("Starting the HTTP server")
-                with serving(loaded.name, host, port, embedded=not address):
+                with serving(loaded.name):
                     say(f"Serving {loaded.model} at http://{host}:{port}/v1 (Ctrl-C stops it)")
                     while True:
                         signal.pause()
+
+
+@app.command()
+def check(
+    config: ConfigArgument,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="Use this image, not generated ones. Repeatable.")
+    ] = None,
+    address: AddressOption = None,
+) -> None:
+    """Compare answers with stock vLLM's, and graphs with eager. Fails if they differ."""
+    with _plain_errors():
+        loaded = Config.load(config)
+        from raypool import check
+
+        report = check.check(loaded, image or [], address)
+        check.show(report)
+    raise typer.Exit(0 if report.passed else 1)
 
 
 def _stop_on_signals() -> None:
@@ -68,8 +87,6 @@ def _stop_on_signals() -> None:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
-        pass
     except RaypoolError as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -19,7 +19,7 @@ from pydantic import (
 
 from raypool.errors import ConfigError, suggestion
 
-BUILTIN_BACKENDS = ("vllm",)
+BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
 _PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
 # `auto` in YAML is `None` here: something else chooses.

@@ -33,6 +33,10 @@ class StartupError(RaypoolError):
     """An actor failed to start."""
 
 
+class GraphError(RaypoolError):
+    """A graph could not be made, or disagrees with eager."""
+
+
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
     kind = {400: BadRequestError, 503: UnavailableError}.get(status, RaypoolError)
     return kind(message, status=status, param=param)
@@ -48,7 +52,7 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A clause to end a message with, or nothing if no choice is near."""
-    nearest = get_close_matches(word, list(choices), n=1)
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -27,7 +27,10 @@ class Frontend:
     """Any number may serve one pool. Each belongs to the event loop that connected it."""
 
     def __init__(self, supervisor: ActorHandle, handles: Handles, openai: ChatLayer) -> None:
-        self.info = handles.info
+        self._config, self._fingerprint = (
+            handles.info.resolved.config,
+            handles.info.resolved.fingerprint,
+        )
         self.openai = openai
         self._supervisor = supervisor
         self._router = RouterClient(handles.router)
@@ -41,7 +44,7 @@ class Frontend:
     async def chat(
         self, body: Mapping[str, Any], trace: Trace, http: Request | None = None
     ) -> Completion | Events:
-        """An image that fails does so before a stream starts, and so keeps its status."""
+        """A stream starts with its first token, so every failure before that keeps its status."""
         request, sources = self.openai.parse(body)
         with _timed(trace, "read"):
             files = await gather_or_cancel(starmap(self._read, enumerate(sources)))
@@ -58,14 +61,14 @@ class Frontend:
 
     async def stats(self) -> dict[str, Any]:
         stats = await call(self._supervisor.stats.remote(), "supervisor")
-        return {"name": self.info.config.name, "model": self.info.config.model, **stats}
+        return {"name": self._config.name, "model": self._config.model, **stats}
 
     async def _read(self, index: int, source: ImageSource) -> tuple[Key, bytes]:
         try:
-            file = await read(source, self.info.config.media)
+            file = await read(source, self._config.media)
         except RaypoolError as error:
             raise about_image(index, error) from None
-        return await asyncio.to_thread(image_key, self.info.fingerprint, file), file
+        return await asyncio.to_thread(image_key, self._fingerprint, file), file
 
     async def _generate(
         self, images: Sequence[Encoded], generation: Generation

@@ -21,11 +21,14 @@ class Layout:
     cost: int
     """The number of rows."""
     expansion: bytes | None = None
-    """vLLM's prompt updates and small metadata, pickled. `None` means `cost` dense rows."""
+    """From the `vllm` backend: vLLM's prompt updates and small metadata, pickled."""
+    tokens: tuple[int, ...] | None = None
+    """From another backend: the span, if it is not just `cost` image tokens."""
+    grid: tuple[int, int] | None = None
 
     @property
     def nbytes(self) -> int:
-        return len(self.expansion or b"")
+        return len(self.expansion or b"") + 8 * len(self.tokens or ())
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,24 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class PoolInfo:
-    """What a front end must know, as settled at start-up."""
+class Resolved:
+    """The config and the model, as seen from where the tower runs."""
 
     config: "Config"
     """With dtype and revision pinned."""
     fingerprint: str
+    has_tower: bool
+    width: int
+    """Of the rows that the language model takes."""
+    vocab_size: int
+    needs_grid: bool
+
+
+@dataclass(frozen=True)
+class PoolInfo:
+    """What a front end must know, as settled at start-up."""
+
+    resolved: Resolved
     encoder: "EncoderInfo"
     engine: "EngineInfo"
 
@@ -89,7 +104,7 @@ class Process:
 class GraphStatus:
     graph_runs: int = 0
     eager_runs: int = 0
-    graphs: Literal["ready", "compiling", "off"] = "off"
+    graphs: Literal["ready", "compiling", "off", "failed"] = "off"
     eager_reason: str | None = None
 
 
@@ -101,7 +116,21 @@ class EncoderInfo:
     max_batch_cost: int | None
     max_batch_items: int | None
     width: int
+    image_token_id: int | None = None
+    embeddings_width: int | None = None
     weight_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What one image costs, and how its graphed rows compare with eager's."""
+
+    cost: int
+    prepare_s: float
+    eager_s: float
+    graphed_s: float | None = None
+    error: float | None = None
+    mismatch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +140,7 @@ class EngineInfo:
     max_model_len: int
     encoder_budget: int
     """The most rows that one image may have."""
+    max_images: int
     weight_bytes: int
 
 

@@ -2,16 +2,18 @@
 
 import pytest
 
-from tests.support.prompts import picture, user
-from tests.support.servers import ROOT, installed_raypool
+from tests.support.checkpoints import build
+from tests.support.prompts import assert_parity
+from tests.support.servers import ROOT, installed_raypool, stock_vllm
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
-def test_an_install_from_a_git_url_serves_an_image(qwen, tmp_path):
-    config = {"model": qwen, "encoder": {"graphs": "off"}}
-    with installed_raypool(f"git+{ROOT.as_uri()}", config, tmp_path) as server:
-        answer = server.chat([user(picture(1), "What is this?")], max_tokens=3, ignore_eos=True)
-        assert answer["usage"]["completion_tokens"] == 3
-        (encoder,) = server.stats()["encoders"]
-        assert (encoder["eager_runs"], encoder["eager_reason"]) == (1, "encoder.graphs is off")
+def test_an_install_from_a_git_url_serves_mistral_3_as_stock_vllm_does(tmp_path):
+    model = build("mistral3", tmp_path)
+    with (
+        stock_vllm(model, tmp_path) as stock,
+        installed_raypool(f"git+{ROOT.as_uri()}", {"model": model}, tmp_path) as server,
+    ):
+        assert_parity(server.chat, stock)
+        assert "vLLM does not graph this tower" in server.stats()["encoders"][0]["eager_reason"]

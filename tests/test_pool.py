@@ -8,10 +8,11 @@ from io import BytesIO
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from raypool import BadRequestError, Config, ConfigError, Pool
+from raypool import BadRequestError, Config, ConfigError, Pool, embeddings_to_uri
 from tests.support.prompts import (
     GREEDY,
     assert_same,
@@ -73,6 +74,8 @@ async def test_a_batch_that_mixes_requests_equals_stock_on_the_compiled_tower(po
     assert after["encoders"][0]["eager_runs"] == before["encoders"][0]["eager_runs"]
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_same(answer, stock(prompt))
+    for prompt, neighbours in zip(prompts, answers[1:], strict=False):
+        assert_same_check_fails(neighbours, stock(prompt))
 
 
 def test_engines_hold_no_tower_and_encoders_no_language_model(pool):
@@ -148,6 +151,25 @@ def test_an_attached_pool_shares_the_cache_and_leaves_the_pool_running(pool):
     assert pool.stats()["healthy"]
     with pytest.raises(Exception, match="the pool is closed"):
         attached.stats()
+
+
+def test_the_transformers_backend_gives_the_vllm_backends_answers(pool):
+    config = Config.load(ROOT / "configs" / "cpu-demo.yaml").model_dump()
+    config |= {"name": "other tower", "encoder": {"backend": "transformers", "graphs": "off"}}
+    with Pool(config) as other:
+        for case in ("one image", "two images", "an earlier turn's image"):
+            assert_same(other.chat(CASES[case], **GREEDY), pool.chat(CASES[case], **GREEDY))
+        swapped = other.chat(SWAPPED["one image"], **GREEDY)
+    assert_same_check_fails(swapped, pool.chat(CASES["one image"], **GREEDY))
+
+
+def test_embeddings_are_refused_unless_configured(pool):
+    uri = embeddings_to_uri(torch.zeros(4, 576))
+    for kind in ("image_url", "image_embeds"):
+        with pytest.raises(
+            BadRequestError, match="image 1: this pool takes images, not embeddings"
+        ):
+            pool.chat([user({"type": kind, kind: {"url": uri}})])
 
 
 def test_pool_names_are_checked(pool):

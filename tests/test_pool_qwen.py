@@ -34,7 +34,7 @@ def stock_qwen(qwen, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pool(qwen):
+def pool(qwen, stock_qwen):
     args = {
         "max_model_len": 256,
         "max_num_batched_tokens": CHUNK,
@@ -42,8 +42,10 @@ def pool(qwen):
         "block_size": 32,
         "num_gpu_blocks_override": 12,
         "enable_prefix_caching": False,
+        "trust_request_chat_template": True,
     }
     config = {"model": qwen, "encoder": {"replicas": 2}, "engine": {"replicas": 2, "args": args}}
+    config["router"] = {"max_wait_ms": 200}  # this tower is too fast for batches to form without
     with Pool(config) as pool:
         wait_until(lambda: all(e["graphs"] != "compiling" for e in pool.stats()["encoders"]))
         yield pool
@@ -77,9 +79,32 @@ async def test_chunked_and_preempted_requests_equal_stock(pool, stock_qwen):
     answers = await asyncio.gather(*(pool.chat_async(prompt, **params) for prompt in prompts))
 
     assert total(pool, "engines", "preemptions") > before
-    for prompt, answer in zip(prompts, answers, strict=True):
+    expected = await asyncio.gather(
+        *(asyncio.to_thread(stock_qwen.chat, prompt, **params) for prompt in prompts)
+    )
+    for answer, stock in zip(answers, expected, strict=True):
         assert len(outcome(answer)[0]) > CHUNK
-        assert_same(answer, stock_qwen.chat(prompt, **params))
+        assert_same(answer, stock)
+    assert_same_check_fails(answers[4], expected[0])
+
+
+async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
+    sizes = [(64 + 32 * (n % 4), 160 - 32 * (n % 3)) for n in range(24)]
+    prompts = [[user(picture(100 + n, size), "Describe it.")] for n, size in enumerate(sizes)]
+    before = pool.stats()["router"]["batches"]
+
+    answers = await asyncio.gather(*(pool.chat_async(prompt, **GREEDY) for prompt in prompts))
+
+    assert pool.stats()["router"]["batches"] - before < len(prompts)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same(answer, stock_qwen.chat(prompt, **GREEDY))
+    assert_same_check_fails(answers[12], answers[0])
+
+
+def test_a_template_without_a_slot_for_the_image_is_a_400(pool):
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    with pytest.raises(ValueError, match="the chat template has no slot"):
+        pool.chat(CASES["an image in a tool message"], chat_template=template)
 
 
 async def test_16_requests_for_a_new_image_cause_one_encode_and_a_repeat_none(pool):

@@ -17,11 +17,16 @@ from raypool.types import Process
 T = TypeVar("T")
 
 
+def collect_garbage_less() -> None:
+    """At the default threshold, collections take a third of the time to import vLLM."""
+    gc.set_threshold(50_000)
+
+
 class Actor:
     """Async, with all blocking work on one thread, so a busy actor still reports its status."""
 
     def __init__(self) -> None:
-        gc.set_threshold(50_000)  # at the default, collections are a third of importing vLLM
+        collect_garbage_less()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:

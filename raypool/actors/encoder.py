@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from raypool.actors.base import Actor
 from raypool.config import Config
+from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError
-from raypool.types import EncoderInfo
+from raypool.types import Audit, EncoderInfo, Resolved
 
 if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner
@@ -18,25 +19,28 @@ if TYPE_CHECKING:
 class Encoder(Actor):
     _runner: "BatchRunner | None" = None
 
-    async def resolve(self, config: Config) -> tuple[Config, str]:
-        """The pinned config and its fingerprint, as seen from where the tower runs."""
+    async def resolve(self, config: Config) -> Resolved:
+        def resolve() -> Resolved:
+            from raypool.engine.identity import resolve
 
-        def resolve() -> tuple[Config, str]:
-            from raypool.engine.identity import encoder_fingerprint, pin
-
-            pinned = pin(config)
-            return pinned, encoder_fingerprint(pinned)
+            return resolve(config)
 
         return await self._on_thread(resolve)
 
-    async def start(self, config: Config) -> EncoderInfo:
+    async def start(self, resolved: Resolved) -> EncoderInfo:
         def build() -> "BatchRunner":
             from raypool.encoders.runner import BatchRunner
 
-            return BatchRunner(config)
+            return BatchRunner(resolved)
 
         self._runner = await self._on_thread(build)
         return self._runner.info
+
+    async def audit(self, ladder: Ladder, file: bytes) -> Audit:
+        from raypool.encoders.audit import audit
+
+        assert self._runner is not None
+        return await self._on_thread(audit, self._runner.backend, ladder, file)
 
     async def free_gpu_share(self) -> float:
         from raypool.encoders.runner import free_gpu_share
@@ -56,7 +60,7 @@ class Encoder(Actor):
 
     async def status(self) -> dict[str, Any]:
         assert self._runner is not None
-        graphs = asdict(self._runner.backend.graph_status())
+        graphs = asdict(self._runner.graph_status())
         return graphs | {"weight_bytes": self._runner.info.weight_bytes}
 
     async def close(self) -> None:

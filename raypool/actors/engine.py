@@ -5,8 +5,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from raypool.actors.base import Actor
-from raypool.config import Config
-from raypool.types import EngineInfo, Generation, Key, Rows
+from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
 
 if TYPE_CHECKING:
     from raypool.engine.llm import Llm
@@ -16,11 +15,11 @@ class Engine(Actor):
     _llm: "Llm | None" = None
     _served = _running = 0
 
-    async def start(self, config: Config, free_gpu_share: float) -> EngineInfo:
+    async def start(self, resolved: Resolved, free_gpu_share: float) -> EngineInfo:
         def load() -> "Llm":
             from raypool.engine.llm import Llm
 
-            return Llm(config, free_gpu_share)
+            return Llm(resolved, free_gpu_share)
 
         self._llm = await self._on_thread(load)
         self._info = await self._llm.describe()

@@ -34,7 +34,8 @@ _ENV_DEFAULTS = {
 
 def actor_env() -> dict[str, str]:
     """The defaults, except where the user has set the variable."""
-    return {name: os.environ.get(name, value) for name, value in _ENV_DEFAULTS.items()}
+    names = (*_ENV_DEFAULTS, "RAYPOOL_CACHE_DIR")
+    return _ENV_DEFAULTS | {name: os.environ[name] for name in names if name in os.environ}
 
 
 def survey() -> list[Node]:
@@ -79,10 +80,10 @@ class Fleet:
 
     async def _create(self, role: type[Actor], seats: tuple[Seat, ...]) -> list[Member]:
         name = role.__name__.lower()
-        members = (self._seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
+        members = (self.seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
         return await asyncio.gather(*members)
 
-    async def _seat(self, role: type[Actor], name: str, seat: Seat) -> Member:
+    async def seat(self, role: type[Actor], name: str, seat: Seat) -> Member:
         env = actor_env()
         if seat.threads:
             env["OMP_NUM_THREADS"] = str(seat.threads)
@@ -109,9 +110,9 @@ class Fleet:
                 "another job may have taken those resources, see `ray status`"
             ) from None
 
-    async def stop(self, *, gently: bool = True) -> None:
+    async def stop(self) -> None:
         actors, self._actors = self._actors, []
-        if gently and actors:
+        if actors:
             closing = asyncio.gather(*(a.close.remote() for a in actors), return_exceptions=True)
             await asyncio.wait([closing], timeout=_CLOSE_TIMEOUT_S)
         for actor in actors:

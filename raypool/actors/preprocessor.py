@@ -6,18 +6,17 @@ import cloudpickle
 import numpy as np
 
 from raypool.actors.base import Actor
-from raypool.config import Config
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError
 from raypool.media.decode import Media
-from raypool.types import Layout
+from raypool.types import Layout, Resolved
 
 
 class Preprocessor(Actor):
     _decoded = 0
 
-    async def start(self, config: Config) -> None:
-        self._backend = await self._on_thread(create_backend, config)
+    async def start(self, resolved: Resolved) -> None:
+        self._backend = await self._on_thread(create_backend, resolved)
 
     async def prepare(self, file: bytes) -> tuple[tuple[Layout, int], Any]:
         """The layout and the size, then the pixels, a return value that the router leaves shut."""
@@ -30,8 +29,6 @@ class Preprocessor(Actor):
             result = self._backend.preprocess(Media(file))
         except ValueError as error:
             raise BadRequestError(str(error)) from None
-        if result.cost < 1:
-            raise BadRequestError(f"it yields {result.cost} rows, and an image needs at least 1")
         return result.layout, cloudpickle.dumps(result.item)
 
     async def status(self) -> dict[str, Any]:

@@ -95,7 +95,8 @@ class Router(Actor):
 
     def _dispatch_files(self) -> None:
         load = self._preprocessor_load
-        while self._files and min(load) < SLOTS:
+        # A burst waits as files, which are a small fraction of their pixels.
+        while self._files and min(load) < SLOTS and not self._packer.backlogged:
             key = next(iter(self._files))
             index = load.index(min(load))
             load[index] += 1
@@ -146,6 +147,7 @@ class Router(Actor):
             self._encoding.land(image.key, encoded)
         self._packer.finish(batch)
         self._dispatch_batches()
+        self._dispatch_files()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         """As a task of its own, work outlives the request that began it."""

@@ -14,7 +14,7 @@ from raypool.config import Config
 from raypool.core.ladder import Ladder
 from raypool.core.placement import Placement, place
 from raypool.errors import ConfigError, RaypoolError, StartupError, UnavailableError
-from raypool.types import EncoderInfo, EngineInfo, PoolInfo
+from raypool.types import Audit, EncoderInfo, EngineInfo, PoolInfo, Resolved
 
 _STATUS_TIMEOUT_S = 10
 
@@ -56,25 +56,26 @@ class Supervisor:
         for member in (*fleet.engines, *fleet.encoders[1:], *fleet.preprocessors):
             member.actor.preload.remote("raypool.engine.args")
         first = fleet.encoders[0]
-        config, fingerprint = await _step(first, first.actor.resolve.remote(config))
+        resolved: Resolved = await _step(first, first.actor.resolve.remote(config))
+        config = resolved.config
 
         say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
-        building = asyncio.create_task(self._start_all(fleet.encoders, config))
+        building = asyncio.create_task(self._start_all(fleet.encoders, resolved))
         encoders: list[EncoderInfo]
         engines: list[EngineInfo]
         encoders, engines, _ = await asyncio.gather(
             building,
-            self._start_engines(config, placement, building),
-            self._start_all(fleet.preprocessors, config),
+            self._start_engines(resolved, placement, building),
+            self._start_all(fleet.preprocessors, resolved),
         )
         encoder = min(encoders, key=_capacity)
-        ladder = Ladder.choose(config.router, encoder)
+        self._ladder = ladder = Ladder.choose(config.router, encoder)
         actors = [
             [member.actor for member in role] for role in (fleet.preprocessors, fleet.encoders)
         ]
         await _step(fleet.router, fleet.router.actor.start.remote(config, ladder, *actors))
         engine = min(engines, key=lambda info: info.max_model_len)
-        info = PoolInfo(config, fingerprint, encoder, engine)
+        info = PoolInfo(resolved, encoder, engine)
         return Handles(info, fleet.router.actor, [member.actor for member in fleet.engines])
 
     async def _start_one(self, member: Member, *args: object) -> Any:
@@ -82,11 +83,11 @@ class Supervisor:
         self._progress.put_nowait(f"{member.name} is ready")
         return info
 
-    async def _start_all(self, members: Iterable[Member], config: Config) -> list[Any]:
-        return await asyncio.gather(*(self._start_one(member, config) for member in members))
+    async def _start_all(self, members: Iterable[Member], resolved: Resolved) -> list[Any]:
+        return await asyncio.gather(*(self._start_one(member, resolved) for member in members))
 
     async def _start_engines(
-        self, config: Config, placement: Placement, encoders_built: Awaitable[object]
+        self, resolved: Resolved, placement: Placement, encoders_built: Awaitable[object]
     ) -> list[EngineInfo]:
         async def start(index: int, engine: Member) -> EngineInfo:
             seats = zip(self._fleet.encoders, placement.encoders, strict=True)
@@ -95,7 +96,7 @@ class Supervisor:
                 # The engine takes what its guests leave, and vLLM's profiling fails if they move.
                 await encoders_built
             shares = [await _step(guest, guest.actor.free_gpu_share.remote()) for guest in guests]
-            return await self._start_one(engine, config, min(shares, default=1.0))
+            return await self._start_one(engine, resolved, min(shares, default=1.0))
 
         return await asyncio.gather(*(start(*pair) for pair in enumerate(self._fleet.engines)))
 
@@ -103,6 +104,10 @@ class Supervisor:
         if self._handles is None:
             raise UnavailableError("the pool has not finished starting")
         return self._handles
+
+    async def audit(self, file: bytes) -> Audit:
+        encoder = self._fleet.encoders[0]
+        return await call(encoder.actor.audit.remote(self._ladder, file), encoder.name)
 
     async def stats(self) -> dict[str, Any]:
         fleet = self._fleet
@@ -123,8 +128,7 @@ class Supervisor:
         }
 
     async def stop(self) -> None:
-        # An actor that is still loading would only make a gentle stop wait.
-        await self._fleet.stop(gently=self._handles is not None)
+        await self._fleet.stop()
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:

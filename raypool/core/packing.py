@@ -50,6 +50,11 @@ class Packer:
         """When the oldest image stops waiting for company."""
         return next(iter(self._waiting.values()))[1] if self._waiting else None
 
+    @property
+    def backlogged(self) -> bool:
+        """Whether what waits would fill every slot again."""
+        return self.waiting_cost >= SLOTS * len(self._batches) * self.ladder.max_cost
+
     def next_batch(self, now_s: float) -> Batch | None:
         """A batch for the encoder with the least outstanding cost, if one is due and has a slot.
 

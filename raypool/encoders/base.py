@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from math import prod
 from typing import TYPE_CHECKING, Any
 
-from raypool.media.decode import Media
 from raypool.types import GraphStatus, Layout
 
 if TYPE_CHECKING:
     import torch
+
+    from raypool.media.decode import Media
 
 
 @dataclass(frozen=True)
@@ -18,22 +20,39 @@ class Preprocessed:
     """What `forward_batch` receives for this image. It must pickle."""
     cost: int
     """How many rows `forward_batch` returns for it."""
+    _: KW_ONLY
+    tokens: Sequence[int] | None = None
+    """The image's span, if not just `cost` of `image_token_id`. Rows land on that id alone."""
+    grid: tuple[int, int] | None = None
+    """The height and width in which the rows lie. M-RoPE models need it."""
     expansion: bytes | None = None
-    """How the image's marker expands. By default, into `cost` dense rows."""
+    """The `vllm` backend's layout."""
+
+    def __post_init__(self) -> None:
+        if self.cost < 1:
+            raise ValueError(f"it yields {self.cost} rows, and an image needs at least 1")
+        if self.grid is not None and (min(self.grid) < 1 or prod(self.grid) != self.cost):
+            raise RuntimeError(f"a grid of {self.grid} does not hold {self.cost} rows")
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.cost, self.expansion)
+        tokens = None if self.tokens is None else tuple(map(int, self.tokens))
+        return Layout(int(self.cost), self.expansion, tokens, self.grid)
 
 
 class EncoderBackend(ABC):
     """Constructed in every preprocessor and every encoder. Attributes are read after `build`."""
 
-    buckets: Sequence[int] = ()
-    """The ladder: the batch costs that there is a graph for."""
+    buckets: Sequence[int] | None = None
+    """The ladder: the batch costs that there is a graph for. Before `build`, raypool sets it to
+    `router.buckets` if that is given, and empties it if `encoder.graphs` is off."""
     max_batch_cost: int | None = None
     """The budget of one batch. By default, the top rung."""
     max_batch_items: int | None = None
+    image_token_id: int | None = None
+    """The token that rows replace. By default the model's own, or a spare one on a text model."""
+    embeddings_width: int | None = None
+    """Set by a backend that takes embeddings of this width. They come in `data:` URIs only."""
     width: int | None = None
     """Of a row. By default it is measured on a generated image."""
 
@@ -43,7 +62,7 @@ class EncoderBackend(ABC):
         self.options = options
 
     @abstractmethod
-    def preprocess(self, media: Media) -> Preprocessed:
+    def preprocess(self, media: "Media") -> Preprocessed:
         """Runs in a preprocessor, without a GPU or `build`. A `ValueError` becomes a 400."""
 
     @abstractmethod
@@ -56,9 +75,9 @@ class EncoderBackend(ABC):
     ) -> Sequence["torch.Tensor"]:
         """One `[rows, width]` tensor per item, in order. Without a bucket, run eagerly."""
 
-    def graph_status(self) -> GraphStatus:
+    def graph_status(self) -> GraphStatus | None:
         """Shown by `GET /v1/pool`. Called from another thread, even during a batch."""
-        return GraphStatus(eager_reason="the backend reports no graphs")
+        return None
 
     def weight_bytes(self) -> int | None:
         """Shown by `GET /v1/pool`."""

@@ -2,18 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from io import BytesIO
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from raypool.config import Config
-from raypool.encoders.registry import create_backend
+from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
-from raypool.media.decode import Media
 from raypool.media.rows import to_rows
-from raypool.media.samples import noise
-from raypool.types import EncoderInfo, Rows
+from raypool.types import GraphStatus, Resolved, Rows
 
 logger = logging.getLogger(__name__)
 
@@ -21,30 +18,31 @@ logger = logging.getLogger(__name__)
 class BatchRunner:
     """Use it from one thread: CUDA graphs belong to the thread and stream that captured them."""
 
-    def __init__(self, config: Config) -> None:
-        self._dtype = getattr(torch, config.engine.args["dtype"])
-        self.backend = backend = create_backend(config)
-        backend.build(config.model)
-        self.info = EncoderInfo(
-            buckets=tuple(backend.buckets),
-            max_batch_cost=backend.max_batch_cost,
-            max_batch_items=backend.max_batch_items,
-            width=backend.width or self._measure_width(),
-            weight_bytes=backend.weight_bytes(),
-        )
+    def __init__(self, resolved: Resolved) -> None:
+        self._dtype = getattr(torch, resolved.config.engine.args["dtype"])
+        self._graphs_off = resolved.config.encoder.graphs == "off"
+        self._graph_runs = self._eager_runs = 0
+        self.backend, self.info = build_backend(resolved)
 
-    def _measure_width(self) -> int:
-        noise((224, 224)).save(file := BytesIO(), "PNG")
-        sample = self.backend.preprocess(Media(file.getvalue()))
-        with torch.inference_mode():
-            return self.backend.forward_batch([sample.item], None)[0].shape[-1]
+    def graph_status(self) -> GraphStatus:
+        """The backend's own word. Failing that, a batch with a rung counts as graphed."""
+        status = self.backend.graph_status()
+        if status is None:
+            status = GraphStatus(self._graph_runs, self._eager_runs, "ready")
+            if not self.info.buckets:
+                status = replace(status, graphs="off", eager_reason="the backend has no buckets")
+        return replace(status, eager_reason="encoder.graphs is off") if self._graphs_off else status
 
     def run(
         self, items: Sequence[Any], costs: Sequence[int], rung: int | None
     ) -> list[Rows | RaypoolError]:
+        if rung not in self.info.buckets:  # this encoder's capture failed, and another's did not
+            rung = None
         try:
             with torch.inference_mode():
                 tensors = self.backend.forward_batch(items, rung)
+                self._graph_runs += rung is not None
+                self._eager_runs += rung is None
                 if len(tensors) != len(items):
                     raise ValueError(f"got {len(tensors)} tensors for {len(items)} images")
                 return [self._checked(*pair) for pair in zip(tensors, costs, strict=True)]

@@ -11,7 +11,7 @@ from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.engine.args import model_config
 from raypool.engine.compiled import CompiledGraphs
 from raypool.engine.compiler import Compiler
-from raypool.engine.graphs import GraphedTower, Graphs
+from raypool.engine.graphs import GraphedTower, Graphs, NoGraphsError
 from raypool.engine.layouts import ImageProcessor
 from raypool.engine.samples import cheapest_samples
 from raypool.engine.tower import Tower
@@ -32,7 +32,7 @@ class VllmBackend(EncoderBackend):
 
     def preprocess(self, media: Media) -> Preprocessed:
         item, layout = self._processor(media.image())
-        return Preprocessed(item, layout.cost, layout.expansion)
+        return Preprocessed(item, layout.cost, expansion=layout.expansion)
 
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config)
@@ -41,11 +41,12 @@ class VllmBackend(EncoderBackend):
         (self._sample_rows,) = tower.encode([self._sample])
         self.width = self._sample_rows.shape[-1]
 
-        if self._config.encoder.graphs == "off":
-            self._graphed.stay_eager("encoder.graphs is off")
-        else:
+        wanted, self.buckets = self.buckets, ()
+        if wanted != ():
             try:
-                self._start_graphs()
+                self._start_graphs(wanted)
+            except NoGraphsError as reason:
+                self._graphed.stay_eager(str(reason))
             except Exception as error:
                 self._graphed.give_up(error)
         budget = _CPU_BATCH_COST if tower.on_cpu else tower.budget.get_encoder_budget()
@@ -53,9 +54,9 @@ class VllmBackend(EncoderBackend):
         if not tower.on_cpu:
             tower.reserve_memory()  # last, because a capture empties torch's cache
 
-    def _start_graphs(self) -> None:
+    def _start_graphs(self, buckets: Sequence[int] | None) -> None:
         kind = CompiledGraphs if self._tower.on_cpu else Graphs
-        graphs = kind(self._tower, self._config.router.buckets)
+        graphs = kind(self._tower, buckets)
         if isinstance(graphs, CompiledGraphs):
             self._compiler = Compiler(self._config)
             self._graphed.wait_for_compiler()

@@ -28,6 +28,8 @@ _REFUSED = {
     for reason, names in {
         "it configures vLLM's own HTTP server, which raypool does not run": (
             *_HTTP_SERVER,
+            *("enable_scale_out", "enable_server_load_tracking", "enable_tokenizer_info_endpoint"),
+            "max_tokenize_tokens",
             *("api_server_count", "config", "grpc", "headless", "sse_keep_alive_interval"),
         ),
         "raypool sets it, to pass rows to the engine": (
@@ -47,9 +49,9 @@ _REFUSED = {
     for name in names
 }
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
-    *("compilation_config", "cpu_offload_gb", "kv_transfer_config", "max_num_batched_tokens"),
-    *("max_num_seqs", "speculative_config"),
+    *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
 }
+_MIN_TOWER_BATCH = 2048
 _CPU_DEFAULTS = {
     # Most CPUs emulate bfloat16, at a ninth of float32's speed.
     "dtype": "float32",
@@ -120,6 +122,8 @@ def frontend_config(args: Namespace) -> VllmConfig:
 
 def engine_config(config: Config, **overrides: Any) -> VllmConfig:
     args = Namespace(**vars(serve_args(config)) | overrides)
+    # Inside an actor, vLLM would choose its Ray executor and ask for the GPUs again.
+    args.distributed_executor_backend = "mp" if config.engine.gpus > 1 else "uni"
     # The context selects `vllm serve`'s batch sizes over the offline ones.
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
@@ -128,7 +132,11 @@ def tower_config(config: Config) -> VllmConfig:
     """The same model on one device, without its language model."""
     args = {k: v for k, v in config.engine.args.items() if k not in _LANGUAGE_MODEL_ONLY}
     alone = config.model_copy(update={"engine": config.engine.model_copy(update={"args": args})})
-    vllm_config = engine_config(alone, enforce_eager=True)
+    # vLLM sizes the tower's ladder from this. Small prefill chunks are no reason for a short one.
+    tokens = serve_args(alone).max_num_batched_tokens
+    vllm_config = engine_config(
+        alone, enforce_eager=True, max_num_batched_tokens=tokens and max(tokens, _MIN_TOWER_BATCH)
+    )
     # Set last, because vLLM refuses it for an engine on CPU.
     vllm_config.model_config.multimodal_config.mm_encoder_only = True
     return vllm_config

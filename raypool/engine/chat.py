@@ -42,52 +42,56 @@ class _Client:
     """The part of vLLM's `EngineClient` that its OpenAI layer uses."""
 
     vllm_config: VllmConfig
-    width: int
+    info: PoolInfo
     forward: Generate | None = None
+    failure: RaypoolError | None = None
     errored = False
 
     def __post_init__(self) -> None:
         self.model_config = self.vllm_config.model_config
-        self.renderer = layout_renderer(self.vllm_config)
+        self.renderer = layout_renderer(self.vllm_config, self.info)
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
-        """Each engine applies its own limits."""
+        """Each engine applies its own limits, and `respond` waits for its word."""
 
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
         assert self.forward is not None
-        outputs = self.forward(Generation(request_id, prompt, params, options, self.width))
+        outputs = self.forward(
+            Generation(request_id, prompt, params, options, self.info.encoder.width)
+        )
         try:
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output
         except RaypoolError as error:
+            self.failure = error
             if error.status == 400:
                 raise VLLMValidationError(str(error)) from error
             raise GracefulHTTPError(str(error), HTTPStatus(error.status)) from error
 
 
 class ChatLayer:
-    def __init__(self, client: _Client, state: State, encoder_budget: int) -> None:
+    def __init__(self, client: _Client, state: State) -> None:
         self._client = client
         self._state = state
-        self._encoder_budget = encoder_budget
+        self._encoder_budget = client.info.engine.encoder_budget
 
     @classmethod
     async def create(cls, info: PoolInfo) -> Self:
-        args = serve_args(info.config)
+        args = serve_args(info.resolved.config)
         args.max_model_len = info.engine.max_model_len
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-        client = await asyncio.to_thread(lambda: _Client(frontend_config(args), info.encoder.width))
+        client = await asyncio.to_thread(lambda: _Client(frontend_config(args), info))
         args.structured_outputs_config = client.vllm_config.structured_outputs_config
         state = State()
         await init_app_state(client, state, args, ("generate",))
-        return cls(client, state, info.engine.encoder_budget)
+        return cls(client, state)
 
     def parse(self, body: Mapping[str, Any]) -> tuple[ChatCompletionRequest, list[ImageSource]]:
         """The request without its images, and the images."""
@@ -97,8 +101,10 @@ class ChatLayer:
         for name in ("mm_processor_kwargs", "media_io_kwargs"):
             if body.get(name):
                 raise BadRequestError(f"{name} cannot be set per request", param=name)
-        messages, images = take_images([*messages])
-        limit = self._client.renderer.get_mm_processor().info.allowed_mm_limits["image"]
+        messages, images = take_images(
+            [*messages], bool(self._client.info.encoder.embeddings_width)
+        )
+        limit = self._client.info.engine.max_images
         if len(images) > limit:
             raise BadRequestError(f"{len(images)} images, but one prompt may have at most {limit}")
         with translated():
@@ -138,16 +144,30 @@ class ChatLayer:
 
         handler = copy.copy(self._state.openai_serving_chat)
         handler.render_chat_request = already_rendered
-        handler.engine_client = copy.copy(self._client)
-        handler.engine_client.forward = forward
+        handler.engine_client = client = copy.copy(self._client)
+        client.forward = forward
         with translated():
             response = await handler.create_chat_completion(request, http)
         if isinstance(response, ErrorResponse):
             raise from_response(response)
-        return response
+        if not isinstance(response, AsyncGenerator):
+            return response
+        # vLLM's first event follows the engine's first output. Until then a status can change.
+        first = await anext(response)
+        if client.failure:
+            await response.aclose()
+            raise client.failure
+        return _resumed(first, response)
 
     async def models(self) -> dict[str, Any]:
         return (await self._state.openai_serving_models.show_available_models()).model_dump()
 
     def close(self) -> None:
         self._client.renderer.shutdown()
+
+
+async def _resumed(first: str, rest: Events) -> Events:
+    async with aclosing(rest):
+        yield first
+        async for event in rest:
+            yield event

@@ -14,7 +14,7 @@ import torch
 from torch.export.pt2_archive._package import AOTICompiledModel
 
 from raypool.core.ladder import DEFAULT_BATCH_COST, doubling
-from raypool.engine.graphs import GraphError, Graphs
+from raypool.engine.graphs import Graphs, NoGraphsError
 from raypool.engine.tower import Inputs, Tower
 
 _SIGNATURE = "signature.json"
@@ -34,7 +34,7 @@ class CompiledGraphs(Graphs):
         top = max(tower.budget.mm_max_toks_per_item["image"], DEFAULT_BATCH_COST)
         super().__init__(tower, buckets or doubling(64, top))
         if list(self.config.paths) != ["default"] or self.config.capture_axes:
-            raise GraphError("the tower takes several graphs per rung, which only CUDA supports")
+            raise NoGraphsError("the tower takes several graphs per rung, which only CUDA supports")
 
     def compile(self, inputs: Inputs, folder: Path) -> None:
         """Write the program. `inputs` holds two images, as export takes a size of 1 for fixed."""

@@ -18,12 +18,11 @@ from raypool.config import Config
 from raypool.core.keys import fingerprint
 from raypool.engine.args import model_config
 from raypool.engine.compiled import CompiledGraphs
-from raypool.engine.graphs import GraphError, compare
 from raypool.engine.identity import weights_fingerprint
 from raypool.engine.layouts import ImageProcessor
 from raypool.engine.samples import cheapest_samples
 from raypool.engine.tower import Tower
-from raypool.errors import describe
+from raypool.errors import GraphError, describe
 
 _FORMAT = 1
 
@@ -67,6 +66,10 @@ class Compiler:
             kill_process_tree(self._process.pid)
 
     def _compile(self) -> None:
+        if self.cancelled:  # while it waited for another encoder's lock
+            raise GraphError("compiling was cancelled")
+        if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+            raise GraphError(f"compiling it needs {compiler}, which is not installed")
         work, log = self.folder.with_suffix(".work"), self.folder.with_suffix(".log")
         shutil.rmtree(work, ignore_errors=True)  # what a killed run left
         (work / "program").mkdir(parents=True)
@@ -95,7 +98,7 @@ def _compile_and_check(config: Config, folder: Path) -> None:
     (pair,) = tower.batches(cheapest_samples(ImageProcessor(model_config(config))))
     graphs.compile(pair, folder)
     graphs.load(folder)
-    compare(graphs.run(pair)[0], tower.forward(pair))
+    graphs.verify(pair, tower.forward(pair))
 
 
 if __name__ == "__main__":

@@ -12,25 +12,15 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
 from raypool.engine.tower import Inputs, Item, Tower
-from raypool.errors import RaypoolError, describe
+from raypool.errors import GraphError, describe
+from raypool.media.rows import compare
 from raypool.types import GraphStatus
 
 logger = logging.getLogger(__name__)
 
 
-class GraphError(RaypoolError):
-    """Why a tower has to run eagerly."""
-
-
-def compare(graphed: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> None:
-    """Raise unless each image's rows differ by no more than another order of rounding explains."""
-    for got, expected in zip(graphed, eager, strict=True):
-        if got.shape != expected.shape:
-            raise GraphError(f"the graph gave shape {[*got.shape]}, eager {[*expected.shape]}")
-        tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-        error = float((got.float() - expected.float()).norm() / expected.float().norm())
-        if not error <= tolerance:  # also true of NaN
-            raise GraphError(f"the graph differs from eager by {error:.2g} (limit {tolerance:g})")
+class NoGraphsError(GraphError):
+    """The model has no graphed form here. That is a fact, not a failure."""
 
 
 class Graphs(EncoderCudaGraphManager):
@@ -38,13 +28,15 @@ class Graphs(EncoderCudaGraphManager):
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
         if not supports_encoder_cudagraph(tower.model):
-            raise GraphError(f"vLLM has no graphable form of {type(tower.model).__name__}'s tower")
+            raise NoGraphsError(
+                f"vLLM has no graphable form of {type(tower.model).__name__}'s tower"
+            )
         if buckets:
             tower.vllm_config.compilation_config.encoder_cudagraph_token_budgets = sorted(buckets)
         with set_current_vllm_config(tower.vllm_config):
             super().__init__(tower.vllm_config, tower.device, tower.dtype, tower.model)
         if not self.supports_modality("image"):
-            raise GraphError("vLLM does not graph this tower with these engine.args")
+            raise NoGraphsError("vLLM does not graph this tower on this device with these options")
         self._replayed: set[Hashable] = set()
 
     @torch.inference_mode()
@@ -58,6 +50,14 @@ class Graphs(EncoderCudaGraphManager):
         """The rows, and the graphs that made them: none if the manager fell back to eager."""
         self._replayed = set()
         return self.execute(inputs), self._replayed
+
+    def verify(self, inputs: Inputs, eager: Sequence[torch.Tensor]) -> set[Hashable]:
+        """The graphs that reproduced these rows. Raises if they did not, or were never used."""
+        rows, used = self.run(inputs)
+        if not used and sum(map(len, eager)) <= self.token_budgets[-1]:
+            raise GraphError("the graphs do not accept the processor's output")
+        compare(rows, eager)
+        return used
 
     def _run_budget_graph(
         self,
@@ -92,8 +92,7 @@ class GraphedTower:
     def adopt(self, graphs: Graphs, sample: Item, eager_rows: torch.Tensor) -> None:
         """Serve from these graphs if they reproduce the sample. Any thread may call this."""
         (inputs,) = self._tower.batches([sample])
-        rows, used = graphs.run(inputs)
-        compare(rows, [eager_rows])
+        used = graphs.verify(inputs, [eager_rows])
         self._trusted, self._graphs, self._state = used, graphs, GraphStatus(graphs="ready")
 
     def stay_eager(self, reason: str) -> None:
@@ -101,7 +100,7 @@ class GraphedTower:
 
     def give_up(self, error: Exception) -> None:
         logger.warning("The tower runs eagerly: %s", describe(error))
-        self.stay_eager(describe(error))
+        self._graphs, self._state = None, GraphStatus(graphs="failed", eager_reason=describe(error))
 
     def encode(self, items: Sequence[Item], graphed: bool) -> list[torch.Tensor]:
         run = self._graphed if graphed else self._eager
@@ -119,7 +118,8 @@ class GraphedTower:
             rows, used = graphs.run(inputs)
         except Exception as error:
             rows = self._eager(inputs)  # if this raises too, the images are at fault
-            self.give_up(error)
+            if not isinstance(error, torch.OutOfMemoryError):  # which may pass
+                self.give_up(error)
             return rows
         if not used:
             self._eager_runs += 1

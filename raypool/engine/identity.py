@@ -6,27 +6,41 @@ from pathlib import Path
 from raypool.config import Config
 from raypool.core.keys import fingerprint
 from raypool.engine.args import model_config
-from raypool.errors import ConfigError
+from raypool.engine.support import check_supported
 from raypool.media.decode import DECODE_POLICY
 from raypool.media.rows import dtype_name
+from raypool.types import Resolved
 
 
-def pin(config: Config) -> Config:
-    """The config with this machine's dtype and today's revision. Call it where the tower runs."""
+def resolve(config: Config) -> Resolved:
+    """Pins this machine's dtype and today's revision. Call it where the tower runs."""
     model = model_config(config)
-    if not model.is_multimodal_model:
-        raise ConfigError(f"model: {config.model} is text-only, so it has no vision tower to run")
-    if model.is_encoder_decoder:
-        raise ConfigError(
-            f"model: {config.model} reads images by cross-attention, so there are no rows to splice"
-        )
+    check_supported(model, config.encoder.backend)
     revision = getattr(model.revision, "resolved", model.revision)
-    return config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
+    pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
+    # With deepstack, a row also carries what is added to the first few layers.
+    vision = getattr(model.hf_config, "vision_config", None)
+    levels = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
+    return Resolved(
+        config=pinned,
+        fingerprint=encoder_fingerprint(pinned),
+        has_tower=model.is_multimodal_model,
+        width=model.get_inputs_embeds_size() * levels,
+        vocab_size=model.get_vocab_size(),
+        needs_grid=model.uses_mrope,
+    )
 
 
 def weights_fingerprint(pinned: Config) -> str:
     """Covers what decides the tower's function."""
-    names = ("dtype", "revision", "code_revision", "load_format", "model_impl")
+    names = (
+        "dtype",
+        "revision",
+        "code_revision",
+        "load_format",
+        "model_impl",
+        "mm_device_do_normalize",
+    )
     prefixes = ("hf_overrides", "hf_config", "quantization", "mm_encoder_attn", "mm_encoder_fp8")
     args = {k: v for k, v in pinned.engine.args.items() if k in names or k.startswith(prefixes)}
     return fingerprint(

@@ -11,12 +11,14 @@ from typing import Any
 import cloudpickle
 from PIL import Image
 from vllm.config import ModelConfig
+from vllm.exceptions import PromptUpdateMismatchError
 from vllm.inputs import MultiModalInput
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache
 from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 
+from raypool.errors import BadRequestError
 from raypool.types import Key, Layout
 
 
@@ -77,4 +79,8 @@ def expand(
 ) -> MultiModalInput:
     """Replace each image's marker with its span, exactly as if the images were here."""
     cache = _Handover({key: pickle.loads(layout.expansion or b"") for key, layout in images})
-    return _apply(processor, token_ids, [None] * len(images), [key for key, _ in images], cache)
+    try:
+        return _apply(processor, token_ids, [None] * len(images), [key for key, _ in images], cache)
+    except PromptUpdateMismatchError as error:
+        cause = f"the chat template has no slot for one of the images ({error})"
+        raise BadRequestError(cause, param="messages") from None

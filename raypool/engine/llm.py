@@ -15,22 +15,25 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.reader import get_metrics_snapshot
 
-from raypool.config import Config
 from raypool.core.placement import GPU_HEADROOM
-from raypool.engine.args import engine_config
+from raypool.engine.args import engine_config, model_config
 from raypool.engine.connector import transfer_config, with_rows
 from raypool.engine.errors import translated
+from raypool.engine.text_model import class_overrides
 from raypool.errors import RaypoolError
 from raypool.media.rows import dtype_name, to_tensor
-from raypool.types import EngineInfo, Generation, Key, Rows
+from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
 
 _SHUTDOWN_TIMEOUT_S = 5
 
 
 class Llm:
-    def __init__(self, config: Config, free_gpu_share: float) -> None:
+    def __init__(self, resolved: Resolved, free_gpu_share: float) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
+        config = resolved.config
         overrides: dict[str, Any] = {}
+        if not resolved.has_tower:
+            overrides["model_class_overrides"] = class_overrides(model_config(config))
         if "gpu_memory_utilization" not in config.engine.args and not current_platform.is_cpu():
             overrides["gpu_memory_utilization"] = free_gpu_share - GPU_HEADROOM
         vllm_config = engine_config(
@@ -38,8 +41,6 @@ class Llm:
             worker_cls="raypool.engine.worker.TowerlessWorker",
             ec_transfer_config=transfer_config(),
             skip_mm_profiling=True,
-            # Inside an actor, vLLM would choose its Ray executor and ask for the GPUs again.
-            distributed_executor_backend="mp" if config.engine.gpus > 1 else "uni",
             **overrides,
         )
         vllm_config.compilation_config.cudagraph_mm_encoder = False
@@ -55,7 +56,9 @@ class Llm:
             MultiModalBudget, self._llm.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
         )
         max_model_len = self._llm.model_config.max_model_len
-        return EngineInfo(max_model_len, budget.get_encoder_budget(), sum(weights))
+        return EngineInfo(
+            max_model_len, budget.get_encoder_budget(), budget.mm_limits["image"], sum(weights)
+        )
 
     @property
     def alive(self) -> bool:

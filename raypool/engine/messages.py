@@ -1,15 +1,27 @@
 """Takes the images out of chat messages, so that vLLM never fetches or decodes one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, about_image
+from raypool.media.decode import EMBEDDINGS_ARE_OFF
 from raypool.media.sources import ImageSource
 
-_IMAGE_TYPES = {"image_url": "image_url", "input_image": "image_url", "image_pil": "image_pil"}
+# A part's type, and the field that holds its image.
+_IMAGE_TYPES = {
+    "image_url": "image_url",
+    "input_image": "image_url",
+    "image_pil": "image_pil",
+    "image_embeds": "image_embeds",
+}
 _OTHER_MEDIA = (
-    *("audio_embeds", "audio_url", "input_audio", "video_embeds", "video_url"),
-    *("image_embeds", "prompt_embeds"),
+    "audio_embeds",
+    "audio_url",
+    "input_audio",
+    "prompt_embeds",
+    "video_embeds",
+    "video_url",
 )
 
 
@@ -18,8 +30,17 @@ def has_parts(message: object) -> bool:
     return isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping)
 
 
-def take_images(messages: list[Any]) -> tuple[list[Any], list[ImageSource]]:
-    """The messages with a well-formed stub for each image, and the images in order."""
+def _with_parts(messages: Iterable[Any], change: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    return [{**m, "content": [*change(m["content"])]} if has_parts(m) else m for m in messages]
+
+
+def take_images(
+    messages: list[Any], embeddings: bool = False
+) -> tuple[list[Any], list[ImageSource]]:
+    """The messages with a well-formed stub for each image, and the images in order.
+
+    With `embeddings`, the images are a client's rows.
+    """
     sources: list[ImageSource] = []
 
     def stub(part: Any) -> Any:
@@ -40,16 +61,50 @@ def take_images(messages: list[Any]) -> tuple[list[Any], list[ImageSource]]:
         source = source.get("url") if isinstance(source, Mapping) else source
         if source is None:
             raise BadRequestError(f"image {len(sources) + 1} has no url", param="messages")
+        if embeddings:
+            source = _embeddings_source(source, kind, len(sources))
+        elif kind == "image_embeds":
+            raise about_image(len(sources), BadRequestError(EMBEDDINGS_ARE_OFF))
         sources.append(source)
         return {**rest, "type": "image_url", "image_url": {"url": "data:,"}}
 
-    stubbed = [
-        {**message, "content": [stub(part) for part in message["content"]]}
-        if has_parts(message)
-        else message
-        for message in messages
-    ]
-    return stubbed, sources
+    return _with_parts(messages, partial(map, stub)), sources
+
+
+def _embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
+    if not isinstance(source, str) or source[:5].lower() == "data:":
+        return source
+    if kind == "image_embeds" and ":" not in source:  # bare base64, as vLLM's clients send it
+        return f"data:;base64,{source}"
+    cause = f"this pool takes embeddings in a data: URI and fetches nothing, got {source!r:.60}"
+    raise about_image(index, BadRequestError(cause))
+
+
+def _is_stub(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image_url"
+
+
+def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
+    """For a template that knows no images: each stub becomes text, in its very place.
+
+    It is glued to the text on both sides, as vLLM would put a newline between separate parts.
+    """
+
+    def glued(parts: Iterable[Any]) -> list[Any]:
+        result: list[Any] = []
+        after_image = False
+        for part in parts:
+            is_image = _is_stub(part)
+            if is_image or isinstance(part, str):
+                part = {"type": "text", "text": marker if is_image else part}
+            if (is_image or after_image) and result and "text" in result[-1] and "text" in part:
+                result[-1] = {**result[-1], "text": result[-1]["text"] + part["text"]}
+            else:
+                result.append(part)
+            after_image = is_image
+        return result
+
+    return _with_parts(messages, glued)
 
 
 def name_images(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
@@ -57,13 +112,6 @@ def name_images(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
     remaining = iter(keys)
 
     def name(part: Any) -> Any:
-        if isinstance(part, Mapping) and part.get("type") == "image_url":
-            return {**part, "image_url": None, "uuid": next(remaining)}
-        return part
+        return {**part, "image_url": None, "uuid": next(remaining)} if _is_stub(part) else part
 
-    return [
-        {**message, "content": [name(part) for part in message["content"]]}
-        if has_parts(message)
-        else message
-        for message in messages
-    ]
+    return _with_parts(messages, partial(map, name))

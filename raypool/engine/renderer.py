@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -14,8 +15,9 @@ from vllm.renderers import BaseRenderer, ChatParams, renderer_from_config
 
 from raypool.core.markers import Markers
 from raypool.engine.layouts import expand
-from raypool.engine.messages import name_images
-from raypool.types import Key, Layout
+from raypool.engine.messages import name_images, write_markers
+from raypool.engine.slots import TEXT_MODEL_MARKER, Slots
+from raypool.types import Key, Layout, PoolInfo
 
 _NUMBERED_MARKERS = 64
 _images: ContextVar[Sequence[tuple[Key, Layout]]] = ContextVar("images")
@@ -31,27 +33,34 @@ def showing(images: Sequence[tuple[Key, Layout]]) -> Iterator[None]:
         _images.reset(token)
 
 
-def layout_renderer(vllm_config: VllmConfig) -> BaseRenderer:
-    """vLLM chooses the renderer's class by model, so its two seams are set on the instance."""
+def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> BaseRenderer:
+    """vLLM chooses the renderer's class by model, so its seams are set on the instance."""
+    model, has_tower = vllm_config.model_config, info.resolved.has_tower
+    slots = None
+    if info.resolved.config.encoder.backend != "vllm":
+        find_slots = Slots.of_vision_model if has_tower else Slots.of_text_model
+        slots = find_slots(model, info.encoder.image_token_id)
     renderer = renderer_from_config(vllm_config)
-    markers = Markers(_marker_strings(renderer))
-    render_chat = renderer.render_chat_async
+    expander = slots.expand if slots else partial(expand, renderer.get_mm_processor())
+    markers = Markers(_marker_strings(renderer) if has_tower else [TEXT_MODEL_MARKER])
+    render_text = renderer.render_messages_async
 
-    async def render_chat_async(
-        conversations: Sequence[list[Any]], params: ChatParams, *args: Any, **kwargs: Any
-    ) -> Any:
-        keys = [key for key, _ in _images.get()]
-        named = [markers.escape(name_images(messages, keys)) for messages in conversations]
+    async def render_messages(messages: list[Any], params: ChatParams) -> Any:
+        keys, messages = [key for key, _ in _images.get()], markers.escape(messages)
         # Tools and documents reach the template this way.
         params = replace(params, chat_template_kwargs=markers.escape(params.chat_template_kwargs))
-        return await render_chat(named, params, *args, **kwargs)
+        if has_tower:
+            return await render_text(name_images(messages, keys), params)
+        conversation, prompt = await render_text(write_markers(messages, TEXT_MODEL_MARKER), params)
+        if keys:  # this sends the prompt on to `process_multimodal`
+            prompt["multi_modal_data"] = {"image": [None] * len(keys)}
+        return conversation, prompt
 
     async def process_multimodal(token_ids: list[int], *_: Any, **__: Any) -> MultiModalInput:
-        return await asyncio.get_running_loop().run_in_executor(
-            renderer._mm_executor, expand, renderer.get_mm_processor(), token_ids, _images.get()
-        )
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(renderer._mm_executor, expander, token_ids, _images.get())
 
-    renderer.render_chat_async = render_chat_async
+    renderer.render_messages_async = render_messages
     renderer._process_multimodal_async = process_multimodal
     renderer._mm_warmup_done = True  # no pixel is ever processed here
     return renderer

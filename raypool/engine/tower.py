@@ -34,6 +34,7 @@ class Tower:
         self.device = torch.device("cpu" if self.on_cpu else f"{current_platform.device_type}:0")
         if not self.on_cpu:
             torch.accelerator.set_device_index(self.device)
+        self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
         with set_current_vllm_config(self.vllm_config):
             if not torch.distributed.is_initialized():
                 # vLLM's layers need a process group, even of one. A file cannot clash as ports do.
@@ -68,5 +69,7 @@ class Tower:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
 
     def reserve_memory(self) -> None:
-        """Run vLLM's worst-case batch, to claim that memory before an engine takes the rest."""
-        self.encode(item for _, item in self.budget.get_dummy_encoder_profile_inputs("image"))
+        """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
+        many = self.budget.get_dummy_encoder_profile_inputs("image")
+        for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
+            self.encode(item for _, item in batch)

@@ -10,6 +10,8 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
 from raypool.engine.weights import unload, weight_bytes
 
 
@@ -19,8 +21,11 @@ class TowerlessWorker(Worker):
         super().load_model(**kwargs)
         model = self.get_model()
         loaded = weight_bytes(model)
-        unload(model, model._tower_model_names)
-        # The KV cache is sized from this figure.
+        # Phi-3-vision counts its token embeddings as part of the tower, and still uses them.
+        parts = {name: model.get_submodule(name) for name in model._tower_model_names}
+        unload(
+            model, [n for n, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
+        )
         self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
 
     def weight_bytes(self) -> int:

@@ -19,6 +19,8 @@ _FORMATS = (
     *("JPEG2000", "ICO", "PPM", "QOI", "PCX", "PSD", "TGA"),
 )
 
+EMBEDDINGS_ARE_OFF = "this pool takes images, not embeddings; see `encoder.backend: embeddings`"
+
 register_heif_opener()
 
 
@@ -43,6 +45,8 @@ def load_image(data: bytes) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
     except UnidentifiedImageError:
+        if data[8:10] == b'{"':  # the header of a safetensors file
+            raise BadRequestError(EMBEDDINGS_ARE_OFF) from None
         raise BadRequestError(f"not a known image format; it begins {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise BadRequestError(f"cannot be decoded: {error}") from error

@@ -1,9 +1,11 @@
-"""Tensors to and from the form in which the object store shares them."""
+"""Rows as tensors: to and from the form in which the object store shares them, and compared."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 
+from raypool.errors import GraphError
 from raypool.types import Rows
 
 # The store's memory is read-only, which torch cannot express. Nothing writes to rows.
@@ -23,3 +25,17 @@ def to_rows(tensor: torch.Tensor) -> Rows:
 def to_tensor(rows: Rows) -> torch.Tensor:
     """A view, without a copy."""
     return torch.from_numpy(rows.data).view(getattr(torch, rows.dtype)).view(rows.shape)
+
+
+def compare(graphed: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> float:
+    """The worst relative error of an image. Raises if rounding cannot explain it."""
+    errors = []
+    for got, expected in zip(graphed, eager, strict=True):
+        if got.shape != expected.shape:
+            raise GraphError(f"the graph gave shape {[*got.shape]}, eager {[*expected.shape]}")
+        tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
+        size = expected.float().norm().clamp(min=1e-12)
+        errors.append(error := float((got.float() - expected.float()).norm() / size))
+        if not error <= tolerance:  # also true of NaN
+            raise GraphError(f"the graph differs from eager by {error:.2g} (limit {tolerance:g})")
+    return max(errors)

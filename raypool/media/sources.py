@@ -1,7 +1,6 @@
 """From an image as a request gives it to the bytes of its file."""
 
 import asyncio
-from io import BytesIO
 from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -12,6 +11,7 @@ from PIL import Image
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.fetch import fetch, too_large
+from raypool.media.samples import png
 
 ImageSource: TypeAlias = str | bytes | Path | Image.Image
 """A string is a URL, and `media` limits what it may name. JSON can carry nothing else, so the other
@@ -76,8 +76,6 @@ def _read_file(path: Path, config: MediaConfig) -> bytes:
 
 def _as_file(image: Image.Image) -> bytes:
     """Losslessly, so that the one decode path sees what the caller had."""
-    file = BytesIO()
     if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.save(file, "PNG", compress_level=1)
-    return file.getvalue()
+    return png(image)

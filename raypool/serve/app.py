@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve._private import replica
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+from ray.util import list_named_actors
 
 from raypool import cluster
+from raypool.actors.base import collect_garbage_less
 from raypool.actors.fleet import actor_env
 from raypool.errors import StartupError
 
@@ -26,6 +30,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 class Ingress:
     def __init__(self, pool_name: str) -> None:
         self._pool_name = pool_name
+        collect_garbage_less()
         if ip_address(node_ip := ray.util.get_node_ip_address()).is_loopback:
             _keep_replica_port_on(node_ip)
 
@@ -52,12 +57,27 @@ def check_port(host: str, port: int) -> None:
 
 
 @contextlib.contextmanager
-def serving(pool_name: str, host: str, port: int, *, embedded: bool) -> Iterator[None]:
+def listening(host: str, port: int, *, embedded: bool) -> Iterator[None]:
+    """Ray Serve, on this address and with no application yet."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    if others := serve.status().applications:
-        raise StartupError(
-            f"Ray Serve already runs {', '.join(others)} on this cluster, with its own address"
-        )
+    if {"name": SERVE_CONTROLLER_NAME, "namespace": SERVE_NAMESPACE} in list_named_actors(True):
+        # It would keep its own address, which may be a public one.
+        raise StartupError("Ray Serve already runs on this cluster; `serve shutdown` stops it")
+    try:
+        try:
+            serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+        except (RayError, RuntimeError, TimeoutError) as error:
+            raise StartupError(
+                f"cannot listen on {host}:{port} of the head node: {error}"
+            ) from None
+        yield
+    finally:
+        if not embedded:  # where Serve's actors end with Ray
+            serve.shutdown()
+
+
+@contextlib.contextmanager
+def serving(pool_name: str) -> Iterator[None]:
     deployment = serve.deployment(
         Ingress,
         max_ongoing_requests=10_000,  # the default of 5 would starve vLLM's batching
@@ -65,15 +85,11 @@ def serving(pool_name: str, host: str, port: int, *, embedded: bool) -> Iterator
         logging_config=_QUIET,
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": actor_env()}},
     )
-    serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
     try:
-        try:
-            serve.run(deployment.bind(pool_name), name=_APP)
-        except RuntimeError as error:
-            raise StartupError(f"the HTTP server failed to start: {error}") from None
+        serve.run(deployment.bind(pool_name), name=_APP)
+    except RuntimeError as error:
+        raise StartupError(f"the HTTP server failed to start: {error}") from None
+    try:
         yield
     finally:
-        if embedded:  # Serve's own actors end with Ray
-            serve.delete(_APP)
-        else:
-            serve.shutdown()
+        serve.delete(_APP)

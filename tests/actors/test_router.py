@@ -7,7 +7,7 @@ import pytest
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from raypool import BadRequestError, Config, RaypoolError
+from raypool import BadRequestError, RaypoolError
 from raypool.actors.encoder import Encoder
 from raypool.actors.preprocessor import Preprocessor
 from raypool.actors.router import Router
@@ -15,7 +15,7 @@ from raypool.actors.router_client import RouterClient
 from raypool.core.keys import image_key
 from raypool.core.ladder import Ladder
 from raypool.media.rows import to_tensor
-from tests.support.backends import WIDTH, file
+from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
 
 LADDER = Ladder(rungs=(8, 16, 32), max_cost=32)
@@ -37,11 +37,10 @@ class Rig:
 
     async def start(self, encoders=1, **sections):
         backend = {"backend": "tests.support.backends:Scripted", "options": {"log": str(self._log)}}
-        engine = {"args": {"dtype": "float32"}}
-        config = Config(model="none", encoder=backend, engine=engine, **sections)
-        await asyncio.gather(*(a.start.remote(config) for a in (self.preprocessor, *self.encoders)))
+        model = resolved(encoder=backend, **sections)
+        await asyncio.gather(*(a.start.remote(model) for a in (self.preprocessor, *self.encoders)))
         await self.router.start.remote(
-            config, LADDER, [self.preprocessor], self.encoders[:encoders]
+            model.config, LADDER, [self.preprocessor], self.encoders[:encoders]
         )
 
     async def prepare(self, *files):
@@ -174,6 +173,21 @@ async def test_a_queued_image_that_nobody_waits_for_is_never_encoded(rig):
     await busy
     assert [numbers for numbers, _ in rig.batches] == [[-1], [-2]]
     assert await rig.sources(file(1)) == ["miss"]
+
+
+async def test_a_burst_waits_as_files_while_the_encoders_are_behind(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    queued = asyncio.gather(rig.numbers(file(1, 32)), rig.numbers(file(2, 32)))
+    await rig.until(lambda status: status["queued_cost"] == 64)
+    decoded = await rig.preprocessor.status.remote()
+
+    burst = asyncio.gather(*(rig.numbers(file(n), file(n + 100)) for n in range(3, 13)))
+    await rig.until(lambda status: status["preparing"] == 20)
+    assert await rig.preprocessor.status.remote() == decoded
+    rig.gate.touch()
+    assert await burst == [[n, n + 100] for n in range(3, 13)]
+    await asyncio.gather(busy, queued)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 from raypool import Config, Media
 from raypool.encoders.vllm_backend import VllmBackend
 from raypool.engine.compiler import Compiler
-from raypool.engine.graphs import GraphedTower, GraphError, Graphs
-from raypool.engine.identity import pin
+from raypool.engine.graphs import GraphedTower, Graphs
+from raypool.engine.identity import resolve
 from raypool.engine.layouts import ImageProcessor
 from raypool.engine.tower import Tower
+from raypool.errors import GraphError
 from tests.support.prompts import picture
 from tests.support.servers import wait_until
 
@@ -26,7 +27,7 @@ SIZES = {4: (64, 64), 10: (160, 64), 20: (128, 160), 30: (192, 160), 96: (384, 2
 
 @pytest.fixture(scope="module")
 def config(qwen):
-    return pin(Config(model=qwen))
+    return resolve(Config(model=qwen)).config
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +109,14 @@ def test_a_cached_program_that_disagrees_with_eager_never_serves(config, monkeyp
     with built(config) as backend:
         assert "differs from eager" in settled(backend).eager_reason
     assert "differs from eager" in caplog.text and folder.exists()
+
+
+def test_a_cached_program_for_other_inputs_is_not_reported_as_ready(config, monkeypatch):
+    Compiler(config).ensure()
+    monkeypatch.setattr(Compiler, "discard", lambda _: None)
+    monkeypatch.setattr("raypool.engine.compiled._fits", lambda *_: False)
+    with built(config) as backend:
+        assert "do not accept the processor's output" in settled(backend).eager_reason
 
 
 class Replay:
@@ -195,6 +204,6 @@ def test_a_failed_capture_warns_and_runs_eagerly(config, tower, item, monkeypatc
     monkeypatch.setattr(tower, "on_cpu", False)  # so it tries CUDA, which this process lacks
     monkeypatch.setattr("raypool.encoders.vllm_backend.Tower", lambda _: tower)
     with built(config) as backend:
-        assert (backend.graph_status().graphs, backend.buckets) == ("off", ())
+        assert (backend.graph_status().graphs, backend.buckets) == ("failed", ())
         assert_equal_alone(tower, [item(10)], backend.forward_batch([item(10)], None))
     assert "The tower runs eagerly" in caplog.text

@@ -5,8 +5,7 @@ import pytest
 from raypool import Config, ConfigError
 from raypool.core.keys import image_key
 from raypool.engine.args import serve_args
-from raypool.engine.identity import encoder_fingerprint, pin
-from tests.support.checkpoints import TEXT_MODEL
+from raypool.engine.identity import encoder_fingerprint, resolve
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED
 
 
@@ -67,12 +66,6 @@ def test_new_weights_in_a_folder_change_the_fingerprint(tmp_path):
 
 @pytest.mark.slow
 def test_pinning_names_the_dtype_and_the_commit():
-    args = pin(config()).engine.args
+    args = resolve(config()).config.engine.args
     assert args["dtype"] == "float32"
     assert len(bytes.fromhex(args["revision"])) == 20
-
-
-@pytest.mark.slow
-def test_a_model_without_a_tower_is_refused():
-    with pytest.raises(ConfigError, match="text-only"):
-        pin(config(TEXT_MODEL))

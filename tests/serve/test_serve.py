@@ -101,6 +101,7 @@ def test_a_preempted_request_equals_stock(server, stock):
     assert server.stats()["engines"][0]["preemptions"] > before
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_same(answer, stock(prompt, max_tokens=40))
+    assert_same_check_fails(answers[1], stock(prompts[0], max_tokens=40))
 
 
 def test_the_openai_client_lists_chats_and_streams(client, stock):
@@ -149,6 +150,8 @@ def test_errors_keep_vllms_status_and_shape(server, stock_smolvlm):
         ours, theirs = (s.post([user("Hi")], **params) for s in (server, stock_smolvlm))
         assert ours.status_code == theirs.status_code
         assert ours.json()["error"]["type"] == theirs.json()["error"]["type"]
+    # Only the engine finds this one. A stream must still get the status, not an error event.
+    assert server.post([user("Hi")], logit_bias={"999999": 1}, stream=True).status_code == 400
     for body in (b"{", b"[]", b"{}"):
         headers = {"content-type": "application/json"}
         response = server.http.post("/v1/chat/completions", content=body, headers=headers)

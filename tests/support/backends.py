@@ -6,9 +6,16 @@ from pathlib import Path
 
 import torch
 
-from raypool import EncoderBackend, Preprocessed
+from raypool import Config, EncoderBackend, Preprocessed
+from raypool.types import Resolved
 
 WIDTH = 256  # a row is 1 KiB
+
+
+def resolved(model="none", width=WIDTH, needs_grid=False, dtype="float32", **sections):
+    """What start-up would have learnt of a text-only model with 1,000 tokens."""
+    config = Config(model=model, engine={"args": {"dtype": dtype}}, **sections)
+    return Resolved(config, "test", False, width, 1000, needs_grid)
 
 
 def file(number, cost=4, **behaviour):
@@ -27,6 +34,7 @@ class Scripted(EncoderBackend):
     """Every value of an image's rows is its number. The option `log` names a file of batches."""
 
     width = WIDTH
+    buckets = (8, 16, 32)
 
     def preprocess(self, media):
         spec = json.loads(media.data)
@@ -50,3 +58,42 @@ class Scripted(EncoderBackend):
         values = torch.tensor([float(item.get("value", item["number"])) for item in items])
         batch = values.repeat_interleave(torch.tensor(sizes))[:, None].repeat(1, WIDTH)
         return batch.split(sizes)  # views of one tensor, as a real tower returns
+
+
+class Configurable(EncoderBackend):
+    """Takes any image, and its options become its attributes."""
+
+    def __init__(self, model_id, **options):
+        vars(self).update({"shape": (4, WIDTH), "grid": None, "fails": None, **options})
+
+    def preprocess(self, media):
+        return Preprocessed(None, 4, grid=self.grid)
+
+    def build(self, model_id):
+        if self.fails:
+            raise OSError(self.fails)
+
+    def forward_batch(self, items, target_bucket):
+        return [torch.ones(self.shape) for _ in items]
+
+
+class QwenTower(EncoderBackend):
+    """A user's own tower for an M-RoPE model: here, Qwen2.5-VL's as transformers has it."""
+
+    def __init__(self, model_id):
+        from transformers import AutoImageProcessor
+
+        self.processor = AutoImageProcessor.from_pretrained(model_id)
+
+    def preprocess(self, media):
+        inputs = self.processor(media.image(), return_tensors="pt")
+        _, height, width = (inputs["image_grid_thw"][0] // 2).tolist()
+        return Preprocessed(inputs, height * width, grid=(height, width))
+
+    def build(self, model_id):
+        from transformers import AutoModel
+
+        self.tower = AutoModel.from_pretrained(model_id).visual
+
+    def forward_batch(self, items, target_bucket):
+        return [self.tower(i["pixel_values"], i["image_grid_thw"]).pooler_output for i in items]

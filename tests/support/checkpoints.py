@@ -2,8 +2,10 @@
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
-TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.servers import TEXT_MODEL
+
 # Large enough that the image changes the tokens.
 INIT = {"initializer_range": 0.1}
 TEXT = {
@@ -16,6 +18,17 @@ TEXT = {
     "max_position_embeddings": 4096,
     **INIT,
 }
+
+VISION = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 112,
+    "patch_size": 14,
+    **INIT,
+}
+SQUARE = {"height": 112, "width": 112}
 
 
 def chat_template(marker):
@@ -36,44 +49,155 @@ def tokenizer_with(**special):
     return tokenizer, ids, {**TEXT, **ends, "vocab_size": len(tokenizer)}
 
 
-def qwen3_vl():
+def qwen(config_class, vision, **rope):
     tokenizer, ids, text = tokenizer_with(
         image_token="<|image_pad|>",
         video_token="<|video_pad|>",
         vision_start_token="<|vision_start|>",
         vision_end_token="<|vision_end|>",
     )
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
-    config = hf.Qwen3VLConfig(
-        text_config={**text, "rope_parameters": {**rope, "mrope_interleaved": True}},
-        vision_config={
-            "depth": 3,
-            "hidden_size": 128,
-            "intermediate_size": 256,
-            "num_heads": 2,
-            "out_hidden_size": 128,
-            "num_position_embeddings": 256,
-            "deepstack_visual_indexes": [0, 1],
-            **INIT,
-        },
+    rope |= {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    sizes = {"depth": 3, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
+    config = config_class(
+        text_config={**text, "rope_parameters": rope},
+        vision_config={**sizes, "out_hidden_size": 128, **vision, **INIT},
         **{f"{name}_id": value for name, value in ids.items()},
     )
     size = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
-    processor = hf.Qwen3VLProcessor(
-        hf.Qwen2VLImageProcessor(patch_size=16, size=size),
-        tokenizer,
-        hf.Qwen3VLVideoProcessor(),
-        chat_template=chat_template("<|vision_start|><|image_pad|><|vision_end|>"),
+    images = hf.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size, size=size)
+    template = chat_template("<|vision_start|><|image_pad|><|vision_end|>")
+    return config, images, tokenizer, template
+
+
+def qwen3_vl():
+    vision = {"num_position_embeddings": 256, "deepstack_visual_indexes": [0, 1]}
+    config, *parts, template = qwen(hf.Qwen3VLConfig, vision, mrope_interleaved=True)
+    return config, hf.Qwen3VLProcessor(*parts, hf.Qwen3VLVideoProcessor(), chat_template=template)
+
+
+def qwen2_5_vl():
+    config, *parts, template = qwen(hf.Qwen2_5_VLConfig, {"fullatt_block_indexes": [2]})
+    videos = hf.Qwen2VLVideoProcessor()
+    return config, hf.Qwen2_5_VLProcessor(*parts, videos, chat_template=template)
+
+
+def llava_like(config_class, processor_class, images_class, **tiling):
+    tokenizer, ids, text = tokenizer_with(image_token="<image>")
+    config = config_class(
+        vision_config=hf.CLIPVisionConfig(**VISION),
+        text_config=hf.LlamaConfig(**text),
+        image_token_index=ids["image_token"],
+        image_seq_length=64,
+        **tiling,
     )
-    return hf.Qwen3VLForConditionalGeneration(config), processor
+    processor = processor_class(
+        images_class(size={"shortest_edge": 112}, crop_size=SQUARE, **tiling),
+        tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=chat_template("<image>"),
+    )
+    return config, processor
 
 
-FAMILIES = {"qwen3_vl": qwen3_vl}
+def llava():
+    return llava_like(hf.LlavaConfig, hf.LlavaProcessor, hf.CLIPImageProcessor)
+
+
+def llava_next():
+    classes = hf.LlavaNextConfig, hf.LlavaNextProcessor, hf.LlavaNextImageProcessor
+    return llava_like(*classes, image_grid_pinpoints=[[112, 224], [224, 112], [224, 224]])
+
+
+def gemma3():
+    tokenizer, ids, text = tokenizer_with(
+        image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
+    )
+    # Gemma's processor merges the newlines around an image into these tokens.
+    tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    text |= {"vocab_size": len(tokenizer), "query_pre_attn_scalar": 64, "sliding_window": 24}
+    config = hf.Gemma3Config(
+        text_config={**text, "layer_types": ["sliding_attention", "full_attention"] * 2},
+        vision_config={**VISION, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        **{f"{name}_index": value for name, value in ids.items()},
+    )
+    processor = hf.Gemma3Processor(
+        hf.Gemma3ImageProcessor(size=SQUARE),
+        tokenizer,
+        chat_template=chat_template("<start_of_image>"),
+        image_seq_length=16,
+    )
+    return config, processor
+
+
+def internvl():
+    tokenizer, ids, text = tokenizer_with(
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
+    )
+    config = hf.InternVLConfig(
+        vision_config={**VISION, "image_size": [112, 112], "patch_size": [14, 14]},
+        text_config=hf.Qwen2Config(**text),
+        image_token_id=ids["context_image_token"],
+        image_seq_length=16,
+    )
+    processor = hf.InternVLProcessor(
+        hf.GotOcr2ImageProcessor(size=SQUARE, crop_to_patches=True, max_patches=4),
+        tokenizer,
+        hf.InternVLVideoProcessor(size=SQUARE),
+        image_seq_length=16,
+        chat_template=chat_template("<IMG_CONTEXT>"),
+    )
+    return config, processor
+
+
+def mistral3():
+    tokenizer, ids, text = tokenizer_with(
+        image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"
+    )
+    config = hf.Mistral3Config(
+        vision_config=hf.PixtralVisionConfig(**VISION | {"image_size": 224}),
+        text_config=hf.MistralConfig(
+            **text, sliding_window=None, architectures=["MistralForCausalLM"]
+        ),
+        image_token_index=ids["image_token"],
+        tie_word_embeddings=False,
+    )
+    processor = hf.PixtralProcessor(
+        hf.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14),
+        tokenizer,
+        patch_size=14,
+        spatial_merge_size=2,
+        chat_template=chat_template("[IMG]"),
+    )
+    return config, processor
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (qwen3_vl, qwen2_5_vl, llava, llava_next, gemma3, internvl, mistral3)
+}
 
 
 def build(family, parent):
     torch.manual_seed(0)
-    folder = parent / family
-    for component in FAMILIES[family]():
-        component.save_pretrained(folder)
-    return str(folder)
+    config, processor = FAMILIES[family]()
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.any():  # Gemma's projector starts at zero
+            torch.nn.init.normal_(weight, std=0.1)
+    for component in (model, processor):
+        component.save_pretrained(parent / family)
+    if family in ("llava", "llava_next", "gemma3"):
+        name_tower_as_published(parent / family / "model.safetensors")
+    return str(parent / family)
+
+
+def name_tower_as_published(path):
+    """transformers has dropped a level from CLIP's and SigLIP's names, which vLLM expects."""
+    old, new = "vision_tower.", "vision_tower.vision_model."
+    save_file({name.replace(old, new): w.clone() for name, w in load_file(path).items()}, path)

@@ -89,3 +89,15 @@ def assert_same_check_fails(answer, expected):
     assert outcome(answer)[0] == outcome(expected)[0]
     with pytest.raises(AssertionError):
         assert_same(answer, expected)
+
+
+def assert_parity(chat, stock):
+    """Every shape of prompt equals stock vLLM's on non-square images, and none does if swapped."""
+    wide, tall = (416, 160), (128, 352)
+    cases = conversations(picture(1, wide), picture(2, tall))
+    swapped = conversations(picture(3, wide), picture(2, tall))
+    for case, messages in cases.items():
+        expected = stock.chat(messages, **GREEDY)
+        assert_same(chat(messages, **GREEDY), expected)
+        if case != "no image":
+            assert_same_check_fails(chat(swapped[case], **GREEDY), expected)

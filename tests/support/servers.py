@@ -17,6 +17,7 @@ import psutil
 import yaml
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 TILED = {"size": {"longest_edge": 1024}}
 ROOT = Path(__file__).parents[2]
@@ -50,8 +51,9 @@ class Server:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=600)
-        self._log = folder / "server.log"
+        self._log = folder / f"{port}.log"
         self._answers = {}
+        self._started = False
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
@@ -71,7 +73,11 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health").status_code == 200
 
+    def wait(self):
+        self._started = self._started or wait_until(self.ready, what="the server")
+
     def post(self, messages, **params):
+        self.wait()
         return self.http.post("/v1/chat/completions", json={"messages": messages, **params})
 
     def chat(self, messages, **params):
@@ -111,15 +117,23 @@ class Server:
                     process.kill()
 
 
-@contextlib.contextmanager
-def stock_vllm(model, folder):
-    """vLLM as it comes. All that it takes from raypool is the CPU kernels."""
+def stock_vllm(model, folder, processor=None):
+    """vLLM as it comes. All that it takes from raypool is the CPU kernels.
+
+    It starts in the background, beside whatever the test starts next, and a request waits for it.
+    """
     command = [BIN / "vllm", "serve", model, "--dtype=float32", "--enforce-eager"]
     command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 28}"]
-    command += ["--trust-request-mm-kwargs"]
+    command += ["--trust-request-mm-kwargs", f"--mm-processor-kwargs={json.dumps(processor or {})}"]
     env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
-    with Server(command, folder, env) as server:
-        wait_until(server.ready, what="stock vLLM")
+    return Server(command, folder, env)
+
+
+@contextlib.contextmanager
+def raypool_serve(config, folder, bin_folder=BIN, env=None):
+    (folder / "pool.yaml").write_text(yaml.safe_dump(config))
+    with Server([bin_folder / "raypool", "serve", "pool.yaml"], folder, env) as server:
+        server.wait()
         yield server
 
 
@@ -144,10 +158,8 @@ def installed_raypool(requirement, config, folder):
         shutil.copytree(packages, seeded, copy_function=_link, dirs_exist_ok=True)
         subprocess.run([*install, "--exact", requirement], check=True, cwd=folder)
         assert (seeded / "raypool" / "cli.py").exists() and not (seeded / "pytest").exists()
-        (folder / "pool.yaml").write_text(yaml.safe_dump(config))
         env = os.environ | {"PYTHONPATH": str(SITE)}
-        with Server([venv / "bin" / "raypool", "serve", "pool.yaml"], folder, env) as server:
-            wait_until(server.ready, what="raypool serve")
+        with raypool_serve(config, folder, venv / "bin", env) as server:
             yield server
     finally:
         shutil.rmtree(venv)

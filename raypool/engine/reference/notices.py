@@ -4,6 +4,7 @@ import logging
 
 _NOTICES = {
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
+    "vllm.config.model": ("Applying model_class_overrides",),
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
     "vllm.platforms.cpu": ("Reset SSM cache type",),
     "vllm.utils.torch_utils": ("OMP_NUM_THREADS=%s is set",),

@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from raypool.engine.reference import attention, batch, sampling
+from raypool.engine.reference import activations, attention, batch, sampling
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -17,7 +17,13 @@ def init_cpu_memory_env(memory_nodes: list[int]) -> None:
     """The compiled kernel binds memory to NUMA nodes. Here that is left to the system."""
 
 
-KERNELS = (init_cpu_memory_env, *attention.KERNELS, *batch.KERNELS, *sampling.KERNELS)
+KERNELS = (
+    init_cpu_memory_env,
+    *activations.KERNELS,
+    *attention.KERNELS,
+    *batch.KERNELS,
+    *sampling.KERNELS,
+)
 
 
 class ReferenceCpuPlatform(CpuPlatform):

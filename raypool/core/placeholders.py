@@ -1,0 +1,43 @@
+"""Expands markers for backends that bring no layout of vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raypool.errors import BadRequestError
+from raypool.types import Layout
+
+
+@dataclass(frozen=True)
+class Span:
+    offset: int
+    takes_row: tuple[bool, ...]
+
+
+def expand_markers(
+    token_ids: Sequence[int], marker: Sequence[int], layouts: Sequence[Layout], image_token_id: int
+) -> tuple[list[int], list[Span]]:
+    """Replace each marker with its image's tokens. Only those take rows, never the text's."""
+    pieces = _split(list(token_ids), list(marker))
+    if len(pieces) - 1 != len(layouts):
+        raise BadRequestError(
+            f"the prompt has {len(pieces) - 1} image slots for {len(layouts)} images; the chat "
+            "template may have no place for one, or the prompt was truncated",
+            param="messages",
+        )
+    expanded, spans = pieces[0], []
+    for layout, text in zip(layouts, pieces[1:], strict=True):
+        tokens = layout.tokens or (image_token_id,) * layout.cost
+        spans.append(Span(len(expanded), tuple(token == image_token_id for token in tokens)))
+        expanded += [*tokens, *text]
+    return expanded, spans
+
+
+def _split(tokens: list[int], marker: list[int]) -> list[list[int]]:
+    pieces, start, index = [], 0, 0
+    while index < len(tokens):
+        if tokens[index] == marker[0] and tokens[index : index + len(marker)] == marker:
+            pieces.append(tokens[start:index])
+            start = index = index + len(marker)
+        else:
+            index += 1
+    return [*pieces, tokens[start:]]

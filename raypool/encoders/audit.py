@@ -1,0 +1,45 @@
+"""One image through a built backend, graphed and eagerly, for `raypool check`."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from raypool.core.ladder import Ladder
+from raypool.encoders.base import EncoderBackend
+from raypool.errors import GraphError
+from raypool.media.decode import Media
+from raypool.media.rows import compare
+from raypool.types import Audit
+
+T = TypeVar("T")
+
+
+def audit(backend: EncoderBackend, ladder: Ladder, file: bytes) -> Audit:
+    image, prepare_s = _timed(lambda: backend.preprocess(Media(file)))
+
+    @torch.inference_mode()
+    def encode(rung: int | None) -> list[torch.Tensor]:
+        return [rows.to("cpu", copy=True) for rows in backend.forward_batch([image.item], rung)]
+
+    def graph_runs() -> int | None:
+        status = backend.graph_status()
+        return None if status is None else status.graph_runs
+
+    eager, eager_s = _timed(lambda: encode(None))
+    # Twice if need be: a backend may answer a rung's first batch eagerly, to check the graph.
+    for _ in range(2 if (rung := ladder.rung_for(image.cost)) else 0):
+        before = graph_runs()
+        graphed, graphed_s = _timed(lambda: encode(rung))
+        if before is None or graph_runs() != before:
+            try:
+                return Audit(image.cost, prepare_s, eager_s, graphed_s, compare(graphed, eager))
+            except GraphError as error:
+                return Audit(image.cost, prepare_s, eager_s, graphed_s, mismatch=str(error))
+    return Audit(image.cost, prepare_s, eager_s)
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began

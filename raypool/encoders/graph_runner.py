@@ -1,0 +1,127 @@
+"""Graphs for a tower with inputs of one fixed size. It needs only torch."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from raypool.errors import ConfigError, describe
+from raypool.media.rows import compare
+from raypool.types import GraphStatus
+
+logger = logging.getLogger(__name__)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class GraphRunner:
+    """Pads a batch to a rung, replays that rung's graph, and slices the result.
+
+    `forward` maps `[tiles, *tile_shape]` to `[tiles, rows, width]`, each tile on its own. An image
+    is one tile or several. On CUDA each rung is a CUDA graph; on CPU the same static buffer goes
+    through `torch.compile`. Construct and use a runner on one thread.
+    """
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        forward: Callable[[Tensor], Tensor],
+        tile_shape: Sequence[int],
+        *,
+        buckets: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> None:
+        """`buckets` are in rows: `None` for a default ladder, empty to run eagerly."""
+        self._forward = forward
+        self._input = torch.zeros(1, *tile_shape, dtype=dtype, device=device or default_device())
+        _, self.tile_cost, self.width = forward(self._input).shape
+        if buckets is None:
+            tiles = (1, 2, 4, 8, 16, 32) if self._input.is_cuda else (1, 2, 4)
+            buckets = [count * self.tile_cost for count in tiles]
+        if odd := [rung for rung in buckets if rung < 1 or rung % self.tile_cost]:
+            raise ConfigError(f"buckets {odd} are not multiples of a tile's {self.tile_cost} rows")
+
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+        self.status = GraphStatus(eager_reason="no buckets")
+        if buckets:
+            try:
+                self._capture(sorted(set(buckets), reverse=True))
+                self.status = GraphStatus(graphs="ready")
+            except Exception as error:
+                logger.warning("The tower runs eagerly: %s", describe(error))
+                self._replays.clear()
+                self.status = GraphStatus(graphs="failed", eager_reason=describe(error))
+
+    @property
+    def buckets(self) -> list[int]:
+        """The rungs that have a graph. Every one has been compared with eager."""
+        return sorted(self._replays)
+
+    @torch.inference_mode()
+    def run(self, images: Sequence[Tensor], target_bucket: int | None) -> list[Tensor]:
+        """`[rows, width]` for each image of `[tiles, *tile_shape]`, eagerly without a bucket."""
+        costs = [len(image) * self.tile_cost for image in images]
+        if target_bucket is None or not self._replays:
+            output = self._forward(torch.cat([image.to(self._input) for image in images]))
+            self.status = replace(self.status, eager_runs=self.status.eager_runs + 1)
+        elif target_bucket in self._replays and sum(costs) <= target_bucket:
+            output = self._replay(images, target_bucket)
+            self.status = replace(self.status, graph_runs=self.status.graph_runs + 1)
+        else:
+            raise ValueError(f"no graph holds {sum(costs)} rows at {target_bucket}: {self.buckets}")
+        return list(output.flatten(0, 1).split(costs))
+
+    def _replay(self, images: Sequence[Tensor], rung: int) -> Tensor:
+        used = 0
+        for image in images:
+            self._input[used : used + len(image)] = image
+            used += len(image)
+        self._input[used : rung // self.tile_cost] = 0
+        return self._replays[rung]()[:used].clone()  # the next replay overwrites its output
+
+    def _capture(self, rungs: list[int]) -> None:
+        """From the top rung down, so that the smaller graphs fit in the first one's memory."""
+        self._input = self._input.new_zeros(rungs[0] // self.tile_cost, *self._input.shape[1:])
+        if self._input.is_cuda:
+            capture = partial(_cuda_graph, self._forward, torch.cuda.graph_pool_handle())
+        else:
+            capture = partial(_compiled, torch.compile(self._forward))
+        for rung in rungs:
+            self._replays[rung] = capture(self._input[: rung // self.tile_cost])
+        for rung in rungs:
+            # Part full where it can be, which also finds a `forward` that mixes tiles.
+            tiles = torch.randn_like(self._input[: max(1, rung // self.tile_cost - 1)])
+            compare(self._replay([tiles], rung), self._forward(tiles))
+
+
+def _compiled(forward: Callable[[Tensor], Tensor], buffer: Tensor) -> Callable[[], Tensor]:
+    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation for every rung but one tile
+    return partial(forward, buffer)
+
+
+def _cuda_graph(
+    forward: Callable[[Tensor], Tensor], pool: tuple[int, int], buffer: Tensor
+) -> Callable[[], Tensor]:
+    # Libraries set themselves up on first use, which must not happen during the capture.
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            forward(buffer)
+    torch.cuda.current_stream().wait_stream(side)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        output = forward(buffer)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay

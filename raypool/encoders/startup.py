@@ -1,0 +1,71 @@
+"""Builds a backend, and finds at start-up what would otherwise fail every request."""
+
+import torch
+
+from raypool.core.ladder import Ladder
+from raypool.encoders.base import EncoderBackend, Preprocessed
+from raypool.encoders.registry import create_backend
+from raypool.errors import ConfigError
+from raypool.media.decode import Media
+from raypool.media.samples import noise, png
+from raypool.types import EncoderInfo, Resolved
+
+
+def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
+    config, backend = resolved.config, create_backend(resolved)
+    wanted = () if config.encoder.graphs == "off" else config.router.buckets
+    if wanted is not None:
+        backend.buckets = wanted
+    try:
+        backend.build(config.model)
+        info = EncoderInfo(
+            buckets=() if wanted == () else tuple(backend.buckets or ()),
+            max_batch_cost=backend.max_batch_cost,
+            max_batch_items=backend.max_batch_items,
+            width=backend.width or _measure_width(backend),
+            image_token_id=backend.image_token_id,
+            embeddings_width=backend.embeddings_width,
+            weight_bytes=backend.weight_bytes(),
+        )
+        if wanted and info.buckets and set(wanted) != set(info.buckets):
+            raise ConfigError(f"router.buckets: the backend has its own, {[*info.buckets]}")
+        Ladder.choose(config.router, info)
+        if config.encoder.backend != "vllm":  # which is the model's own, and so fits it
+            _check_fit(backend, info, resolved)
+    except BaseException:
+        backend.close()
+        raise
+    return backend, info
+
+
+def _sample(backend: EncoderBackend) -> Preprocessed:
+    return backend.preprocess(Media(png(noise((224, 224)))))
+
+
+def _measure_width(backend: EncoderBackend) -> int:
+    sample = _sample(backend)
+    with torch.inference_mode():
+        (rows,) = backend.forward_batch([sample.item], None)
+    if rows.ndim != 2 or len(rows) != sample.cost:
+        raise ConfigError(
+            f"the backend gave shape {[*rows.shape]} for an image of cost {sample.cost}, "
+            "not [cost, width]"
+        )
+    return rows.shape[1]
+
+
+def _check_fit(backend: EncoderBackend, info: EncoderInfo, resolved: Resolved) -> None:
+    model, token = resolved.config.model, info.image_token_id
+    if info.width != resolved.width:
+        raise ConfigError(
+            f"the backend's rows have width {info.width}, but {model} takes {resolved.width}"
+        )
+    if token is not None and (type(token) is not int or not 0 <= token < resolved.vocab_size):
+        raise ConfigError(
+            f"the backend's image_token_id is {token!r}, but {model} has token ids from 0 to "
+            f"{resolved.vocab_size - 1}"
+        )
+    if resolved.needs_grid and (info.embeddings_width or _sample(backend).grid is None):
+        raise ConfigError(
+            f"{model} places rows by M-RoPE, which needs `Preprocessed.grid`; this backend has none"
+        )

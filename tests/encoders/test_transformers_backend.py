@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import save_file
+
+from raypool import ConfigError, Media
+from raypool.encoders.runner import BatchRunner
+from tests.support.backends import resolved
+from tests.support.prompts import picture
+from tests.support.servers import SMOLVLM, TEXT_MODEL, TILED
+
+TOWER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+SIZED = {**TOWER, "intermediate_size": 64, "image_size": 32}
+SQUARE = {"size": {"height": 32, "width": 32}}
+CROP = {"size": {"shortest_edge": 36}, "crop_size": SQUARE["size"]}
+TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+FAMILIES = {
+    "vit": lambda: (hf.ViTConfig(**SIZED), hf.ViTImageProcessor(**SQUARE)),
+    "siglip": lambda: (
+        hf.SiglipConfig(vision_config=SIZED, text_config=TEXT),
+        hf.SiglipImageProcessor(**SQUARE),
+    ),
+    "clip": lambda: (
+        hf.CLIPConfig(vision_config=SIZED, text_config=TEXT),
+        hf.CLIPImageProcessor(**CROP),
+    ),
+    # As published, the model's size is not the one that its processor makes.
+    "dinov2": lambda: (hf.Dinov2Config(**TOWER, image_size=64), hf.BitImageProcessor(**CROP)),
+}
+
+
+def save(family, folder):
+    config, processor = FAMILIES[family]()
+    model, projector = hf.AutoModel.from_config(config).eval(), torch.nn.Linear(32, 48)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    save_file(projector.state_dict(), folder / "projector.safetensors")
+    return getattr(model, "vision_model", model), processor, projector
+
+
+def start(folder, width=48, **options):
+    options = {"model": str(folder), "projector": str(folder / "projector.safetensors"), **options}
+    encoder = {"backend": "transformers", "options": options, "graphs": "off"}
+    return BatchRunner(resolved(width=width, encoder=encoder)).backend
+
+
+@pytest.mark.parametrize("options", [{}, {"layer": -2, "drop_cls": True}], ids=["last", "inner"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rows_are_the_projected_hidden_states(family, options, tmp_path):
+    model, processor, projector = save(family, tmp_path)
+    backend, media = start(tmp_path, **options), [Media(picture(1)), Media(picture(2, (90, 200)))]
+    prepared = [backend.preprocess(one) for one in media]
+
+    rows = backend.forward_batch([one.item for one in prepared], None)
+
+    inputs = processor([one.image() for one in media], return_tensors="pt")
+    output = model(**inputs, output_hidden_states=True)
+    states = output.hidden_states[-2][:, -16:] if options else output.last_hidden_state
+    torch.testing.assert_close(torch.stack(rows).cpu(), projector(states), atol=1e-4, rtol=1e-4)
+    assert [one.cost for one in prepared] == [states.shape[1]] * 2
+
+
+def test_a_projector_of_the_wrong_width_fails_at_start_up(tmp_path):
+    save("vit", tmp_path)
+    with pytest.raises(ConfigError, match="width 48, but none takes 576"):
+        start(tmp_path, width=576)
+    save_file(torch.nn.Linear(7, 48).state_dict(), tmp_path / "projector.safetensors")
+    with pytest.raises(ConfigError, match=r"takes rows of width 7, but .* gives 32"):
+        start(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_without_such_a_tower_is_refused():
+    with pytest.raises(ConfigError, match=r"is llama; see encoder\.options\.model"):
+        BatchRunner(resolved(TEXT_MODEL, encoder={"backend": "transformers"}))
+
+
+@pytest.mark.slow
+def test_a_tiled_smolvlm_image_has_the_span_and_pixels_that_vllm_gives_it():
+    import pickle
+
+    from raypool.encoders.registry import create_backend
+
+    ours, theirs = (
+        create_backend(resolved(SMOLVLM, encoder={"backend": name}, processor=TILED)).preprocess(
+            Media(picture(1, (480, 200)))
+        )
+        for name in ("transformers", "vllm")
+    )
+    _, (update,) = pickle.loads(theirs.expansion)
+    assert (ours.cost, ours.tokens) == (3 * 64, update.content.full)
+    assert ours.item.equal(theirs.item["pixel_values"].data)
+
+
+@pytest.mark.slow
+def test_the_measuring_command_needs_only_torch_and_transformers(tmp_path):
+    save("siglip", tmp_path)
+    absent = ["ray", "vllm", "pydantic", "blake3", "pillow_heif", "pybase64", "aiohttp"]
+    program = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+        "runpy.run_module('raypool.encoders.measure', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, tmp_path, "--tiles", "2", "4", "--seconds", "0.1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    table = [[*map(float, line.split())] for line in result.stdout.splitlines()[2:]]
+    assert [row[:2] for row in table] == [[32, 2], [64, 4]]
+    assert all(error < 5e-2 and graphed > 0 and eager > 0 for *_, error, graphed, eager in table)

@@ -1,0 +1,54 @@
+"""Whole programs, each with an embedded Ray of its own."""
+
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+import ray
+
+from raypool import Pool
+from raypool.errors import StartupError
+from tests.support.checkpoints import build
+from tests.support.servers import BIN, ROOT, TEXT_MODEL, alive, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr[-4000:]
+    return result.stdout
+
+
+def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
+    shown = run(BIN / "raypool", "check", build("llava_next", tmp_path))
+    for prompt in ("text only", "448x160", "192x384", "two images"):
+        assert re.search(rf"{prompt} .* equal .* ok", shown)
+    assert "eager ms" in shown and "vLLM has no graphable form" in shown
+    assert "The check passed." in shown
+
+
+def test_the_custom_encoder_example_lets_a_text_model_see_colours():
+    shown = run(sys.executable, ROOT / "examples" / "custom_encoder.py")
+    assert re.search("crimson: .*red", shown) and re.search("navy: .*blue", shown)
+
+
+def test_a_failing_build_names_its_cause_and_leaves_nothing_running():
+    def actors():
+        processes = alive(psutil.Process().children(recursive=True))
+        return [
+            p for p in processes if re.match("ray::(?!IDLE)|VLLM", p.name()) and p not in before
+        ]
+
+    encoder = {"backend": "tests.support.backends:Configurable", "options": {"fails": "no weights"}}
+    ray.init("local", include_dashboard=False)  # the caller's Ray, which outlives the pool
+    try:
+        before = psutil.Process().children(recursive=True)
+        with pytest.raises(StartupError, match="encoder 0 failed to start: OSError: no weights"):
+            Pool({"model": TEXT_MODEL, "encoder": encoder})
+        wait_until(lambda: not actors(), 60, "the actors to end")
+        assert not ray.util.list_named_actors(all_namespaces=True)
+    finally:
+        ray.shutdown()
