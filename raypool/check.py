@@ -68,7 +68,7 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
             supervisor = cluster.find(config.name)
             info: PoolInfo = ray.get(supervisor.handles.remote()).info
             files = own or _samples(info)
-            prompts = _prompts(files)
+            prompts = _prompts(files, info.engine.max_images)
             _wait_for_graphs(pool, say)
             say("Asking the pool")
             ours = {name: pool.chat(**body).model_dump() for name, body in prompts.items()}
@@ -98,7 +98,7 @@ def _samples(info: PoolInfo) -> dict[str, bytes]:
     return {f"{w}x{h}": png(noise((w, h))) for w, h in ((448, 160), (192, 384))}
 
 
-def _prompts(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
+def _prompts(files: Mapping[str, bytes], max_images: int) -> dict[str, dict[str, Any]]:
     def ask(*shown: bytes) -> dict[str, Any]:
         urls = [f"data:image/png;base64,{pybase64.b64encode(file).decode()}" for file in shown]
         images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
@@ -106,13 +106,15 @@ def _prompts(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
         return {"messages": [{"role": "user", "content": content}], **_GREEDY}
 
     prompts = {"text only": ask()} | {name: ask(file) for name, file in files.items()}
-    return prompts | ({"two images": ask(*[*files.values()][:2])} if len(files) > 1 else {})
+    return prompts | (
+        {"two images": ask(*[*files.values()][:2])} if min(len(files), max_images) > 1 else {}
+    )
 
 
 def _stock_has_the_same_tower(info: PoolInfo) -> bool:
     encoder = info.resolved.config.encoder
-    replaced = encoder.backend == "transformers" and {"model", "projector"} & encoder.options.keys()
-    return info.resolved.has_tower and not info.encoder.embeddings_width and not replaced
+    replaced = {"model", "projector"} & encoder.options.keys()
+    return info.resolved.has_tower and encoder.backend in ("vllm", "transformers") and not replaced
 
 
 def _wait_for_graphs(pool: Pool, say: cluster.Progress) -> None:

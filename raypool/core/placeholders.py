@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, RaypoolError
 from raypool.types import Layout
 
 
@@ -11,6 +11,14 @@ from raypool.types import Layout
 class Span:
     offset: int
     takes_row: tuple[bool, ...]
+
+
+def check_span(layout: Layout, image_token_id: int) -> None:
+    if layout.tokens is not None and (slots := layout.tokens.count(image_token_id)) != layout.cost:
+        raise RaypoolError(
+            f"the backend's `tokens` has image_token_id ({image_token_id}) {slots} times, "
+            f"for an image of cost {layout.cost}"
+        )
 
 
 def expand_markers(
@@ -26,6 +34,7 @@ def expand_markers(
         )
     expanded, spans = pieces[0], []
     for layout, text in zip(layouts, pieces[1:], strict=True):
+        check_span(layout, image_token_id)
         tokens = layout.tokens or (image_token_id,) * layout.cost
         spans.append(Span(len(expanded), tuple(token == image_token_id for token in tokens)))
         expanded += [*tokens, *text]

@@ -27,6 +27,7 @@ def audit(backend: EncoderBackend, ladder: Ladder, file: bytes) -> Audit:
         status = backend.graph_status()
         return None if status is None else status.graph_runs
 
+    encode(None)  # the first run on a shape is slower
     eager, eager_s = _timed(lambda: encode(None))
     # Twice if need be: a backend may answer a rung's first batch eagerly, to check the graph.
     for _ in range(2 if (rung := ladder.rung_for(image.cost)) else 0):

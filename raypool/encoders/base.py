@@ -33,6 +33,8 @@ class Preprocessed:
             raise ValueError(f"it yields {self.cost} rows, and an image needs at least 1")
         if self.grid is not None and (min(self.grid) < 1 or prod(self.grid) != self.cost):
             raise RuntimeError(f"a grid of {self.grid} does not hold {self.cost} rows")
+        if self.grid is not None and self.tokens is not None:
+            raise RuntimeError("M-RoPE lays a grid out densely, so it cannot go with `tokens`")
 
     @property
     def layout(self) -> Layout:

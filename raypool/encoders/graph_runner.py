@@ -54,9 +54,11 @@ class GraphRunner:
                 self._capture(sorted(set(buckets), reverse=True))
                 self.status = GraphStatus(graphs="ready")
             except Exception as error:
-                logger.warning("The tower runs eagerly: %s", describe(error))
-                self._replays.clear()
-                self.status = GraphStatus(graphs="failed", eager_reason=describe(error))
+                # Ending a broken capture raises too, and hides the error that broke it.
+                cause = describe(error.__context__ or error)
+                logger.warning("The tower runs eagerly: %s", cause)
+                self._replays, self._input = {}, self._input[:1].clone()
+                self.status = GraphStatus(graphs="failed", eager_reason=cause)
 
     @property
     def buckets(self) -> list[int]:
@@ -66,6 +68,8 @@ class GraphRunner:
     @torch.inference_mode()
     def run(self, images: Sequence[Tensor], target_bucket: int | None) -> list[Tensor]:
         """`[rows, width]` for each image of `[tiles, *tile_shape]`, eagerly without a bucket."""
+        if odd := [[*i.shape] for i in images if i.shape[1:] != self._input.shape[1:]]:
+            raise ValueError(f"expected tiles of {[*self._input.shape[1:]]}, got images of {odd}")
         costs = [len(image) * self.tile_cost for image in images]
         if target_bucket is None or not self._replays:
             output = self._forward(torch.cat([image.to(self._input) for image in images]))
@@ -117,7 +121,11 @@ def _cuda_graph(
     torch.cuda.current_stream().wait_stream(side)
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+    # The outer block restores the stream, which a failed capture does not.
+    with (
+        torch.cuda.stream(side),
+        torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"),
+    ):
         output = forward(buffer)
 
     def replay() -> Tensor:

@@ -17,8 +17,11 @@ def load_projector(path: str) -> torch.nn.Sequential:
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"projector {path}: {error}") from None
     prefixes = [name.removesuffix("weight") for name in tensors if name.endswith("weight")]
+    by_number = {tuple(map(int, re.findall(r"\d+", prefix))): prefix for prefix in prefixes}
+    if len(by_number) < len(prefixes):
+        raise ConfigError(f"projector {path}: number the layers, to give {prefixes} an order")
     projector = torch.nn.Sequential()
-    for prefix in sorted(prefixes, key=lambda name: [*map(int, re.findall(r"\d+", name))]):
+    for _, prefix in sorted(by_number.items()):
         weight, bias = tensors.pop(f"{prefix}weight"), tensors.pop(f"{prefix}bias", None)
         follows = not projector or weight.shape[1:] == (projector[-1].out_features,)
         if weight.ndim != 2 or not follows or (bias is not None and bias.shape != weight.shape[:1]):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoProcesso
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.graph_runner import GraphRunner, default_device
 from raypool.encoders.projector import load_projector
-from raypool.errors import ConfigError
+from raypool.errors import ConfigError, suggestion
 from raypool.types import GraphStatus
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class TransformersBackend(EncoderBackend):
     ) -> None:
         super().__init__(model or model_id)
         self._revision, self._projector, self._dtype = revision, projector, getattr(torch, dtype)
-        self._layer, self._drop_cls, self._processor_kwargs = layer, drop_cls, processor or {}
+        self._layer, self._drop_cls = layer, drop_cls
+        settings = dict(processor or {})
+        self._processor_kwargs = settings | settings.pop("images_kwargs", {})
         config = AutoConfig.from_pretrained(self.model_id, revision=revision)
         self._vision = getattr(config, "vision_config", config)
         self._tiled = config.model_type in _TILED
@@ -50,9 +52,13 @@ class TransformersBackend(EncoderBackend):
     @cached_property
     def _processor(self) -> Any:
         kind = AutoProcessor if self._tiled else AutoImageProcessor
-        return kind.from_pretrained(
+        loaded = kind.from_pretrained(
             self.model_id, revision=self._revision, **self._processor_kwargs
         )
+        known = getattr(loaded, "image_processor", loaded).valid_kwargs.__annotations__
+        for name in self._processor_kwargs.keys() - known.keys():  # transformers would drop it
+            raise ConfigError(f"processor.{name}: unknown key{suggestion(name, known)}")
+        return loaded
 
     @cached_property
     def tile_shape(self) -> tuple[int, int, int]:
@@ -60,6 +66,8 @@ class TransformersBackend(EncoderBackend):
         if self._tiled:
             return 3, self._vision.image_size, self._vision.image_size
         size = self._processor.crop_size if self._processor.do_center_crop else self._processor.size
+        if not size.get("height"):
+            raise ConfigError(f"{self.model_id}'s processor must resize or crop to one fixed size")
         return 3, size["height"], size["width"]
 
     def preprocess(self, media: "Media") -> Preprocessed:
@@ -93,7 +101,10 @@ class TransformersBackend(EncoderBackend):
                 )
         has_cls = self._vision.model_type != "siglip_vision_model"
         vision = getattr(whole, "vision_model", whole)
-        self.tower = _Tower(vision, head, self._layer, skip=int(self._drop_cls and has_cls))
+        skip = int(self._drop_cls and has_cls)
+        self.tower = (
+            _Tiles(vision, head) if self._tiled else _Tower(vision, head, self._layer, skip)
+        )
         self.tower.to(default_device(), self._dtype).eval()
         self.runner = GraphRunner(
             self.tower, self.tile_shape, buckets=self.buckets, dtype=self._dtype
@@ -130,3 +141,21 @@ class _Tower(torch.nn.Module):
             output.last_hidden_state if self.layer is None else output.hidden_states[self.layer]
         )
         return self.head(states[:, self.skip :])
+
+
+class _Tiles(torch.nn.Module):
+    """SmolVLM's tower on whole tiles, which need no mask.
+
+    Its own `forward` makes one on the CPU and copies it over, which a CUDA graph cannot capture.
+    """
+
+    def __init__(self, vision: torch.nn.Module, head: torch.nn.Module):
+        super().__init__()
+        self.vision, self.head = vision, head
+
+    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        side = tiles.shape[-1] // self.vision.patch_size
+        patches = tiles.new_ones(tiles.shape[0], side, side, dtype=torch.bool)
+        embedded = self.vision.embeddings(tiles, patches)
+        states = self.vision.encoder(inputs_embeds=embedded).last_hidden_state
+        return self.head(self.vision.post_layernorm(states))

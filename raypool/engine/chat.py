@@ -126,6 +126,14 @@ class ChatLayer:
             _, (prompt,) = rendered
             length = len(prompt["prompt_token_ids"])
             self._client.input_processor._validate_prompt_len(length, "decoder")
+        # An engine that takes rows lets through any token of the tokenizer's, as a vision model
+        # has some beyond its table. A text model would die on one.
+        resolved = self._client.info.resolved
+        if (
+            not resolved.has_tower
+            and (top := max(prompt["prompt_token_ids"])) >= resolved.vocab_size
+        ):
+            raise BadRequestError(f"Token id {top} is out of vocabulary", param="messages")
         for number, (_, layout) in enumerate(images, 1):
             if layout.cost > self._encoder_budget:  # vLLM's scheduler would never admit it
                 raise BadRequestError(

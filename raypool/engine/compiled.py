@@ -20,13 +20,24 @@ from raypool.engine.tower import Inputs, Tower
 _SIGNATURE = "signature.json"
 
 
+class _DataAsDetach(torch.overrides.TorchFunctionMode):
+    """Export cannot follow `weight.data`, which vLLM's RMSNorm reads."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_data = (
+            getattr(func, "__self__", None) is torch.Tensor.data and func.__name__ == "__get__"
+        )
+        return args[0].detach() if is_data else func(*args, **kwargs or {})
+
+
 class _Forward(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, values: dict[str, torch.Tensor | None]) -> torch.Tensor:
-        return self.model.encoder_cudagraph_forward({**values})
+        with _DataAsDetach():
+            return self.model.encoder_cudagraph_forward({**values})
 
 
 class CompiledGraphs(Graphs):

@@ -27,7 +27,7 @@ def resolve(config: Config) -> Resolved:
         has_tower=model.is_multimodal_model,
         width=model.get_inputs_embeds_size() * levels,
         vocab_size=model.get_vocab_size(),
-        needs_grid=model.uses_mrope,
+        needs_grid=model.uses_mrope and model.is_multimodal_model,
     )
 
 

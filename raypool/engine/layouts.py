@@ -67,6 +67,8 @@ class ImageProcessor:
         """The tower's input, and the image's layout."""
         cache = _Handover({})
         prompt = _apply(self._processor, [*self._prompt], [image], ["image"], cache)
+        if "image" not in cache.entries:
+            raise RuntimeError("this model's processor cannot treat an image apart from its prompt")
         item, updates = cache.entries["image"]
         # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
         metadata = MultiModalKwargsItem({k: v for k, v in item.items() if v.field.keep_on_cpu})

@@ -1,19 +1,19 @@
 """Refuses, with the reason, a model whose images cannot be encoded apart from its prompts."""
 
 from vllm.config import ModelConfig
-from vllm.model_executor.model_loader import get_model_cls
 from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.multimodal.processing import BaseMultiModalProcessor
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from raypool.errors import ConfigError, suggestion
 
+_DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "UnlimitedOCRForCausalLM")
+
 
 def check_supported(model: ModelConfig, backend: str) -> None:
     if reason := _obstacle(model, backend):
         raise ConfigError(f"model: {model.model} cannot be served: {reason}")
-    if model.is_multimodal_model and model.multimodal_config.mm_processor_kwargs:
+    if backend == "vllm" and model.multimodal_config.mm_processor_kwargs:
         _check_processor_keys(model)
 
 
@@ -34,7 +34,7 @@ def _obstacle(model: ModelConfig, backend: str) -> str | None:
         return "it reads its input by cross-attention, so its prompt has no place for rows"
     if model.runner_type != "generate":
         return "it does not generate text"
-    if model.is_multimodal_model and _depends_on_image_count(model):
+    if backend == "vllm" and model.architecture in _DEPEND_ON_IMAGE_COUNT:
         return "how it processes an image depends on the prompt's other images"
     if is_mistral_tokenizer(cached_tokenizer_from_config(model)):
         return (
@@ -42,14 +42,10 @@ def _obstacle(model: ModelConfig, backend: str) -> str | None:
             "Face's format, set tokenizer_mode, config_format and load_format to hf in engine.args"
         )
     if not model.is_multimodal_model:
+        per_layer = getattr(model.hf_config, "hidden_size_per_layer_input", 0)
+        if per_layer or model.architecture == "LongcatFlashNgramForCausalLM":
+            return "its layers read token ids as well as embeddings, so rows cannot replace tokens"
         return "it is text-only, so set encoder.backend" if backend == "vllm" else None
     if not MULTIMODAL_REGISTRY.create_processor(model).info.allowed_mm_limits.get("image"):
         return "vLLM gives it no `image` input, or engine.args limits that to 0"
     return None
-
-
-def _depends_on_image_count(model: ModelConfig) -> bool:
-    """Such a processor has to go around vLLM's own per-image cache, which gives it away."""
-    standard = BaseMultiModalProcessor._cached_apply_hf_processor
-    processor = get_model_cls(model)._processor_factory.processor
-    return getattr(processor, "_cached_apply_hf_processor", standard) is not standard

@@ -1,7 +1,7 @@
 """Lets a text-only model take rows.
 
-The model is subclassed, not wrapped, so it keeps its weights' names and every interface that it
-has, such as pipeline parallelism or a hybrid cache.
+The model is subclassed, not wrapped, so it keeps its weights' names and the interfaces that it
+declares to vLLM.
 """
 
 import types

@@ -51,6 +51,7 @@ def test_a_projector_maps_the_clients_width_to_the_models(tmp_path):
         ({"0.weight": (4, 3), "2.weight": (5, 9)}, r"2.weight, of shape \[5, 9\], does not fit"),
         ({"norm.weight": (4,)}, "norm.weight"),
         ({"weight": (4, 3), "scale": (1,)}, r"found \['scale'\]"),
+        ({"up.weight": (4, 4), "down.weight": (4, 4)}, "number the layers"),
         (None, "No such file"),
     ],
 )

@@ -53,9 +53,11 @@ def test_nans_left_in_the_padding_are_cleared_and_the_buffer_stays_put(runner):
     assert runner._input.data_ptr() == address
 
 
-def test_a_batch_over_its_rung_is_refused(runner):
+def test_a_batch_that_does_not_fit_its_buffer_is_refused(runner):
     with pytest.raises(ValueError, match="no graph holds 12 rows at 8"):
         runner.run(images(3), 8)
+    with pytest.raises(ValueError, match=r"expected tiles of \[4, 8\]"):
+        runner.run([torch.ones(1, 1, 8)], 8)  # which would broadcast into the buffer
 
 
 def test_a_rung_must_be_whole_tiles():

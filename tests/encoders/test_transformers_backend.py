@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from raypool import ConfigError, Media
 from raypool.encoders.runner import BatchRunner
+from raypool.encoders.transformers_backend import TransformersBackend
 from tests.support.backends import resolved
 from tests.support.prompts import picture
 from tests.support.servers import SMOLVLM, TEXT_MODEL, TILED
@@ -70,6 +71,34 @@ def test_a_projector_of_the_wrong_width_fails_at_start_up(tmp_path):
     save_file(torch.nn.Linear(7, 48).state_dict(), tmp_path / "projector.safetensors")
     with pytest.raises(ConfigError, match=r"takes rows of width 7, but .* gives 32"):
         start(tmp_path)
+
+
+def test_processor_settings_are_applied_or_refused(tmp_path):
+    save("dinov2", tmp_path)
+
+    def backend(**processor):
+        return TransformersBackend(str(tmp_path), processor=processor)
+
+    assert backend(images_kwargs={"crop_size": {"height": 16, "width": 24}}).tile_shape == (
+        3,
+        16,
+        24,
+    )
+    with pytest.raises(ConfigError, match="did you mean 'crop_size'"):
+        backend(crop_sise=16).build("")
+    with pytest.raises(ConfigError, match="one fixed size"):
+        backend(do_center_crop=False).build("")
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("family", [*FAMILIES, SMOLVLM])
+def test_every_tower_is_captured_in_cuda_graphs(family, tmp_path):
+    if family != SMOLVLM:
+        save(family, tmp_path)
+    backend = TransformersBackend(SMOLVLM if family == SMOLVLM else str(tmp_path), dtype="bfloat16")
+    backend.build("")
+    assert backend.graph_status().graphs == "ready", backend.graph_status().eager_reason
 
 
 @pytest.mark.slow

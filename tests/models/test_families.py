@@ -1,10 +1,12 @@
 """`make test-models`: every family in docs/models.md, against stock vLLM."""
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from raypool import Pool
-from tests.support.checkpoints import FAMILIES, build
-from tests.support.prompts import assert_parity
+from raypool import BadRequestError, Pool, embeddings_to_uri
+from tests.support.checkpoints import FAMILIES, build, tokenizer_with
+from tests.support.prompts import GREEDY, assert_parity, outcome, user
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED, stock_vllm, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.models]
@@ -34,6 +36,26 @@ def test_the_vllm_backend_equals_stock(family, tmp_path):
         assert encoder["graph_runs"] > encoder["eager_runs"] == 0, encoder["eager_reason"]
     else:
         assert encoder["graphs"] == "off"
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_other_text_models_take_rows_and_survive_a_token_beyond_their_table(family, tmp_path):
+    tokenizer, _, sizes = tokenizer_with()
+    tokenizer.add_tokens(["<beyond>"])
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    for component in (model, tokenizer):
+        component.save_pretrained(folder := tmp_path / family)
+    # Through the module, not its weight: Gemma scales its embeddings.
+    rows = model.get_input_embeddings()(torch.tensor(tokenizer.encode(" a red apple")))
+    part = {"type": "image_embeds", "image_embeds": embeddings_to_uri(rows)}
+
+    config = {"model": str(folder), "encoder": {"backend": "embeddings"}}
+    with stock_vllm(folder, tmp_path) as stock, Pool(config) as pool:
+        with pytest.raises(BadRequestError, match="out of vocabulary"):
+            pool.chat([user("<beyond>")])
+        _, tokens, logprobs = outcome(pool.chat([user("Describe", part)], **GREEDY))
+        _, typed, typed_logprobs = outcome(stock.chat([user("Describe a red apple")], **GREEDY))
+    assert (tokens, logprobs) == (typed, pytest.approx(typed_logprobs, abs=1e-3))
 
 
 def test_a_custom_tower_on_an_mrope_model_equals_stock(tmp_path):

@@ -115,7 +115,7 @@ def gemma3():
         image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
     )
     # Gemma's processor merges the newlines around an image into these tokens.
-    tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)])
     text |= {"vocab_size": len(tokenizer), "query_pre_attn_scalar": 64, "sliding_window": 24}
     config = hf.Gemma3Config(
         text_config={**text, "layer_types": ["sliding_attention", "full_attention"] * 2},
