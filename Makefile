@@ -9,7 +9,7 @@ unexport IMAGE QUESTION
 export DEMO_IMAGE := $(value IMAGE)
 export DEMO_QUESTION := $(value QUESTION)
 
-.PHONY: setup compiler demo test test-models test-fast lint constraints
+.PHONY: setup compiler demo test test-models test-all test-fast lint constraints
 
 setup: $(READY) compiler
 
@@ -30,11 +30,15 @@ demo: setup
 	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
 
 test: setup
-	$(BIN)/pytest -m 'not models'
+	$(BIN)/pytest -m 'not extended'
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
 test-models: setup
-	$(BIN)/pytest -m models
+	$(BIN)/pytest tests/models tests/engine/test_support.py
+
+# Also the whole programs that each start a pool of their own. Run it before a release.
+test-all: setup
+	$(BIN)/pytest
 
 test-fast: $(READY)
 	$(BIN)/pytest -m 'not slow'

@@ -22,6 +22,7 @@ def run(*command):
     return result.stdout
 
 
+@pytest.mark.extended
 def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
     shown = run(BIN / "raypool", "check", build("llava_next", tmp_path))
     for prompt in ("text only", "448x160", "192x384", "two images"):
@@ -35,6 +36,7 @@ def test_the_custom_encoder_example_lets_a_text_model_see_colours():
     assert re.search("crimson: .*red", shown) and re.search("navy: .*blue", shown)
 
 
+@pytest.mark.extended
 def test_a_failing_build_names_its_cause_and_leaves_nothing_running():
     def actors():
         processes = alive(psutil.Process().children(recursive=True))

@@ -9,6 +9,7 @@ from tests.support.servers import ROOT, installed_raypool, stock_vllm
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+@pytest.mark.extended
 def test_an_install_from_a_git_url_serves_mistral_3_as_stock_vllm_does(tmp_path):
     model = build("mistral3", tmp_path)
     with (

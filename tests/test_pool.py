@@ -153,6 +153,7 @@ def test_an_attached_pool_shares_the_cache_and_leaves_the_pool_running(pool):
         attached.stats()
 
 
+@pytest.mark.extended
 def test_the_transformers_backend_gives_the_vllm_backends_answers(pool):
     config = Config.load(ROOT / "configs" / "cpu-demo.yaml").model_dump()
     config |= {"name": "other tower", "encoder": {"backend": "transformers", "graphs": "off"}}

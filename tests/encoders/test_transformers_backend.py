@@ -125,6 +125,7 @@ def test_a_tiled_smolvlm_image_has_the_span_and_pixels_that_vllm_gives_it():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_measuring_command_needs_only_torch_and_transformers(tmp_path):
     save("siglip", tmp_path)
     absent = ["ray", "vllm", "pydantic", "blake3", "pillow_heif", "pybase64", "aiohttp"]

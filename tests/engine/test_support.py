@@ -38,13 +38,13 @@ def test_a_mistral_format_tokenizer(tmp_path):
     assert_refused(tmp_path, "Mistral-format tokenizer", tokenizer_mode="mistral")
 
 
-@pytest.mark.models  # vLLM takes 10 s to inspect each new architecture
+@pytest.mark.extended  # vLLM takes 10 s to inspect each new architecture
 def test_cross_attention(tmp_path):
     hf.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)
     assert_refused(tmp_path, "cross-attention")
 
 
-@pytest.mark.models
+@pytest.mark.extended
 @pytest.mark.parametrize("architecture", ["DeepseekVLV2ForCausalLM", "H2OVLChatModel"])
 def test_processing_that_depends_on_the_number_of_images(tmp_path, architecture):
     config = hf.AutoConfig.from_pretrained(TEXT_MODEL).to_dict() | {"architectures": [architecture]}
