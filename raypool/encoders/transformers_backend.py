@@ -41,6 +41,7 @@ class TransformersBackend(EncoderBackend):
         config = AutoConfig.from_pretrained(self.model_id, revision=revision)
         self._vision = getattr(config, "vision_config", config)
         self._tiled = config.model_type in _TILED
+        self._has_cls = self._vision.model_type != "siglip_vision_model"
         if not self._tiled and (self._vision.model_type not in _PLAIN or _is_vlm(config)):
             raise ConfigError(
                 "the transformers backend runs SmolVLM, Idefics3, ViT, SigLIP, CLIP and DINOv2, "
@@ -74,7 +75,7 @@ class TransformersBackend(EncoderBackend):
         if not self._tiled:
             tiles = self._processor(media.image(), return_tensors="pt")["pixel_values"]
             height, width = (side // self._vision.patch_size for side in tiles.shape[2:])
-            keeps_cls = self._vision.model_type != "siglip_vision_model" and not self._drop_cls
+            keeps_cls = self._has_cls and not self._drop_cls
             return Preprocessed(tiles.to(self._dtype), height * width + keeps_cls)
         inputs = self._processor(
             [media.image()],
@@ -99,9 +100,8 @@ class TransformersBackend(EncoderBackend):
                     f"projector {self._projector} takes rows of width {projector[0].in_features}, "
                     f"but {self.model_id} gives {width}"
                 )
-        has_cls = self._vision.model_type != "siglip_vision_model"
         vision = getattr(whole, "vision_model", whole)
-        skip = int(self._drop_cls and has_cls)
+        skip = int(self._drop_cls and self._has_cls)
         self.tower = (
             _Tiles(vision, head) if self._tiled else _Tower(vision, head, self._layer, skip)
         )

@@ -2,6 +2,7 @@
 
 from vllm.config import ModelConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.processing import BaseProcessingInfo
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
@@ -12,19 +13,28 @@ _DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "Unlimite
 
 def check_supported(model: ModelConfig, backend: str) -> None:
     if reason := _obstacle(model, backend):
-        raise ConfigError(f"model: {model.model} cannot be served: {reason}")
-    if backend == "vllm" and model.multimodal_config.mm_processor_kwargs:
-        _check_processor_keys(model)
+        raise _refusal(model, reason)
+    if not model.is_multimodal_model:
+        return
+    info = MULTIMODAL_REGISTRY.create_processor(model).info
+    if not info.allowed_mm_limits.get("image"):
+        raise _refusal(model, "vLLM gives it no `image` input, or engine.args limits that to 0")
+    if backend == "vllm" and (settings := model.multimodal_config.mm_processor_kwargs):
+        _check_processor_keys(info, set(settings))
 
 
-def _check_processor_keys(model: ModelConfig) -> None:
+def _refusal(model: ModelConfig, reason: str) -> ConfigError:
+    return ConfigError(f"model: {model.model} cannot be served: {reason}")
+
+
+def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
     """vLLM drops an unknown key with a warning. No list of keys is whole, so only a typo fails."""
     try:
-        by_modality = MULTIMODAL_REGISTRY.create_processor(model).info.supported_mm_processor_kwargs
+        by_modality = info.supported_mm_processor_kwargs
     except AttributeError:  # one of vLLM's own processors, which declares none
         return
     known = set(by_modality).union(*by_modality.values())
-    for name in model.multimodal_config.mm_processor_kwargs.keys() - known:
+    for name in names - known:
         if hint := suggestion(name, known, likeness=0.85):
             raise ConfigError(f"processor.{name}: unknown key{hint}")
 
@@ -46,6 +56,4 @@ def _obstacle(model: ModelConfig, backend: str) -> str | None:
         if per_layer or model.architecture == "LongcatFlashNgramForCausalLM":
             return "its layers read token ids as well as embeddings, so rows cannot replace tokens"
         return "it is text-only, so set encoder.backend" if backend == "vllm" else None
-    if not MULTIMODAL_REGISTRY.create_processor(model).info.allowed_mm_limits.get("image"):
-        return "vLLM gives it no `image` input, or engine.args limits that to 0"
     return None
