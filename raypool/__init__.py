@@ -11,17 +11,21 @@ if TYPE_CHECKING:
     from raypool.media.decode import Media, load_image
     from raypool.media.embeddings import embeddings_to_uri
     from raypool.pool import Pool
+    from raypool.results import EncodedImage, Generated, Rendered
 
 __all__ = [
     "BadRequestError",
     "Config",
     "ConfigError",
+    "EncodedImage",
     "EncoderBackend",
+    "Generated",
     "GraphRunner",
     "Media",
     "Pool",
     "Preprocessed",
     "RaypoolError",
+    "Rendered",
     "embeddings_to_uri",
     "load_image",
 ]
@@ -32,12 +36,15 @@ _MODULES = {
     "BadRequestError": "errors",
     "Config": "config",
     "ConfigError": "errors",
+    "EncodedImage": "results",
     "EncoderBackend": "encoders.base",
+    "Generated": "results",
     "GraphRunner": "encoders.graph_runner",
     "Media": "media.decode",
     "Pool": "pool",
     "Preprocessed": "encoders.base",
     "RaypoolError": "errors",
+    "Rendered": "results",
     "embeddings_to_uri": "media.embeddings",
     "load_image": "media.decode",
 }

@@ -22,7 +22,7 @@ from raypool.actors.stock import Stock
 from raypool.config import Config
 from raypool.core.agreement import Agreement, agreement, tolerance_for
 from raypool.core.placement import Seat, place
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
 from raypool.media.samples import noise, png
 from raypool.pool import Pool
@@ -61,6 +61,8 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
         own = {str(path): path.read_bytes() for path in paths}
     except OSError as error:
         raise BadRequestError(f"{error.filename}: {error.strerror}") from None
+    if config.engine.replicas == 0:
+        raise ConfigError("engine.replicas is 0, so there is no answer to check")
     say = cluster.print_progress()
     with cluster.connected(address, say):
         engine_seat = place(config, survey()).engines[0]
@@ -68,7 +70,7 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
             supervisor = cluster.find(config.name)
             info: PoolInfo = ray.get(supervisor.handles.remote()).info
             files = own or _samples(info)
-            prompts = _prompts(files, info.engine.max_images)
+            prompts = _prompts(files, info.max_images)
             _wait_for_graphs(pool, say)
             say("Asking the pool")
             ours = {name: pool.chat(**body).model_dump() for name, body in prompts.items()}

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import ray
 from ray._private import ray_constants
@@ -21,6 +21,10 @@ from raypool.errors import ConfigError, StartupError
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
+_PATH_ARGS = (
+    *("chat_template", "hf_config_path", "tokenizer"),
+    *("reasoning_parser_plugin", "tool_parser_plugin"),
+)
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -59,8 +63,7 @@ def connected(address: str | None, progress: Progress) -> Iterator[None]:
 @contextlib.contextmanager
 def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
     """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
-    if (folder := Path(config.model).expanduser()).is_dir():  # actors have another working folder
-        config = config.model_copy(update={"model": str(folder.resolve())})
+    config = _with_absolute_paths(config)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
         supervisor = (
@@ -81,6 +84,23 @@ def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
         with contextlib.suppress(RayError):
             ray.get(supervisor.stop.remote(), timeout=_STOP_TIMEOUT_S)
         ray.kill(supervisor)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Actors may have another working folder."""
+    args = config.engine.args
+    paths = {name: str(args[name]) for name in _PATH_ARGS if args.get(name)}
+    found: dict[str, Any] = {}
+    for name, path in paths.items():
+        with contextlib.suppress(OSError):  # a template's text may be too long for a path
+            found[name] = str(Path(path).absolute()) if Path(path).exists() else path
+    if (folder := Path(config.model).expanduser()).is_dir():
+        names = [*dict.fromkeys((config.model, str(folder.resolve())))]
+        found["served_model_name"] = args.get("served_model_name") or names
+        config = config.model_copy(update={"model": names[-1]})
+    allowed = tuple(path.expanduser().absolute() for path in config.media.allowed_paths)
+    media = config.media.model_copy(update={"allowed_paths": allowed})
+    return config.model_copy(update={"media": media}).with_engine_args(**found)
 
 
 def find(name: str) -> ActorHandle:

@@ -12,6 +12,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     field_validator,
     model_validator,
@@ -19,6 +20,8 @@ from pydantic import (
 
 from raypool.errors import ConfigError, suggestion
 
+MAX_IMAGE_PIXELS = 210_000_000
+"""Above the 200 megapixels of the largest phone cameras."""
 BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
 _PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
@@ -26,6 +29,17 @@ _PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_con
 _Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 _Count = Annotated[int, Field(ge=1, strict=True)]
 AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
+Replicas: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
+_OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
+
+# Options of `vllm serve` that are keys of raypool's own.
+_OWN_KEYS = {
+    "allowed_local_media_path": ("media", "allowed_paths"),
+    "allowed_media_domains": ("media", "allowed_domains"),
+    "api_key": ("server", "api_keys"),
+    "data_parallel_size": ("engine", "replicas"),
+    "mm_processor_kwargs": ("processor",),
+}
 
 
 class _Section(BaseModel):
@@ -40,7 +54,7 @@ class _Section(BaseModel):
 class EncoderConfig(_Section):
     backend: str = "vllm"
     options: dict[str, Any] = {}
-    replicas: AutoCount = None
+    replicas: Replicas = None
     gpus: Annotated[Annotated[float, Field(ge=0.01, le=1, strict=True)] | None, _Auto] = None
     graphs: Literal["auto", "off"] = "auto"
     threads: AutoCount = None
@@ -78,14 +92,14 @@ class CacheConfig(_Section):
 
 
 class EngineConfig(_Section):
-    replicas: AutoCount = None
+    replicas: Replicas = None
     threads: AutoCount = None
     args: dict[str, Any] = {}
 
     @field_validator("args")
     @classmethod
     def _spell_with_underscores(cls, args: dict[str, Any]) -> dict[str, Any]:
-        args = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+        args = {_option_name(name): value for name, value in args.items()}
         # vLLM checks the others, but placement reads these first.
         for name in _PARALLEL_ARGS:
             if type(size := args.get(name, 1)) is not int or size < 1:
@@ -102,11 +116,19 @@ class EngineConfig(_Section):
 
 
 class MediaConfig(_Section):
-    allowed_domains: tuple[str, ...] = ()
+    allowed_domains: Annotated[tuple[str, ...], _OneOrMany] = ()
     allow_private_hosts: bool = False
-    allowed_paths: tuple[Path, ...] = ()
+    allowed_paths: Annotated[tuple[Path, ...], _OneOrMany] = ()
+    max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
+    max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
+
+
+class ServerConfig(_Section):
+    api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
+    max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
 
 
 class Config(_Section):
@@ -118,6 +140,7 @@ class Config(_Section):
     cache: CacheConfig = CacheConfig()
     engine: EngineConfig = EngineConfig()
     media: MediaConfig = MediaConfig()
+    server: ServerConfig = ServerConfig()
     name: str = Field(default="default", min_length=1)
 
     def __init__(self, /, **data: Any) -> None:
@@ -125,6 +148,21 @@ class Config(_Section):
             super().__init__(**data)
         except ValidationError as error:
             raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_own_keys_from_engine_args(cls, data: Any) -> Any:
+        match data:
+            case {"engine": {"args": Mapping() as args} as engine}:
+                data = {**data, "engine": {**engine, "args": {}}}
+                return _with_options(data, args, override=False)
+        return data
+
+    @model_validator(mode="after")
+    def _engines_need_an_encoder(self) -> Self:
+        if self.encoder.replicas == 0 and self.engine.replicas != 0:
+            raise ValueError("encoder.replicas is 0, so engine.replicas must be 0 too")
+        return self
 
     @classmethod
     def load(cls, source: "ConfigSource") -> "Config":
@@ -144,12 +182,43 @@ class Config(_Section):
         except (OSError, yaml.YAMLError, ConfigError) as error:
             raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """Overridden by these options of `vllm serve`, wherever their keys are."""
+        return type(self)(**_with_options(self.model_dump(), options, override=True))
+
+    def with_keys_from(self, environment: Mapping[str, str]) -> Self:
+        """Unless it has API keys. vLLM's variable counts too, so that no server opens up unseen."""
+        key = environment.get("RAYPOOL_API_KEY") or environment.get("VLLM_API_KEY")
+        return self if self.server.api_keys else self.with_options({"api_key": key})
+
     def with_engine_args(self, **args: Any) -> Self:
         engine = self.engine.model_copy(update={"args": self.engine.args | args})
         return self.model_copy(update={"engine": engine})
 
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def _option_name(spelling: object) -> str:
+    return str(spelling).lstrip("-").replace("-", "_")
+
+
+def _with_options(data: dict[str, Any], options: Mapping[str, Any], override: bool) -> Any:
+    def put(section: Any, name: str, *rest: str) -> Any:
+        if not isinstance(section, Mapping | BaseModel | None):
+            return section  # validation names this mistake
+        section = dict(section or {})
+        if rest:
+            return section | {name: put(section.get(name), *rest)}
+        if not override and section.get(name, value) != value:
+            raise ValueError(f"engine.args.{option} contradicts {'.'.join(path)}; set only one")
+        return section | {name: value}
+
+    for option, value in ((_option_name(name), value) for name, value in options.items()):
+        path = _OWN_KEYS.get(option, ("engine", "args", option))
+        if option not in _OWN_KEYS or value not in (None, ""):  # which is how vLLM says "not set"
+            data = put(data, *path)
+    return data
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -171,12 +240,12 @@ def _explain(error: Mapping[str, Any]) -> str:
         case "extra_forbidden":
             return f"{where}: unknown key{_nearest_key(*error['loc'])}"
         case "value_error":
-            return f"{where}: {error['ctx']['error']}"
+            return f"{where}: {error['ctx']['error']}".removeprefix(": ")
         case "model_type":
             return f"{where}: expected keys and values, got {error['input']!r}"
     # The words that the key accepts are the quoted ones in pydantic's message, and often `auto`.
     words = [*error["msg"].split("'")[1::2], "auto"]
-    value = error["input"]
+    value = "a secret" if "api_keys" in error["loc"] else error["input"]
     hint = suggestion(value, set(words) - {value}) if isinstance(value, str) else ""
     return f"{where}: {error['msg']}, got {value!r}{hint}"
 

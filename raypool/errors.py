@@ -25,6 +25,12 @@ class UnavailableError(RaypoolError):
     status = 503
 
 
+class UnsupportedError(RaypoolError):
+    """This pool does not do that."""
+
+    status = 501
+
+
 class ConfigError(RaypoolError, ValueError):
     """The config is wrong, or the cluster cannot fit it."""
 
@@ -38,13 +44,13 @@ class GraphError(RaypoolError):
 
 
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
-    kind = {400: BadRequestError, 503: UnavailableError}.get(status, RaypoolError)
-    return kind(message, status=status, param=param)
+    kinds = {kind.status: kind for kind in (BadRequestError, UnsupportedError, UnavailableError)}
+    return kinds.get(status, RaypoolError)(message, status=status, param=param)
 
 
 def about_image(index: int, error: RaypoolError) -> RaypoolError:
     """The same error, naming the request's image at this index."""
-    return error_for(error.status, f"image {index + 1}: {error}", "messages")
+    return error_for(error.status, f"image {index + 1}: {error}", error.param or "messages")
 
 
 def describe(error: BaseException) -> str:

@@ -14,10 +14,11 @@ from ray.actor import ActorHandle
 from raypool import cluster
 from raypool.config import Config, ConfigSource
 from raypool.errors import BadRequestError, UnavailableError
+from raypool.results import EncodedImage, Generated, Rendered
 from raypool.types import Trace
 
 if TYPE_CHECKING:
-    from raypool.engine.chat import Completion
+    from raypool.engine.api.calls import ChatAnswer
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -78,16 +79,48 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def chat(self, messages: Messages, **params: Any) -> "Completion":
+    def chat(self, messages: Messages, **params: Any) -> "ChatAnswer":
         """Answer as /v1/chat/completions does; `params` are that request's other fields.
 
-        An image's `url` may also be a `Path`, bytes or a PIL image. The answer's `trace` tells how
-        long each stage took, and which images were cached.
+        An image's `url` may also be a `Path`, bytes, a PIL image or an array. The answer's `trace`
+        tells how long each stage took, and which images were cached.
         """
         return self._wait(self._chat(messages, params))
 
-    async def chat_async(self, messages: Messages, **params: Any) -> "Completion":
+    async def chat_async(self, messages: Messages, **params: Any) -> "ChatAnswer":
         return await asyncio.wrap_future(self._submit(self._chat(messages, params)))
+
+    def render(self, chunks: Any) -> Rendered:
+        """The token ids, spans and processor tensors of a prompt. It needs no tower or engine.
+
+        A chunk is `{"type": "encoded_text", "tokens": ...}`, `{"type": "image", "data": ...}` or
+        `{"type": "image_asset_pointer", "location": ...}`.
+        """
+        return self._wait(self._render(chunks))
+
+    async def render_async(self, chunks: Any) -> Rendered:
+        return await asyncio.wrap_future(self._submit(self._render(chunks)))
+
+    def generate(self, chunks: Any, **params: Any) -> Generated:
+        """Continue a prompt given as for `render`. `params` are vLLM's `SamplingParams`."""
+        return self._wait(self._generate(chunks, params))
+
+    async def generate_async(self, chunks: Any, **params: Any) -> Generated:
+        return await asyncio.wrap_future(self._submit(self._generate(chunks, params)))
+
+    def encode(self, images: Any, *, return_rows: bool = False) -> list[EncodedImage]:
+        """Put a list of images, or one, in the cache, and tell their keys and layouts."""
+        return self._wait(self._encode(images, return_rows))
+
+    async def encode_async(self, images: Any, *, return_rows: bool = False) -> list[EncodedImage]:
+        return await asyncio.wrap_future(self._submit(self._encode(images, return_rows)))
+
+    def reset_cache(self) -> None:
+        """Drop the pool's cache and the engines'. Running requests go on."""
+        self._wait(self._frontend.reset_cache())
+
+    async def reset_cache_async(self) -> None:
+        await asyncio.wrap_future(self._submit(self._frontend.reset_cache()))
 
     def stats(self) -> dict[str, Any]:
         """What `GET /v1/pool` returns."""
@@ -96,13 +129,30 @@ class Pool:
     async def stats_async(self) -> dict[str, Any]:
         return await asyncio.wrap_future(self._submit(self._frontend.stats()))
 
-    async def _chat(self, messages: Messages, params: dict[str, Any]) -> "Completion":
+    async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
+        from raypool.engine.api.calls import Chat
+
         if params.get("stream"):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
-        trace = Trace()
-        answer: Completion = await self._frontend.chat({**params, "messages": messages}, trace)
+        request = Chat(self._frontend.openai, {**params, "messages": messages}, None)
+        answer = await self._frontend.generate(request, trace := Trace())
         answer.trace = trace
         return answer
+
+    async def _render(self, chunks: Any) -> Rendered:
+        from raypool.engine.api.chunks import ChunkedPrompt
+
+        return await self._frontend.render_chunks(ChunkedPrompt(self._frontend.openai, chunks))
+
+    async def _generate(self, chunks: Any, params: dict[str, Any]) -> Generated:
+        from raypool.engine.api.chunks import Sampling
+
+        request = Sampling(self._frontend.openai, chunks, params, trace := Trace())
+        return await self._frontend.generate(request, trace)
+
+    async def _encode(self, images: Any, return_rows: bool) -> list[EncodedImage]:
+        many = isinstance(images, list | tuple | Iterator)
+        return await self._frontend.encode([*images] if many else [images], return_rows)
 
     def _submit(self, work: Coroutine[None, None, T]) -> Future[T]:
         if self._loop.is_closed():

@@ -1,5 +1,6 @@
 """The records that cross actor boundaries. The router reads them, so none holds a torch object."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -25,10 +26,16 @@ class Layout:
     tokens: tuple[int, ...] | None = None
     """From another backend: the span, if it is not just `cost` image tokens."""
     grid: tuple[int, int] | None = None
+    claimed: bool = False
+    """A client's word for the tensors that it supplied, which only the tower can confirm."""
 
     @property
     def nbytes(self) -> int:
         return len(self.expansion or b"") + 8 * len(self.tokens or ())
+
+
+Layouts: TypeAlias = Sequence[tuple[Key, Layout]]
+"""A prompt's images, in order."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,27 @@ class Rows:
     data: "NDArray[np.uint8]"
     shape: tuple[int, ...]
     dtype: str
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """An image that a client sends already processed, in vLLM's wire format."""
+
+    data: str
+    span: tuple[int, ...]
+    layout: Layout | None = None
+    """Known if this pool rendered these very tensors."""
+
+
+@dataclass(frozen=True)
+class Cached:
+    """An image that a client names by its key alone."""
+
+    key: Key
+
+
+File: TypeAlias = bytes | Tensors
+"""What a preprocessor takes."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +96,8 @@ class Generation:
     options: dict[str, Any]
     width: int
     """Of a row, as the encoders measured it at start-up."""
+    engine: int | None = None
+    """The replica that the client asked for."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +112,9 @@ class Resolved:
     """Of the rows that the language model takes."""
     vocab_size: int
     needs_grid: bool
+    max_model_len: int = 0
+    max_images: int = 0
+    """Both are the model's own limits, which an engine may lower."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +123,16 @@ class PoolInfo:
 
     resolved: Resolved
     encoder: "EncoderInfo"
-    engine: "EngineInfo"
+    engine: "EngineInfo | None"
+    """`None` in a pool without engines."""
+
+    @property
+    def max_model_len(self) -> int:
+        return (self.engine or self.resolved).max_model_len
+
+    @property
+    def max_images(self) -> int:
+        return (self.engine or self.resolved).max_images
 
 
 @dataclass(frozen=True)
@@ -141,6 +183,7 @@ class EngineInfo:
     encoder_budget: int
     """The most rows that one image may have."""
     max_images: int
+    max_num_seqs: int
     weight_bytes: int
 
 

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 
+from raypool.config import Config
 from raypool.errors import RaypoolError, UnavailableError, describe
-from raypool.types import Process
+from raypool.types import Process, Resolved
 
 T = TypeVar("T")
 
@@ -39,6 +40,14 @@ class Actor:
     async def preload(self, module: str) -> None:
         """Lets every actor import its libraries at once, while one of them reads the model."""
         await self._on_thread(import_module, module)
+
+    async def resolve(self, config: Config) -> Resolved:
+        def resolve() -> Resolved:
+            from raypool.engine.identity import resolve
+
+            return resolve(config)
+
+        return await self._on_thread(resolve)
 
     async def status(self) -> dict[str, Any]:
         return {}
@@ -67,6 +76,14 @@ async def call(ref: Awaitable[Any], role: str) -> Any:
         raise
     except RayError as error:
         raise unwrap(error, role) from None
+
+
+async def fetch(ref: Awaitable[Any]) -> Any:
+    """An object from the store."""
+    try:
+        return await ref
+    except RayError as error:
+        raise unwrap(error, "cached object") from None
 
 
 async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:

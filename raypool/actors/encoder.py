@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from raypool.actors.base import Actor
-from raypool.config import Config
 from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError
 from raypool.types import Audit, EncoderInfo, Resolved
@@ -18,14 +17,6 @@ if TYPE_CHECKING:
 
 class Encoder(Actor):
     _runner: "BatchRunner | None" = None
-
-    async def resolve(self, config: Config) -> Resolved:
-        def resolve() -> Resolved:
-            from raypool.engine.identity import resolve
-
-            return resolve(config)
-
-        return await self._on_thread(resolve)
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
         def build() -> "BatchRunner":

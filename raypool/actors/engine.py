@@ -1,5 +1,6 @@
 """Holds a vLLM engine."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,10 @@ class Engine(Actor):
                     yield output
         finally:
             self._running -= 1
+
+    async def reset_cache(self) -> None:
+        assert self._llm is not None
+        await asyncio.shield(self._llm.reset_cache())  # or it might stay paused
 
     async def status(self) -> dict[str, Any]:
         assert self._llm is not None

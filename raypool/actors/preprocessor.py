@@ -8,31 +8,42 @@ import numpy as np
 from raypool.actors.base import Actor
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError
-from raypool.media.decode import Media
-from raypool.types import Layout, Resolved
+from raypool.media.decode import Media, limit_pillow
+from raypool.types import EncoderInfo, File, Layout, Resolved, Tensors
 
 
 class Preprocessor(Actor):
     _decoded = 0
+    _backend: Any
 
-    async def start(self, resolved: Resolved) -> None:
+    async def start(self, resolved: Resolved) -> EncoderInfo:
+        """What the backend tells before it is built, which is all that rendering needs."""
         self._vocab_size = resolved.vocab_size
-        self._backend = await self._on_thread(create_backend, resolved)
+        self._max_pixels = resolved.config.media.max_image_pixels
+        self._backend = backend = await self._on_thread(create_backend, resolved)
+        limit_pillow(self._max_pixels)
+        return EncoderInfo(
+            (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
+        )
 
-    async def prepare(self, file: bytes) -> tuple[tuple[Layout, int], Any]:
+    async def prepare(self, file: File) -> tuple[tuple[Layout, int], Any]:
         """The layout and the size, then the pixels, a return value that the router leaves shut."""
-        self._decoded += 1
+        self._decoded += not isinstance(file, Tensors)
         layout, pickled = await self._on_thread(self._preprocess, file)
         return (layout, len(pickled)), np.frombuffer(pickled, np.uint8)  # read without a copy
 
-    def _preprocess(self, file: bytes) -> tuple[Layout, bytes]:
+    def _preprocess(self, file: File) -> tuple[Layout, bytes]:
         try:
-            result = self._backend.preprocess(Media(file))
+            if isinstance(file, Tensors):  # which only the vllm backend is sent
+                item, layout = self._backend.adopt(file)
+            else:
+                result = self._backend.preprocess(Media(file, self._max_pixels))
+                item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None
-        if not all(0 <= token < self._vocab_size for token in result.layout.tokens or ()):
+        if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
-        return result.layout, cloudpickle.dumps(result.item)
+        return layout, cloudpickle.dumps(item)
 
     async def status(self) -> dict[str, Any]:
         return {"images_decoded": self._decoded}

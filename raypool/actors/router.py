@@ -7,7 +7,7 @@ of them. It handles keys, costs and refs, and never opens a tensor.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from ray import ObjectRef
@@ -20,10 +20,11 @@ from raypool.core.ladder import Ladder
 from raypool.core.ledger import Ledger
 from raypool.core.packing import SLOTS, Batch, Packer
 from raypool.errors import RaypoolError
-from raypool.types import Encoded, Key, Prepared, Source
+from raypool.types import Encoded, Key, Layout, Prepared, Source
 
 _ENTRY_OVERHEAD_BYTES = 1024
 """The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
+_ORIGINS_BYTES = 64 << 20
 
 
 class Router(Actor):
@@ -38,6 +39,7 @@ class Router(Actor):
         self._encoders = encoders
         self._rows = Ledger[Encoded](config.cache.max_size)
         self._pixels = Ledger[Prepared](config.cache.max_pixels_size)
+        self._origins = Ledger[tuple[Key, Layout]](_ORIGINS_BYTES)
         self._packer = Packer(ladder, len(encoders), config.router.max_wait_ms / 1000)
         self._files: dict[Key, ObjectRef] = {}
         self._preprocessor_load = [0] * len(preprocessors)
@@ -47,15 +49,22 @@ class Router(Actor):
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def lookup(self, keys: Sequence[Key]) -> list[Encoded | Prepared | None]:
-        """What is known of each key. A hit takes this one call, and its file never travels."""
-        known = [self._known(key) for key in keys]
+    async def lookup(
+        self, keys: Sequence[Key], pixels: bool = False
+    ) -> list[Encoded | Prepared | None]:
+        """What is known of each key. A hit takes this one call, and its file never travels.
+
+        For a caller that needs `pixels`, rows do not count.
+        """
+        known = [self._known(key, pixels) for key in keys]
         self._counts["hit"] += sum(isinstance(image, Encoded) for image in known)
         return known
 
-    async def prepare(self, key: Key, file: list[ObjectRef]) -> Encoded | Prepared | RaypoolError:
+    async def prepare(
+        self, key: Key, file: list[ObjectRef], pixels: bool = False
+    ) -> Encoded | Prepared | RaypoolError:
         """The file's ref comes in a list, which keeps Ray from fetching it for the router."""
-        if known := self._known(key):
+        if known := self._known(key, pixels):
             self._counts["hit"] += isinstance(known, Encoded)
             return known
         if key not in self._preparing:
@@ -74,8 +83,24 @@ class Router(Actor):
         self._dispatch_batches()
         return list(zip(await asyncio.gather(*waiters), sources, strict=True))
 
-    def _known(self, key: Key) -> Encoded | Prepared | None:
-        return self._rows.use(key) or self._encoding.get(key) or self._pixels.use(key)
+    async def vouch(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
+        """Note which image these tensors were rendered from. Sent back, they are that image."""
+        for tensors, (key, layout) in origins.items():
+            self._origins.put(tensors, (key, layout), layout.nbytes + _ENTRY_OVERHEAD_BYTES)
+
+    async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
+        return self._origins.use(tensors)
+
+    async def reset_cache(self) -> int:
+        """Returns how many images had rows. Work in flight goes on, and is cached."""
+        entries = len(self._rows)
+        self._rows.clear()
+        self._pixels.clear()
+        return entries
+
+    def _known(self, key: Key, pixels: bool) -> Encoded | Prepared | None:
+        rows = None if pixels else self._rows.use(key)
+        return rows or self._pixels.use(key) or self._encoding.get(key)
 
     def _request_rows(
         self, image: Prepared
@@ -136,8 +161,8 @@ class Router(Actor):
         except RaypoolError as error:
             outcomes = [error] * len(images)
         for image, rows, outcome in zip(images, refs, outcomes, strict=True):
-            self._pixels.discard(image.key)
             if isinstance(outcome, RaypoolError):
+                self._pixels.discard(image.key)
                 self._encoding.land(image.key, outcome)
                 continue
             encoded = Encoded(image.key, image.layout, rows)

@@ -13,6 +13,7 @@ from raypool.actors.fleet import Fleet, Member, survey
 from raypool.config import Config
 from raypool.core.ladder import Ladder
 from raypool.core.placement import Placement, place
+from raypool.engine.options import NO_EFFECT
 from raypool.errors import ConfigError, RaypoolError, StartupError, UnavailableError
 from raypool.types import Audit, EncoderInfo, EngineInfo, PoolInfo, Resolved
 
@@ -53,28 +54,32 @@ class Supervisor:
         await fleet.create(placement)
 
         say(f"Reading {config.model}")
-        for member in (*fleet.engines, *fleet.encoders[1:], *fleet.preprocessors):
+        first, *others = *fleet.encoders, *fleet.preprocessors, *fleet.engines
+        for member in others:
             member.actor.preload.remote("raypool.engine.args")
-        first = fleet.encoders[0]
         resolved: Resolved = await _step(first, first.actor.resolve.remote(config))
         config = resolved.config
+        for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
+            say(f"{name} has no effect: {NO_EFFECT[name]}")
 
-        say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
+        if fleet.encoders:
+            say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
         building = asyncio.create_task(self._start_all(fleet.encoders, resolved))
         encoders: list[EncoderInfo]
         engines: list[EngineInfo]
-        encoders, engines, _ = await asyncio.gather(
+        unbuilt: list[EncoderInfo]
+        encoders, engines, unbuilt = await asyncio.gather(
             building,
             self._start_engines(resolved, placement, building),
             self._start_all(fleet.preprocessors, resolved),
         )
-        encoder = min(encoders, key=_capacity)
+        encoder = min(encoders or unbuilt, key=_capacity)
         self._ladder = ladder = Ladder.choose(config.router, encoder)
         actors = [
             [member.actor for member in role] for role in (fleet.preprocessors, fleet.encoders)
         ]
         await _step(fleet.router, fleet.router.actor.start.remote(config, ladder, *actors))
-        engine = min(engines, key=lambda info: info.max_model_len)
+        engine = min(engines, key=lambda info: info.max_model_len, default=None)
         info = PoolInfo(resolved, encoder, engine)
         return Handles(info, fleet.router.actor, [member.actor for member in fleet.engines])
 

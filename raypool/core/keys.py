@@ -1,7 +1,7 @@
 """An image's key: the hash of its file and of everything that decides its rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from blake3 import blake3
 
@@ -25,3 +25,9 @@ def fingerprint(settings: Mapping[str, object]) -> str:
 def image_key(encoder_fingerprint: str, file: bytes) -> Key:
     """Hashes the file, not its pixels, so that a hit needs no decode."""
     return digest(encoder_fingerprint.encode(), file)
+
+
+def tensors_key(encoder_fingerprint: str, data: str, span: Sequence[int]) -> Key:
+    """Covers the span too, since that is a client's word for how many rows the tensors give."""
+    text = data.encode(errors="surrogatepass")
+    return digest(encoder_fingerprint.encode(), text, json.dumps([*span]).encode())

@@ -44,3 +44,7 @@ class Ledger(Generic[Entry]):
     def discard(self, key: Key) -> None:
         if key in self._entries:
             self.bytes -= self._entries.pop(key)[1]
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.bytes = 0

@@ -53,7 +53,7 @@ class Packer:
     @property
     def backlogged(self) -> bool:
         """Whether what waits would fill every slot again."""
-        return self.waiting_cost >= SLOTS * len(self._batches) * self.ladder.max_cost
+        return self.waiting_cost >= max(1, SLOTS * len(self._batches) * self.ladder.max_cost)
 
     def next_batch(self, now_s: float) -> Batch | None:
         """A batch for the encoder with the least outstanding cost, if one is due and has a slot.

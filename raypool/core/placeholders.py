@@ -41,12 +41,27 @@ def expand_markers(
     return expanded, spans
 
 
+def find_spans(token_ids: Sequence[int], spans: Sequence[Sequence[int]]) -> list[int] | None:
+    """Where each span begins, if the prompt holds them all already, in order."""
+    tokens, offsets, start = list(token_ids), [], 0
+    for span in map(list, spans):
+        if (offset := _find(tokens, span, start)) is None:
+            return None
+        offsets.append(offset)
+        start = offset + len(span)
+    return offsets
+
+
+def _find(tokens: list[int], part: list[int], start: int) -> int | None:
+    places = range(start, len(tokens) - len(part) + 1)
+    return next(
+        (i for i in places if tokens[i] == part[0] and tokens[i : i + len(part)] == part), None
+    )
+
+
 def _split(tokens: list[int], marker: list[int]) -> list[list[int]]:
-    pieces, start, index = [], 0, 0
-    while index < len(tokens):
-        if tokens[index] == marker[0] and tokens[index : index + len(marker)] == marker:
-            pieces.append(tokens[start:index])
-            start = index = index + len(marker)
-        else:
-            index += 1
+    pieces, start = [], 0
+    while (index := _find(tokens, marker, start)) is not None:
+        pieces.append(tokens[start:index])
+        start = index + len(marker)
     return [*pieces, tokens[start:]]

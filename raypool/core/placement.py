@@ -66,12 +66,12 @@ class Placement:
 
 
 def place(config: Config, nodes: Sequence[Node]) -> Placement:
-    on_gpus = any(node.gpus for node in nodes)
+    on_gpus = any(node.gpus for node in nodes) and config.encoder.replicas != 0
     engines, encoders = _on_gpus(config, nodes) if on_gpus else _on_cpus(config, nodes)
     # Pixels are far larger than files, so they are made on the nodes that read them.
-    hosts = list(dict.fromkeys(seat.node for seat in encoders))
+    hosts = list(dict.fromkeys(seat.node for seat in encoders)) or _cpu_hosts(nodes)
     affordable = sum(node.cpus for node in hosts) // _CPUS_PER_PREPROCESSOR
-    count = config.preprocessor.replicas or max(1, min(2 * len(encoders), affordable))
+    count = config.preprocessor.replicas or max(1, min(2 * len(encoders) or affordable, affordable))
     return Placement(
         _with_threads(engines, config.engine.threads),
         _with_threads(encoders, config.encoder.threads),
@@ -85,36 +85,46 @@ def _with_threads(seats: list[Seat], threads: int | None) -> tuple[Seat, ...]:
     return tuple(replace(seat, threads=threads or seat.threads) for seat in seats)
 
 
-def _on_cpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
-    if config.engine.gpus > 1:
-        raise ConfigError(
-            f"engine.args asks for {config.engine.gpus} GPUs per engine, but the cluster has none"
-        )
-    if config.encoder.gpus:
-        raise ConfigError(f"encoder.gpus is {config.encoder.gpus:g}, but the cluster has no GPU")
+def _cpu_hosts(nodes: Sequence[Node]) -> list[Node]:
     # A node that offers no CPU, usually the head, does not want work.
     hosts = sorted((node for node in nodes if node.cpus), key=lambda node: -node.cpus)
     if not hosts:
         raise ConfigError("no node of the cluster offers a CPU or a GPU; add a worker node")
+    return hosts
+
+
+def _or(replicas: int | None, auto: int) -> int:
+    return auto if replicas is None else replicas
+
+
+def _on_cpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
+    if config.engine.gpus > 1 and config.engine.replicas != 0:
+        raise ConfigError(
+            f"engine.args asks for {config.engine.gpus} GPUs per engine, but the cluster has none"
+        )
+    if config.encoder.gpus and config.encoder.replicas != 0:
+        raise ConfigError(f"encoder.gpus is {config.encoder.gpus:g}, but the cluster has no GPU")
+    hosts = _cpu_hosts(nodes)
 
     def spread(count: int, start: int) -> list[Seat]:
         chosen = [hosts[(start + index) % len(hosts)] for index in range(count)]
         # Engines and encoders seldom peak together, so each role divides all of a node's cores.
         return [Seat(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
 
-    engines = spread(config.engine.replicas or 1, 0)
-    return engines, spread(config.encoder.replicas or 1, len(engines))
+    engines = spread(_or(config.engine.replicas, 1), 0)
+    return engines, spread(_or(config.encoder.replicas, 1), len(engines))
 
 
 def _on_gpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
-    span, fraction = config.engine.gpus, config.encoder.gpus
+    # Without engines, there is no GPU to share.
+    span, fraction = config.engine.gpus, config.encoder.gpus or float(config.engine.replicas == 0)
     dedicated = (config.encoder.replicas or 1) if fraction else 0
     per_gpu = int(1 / fraction) if fraction else 1
     encoder_gpus = -(-dedicated // per_gpu)
 
     free = Counter({node: node.free_gpus for node in nodes})
     room = min(sum(n // span for n in free.values()), (free.total() - encoder_gpus) // span)
-    wanted = config.engine.replicas or max(1, room)
+    wanted = _or(config.engine.replicas, max(1, room))
     if wanted > room:
         raise ConfigError(_shortfall(nodes, wanted, span, encoder_gpus))
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from raypool.engine.compiler import Compiler
 from raypool.engine.graphs import GraphedTower, Graphs, NoGraphsError
 from raypool.engine.layouts import ImageProcessor
 from raypool.engine.samples import cheapest_samples
-from raypool.engine.tower import Tower
+from raypool.engine.supplied import SuppliedTensors
+from raypool.engine.tensors import from_wire
+from raypool.engine.tower import Item, Tower
 from raypool.engine.weights import weight_bytes
 from raypool.media.decode import Media
-from raypool.types import GraphStatus
+from raypool.types import GraphStatus, Layout, Tensors
 
 # One image already saturates a CPU, so a larger batch only makes its first image wait.
 _CPU_BATCH_COST = 256
@@ -33,6 +36,16 @@ class VllmBackend(EncoderBackend):
     def preprocess(self, media: Media) -> Preprocessed:
         item, layout = self._processor(media.image())
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
+
+    def adopt(self, tensors: Tensors) -> tuple[Item, Layout]:
+        """In place of `preprocess`, for an image that a client sends already processed."""
+        if tensors.layout is not None:
+            return from_wire(tensors.data), tensors.layout
+        return self._supplied(tensors)
+
+    @cached_property
+    def _supplied(self) -> SuppliedTensors:
+        return SuppliedTensors(self._processor)
 
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from argparse import Namespace
+from argparse import Namespace, _AppendAction
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, NoReturn
@@ -10,8 +10,6 @@ from typing import Any, NoReturn
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import (
-    BaseFrontendArgs,
-    FrontendArgs,
     make_arg_parser,
     validate_parsed_serve_args,
 )
@@ -20,34 +18,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from raypool.config import Config
+from raypool.engine.options import NO_EFFECT, refusal
 from raypool.errors import ConfigError, suggestion
 
-_HTTP_SERVER = {f.name for f in fields(FrontendArgs)} - {f.name for f in fields(BaseFrontendArgs)}
-_REFUSED = {
-    name: reason
-    for reason, names in {
-        "it configures vLLM's own HTTP server, which raypool does not run": (
-            *_HTTP_SERVER,
-            *("enable_scale_out", "enable_server_load_tracking", "enable_tokenizer_info_endpoint"),
-            "max_tokenize_tokens",
-            *("api_server_count", "config", "grpc", "headless", "sse_keep_alive_interval"),
-        ),
-        "raypool sets it, to pass rows to the engine": (
-            *("distributed_executor_backend", "ec_transfer_config", "language_model_only"),
-            *("mm_encoder_only", "mm_processor_cache_gb", "skip_mm_profiling", "worker_cls"),
-        ),
-        "raypool does not support it": (
-            *("enable_lora", "enable_mm_embeds", "enable_prompt_embeds", "lora_modules"),
-            *("media_io_kwargs", "skip_tokenizer_init", "tokens_only", "trust_request_mm_kwargs"),
-        ),
-        "use the top-level key `model`": ("model", "model_tag"),
-        "use the top-level key `processor`": ("mm_processor_kwargs",),
-        "use `engine.replicas`": ("data_parallel_size",),
-        "use `media.allowed_paths`": ("allowed_local_media_path",),
-        "use `media.allowed_domains`": ("allowed_media_domains",),
-    }.items()
-    for name in names
-}
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
     *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
 }
@@ -69,19 +42,24 @@ class _Parser(FlexibleArgumentParser):
         raise ConfigError(f"engine.args: {message}{hint}")
 
 
+def serve_parser() -> FlexibleArgumentParser:
+    return make_arg_parser(_Parser())
+
+
 def serve_args(config: Config) -> Namespace:
     """What `vllm serve` would parse, had it been given the model and `engine.args`."""
-    parser = make_arg_parser(_Parser())
+    parser = serve_parser()
     known = {action.dest for action in parser._actions} - {"help"}
-    for name in config.engine.args:
-        if name in _REFUSED:
-            raise ConfigError(f"engine.args.{name}: {_REFUSED[name]}")
+    given = {name: v for name, v in config.engine.args.items() if name not in NO_EFFECT}
+    for name, value in given.items():
+        if (reason := refusal(name)) and value not in (None, False):
+            raise ConfigError(f"engine.args.{name}: {reason}")
         if name not in known:
-            hint = suggestion(name, known - _REFUSED.keys())
+            hint = suggestion(name, (each for each in known if not refusal(each)))
             raise ConfigError(f"engine.args.{name}: not an option of `vllm serve`{hint}")
 
     defaults = _CPU_DEFAULTS if current_platform.is_cpu() else {}
-    options = {"use_tqdm_on_load": False, **defaults, **config.engine.args}
+    options = {"use_tqdm_on_load": False, **defaults, **given}
     args = parser.parse_args([word for item in options.items() for word in _words(parser, *item)])
     try:
         validate_parsed_serve_args(args)
@@ -100,10 +78,12 @@ def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[st
     if isinstance(value, bool) and actions[f"--{flag}"].nargs == 0:
         if value or f"--no-{flag}" in actions:  # a switch without a negation is off by default
             yield f"--{flag}" if value else f"--no-{flag}"
-    elif isinstance(value, list):
+    elif isinstance(value, list) and actions[f"--{flag}"].nargs in ("+", "*"):
         yield from (f"--{flag}", *map(str, value))
+    elif isinstance(value, list) and isinstance(actions[f"--{flag}"], _AppendAction):
+        yield from (f"--{flag}={item}" for item in value)
     elif value is not None:
-        yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+        yield f"--{flag}={json.dumps(value) if isinstance(value, dict | list) else value}"
 
 
 def model_config(config: Config) -> ModelConfig:

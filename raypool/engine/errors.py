@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from pydantic import ValidationError
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
@@ -28,6 +29,8 @@ def translated(within: str = "") -> Iterator[None]:
         raise
     except ValidationError as error:
         raise _invalid(error, within) from None
+    except RecursionError:
+        raise BadRequestError("the request is nested too deeply") from None
     except EngineDeadError as error:
         raise UnavailableError("the engine's core process has died") from error
     except Exception as error:
@@ -35,6 +38,15 @@ def translated(within: str = "") -> Iterator[None]:
         if translation.status == 500:
             logger.exception("A request failed inside vLLM")
         raise translation from error
+
+
+async def checked(handling: Awaitable[Any]) -> Any:
+    """What one of vLLM's handlers answers. They raise some errors and return others."""
+    with translated():
+        response = await handling
+    if isinstance(response, ErrorResponse):
+        raise from_response(response)
+    return response
 
 
 def _invalid(error: ValidationError, within: str) -> BadRequestError:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from raypool.config import Config
 from raypool.core.keys import fingerprint
-from raypool.engine.args import model_config
-from raypool.engine.support import check_supported
+from raypool.engine.args import model_config, serve_args
+from raypool.engine.support import check_parsers, check_supported
 from raypool.media.decode import DECODE_POLICY
 from raypool.media.rows import dtype_name
 from raypool.types import Resolved
@@ -15,7 +15,8 @@ from raypool.types import Resolved
 def resolve(config: Config) -> Resolved:
     """Pins this machine's dtype and today's revision. Call it where the tower runs."""
     model = model_config(config)
-    check_supported(model, config.encoder.backend)
+    max_images = check_supported(model, config.encoder.backend)
+    check_parsers(serve_args(config))
     revision = getattr(model.revision, "resolved", model.revision)
     pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
     # With deepstack, a row also carries what is added to the first few layers.
@@ -28,6 +29,8 @@ def resolve(config: Config) -> Resolved:
         width=model.get_inputs_embeds_size() * levels,
         vocab_size=model.get_vocab_size(),
         needs_grid=model.uses_mrope and model.is_multimodal_model,
+        max_model_len=model.max_model_len,
+        max_images=max_images or config.media.max_images,
     )
 
 

@@ -17,9 +17,11 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache
 from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
+from vllm.multimodal.processing.processor import ResolvedPromptUpdate
 
+from raypool.engine.spans import Spans
 from raypool.errors import BadRequestError
-from raypool.types import Key, Layout
+from raypool.types import Key, Layout, Layouts
 
 
 class _Handover(BaseMultiModalProcessorCache):
@@ -59,30 +61,63 @@ def _apply(
 
 class ImageProcessor:
     def __init__(self, model: ModelConfig) -> None:
-        self._processor = MULTIMODAL_REGISTRY.create_processor(model)
-        marker = self._processor.dummy_inputs.get_dummy_text({"image": 1})
-        self._prompt = self._processor.info.get_tokenizer().encode(marker)
+        self.processor = MULTIMODAL_REGISTRY.create_processor(model)
+        marker = self.processor.dummy_inputs.get_dummy_text({"image": 1})
+        self._prompt = self.processor.info.get_tokenizer().encode(marker)
 
     def __call__(self, image: Image.Image) -> tuple[MultiModalKwargsItem, Layout]:
         """The tower's input, and the image's layout."""
         cache = _Handover({})
-        prompt = _apply(self._processor, [*self._prompt], [image], ["image"], cache)
+        try:
+            prompt = _apply(self.processor, [*self._prompt], [image], ["image"], cache)
+        except ValueError as error:  # vLLM buries the processor's words under all its arguments
+            raise BadRequestError(str(error.__cause__ or error)) from error
         if "image" not in cache.entries:
             raise RuntimeError("this model's processor cannot treat an image apart from its prompt")
         item, updates = cache.entries["image"]
-        # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
-        metadata = MultiModalKwargsItem({k: v for k, v in item.items() if v.field.keep_on_cpu})
         cost = prompt["mm_placeholders"]["image"][0].get_num_embeds()
-        return item, Layout(cost, cloudpickle.dumps((metadata, updates)))
+        return item, Layout(cost, pack(item, updates))
 
 
-def expand(
-    processor: BaseMultiModalProcessor, token_ids: list[int], images: Sequence[tuple[Key, Layout]]
-) -> MultiModalInput:
-    """Replace each image's marker with its span, exactly as if the images were here."""
-    cache = _Handover({key: pickle.loads(layout.expansion or b"") for key, layout in images})
-    try:
-        return _apply(processor, token_ids, [None] * len(images), [key for key, _ in images], cache)
-    except PromptUpdateMismatchError as error:
-        cause = f"the chat template has no slot for one of the images ({error})"
-        raise BadRequestError(cause, param="messages") from None
+class ProcessorSpans(Spans):
+    """For the `vllm` backend, whose layouts hold the processor's own prompt updates."""
+
+    def __init__(self, processor: BaseMultiModalProcessor) -> None:
+        self._processor = processor
+
+    def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
+        """Exactly as if the images were here."""
+        cache, keys = _Handover({k: unpack(layout) for k, layout in images}), [k for k, _ in images]
+        try:
+            return _apply(self._processor, token_ids, [None] * len(images), keys, cache)
+        except PromptUpdateMismatchError as error:
+            cause = f"the chat template has no slot for one of the images ({error})"
+            raise BadRequestError(cause, param="messages") from None
+
+    def tokens(self, layout: Layout, index: int = 0) -> list[int]:
+        _, (update, *_) = unpack(layout)
+        return [*self._processor._recompute_cached_prompt_update(update, index).content.full]
+
+    def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
+        _, (update, *_) = unpack(layout)
+        return mask_of(update, tokens)
+
+    def metadata(self, layout: Layout) -> MultiModalKwargsItem:
+        return unpack(layout)[0]
+
+
+def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) -> bytes:
+    # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
+    metadata = MultiModalKwargsItem({k: v for k, v in item.items() if v.field.keep_on_cpu})
+    return cloudpickle.dumps((metadata, updates))
+
+
+def unpack(layout: Layout) -> tuple[MultiModalKwargsItem, Sequence[ResolvedPromptUpdate]]:
+    return pickle.loads(layout.expansion or b"")
+
+
+def mask_of(update: ResolvedPromptUpdate, tokens: list[int]) -> list[bool]:
+    if update.content.is_embed is None:
+        return [True] * len(tokens)
+    mask = update.content.is_embed(tokens).tolist()
+    return mask if len(mask) == len(tokens) else [False] * len(tokens)

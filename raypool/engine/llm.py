@@ -44,6 +44,7 @@ class Llm:
             **overrides,
         )
         vllm_config.compilation_config.cudagraph_mm_encoder = False
+        self._resetting = asyncio.Lock()
         self._llm = AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
@@ -55,9 +56,12 @@ class Llm:
         budget = await asyncio.to_thread(
             MultiModalBudget, self._llm.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
         )
-        max_model_len = self._llm.model_config.max_model_len
         return EngineInfo(
-            max_model_len, budget.get_encoder_budget(), budget.mm_limits["image"], sum(weights)
+            max_model_len=self._llm.model_config.max_model_len,
+            encoder_budget=budget.get_encoder_budget(),
+            max_images=budget.mm_limits["image"],
+            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            weight_bytes=sum(weights),
         )
 
     @property
@@ -80,6 +84,14 @@ class Llm:
             async with aclosing(outputs):  # closing it aborts the request
                 async for output in outputs:
                     yield output
+
+    async def reset_cache(self) -> None:
+        """Running requests are preempted, and go on from nothing with the rows that they hold."""
+        async with self._resetting:
+            try:
+                await self._llm.pause_generation(mode="keep", clear_cache=True)
+            finally:
+                await self._llm.resume_generation()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)

@@ -1,34 +1,31 @@
 """Puts the rows of a backend other than `vllm` into a prompt."""
 
-import pickle
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from tokenizers import AddedToken
 from vllm.config import ModelConfig
-from vllm.inputs import MultiModalInput, mm_input
+from vllm.inputs import MultiModalInput
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFieldElem,
     MultiModalKwargsItem,
-    MultiModalKwargsItems,
-    PlaceholderRange,
 )
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from raypool.core.placeholders import Span, expand_markers
-from raypool.engine.layouts import ImageProcessor
+from raypool.core.placeholders import expand_markers
+from raypool.engine.layouts import ImageProcessor, unpack
+from raypool.engine.spans import Place, Spans
 from raypool.errors import ConfigError, RaypoolError
 from raypool.media.samples import noise
-from raypool.types import Key, Layout
+from raypool.types import Layout, Layouts
 
 TEXT_MODEL_MARKER = "<|raypool_image|>"
 
 
 @dataclass(frozen=True)
-class Slots:
+class Slots(Spans):
     marker: list[int]
     """What stands for an image once the prompt is tokenized."""
     image_token_id: int
@@ -53,7 +50,7 @@ class Slots:
     def of_vision_model(cls, model: ModelConfig, image_token_id: int | None) -> Self:
         """Learns the marker and the image token from how the model's processor treats an image."""
         _, layout = ImageProcessor(model)(noise((224, 224)))
-        _, (update, *_) = pickle.loads(layout.expansion or b"")
+        _, (update, *_) = unpack(layout)
         if not isinstance(update.target, list):
             raise ConfigError(f"{model.model} has no image marker, so it needs the vllm backend")
         if image_token_id is None:
@@ -61,17 +58,18 @@ class Slots:
         merge_size = model.hf_config.vision_config.spatial_merge_size if model.uses_mrope else None
         return cls(update.target, image_token_id, merge_size)
 
-    def expand(self, token_ids: list[int], images: Sequence[tuple[Key, Layout]]) -> MultiModalInput:
+    def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
         layouts = [layout for _, layout in images]
         expanded, spans = expand_markers(token_ids, self.marker, layouts, self.image_token_id)
-        return mm_input(
-            expanded,
-            MultiModalKwargsItems({"image": [self._metadata(layout) for layout in layouts]}),
-            {"image": [key for key, _ in images]},
-            {"image": [_placeholder(span) for span in spans]},
-        )
+        return self.assemble(expanded, images, [Place(s.offset, len(s.takes_row)) for s in spans])
 
-    def _metadata(self, layout: Layout) -> MultiModalKwargsItem:
+    def tokens(self, layout: Layout, index: int = 0) -> list[int]:
+        return [*(layout.tokens or (self.image_token_id,) * layout.cost)]
+
+    def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
+        return [layout.tokens is None or token == self.image_token_id for token in tokens]
+
+    def metadata(self, layout: Layout) -> MultiModalKwargsItem:
         if self.merge_size is None:
             return MultiModalKwargsItem({})
         if layout.grid is None:  # without it, vLLM's core would die
@@ -79,8 +77,3 @@ class Slots:
         patches = torch.tensor([1, *(side * self.merge_size for side in layout.grid)])
         element = MultiModalFieldElem(patches, MultiModalBatchedField(keep_on_cpu=True))
         return MultiModalKwargsItem({"image_grid_thw": element})
-
-
-def _placeholder(span: Span) -> PlaceholderRange:
-    mask = None if all(span.takes_row) else torch.tensor(span.takes_row)
-    return PlaceholderRange(span.offset, len(span.takes_row), mask)

@@ -6,12 +6,11 @@ from typing import Any
 from starlette.datastructures import State
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.config import Config
 from raypool.engine.args import engine_config, serve_args
-from raypool.engine.errors import from_response, translated
+from raypool.engine.errors import checked, translated
 
 
 class StockLlm:
@@ -26,9 +25,7 @@ class StockLlm:
             await init_app_state(self._llm, state := State(), self._args, ("generate",))
             for body in bodies:
                 request = ChatCompletionRequest.model_validate(body)
-                answer = await state.openai_serving_chat.create_chat_completion(request)
-                if isinstance(answer, ErrorResponse):
-                    raise from_response(answer)
+                answer = await checked(state.openai_serving_chat.create_chat_completion(request))
                 answers.append(answer.model_dump())
         return answers
 

@@ -1,6 +1,9 @@
 """Refuses, with the reason, a model whose images cannot be encoded apart from its prompts."""
 
+from argparse import Namespace
+
 from vllm.config import ModelConfig
+from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import BaseProcessingInfo
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -11,16 +14,30 @@ from raypool.errors import ConfigError, suggestion
 _DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "UnlimitedOCRForCausalLM")
 
 
-def check_supported(model: ModelConfig, backend: str) -> None:
+def check_supported(model: ModelConfig, backend: str) -> int | None:
+    """Returns how many images one prompt may have, if the model has a say in that."""
     if reason := _obstacle(model, backend):
         raise _refusal(model, reason)
     if not model.is_multimodal_model:
-        return
+        return None
     info = MULTIMODAL_REGISTRY.create_processor(model).info
     if not info.allowed_mm_limits.get("image"):
         raise _refusal(model, "vLLM gives it no `image` input, or engine.args limits that to 0")
     if backend == "vllm" and (settings := model.multimodal_config.mm_processor_kwargs):
         _check_processor_keys(info, set(settings))
+    return info.allowed_mm_limits["image"]
+
+
+def check_parsers(args: Namespace) -> None:
+    """The front end would find a wrong name too, but only after the weights have loaded."""
+    args.structured_outputs_config.reasoning_parser = (
+        args.reasoning_parser or args.structured_outputs_config.reasoning_parser
+    )
+    init_parser_plugin(args)
+    try:
+        validate_api_server_args(args)
+    except KeyError as error:
+        raise ConfigError(f"engine.args: {error.args[0]}") from None
 
 
 def _refusal(model: ModelConfig, reason: str) -> ConfigError:

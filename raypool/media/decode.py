@@ -1,6 +1,7 @@
 """The one path from a file's bytes to pixels."""
 
 import contextlib
+import warnings
 from dataclasses import dataclass
 from io import BytesIO
 
@@ -29,21 +30,36 @@ class Media:
     """What a backend's `preprocess` receives."""
 
     data: bytes
+    max_pixels: int | None = None
 
     def image(self) -> Image.Image:
-        return load_image(self.data)
+        return load_image(self.data, self.max_pixels)
 
 
-def load_image(data: bytes) -> Image.Image:
+def limit_pillow(max_pixels: int) -> None:
+    """Make Pillow's own limit agree, in a process of the pool's.
+
+    It refuses twice this many pixels, and also sees the images that some formats nest in others.
+    """
+    Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2)
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+def load_image(data: bytes, max_pixels: int | None = None) -> Image.Image:
     """The first frame as 8-bit RGB: upright, and on white where it was transparent."""
     if not data:
         raise BadRequestError("the file is empty")
     try:
         image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
+        if max_pixels and image.width * image.height > max_pixels:  # only the header is read yet
+            raise Image.DecompressionBombError
         image.load()
         with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
             ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
+    except Image.DecompressionBombError as error:
+        cause = f"more pixels than media.max_image_pixels ({max_pixels:,})" if max_pixels else error
+        raise BadRequestError(str(cause)) from None
     except UnidentifiedImageError:
         if data[8:10] == b'{"':  # the header of a safetensors file
             raise BadRequestError(EMBEDDINGS_ARE_OFF) from None

@@ -1,81 +1,125 @@
 """From an image as a request gives it to the bytes of its file."""
 
 import asyncio
+import os
+import stat
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+import numpy as np
 import pybase64
+from numpy.typing import NDArray
 from PIL import Image
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.fetch import fetch, too_large
+from raypool.media.fetch import fetch
+from raypool.media.limits import Allowance
 from raypool.media.samples import png
 
-ImageSource: TypeAlias = str | bytes | Path | Image.Image
-"""A string is a URL, and `media` limits what it may name. JSON can carry nothing else, so the other
-forms come from the program that holds the pool, and are trusted."""
+ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
+"""A string is a URL or an absolute path, and `media` limits what it may name. JSON can carry
+nothing else, so the other forms come from the program that holds the pool, and are trusted."""
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BLANKS = " \t\r\n"
 
 
-async def read(source: ImageSource, config: MediaConfig) -> bytes:
+async def read(source: ImageSource, allowance: Allowance) -> bytes:
     if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
-        return await fetch(source, config)
-    data = await asyncio.to_thread(_read_local, source, config)
-    if len(data) > config.max_image_size:
-        raise too_large(config)
+        return await fetch(source, allowance)
+    return await asyncio.to_thread(_read_local, source, allowance)
+
+
+def _read_local(source: Any, allowance: Allowance) -> bytes:
+    match source:
+        case str() if source[:5].lower() == "data:":
+            return _read_data_uri(source, allowance)
+        case str() if source[:5].lower().startswith(("file:", "/")):
+            return _read_file(_allowed_path(source, allowance.config), allowance)
+        case os.PathLike():
+            return _read_file(Path(source), allowance)
+        case bytes() | bytearray() | memoryview():
+            data = bytes(source)
+        case Image.Image():
+            data = _as_file(source)
+        case _ if hasattr(source, "__array__"):
+            data = _as_file(_from_array(source))
+        case _:
+            raise BadRequestError(
+                f"expected a data:, http(s): or file: URL (in Python also a pathlib.Path, bytes, "
+                f"a PIL image or an array), got {source!r:.60}"
+            )
+    allowance.spend(len(data))
     return data
 
 
-def _read_local(source: ImageSource, config: MediaConfig) -> bytes:
-    match source:
-        case bytes():
-            return source
-        case Path():
-            return _read_file(source, config)
-        case Image.Image():
-            return _as_file(source)
-        case str() if source[:5].lower() == "data:":
-            return _read_data_uri(source)
-        case str() if source[:5].lower() == "file:":
-            return _read_file(_allowed_path(source, config), config)
-    raise BadRequestError(f"expected a data:, http(s): or file: URL, got {source!r:.60}")
-
-
-def _read_data_uri(uri: str) -> bytes:
+def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
     """The media type is ignored, as clients often get it wrong. The bytes tell the format."""
-    header, comma, payload = uri.partition(",")
-    if not comma:
+    if not (start := uri.find(",") + 1):
         raise BadRequestError("the data: URI has no comma before its data")
-    data = unquote_to_bytes(payload)
-    if not header.strip().lower().endswith("base64"):
-        return data
-    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    is_base64 = uri[: start - 1].strip().lower().endswith("base64")
+    size = len(uri) - start
+    if size > allowance.config.max_image_size:  # else it is not worth a closer look
+        size -= 2 * uri.count("%", start) + is_base64 * sum(uri.count(c, start) for c in _BLANKS)
+    allowance.spend(max(0, size - uri[-8:].count("=")) * 3 // 4 if is_base64 else size)
     try:
-        return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        data = unquote_to_bytes(uri[start:])
+        if is_base64:
+            data = data.translate(_URL_SAFE, _BLANKS.encode()).rstrip(b"=")
+            data = pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except ValueError as error:
         raise BadRequestError(f"the data: URI is not valid base64: {error}") from None
+    allowance.check(len(data))
+    return data
 
 
 def _allowed_path(url: str, config: MediaConfig) -> Path:
-    path = Path(unquote(urlsplit(url).path)).resolve()
+    try:
+        path = Path(url if url[0] == "/" else unquote(urlsplit(url).path)).resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise BadRequestError(f"not a valid path: {error}") from None
     if not any(path.is_relative_to(root.expanduser().resolve()) for root in config.allowed_paths):
         raise BadRequestError("the file is not under media.allowed_paths")
     return path
 
 
-def _read_file(path: Path, config: MediaConfig) -> bytes:
+def _read_file(path: Path, allowance: Allowance) -> bytes:
     try:
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # a pipe would block for ever
+            raise BadRequestError(f"{path} is not a regular file")
+        allowance.spend(status.st_size)
         with path.open("rb") as file:
-            return file.read(config.max_image_size + 1)
+            return file.read(status.st_size)
     except OSError as error:
         raise BadRequestError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _from_array(source: Any) -> Image.Image:
+    """Other dtypes are refused, as nothing tells the range of their values."""
+    try:
+        array = np.asarray(source)
+    except (RuntimeError, TypeError) as error:  # such as a tensor on a GPU
+        raise BadRequestError(f"cannot be read as an array: {error}") from None
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if array.dtype != np.uint8 or not is_image or not array.size:
+        raise BadRequestError(
+            "expected a uint8 array with 1, 3 or 4 channels, first or last; "
+            f"got {array.dtype}{[*array.shape]}"
+        )
+    return Image.fromarray(array)
+
+
 def _as_file(image: Image.Image) -> bytes:
     """Losslessly, so that the one decode path sees what the caller had."""
-    if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    return png(image)
+    try:
+        if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return png(image)
+    except Exception as error:  # Pillow opens lazily, so a damaged file shows only now
+        raise BadRequestError(f"cannot be decoded: {error}") from error

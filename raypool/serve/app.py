@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
@@ -17,7 +18,8 @@ from ray.util import list_named_actors
 from raypool import cluster
 from raypool.actors.base import collect_garbage_less
 from raypool.actors.fleet import actor_env
-from raypool.errors import StartupError
+from raypool.config import Config
+from raypool.errors import ConfigError, StartupError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -56,8 +58,21 @@ def check_port(host: str, port: int) -> None:
         raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
+def tls_files(config: Config) -> dict[str, str]:
+    """vLLM's options for HTTPS, which are Serve's too."""
+    names = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
+    files = {
+        name: Path(path).absolute() for name in names if (path := config.engine.args.get(name))
+    }
+    if files and not files.keys() >= {*names[:2]}:
+        raise ConfigError("HTTPS needs both ssl_keyfile and ssl_certfile")
+    return {name: str(path) for name, path in files.items()}
+
+
 @contextlib.contextmanager
-def listening(host: str, port: int, *, embedded: bool) -> Iterator[None]:
+def listening(
+    host: str, port: int, *, embedded: bool, tls: Mapping[str, str] | None = None
+) -> Iterator[None]:
     """Ray Serve, on this address and with no application yet."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     if {"name": SERVE_CONTROLLER_NAME, "namespace": SERVE_NAMESPACE} in list_named_actors(True):
@@ -65,7 +80,9 @@ def listening(host: str, port: int, *, embedded: bool) -> Iterator[None]:
         raise StartupError("Ray Serve already runs on this cluster; `serve shutdown` stops it")
     try:
         try:
-            serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+            serve.start(
+                "HeadOnly", {"host": host, "port": port, **(tls or {})}, logging_config=_QUIET
+            )
         except (RayError, RuntimeError, TimeoutError) as error:
             raise StartupError(
                 f"cannot listen on {host}:{port} of the head node: {error}"

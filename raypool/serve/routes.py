@@ -1,40 +1,90 @@
-"""The HTTP routes, over a `Frontend`."""
+"""The HTTP routes, over a `Frontend`.
+
+Serve cancels a handler when its client leaves, which frees the request's work.
+"""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
-from raypool.errors import BadRequestError, RaypoolError, UnavailableError
+from raypool.engine.api import rendering
+from raypool.engine.api.calls import Chat, Completion
+from raypool.engine.api.generate import Generate
+from raypool.engine.api.http import apply_vllm_options, to_response
+from raypool.errors import RaypoolError, UnavailableError, describe
 from raypool.frontend import Frontend
+from raypool.serve.auth import RequireKey
+from raypool.serve.encode import EncodeRequest, encode_response
+from raypool.serve.refused import refusal
+from raypool.serve.replies import error_response, json_body
 from raypool.types import Trace
+
+Body = dict[str, Any]
+Handler = Callable[[Body, Request], Awaitable[Any]]
+
+
+def _json_routes(frontend: Frontend) -> dict[str, Handler]:
+    layer = frontend.openai
+
+    def generating(kind: type[Chat | Completion | Generate]) -> Handler:
+        return lambda body, http: frontend.generate(kind(layer, body, http), Trace())
+
+    async def render(body: Body, http: Request) -> Any:
+        rendered = await frontend.render(rendering.Render(layer, body, http))
+        return await asyncio.to_thread(to_response, rendered, layer)
+
+    async def tokenize(body: Body, http: Request) -> Any:
+        return await frontend.tokenize(rendering.Tokenize(layer, body, http))
+
+    async def encode(body: Body, _: Request) -> Any:
+        request = layer.parse(EncodeRequest, body)
+        await layer.check_model(request)
+        images = await frontend.encode(request.images, request.return_rows)
+        return await asyncio.to_thread(lambda: to_response(encode_response(images), layer))
+
+    return {
+        "/v1/chat/completions": generating(Chat),
+        "/v1/chat/completions/render": render,
+        "/v1/chat/completions/derender": partial(rendering.derender_chat, layer),
+        "/v1/completions": generating(Completion),
+        "/v1/completions/render": partial(rendering.render_completion, layer),
+        "/v1/completions/derender": partial(rendering.derender_completion, layer),
+        "/inference/v1/generate": generating(Generate),
+        "/tokenize": tokenize,
+        "/detokenize": partial(rendering.detokenize, layer),
+        "/v1/encode": encode,
+    }
 
 
 def build_routes(frontend: Frontend) -> FastAPI:
-    app = FastAPI(title="raypool", openapi_url=None)
+    app, layer, server = FastAPI(openapi_url=None), frontend.openai, frontend.config.server
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        # Serve cancels this handler when its client leaves, which frees the request's work.
-        answer = await frontend.chat(await _json_body(request), Trace(), request)
-        if isinstance(answer, AsyncGenerator):
-            return StreamingResponse(answer, media_type="text/event-stream")
-        return JSONResponse(answer.model_dump())
+    async def serve_json(handle: Handler, http: Request) -> Response:
+        answer = await handle(await json_body(http, server.max_body_size), http)
+        return to_response(answer, layer)
+
+    for path, handle in _json_routes(frontend).items():
+        app.add_route(path, partial(serve_json, handle), ["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse(await frontend.openai.models())
+        return to_response(await layer.models(), layer)
 
     @app.get("/v1/pool")
     async def pool() -> Response:
-        return JSONResponse(await frontend.stats())
+        return to_response(await frontend.stats(), layer)
+
+    @app.post("/v1/pool/reset_cache")
+    async def reset_cache() -> Response:
+        return to_response({"entries_dropped": await frontend.reset_cache()}, layer)
 
     @app.get("/health")
+    @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
         if not (await frontend.stats())["healthy"]:
             raise UnavailableError("an actor is down; GET /v1/pool shows which")
@@ -42,30 +92,20 @@ def build_routes(frontend: Frontend) -> FastAPI:
 
     @app.exception_handler(RaypoolError)
     async def refuse(_: Request, error: RaypoolError) -> Response:
-        return _error(error.status, str(error), error.param)
+        return error_response(error.status, str(error), error.param)
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        return _error(error.status_code, error.detail)
+    async def no_route(http: Request, error: HTTPException) -> Response:
+        if reason := refusal(get_route_path(http.scope)):
+            return error_response(501, reason)
+        return error_response(error.status_code, error.detail)
 
+    @app.exception_handler(Exception)
+    async def fail(_: Request, error: Exception) -> Response:
+        return error_response(500, describe(error))
+
+    keys = [key.get_secret_value() for key in server.api_keys]
+    apply_vllm_options(app, layer, keys)
+    if keys:
+        app.add_middleware(RequireKey, keys=keys)
     return app
-
-
-async def _json_body(request: Request) -> dict[str, Any]:
-    # As in vLLM. A web page can post any other type to localhost without asking first.
-    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
-        raise BadRequestError("the Content-Type must be application/json")
-    try:
-        body = await asyncio.to_thread(json.loads, await request.body())
-    except (ValueError, RecursionError) as error:
-        raise BadRequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise BadRequestError("the body must be a JSON object")
-    return body
-
-
-def _error(status: int, message: str, param: str | None = None) -> Response:
-    """In OpenAI's shape, with vLLM's names for the types."""
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    error = {"message": message, "type": kind, "param": param, "code": status}
-    return Response(json.dumps({"error": error}), status, media_type="application/json")

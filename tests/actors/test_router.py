@@ -245,11 +245,12 @@ async def test_an_endless_stream_keeps_the_object_store_within_the_budget(rig):
         return get_memory_info_reply(state).store_stats.object_store_bytes_used
 
     budget = 2 << 20
-    await rig.start(cache={"max_size": budget})
+    await rig.start(cache={"max_size": budget, "max_pixels_size": 8 << 10})
     for first in range(0, 100, 4):  # 200 KiB each, which is large enough for the store
         numbers = list(range(first, first + 4))
         assert await rig.numbers(*(file(number, 200) for number in numbers)) == numbers
 
     cache = (await rig.status())["cache"]
-    assert (cache["entries"], cache["evictions"], cache["pixels_bytes"]) == (10, 90, 0)
+    assert (cache["entries"], cache["evictions"]) == (10, 90)
+    assert 0 < cache["pixels_bytes"] <= 8 << 10
     await asyncio.to_thread(wait_until, lambda: budget / 2 < store_bytes() <= budget, 30)

@@ -83,3 +83,15 @@ def test_no_node_is_overbooked(sizes, span, encoders, gpus):
     assert all(sum(s.gpus for s in seats if s.node == node) <= node.gpus for node in nodes)
     for seat in placement.encoders:
         assert seat.gpus or seat.node == placement.engines[seat.beside[0]].node
+
+
+def test_pools_without_engines():
+    def seats(**sections):
+        nodes = [Node("head", "head", 8, is_head=True), Node("gpu", "gpu", 4, 2, 2)]
+        return place(Config(model="m", engine={"replicas": 0}, **sections), nodes)
+
+    encoding, rendering = seats(), seats(encoder={"replicas": 0})
+    assert (encoding.engines, [seat.gpus for seat in encoding.encoders]) == ((), [1])
+    assert rendering.engines == rendering.encoders == () and len(rendering.preprocessors) == 3
+    with pytest.raises(ConfigError, match=r"encoder\.replicas is 0, so engine\.replicas must"):
+        Config(model="m", encoder={"replicas": 0})

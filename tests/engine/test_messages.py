@@ -1,7 +1,7 @@
 import pytest
 
 from raypool import BadRequestError
-from raypool.engine.messages import name_images, take_images
+from raypool.engine.api.messages import name_images, take_images
 
 
 def parts(*content):

@@ -2,18 +2,27 @@
 
 import asyncio
 import base64
+import os
+import socket
+import tracemalloc
 
+import numpy as np
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
-from raypool.media.sources import read
+from raypool.media import fetch, sources
+from raypool.media.limits import Allowance
 
 FILE = bytes(range(256))
 B64 = base64.b64encode(FILE).decode()
 DEFAULT = MediaConfig()
+
+
+def read(source, config):
+    return sources.read(source, Allowance(config))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +78,15 @@ async def site():
                 return web.Response(body=FILE)
             case "/redirect":
                 raise web.HTTPFound(request.query.get("to", "/redirect"))
+            case "/huge":
+                response = web.StreamResponse(headers={"Content-Length": str(1 << 40)})
+                await response.prepare(request)
+                await asyncio.sleep(30)
+            case "/endless":
+                await (response := web.StreamResponse()).prepare(request)
+                while True:
+                    await response.write(FILE)
+                    await asyncio.sleep(0.001)
             case "/slow":
                 await asyncio.sleep(30)
         raise web.HTTPNotFound
@@ -101,6 +119,9 @@ async def test_allowed_domains_hold_across_redirects(site):
         ("/redirect", "more than 5 redirects"),
         ("/slow", "media.fetch_timeout_s"),
         ("/image", "media.max_image_size"),
+        ("/huge", "media.max_image_size"),
+        ("/endless", "media.max_image_size"),
+        ("/redirect?to=file:///image", "cannot be fetched"),
     ],
 )
 async def test_a_failed_fetch_names_its_cause(site, path, cause):
@@ -108,3 +129,73 @@ async def test_a_failed_fetch_names_its_cause(site, path, cause):
     config = MediaConfig(allow_private_hosts=True, max_image_size=100, fetch_timeout_s=timeout_s)
     with pytest.raises(BadRequestError, match=cause):
         await read(site.url + path, config)
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """A resolver that knows these names alone. The site's address counts as public."""
+    names = {"public.test": ["127.0.0.1"], "private.test": ["127.0.0.2"]}
+
+    async def resolve(self, host, port=0, family=0):
+        address = names[host].pop(0) if len(names[host]) > 1 else names[host][0]
+        found = {"hostname": host, "host": address, "port": port, "family": socket.AF_INET}
+        return [found | {"proto": 0, "flags": socket.AI_NUMERICHOST}]
+
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver.resolve", resolve)
+    monkeypatch.setattr(fetch, "is_public", lambda host: host == "127.0.0.1")
+    return names
+
+
+async def test_the_address_is_checked_where_it_is_dialled_and_after_each_redirect(site, names):
+    public, private = (f"http://{name}:{site.port}" for name in names)
+    assert await read(f"{public}/redirect?to=/image", DEFAULT) == FILE
+    redirects = [f"{public}/redirect?to={to}/image" for to in (private, "http://127.0.0.2")]
+    for url in (f"{private}/image", *redirects):
+        with pytest.raises(BadRequestError, match=r"127\.0\.0\.2 is not a public address"):
+            await read(url, DEFAULT)
+
+
+async def test_a_name_that_changes_its_address_gains_nothing(site, names):
+    names["public.test"] = ["127.0.0.1", "127.0.0.2"]
+    url, config = (
+        f"http://public.test:{site.port}/image",
+        MediaConfig(allowed_domains="Public.test"),
+    )
+    assert await read(url, config) == FILE
+    with pytest.raises(BadRequestError, match="not a public address"):
+        await read(url, config)
+
+
+def test_which_addresses_are_public():
+    private = "10.0.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1 ::1 fd00::1 fe80::1"
+    wrapped = "::ffff:127.0.0.1 64:ff9b::7f00:1 2002:7f00:1:: ::127.0.0.1"
+    assert not any(map(fetch.is_public, f"{private} {wrapped}".split()))
+    assert all(map(fetch.is_public, ["1.2.3.4", "2600::1", "64:ff9b::102:304"]))
+
+
+async def test_an_oversized_data_uri_or_file_is_refused_without_being_read(tmp_path):
+    uri, path = "data:;base64," + "A" * (8 << 20), tmp_path / "large"
+    path.write_bytes(bytes(8 << 20))
+    tracemalloc.start()
+    for source in (uri, path):
+        with pytest.raises(BadRequestError, match=r"media\.max_image_size"):
+            await read(source, MediaConfig(max_image_size="4MiB"))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+async def test_an_image_of_exactly_the_limit_passes_and_a_requests_images_add_up():
+    allowance = Allowance(MediaConfig(max_image_size=256, max_total_size=600))
+    for payload in (B64, base64.encodebytes(FILE).decode()):
+        assert await sources.read(f"data:;base64,{payload}", allowance) == FILE
+    with pytest.raises(BadRequestError, match=r"media\.max_total_size"):
+        await sources.read(FILE, allowance)
+
+
+async def test_a_pipe_and_an_array_of_floats_are_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(BadRequestError, match="not a regular file"):
+        await read(tmp_path / "pipe", DEFAULT)
+    with pytest.raises(BadRequestError, match=r"expected a uint8 array.*got float64\[8, 8, 3\]"):
+        await read(np.zeros((8, 8, 3)), DEFAULT)

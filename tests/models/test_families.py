@@ -9,10 +9,9 @@ from tests.support.checkpoints import FAMILIES, build, tokenizer_with
 from tests.support.prompts import GREEDY, assert_parity, outcome, user
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED, stock_vllm, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-ALWAYS_RUN = {"llava_next", "mistral3"}  # and Qwen3-VL, in tests/test_pool_qwen.py
 COMPILED_ON_CPU = {SMOLVLM2, "qwen3_vl", "qwen2_5_vl", "gemma3"}
 
 
@@ -27,13 +26,7 @@ def compare(config, tmp_path):
         return pool.stats()["encoders"][0]
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=() if family in ALWAYS_RUN else pytest.mark.extended)
-        for family in (*FAMILIES, SMOLVLM2)
-    ],
-)
+@pytest.mark.parametrize("family", [*FAMILIES, SMOLVLM2])
 def test_the_vllm_backend_equals_stock(family, tmp_path):
     if family == SMOLVLM2:
         encoder = compare({"model": SMOLVLM2, "processor": ONE_TILE}, tmp_path)
@@ -45,7 +38,6 @@ def test_the_vllm_backend_equals_stock(family, tmp_path):
         assert encoder["graphs"] == "off"
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
 def test_other_text_models_take_rows_and_survive_a_token_beyond_their_table(family, tmp_path):
     tokenizer, _, sizes = tokenizer_with()
@@ -66,7 +58,6 @@ def test_other_text_models_take_rows_and_survive_a_token_beyond_their_table(fami
     assert (tokens, logprobs) == (typed, pytest.approx(typed_logprobs, abs=1e-3))
 
 
-@pytest.mark.extended
 def test_a_custom_tower_on_an_mrope_model_equals_stock(tmp_path):
     encoder = {"backend": "tests.support.backends:QwenTower"}
     assert compare({"model": build("qwen2_5_vl", tmp_path), "encoder": encoder}, tmp_path)[
@@ -74,7 +65,6 @@ def test_a_custom_tower_on_an_mrope_model_equals_stock(tmp_path):
     ]
 
 
-@pytest.mark.extended
 def test_the_graphed_transformers_backend_equals_stock_on_tiled_images(tmp_path):
     config = {"model": SMOLVLM, "processor": TILED, "encoder": {"backend": "transformers"}}
     encoder = compare(config | {"router": {"buckets": [256]}}, tmp_path)

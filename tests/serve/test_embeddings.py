@@ -1,21 +1,27 @@
 """A client's rows on a stock text-only model, through HTTP."""
 
 import base64
+import json
 import pickle
 import runpy
 
 import pytest
 import torch
 import yaml
+from hypothesis import given, settings
 from transformers import AutoModel, AutoTokenizer
 
 from raypool import embeddings_to_uri
+from raypool.media.embeddings import embeddings_file
 from tests.support.prompts import GREEDY, outcome, picture, user
 from tests.support.servers import ROOT, TEXT_MODEL, raypool_serve
+from tests.support.strategies import data_uris
+from tests.support.wire import GENERATE, RENDER
 
 pytestmark = pytest.mark.slow
 
 WIDTH = 576
+JSON_TYPE = {"content-type": "application/json"}
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +116,24 @@ def test_bad_rows_are_a_400_and_the_engine_lives(server, case):
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
     server.chat([user(rows_part(torch.zeros(1, WIDTH)))], max_tokens=1)
+
+
+@settings(max_examples=100)
+@given(url=data_uris(embeddings_file(torch.ones(1, WIDTH).half())))
+def test_no_embeddings_are_a_500(server, url):
+    body = json.dumps({"images": [url]})
+    response = server.http.post("/v1/encode", content=body, headers=JSON_TYPE)
+    assert response.status_code in (200, 400), response.text
+
+
+def test_rows_render_and_generate_by_key_and_text_completes(server, rows_of):
+    messages = [user("The capital of", rows_part(rows_of(" Peru")))]
+    rendered = server.call(RENDER, messages=messages, **GREEDY)
+    assert rendered["features"]["kwargs_data"] is None
+    assert_as_typed(server.call(GENERATE, **rendered), server.chat(messages, **GREEDY))
+    tokens = server.call("/tokenize", prompt="<|raypool_image|>")["tokens"]
+    usage = server.call("/v1/completions", prompt="<|raypool_image|>", max_tokens=1)["usage"]
+    assert usage["prompt_tokens"] == len(tokens) > 1
 
 
 def test_an_http_url_is_a_400(server):

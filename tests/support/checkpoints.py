@@ -56,6 +56,8 @@ def qwen(config_class, vision, **rope):
         vision_start_token="<|vision_start|>",
         vision_end_token="<|vision_end|>",
     )
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    text["vocab_size"] = len(tokenizer)
     rope |= {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
     sizes = {"depth": 3, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
     config = config_class(

@@ -20,6 +20,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 TILED = {"size": {"longest_edge": 1024}}
+KEY = "a-secret"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 ROOT = Path(__file__).parents[2]
 SITE = Path(__file__).parent / "site"
 BIN = Path(sys.executable).parent
@@ -48,9 +50,9 @@ def free_port():
 
 class Server:
     def __init__(self, command, folder, env=None):
-        port = free_port()
+        self.port = port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=600)
+        self.http = httpx.Client(base_url=self.url, timeout=600, headers=AUTHORIZED)
         self._log = folder / f"{port}.log"
         self._answers = {}
         self._started = False
@@ -81,9 +83,20 @@ class Server:
         return self.http.post("/v1/chat/completions", json={"messages": messages, **params})
 
     def chat(self, messages, **params):
-        response = self.post(messages, **params)
+        return self.call("/v1/chat/completions", messages=messages, **params)
+
+    def call(self, path, **body):
+        self.wait()
+        response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def unanswered(self, path, **body):
+        """A connection with this request on it. Closing it is a client that leaves."""
+        client, content = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: pool\r\nContent-Length: {len(content)}\r\n"
+        client.sendall(f"{head}Content-Type: application/json\r\n\r\n{content}".encode())
+        return client
 
     def remembered(self, messages, **params):
         """`chat`, but asked only once per session."""
@@ -117,7 +130,7 @@ class Server:
                     process.kill()
 
 
-def stock_vllm(model, folder, processor=None):
+def stock_vllm(model, folder, processor=None, flags=()):
     """vLLM as it comes. All that it takes from raypool is the CPU kernels.
 
     It starts in the background, beside whatever the test starts next, and a request waits for it.
@@ -126,13 +139,13 @@ def stock_vllm(model, folder, processor=None):
     command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 28}"]
     command += ["--trust-request-mm-kwargs", f"--mm-processor-kwargs={json.dumps(processor or {})}"]
     env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
-    return Server(command, folder, env)
+    return Server([*command, *flags], folder, env)
 
 
 @contextlib.contextmanager
-def raypool_serve(config, folder, bin_folder=BIN, env=None):
+def raypool_serve(config, folder, bin_folder=BIN, env=None, flags=()):
     (folder / "pool.yaml").write_text(yaml.safe_dump(config))
-    with Server([bin_folder / "raypool", "serve", "pool.yaml"], folder, env) as server:
+    with Server([bin_folder / "raypool", "serve", "pool.yaml", *flags], folder, env) as server:
         server.wait()
         yield server
 

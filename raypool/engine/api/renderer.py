@@ -1,12 +1,11 @@
 """vLLM's renderer, fed layouts instead of images."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
 from vllm.inputs import MultiModalInput
@@ -14,17 +13,19 @@ from vllm.model_executor.model_loader import get_model_cls
 from vllm.renderers import BaseRenderer, ChatParams, renderer_from_config
 
 from raypool.core.markers import Markers
-from raypool.engine.layouts import expand
-from raypool.engine.messages import name_images, write_markers
+from raypool.engine.api.messages import name_images, write_markers
+from raypool.engine.layouts import ProcessorSpans
 from raypool.engine.slots import TEXT_MODEL_MARKER, Slots
-from raypool.types import Key, Layout, PoolInfo
+from raypool.engine.spans import Spans
+from raypool.types import Layouts, PoolInfo
 
+T = TypeVar("T")
 _NUMBERED_MARKERS = 64
-_images: ContextVar[Sequence[tuple[Key, Layout]]] = ContextVar("images")
+_images: ContextVar[Layouts] = ContextVar("images")
 
 
 @contextmanager
-def showing(images: Sequence[tuple[Key, Layout]]) -> Iterator[None]:
+def showing(images: Layouts) -> Iterator[None]:
     """Within this block, the stubs that this task renders stand for these images."""
     token = _images.set(images)
     try:
@@ -33,7 +34,7 @@ def showing(images: Sequence[tuple[Key, Layout]]) -> Iterator[None]:
         _images.reset(token)
 
 
-def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> BaseRenderer:
+def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> tuple[BaseRenderer, Spans]:
     """vLLM chooses the renderer's class by model, so its seams are set on the instance."""
     model, has_tower = vllm_config.model_config, info.resolved.has_tower
     slots = None
@@ -41,7 +42,7 @@ def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> BaseRenderer:
         find_slots = Slots.of_vision_model if has_tower else Slots.of_text_model
         slots = find_slots(model, info.encoder.image_token_id)
     renderer = renderer_from_config(vllm_config)
-    expander = slots.expand if slots else partial(expand, renderer.get_mm_processor())
+    spans = slots or ProcessorSpans(renderer.get_mm_processor())
     markers = Markers(_marker_strings(renderer) if has_tower else [TEXT_MODEL_MARKER])
     render_text = renderer.render_messages_async
 
@@ -57,13 +58,17 @@ def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> BaseRenderer:
         return conversation, prompt
 
     async def process_multimodal(token_ids: list[int], *_: Any, **__: Any) -> MultiModalInput:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(renderer._mm_executor, expander, token_ids, _images.get())
+        return await off_loop(renderer, spans.expand, token_ids, _images.get())
 
     renderer.render_messages_async = render_messages
     renderer._process_multimodal_async = process_multimodal
     renderer._mm_warmup_done = True  # no pixel is ever processed here
-    return renderer
+    return renderer, spans
+
+
+async def off_loop(renderer: BaseRenderer, work: Callable[..., T], *args: Any) -> T:
+    """On the one thread that may use the renderer's processor."""
+    return await asyncio.get_running_loop().run_in_executor(renderer._mm_executor, work, *args)
 
 
 def _marker_strings(renderer: BaseRenderer) -> set[str]:

@@ -62,7 +62,7 @@ def take_images(
         if source is None:
             raise BadRequestError(f"image {len(sources) + 1} has no url", param="messages")
         if embeddings:
-            source = _embeddings_source(source, kind, len(sources))
+            source = embeddings_source(source, kind, len(sources))
         elif kind == "image_embeds":
             raise about_image(len(sources), BadRequestError(EMBEDDINGS_ARE_OFF))
         sources.append(source)
@@ -71,7 +71,7 @@ def take_images(
     return _with_parts(messages, partial(map, stub)), sources
 
 
-def _embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
+def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
     if not isinstance(source, str) or source[:5].lower() == "data:":
         return source
     if kind == "image_embeds" and ":" not in source:  # bare base64, as vLLM's clients send it

@@ -1,13 +1,6 @@
-"""`raypool serve` over HTTP: installed from a wheel, on tiled images, with a cramped engine.
+"""Chat over HTTP."""
 
-The tests share one server and run in order. The last two break it and stop it.
-"""
-
-import os
-import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import ip_address
 
 import openai
 import pytest
@@ -16,48 +9,15 @@ from tests.support.prompts import (
     GREEDY,
     assert_same,
     assert_same_check_fails,
+    data_uri,
     outcome,
     picture,
     user,
 )
-from tests.support.servers import BIN, ROOT, SMOLVLM, TILED, alive, installed_raypool, wait_until
+from tests.support.servers import SMOLVLM, wait_until
+from tests.tiled.conftest import CHUNK, TILES, WIDE
 
 pytestmark = pytest.mark.slow
-
-WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
-TILES = [user(picture(1, WIDE), "What is this?")]
-CHUNK = 96
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serve")
-    subprocess.run([BIN / "uv", "build", "-q", "--wheel", "-o", folder, ROOT], check=True)
-    args = {
-        "max_model_len": 384,
-        "max_num_batched_tokens": CHUNK,
-        "max_num_seqs": 8,
-        "block_size": 32,
-        "num_gpu_blocks_override": 15,
-        "kv_cache_memory_bytes": "256M",
-        "enable_prefix_caching": False,
-    }
-    config = {"model": SMOLVLM, "processor": TILED, "engine": {"args": args}}
-    with installed_raypool(next(folder.glob("*.whl")), config, folder) as server:
-        wait_until(lambda: server.stats()["encoders"][0]["graphs"] != "compiling")
-        yield server
-
-
-@pytest.fixture(scope="module")
-def stock(stock_smolvlm):
-    return lambda messages, **params: stock_smolvlm.remembered(
-        messages, **GREEDY | params, mm_processor_kwargs=TILED
-    )
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
 def test_start_up_shows_the_placement_and_its_progress(server):
@@ -170,25 +130,18 @@ def test_a_client_that_leaves_frees_the_engine(server, client):
     assert server.stats()["engines"][0]["tokens"] - before["tokens"] < 150  # of about 370
 
 
-def test_every_port_is_on_loopback(server):
-    sockets = [c for p in server.descendants() for c in p.net_connections() if c.status == "LISTEN"]
-    addresses = {c.laddr.ip.removeprefix("::ffff:") for c in sockets}
-    assert addresses and all(ip_address(address).is_loopback for address in addresses)
+def test_a_client_that_leaves_frees_the_encoder(server):
+    images = [data_uri(picture(seed, WIDE)) for seed in range(50, 56)]  # each fills a batch
+    before = server.stats()["images_encoded"]
+    with server.unanswered("/v1/encode", images=images):
+        wait_until(lambda: server.stats()["router"]["queued_cost"])
+    wait_until(lambda: server.stats()["router"]["encoding"] == 0)
+    assert server.stats()["images_encoded"] - before < 6
 
 
-def test_health_and_requests_tell_of_a_dead_encoder(server):
-    stats = server.stats()
-    assert stats["router"]["pid"] and stats["cache"]["bytes"] <= stats["cache"]["max_bytes"]
-    os.kill(stats["encoders"][0]["pid"], signal.SIGKILL)
-
-    wait_until(lambda: server.http.get("/health").status_code == 503, 60)
-    assert server.stats()["encoders"][0]["state"] in ("dead", "unresponsive")
-    assert server.post([user(picture(4, WIDE), "What is this?")]).status_code == 503
-    assert server.post(TILES, max_tokens=1).status_code == 200  # the router owns the cached rows
-
-
-def test_ctrl_c_leaves_no_process_behind(server):
-    processes = server.descendants()
-    assert server.stats()["engines"][0]["pid"] in [process.pid for process in processes]
-    assert server.interrupt() == 0
-    wait_until(lambda: not alive(processes), 30, "the processes to end")
+def test_a_client_that_leaves_before_a_whole_answer_frees_the_engine(server):
+    before = server.stats()["engines"][0]["tokens"]
+    with server.unanswered("/v1/completions", prompt="Hi", max_tokens=370, ignore_eos=True):
+        wait_until(lambda: server.stats()["engines"][0]["running"])
+    wait_until(lambda: server.stats()["engines"][0]["running"] == 0)
+    assert server.stats()["engines"][0]["tokens"] - before < 150

@@ -1,4 +1,4 @@
-"""A tiny Qwen3-VL: M-RoPE and deepstack, on two encoders and two cramped engines."""
+"""Chat through `Pool`, against stock vLLM."""
 
 import asyncio
 from functools import reduce
@@ -6,7 +6,7 @@ from operator import getitem
 
 import pytest
 
-from raypool import Pool
+from tests.qwen.conftest import CHUNK
 from tests.support.oracle import assert_equals_transformers
 from tests.support.prompts import (
     GREEDY,
@@ -17,38 +17,12 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import stock_vllm, wait_until
 
 pytestmark = pytest.mark.slow
 
 WIDE, TALL = (416, 160), (128, 352)
 CASES = conversations(picture(1, WIDE), picture(2, TALL))
 SWAPPED = conversations(picture(3, WIDE), picture(2, TALL))
-CHUNK = 48
-
-
-@pytest.fixture(scope="module")
-def stock_qwen(qwen, tmp_path_factory):
-    with stock_vllm(qwen, tmp_path_factory.mktemp("stock")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def pool(qwen, stock_qwen):
-    args = {
-        "max_model_len": 256,
-        "max_num_batched_tokens": CHUNK,
-        "max_num_seqs": 8,
-        "block_size": 32,
-        "num_gpu_blocks_override": 12,
-        "enable_prefix_caching": False,
-        "trust_request_chat_template": True,
-    }
-    config = {"model": qwen, "encoder": {"replicas": 2}, "engine": {"replicas": 2, "args": args}}
-    config["router"] = {"max_wait_ms": 200}  # this tower is too fast for batches to form without
-    with Pool(config) as pool:
-        wait_until(lambda: all(e["graphs"] != "compiling" for e in pool.stats()["encoders"]))
-        yield pool
 
 
 def total(pool, role, counter):
@@ -140,9 +114,3 @@ def test_a_typed_marker_is_text(pool, stock_qwen, marker):
     as_text = marker.replace("<", "<\u200b")
     answer = pool.chat([user(f"Is {marker} a token?", image)], **GREEDY)
     assert_same(answer, stock_qwen.chat([user(f"Is {as_text} a token?", image)], **GREEDY))
-
-
-def test_a_shape_that_the_model_refuses_is_a_400_with_its_limit(pool):
-    with pytest.raises(ValueError, match=r"image 1: .*aspect ratio") as error:
-        pool.chat([user(picture(1, (1093, 5)), "What is this?")])
-    assert error.value.status == 400

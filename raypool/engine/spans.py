@@ -1,0 +1,102 @@
+"""Where images sit in a prompt, whether markers are expanded here or a client brings the spans."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from vllm.inputs import EngineInput, MultiModalInput, mm_input, tokens_input
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
+
+from raypool.core.placeholders import find_spans
+from raypool.errors import BadRequestError, about_image
+from raypool.results import ImageLayout
+from raypool.types import Layout, Layouts
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a span is said to be."""
+
+    offset: int
+    length: int
+    mask: Sequence[bool] | None = None
+
+
+class Spans(ABC):
+    """Reads the layouts of one kind of backend."""
+
+    @abstractmethod
+    def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
+        """Replace each image's marker with its span."""
+
+    @abstractmethod
+    def tokens(self, layout: Layout, index: int = 0) -> list[int]:
+        """The span of a prompt's image at this index. A few families number their images."""
+
+    @abstractmethod
+    def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
+        """Which of these tokens would take a row."""
+
+    @abstractmethod
+    def metadata(self, layout: Layout) -> MultiModalKwargsItem:
+        """What the language model reads of an image beside its rows."""
+
+    def describe(self, layout: Layout) -> ImageLayout:
+        tokens, grid = self.tokens(layout), self.metadata(layout).get("image_grid_thw")
+        grid = None if grid is None else grid.data.tolist()
+        return ImageLayout(layout.cost, tokens, self.mask(layout, tokens), grid)
+
+    def locate(
+        self, token_ids: list[int], images: Layouts, first: int = 0
+    ) -> tuple[list[int], list[Place]]:
+        """The prompt with each image expanded exactly once, whether it had markers or spans."""
+        spans = [self.tokens(layout, i) for i, (_, layout) in enumerate(images, first)]
+        if (offsets := find_spans(token_ids, spans)) is not None:
+            places = [Place(offset, len(span)) for offset, span in zip(offsets, spans, strict=True)]
+        else:
+            prompt = self.expand(token_ids, images)
+            token_ids = prompt["prompt_token_ids"]
+            places = [Place(p.offset, p.length) for p in prompt["mm_placeholders"]["image"]]
+        inside = {i for p in places for i in range(p.offset, p.offset + p.length)}
+        for (_, layout), place, span in zip(images, places, spans, strict=True):
+            image_token = span[self.mask(layout, span).index(True)]
+            after = place.offset + place.length
+            if after not in inside and token_ids[after : after + 1] == [image_token]:
+                raise BadRequestError(
+                    "token_ids must hold either each image's marker or its whole span, of "
+                    f"{[*map(len, spans)]} tokens",
+                    param="token_ids",
+                )
+        return token_ids, places
+
+    def assemble(self, token_ids: list[int], images: Layouts, places: list[Place]) -> EngineInput:
+        """An engine's input, from a prompt that is already expanded."""
+        if not images:
+            return tokens_input(token_ids)
+        ranges = []
+        for index, ((_, layout), place) in enumerate(zip(images, places, strict=True)):
+            try:
+                ranges.append(self._checked(token_ids, layout, place))
+            except BadRequestError as error:
+                raise about_image(index, error) from None
+        return mm_input(
+            token_ids,
+            MultiModalKwargsItems({"image": [self.metadata(layout) for _, layout in images]}),
+            {"image": [key for key, _ in images]},
+            {"image": ranges},
+        )
+
+    def _checked(self, token_ids: list[int], layout: Layout, place: Place) -> PlaceholderRange:
+        # The mask must follow from the tokens: vLLM's prefix cache hashes them, and not the mask.
+        mask = self.mask(layout, token_ids[place.offset : place.offset + place.length])
+        given = mask if place.mask is None else [*place.mask]
+        if sum(given) != layout.cost:
+            cause = f"it has {layout.cost} rows, but its span has places for {sum(given)}"
+        elif given != mask:
+            cause = "its is_embed mask does not mark the image tokens of its span"
+        else:
+            return PlaceholderRange(
+                place.offset, place.length, None if all(mask) else torch.tensor(mask)
+            )
+        raise BadRequestError(cause, param="features.mm_placeholders")

@@ -1,0 +1,47 @@
+"""The processor's tensors outside the pool: on vLLM's wire, and in a trainer's hands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pybase64
+import torch
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.utils.jsontree import json_map_leaves
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from raypool.errors import BadRequestError, describe
+
+# vLLM's own two functions share one codec, which only one thread may use at a time.
+
+
+def to_wire(item: MultiModalKwargsItem) -> str:
+    (packed,) = MsgpackEncoder(size_threshold=2**62).encode(item)
+    return pybase64.b64encode_as_string(packed)
+
+
+def from_wire(data: str) -> MultiModalKwargsItem:
+    try:
+        return MsgpackDecoder(MultiModalKwargsItem).decode(pybase64.b64decode(data, validate=True))
+    except Exception as error:  # the decoder trusts its input, so anything may come of it
+        raise BadRequestError(f"not tensors in vLLM's format: {describe(error):.200}") from None
+
+
+def joined(items: Sequence[MultiModalKwargsItem], model: ModelConfig) -> dict[str, Any]:
+    """What the model's processor in transformers gives for these images together."""
+    tensors = MultiModalKwargsItems({"image": [*items]}).get_data()
+    if model.multimodal_config.mm_device_do_normalize and "pixel_values" in tensors:
+        tensors["pixel_values"] = json_map_leaves(
+            lambda pixels: _normalized(pixels, model), tensors["pixel_values"]
+        )
+    return tensors
+
+
+def _normalized(pixels: torch.Tensor, model: ModelConfig) -> torch.Tensor:
+    """For some families, vLLM leaves this last step of the processor to its own tower."""
+    mean, std, scale = _load_norm_params(model)
+    is_planar = pixels.ndim >= 3 and pixels.shape[-3] == len(mean)
+    leading = pixels.shape[:-3] if is_planar else pixels.shape[:-1]  # else a row is one patch
+    channels = pixels.reshape(*leading, len(mean), -1) * scale
+    return ((channels - torch.tensor(mean)[:, None]) / torch.tensor(std)[:, None]).view_as(pixels)

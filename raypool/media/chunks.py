@@ -1,0 +1,60 @@
+"""A prompt as a list of chunks, in the shape of Tinker's `ModelInput`."""
+
+import os
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError
+
+from raypool.errors import BadRequestError
+from raypool.media.sources import ImageSource
+
+
+class _Chunk(BaseModel):
+    # From attributes, so that Tinker's own objects pass as they are.
+    model_config = ConfigDict(frozen=True, extra="forbid", from_attributes=True)
+
+
+class TextChunk(_Chunk):
+    type: Literal["encoded_text"]
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
+class _ImageChunk(_Chunk):
+    format: str | None = None
+    """Not relied on: the bytes tell the format."""
+    expected_tokens: StrictInt | None = None
+
+
+class ImageChunk(_ImageChunk):
+    type: Literal["image"]
+    data: Any
+
+    @property
+    def source(self) -> ImageSource:
+        """In JSON, the file is bare base64."""
+        is_bare = isinstance(self.data, str) and self.data[:5].lower() != "data:"
+        return f"data:;base64,{self.data}" if is_bare else self.data
+
+
+class PointerChunk(_ImageChunk):
+    type: Literal["image_asset_pointer"]
+    location: str | os.PathLike[str]
+
+    @property
+    def source(self) -> Any:
+        return self.location
+
+
+Chunk: TypeAlias = TextChunk | ImageChunk | PointerChunk
+_CHUNKS = TypeAdapter(list[Annotated[Chunk, Field(discriminator="type")]])
+
+
+def parse_chunks(chunks: Any) -> list[Chunk]:
+    """Takes the list, or what holds it as `chunks`."""
+    held = chunks.get("chunks") if isinstance(chunks, dict) else getattr(chunks, "chunks", chunks)
+    try:
+        return _CHUNKS.validate_python(held)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        where = ".".join(map(str, ("chunks", *problem["loc"][:1], *problem["loc"][2:])))
+        raise BadRequestError(f"{where}: {problem['msg']}", param=where) from None

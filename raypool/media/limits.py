@@ -1,0 +1,34 @@
+"""Counts a request's bytes against `media`'s limits, before they are allocated."""
+
+import threading
+
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
+
+
+class Allowance:
+    """Shared by the images of one request, which are read at once and on several threads."""
+
+    def __init__(self, config: MediaConfig) -> None:
+        self.config = config
+        self._spent = 0
+        self._lock = threading.Lock()
+
+    def check(self, image_bytes: int) -> None:
+        if image_bytes > (limit := self.config.max_image_size):
+            raise BadRequestError(f"larger than media.max_image_size ({limit.human_readable()})")
+
+    def spend(self, nbytes: int, so_far: int = 0) -> None:
+        """Take `nbytes` more for an image that has `so_far` already."""
+        self.check(so_far + nbytes)
+        with self._lock:
+            self._spent += nbytes
+        if self._spent > (limit := self.config.max_total_size):
+            raise BadRequestError(
+                f"the request's images exceed media.max_total_size ({limit.human_readable()})"
+            )
+
+
+def check_count(count: int, config: MediaConfig) -> None:
+    if count > config.max_images:
+        raise BadRequestError(f"{count} images, but media.max_images is {config.max_images}")

@@ -1,0 +1,75 @@
+"""What `Pool.render`, `Pool.generate` and `Pool.encode` return."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raypool.types import Key, Source, Trace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """An image's span in a prompt."""
+
+    offset: int
+    length: int
+    mask: list[bool]
+    """Which of its tokens take a row. The others, such as tile separators, are text."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    prompt_ids: list[int]
+    placeholders: list[Placeholder]
+    keys: list[Key]
+    tensors: dict[str, Any]
+    """The processor's outputs for all images, joined. A list where their shapes differ."""
+
+    @property
+    def pixel_values(self) -> "Tensor | list[Tensor] | None":
+        return self.tensors.get("pixel_values")
+
+    @property
+    def image_grid_thw(self) -> "Tensor | None":
+        return self.tensors.get("image_grid_thw")
+
+
+@dataclass(frozen=True)
+class Sample:
+    token_ids: list[int]
+    logprobs: list[float] | None
+    """Of each token."""
+    top_logprobs: list[dict[int, float]] | None
+    """At each step, by token id: the sampled token and the `logprobs` likeliest."""
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class Generated:
+    samples: list[Sample]
+    prompt_ids: list[int]
+    prompt_logprobs: list[float | None] | None
+    """Of each prompt token. The first has none."""
+    top_prompt_logprobs: list[dict[int, float] | None] | None
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    cost: int
+    """The number of rows."""
+    tokens: list[int]
+    """The image's span."""
+    mask: list[bool]
+    grid: list[int] | None
+    """`image_grid_thw`, on a model that has one."""
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    key: Key
+    layout: ImageLayout
+    source: Source
+    rows: "Tensor | None" = None

@@ -1,0 +1,37 @@
+"""The routes of `vllm serve` that raypool lacks. Each gets a 501 with its reason."""
+
+_REASONS = {
+    "use /v1/chat/completions": (
+        "/v1/responses /v1/messages /cohere/v2/chat /v1/chat/completions/batch /invocations "
+        "/generative_scoring /v1/decisions /v1/systemone"
+    ),
+    "raypool serves only models that generate text from text and images": (
+        "/v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank "
+        "/v2/rerank /v1/audio /v1/realtime"
+    ),
+    "raypool has no LoRA": "/v1/load_lora_adapter /v1/unload_lora_adapter",
+    "raypool has no sleep mode": (
+        "/sleep /wake_up /is_sleeping /release_kv_cache_memory /checkpoint "
+        "/pause /resume /is_paused"
+    ),
+    "raypool has no weight updates": (
+        "/init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update "
+        "/start_draft_weight_update /update_weights /finish_weight_update /update_weight_version "
+        "/weight_checker /weight_info /get_world_size /collective_rpc"
+    ),
+    "use POST /v1/pool/reset_cache": "/reset_prefix_cache /reset_mm_cache /reset_encoder_cache",
+    "close a request's connection to abort it": "/abort_requests /inference/v1/abort_requests",
+    "use /health and /v1/pool": (
+        "/health_generate /ready /readyz /load /metrics /server_info /kv_event_sources"
+    ),
+    "it controls one vLLM engine, and a pool has many": (
+        "/start_profile /stop_profile /scale_elastic_ep /is_scaling_elastic_ep /v1/fault_tolerance"
+    ),
+}
+REFUSED = {path: reason for reason, paths in _REASONS.items() for path in paths.split()}
+
+
+def refusal(path: str) -> str | None:
+    """Covers what lies under a route too."""
+    reasons = (reason for route, reason in REFUSED.items() if f"{path}/".startswith(f"{route}/"))
+    return next((f"{path} is not supported: {reason}" for reason in reasons), None)
