@@ -72,7 +72,10 @@ def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
             .remote()
         )
     except ValueError:
-        raise ConfigError(f"name: a pool called {config.name!r} is already running") from None
+        raise ConfigError(
+            f"name: a pool called {config.name!r} is already running; attach to it, "
+            "or rename this one"
+        ) from None
     try:
         try:
             for line in supervisor.start.remote(config):
@@ -100,7 +103,11 @@ def _with_absolute_paths(config: Config) -> Config:
         config = config.model_copy(update={"model": names[-1]})
     allowed = tuple(path.expanduser().absolute() for path in config.media.allowed_paths)
     media = config.media.model_copy(update={"allowed_paths": allowed})
-    return config.model_copy(update={"media": media}).with_engine_args(**found)
+    preload = tuple(
+        p if "://" in p else str(Path(p).expanduser().absolute()) for p in config.cache.preload
+    )
+    cache = config.cache.model_copy(update={"preload": preload})
+    return config.model_copy(update={"media": media, "cache": cache}).with_engine_args(**found)
 
 
 def find(name: str) -> ActorHandle:

@@ -31,6 +31,7 @@ _Count = Annotated[int, Field(ge=1, strict=True)]
 AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
 Replicas: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
 _OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
+_PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 
 # Options of `vllm serve` that are keys of raypool's own.
 _OWN_KEYS = {
@@ -51,7 +52,18 @@ class _Section(BaseModel):
         return {} if data is None else data
 
 
-class EncoderConfig(_Section):
+class RoleConfig(_Section):
+    """Which nodes a role's actors may run on."""
+
+    labels: dict[str, str] = {}
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+
+    @property
+    def selects_nodes(self) -> bool:
+        return bool(self.labels or self.resources)
+
+
+class EncoderConfig(RoleConfig):
     backend: str = "vllm"
     options: dict[str, Any] = {}
     replicas: Replicas = None
@@ -76,7 +88,7 @@ class EncoderConfig(_Section):
         return ("auto" if value else "off") if isinstance(value, bool) else value
 
 
-class PreprocessorConfig(_Section):
+class PreprocessorConfig(RoleConfig):
     replicas: AutoCount = None
 
 
@@ -89,9 +101,10 @@ class RouterConfig(_Section):
 class CacheConfig(_Section):
     max_size: ByteSize = Field(default=ByteSize(2 << 30), ge=0)
     max_pixels_size: ByteSize = Field(default=ByteSize(256 << 20), ge=0)
+    preload: Annotated[tuple[Annotated[str, _PathAsText], ...], _OneOrMany] = ()
 
 
-class EngineConfig(_Section):
+class EngineConfig(RoleConfig):
     replicas: Replicas = None
     threads: AutoCount = None
     args: dict[str, Any] = {}
@@ -127,6 +140,7 @@ class MediaConfig(_Section):
 
 
 class ServerConfig(_Section):
+    replicas: _Count = 1
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
 
@@ -142,6 +156,7 @@ class Config(_Section):
     media: MediaConfig = MediaConfig()
     server: ServerConfig = ServerConfig()
     name: str = Field(default="default", min_length=1)
+    wait_for_nodes_s: float = Field(default=0, ge=0)
 
     def __init__(self, /, **data: Any) -> None:
         try:

@@ -19,6 +19,10 @@ class BadRequestError(RaypoolError, ValueError):
     status = 400
 
 
+class PassingError(BadRequestError):
+    """An image could not be read now, and perhaps can be later."""
+
+
 class UnavailableError(RaypoolError):
     """An actor that the request needs is gone."""
 
@@ -32,7 +36,15 @@ class UnsupportedError(RaypoolError):
 
 
 class ConfigError(RaypoolError, ValueError):
-    """The config is wrong, or the cluster cannot fit it."""
+    """The config is wrong."""
+
+
+class ShortfallError(ConfigError):
+    """The cluster cannot fit the config, and might with more nodes."""
+
+
+class JobError(RaypoolError):
+    """A batch job cannot start or go on."""
 
 
 class StartupError(RaypoolError):

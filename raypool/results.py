@@ -65,6 +65,8 @@ class ImageLayout:
     mask: list[bool]
     grid: list[int] | None
     """`image_grid_thw`, on a model that has one."""
+    metadata: str
+    """What else the language model needs of the image. Only raypool reads it."""
 
 
 @dataclass(frozen=True)

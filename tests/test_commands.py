@@ -1,17 +1,23 @@
 """Whole programs, each with an embedded Ray of its own."""
 
 import re
+import ssl
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 import ray
+import trustme
+import yaml
 
 from raypool import Pool
 from raypool.errors import StartupError
 from tests.support.checkpoints import build
-from tests.support.servers import BIN, ROOT, TEXT_MODEL, alive, wait_until
+from tests.support.prompts import picture, user
+from tests.support.servers import BIN, ROOT, TEXT_MODEL, Server, alive, wait_until
+from tests.support.wire import RENDER
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +37,26 @@ def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
     assert "The check passed." in shown
 
 
+@pytest.mark.extended
+def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path):
+    (authority := trustme.CA()).issue_cert(
+        "127.0.0.1"
+    ).private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.configure_trust(trust := ssl.create_default_context())
+    config = {"model": qwen, "engine": {"replicas": 0}, "encoder": {"replicas": 0}}
+    (tmp_path / "pool.yaml").write_text(yaml.safe_dump(config))
+    command = [BIN / "raypool", "serve", "pool.yaml", "--root-path", "/vlm"]
+    command += ["--ssl-keyfile", "both.pem", "--ssl-certfile", "both.pem"]
+    command += ["--middleware", "starlette.middleware.gzip.GZipMiddleware"]
+    with Server(command, tmp_path) as server:
+        server.http = httpx.Client(base_url=f"https://127.0.0.1:{server.port}/vlm", verify=trust)
+        server.wait()
+        response = server.http.post(RENDER, json={"messages": [user(picture(1))]}, timeout=60)
+    assert response.json()["features"]["kwargs_data"]["image"][0]
+    assert response.headers["content-encoding"] == "gzip"
+
+
+@pytest.mark.extended
 def test_the_custom_encoder_example_lets_a_text_model_see_colours():
     shown = run(sys.executable, ROOT / "examples" / "custom_encoder.py")
     assert re.search("crimson: .*red", shown) and re.search("navy: .*blue", shown)

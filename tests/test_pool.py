@@ -7,9 +7,12 @@ import struct
 from io import BytesIO
 from pathlib import Path
 
+import nbformat
 import pytest
+import ray
 import torch
 from huggingface_hub import hf_hub_download
+from nbclient import NotebookClient
 from PIL import Image
 
 from raypool import BadRequestError, Config, ConfigError, Pool, embeddings_to_uri
@@ -189,3 +192,14 @@ def test_the_demo_shows_answers_timings_hits_and_the_compiled_tower(pool, capsys
     assert shown.count("miss, compiled tower") == 4
     assert shown.count("cache hit  |") == 3
     assert shown.count("encode ") == 7
+
+
+def test_the_notebook_shows_images_beside_answers_and_the_cache_at_work(pool, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    first, second = (o["data"]["text/html"] for o in outputs if "text/html" in o.get("data", ()))
+    assert first.count("<img") == first.count("cache miss") == second.count("cache hit") == 2
+    assert "red" in first.lower().split("</td>")[1] and "blue" in first.lower().split("</td>")[4]
+    assert "Images encoded for it: 0" in str(outputs)

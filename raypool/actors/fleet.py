@@ -2,19 +2,23 @@
 
 import asyncio
 import os
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import ray
 from ray._private.state import available_resources_per_node
 from ray.actor import ActorHandle
+from ray.autoscaler.sdk import request_resources
 
 from raypool.actors.base import Actor, call
 from raypool.actors.encoder import Encoder
 from raypool.actors.engine import Engine
 from raypool.actors.preprocessor import Preprocessor
 from raypool.actors.router import Router
-from raypool.core.placement import Node, Placement, Seat
-from raypool.errors import StartupError
+from raypool.config import Config
+from raypool.core.placement import Node, Placement, Seat, demand, place
+from raypool.errors import ShortfallError, StartupError
 from raypool.types import Process
 
 _SCHEDULING_TIMEOUT_S = 120
@@ -48,10 +52,40 @@ def survey() -> list[Node]:
             gpus=int(node["Resources"].get("GPU", 0)),
             free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
             is_head="node:__internal_head__" in node["Resources"],
+            labels=node.get("Labels", {}),
+            resources=node["Resources"],
         )
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+async def place_when_possible(config: Config, say: Callable[[str], None]) -> Placement:
+    """Until `wait_for_nodes_s` has passed, a shortfall is the autoscaler's to fill."""
+    deadline, said = time.monotonic() + config.wait_for_nodes_s, None
+    try:
+        while True:
+            try:
+                return place(config, survey())
+            except ShortfallError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if said is None:
+                    ask_autoscaler(demand(config))
+                if said != str(error):
+                    say(f"Waiting for nodes: {(said := str(error))}")
+            await asyncio.sleep(1)
+    finally:
+        if said is not None:
+            ask_autoscaler([])
+
+
+def ask_autoscaler(wanted: Sequence[tuple[dict[str, float], dict[str, str]]]) -> None:
+    """Replaces the cluster's standing request. Without an autoscaler, nothing comes of it."""
+    request_resources(
+        bundles=[bundle for bundle, _ in wanted],
+        bundle_label_selectors=[labels for _, labels in wanted],
+    )
 
 
 @dataclass(frozen=True)

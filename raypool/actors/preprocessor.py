@@ -1,15 +1,17 @@
 """Turns an image's file into its layout and its pixels."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from raypool.actors.base import Actor
+from raypool.core.ledger import entry_bytes
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.media.decode import Media, limit_pillow
-from raypool.types import EncoderInfo, File, Layout, Resolved, Tensors
+from raypool.types import EncoderInfo, File, Key, Layout, Resolved, Tensors
 
 
 class Preprocessor(Actor):
@@ -18,7 +20,7 @@ class Preprocessor(Actor):
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
         """What the backend tells before it is built, which is all that rendering needs."""
-        self._vocab_size = resolved.vocab_size
+        self._resolved, self._vocab_size = resolved, resolved.vocab_size
         self._max_pixels = resolved.config.media.max_image_pixels
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(self._max_pixels)
@@ -31,6 +33,33 @@ class Preprocessor(Actor):
         self._decoded += not isinstance(file, Tensors)
         layout, pickled = await self._on_thread(self._preprocess, file)
         return (layout, len(pickled)), np.frombuffer(pickled, np.uint8)  # read without a copy
+
+    async def find_stored(self, resolved: Resolved) -> list[Any]:
+        """The files of `cache.preload`."""
+        from raypool.storage.formats import embedding_files
+
+        def find(name: str) -> list[Any]:
+            return embedding_files(name, resolved.fingerprint)
+
+        names = resolved.config.cache.preload
+        return [file for name in names for file in await self._on_thread(find, name)]
+
+    async def stored(self, files: list[Any], width: int) -> AsyncIterator[Any]:
+        """For each image, its key, layout and size, then its rows, which the router leaves shut."""
+        from raypool.encoders.preload import stored_images
+
+        images = stored_images(files, self._backend, self._resolved, width)
+        room: int = self._resolved.config.cache.max_size
+        seen: set[Key] = set()
+        while image := await self._on_thread(next, images, None):
+            key, layout, rows = image
+            if key in seen:
+                continue
+            if (room := room - entry_bytes(layout, rows.data.nbytes)) < 0:
+                return
+            seen.add(key)
+            yield key, layout, rows.data.nbytes
+            yield rows
 
     def _preprocess(self, file: File) -> tuple[Layout, bytes]:
         try:

@@ -17,13 +17,11 @@ from raypool.actors.base import Actor, call
 from raypool.actors.flights import Flights
 from raypool.config import Config
 from raypool.core.ladder import Ladder
-from raypool.core.ledger import Ledger
+from raypool.core.ledger import Ledger, entry_bytes
 from raypool.core.packing import SLOTS, Batch, Packer
 from raypool.errors import RaypoolError
 from raypool.types import Encoded, Key, Layout, Prepared, Source
 
-_ENTRY_OVERHEAD_BYTES = 1024
-"""The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
 _ORIGINS_BYTES = 64 << 20
 
 
@@ -48,6 +46,16 @@ class Router(Actor):
         self._counts = Counter[str]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+
+    async def warm(self, files: list[Any], width: int) -> int:
+        """Fill the cache from the output of `raypool embed`. Returns how many images it holds."""
+        stream = self._preprocessors[0].stored.remote(files, width)
+        async for header in stream:
+            key, layout, size = await call(header, "preprocessor")
+            self._rows.put(
+                key, Encoded(key, layout, await anext(stream)), entry_bytes(layout, size)
+            )
+        return len(self._rows)
 
     async def lookup(
         self, keys: Sequence[Key], pixels: bool = False
@@ -86,7 +94,7 @@ class Router(Actor):
     async def vouch(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
         """Note which image these tensors were rendered from. Sent back, they are that image."""
         for tensors, (key, layout) in origins.items():
-            self._origins.put(tensors, (key, layout), layout.nbytes + _ENTRY_OVERHEAD_BYTES)
+            self._origins.put(tensors, (key, layout), entry_bytes(layout))
 
     async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
         return self._origins.use(tensors)
@@ -135,7 +143,7 @@ class Router(Actor):
             self._preparing.land(key, error)
         else:
             image = Prepared(key, layout, pixels)
-            self._pixels.put(key, image, size + layout.nbytes + _ENTRY_OVERHEAD_BYTES)
+            self._pixels.put(key, image, entry_bytes(layout, size))
             self._preparing.land(key, image)
         self._preprocessor_load[index] -= 1
         self._dispatch_files()
@@ -166,9 +174,7 @@ class Router(Actor):
                 self._encoding.land(image.key, outcome)
                 continue
             encoded = Encoded(image.key, image.layout, rows)
-            self._rows.put(
-                image.key, encoded, outcome + image.layout.nbytes + _ENTRY_OVERHEAD_BYTES
-            )
+            self._rows.put(image.key, encoded, entry_bytes(image.layout, outcome))
             self._encoding.land(image.key, encoded)
         self._packer.finish(batch)
         self._dispatch_batches()

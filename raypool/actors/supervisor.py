@@ -9,10 +9,10 @@ import ray
 from ray.actor import ActorHandle
 
 from raypool.actors.base import call
-from raypool.actors.fleet import Fleet, Member, survey
+from raypool.actors.fleet import Fleet, Member, place_when_possible
 from raypool.config import Config
 from raypool.core.ladder import Ladder
-from raypool.core.placement import Placement, place
+from raypool.core.placement import Placement
 from raypool.engine.options import NO_EFFECT
 from raypool.errors import ConfigError, RaypoolError, StartupError, UnavailableError
 from raypool.types import Audit, EncoderInfo, EngineInfo, PoolInfo, Resolved
@@ -45,7 +45,7 @@ class Supervisor:
 
     async def _start(self, config: Config) -> Handles:
         fleet, say = self._fleet, self._progress.put_nowait
-        placement = place(config, survey())
+        placement = await place_when_possible(config, say)
         say(f"Placement:\n{placement}")
         if config.cache.max_size > (store := ray.cluster_resources()["object_store_memory"]):
             say(
@@ -61,6 +61,11 @@ class Supervisor:
         config = resolved.config
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
+
+        reader = fleet.preprocessors[0]
+        stored = config.cache.preload and await _step(
+            reader, reader.actor.find_stored.remote(resolved)
+        )
 
         if fleet.encoders:
             say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
@@ -79,6 +84,9 @@ class Supervisor:
             [member.actor for member in role] for role in (fleet.preprocessors, fleet.encoders)
         ]
         await _step(fleet.router, fleet.router.actor.start.remote(config, ladder, *actors))
+        if stored:
+            count = await _step(fleet.router, fleet.router.actor.warm.remote(stored, encoder.width))
+            say(f"Preloaded {count} images")
         engine = min(engines, key=lambda info: info.max_model_len, default=None)
         info = PoolInfo(resolved, encoder, engine)
         return Handles(info, fleet.router.actor, [member.actor for member in fleet.engines])

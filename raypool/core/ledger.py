@@ -3,9 +3,16 @@
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from raypool.types import Key
+from raypool.types import Key, Layout
 
 Entry = TypeVar("Entry")
+
+_OVERHEAD_BYTES = 1024
+"""The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
+
+
+def entry_bytes(layout: Layout, stored_bytes: int = 0) -> int:
+    return stored_bytes + layout.nbytes + _OVERHEAD_BYTES
 
 
 class Ledger(Generic[Entry]):

@@ -15,6 +15,7 @@ _BREAK = "\u200b"
 
 class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = markers = [*markers]
         # Matches the empty string one character into each marker.
         inside = [f"(?<={re.escape(m[0])})(?={re.escape(m[1:])})" for m in markers if len(m) > 1]
         self._pattern = re.compile("|".join(inside) or "(?!)")
@@ -22,7 +23,7 @@ class Markers:
     def escape(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string spells a marker."""
         match value:
-            case str():
+            case str() if any(marker in value for marker in self._markers):  # far quicker
                 return self._pattern.sub(_BREAK, value)
             case list() | tuple():
                 return [self.escape(item) for item in self._escape_across_parts(value)]

@@ -1,11 +1,11 @@
 """Where each actor runs: a pure function of the config and the cluster."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from raypool.config import Config
-from raypool.errors import ConfigError
+from raypool.config import Config, RoleConfig
+from raypool.errors import ShortfallError
 
 GPU_HEADROOM = 0.1
 """The share of a GPU left free: vLLM's usual margin, and its encoder cache, which it does not
@@ -22,6 +22,8 @@ class Node:
     gpus: int = 0
     free_gpus: int = 0
     is_head: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    resources: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,18 @@ class Placement:
 
 
 def place(config: Config, nodes: Sequence[Node]) -> Placement:
-    on_gpus = any(node.gpus for node in nodes) and config.encoder.replicas != 0
-    engines, encoders = _on_gpus(config, nodes) if on_gpus else _on_cpus(config, nodes)
+    engines: list[Seat] = []
+    encoders: list[Seat] = []
+    if config.encoder.replicas != 0:
+        for_encoders = select("encoder", config.encoder, nodes)
+        has_engines = config.engine.replicas != 0
+        for_engines = select("engine", config.engine, nodes) if has_engines else for_encoders
+        on = _on_gpus if any(node.gpus for node in for_engines) else _on_cpus
+        engines, encoders = on(config, for_engines, for_encoders)
     # Pixels are far larger than files, so they are made on the nodes that read them.
-    hosts = list(dict.fromkeys(seat.node for seat in encoders)) or _cpu_hosts(nodes)
+    hosts = list(dict.fromkeys(seat.node for seat in encoders))
+    if config.preprocessor.selects_nodes or not hosts:
+        hosts = _cpu_hosts(select("preprocessor", config.preprocessor, nodes))
     affordable = sum(node.cpus for node in hosts) // _CPUS_PER_PREPROCESSOR
     count = config.preprocessor.replicas or max(1, min(2 * len(encoders) or affordable, affordable))
     return Placement(
@@ -81,62 +91,97 @@ def place(config: Config, nodes: Sequence[Node]) -> Placement:
     )
 
 
+def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
+    chosen = [
+        node
+        for node in nodes
+        if role.labels.items() <= node.labels.items()
+        and all(node.resources.get(kind, 0) >= amount for kind, amount in role.resources.items())
+    ]
+    if not chosen:
+        wanted = {"labels": role.labels, "resources": role.resources}
+        asked = " and ".join(f"{name}.{key} {value}" for key, value in wanted.items() if value)
+        raise ShortfallError(f"no node of the cluster has {asked}")
+    return chosen
+
+
+def demand(config: Config) -> list[tuple[dict[str, float], dict[str, str]]]:
+    """What to ask an autoscaler for: resources and labels, for each engine and encoder."""
+    engine, encoder = config.engine, config.encoder
+    engines = [({"GPU": float(engine.gpus)} | engine.resources, engine.labels)]
+    encoders = [({"GPU": _encoder_gpus(config)} | encoder.resources, encoder.labels)]
+    own = _or(encoder.replicas, 1) if _encoder_gpus(config) else 0
+    return engines * _or(engine.replicas, 1) + encoders * own
+
+
 def _with_threads(seats: list[Seat], threads: int | None) -> tuple[Seat, ...]:
     return tuple(replace(seat, threads=threads or seat.threads) for seat in seats)
-
-
-def _cpu_hosts(nodes: Sequence[Node]) -> list[Node]:
-    # A node that offers no CPU, usually the head, does not want work.
-    hosts = sorted((node for node in nodes if node.cpus), key=lambda node: -node.cpus)
-    if not hosts:
-        raise ConfigError("no node of the cluster offers a CPU or a GPU; add a worker node")
-    return hosts
 
 
 def _or(replicas: int | None, auto: int) -> int:
     return auto if replicas is None else replicas
 
 
-def _on_cpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
+def _cpu_hosts(nodes: Sequence[Node]) -> list[Node]:
+    # A node that offers no CPU, usually the head, does not want work.
+    hosts = sorted((node for node in nodes if node.cpus), key=lambda node: -node.cpus)
+    if not hosts:
+        raise ShortfallError("no node of the cluster offers a CPU or a GPU; add a worker node")
+    return hosts
+
+
+def _spread(nodes: Sequence[Node], count: int, start: int = 0) -> list[Seat]:
+    hosts = _cpu_hosts(nodes)
+    chosen = [hosts[(start + index) % len(hosts)] for index in range(count)]
+    # Engines and encoders seldom peak together, so each role divides all of a node's cores.
+    return [Seat(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
+
+
+def _on_cpus(
+    config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
+) -> tuple[list[Seat], list[Seat]]:
     if config.engine.gpus > 1 and config.engine.replicas != 0:
-        raise ConfigError(
+        raise ShortfallError(
             f"engine.args asks for {config.engine.gpus} GPUs per engine, but the cluster has none"
         )
-    if config.encoder.gpus and config.encoder.replicas != 0:
-        raise ConfigError(f"encoder.gpus is {config.encoder.gpus:g}, but the cluster has no GPU")
-    hosts = _cpu_hosts(nodes)
-
-    def spread(count: int, start: int) -> list[Seat]:
-        chosen = [hosts[(start + index) % len(hosts)] for index in range(count)]
-        # Engines and encoders seldom peak together, so each role divides all of a node's cores.
-        return [Seat(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
-
-    engines = spread(_or(config.engine.replicas, 1), 0)
-    return engines, spread(_or(config.encoder.replicas, 1), len(engines))
+    if config.encoder.gpus:
+        raise ShortfallError(f"encoder.gpus is {config.encoder.gpus:g}, but the cluster has no GPU")
+    engines = _spread(for_engines, _or(config.engine.replicas, 1))
+    return engines, _spread(for_encoders, _or(config.encoder.replicas, 1), len(engines))
 
 
-def _on_gpus(config: Config, nodes: Sequence[Node]) -> tuple[list[Seat], list[Seat]]:
-    # Without engines, there is no GPU to share.
-    span, fraction = config.engine.gpus, config.encoder.gpus or float(config.engine.replicas == 0)
+def _encoder_gpus(config: Config) -> float:
+    """0 if encoders share the engines' GPUs, which they cannot from nodes of their own."""
+    is_apart = config.engine.replicas == 0 or config.encoder.selects_nodes
+    return config.encoder.gpus or float(is_apart)
+
+
+def _on_gpus(
+    config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
+) -> tuple[list[Seat], list[Seat]]:
+    span, fraction = config.engine.gpus, _encoder_gpus(config)
     dedicated = (config.encoder.replicas or 1) if fraction else 0
     per_gpu = int(1 / fraction) if fraction else 1
     encoder_gpus = -(-dedicated // per_gpu)
 
-    free = Counter({node: node.free_gpus for node in nodes})
-    room = min(sum(n // span for n in free.values()), (free.total() - encoder_gpus) // span)
+    free = Counter({node: node.free_gpus for node in (*for_engines, *for_encoders)})
+    room = min(sum(free[n] // span for n in for_engines), (free.total() - encoder_gpus) // span)
     wanted = _or(config.engine.replicas, max(1, room))
     if wanted > room:
-        raise ConfigError(_shortfall(nodes, wanted, span, encoder_gpus))
+        raise ShortfallError(_shortfall([*free], wanted, span, encoder_gpus))
 
-    def take(gpus: int) -> Node:
+    def take(role: str, nodes: Sequence[Node], gpus: int) -> Node:
         """From the fullest node that has room, which keeps whole nodes free."""
-        node = min((node for node in nodes if free[node] >= gpus), key=free.__getitem__)
+        if not (roomy := [node for node in nodes if free[node] >= gpus]):
+            raise ShortfallError(f"the nodes that `{role}` selects have too few free GPUs")
+        # Engines go first, and leave the nodes that encoders have selected until last.
+        node = min(roomy, key=lambda node: (node in for_encoders, free[node]))
         free[node] -= gpus
         return node
 
-    engines = [Seat(take(span), gpus=span) for _ in range(wanted)]
+    engines = [Seat(take("engine", for_engines, span), gpus=span) for _ in range(wanted)]
     if fraction:
-        hosts = [take(1) for _ in range(encoder_gpus)]
+        hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Seat(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
     else:
         encoders = [

@@ -20,6 +20,7 @@ from raypool.engine.tensors import from_wire
 from raypool.engine.tower import Item, Tower
 from raypool.engine.weights import weight_bytes
 from raypool.media.decode import Media
+from raypool.results import ImageLayout
 from raypool.types import GraphStatus, Layout, Tensors
 
 # One image already saturates a CPU, so a larger batch only makes its first image wait.
@@ -42,6 +43,9 @@ class VllmBackend(EncoderBackend):
         if tensors.layout is not None:
             return from_wire(tensors.data), tensors.layout
         return self._supplied(tensors)
+
+    def restore(self, stored: ImageLayout) -> Layout:
+        return self._supplied.layout(from_wire(stored.metadata), stored.tokens)
 
     @cached_property
     def _supplied(self) -> SuppliedTensors:

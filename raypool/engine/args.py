@@ -52,7 +52,7 @@ def serve_args(config: Config) -> Namespace:
     known = {action.dest for action in parser._actions} - {"help"}
     given = {name: v for name, v in config.engine.args.items() if name not in NO_EFFECT}
     for name, value in given.items():
-        if (reason := refusal(name)) and value not in (None, False):
+        if (reason := refusal(name)) and not _is_default(value, parser.get_default(name)):
             raise ConfigError(f"engine.args.{name}: {reason}")
         if name not in known:
             hint = suggestion(name, (each for each in known if not refusal(each)))
@@ -73,11 +73,17 @@ def serve_args(config: Config) -> Namespace:
     return args
 
 
+def _is_default(value: object, default: object) -> bool:
+    return value is None or (value is False and not default) or value == default
+
+
 def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[str]:
     flag, actions = name.replace("_", "-"), parser._option_string_actions
     if isinstance(value, bool) and actions[f"--{flag}"].nargs == 0:
         if value or f"--no-{flag}" in actions:  # a switch without a negation is off by default
             yield f"--{flag}" if value else f"--no-{flag}"
+    elif value is True and actions[f"--{flag}"].nargs == "?":
+        yield f"--{flag}"
     elif isinstance(value, list) and actions[f"--{flag}"].nargs in ("+", "*"):
         yield from (f"--{flag}", *map(str, value))
     elif isinstance(value, list) and isinstance(actions[f"--{flag}"], _AppendAction):

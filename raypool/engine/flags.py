@@ -2,12 +2,14 @@
 
 import json
 from argparse import SUPPRESS
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from raypool.engine.args import serve_parser
+from raypool.engine.errors import translated
 from raypool.errors import ConfigError, suggestion
 
 
@@ -34,3 +36,12 @@ def _value(word: Any) -> Any:
     except (TypeError, ValueError):
         return word
     return value if isinstance(value, dict | list) or str(value) == word else word
+
+
+def check_chat_params(params: Mapping[str, Any]) -> None:
+    """Before a job starts, as every row would fail on them, or vLLM would ignore a misspelling."""
+    known = ChatCompletionRequest.model_fields.keys() - {"messages", "stream"}
+    for name in params.keys() - known:
+        raise ConfigError(f"{name} is no field of a chat request{suggestion(name, known)}")
+    with translated():
+        ChatCompletionRequest(messages=[{"role": "user", "content": ""}], **params)

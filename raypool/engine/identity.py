@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from raypool.config import Config
-from raypool.core.keys import fingerprint
+from raypool.core.keys import digest, fingerprint
 from raypool.engine.args import model_config, serve_args
 from raypool.engine.support import check_parsers, check_supported
 from raypool.media.decode import DECODE_POLICY
@@ -62,11 +62,17 @@ def encoder_fingerprint(pinned: Config) -> str:
         {
             "weights": weights_fingerprint(pinned),
             "backend": pinned.encoder.backend,
-            "options": pinned.encoder.options,
+            "options": pinned.encoder.options | _projector(pinned),
             "processor": pinned.processor,
             "decode": [DECODE_POLICY, version("pillow")],
         }
     )
+
+
+def _projector(config: Config) -> dict[str, str]:
+    """Its contents in place of its path, as stored rows outlive a retraining."""
+    path = Path(str(config.encoder.options.get("projector")))
+    return {"projector": digest(path.read_bytes())} if path.is_file() else {}
 
 
 def _files(folder: Path) -> list[tuple[str, int, int]]:

@@ -20,6 +20,7 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs,
 from vllm.multimodal.processing.processor import ResolvedPromptUpdate
 
 from raypool.engine.spans import Spans
+from raypool.engine.tensors import to_wire
 from raypool.errors import BadRequestError
 from raypool.types import Key, Layout, Layouts
 
@@ -105,6 +106,9 @@ class ProcessorSpans(Spans):
     def metadata(self, layout: Layout) -> MultiModalKwargsItem:
         return unpack(layout)[0]
 
+    def stored_metadata(self, layout: Layout) -> str:
+        return to_wire(self.metadata(layout))
+
 
 def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) -> bytes:
     # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
@@ -118,6 +122,8 @@ def unpack(layout: Layout) -> tuple[MultiModalKwargsItem, Sequence[ResolvedPromp
 
 def mask_of(update: ResolvedPromptUpdate, tokens: list[int]) -> list[bool]:
     if update.content.is_embed is None:
-        return [True] * len(tokens)
+        # Most dense spans are one token repeated, which shows up a wrong offset.
+        own = set(update.content.full)
+        return [len(own) > 1 or token in own for token in tokens]
     mask = update.content.is_embed(tokens).tolist()
     return mask if len(mask) == len(tokens) else [False] * len(tokens)

@@ -1,5 +1,6 @@
 """Puts the rows of a backend other than `vllm` into a prompt."""
 
+import json
 from dataclasses import dataclass
 from typing import Self
 
@@ -67,7 +68,10 @@ class Slots(Spans):
         return [*(layout.tokens or (self.image_token_id,) * layout.cost)]
 
     def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
-        return [layout.tokens is None or token == self.image_token_id for token in tokens]
+        return [token == self.image_token_id for token in tokens]
+
+    def stored_metadata(self, layout: Layout) -> str:
+        return json.dumps(layout.grid and [*map(int, layout.grid)])
 
     def metadata(self, layout: Layout) -> MultiModalKwargsItem:
         if self.merge_size is None:

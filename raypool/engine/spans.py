@@ -42,10 +42,16 @@ class Spans(ABC):
     def metadata(self, layout: Layout) -> MultiModalKwargsItem:
         """What the language model reads of an image beside its rows."""
 
+    @abstractmethod
+    def stored_metadata(self, layout: Layout) -> str:
+        """As text. A layout is never stored as it is, since reading a pickle runs code."""
+
     def describe(self, layout: Layout) -> ImageLayout:
         tokens, grid = self.tokens(layout), self.metadata(layout).get("image_grid_thw")
         grid = None if grid is None else grid.data.tolist()
-        return ImageLayout(layout.cost, tokens, self.mask(layout, tokens), grid)
+        return ImageLayout(
+            layout.cost, tokens, self.mask(layout, tokens), grid, self.stored_metadata(layout)
+        )
 
     def locate(
         self, token_ids: list[int], images: Layouts, first: int = 0

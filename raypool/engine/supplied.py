@@ -12,6 +12,7 @@ from vllm.multimodal.inputs import (
     MultiModalSharedField,
 )
 from vllm.multimodal.processing import PromptUpdateDetails
+from vllm.utils.jsontree import json_iter_leaves
 
 from raypool.engine.layouts import ImageProcessor, mask_of, pack, unpack
 from raypool.engine.tensors import from_wire
@@ -21,6 +22,7 @@ from raypool.types import Layout, Tensors
 
 _SIZES = ((224, 224), (1120, 336), (448, 1344))
 _GRID = "image_grid_thw"
+_SLACK = 4
 
 
 class SuppliedTensors:
@@ -28,8 +30,11 @@ class SuppliedTensors:
 
     def __init__(self, processor: ImageProcessor) -> None:
         self._processor = processor.processor
-        self._samples, (layout, *_) = zip(*(processor(noise(s)) for s in _SIZES), strict=True)
-        self._cost, (_, (self._update, *_)) = layout.cost, unpack(layout)
+        self._samples, layouts = zip(*(processor(noise(size)) for size in _SIZES), strict=True)
+        self._cost, (_, (self._update, *_)) = layouts[0].cost, unpack(layouts[0])
+        sizes = [*map(_size, self._samples)]
+        self._largest = max(sizes)
+        self._per_row = max(size / layout.cost for size, layout in zip(sizes, layouts, strict=True))
 
     def __call__(self, tensors: Tensors) -> tuple[MultiModalKwargsItem, Layout]:
         """The tower's input, and the layout that the span claims for it."""
@@ -43,13 +48,19 @@ class SuppliedTensors:
         except Exception as error:
             raise BadRequestError(f"the tensors contradict each other: {describe(error)}") from None
 
-        span = [*tensors.span]
+        layout = self.layout(item, [*tensors.span])
+        # The router batches by cost, so far more work must not hide behind a short span.
+        if _size(item) > max(self._largest, _SLACK * self._per_row * layout.cost):
+            raise BadRequestError(f"its tensors are too large for a span of {layout.cost} rows")
+        return item, replace(layout, claimed=True)
+
+    def layout(self, item: MultiModalKwargsItem, span: list[int]) -> Layout:
         if not (cost := sum(mask_of(self._update, span))):
             raise BadRequestError("its span holds no image token")
         if _GRID in item:
             self._check_grid(item[_GRID].data.tolist(), cost)
         update = self._update.with_content(PromptUpdateDetails(span, self._update.content.is_embed))
-        return item, Layout(cost, pack(item, [update]), claimed=True)
+        return Layout(cost, pack(item, [update]))
 
     def _field(self, name: str, data: Any) -> MultiModalFieldElem:
         """Only the values are the client's. How they are batched is the processor's."""
@@ -86,3 +97,8 @@ class SuppliedTensors:
         is_dense = prod(own) == self._cost * side**2  # some families add rows between the lines
         if is_dense and (rows := prod(grid) // side**2) != cost:
             raise BadRequestError(f"it has {rows} rows, but its span has places for {cost}")
+
+
+def _size(item: MultiModalKwargsItem) -> int:
+    leaves = json_iter_leaves([element.data for element in item.values()])
+    return sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from raypool.errors import BadRequestError
 
-DECODE_POLICY = 1
+DECODE_POLICY = 2
 """Part of every key. Raise it when some file would decode to other pixels."""
 
 # Pillow knows more, but some of those run other programs (EPS starts Ghostscript).
@@ -54,9 +54,7 @@ def load_image(data: bytes, max_pixels: int | None = None) -> Image.Image:
         if max_pixels and image.width * image.height > max_pixels:  # only the header is read yet
             raise Image.DecompressionBombError
         image.load()
-        with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
-            ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return as_shown(image)
     except Image.DecompressionBombError as error:
         cause = f"more pixels than media.max_image_pixels ({max_pixels:,})" if max_pixels else error
         raise BadRequestError(str(cause)) from None
@@ -68,8 +66,13 @@ def load_image(data: bytes, max_pixels: int | None = None) -> Image.Image:
         raise BadRequestError(f"cannot be decoded: {error}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB. The given image stays as it is."""
+    is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+    if is_16_bits:
         image = _to_8_bits(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")

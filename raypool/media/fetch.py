@@ -8,7 +8,7 @@ import aiohttp
 from aiohttp import AddrInfoType
 from yarl import URL
 
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, PassingError
 from raypool.media.limits import Allowance
 
 _MAX_REDIRECTS = 5
@@ -33,9 +33,11 @@ async def fetch(url: str, allowance: Allowance) -> bytes:
     except BadRequestError:
         raise
     except TimeoutError:
-        raise BadRequestError(
+        raise PassingError(
             f"not fetched within media.fetch_timeout_s ({config.fetch_timeout_s:g})"
         ) from None
+    except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+        raise PassingError(f"cannot be fetched: {error}") from None
     except (aiohttp.ClientError, ValueError) as error:
         raise BadRequestError(f"cannot be fetched: {error}") from None
 
@@ -50,7 +52,9 @@ async def _follow(session: aiohttp.ClientSession, url: URL, allowance: Allowance
                 url = url.join(URL(response.headers["Location"]))
                 continue
             if response.status != 200:
-                raise ValueError(f"{url.host} answered with status {response.status}")
+                passing = response.status >= 500 or response.status in (408, 429)
+                cause = f"cannot be fetched: {url.host} answered with status {response.status}"
+                raise (PassingError if passing else BadRequestError)(cause)
             allowance.check(response.content_length or 0)
             data = bytearray()
             async for chunk in response.content.iter_any():

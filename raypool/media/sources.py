@@ -14,6 +14,7 @@ from PIL import Image
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
+from raypool.media.decode import as_shown
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
 from raypool.media.samples import png
@@ -116,10 +117,9 @@ def _from_array(source: Any) -> Image.Image:
 
 
 def _as_file(image: Image.Image) -> bytes:
-    """Losslessly, so that the one decode path sees what the caller had."""
+    """Losslessly, and as its file would have decoded."""
     try:
-        if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        return png(image)
+        image.load()
+        return png(as_shown(image))
     except Exception as error:  # Pillow opens lazily, so a damaged file shows only now
         raise BadRequestError(f"cannot be decoded: {error}") from error

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypool import Config, ConfigError
-from raypool.core.placement import Node, place
+from raypool.core.placement import Node, demand, place
 
 LAPTOP = Node("laptop", "laptop", cpus=2)
 HEAD = Node("head", "head", cpus=0, is_head=True)
@@ -95,3 +95,24 @@ def test_pools_without_engines():
     assert rendering.engines == rendering.encoders == () and len(rendering.preprocessors) == 3
     with pytest.raises(ConfigError, match=r"encoder\.replicas is 0, so engine\.replicas must"):
         Config(model="m", encoder={"replicas": 0})
+
+
+def test_roles_select_nodes_by_label_or_resource():
+    nodes = [
+        Node("a", "a", 8, 2, 2, labels={"role": "small"}),
+        Node("b", "b", 8, 2, 2, resources={"large": 1}),
+        Node("c", "c", 8, labels={"role": "cpu"}),
+    ]
+    sections = {
+        "encoder": {"labels": {"role": "small"}},
+        "engine": {"resources": {"large": 1}},
+        "preprocessor": {"labels": {"role": "cpu"}},
+    }
+    placement = place(config := Config(model="m", **sections), nodes)
+    seats = (placement.encoders, placement.engines, placement.preprocessors)
+    assert ["".join(seat.node.id for seat in role) for role in seats] == ["a", "bb", "cc"]
+    assert demand(config) == [({"GPU": 1, "large": 1}, {}), ({"GPU": 1}, {"role": "small"})]
+    with pytest.raises(ConfigError, match=r"no node of the cluster has encoder\.labels"):
+        place(config, nodes[1:])
+    with pytest.raises(ConfigError, match="the nodes that `encoder` selects have too few"):
+        place(Config(model="m", encoder={"labels": {"role": "cpu"}}, engine={"replicas": 1}), nodes)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from raypool import Config, ConfigError
-from raypool.cli import read_command_line
+from raypool.cli.serve import read_command_line
 from raypool.engine.args import serve_args, serve_parser
 from raypool.engine.options import NO_EFFECT, REFUSED
 from tests.support.servers import ROOT
@@ -20,10 +20,11 @@ def test_flags_mean_what_they_mean_to_vllm_serve():
         --served-model-name a 007 --revision 1e5 --seed 0 --gpu-memory-utilization 0.80 -q fp8
         --hf-overrides '{"a": {"b": 1}}' --compilation-config.cudagraph_capture_sizes+ 1,2
         --allowed-origins '["http://a"]' --middleware a.b --middleware c.d --trust-remote-code
+        --hf-token --nnodes 1
         --chat-template '{{ messages }}' --default-chat-template-kwargs.enable_thinking false"""
     config = read(line)
     ours, theirs = vars(serve_args(config)), vars(serve_parser().parse_args(shlex.split(line)))
-    assert (config.model, config.engine.gpus, len(config.engine.args)) == ("org/model", 2, 17)
+    assert (config.model, config.engine.gpus, len(config.engine.args)) == ("org/model", 2, 19)
     for name in config.engine.args:
         assert ours[name] == theirs[name], name
 

@@ -28,5 +28,6 @@ def test_tensors_survive_the_wire_and_equal_the_processors_in_transformers(famil
     assert taken == item
     assert spans.describe(claimed) == spans.describe(layout)
     assert sum(spans.describe(layout).mask) == layout.cost
-    theirs = AutoProcessor.from_pretrained(model.model).image_processor(image, return_tensors="pt")
+    marker = processor.processor.dummy_inputs.get_dummy_text({"image": 1})
+    theirs = AutoProcessor.from_pretrained(model.model)([image], marker, return_tensors="pt")
     torch.testing.assert_close(joined([item], model)["pixel_values"], theirs["pixel_values"])

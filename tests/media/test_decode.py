@@ -1,9 +1,14 @@
+from io import BytesIO
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from raypool import BadRequestError, load_image
+from raypool.config import MediaConfig
+from raypool.media.limits import Allowance
 from raypool.media.samples import noise
+from raypool.media.sources import read
 from tests.support.prompts import encode
 
 
@@ -90,3 +95,13 @@ def test_the_pixel_limit_is_checked_from_the_header():
     assert load_image(file, 1200).size == (40, 30)
     with pytest.raises(BadRequestError, match=r"more pixels than media\.max_image_pixels \(1,199"):
         load_image(file[:60], 1199)
+
+
+async def test_a_pil_image_decodes_as_its_file_does():
+    (exif := Image.Exif())[0x0112] = 6
+    grey = Image.fromarray(np.full((4, 8), 30000, ">u2"))
+    pgm = b"P5 8 4 65535\n" + grey.tobytes()
+    for file in (encode(noise((30, 10)), "JPEG", exif=exif), encode(grey, "TIFF"), pgm):
+        copy = await read(Image.open(BytesIO(file)), Allowance(MediaConfig()))
+        assert np.array_equal(load_image(copy), load_image(file))
+    assert load_image(pgm).getpixel((0, 0)) == load_image(copy).getpixel((0, 0)) == (117,) * 3

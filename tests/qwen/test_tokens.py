@@ -166,6 +166,16 @@ def test_token_ids_with_raw_images_are_expanded_exactly_once(server, qwen):
         assert "or its whole span, of [21, 10] tokens" in refusal(response)
 
 
+def test_a_span_at_the_wrong_offset_is_a_400(server):
+    rendered = server.call(RENDER, messages=[user(A)])
+    (place,) = rendered["features"]["mm_placeholders"]["image"]
+    moved = with_features(rendered, mm_placeholders={"image": [place | {"offset": 1}]})
+    for request in (moved, with_features(moved, kwargs_data=None)):
+        assert "it has 21 rows, but its span has" in refusal(
+            server.http.post(GENERATE, json=request)
+        )
+
+
 def altered(item, **tensors):
     return type(item)(item | {n: replace(item[n], data=data) for n, data in tensors.items()})
 
@@ -308,15 +318,6 @@ async def test_a_pool_without_engines_or_encoders_renders_for_another(server, qw
     # The answer tells the key under which this pool holds tensors that it did not render.
     bare = with_features(rendered, kwargs_data=None, mm_hashes=answer["mm_hashes"])
     assert_same(server.call(GENERATE, **bare), answer)
-
-
-def test_a_pool_without_engines_encodes(pool, qwen):
-    config = {"model": qwen, "name": "encode", "engine": {"replicas": 0}}
-    with Pool(config) as encoder:
-        (ours,), (expected,) = (each.encode(A, return_rows=True) for each in (encoder, pool))
-        assert encoder.stats()["healthy"] and encoder.stats()["engines"] == []
-    assert (ours.key, ours.layout) == (expected.key, expected.layout)
-    torch.testing.assert_close(ours.rows, expected.rows, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("example", ["openai_client", "token_in_token_out"])

@@ -34,3 +34,13 @@ def assert_equals_transformers(model_id, server, messages, processor_kwargs=None
     assert logprobs == pytest.approx(expected, abs=1e-3)
     reported = answer["prompt_logprobs"][-1][str(prompt[-1])]["logprob"]
     assert reported == pytest.approx(float(last_of_prompt), abs=1e-3)
+
+
+def greedy_text(model_id, messages, max_tokens):
+    processor = AutoProcessor.from_pretrained(model_id)
+    model = AutoModelForImageTextToText.from_pretrained(model_id, dtype=torch.float32)
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    (tokens,) = model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens)
+    return processor.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -170,7 +170,7 @@ def installed_raypool(requirement, config, folder):
         seeded = venv / packages.relative_to(sys.prefix)
         shutil.copytree(packages, seeded, copy_function=_link, dirs_exist_ok=True)
         subprocess.run([*install, "--exact", requirement], check=True, cwd=folder)
-        assert (seeded / "raypool" / "cli.py").exists() and not (seeded / "pytest").exists()
+        assert (seeded / "raypool" / "pool.py").exists() and not (seeded / "pytest").exists()
         env = os.environ | {"PYTHONPATH": str(SITE)}
         with raypool_serve(config, folder, venv / "bin", env) as server:
             yield server

@@ -70,6 +70,8 @@ class Sampling(Call):
         known = (*SamplingParams.__struct_fields__, *_REQUEST_FIELDS)
         for name in params.keys() - known:
             raise BadRequestError(f"{name} is no sampling parameter{suggestion(name, known)}")
+        if params.get("prompt_logprob_token_ids"):
+            raise BadRequestError("prompt_logprob_token_ids works only on /inference/v1/generate")
         sampling = {"logprobs": 0, "max_tokens": None, **params}
         body = {name: sampling.pop(name) for name in _REQUEST_FIELDS if name in sampling}
         body |= {"token_ids": [0], "sampling_params": sampling}

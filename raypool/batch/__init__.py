@@ -1,0 +1,1 @@
+"""`raypool batch` and `raypool embed`: files in, Parquet out, on Ray Data."""

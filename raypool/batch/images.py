@@ -1,0 +1,65 @@
+"""Reads the image in a cell. A job may read whatever its input names."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raypool.actors.base import gather_or_cancel
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError, PassingError, about_image
+from raypool.media.limits import Allowance, check_count
+from raypool.media.sources import read
+from raypool.storage import files
+from raypool.storage.files import Location
+
+
+async def read_images(cells: Sequence[Any], folder: Location, media: MediaConfig) -> list[bytes]:
+    check_count(len(cells), media)
+    allowance = Allowance(
+        media.model_copy(update={"allow_private_hosts": True, "allowed_domains": ()})
+    )
+
+    async def one(index: int, cell: Any) -> bytes:
+        try:
+            for wait_s in files.RETRY_WAITS_S:
+                try:
+                    return await _read(cell, folder, allowance)
+                except PassingError:
+                    await asyncio.sleep(wait_s)
+            return await _read(cell, folder, allowance)
+        except BadRequestError as error:
+            raise about_image(index, error) from None
+
+    return await gather_or_cancel(one(*pair) for pair in enumerate(cells))
+
+
+async def _read(cell: Any, folder: Location, allowance: Allowance) -> bytes:
+    if isinstance(cell, Mapping):  # Hugging Face's struct, or OpenAI's
+        cell = next(filter(None, map(cell.get, ("bytes", "url", "path"))), None)
+    if isinstance(cell, str):
+        cell = cell.strip()
+        if cell[:8].lower().startswith(("data:", "http://", "https://")):
+            return await read(cell, allowance)
+    if isinstance(cell, bytes):
+        return await read(cell, allowance)
+    if not cell or not isinstance(cell, str | Location):
+        raise BadRequestError(f"expected bytes, a path or a URL, got {cell!r:.60}")
+    return await asyncio.to_thread(_read_file, cell, folder, allowance)
+
+
+def _read_file(name: str | Location, folder: Location, allowance: Allowance) -> bytes:
+    try:
+        if isinstance(name, str):  # a path from Windows has only backslashes
+            name = Location.of(name if "/" in name else name.replace("\\", "/"), folder)
+        with name.system.open_input_file(name.path) as file:
+            allowance.spend(file.size())
+            return file.read()
+    except BadRequestError:
+        raise
+    except FileNotFoundError:
+        raise BadRequestError(f"{name!s:.300} does not exist") from None
+    except (OSError, ValueError) as error:
+        passing = isinstance(error, OSError) and files.is_passing(error)
+        raise (PassingError if passing else BadRequestError)(
+            f"cannot read {name!s:.300}: {error!s:.300}"
+        ) from None

@@ -1,0 +1,37 @@
+"""A progress bar with rate and time left. In a log, where nothing can be redrawn, it is lines."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from raypool.batch.output import Tally
+
+_LINE_EVERY_S = 10
+
+
+@contextmanager
+def progress_bar(total: int, already: int) -> Iterator[Callable[[Tally], None]]:
+    """Yields the function that takes this run's tally so far."""
+    console, began, printed = Console(stderr=True), time.monotonic(), 0.0
+
+    def show(tally: Tally) -> None:
+        nonlocal printed
+        done, now = already + tally.rows, time.monotonic()
+        rate = tally.rows / (now - began)
+        left = timedelta(seconds=round((total - done) / rate))
+        line = f"{done:,}/{total:,} rows, {rate:,.2f} rows/s, {left} left, {tally.errors:,} errors"
+        bar.update(task, completed=done, description=line)
+        if not console.is_terminal and (done == total or now - printed >= _LINE_EVERY_S):
+            console.print(
+                f"[{'#' * (20 * done // total):.<20}] {line}", markup=False, soft_wrap=True
+            )
+            printed = now
+
+    columns = BarColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(f"{already:,}/{total:,} rows", total=total, completed=already)
+        yield show

@@ -1,0 +1,125 @@
+"""From a record, however its file spelt it, to a chat request whose images are not yet read."""
+
+import ast
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raypool.batch.settings import Columns
+from raypool.errors import BadRequestError
+
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
+_IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path")
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Any]
+    params: dict[str, Any]
+    slots: list[dict[str, Any]]
+    """The `image_url` of each image in the messages. Its `url` is still the input's cell."""
+
+
+def _is_blank(value: Any) -> bool:
+    is_nan = isinstance(value, float) and value != value  # how pandas writes a missing value
+    return value is None or is_nan or (isinstance(value, str) and not value.strip())
+
+
+def _cell(record: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((record[name] for name in names if not _is_blank(record.get(name))), None)
+
+
+def as_text(value: Any) -> str | None:
+    """Fit for Parquet, which holds only valid UTF-8."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, bool | dict | list):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return None if value is None else str(value).encode(errors="backslashreplace").decode()
+
+
+def id_of(record: Mapping[str, Any], columns: Columns, default: str) -> str:
+    return (as_text(_cell(record, columns.of("id"))) or default).strip()
+
+
+def _structured(value: Any) -> Any:
+    """A list in a text cell, as JSON or as pandas writes one."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, RecursionError, TypeError):
+                continue
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct of a column the fields of all the others."""
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) -> Request:
+    cells = (_structured(record.get(name)) for name in columns.of("image"))
+    images = [
+        image
+        for cell in cells
+        if not _is_blank(cell)
+        for image in (cell if isinstance(cell, list) else [cell])
+    ]
+    messages, params = _structured(_cell(record, columns.of("messages"))), {}
+    if messages is None and isinstance(body := _structured(record.get("body")), Mapping):
+        # The job's config names the model.
+        params = {k: v for k, v in body.items() if k not in ("model", "stream") and v is not None}
+        if (messages := params.pop("messages", None)) is None:
+            raise BadRequestError("the body has no messages; only /v1/chat/completions is served")
+    if messages is None:
+        text = as_text(_cell(record, columns.of("prompt"))) or prompt
+        if text is None:
+            raise BadRequestError("the row has no prompt and no messages")
+        if not images and prompt and text is prompt:
+            raise BadRequestError("the row has no image to ask --prompt of")
+        messages = [{"role": "user", "content": text}]
+    if not isinstance(messages, list) or not all(isinstance(m, Mapping) for m in messages):
+        raise BadRequestError(f"expected a list of messages, got {messages!r:.60}")
+    messages = _without_nulls(messages)
+    return Request(messages, params, _place_images(messages, images))
+
+
+def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]]:
+    """The row's images fill the parts that have none. The rest open the first user message."""
+    lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
+    empty = sum(_is_image(part) and _source(part) is None for parts in lists for part in parts)
+    if empty and empty != len(images):
+        raise BadRequestError(
+            f"the messages have {empty} empty image parts for {len(images)} images"
+        )
+    if images and not empty:
+        if (first := next((m for m in messages if m.get("role") == "user"), None)) is None:
+            raise BadRequestError("the row has images, and no user message to put them in")
+        content = first.get("content", [])
+        rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        first["content"] = [*({"type": "image"} for _ in images), *rest]
+
+    slots, remaining = [], iter(images)
+    for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
+        for index, part in enumerate(parts):
+            if _is_image(part):
+                slots.append({"url": next(remaining) if (own := _source(part)) is None else own})
+                parts[index] = {"type": "image_url", "image_url": slots[-1]}
+    return slots
+
+
+def _is_image(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    return part["type"] in _IMAGE_PARTS if "type" in part else _source(part) is not None
+
+
+def _source(part: Mapping[str, Any]) -> Any:
+    # A struct of nulls is left empty.
+    return next(
+        (part[name] for name in _IMAGE_FIELDS if part.get(name) not in (None, {}, "")), None
+    )

@@ -1,0 +1,61 @@
+"""What a job is asked to do."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+ERROR_RATE, ERROR_SAMPLE = 0.5, 50
+
+
+def plain_name(header: object) -> str:
+    """Letter case and spaces do not tell columns apart."""
+    return re.sub(r"[\s_-]+", "_", str(header).strip("\ufeff").strip().casefold())
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The input's names for its columns, where they are not the usual ones."""
+
+    id: str | None = None
+    prompt: str | None = None
+    image: tuple[str, ...] = ()
+    messages: str | None = None
+    keep: tuple[str, ...] = ()
+
+    def of(self, role: str) -> tuple[str, ...]:
+        usual = {"id": ("id", "custom_id"), "image": ("image", "images")}.get(role, (role,))
+        named = getattr(self, role)
+        return tuple(map(plain_name, [named] if isinstance(named, str) else named or usual))
+
+    @property
+    def content(self) -> set[str]:
+        """A row needs one of these. `body` is that of OpenAI's batch format."""
+        return {*self.of("prompt"), *self.of("image"), *self.of("messages"), "body"}
+
+    @property
+    def named(self) -> list[str]:
+        return [*filter(None, (self.id, self.prompt, *self.image, self.messages, *self.keep))]
+
+    @property
+    def read(self) -> set[str]:
+        return self.content | {*self.of("id"), *map(plain_name, self.keep)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    kind: Literal["answers", "embeddings"]
+    input: str
+    output: str
+    columns: Columns = field(default_factory=Columns)
+    prompt: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    rows_per_file: int | None = None
+    concurrency: int | None = None
+    max_error_rate: float | None = None
+    retry_errors: bool = False
+
+    def too_many_errors(self, errors: int, rows: int, is_final: bool) -> bool:
+        """A rate that the user set holds for a whole job of any size."""
+        rate = ERROR_RATE if self.max_error_rate is None else self.max_error_rate
+        is_telling = rows >= ERROR_SAMPLE or (is_final and self.max_error_rate is not None)
+        return is_telling and errors > rate * rows

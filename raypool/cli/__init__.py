@@ -1,0 +1,16 @@
+"""The `raypool` command. Each command imports Ray late, so that `--help` is quick."""
+
+import typer
+
+from raypool.cli import check, jobs, serve
+
+app = typer.Typer(
+    help="Serve a vision-language model from vLLM, with its encoder in a pool of Ray actors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"ignore_unknown_options": True})(serve.serve)
+app.command()(jobs.batch)
+app.command()(jobs.embed)
+app.command()(check.check)

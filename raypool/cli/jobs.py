@@ -1,0 +1,139 @@
+"""`raypool batch` and `raypool embed`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from raypool.batch.settings import ERROR_RATE, ERROR_SAMPLE, Columns, Settings
+from raypool.cli.common import AddressOption, plain_errors
+from raypool.config import Config
+from raypool.errors import ConfigError
+
+_COLUMNS: dict[str, Any] = {"rich_help_panel": "Columns"}
+_SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling (greedy by default)"}
+_RUNNING: dict[str, Any] = {"rich_help_panel": "Running"}
+MaybeConfig = Annotated[
+    str | None, typer.Argument(metavar="CONFIG", help="A YAML file or a model, unless --attach.")
+]
+Input = Annotated[
+    str, Option(help="Parquet, JSON Lines or CSV, a folder of those, or a folder of images.")
+]
+Output = Annotated[str, Option(help="A folder. Like --input, it may be s3:// or gs://.")]
+Column = Annotated[str | None, Option(metavar="NAME", **_COLUMNS)]
+ImageColumns = Annotated[list[str] | None, Option(metavar="NAME", help="Repeatable.", **_COLUMNS)]
+Keep = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Copy it to the output. Repeatable.", **_COLUMNS)
+]
+Attach = Annotated[
+    str | None, Option(metavar="NAME", help="Use this running pool and its cache.", **_RUNNING)
+]
+ErrorRate = Annotated[
+    float | None,
+    Option(
+        min=0,
+        max=1,
+        help="Stop when a larger share of rows fails.",
+        show_default=f"{ERROR_RATE}, of {ERROR_SAMPLE} rows or more",
+        **_RUNNING,
+    ),
+]
+Retry = Annotated[bool, Option("--retry-errors", help="Do the failed rows again.", **_RUNNING)]
+RowsPerFile = Annotated[
+    int | None, Option(min=1, help="A kill loses the files in progress.", **_RUNNING)
+]
+Concurrency = Annotated[int | None, Option(min=1, help="Rows in flight.", **_RUNNING)]
+
+
+def batch(
+    input: Input,
+    output: Output,
+    config: MaybeConfig = None,
+    prompt: Annotated[str | None, Option(help="For rows that have none.")] = None,
+    id_column: Column = None,
+    prompt_column: Column = None,
+    image_column: ImageColumns = None,
+    messages_column: Column = None,
+    keep: Keep = None,
+    max_tokens: Annotated[int | None, Option(min=1, **_SAMPLING)] = None,
+    temperature: Annotated[float | None, Option(min=0, **_SAMPLING)] = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, **_SAMPLING)] = None,
+    seed: Annotated[int | None, Option(**_SAMPLING)] = None,
+    params: Annotated[
+        str | None, Option(metavar="JSON", help="Any other fields of a chat request.", **_SAMPLING)
+    ] = None,
+    max_error_rate: ErrorRate = None,
+    retry_errors: Retry = False,
+    rows_per_file: RowsPerFile = None,
+    concurrency: Concurrency = None,
+    attach: Attach = None,
+    address: AddressOption = None,
+) -> None:
+    """Answer every row of the input, into Parquet. The same command resumes a job."""
+    with plain_errors():
+        flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+        sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
+        images, kept = tuple(image_column or ()), tuple(keep or ())
+        columns = Columns(id_column, prompt_column, images, messages_column, kept)
+        running = rows_per_file, concurrency, max_error_rate, retry_errors
+        settings = Settings("answers", input, output, columns, prompt, sampling, *running)
+        _run(_pool(config, attach), settings, address)
+
+
+def embed(
+    input: Input,
+    output: Output,
+    config: MaybeConfig = None,
+    id_column: Column = None,
+    image_column: ImageColumns = None,
+    messages_column: Column = None,
+    keep: Keep = None,
+    max_error_rate: ErrorRate = None,
+    retry_errors: Retry = False,
+    rows_per_file: RowsPerFile = None,
+    concurrency: Concurrency = None,
+    attach: Attach = None,
+    address: AddressOption = None,
+) -> None:
+    """Encode every image of the input, into Parquet that `cache.preload` reads."""
+    with plain_errors():
+        images, kept = tuple(image_column or ()), tuple(keep or ())
+        columns = Columns(id_column, None, images, messages_column, kept)
+        running = rows_per_file, concurrency, max_error_rate, retry_errors
+        if isinstance(pool := _pool(config, attach), Config):
+            # Without engines, and without the preload that this job may be about to write.
+            cache = pool.cache.model_copy(update={"preload": ()})
+            pool = pool.with_options({"data_parallel_size": 0}).model_copy(update={"cache": cache})
+        _run(pool, Settings("embeddings", input, output, columns, None, {}, *running), address)
+
+
+def _pool(config: str | None, attach: str | None) -> Config | str:
+    if config and not attach:
+        return Config.load(config)
+    if config or not attach:
+        raise ConfigError("give either CONFIG, to start a pool, or --attach NAME")
+    return attach
+
+
+def _chat_params(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    try:
+        params = json.loads(text)
+        if not isinstance(params, dict):
+            raise ValueError("expected an object")
+        from raypool.engine.flags import check_chat_params
+
+        check_chat_params(params)
+    except ValueError as error:
+        raise ConfigError(f"--params: {error}") from None
+    return params
+
+
+def _run(pool: Config | str, settings: Settings, address: str | None) -> None:
+    from raypool.batch.job import run_job
+
+    summary = run_job(pool, settings, address)
+    print(summary)
+    raise typer.Exit(int(summary.failed))

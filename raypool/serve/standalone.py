@@ -1,0 +1,73 @@
+"""Ray Serve for the length of one `raypool serve`."""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+from ray.util import list_named_actors
+
+from raypool.config import Config
+from raypool.errors import ConfigError, StartupError
+from raypool.serve.app import QUIET, ingress
+
+_APP = "raypool"
+
+
+def check_port(host: str, port: int) -> None:
+    """Fail now, not after minutes of loading."""
+    try:
+        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def tls_files(config: Config) -> dict[str, str]:
+    """vLLM's options for HTTPS, which are Serve's too."""
+    names = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
+    files = {
+        name: Path(path).absolute() for name in names if (path := config.engine.args.get(name))
+    }
+    if files and not files.keys() >= {*names[:2]}:
+        raise ConfigError("HTTPS needs both ssl_keyfile and ssl_certfile")
+    return {name: str(path) for name, path in files.items()}
+
+
+@contextlib.contextmanager
+def listening(
+    host: str, port: int, *, embedded: bool, tls: Mapping[str, str] | None = None
+) -> Iterator[None]:
+    """Ray Serve, on this address and with no application yet."""
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    if {"name": SERVE_CONTROLLER_NAME, "namespace": SERVE_NAMESPACE} in list_named_actors(True):
+        # It would keep its own address, which may be a public one.
+        raise StartupError("Ray Serve already runs on this cluster; `serve shutdown` stops it")
+    try:
+        try:
+            serve.start(
+                "HeadOnly", {"host": host, "port": port, **(tls or {})}, logging_config=QUIET
+            )
+        except (RayError, RuntimeError, TimeoutError) as error:
+            raise StartupError(
+                f"cannot listen on {host}:{port} of the head node: {error}"
+            ) from None
+        yield
+    finally:
+        if not embedded:  # where Serve's actors end with Ray
+            serve.shutdown()
+
+
+@contextlib.contextmanager
+def serving(config: Config) -> Iterator[None]:
+    try:
+        serve.run(ingress(config), name=_APP)
+    except RuntimeError as error:
+        raise StartupError(f"the HTTP server failed to start: {error}") from None
+    try:
+        yield
+    finally:
+        serve.delete(_APP)

@@ -1,0 +1,100 @@
+"""The Parquet that jobs write. docs/batch.md describes it, and a change needs a new version."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pyarrow import fs
+
+from raypool.errors import ConfigError
+from raypool.results import ImageLayout
+from raypool.storage.files import Location
+from raypool.types import Key
+
+VERSION = "1"
+ANSWERS = pa.schema(
+    {
+        "id": pa.string(),
+        "text": pa.string(),
+        "finish_reason": pa.string(),
+        "prompt_tokens": pa.int64(),
+        "completion_tokens": pa.int64(),
+        "error": pa.string(),
+    }
+)
+_LAYOUT = {
+    "cost": pa.int64(),
+    "tokens": pa.list_(pa.int64()),
+    "mask": pa.list_(pa.bool_()),
+    "grid": pa.list_(pa.int64()),
+    "metadata": pa.string(),
+}
+EMBEDDINGS = pa.schema(
+    {
+        "id": pa.string(),
+        "index": pa.int64(),
+        "key": pa.string(),
+        "layout": pa.struct(_LAYOUT),
+        "rows": pa.large_list(pa.large_list(pa.float32())),
+        "error": pa.string(),
+    }
+)
+
+
+def with_stamp(schema: pa.Schema, **fields: object) -> pa.Schema:
+    return schema.with_metadata({f"raypool.{name}": str(value) for name, value in fields.items()})
+
+
+def stamp_of(schema: pa.Schema) -> dict[str, str]:
+    pairs = ((name.decode(), value) for name, value in (schema.metadata or {}).items())
+    return {n.removeprefix("raypool."): v.decode() for n, v in pairs if n.startswith("raypool.")}
+
+
+def rows_cell(rows: NDArray[np.float32]) -> pa.Scalar:
+    """Without a Python object for each number."""
+    offsets = np.arange(len(rows) + 1) * rows.shape[1]
+    inner = pa.LargeListArray.from_arrays(offsets, rows.reshape(-1))
+    return pa.LargeListArray.from_arrays([0, len(rows)], inner)[0]
+
+
+def embedding_files(name: str, fingerprint: str) -> list[Location]:
+    """The output of `raypool embed`, or one file of it, if this encoder made it."""
+    location = Location.of(name)
+    files = [location]
+    try:
+        if location.info().type != fs.FileType.File:
+            files = [location / f.base_name for f in location.entries() if f.extension == "parquet"]
+        if not files:
+            raise ConfigError("holds no Parquet file")
+        for location in files:
+            _check(stamp_of(pq.read_schema(location.path, filesystem=location.system)), fingerprint)
+    except ConfigError as error:
+        raise ConfigError(f"cache.preload: {location} {error}") from None
+    except (OSError, pa.ArrowInvalid) as error:
+        raise ConfigError(f"cache.preload: cannot read {location}: {error}") from None
+    return files
+
+
+def _check(stamp: dict[str, str], fingerprint: str) -> None:
+    if stamp.get("format") != "embeddings":
+        raise ConfigError("was not written by `raypool embed`")
+    if stamp["format_version"] != VERSION:
+        raise ConfigError(f"has format version {stamp['format_version']}; upgrade raypool")
+    if stamp["fingerprint"] != fingerprint:
+        raise ConfigError(
+            f"was made by another encoder (fingerprint {stamp['fingerprint'][:12]}, and this "
+            f"pool's is {fingerprint[:12]}). The weights, dtype, processor, backend and library "
+            "versions must all be the same; run `raypool embed` again with this config"
+        )
+
+
+def read_embeddings(location: Location) -> Iterator[tuple[Key, ImageLayout, NDArray[Any]]]:
+    with pq.ParquetFile(location.path, filesystem=location.system) as file:
+        for batch in file.iter_batches(1, columns=["key", "layout", "rows"]):
+            if (key := batch["key"][0].as_py()) is not None:
+                rows = batch["rows"][0].values
+                values = rows.flatten().to_numpy().reshape(len(rows), -1)
+                yield key, ImageLayout(**batch["layout"][0].as_py()), values

@@ -1,0 +1,178 @@
+"""Files as people save them: each gives the clean file's rows, or a message with the cause."""
+
+import gzip
+import json
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from raypool import BadRequestError
+from raypool.batch.dataset import parts_of
+from raypool.batch.plan import make_plan
+from raypool.batch.rows import id_of, request_of
+from raypool.batch.settings import Columns, Settings
+from raypool.batch.text_files import Broken
+from raypool.errors import JobError
+
+CLEAN = 'id,prompt,image\n007,"What, exactly,\nis this?",a.png\n1e3,Größe?,b.png\n'
+EXPECTED = [("007", "What, exactly,\nis this?", ["a.png"]), ("1e3", "Größe?", ["b.png"])]
+SEMICOLONS = 'id;prompt;image\n007;"What, exactly,\nis this?";a.png\n1e3;Größe?;b.png\n'
+LINES = "".join(
+    json.dumps({"id": id, "prompt": prompt, "images": images}) + "\n"
+    for id, prompt, images in EXPECTED
+)
+
+
+def settings_for(path, **options):
+    return Settings("answers", str(path), str(path.parent / "out"), **options)
+
+
+def rows_of(path, **options):
+    """Each row's id, last text and image cells; or its id and its error."""
+    settings, rows = settings_for(path, **options), []
+    plan = make_plan(settings)
+    for index in range(len(plan.inputs)):
+        todo = dict.fromkeys(plan.parts(index), False)
+        for part in parts_of(plan, index, settings.columns, todo):
+            for default, record in part.records:
+                if isinstance(record, Broken):
+                    rows.append((id_of(record.cells, settings.columns, default), record.cause))
+                    continue
+                request = request_of(record, settings.columns, settings.prompt)
+                content = request.messages[-1]["content"]
+                text = content if isinstance(content, str) else content[-1]["text"]
+                urls = [slot["url"] for slot in request.slots]
+                rows.append((id_of(record, settings.columns, default), text, urls))
+    assert len(rows) == plan.rows
+    return rows
+
+
+def saved(folder, name, content):
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+SAME = {
+    "clean.csv": CLEAN,
+    "bom.csv": "\ufeff" + CLEAN,
+    "crlf.csv": CLEAN.replace("\n", "\r\n"),
+    "cr.csv": CLEAN.replace("\n", "\r"),
+    "utf16.csv": CLEAN.encode("utf-16"),
+    "semicolons.csv": SEMICOLONS,
+    "hint.csv": "sep=;\n" + SEMICOLONS,
+    "tabs.tsv": SEMICOLONS.replace(";", "\t"),
+    "headers.CSV": CLEAN.replace("id,prompt,image", " ID , Prompt,IMAGE "),
+    "blank rows.csv": "\n" + CLEAN.replace("a.png\n", "a.png\n\n,,\n  \n") + "\n\n",
+    "title.csv": "Image,,\nExported today; by me\n,,\n" + CLEAN,
+    "spare columns.csv": CLEAN.replace("image\n", "image,,\n").replace(".png", ".png,,"),
+    "two files joined.csv": CLEAN.replace("1e3", "id,prompt,image\n1e3"),
+    "compressed.csv.gz": gzip.compress(CLEAN.encode()),
+    "no suffix": CLEAN,
+    "clean.jsonl": LINES,
+    "messy.jsonl": "\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n").replace('"id"', '" ID"'),
+    "lines.json": LINES,
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_it_gives_the_clean_files_rows(tmp_path, name):
+    assert rows_of(saved(tmp_path, name, SAME[name])) == EXPECTED
+
+
+REFUSED = {
+    "latin.csv": (CLEAN.encode("cp1252"), "line 4 is not UTF-8; save the file as UTF-8"),
+    "quote.csv": (
+        'prompt,image\nHi,a.png\n"Open,b.png\nLost,c.png\n',
+        "row at line 3 do not match",
+    ),
+    "no header.csv": ("1,Hi,a.png\n", "no header names a column .*begins '1,Hi,a.png'"),
+    "photo.csv": ("prompt,Photo URL\nHi,a.png\n", "pass --image-column photo_url"),
+    "twice.csv": ("prompt,image,Image\nHi,a,b\n", "two columns are called 'image'"),
+    "no prompt.csv": ("id,image\n1,a.png\n", "pass --prompt"),
+    "only a header.csv": ("prompt,image\n", "has no rows"),
+    "array.json": ('[{"prompt": "Hi"}]', "one JSON value"),
+    "other.jsonl": ('{"question": "Hi"}', "its columns are question"),
+    "book.xlsx": (b"PK\x03\x04....", "is a workbook"),
+    "cut.parquet": (b"PAR1" + bytes(20), "cut.parquet: .*Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_names_the_cause(tmp_path, name):
+    content, cause = REFUSED[name]
+    with pytest.raises(JobError, match=cause):
+        make_plan(settings_for(saved(tmp_path, name, content)))
+
+
+def test_a_broken_row_fails_alone(tmp_path):
+    table = saved(tmp_path, "a.csv", "id,prompt\n1,Red, or blue?\n2,Hi\n")
+    cause = "line 2 has 3 cells for 2 columns; put quotes around a cell with ','"
+    assert rows_of(table) == [("1", cause), ("2", "Hi", [])]
+    first, *broken = rows_of(saved(tmp_path, "b.jsonl", '{"prompt": "Hi"}\n\n{"prom\n[1]\n'))
+    assert first == ("b.jsonl:1", "Hi", [])
+    assert [(id, cause[:6]) for id, cause in broken] == [
+        ("b.jsonl:2", "line 3"),
+        ("b.jsonl:3", "line 4"),
+    ]
+
+
+def test_other_column_names_and_lists_in_cells(tmp_path):
+    path = saved(tmp_path, "a.csv", "Key,Question,Left,Right\n1,Same?,\"['a', 'b']\",c\n")
+    columns = Columns(id="key", prompt="question", image=("Left", "Right"))
+    assert rows_of(path, columns=columns) == [("1", "Same?", ["a", "b", "c"])]
+    with pytest.raises(JobError, match="no column is called 'questoin'; did you mean 'question'"):
+        rows_of(path, columns=replace(columns, prompt="questoin"))
+
+
+def test_a_folder_of_images_and_a_folder_of_tables(tmp_path):
+    for name in ("b/2.JPG", "_DSC1.png", "notes.txt", ".hidden.png", "__MACOSX/._a.png"):
+        saved(tmp_path / "images", name, "")
+    assert [row[0] for row in rows_of(tmp_path / "images", prompt="Hi")] == ["_DSC1.png", "b/2.JPG"]
+    for name in ("x/1.csv", "2.csv"):
+        saved(tmp_path / "tables", name, "prompt\nHi\n")
+    assert [row[0] for row in rows_of(tmp_path / "tables")] == ["2.csv:1", "x/1.csv:1"]
+
+
+def test_messages_as_arrow_structs_with_null_fields_skip_no_image(tmp_path):
+    def message(*parts):
+        return [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
+
+    rows = [
+        {"messages": message({"type": "image_url", "image_url": {"url": "a"}}), "images": None},
+        {"messages": message({"type": "image"}, {"type": "image"}), "images": ["b", "c"]},
+        {"messages": message({"type": "image", "image": {"bytes": b"d", "path": None}})},
+        {"messages": message({"image_url": {"url": "e"}}), "images": ["f"]},
+        {"messages": message()},
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    images = [[{"url": "a"}], ["b", "c"], [{"bytes": b"d"}], ["f", {"url": "e"}], []]
+    assert [row[2] for row in rows_of(path)] == images
+    with pytest.raises(BadRequestError, match="1 empty image parts for 0 images"):
+        request_of({"messages": message({"type": "image"})}, Columns(), None)
+
+
+def test_kept_columns_have_one_declared_type(tmp_path):
+    rows = [{"n": None, "mixed": 1, "x": 1}, {"n": 2, "mixed": "a", "x": 0.5}]
+    path = saved(
+        tmp_path, "a.jsonl", "\n".join(json.dumps({"prompt": "Hi", **row}) for row in rows)
+    )
+    schema = make_plan(settings_for(path, columns=Columns(keep=("n", "mixed", "x")))).schema
+    assert schema.types[-3:] == [pa.int64(), pa.string(), pa.float64()]
+
+
+def test_the_digest_follows_the_content_and_not_the_folder(tmp_path):
+    texts = {"a": CLEAN, "b": CLEAN, "c": CLEAN.replace("007", "008")}
+    a, b, c = (make_plan(settings_for(saved(tmp_path, f"{d}/in.csv", t))) for d, t in texts.items())
+    assert a.digest == b.digest != c.digest
+
+
+def test_the_default_error_rate_needs_a_sizeable_sample():
+    default = Settings("answers", "in", "out")
+    assert not default.too_many_errors(9, 10, is_final=True)
+    assert not default.too_many_errors(25, 50, is_final=True)
+    assert default.too_many_errors(26, 50, is_final=False)
+    strict = replace(default, max_error_rate=0)
+    assert [strict.too_many_errors(1, 10, is_final) for is_final in (False, True)] == [False, True]
