@@ -22,6 +22,7 @@ available_node_types:
       InstanceType: g6.4xlarge  # one L4
       ImageId: *image
       BlockDeviceMappings: *disk
+      IamInstanceProfile: {Arn: WORKER_PROFILE_ARN}  # for buckets; Ray gives only the head a role
   engines:
     min_workers: 2
     max_workers: 4
@@ -31,6 +32,7 @@ available_node_types:
       InstanceType: g6e.12xlarge  # four L40S
       ImageId: *image
       BlockDeviceMappings: *disk
+      IamInstanceProfile: {Arn: WORKER_PROFILE_ARN}  # for buckets; Ray gives only the head a role
 
 docker:
   image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
@@ -44,6 +46,7 @@ docker:
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
+initialization_commands: []  # put `docker login` here if the registry is private
 setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []

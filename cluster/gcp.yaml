@@ -26,6 +26,8 @@ available_node_types:
     node_config:
       machineType: g2-standard-16  # one L4
       disks: *disks
+      serviceAccounts:  # for buckets; Ray gives only the head an account
+        - {email: WORKER_ACCOUNT_EMAIL, scopes: ["https://www.googleapis.com/auth/cloud-platform"]}
       metadata: &driver {items: [{key: install-nvidia-driver, value: "True"}]}
       scheduling: [{onHostMaintenance: TERMINATE}]
   engines:
@@ -36,6 +38,8 @@ available_node_types:
     node_config:
       machineType: a2-highgpu-4g  # four A100
       disks: *disks
+      serviceAccounts:  # for buckets; Ray gives only the head an account
+        - {email: WORKER_ACCOUNT_EMAIL, scopes: ["https://www.googleapis.com/auth/cloud-platform"]}
       metadata: *driver
       scheduling: [{onHostMaintenance: TERMINATE}]
 
@@ -51,6 +55,7 @@ docker:
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
+initialization_commands: []  # put `docker login` here if the registry is private
 setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []

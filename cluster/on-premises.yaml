@@ -25,6 +25,7 @@ docker:
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
+initialization_commands: []  # put `docker login` here if the registry is private
 setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []

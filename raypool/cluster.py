@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import ray
 from ray._private import ray_constants
@@ -108,6 +108,22 @@ def _with_absolute_paths(config: Config) -> Config:
     )
     cache = config.cache.model_copy(update={"preload": preload})
     return config.model_copy(update={"media": media, "cache": cache}).with_engine_args(**found)
+
+
+def watch(supervisor: ActorHandle) -> NoReturn:
+    """Block while the pool lives. Whatever runs this process can then start another."""
+    while True:
+        time.sleep(1)
+        try:
+            ray.get(supervisor.handles.remote())
+        except RayError as error:
+            raise unwrap(error, "supervisor") from None
+
+
+def drain(supervisor: ActorHandle) -> None:
+    """Let the requests that are being served over HTTP end."""
+    with contextlib.suppress(RayError):
+        ray.get(supervisor.drain.remote())
 
 
 def find(name: str) -> ActorHandle:

@@ -63,13 +63,27 @@ class RoleConfig(_Section):
         return bool(self.labels or self.resources)
 
 
+class ScalingConfig(_Section):
+    target_wait_s: float = Field(default=2, gt=0)
+    up_after_s: float = Field(default=5, ge=0)
+    down_after_s: float = Field(default=300, ge=0)
+
+
 class EncoderConfig(RoleConfig):
     backend: str = "vllm"
     options: dict[str, Any] = {}
     replicas: Replicas = None
+    max_replicas: AutoCount = None
+    scaling: ScalingConfig = ScalingConfig()
     gpus: Annotated[Annotated[float, Field(ge=0.01, le=1, strict=True)] | None, _Auto] = None
     graphs: Literal["auto", "off"] = "auto"
     threads: AutoCount = None
+
+    @model_validator(mode="after")
+    def _scales_upwards_from_at_least_one(self) -> Self:
+        if self.max_replicas and (self.replicas == 0 or self.max_replicas < (self.replicas or 1)):
+            raise ValueError("max_replicas needs replicas, the minimum, from 1 up to it")
+        return self
 
     @field_validator("backend")
     @classmethod
@@ -96,6 +110,16 @@ class RouterConfig(_Section):
     max_batch_cost: AutoCount = None
     buckets: Annotated[Annotated[tuple[_Count, ...], Field(min_length=1)] | None, _Auto] = None
     max_wait_ms: float = Field(default=0, ge=0)
+    max_queued_cost: AutoCount = None
+    max_queued_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
+
+
+class RecoveryConfig(_Section):
+    max_tries: _Count = 3
+    stuck_after_s: float = Field(default=300, gt=0)
+    start_timeout_s: float = Field(default=3600, gt=0)
+    wait_timeout_s: float = Field(default=600, gt=0)
+    request_timeout_s: float = Field(default=3600, gt=0)
 
 
 class CacheConfig(_Section):
@@ -143,6 +167,8 @@ class ServerConfig(_Section):
     replicas: _Count = 1
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
+    max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
+    drain_timeout_s: float = Field(default=30, ge=0)
 
 
 class Config(_Section):
@@ -155,6 +181,7 @@ class Config(_Section):
     engine: EngineConfig = EngineConfig()
     media: MediaConfig = MediaConfig()
     server: ServerConfig = ServerConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
     name: str = Field(default="default", min_length=1)
     wait_for_nodes_s: float = Field(default=0, ge=0)
 
@@ -202,9 +229,12 @@ class Config(_Section):
         return type(self)(**_with_options(self.model_dump(), options, override=True))
 
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
-        """Unless it has API keys. vLLM's variable counts too, so that no server opens up unseen."""
-        key = environment.get("RAYPOOL_API_KEY") or environment.get("VLLM_API_KEY")
-        return self if self.server.api_keys else self.with_options({"api_key": key})
+        """Unless it has API keys."""
+        return (
+            self
+            if self.server.api_keys
+            else self.with_options({"api_key": api_key_in(environment)})
+        )
 
     def with_engine_args(self, **args: Any) -> Self:
         engine = self.engine.model_copy(update={"args": self.engine.args | args})
@@ -212,6 +242,11 @@ class Config(_Section):
 
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def api_key_in(environment: Mapping[str, str]) -> str | None:
+    """vLLM's variable counts too, so that no server opens up unseen on moving to raypool."""
+    return environment.get("RAYPOOL_API_KEY") or environment.get("VLLM_API_KEY")
 
 
 def _option_name(spelling: object) -> str:

@@ -29,6 +29,21 @@ class UnavailableError(RaypoolError):
     status = 503
 
 
+class LostError(UnavailableError):
+    """The router or a cached object is gone. The front end takes it as a miss."""
+
+
+class OverloadedError(RaypoolError):
+    """The pool has more work than it admits."""
+
+    status = 429
+    retry_after_s = 1
+
+
+class DeadlineError(RaypoolError):
+    status = 504
+
+
 class UnsupportedError(RaypoolError):
     """This pool does not do that."""
 
@@ -56,12 +71,15 @@ class GraphError(RaypoolError):
 
 
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
-    kinds = {kind.status: kind for kind in (BadRequestError, UnsupportedError, UnavailableError)}
-    return kinds.get(status, RaypoolError)(message, status=status, param=param)
+    kinds = (BadRequestError, OverloadedError, UnsupportedError, UnavailableError, DeadlineError)
+    kind = next((kind for kind in kinds if kind.status == status), RaypoolError)
+    return kind(message, status=status, param=param)
 
 
 def about_image(index: int, error: RaypoolError) -> RaypoolError:
-    """The same error, naming the request's image at this index."""
+    """The same error, naming the request's image at this index if that can be at fault."""
+    if isinstance(error, LostError | OverloadedError):
+        return error
     return error_for(error.status, f"image {index + 1}: {error}", error.param or "messages")
 
 

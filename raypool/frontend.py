@@ -3,112 +3,140 @@
 import asyncio
 import pickle
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, Self
 
 from ray.actor import ActorHandle
 
-from raypool.actors.base import call, fetch
+from raypool.actors.base import call
 from raypool.actors.engine_client import EngineClient
-from raypool.actors.router_client import RouterClient
+from raypool.actors.link import Link
+from raypool.actors.request_images import RequestImages
 from raypool.actors.supervisor import Handles
 from raypool.engine.api.calls import Call
 from raypool.engine.api.chunks import ChunkedPrompt
+from raypool.engine.api.client import decoding_s
 from raypool.engine.api.layer import OpenAILayer
 from raypool.engine.api.messages import embeddings_source
 from raypool.engine.api.renderer import off_loop
 from raypool.engine.api.rendering import Render, Tokenize, spans_of
 from raypool.engine.tensors import to_wire
-from raypool.errors import UnsupportedError
+from raypool.errors import DeadlineError, UnsupportedError
 from raypool.intake import Intake
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Rendered
-from raypool.types import Encoded, Layouts, Prepared, Trace
+from raypool.types import Generation, Layouts, Trace
 
 
 class Frontend:
     """Any number may serve one pool. Each belongs to the event loop that connected it."""
 
-    def __init__(self, supervisor: ActorHandle, handles: Handles, openai: OpenAILayer) -> None:
+    def __init__(self, link: Link, handles: Handles, openai: OpenAILayer) -> None:
         self.config = handles.info.resolved.config
-        self.openai = openai
-        self._supervisor = supervisor
-        self._router = RouterClient(handles.router)
-        self._engines = EngineClient(handles.engines)
-        self._intake = Intake(handles.info.resolved, self._router)
+        self.link, self.openai = link, openai
+        self._engines = EngineClient(link, handles.engines)
+        self._intake = Intake(handles.info.resolved, link)
 
     @classmethod
-    async def connect(cls, supervisor: ActorHandle) -> Self:
+    async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
+        """With `waits`, a request waits out an overload instead of being refused."""
         handles: Handles = await call(supervisor.handles.remote(), "supervisor")
-        return cls(supervisor, handles, await OpenAILayer.create(handles.info))
+        openai = await OpenAILayer.create(handles.info)
+        link = Link(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
+        return cls(link, handles, openai)
 
     async def generate(self, request: Call, trace: Trace) -> Any:
         """A stream starts with its first token, so every failure before that keeps its status."""
+        began = time.monotonic()
         with _timed(trace, "read"):
-            files = await self._intake.read(request.sources)
+            images = await self._intake.read(request.sources)
         with _timed(trace, "prepare"):
-            images = await self._router.prepare(files)
+            layouts = await images.prepare()
         with _timed(trace, "render"):  # the barrier: a request that fails here has queued nothing
-            await request.render(_layouts(images))
+            await request.render(layouts)
         with _timed(trace, "encode"):
-            encoded = await self._router.encode(images)
-            trace.sources = [source for _, source in encoded]
+            trace.sources = await images.encode()
         with _timed(trace, "generate"):
-            return await request.respond(partial(self._engines.generate, [i for i, _ in encoded]))
+            return await request.respond(partial(self._outputs, images, began))
+
+    async def _outputs(
+        self, images: RequestImages, began: float, generation: Generation
+    ) -> AsyncGenerator[Any, None]:
+        limit_s, is_first = self.config.recovery.request_timeout_s, True
+        async with aclosing(self._engines.generate(images, generation)) as outputs:
+            while True:
+                try:
+                    async with asyncio.timeout(began + limit_s - time.monotonic()):
+                        output = await anext(outputs, None)
+                except TimeoutError:
+                    cause = f"not finished within recovery.request_timeout_s ({limit_s:g})"
+                    raise DeadlineError(cause) from None
+                if output is None:
+                    return
+                if is_first:
+                    is_first, seconds = False, time.monotonic() - began - decoding_s(output)
+                    self.link.events.observe(seconds, "stage_seconds", "first_token")
+                yield output
 
     async def encode(self, sources: Sequence[Any], with_rows: bool) -> list[EncodedImage]:
         if self.config.encoder.replicas == 0:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
         if self.openai.info.encoder.embeddings_width:
             sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
-        images = await self._prepare(sources)
+        images = await self._intake.read(sources)
+        layouts, origins = await images.prepare(), await images.encode()
+        stored = await images.rows() if with_rows else {}
         client, results = self.openai.client, {}
-        for image, source in await self._router.encode(images):
-            layout = await off_loop(client.renderer, client.spans.describe, image.layout)
-            rows = None
-            if with_rows:  # a copy, as the store's memory is read-only
-                rows = await asyncio.to_thread(to_tensor(await fetch(image.rows)).clone)
-            results[image.key] = EncodedImage(image.key, layout, source, rows)
-        return [results[image.key] for image in images]
+        for (key, layout), source in zip(dict(layouts).items(), origins, strict=True):
+            described = await off_loop(client.renderer, client.spans.describe, layout)
+            # A copy, as the store's memory is read-only.
+            rows = await asyncio.to_thread(to_tensor(stored[key]).clone) if with_rows else None
+            results[key] = EncodedImage(key, described, source, rows)
+        return [results[key] for key, _ in layouts]
 
     async def tokenize(self, request: Tokenize) -> Any:
-        return await request.respond(_layouts(await self._prepare(request.sources)))
+        layouts, _ = await self._process(request.sources, with_items=False)
+        return await request.respond(layouts)
 
     async def render(self, request: Render) -> Any:
-        images, items = await self._process(request.sources, request.wants_tensors)
-        tensors = await asyncio.to_thread(list, map(to_wire, items))
-        rendered = await request.respond(images, tensors)
+        layouts, items = await self._process(request.sources, request.wants_tensors)
+        tensors = await asyncio.to_thread(list, map(to_wire, items)) if items else []
+        rendered = await request.respond(layouts, tensors)
         if len(spans := spans_of(rendered)) == len(tensors) > 0:
-            await self._intake.vouch(images, tensors, spans)
+            await self._intake.vouch(layouts, tensors, spans)
         return rendered
 
     async def render_chunks(self, prompt: ChunkedPrompt) -> Rendered:
-        images, items = await self._process(prompt.sources, with_items=True)
-        return await off_loop(self.openai.client.renderer, prompt.render, images, items)
-
-    async def reset_cache(self) -> int:
-        entries, _ = await asyncio.gather(self._router.reset_cache(), self._engines.reset_cache())
-        return entries
-
-    async def stats(self) -> dict[str, Any]:
-        stats = await call(self._supervisor.stats.remote(), "supervisor")
-        return {"name": self.config.name, "model": self.config.model, **stats}
-
-    async def _prepare(self, sources: Sequence[Any], pixels: bool = False) -> list[Any]:
-        return await self._router.prepare(await self._intake.read(sources), pixels)
+        layouts, items = await self._process(prompt.sources, with_items=True)
+        return await off_loop(self.openai.client.renderer, prompt.render, layouts, items)
 
     async def _process(self, sources: Sequence[Any], with_items: bool) -> tuple[Layouts, list[Any]]:
         """The layouts, and the processor's outputs. Those of other backends have no set form."""
-        with_items = with_items and self.config.encoder.backend == "vllm"
-        images = await self._prepare(sources, with_items)
-        pickled = [await fetch(image.pixels) for image in images] if with_items else []
-        return _layouts(images), await asyncio.to_thread(list, map(pickle.loads, pickled))
+        with_items = bool(with_items and sources and self.config.encoder.backend == "vllm")
+        images = await self._intake.read(sources)
+        layouts = await images.prepare(with_items)
+        if not with_items:
+            return layouts, []
+        return layouts, await asyncio.to_thread(list, map(pickle.loads, await images.pixels()))
 
+    async def reset_cache(self) -> int:
+        entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")
+        await self._engines.reset_cache()
+        return entries
 
-def _layouts(images: Sequence[Encoded | Prepared]) -> Layouts:
-    return [(image.key, image.layout) for image in images]
+    async def stats(self) -> dict[str, Any]:
+        await self.link.sync()
+        return await call(self.link.supervisor.stats.remote(), "supervisor")
+
+    async def metrics(self) -> bytes:
+        await self.link.sync()
+        return await call(self.link.supervisor.metrics.remote(), "supervisor")
+
+    async def close(self) -> None:
+        self.link.close()
+        self.openai.close()
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """A request's first steps: from its images, in whatever form, to their keys and layouts."""
 
 import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from raypool.actors.base import gather_or_cancel
-from raypool.actors.router_client import RouterClient
+from raypool.actors.link import Link
+from raypool.actors.request_images import RequestImages
 from raypool.core.keys import image_key, tensors_key
 from raypool.errors import RaypoolError, about_image
 from raypool.media.limits import Allowance, check_count
@@ -15,16 +17,16 @@ from raypool.types import Cached, File, Key, Layouts, Resolved, Tensors
 
 
 class Intake:
-    def __init__(self, resolved: Resolved, router: RouterClient) -> None:
+    def __init__(self, resolved: Resolved, link: Link) -> None:
         self._media, self._fingerprint = resolved.config.media, resolved.fingerprint
-        self._router = router
+        self._link = link
 
-    async def read(self, sources: Sequence[Any]) -> list[tuple[Key, File | None]]:
-        """Each image's key, and its file unless the client named only the key."""
+    async def read(self, sources: Sequence[Any]) -> RequestImages:
         check_count(len(sources), self._media)
         allowance = Allowance(self._media)
 
         async def one(index: int, source: Any) -> tuple[Key, File | None]:
+            """The image's key, and its file unless the client named only the key."""
             if isinstance(source, Cached):
                 return source.key, None
             if isinstance(source, Tensors):
@@ -35,13 +37,17 @@ class Intake:
                 raise about_image(index, error) from None
             return await asyncio.to_thread(image_key, self._fingerprint, file), file
 
-        return await gather_or_cancel(one(*pair) for pair in enumerate(sources))
+        began = time.perf_counter()
+        files = await gather_or_cancel(one(*pair) for pair in enumerate(sources))
+        if files:
+            self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
+        return RequestImages(self._link, files)
 
     async def _identify(self, tensors: Tensors) -> tuple[Key, Tensors]:
         """By their own hash. If this pool rendered them, that leads back to their image."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
-        key, layout = await self._router.origin(key) or (key, None)
-        return key, replace(tensors, layout=layout)
+        origin = await self._link.persist(lambda: self._link.router.origin(key), "the router")
+        return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def vouch(self, images: Layouts, tensors: list[str], spans: list[list[int]]) -> None:
         """Remember that the pool rendered these tensors from these images."""
@@ -50,4 +56,5 @@ class Intake:
             for data, span in zip(tensors, spans, strict=True):
                 yield tensors_key(self._fingerprint, data, span)
 
-        await self._router.vouch(await asyncio.to_thread(dict, zip(keys(), images, strict=True)))
+        origins = await asyncio.to_thread(lambda: dict(zip(keys(), images, strict=True)))
+        await self._link.persist(lambda: self._link.router.vouch(origins), "the router")

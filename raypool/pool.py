@@ -65,8 +65,8 @@ class Pool:
             from raypool.frontend import Frontend
 
             self._loop = stack.enter_context(_background_loop())
-            self._frontend = self._wait(Frontend.connect(supervisor))
-            stack.callback(self._frontend.openai.close)
+            self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
+            stack.callback(lambda: self._wait(self._frontend.close()))
             self._stack = stack.pop_all()
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ray import ObjectRef
 
     from raypool.config import Config
+    from raypool.errors import RaypoolError
 
 Key: TypeAlias = str
 Source: TypeAlias = Literal["hit", "joined", "miss"]
@@ -56,6 +57,9 @@ class Tensors:
     layout: Layout | None = None
     """Known if this pool rendered these very tensors."""
 
+    def __len__(self) -> int:
+        return len(self.data)
+
 
 @dataclass(frozen=True)
 class Cached:
@@ -75,6 +79,7 @@ class Prepared:
     key: Key
     layout: Layout
     pixels: "ObjectRef"
+    nbytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,13 @@ class Audit:
     graphed_s: float | None = None
     error: float | None = None
     mismatch: str | None = None
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    outcomes: "list[int | RaypoolError]"
+    """For each image, the size of its rows in bytes, or its error."""
+    seconds: float
 
 
 @dataclass(frozen=True)

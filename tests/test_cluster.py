@@ -14,7 +14,7 @@ from tests.support.oracle import greedy_text
 from tests.support.prompts import picture, user
 from tests.support.servers import ROOT, free_port, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 ASK, IMAGES = "What is this?", {f"{n}.png": picture(70 + n, (96, 64)) for n in range(4)}
 
@@ -102,7 +102,6 @@ def test_two_nodes_and_two_ingress_replicas_give_one_nodes_answers(cluster, http
         assert stats[role][0]["pid"] in [process.pid for process in cluster.processes(node)]
 
 
-@pytest.mark.extended
 def test_a_job_attaches_to_the_deployed_pool_and_shares_its_cache(cluster, http, on_one_node):
     log, answers = submit(cluster, ["--attach", "default"], "attached")
     assert answers == on_one_node[1] and "4 images, 4 cache hits" in log

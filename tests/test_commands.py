@@ -19,7 +19,7 @@ from tests.support.prompts import picture, user
 from tests.support.servers import BIN, ROOT, TEXT_MODEL, Server, alive, wait_until
 from tests.support.wire import RENDER
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def run(*command):
@@ -28,7 +28,6 @@ def run(*command):
     return result.stdout
 
 
-@pytest.mark.extended
 def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
     shown = run(BIN / "raypool", "check", build("llava_next", tmp_path))
     for prompt in ("text only", "448x160", "192x384", "two images"):
@@ -37,7 +36,6 @@ def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
     assert "The check passed." in shown
 
 
-@pytest.mark.extended
 def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path):
     (authority := trustme.CA()).issue_cert(
         "127.0.0.1"
@@ -56,13 +54,11 @@ def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path)
     assert response.headers["content-encoding"] == "gzip"
 
 
-@pytest.mark.extended
 def test_the_custom_encoder_example_lets_a_text_model_see_colours():
     shown = run(sys.executable, ROOT / "examples" / "custom_encoder.py")
     assert re.search("crimson: .*red", shown) and re.search("navy: .*blue", shown)
 
 
-@pytest.mark.extended
 def test_a_failing_build_names_its_cause_and_leaves_nothing_running():
     def actors():
         processes = alive(psutil.Process().children(recursive=True))

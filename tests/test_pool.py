@@ -64,6 +64,7 @@ def test_two_images_in_the_other_order_fail_the_same_check(pool, stock):
     assert_same_check_fails(answer, stock(CASES["two images"]))
 
 
+@pytest.mark.extended
 async def test_a_batch_that_mixes_requests_equals_stock_on_the_compiled_tower(pool, stock):
     prompts = [[user(picture(seed), "What is this?")] for seed in range(10, 15)]
     before = pool.stats()
@@ -183,6 +184,7 @@ def test_pool_names_are_checked(pool):
         Pool.attach("other")
 
 
+@pytest.mark.extended
 def test_the_demo_shows_answers_timings_hits_and_the_compiled_tower(pool, capsys):
     own = encode(Image.new("RGB", (64, 48), "green"), "JPEG")
     runpy.run_path(ROOT / "examples" / "demo.py")["show"](pool, own, "Is [bold] this green?")
@@ -194,6 +196,7 @@ def test_the_demo_shows_answers_timings_hits_and_the_compiled_tower(pool, capsys
     assert shown.count("encode ") == 7
 
 
+@pytest.mark.extended
 def test_the_notebook_shows_images_beside_answers_and_the_cache_at_work(pool, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)

@@ -3,16 +3,17 @@
 import asyncio
 import gc
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
 from raypool.config import Config
-from raypool.errors import RaypoolError, UnavailableError, describe
+from raypool.errors import LostError, RaypoolError, UnavailableError, describe
 from raypool.types import Process, Resolved
 
 T = TypeVar("T")
@@ -29,9 +30,17 @@ class Actor:
     def __init__(self) -> None:
         collect_garbage_less()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
+        self._busy_since: float | None = None
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+        def timed() -> T:
+            self._busy_since = time.monotonic()
+            try:
+                return work(*args)
+            finally:
+                self._busy_since = None
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, timed)
 
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
@@ -50,20 +59,30 @@ class Actor:
         return await self._on_thread(resolve)
 
     async def status(self) -> dict[str, Any]:
-        return {}
+        """`busy_s` is the age of the step in progress, which shows a stuck actor."""
+        since = self._busy_since
+        return {"busy_s": 0 if since is None else round(time.monotonic() - since, 1)}
 
     async def close(self) -> None:
         """Called before the actor is killed, to end its child processes in order."""
 
 
+def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:
+    began = time.perf_counter()
+    return work(*args), time.perf_counter() - began
+
+
 def unwrap(error: RayError, role: str) -> RaypoolError:
     """The error that the actor raised, or one that says that it is gone."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, ObjectLostError):  # with its node or with its owner
+        return LostError(f"an object that the {role} needs was lost")
     if isinstance(error, RayTaskError):
-        cause = error.cause
         return cause if isinstance(cause, RaypoolError) else RaypoolError(describe(cause))
     if isinstance(error, TaskCancelledError):
         return UnavailableError(f"the {role}'s work was cancelled")
-    return UnavailableError(f"the {role} is unavailable: {str(error).splitlines()[0]}")
+    kind = LostError if role == "router" else UnavailableError
+    return kind(f"the {role} is unavailable: {str(error).splitlines()[0]}")
 
 
 async def call(ref: Awaitable[Any], role: str) -> Any:
@@ -83,7 +102,7 @@ async def fetch(ref: Awaitable[Any]) -> Any:
     try:
         return await ref
     except RayError as error:
-        raise unwrap(error, "cached object") from None
+        raise unwrap(error, "request") from None
 
 
 async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:

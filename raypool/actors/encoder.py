@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from raypool.actors.base import Actor
+from raypool.actors.base import Actor, stopwatch
 from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError
-from raypool.types import Audit, EncoderInfo, Resolved
+from raypool.types import Audit, BatchReport, EncoderInfo, Resolved
 
 if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner
@@ -39,20 +39,21 @@ class Encoder(Actor):
         return await self._on_thread(free_gpu_share)
 
     async def encode(self, costs: Sequence[int], rung: int | None, *pixels: Any) -> tuple[Any, ...]:
-        """A report of each image's size in bytes or its error, then one return value per image.
+        """A report, then one return value per image.
 
         Each image is then an object of its own, which the router owns and can evict alone.
         """
         assert self._runner is not None
         items = await asyncio.to_thread(list, map(pickle.loads, pixels))  # while another batch runs
-        results = await self._on_thread(self._runner.run, items, costs, rung)
-        report = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
-        return report, *(None if isinstance(r, RaypoolError) else r for r in results)
+        results, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
+        sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
+        rows = (None if isinstance(r, RaypoolError) else r for r in results)
+        return BatchReport(sizes, seconds), *rows
 
     async def status(self) -> dict[str, Any]:
         assert self._runner is not None
         graphs = asdict(self._runner.graph_status())
-        return graphs | {"weight_bytes": self._runner.info.weight_bytes}
+        return await super().status() | graphs | {"weight_bytes": self._runner.info.weight_bytes}
 
     async def close(self) -> None:
         if self._runner is not None:

@@ -49,12 +49,17 @@ class Engine(Actor):
         assert self._llm is not None
         return {
             "state": "ready" if self._llm.alive else "dead",
+            "busy_s": round(self._llm.unanswered_s(), 1),
             "requests": self._served,
             "running": self._running,
             "tokens": self._llm.counter("vllm:generation_tokens"),
             "preemptions": self._llm.counter("vllm:num_preemptions"),
             "weight_bytes": self._info.weight_bytes,
         }
+
+    async def metrics(self) -> list[Any]:
+        assert self._llm is not None
+        return self._llm.metrics()
 
     async def close(self) -> None:
         if self._llm is not None:

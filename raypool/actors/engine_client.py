@@ -1,29 +1,65 @@
-"""A request's side of the engines: which one, and its outputs."""
+"""A request's side of the engines: which one, its outputs, and another if that one dies."""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.actors.base import call, unwrap
-from raypool.errors import BadRequestError
+from raypool.actors.link import Link
+from raypool.actors.request_images import RequestImages
+from raypool.errors import BadRequestError, LostError, UnavailableError
 from raypool.types import Encoded, Generation
+
+logger = logging.getLogger(__name__)
 
 
 class EngineClient:
-    def __init__(self, engines: Sequence[ActorHandle]) -> None:
-        self._engines = engines
-        self._running = dict.fromkeys(range(len(engines)), 0)
+    def __init__(self, link: Link, engines: int) -> None:
+        self._link = link
+        self._running = dict.fromkeys(range(engines), 0)
 
     async def generate(
-        self, images: Sequence[Encoded], generation: Generation
+        self, images: RequestImages, generation: Generation
     ) -> AsyncGenerator[Any, None]:
-        index = self._choose(generation.engine)
+        """Unless it streams, a generation has one output, so it can be retried until its end."""
+        link, deaths, has_output = self._link, 0, False
+        while True:
+            index = await link.persist(lambda: self._choose(generation.engine), "an engine")
+            try:
+                async with contextlib.aclosing(self._run(index, images.encoded, generation)) as run:
+                    async for output in run:
+                        has_output = True
+                        yield output
+                return
+            except UnavailableError as error:
+                deaths += not isinstance(error, LostError)
+                if has_output or deaths >= link.config.max_tries:
+                    raise
+                logger.warning("Request %r is tried again: %s", generation.request_id, error)
+                link.events.count("retries")
+                await link.refresh()
+                if isinstance(error, LostError):
+                    await images.encode_again()
+
+    async def _choose(self, wanted: int | None) -> int:
+        if wanted is not None and wanted not in self._running:
+            count = len(self._running)
+            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {count})")
+        serving = self._link.roster.engines
+        if not (choices := [i for i in self._running if i in serving and wanted in (None, i)]):
+            raise LostError("no engine is serving")
+        return min(choices, key=self._running.__getitem__)
+
+    async def _run(
+        self, index: int, images: Sequence[Encoded], generation: Generation
+    ) -> AsyncGenerator[Any, None]:
         keys, rows = [image.key for image in images], [image.rows for image in images]
-        outputs = self._engines[index].generate.remote(generation, keys, *rows)
+        outputs = self._link.roster.engines[index].generate.remote(generation, keys, *rows)
         self._running[index] = self._running.pop(index) + 1  # now last, so ties take turns
         try:
             async for output in outputs:
@@ -36,13 +72,10 @@ class EngineClient:
         finally:
             self._running[index] -= 1
 
-    def _choose(self, wanted: int | None) -> int:
-        if wanted is None:
-            return min(self._running, key=self._running.__getitem__)
-        if wanted not in self._running:
-            count = len(self._engines)
-            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {count})")
-        return wanted
-
     async def reset_cache(self) -> None:
-        await asyncio.gather(*(call(e.reset_cache.remote(), "engine") for e in self._engines))
+        async def reset(engine: Any) -> None:
+            with contextlib.suppress(UnavailableError):  # its replacement starts empty
+                await call(engine.reset_cache.remote(), "engine")
+
+        await self._link.sync()
+        await asyncio.gather(*map(reset, self._link.roster.engines.values()))

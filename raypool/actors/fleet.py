@@ -1,6 +1,7 @@
 """Creates the actors of a placement on Ray, and ends them."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.actor import ActorHandle
 from ray.autoscaler.sdk import request_resources
+from ray.exceptions import RayError
 
 from raypool.actors.base import Actor, call
 from raypool.actors.encoder import Encoder
@@ -17,7 +19,7 @@ from raypool.actors.engine import Engine
 from raypool.actors.preprocessor import Preprocessor
 from raypool.actors.router import Router
 from raypool.config import Config
-from raypool.core.placement import Node, Placement, Seat, demand, place
+from raypool.core.placement import Demand, Node, Placement, Seat, demand, place
 from raypool.errors import ShortfallError, StartupError
 from raypool.types import Process
 
@@ -54,6 +56,7 @@ def survey() -> list[Node]:
             is_head="node:__internal_head__" in node["Resources"],
             labels=node.get("Labels", {}),
             resources=node["Resources"],
+            resources_free=free.get(node["NodeID"], {}),
         )
         for node in ray.nodes()
         if node["Alive"]
@@ -80,7 +83,7 @@ async def place_when_possible(config: Config, say: Callable[[str], None]) -> Pla
             ask_autoscaler([])
 
 
-def ask_autoscaler(wanted: Sequence[tuple[dict[str, float], dict[str, str]]]) -> None:
+def ask_autoscaler(wanted: Sequence[Demand]) -> None:
     """Replaces the cluster's standing request. Without an autoscaler, nothing comes of it."""
     request_resources(
         bundles=[bundle for bundle, _ in wanted],
@@ -117,14 +120,17 @@ class Fleet:
         members = (self.seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
         return await asyncio.gather(*members)
 
-    async def seat(self, role: type[Actor], name: str, seat: Seat) -> Member:
+    async def seat(
+        self, role: type[Actor], name: str, seat: Seat, host: Member | None = None
+    ) -> Member:
+        """`host` is the engine whose GPU it shares, if that is no longer the one first seated."""
         env = actor_env()
         if seat.threads:
             env["OMP_NUM_THREADS"] = str(seat.threads)
         if seat.beside is not None:
             # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
             engine, gpu = seat.beside
-            env["CUDA_VISIBLE_DEVICES"] = self.engines[engine].process.gpus[gpu]
+            env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         actor = ray.remote(
             # Reserved CPUs would keep a pool off a small machine and starve the tasks beside it.
@@ -138,16 +144,26 @@ class Fleet:
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
                 return Member(name, actor, await call(actor.process.remote(), name))
-        except TimeoutError:
+        except BaseException as error:
+            self.kill(actor)
+            if not isinstance(error, TimeoutError):
+                raise
             raise StartupError(
                 f"Ray did not schedule {name} ({seat}) within {_SCHEDULING_TIMEOUT_S} s; "
                 "another job may have taken those resources, see `ray status`"
             ) from None
 
+    def kill(self, actor: ActorHandle) -> None:
+        self._actors = [other for other in self._actors if other != actor]
+        ray.kill(actor)
+
+    async def dismiss(self, actor: ActorHandle) -> None:
+        """It gets a moment to end its child processes in order."""
+        try:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(actor.close.remote(), _CLOSE_TIMEOUT_S)
+        finally:
+            self.kill(actor)
+
     async def stop(self) -> None:
-        actors, self._actors = self._actors, []
-        if actors:
-            closing = asyncio.gather(*(a.close.remote() for a in actors), return_exceptions=True)
-            await asyncio.wait([closing], timeout=_CLOSE_TIMEOUT_S)
-        for actor in actors:
-            ray.kill(actor)
+        await asyncio.gather(*map(self.dismiss, self._actors))

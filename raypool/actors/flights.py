@@ -41,6 +41,9 @@ class Flights(Generic[Subject, Result]):
         flight = self._flights.get(key)
         return None if flight is None else flight.subject
 
+    def is_wanted(self, key: Key) -> bool:
+        return bool(self._flights[key].waiters)
+
     def claim(self, key: Key, subject: Subject) -> None:
         self._flights[key] = _Flight(subject)
 

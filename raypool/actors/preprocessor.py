@@ -6,7 +6,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from raypool.actors.base import Actor
+from raypool.actors.base import Actor, stopwatch
 from raypool.core.ledger import entry_bytes
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError
@@ -28,11 +28,11 @@ class Preprocessor(Actor):
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
 
-    async def prepare(self, file: File) -> tuple[tuple[Layout, int], Any]:
-        """The layout and the size, then the pixels, a return value that the router leaves shut."""
+    async def prepare(self, file: File) -> tuple[tuple[Layout, int, float], Any]:
+        """The layout, size and seconds; then the pixels, which the router leaves shut."""
         self._decoded += not isinstance(file, Tensors)
-        layout, pickled = await self._on_thread(self._preprocess, file)
-        return (layout, len(pickled)), np.frombuffer(pickled, np.uint8)  # read without a copy
+        (layout, pickled), seconds = await self._on_thread(stopwatch, self._preprocess, file)
+        return (layout, len(pickled), seconds), np.frombuffer(pickled, np.uint8)  # read uncopied
 
     async def find_stored(self, resolved: Resolved) -> list[Any]:
         """The files of `cache.preload`."""
@@ -75,4 +75,4 @@ class Preprocessor(Actor):
         return layout, cloudpickle.dumps(item)
 
     async def status(self) -> dict[str, Any]:
-        return {"images_decoded": self._decoded}
+        return await super().status() | {"images_decoded": self._decoded}

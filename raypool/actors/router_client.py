@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
-from raypool.actors.base import call, gather_or_cancel
-from raypool.errors import BadRequestError, RaypoolError, about_image
+from raypool.actors.base import call
+from raypool.errors import BadRequestError, LostError, RaypoolError, about_image
 from raypool.types import Encoded, File, Key, Layout, Prepared, Source
 
 _TENSORS = "features.kwargs_data"
@@ -16,8 +17,17 @@ _TENSORS = "features.kwargs_data"
 class RouterClient:
     """Without images, `prepare` and `encode` make no call."""
 
-    def __init__(self, router: ActorHandle) -> None:
+    def __init__(self, router: ActorHandle | None) -> None:
+        """`None` while the router is being replaced."""
         self._router = router
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        if self._router is None:
+            raise LostError("the router is restarting")
+        result = await call(getattr(self._router, method).remote(*args), "router")
+        if isinstance(result, RaypoolError):  # returned, as raising it there costs a traceback
+            raise result
+        return result
 
     async def prepare(
         self, files: Sequence[tuple[Key, File | None]], pixels: bool = False
@@ -26,25 +36,21 @@ class RouterClient:
 
         With `pixels`, every record is `Prepared`.
         """
-        keys = [key for key, _ in files]
-        distinct = dict(files) | {key: file for key, file in files if file is not None}
-
-        async def one(key: Key, known: Encoded | Prepared | None) -> Encoded | Prepared:
-            if known is not None:
-                return known
-            if distinct[key] is None:
-                cause = "its key is not in the cache; resend the request with the image's tensors"
-                raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
-            file = await asyncio.to_thread(ray.put, distinct[key])
-            outcome = await call(self._router.prepare.remote(key, [file], pixels), "router")
-            if isinstance(outcome, RaypoolError):
-                raise about_image(keys.index(key), outcome)
-            return outcome
-
-        if not files:
+        if not (keys := [key for key, _ in files]):
             return []
-        known = await call(self._router.lookup.remote([*distinct], pixels), "router")
-        images = {image.key: image for image in await gather_or_cancel(map(one, distinct, known))}
+        given = {key: file for key, file in files if file is not None}
+        distinct = [*dict.fromkeys(keys)]
+        images = dict(zip(distinct, await self._call("lookup", distinct, pixels), strict=True))
+        missing = [key for key in distinct if images[key] is None]
+        for key in (key for key in missing if key not in given):
+            cause = "its key is not in the cache; resend the request with the image's tensors"
+            raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
+        if missing:
+            refs = await _put({key: given[key] for key in missing})
+            images |= zip(missing, await self._call("prepare", refs, pixels), strict=True)
+        for index, key in enumerate(keys):
+            if isinstance(images[key], RaypoolError):
+                raise about_image(index, images[key])
         return [images[key] for key in keys]
 
     async def encode(self, images: Sequence[Encoded | Prepared]) -> list[tuple[Encoded, Source]]:
@@ -54,7 +60,7 @@ class RouterClient:
             image.key: (image, "hit") for image in images if isinstance(image, Encoded)
         }
         if missing := {image.key: image for image in images if image.key not in done}:
-            outcomes = await call(self._router.encode.remote([*missing.values()]), "router")
+            outcomes = await self._call("encode", [*missing.values()])
             for key, (outcome, source) in zip(missing, outcomes, strict=True):
                 if isinstance(outcome, RaypoolError):
                     if outcome.status == 500 and missing[key].layout.claimed:
@@ -64,11 +70,23 @@ class RouterClient:
                 done[key] = outcome, source
         return [done[key] for key in dict.fromkeys(keys)]
 
+    async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
+        await self._call("forget", {key: ref.hex() for key, ref in refs.items()})
+
     async def vouch(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        await call(self._router.vouch.remote(origins), "router")
+        await self._call("vouch", origins)
 
     async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
-        return await call(self._router.origin.remote(tensors), "router")
+        return await self._call("origin", tensors)
 
     async def reset_cache(self) -> int:
-        return await call(self._router.reset_cache.remote(), "router")
+        return await self._call("reset_cache")
+
+
+async def _put(files: Mapping[Key, File]) -> dict[Key, tuple[ray.ObjectRef, int]]:
+    """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
+
+    def put() -> dict[Key, tuple[ray.ObjectRef, int]]:
+        return {key: (ray.put(file), len(file)) for key, file in files.items()}
+
+    return await asyncio.to_thread(put)

@@ -1,23 +1,31 @@
-"""Owns the pool's actors, starts them in order and reports on them. It is on no request's path."""
+"""Owns the pool's actors, keeps them running and reports on them. It is on no request's path."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
-from dataclasses import asdict, dataclass
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
 
-from raypool.actors.base import call
-from raypool.actors.fleet import Fleet, Member, place_when_possible
+from raypool.actors.base import call, gather_or_cancel
+from raypool.actors.crew import ROLES, TICK_S, Crew, Roster, step
+from raypool.actors.fleet import place_when_possible
+from raypool.actors.metrics import Metrics
+from raypool.actors.scaler import Scaler
+from raypool.actors.slot import Slot
 from raypool.config import Config
+from raypool.core.events import Events
 from raypool.core.ladder import Ladder
-from raypool.core.placement import Placement
 from raypool.engine.options import NO_EFFECT
-from raypool.errors import ConfigError, RaypoolError, StartupError, UnavailableError
-from raypool.types import Audit, EncoderInfo, EngineInfo, PoolInfo, Resolved
+from raypool.errors import RaypoolError, UnavailableError
+from raypool.types import Audit, EncoderInfo, PoolInfo, Resolved
 
-_STATUS_TIMEOUT_S = 10
+logger = logging.getLogger(__name__)
+_CALL_TIMEOUT_S = 10
+_FRONTEND_GONE_AFTER_S = 10
 
 
 @dataclass(frozen=True)
@@ -25,15 +33,17 @@ class Handles:
     """All that a front end needs in order to serve."""
 
     info: PoolInfo
-    router: ActorHandle
-    engines: list[ActorHandle]
+    engines: int
+    roster: Roster
 
 
 class Supervisor:
     def __init__(self) -> None:
-        self._fleet = Fleet()
-        self._handles: Handles | None = None
+        self._crew, self._metrics = Crew(), Metrics(ROLES)
+        self._info: PoolInfo | None = None
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
+        self._busy_frontends: dict[str, float] = {}
+        """When each last said that it has requests, or that it has not yet heard of a drain."""
 
     async def start(self, config: Config) -> AsyncIterator[str]:
         """Yields progress, and ends when the pool serves."""
@@ -41,107 +51,140 @@ class Supervisor:
         starting.add_done_callback(lambda _: self._progress.put_nowait(None))
         while line := await self._progress.get():
             yield line
-        self._handles = await starting
+        self._info = await starting
+        self._crew.keep_all()
+        self._scaler = Scaler(self._crew)
+        self._ticking = asyncio.create_task(self._keep_ticking())
 
-    async def _start(self, config: Config) -> Handles:
-        fleet, say = self._fleet, self._progress.put_nowait
+    async def _start(self, config: Config) -> PoolInfo:
+        crew, say = self._crew, self._progress.put_nowait
         placement = await place_when_possible(config, say)
         say(f"Placement:\n{placement}")
         if config.cache.max_size > (store := ray.cluster_resources()["object_store_memory"]):
             say(
                 f"cache.max_size exceeds Ray's object store ({store / 2**30:.1f} GiB) and may spill"
             )
-        await fleet.create(placement)
+        await crew.create(placement)
+        (router,), preprocessors, encoders, engines = crew.slots.values()
 
         say(f"Reading {config.model}")
-        first, *others = *fleet.encoders, *fleet.preprocessors, *fleet.engines
-        for member in others:
-            member.actor.preload.remote("raypool.engine.args")
-        resolved: Resolved = await _step(first, first.actor.resolve.remote(config))
-        config = resolved.config
+        first, *others = *encoders, *preprocessors, *engines
+        for slot in others:
+            slot.actor.preload.remote("raypool.engine.args")
+        resolved: Resolved = await step(first, first.actor.resolve.remote(config))
+        crew.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
-
-        reader = fleet.preprocessors[0]
-        stored = config.cache.preload and await _step(
+        stored = config.cache.preload and await step(
             reader, reader.actor.find_stored.remote(resolved)
         )
 
-        if fleet.encoders:
+        async def start(slot: Slot) -> tuple[Slot, Any]:
+            info = await crew.start(slot)
+            say(f"{slot.name} is ready")
+            return slot, info
+
+        if encoders:
             say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
-        building = asyncio.create_task(self._start_all(fleet.encoders, resolved))
-        encoders: list[EncoderInfo]
-        engines: list[EngineInfo]
-        unbuilt: list[EncoderInfo]
-        encoders, engines, unbuilt = await asyncio.gather(
-            building,
-            self._start_engines(resolved, placement, building),
-            self._start_all(fleet.preprocessors, resolved),
-        )
-        encoder = min(encoders or unbuilt, key=_capacity)
-        self._ladder = ladder = Ladder.choose(config.router, encoder)
-        actors = [
-            [member.actor for member in role] for role in (fleet.preprocessors, fleet.encoders)
-        ]
-        await _step(fleet.router, fleet.router.actor.start.remote(config, ladder, *actors))
+        infos = dict(await gather_or_cancel(map(start, (first, *others))))
+        encoder = min((infos[slot] for slot in encoders or preprocessors), key=_capacity)
+        engine = min((infos[s] for s in engines), key=lambda e: e.max_model_len, default=None)
+        crew.ladder = Ladder.choose(config.router, encoder)
+        await crew.start(router)
         if stored:
-            count = await _step(fleet.router, fleet.router.actor.warm.remote(stored, encoder.width))
+            count = await step(router, router.actor.warm.remote(stored, encoder.width))
             say(f"Preloaded {count} images")
-        engine = min(engines, key=lambda info: info.max_model_len, default=None)
-        info = PoolInfo(resolved, encoder, engine)
-        return Handles(info, fleet.router.actor, [member.actor for member in fleet.engines])
+        return PoolInfo(resolved, encoder, engine)
 
-    async def _start_one(self, member: Member, *args: object) -> Any:
-        info = await _step(member, member.actor.start.remote(*args))
-        self._progress.put_nowait(f"{member.name} is ready")
-        return info
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            try:
+                await self._tick()
+                await self._scaler.ask_for_nodes()
+            except Exception:
+                logger.exception("The supervisor's routine failed")
 
-    async def _start_all(self, members: Iterable[Member], resolved: Resolved) -> list[Any]:
-        return await asyncio.gather(*(self._start_one(member, resolved) for member in members))
-
-    async def _start_engines(
-        self, resolved: Resolved, placement: Placement, encoders_built: Awaitable[object]
-    ) -> list[EngineInfo]:
-        async def start(index: int, engine: Member) -> EngineInfo:
-            seats = zip(self._fleet.encoders, placement.encoders, strict=True)
-            guests = [encoder for encoder, seat in seats if seat.beside and seat.beside[0] == index]
-            if guests:
-                # The engine takes what its guests leave, and vLLM's profiling fails if they move.
-                await encoders_built
-            shares = [await _step(guest, guest.actor.free_gpu_share.remote()) for guest in guests]
-            return await self._start_one(engine, resolved, min(shares, default=1.0))
-
-        return await asyncio.gather(*(start(*pair) for pair in enumerate(self._fleet.engines)))
+    async def _tick(self) -> None:
+        """Tell the router its workers, and hear what it has done."""
+        self._metrics.record(self._crew.events.take())
+        for router in self._crew.serving("router"):
+            router.actor.set_workers.remote(*self._crew.workers())
+            if report := await _ask(router, router.actor.report.remote()):
+                self._metrics.record(report.events)
+                self._scaler.scale(report)
 
     async def handles(self) -> Handles:
-        if self._handles is None:
+        if self._info is None:
             raise UnavailableError("the pool has not finished starting")
-        return self._handles
+        return Handles(self._info, len(self._crew.slots["engine"]), self._crew.roster)
+
+    async def sync(
+        self, frontend: str, version: int, in_flight: int, events: Events, check: bool
+    ) -> Roster | None:
+        """A front end's report. Returns the roster if it has changed."""
+        self._metrics.record(events)
+        if check:
+            await self._crew.check()
+        roster, now = self._crew.roster, time.monotonic()
+        self._busy_frontends = {
+            name: at
+            for name, at in (self._busy_frontends | {frontend: now}).items()
+            if now - at < _FRONTEND_GONE_AFTER_S
+        }
+        if roster.draining and version == roster.version and not in_flight:
+            del self._busy_frontends[frontend]
+        return roster if roster.version != version else None
+
+    async def drain(self) -> None:
+        """The HTTP front ends take nothing new. Returns when they are idle, or time is up."""
+        self._crew.draining = True
+        deadline = time.monotonic() + self._crew.resolved.config.server.drain_timeout_s
+        while (now := time.monotonic()) < deadline and any(
+            now - at < _FRONTEND_GONE_AFTER_S for at in self._busy_frontends.values()
+        ):
+            await asyncio.sleep(0.1)
 
     async def audit(self, file: bytes) -> Audit:
-        encoder = self._fleet.encoders[0]
-        return await call(encoder.actor.audit.remote(self._ladder, file), encoder.name)
+        encoder = self._crew.slots["encoder"][0]
+        return await call(encoder.actor.audit.remote(self._crew.ladder, file), encoder.name)
 
     async def stats(self) -> dict[str, Any]:
-        fleet = self._fleet
-        roles = [[fleet.router], fleet.preprocessors, fleet.encoders, fleet.engines]
-        (router,), preprocessors, encoders, engines = await asyncio.gather(
-            *(asyncio.gather(*map(_status, members)) for members in roles)
-        )
-        everyone = (router, *preprocessors, *encoders, *engines)
+        await self.handles()
+        await (crew := self._crew).check()
+        (router,), *others = ([slot.describe() for slot in role] for role in crew.slots.values())
+        preprocessors, encoders, engines = others
+        all_roles_serve = all(crew.serving(role) for role, slots in crew.slots.items() if slots)
         return {
-            "healthy": all(status["state"] == "ready" for status in everyone),
+            "name": crew.resolved.config.name,
+            "model": crew.resolved.config.model,
+            "healthy": all_roles_serve and not crew.draining,
+            "draining": crew.draining,
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
             "cache": router.pop("cache", None),
+            "latency": self._metrics.latency(),
             "router": router,
             "preprocessors": preprocessors,
             "encoders": encoders,
             "engines": engines,
         }
 
+    async def metrics(self) -> bytes:
+        stats = await self.stats()
+        await self._tick()
+        engines = self._crew.serving("engine")
+        theirs = await asyncio.gather(
+            *(_ask(slot, slot.actor.metrics.remote()) for slot in engines)
+        )
+        by_index = {slot.index: each or [] for slot, each in zip(engines, theirs, strict=True)}
+        return self._metrics.exposition(stats, by_index)
+
     async def stop(self) -> None:
-        await self._fleet.stop()
+        if self._info is not None:
+            self._ticking.cancel()
+            self._scaler.stop()
+        await self._crew.stop()
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
@@ -149,21 +192,8 @@ def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 
-async def _step(member: Member, ref: Awaitable[Any]) -> Any:
-    try:
-        return await call(ref, member.name)
-    except ConfigError:
-        raise
-    except RaypoolError as error:
-        raise StartupError(f"{member.name} failed to start: {error}") from None
-
-
-async def _status(member: Member) -> dict[str, Any]:
-    try:
-        async with asyncio.timeout(_STATUS_TIMEOUT_S):
-            status = await call(member.actor.status.remote(), member.name)
-    except TimeoutError:
-        status = {"state": "unresponsive"}
-    except RaypoolError:
-        status = {"state": "dead"}
-    return asdict(member.process) | {"gpus": [*member.process.gpus], "state": "ready"} | status
+async def _ask(slot: Slot, ref: Any) -> Any:
+    """`None` if the actor does not answer, which its keeper deals with."""
+    with contextlib.suppress(RaypoolError, TimeoutError):
+        async with asyncio.timeout(_CALL_TIMEOUT_S):
+            return await call(ref, slot.name)

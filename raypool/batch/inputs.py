@@ -1,5 +1,6 @@
 """Finds a job's input files, and reads each as a stream of records."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,25 +88,29 @@ class Input:
             raise JobError(f"{self.location}: {error}") from None
 
 
-def find_inputs(settings: Settings) -> list[Input]:
+def find_inputs(settings: Settings) -> tuple[list[Input], Counter[str]]:
+    """Also how many of a folder's other files there are, by suffix."""
     root, output = Location.of(settings.input), Location.of(settings.output)
     kind = root.info().type
     if kind == fs.FileType.NotFound:
         raise JobError(f"{root} does not exist")
     if kind == fs.FileType.File:
-        return [Input(root, root.name, _format_of(root) or _sniff(root), output)]
-    tables, has_images = [], False
+        return [Input(root, root.name, _format_of(root) or _sniff(root), output)], Counter()
+    tables, has_images, suffixes = [], False, Counter[str]()
     for file, _ in _files(root, output):
+        suffixes[_suffix(file)] += 1
         has_images |= (format := _format_of(file)) == "images"
         if format not in (None, "images") and not file.name.startswith("_"):
             tables.append(Input(file, _relative(file, root), format, output))
     # A table among images is the input, unless the command line says all that there is to say.
     wants_images = settings.prompt or settings.kind == "embeddings"
     if has_images and (not tables or (wants_images and not settings.columns.named)):
-        return [Input(root, root.name, "images", output)]
+        others = {end: n for end, n in suffixes.items() if _FORMATS.get(end) != "images"}
+        return [Input(root, root.name, "images", output)], Counter(others)
     if not tables:
         raise JobError(f"{root} holds no Parquet, JSON Lines, CSV or image file")
-    return tables
+    # The images beside tables are presumably those that they name.
+    return tables, Counter({end: n for end, n in suffixes.items() if end not in _FORMATS})
 
 
 def _files(root: Location, output: Location) -> Iterator[tuple[Location, int]]:
@@ -116,9 +121,12 @@ def _relative(file: Location, root: Location) -> str:
     return file.path.removeprefix(root.path).lstrip("/")
 
 
+def _suffix(file: Location) -> str:
+    return PurePosixPath(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+
+
 def _format_of(file: Location) -> Format | None:
-    name = file.name.lower().removesuffix(".gz").removesuffix(".zst")
-    return _FORMATS.get(PurePosixPath(name).suffix)
+    return _FORMATS.get(_suffix(file))
 
 
 def _sniff(file: Location) -> Format:

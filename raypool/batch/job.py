@@ -61,6 +61,9 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
     names = [name for index in range(len(plan.inputs)) for name in plan.parts(index)]
     first = plan.inputs[0][0]
     say(f"{plan.rows:,} rows ({first.format}) for {len(names):,} files")
+    if plan.skipped:
+        kinds = (f"{count:,} {end or 'without a suffix'}" for end, count in plan.skipped.items())
+        say(f"Not read: {', '.join(kinds)}")
     with _plain_errors(output), ExitStack() as stack:
         identity = job_identity(settings, plan)
         output.check(identity | (config_identity(pool) if isinstance(pool, Config) else {}))
@@ -81,15 +84,16 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
             say(f"Resuming after {already:,} rows")
         width, rows_in_flight = _width(settings, plan, stats, len(todo))
         work = Work(settings, resolved, plan.schema, output, rows_in_flight, credentials())
-        run, failed, began = Tally(), False, time.monotonic()
+        run, fresh, failed, began = Tally(), Tally(), False, time.monotonic()
         with (
             progress_bar(plan.rows, already) as show,
             closing(run_parts(plan, todo, work, width)) as parts,
         ):
             for name, tally in parts if todo else ():
+                fresh += Tally() if name in redo else tally  # retries are no fair sample
                 done[name], run = tally, run + tally
                 show(run)
-                if failed := settings.too_many_errors(run.errors, run.rows, is_final=False):
+                if failed := settings.too_many_errors(fresh.errors, fresh.rows, is_final=False):
                     break
     job = sum(done.values(), Tally())
     if job.rows == plan.rows:

@@ -6,7 +6,9 @@ Nothing is renamed. Parquet's footer is written last, so a part that has one is 
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,16 +18,19 @@ from pyarrow import fs
 from raypool.batch.plan import Plan
 from raypool.batch.settings import Settings
 from raypool.config import Config
+from raypool.core.keys import digest
+from raypool.engine.options import NO_EFFECT
 from raypool.errors import JobError
 from raypool.storage.files import Location, retried
 from raypool.storage.formats import VERSION, stamp_of, with_stamp
 
 MANIFEST = "_job.json"  # Parquet readers skip a name that begins with an underscore
-# These change how fast the answers come, and may differ when a job resumes.
-_CAPACITY_ARGS = (
+# These do not change the answers, and may differ when a job resumes.
+_FREE_ARGS = (
     *("block_size", "cpu_offload", "cudagraph", "compilation_", "disable_log", "enable_log"),
     *("enable_chunked", "enable_prefix", "enforce_eager", "gpu_memory", "kv_cache_memory"),
     *("max_num_", "num_gpu_blocks", "pipeline_parallel", "tensor_parallel"),
+    *("download_dir", "hf_token", "served_model_name", "ssl_", *NO_EFFECT),
 )
 
 
@@ -54,11 +59,16 @@ def job_identity(settings: Settings, plan: Plan) -> dict[str, Any]:
 
 def pool_identity(config: Config, fingerprint: str, answers: bool) -> dict[str, Any]:
     """From a started pool, whose dtype and revision are pinned."""
-    args = {k: v for k, v in config.engine.args.items() if not k.startswith(_CAPACITY_ARGS)}
-    if isinstance(template := args.get("chat_template"), str) and template.startswith("/"):
-        args["chat_template"] = Location.of(template).name  # a job's folder changes on each submit
-    args.pop("served_model_name", None)
+    args = {k: _portable(v) for k, v in config.engine.args.items() if not k.startswith(_FREE_ARGS)}
     return {"encoder fingerprint": fingerprint, "engine.args": args if answers else {}}
+
+
+def _portable(value: Any) -> Any:
+    """A file by its contents and a folder by its name, as each submit of a job moves them."""
+    if isinstance(value, str) and value.startswith("/"):
+        with suppress(OSError):
+            return digest(path.read_bytes()) if (path := Path(value)).is_file() else path.name
+    return value
 
 
 def config_identity(config: Config) -> dict[str, Any]:

@@ -6,7 +6,7 @@ record of its progress other than its output.
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,9 @@ _PARTS, _MIN_PART_ROWS = 256, 8
 _MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's rows can be 100 MB
 _MAX_PART_BYTES = 64 << 20
 _HASHED_BYTES = 128 << 20
-_LOOKS_LIKE_IMAGES = re.compile("image|img|photo|picture|screenshot|(^|_)(url|path|file(name)?)s?$")
+_LOOKS_LIKE_IMAGES = re.compile(
+    r"(^|_)(image|img|photo|picture|screenshot|url|uri|path|file(_?name|path)?)s?_?\d*$"
+)
 _JSON_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
@@ -37,6 +39,8 @@ class Plan:
     schema: pa.Schema
     digest: str
     """Of the input. It leaves out the folder and the times, which a copy changes."""
+    skipped: Counter[str]
+    """The files of a folder that are not input, by suffix."""
 
     @property
     def rows(self) -> int:
@@ -58,7 +62,7 @@ class _Survey:
 
 def make_plan(settings: Settings) -> Plan:
     try:
-        inputs = find_inputs(settings)
+        inputs, skipped = find_inputs(settings)
         surveys = [_survey(input, settings) for input in inputs]
     except OSError as error:
         raise JobError(f"cannot read the input: {error}") from None
@@ -72,6 +76,7 @@ def make_plan(settings: Settings) -> Plan:
         settings.rows_per_file or min(limit, max(_MIN_PART_ROWS, rows // _PARTS)),
         _schema(settings, surveys),
         fingerprint({"" if i.format == "images" else i.name: s.digest for i, s in pairs}),
+        skipped,
     )
 
 
@@ -108,7 +113,7 @@ def _survey_table(input: Input, columns: Columns, survey: _Survey) -> None:
 def _type_of(value: Any) -> pa.DataType:
     if value is None:
         return pa.null()
-    is_huge = isinstance(value, int) and abs(value) >= 2**63
+    is_huge = isinstance(value, int) and abs(value) >= 2**53  # which a float would round
     return pa.string() if is_huge else _JSON_TYPES.get(type(value), pa.string())
 
 
@@ -129,15 +134,20 @@ def _check_columns(found: Iterable[str], settings: Settings) -> None:
         if plain_name(name) not in names:
             raise JobError(f"no column is called {name!r}{suggestion(name, names) or '; ' + have}")
     chat = names & {*columns.of("messages"), "body"}
-    if not chat and not names & {*columns.of("image")}:
-        # Going on without the images would give fluent answers.
-        if likely := sorted(filter(_LOOKS_LIKE_IMAGES.search, names - columns.read)):
-            raise JobError(
-                f"no column is called 'image'. If {likely[0]!r} holds images, pass --image-column "
-                f"{likely[0]}; if not, --keep {likely[0]}"
-            )
-        if settings.kind == "embeddings" or not names & {*columns.of("prompt")}:
-            raise JobError(f"no column holds images, prompts or messages; {have}")
+    has_images = names & {*columns.of("image")}
+    # Going on without some of the images would give fluent answers. In OpenAI's format, `url` is a
+    # route, and beside an image column it is likely a record of where that came from.
+    likely = sorted(filter(_LOOKS_LIKE_IMAGES.search, names - columns.read))
+    if has_images or "body" in names:
+        likely = [name for name in likely if name.startswith(("image", "img"))]
+    if likely and not columns.image:
+        raise JobError(
+            f"the column {likely[0]!r} would not be read. If it holds images, pass --image-column "
+            f"{likely[0]} (and again for each other one); if not, --keep {likely[0]}"
+        )
+    has_prompts = settings.kind == "answers" and names & {*columns.of("prompt")}
+    if not (chat or has_images or has_prompts):
+        raise JobError(f"no column holds images, prompts or messages; {have}")
     asks = chat or settings.prompt or names & {*columns.of("prompt")}
     if settings.kind == "answers" and not asks:
         raise JobError("there is nothing to ask of the images; pass --prompt or --prompt-column")

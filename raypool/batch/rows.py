@@ -49,7 +49,7 @@ def _structured(value: Any) -> Any:
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(value.strip())
-            except (ValueError, SyntaxError, RecursionError, TypeError):
+            except (ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
                 continue
     return value
 
@@ -70,18 +70,28 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
         for image in (cell if isinstance(cell, list) else [cell])
     ]
     messages, params = _structured(_cell(record, columns.of("messages"))), {}
+    text = _cell(record, columns.of("prompt"))
+    if messages is not None and text is not None and not columns.messages:
+        if not columns.prompt:
+            cause = "the row has both; pass --prompt-column or --messages-column to choose"
+            raise BadRequestError(f"expected a prompt or messages, but {cause}")
+        messages = None
+    if messages is None and isinstance(chat := _structured(text), list):
+        # Trainers' datasets keep their messages under this name.
+        messages = (
+            chat if chat and all(isinstance(m, Mapping) and "role" in m for m in chat) else None
+        )
     if messages is None and isinstance(body := _structured(record.get("body")), Mapping):
         # The job's config names the model.
         params = {k: v for k, v in body.items() if k not in ("model", "stream") and v is not None}
         if (messages := params.pop("messages", None)) is None:
             raise BadRequestError("the body has no messages; only /v1/chat/completions is served")
     if messages is None:
-        text = as_text(_cell(record, columns.of("prompt"))) or prompt
-        if text is None:
+        if text is None and prompt is None:
             raise BadRequestError("the row has no prompt and no messages")
-        if not images and prompt and text is prompt:
-            raise BadRequestError("the row has no image to ask --prompt of")
-        messages = [{"role": "user", "content": text}]
+        if text is None and not images:
+            raise BadRequestError("the row has no image")
+        messages = [{"role": "user", "content": as_text(text) or prompt}]
     if not isinstance(messages, list) or not all(isinstance(m, Mapping) for m in messages):
         raise BadRequestError(f"expected a list of messages, got {messages!r:.60}")
     messages = _without_nulls(messages)

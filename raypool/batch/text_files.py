@@ -82,7 +82,11 @@ def read_csv(location: Location, columns: Columns) -> Iterator[Record]:
                 if any(cell.strip() for cell in cells[len(names) :]):
                     cause = f"line {start + ended} has {len(cells)} cells for {len(names)} columns"
                     yield Broken(f"{cause}; put quotes around a cell with {delimiter!r}", record)
-                elif any(map(str.strip, cells)) and [*map(plain_name, cells)] != names:
+                elif not any(map(str.strip, cells)) or [*map(plain_name, cells)] == names:
+                    continue
+                elif lacking := columns.content.intersection(names[len(cells) :]):
+                    yield Broken(f"line {start + ended} ends before its {min(lacking)}", record)
+                else:
                     yield record
         except csv.Error as error:
             line = start + max(ended, 1) + 1

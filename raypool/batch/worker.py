@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import pickle
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +17,7 @@ from raypool.batch.output import Output, Tally
 from raypool.batch.rows import Request, as_text, id_of, request_of
 from raypool.batch.settings import Settings, plain_name
 from raypool.batch.text_files import Broken, Record
-from raypool.errors import BadRequestError, RaypoolError, UnavailableError
+from raypool.errors import BadRequestError, DeadlineError, UnavailableError, describe
 from raypool.pool import Pool
 from raypool.storage.files import Location
 from raypool.storage.formats import rows_cell
@@ -108,12 +110,20 @@ class Worker:
             request = request_of(record, settings.columns, "" if is_embedding else settings.prompt)
             urls = [slot["url"] for slot in request.slots]
             files = await read_images(urls, folder, self._work.resolved.config.media)
-            results = await (self._embed if is_embedding else self._answer)(request, files, sources)
-        except UnavailableError:
+            handle = self._embed if is_embedding else self._answer
+            results = await self._persist(lambda: handle(request, files, sources))
+        except (UnavailableError, DeadlineError):
             raise  # no fault of the row's
-        except RaypoolError as error:
-            results = [{"error": str(error)}]
+        except Exception as error:
+            results = [{"error": describe(error)}]
         return [common | result for result in results]
+
+    async def _persist(self, attempt: Callable[[], Awaitable[list[Cells]]]) -> list[Cells]:
+        """The pool itself waits and retries. If it gives up, so does the job, after a few tries."""
+        for _ in range(self._work.resolved.config.recovery.max_tries - 1):
+            with suppress(UnavailableError, DeadlineError):
+                return await attempt()
+        return await attempt()
 
     async def _answer(
         self, request: Request, files: list[bytes], sources: list[Source]
@@ -150,6 +160,6 @@ class Worker:
 
 
 def _column(values: list[Any], type: pa.DataType) -> pa.Array:
-    if type == pa.string():
+    if type in (pa.string(), pa.large_string()):
         values = [value if isinstance(value, pa.Scalar) else as_text(value) for value in values]
     return pa.array(values, type)

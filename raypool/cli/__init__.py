@@ -2,7 +2,7 @@
 
 import typer
 
-from raypool.cli import check, jobs, serve
+from raypool.cli import check, jobs, serve, status
 
 app = typer.Typer(
     help="Serve a vision-language model from vLLM, with its encoder in a pool of Ray actors.",
@@ -13,4 +13,5 @@ app = typer.Typer(
 app.command(context_settings={"ignore_unknown_options": True})(serve.serve)
 app.command()(jobs.batch)
 app.command()(jobs.embed)
+app.command()(status.status)
 app.command()(check.check)

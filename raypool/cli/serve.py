@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -40,13 +39,15 @@ def serve(
         say = cluster.print_progress()
         with cluster.connected(address, say):
             stop_on_signals()
-            with listening(host, port, embedded=not address, tls=tls), cluster.running(config, say):
+            with (
+                listening(host, port, embedded=not address, tls=tls),
+                cluster.running(config, say) as supervisor,
+            ):
                 say("Starting the HTTP server")
                 with serving(config):
                     url = f"{'https' if tls else 'http'}://{host}:{port}/v1"
                     say(f"Serving {config.model} at {url} (Ctrl-C stops it)")
-                    while True:
-                        signal.pause()
+                    cluster.watch(supervisor)
 
 
 def read_command_line(words: Sequence[str]) -> tuple[Config, dict[str, Any]]:

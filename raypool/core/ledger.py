@@ -30,6 +30,9 @@ class Ledger(Generic[Entry]):
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
 
+    def peek(self, key: Key) -> Entry | None:
+        return self._entries[key][0] if key in self._entries else None
+
     def use(self, key: Key) -> Entry | None:
         """The entry, which becomes the last to be evicted."""
         if key not in self._entries:

@@ -1,97 +1,140 @@
-"""Which waiting images form the next batch, and which encoder gets it."""
+"""Which waiting images form the next batch, and which worker gets it."""
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice, takewhile
+from typing import Generic, NamedTuple, TypeVar
 
 from raypool.core.ladder import Ladder
 from raypool.types import Key
 
+Worker = TypeVar("Worker", bound=Hashable)
+
 SLOTS = 2
-"""Batches per encoder: one runs while Ray moves the pixels of the next."""
+"""Batches per worker: one runs while Ray moves the input of the next."""
 LOOKAHEAD = 256
 """How far into the queue a batch looks for images that fit, which bounds the work per batch."""
+_SUSPECTS = -1
 
 
 @dataclass(frozen=True)
-class Batch:
-    encoder: int
+class Batch(Generic[Worker]):
+    worker: Worker
     keys: tuple[Key, ...]
     cost: int
     rung: int | None
+    is_suspect: bool = False
+    """One image with the worker to itself, so that if the worker dies, the cause is known."""
 
 
-class Packer:
-    def __init__(self, ladder: Ladder, encoders: int, max_wait_s: float = 0) -> None:
+class _Waiting(NamedTuple):
+    round: int
+    arrival: int
+    key: Key
+    cost: int
+    due_s: float
+
+
+class Packer(Generic[Worker]):
+    """Requests take turns: each has one image in a round, and a new one joins the next round."""
+
+    def __init__(self, ladder: Ladder, workers: Iterable[Worker], max_wait_s: float = 0) -> None:
         self.ladder = ladder
+        self.workers = [*workers]
+        """Those that take new batches. It may change at any time."""
         self.waiting_cost = 0
-        self.outstanding_cost = [0] * encoders
-        self._batches = [0] * encoders
+        self._running: dict[Worker, list[Batch[Worker]]] = {}
         self._max_wait_s = max_wait_s
-        self._waiting: OrderedDict[Key, tuple[int, float]] = OrderedDict()
+        self._queue: list[_Waiting] = []
+        self._waiting: dict[Key, _Waiting] = {}
+        self._round, self._arrivals = 0, count()
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._queue)
 
-    def add(self, key: Key, cost: int, now_s: float) -> None:
+    def add(self, key: Key, cost: int, now_s: float, rank: int = 0) -> None:
+        """`rank` is how many images of the same request were queued before this one."""
+        self._insert(self._round + 1 + rank, key, cost, now_s + self._max_wait_s)
+
+    def add_suspect(self, key: Key, cost: int) -> None:
+        """An image whose worker died. It goes first, and alone."""
+        self._insert(_SUSPECTS, key, cost, 0)
+
+    def _insert(self, round: int, key: Key, cost: int, due_s: float) -> None:
         assert key not in self._waiting, "a key in flight is joined, not queued again"
-        self._waiting[key] = cost, now_s + self._max_wait_s
+        self._waiting[key] = entry = _Waiting(round, next(self._arrivals), key, cost, due_s)
+        insort(self._queue, entry)
         self.waiting_cost += cost
 
     def withdraw(self, key: Key) -> bool:
         """Take an image out of the queue. False if it has already left in a batch."""
-        if key not in self._waiting:
+        if (entry := self._waiting.pop(key, None)) is None:
             return False
-        self.waiting_cost -= self._waiting.pop(key)[0]
+        del self._queue[bisect_left(self._queue, entry)]
+        self.waiting_cost -= entry.cost
         return True
+
+    def outstanding_cost(self, worker: Worker) -> int:
+        return sum(batch.cost for batch in self._running.get(worker, ()))
 
     @property
     def due_s(self) -> float | None:
-        """When the oldest image stops waiting for company."""
-        return next(iter(self._waiting.values()))[1] if self._waiting else None
+        """When the first image stops waiting for company."""
+        return self._queue[0].due_s if self._queue else None
 
     @property
     def backlogged(self) -> bool:
-        """Whether what waits would fill every slot again."""
-        return self.waiting_cost >= max(1, SLOTS * len(self._batches) * self.ladder.max_cost)
+        """Whether what a new request would wait behind can fill every slot again."""
+        room = SLOTS * max(1, len(self.workers)) * self.ladder.max_cost
+        ahead = takewhile(lambda entry: entry.round <= self._round + 1, self._queue)
+        return any((room := room - entry.cost) <= 0 for entry in ahead)
 
-    def next_batch(self, now_s: float) -> Batch | None:
-        """A batch for the encoder with the least outstanding cost, if one is due and has a slot.
+    def next_batch(self, now_s: float) -> Batch[Worker] | None:
+        """A batch for the worker with the least outstanding cost, if one is due and has a slot.
 
-        The slot comes first, so images that arrive while the encoders are busy share a batch.
+        The slot comes first, so images that arrive while the workers are busy share a batch.
         """
-        free = [encoder for encoder, count in enumerate(self._batches) if count < SLOTS]
-        if not free or (due_s := self.due_s) is None or (now_s < due_s and not self._full()):
+        if not self._queue or (now_s < (first := self._queue[0]).due_s and not self._full()):
             return None
-        encoder = min(free, key=self.outstanding_cost.__getitem__)
-        keys, cost = self._pack(self._budget())
+        is_suspect = first.round == _SUSPECTS
+        if not (free := [worker for worker in self.workers if self._takes(worker, is_suspect)]):
+            return None
+        keys, cost = ([first.key], first.cost) if is_suspect else self._pack(self._budget())
+        self._round = max(self._round, first.round)
         for key in keys:
             self.withdraw(key)
-        self._batches[encoder] += 1
-        self.outstanding_cost[encoder] += cost
-        return Batch(encoder, tuple(keys), cost, self.ladder.rung_for(cost))
+        worker = min(free, key=self.outstanding_cost)
+        batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect)
+        self._running.setdefault(worker, []).append(batch)
+        return batch
 
-    def finish(self, batch: Batch) -> None:
-        self._batches[batch.encoder] -= 1
-        self.outstanding_cost[batch.encoder] -= batch.cost
+    def finish(self, batch: Batch[Worker]) -> None:
+        self._running[batch.worker].remove(batch)
+        if not self._running[batch.worker]:
+            del self._running[batch.worker]
+
+    def _takes(self, worker: Worker, suspect: bool) -> bool:
+        running = self._running.get(worker)
+        return not running or not (suspect or running[0].is_suspect or len(running) == SLOTS)
 
     def _full(self) -> bool:
         max_items = self.ladder.max_items or LOOKAHEAD
-        return self.waiting_cost >= self.ladder.max_cost or len(self._waiting) >= max_items
+        return self.waiting_cost >= self.ladder.max_cost or len(self._queue) >= max_items
 
     def _budget(self) -> int:
-        """Idle encoders share what is waiting: two halves finish sooner than one whole."""
-        idle = max(1, self._batches.count(0))
+        """Idle workers share what is waiting: two halves finish sooner than one whole."""
+        idle = max(1, sum(worker not in self._running for worker in self.workers))
         return min(self.ladder.max_cost, -(-self.waiting_cost // idle))
 
     def _pack(self, budget: int) -> tuple[list[Key], int]:
-        """First fit. The oldest image always goes, alone if it is over budget, so none starves."""
+        """First fit. The first image always goes, alone if it is over budget, so none starves."""
         keys: list[Key] = []
         total = 0
-        for key, (cost, _) in islice(self._waiting.items(), LOOKAHEAD):
-            if not keys or total + cost <= budget:
-                keys.append(key)
-                total += cost
+        for entry in islice(self._queue, LOOKAHEAD):
+            if not keys or total + entry.cost <= budget:
+                keys.append(entry.key)
+                total += entry.cost
             if total >= budget or len(keys) == self.ladder.max_items:
                 break
         return keys, total

@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from raypool.config import Config, RoleConfig
-from raypool.errors import ShortfallError
+from raypool.errors import ConfigError, ShortfallError
 
 GPU_HEADROOM = 0.1
 """The share of a GPU left free: vLLM's usual margin, and its encoder cache, which it does not
 measure in an engine without a tower."""
 _CPUS_PER_PREPROCESSOR = 4
 _GPU_ENCODER_THREADS = 4
+
+Demand: TypeAlias = tuple[dict[str, float], dict[str, str]]
+"""Resources, and the labels of the node that has them."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,11 @@ class Node:
     address: str
     cpus: int
     gpus: int = 0
-    free_gpus: int = 0
+    free_gpus: int = field(default=0, compare=False)
     is_head: bool = False
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
     resources: Mapping[str, float] = field(default_factory=dict, compare=False)
+    resources_free: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -105,13 +110,50 @@ def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
     return chosen
 
 
-def demand(config: Config) -> list[tuple[dict[str, float], dict[str, str]]]:
-    """What to ask an autoscaler for: resources and labels, for each engine and encoder."""
-    engine, encoder = config.engine, config.encoder
-    engines = [({"GPU": float(engine.gpus)} | engine.resources, engine.labels)]
-    encoders = [({"GPU": _encoder_gpus(config)} | encoder.resources, encoder.labels)]
-    own = _or(encoder.replicas, 1) if _encoder_gpus(config) else 0
-    return engines * _or(engine.replicas, 1) + encoders * own
+def place_one(
+    name: str, config: Config, nodes: Sequence[Node], like: Seat, peers: Sequence[Seat]
+) -> Seat:
+    """For a replacement or one more actor: a seat like this one, given the role's others."""
+    if name == "router":
+        return replace(like, node=next((node for node in nodes if node.is_head), like.node))
+    role: RoleConfig = getattr(config, name)
+    chosen, taken = select(name, role, nodes), Counter(seat.node.id for seat in peers)
+    if like.gpus:
+        roomy = [node for node in chosen if node.resources_free.get("GPU", 0) >= like.gpus]
+    else:
+        # Threads that the config sets are a claim on cores. Otherwise actors share what there is.
+        cores = getattr(role, "threads", None) or 0
+        roomy = [
+            n for n in _cpu_hosts(chosen) if taken[n.id] * cores + min(cores, n.cpus) <= n.cpus
+        ]
+    if not roomy:
+        raise ShortfallError(f"no node has room for another {name}")
+    node = min(
+        roomy, key=lambda node: (taken[node.id] / max(1, node.cpus), node.id != like.node.id)
+    )
+    return replace(like, node=node, threads=like.threads and min(like.threads, max(1, node.cpus)))
+
+
+def demand(config: Config, seats: Mapping[str, Sequence[Seat]] | None = None) -> list[Demand]:
+    """What to ask an autoscaler for, for these seats. Before there are any, GPUs are assumed."""
+    if seats is None:
+        nowhere = Node("", "", 0)
+        encoders = _or(config.encoder.replicas, 1) if _encoder_gpus(config) else 0
+        seats = {
+            "engine": [Seat(nowhere, config.engine.gpus)] * _or(config.engine.replicas, 1),
+            "encoder": [Seat(nowhere, _encoder_gpus(config))] * encoders,
+        }
+    roles = {"engine": config.engine, "encoder": config.encoder}
+    return [
+        (_claim(seat) | role.resources, role.labels)
+        for name, role in roles.items()
+        for seat in seats[name]
+        if seat.beside is None
+    ]
+
+
+def _claim(seat: Seat) -> dict[str, float]:
+    return {"GPU": seat.gpus} if seat.gpus else {"CPU": seat.threads or 1}
 
 
 def _with_threads(seats: list[Seat], threads: int | None) -> tuple[Seat, ...]:
@@ -160,6 +202,8 @@ def _on_gpus(
     config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
 ) -> tuple[list[Seat], list[Seat]]:
     span, fraction = config.engine.gpus, _encoder_gpus(config)
+    if config.encoder.max_replicas and not fraction:
+        raise ConfigError("encoder.max_replicas needs encoder.gpus, as engines fill their own GPUs")
     dedicated = (config.encoder.replicas or 1) if fraction else 0
     per_gpu = int(1 / fraction) if fraction else 1
     encoder_gpus = -(-dedicated // per_gpu)

@@ -1,6 +1,7 @@
 """Runs a backend's batches so that a bad image fails alone and bad rows go nowhere."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,12 +48,19 @@ class BatchRunner:
                     raise ValueError(f"got {len(tensors)} tensors for {len(items)} images")
                 return [self._checked(*pair) for pair in zip(tensors, costs, strict=True)]
         except Exception as error:
+            is_too_large = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            if isinstance(error, torch.AcceleratorError) and not is_too_large:
+                # Every later call on this device would fail too. The supervisor starts another.
+                logger.exception("The encoder's device has failed")
+                os._exit(1)
             if len(items) == 1 and rung is None:
                 logger.exception("An image failed in the encoder")
                 return [RaypoolError(f"the encoder failed: {describe(error)}")]
-        # Alone and eagerly, an image can suffer from no neighbour and no padding.
-        pairs = zip(items, costs, strict=True)
-        return [self.run([item], [cost], None)[0] for item, cost in pairs]
+        # Out here, the failed pass's tensors are free. A batch that was too large goes on in
+        # halves. Otherwise each image runs alone, where no neighbour or padding can harm it.
+        step = -(-len(items) // 2) if is_too_large else 1
+        parts = (slice(start, start + step) for start in range(0, len(items), step))
+        return [rows for part in parts for rows in self.run(items[part], costs[part], None)]
 
     def _checked(self, tensor: torch.Tensor, cost: int) -> Rows:
         if tensor.shape != (cost, self.info.width):

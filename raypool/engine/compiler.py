@@ -20,6 +20,7 @@ from raypool.engine.args import model_config
 from raypool.engine.compiled import CompiledGraphs
 from raypool.engine.identity import weights_fingerprint
 from raypool.engine.layouts import ImageProcessor
+from raypool.engine.orphans import die_with_parent
 from raypool.engine.samples import cheapest_samples
 from raypool.engine.tower import Tower
 from raypool.errors import GraphError, describe
@@ -102,6 +103,7 @@ def _compile_and_check(config: Config, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    die_with_parent()
     try:
         _compile_and_check(pickle.load(sys.stdin.buffer), Path(sys.argv[1]))
     except Exception as error:

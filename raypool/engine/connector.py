@@ -23,6 +23,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from raypool.engine.orphans import die_with_parent
+
 _FIELD = "raypool_rows"
 
 
@@ -47,6 +49,7 @@ class RowsToLoad(ECConnectorMetadata):
 class RowsConnector(ECConnectorBase):
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
+        die_with_parent()  # this is the one piece of raypool in each of an engine's processes
         self._held: dict[str, list[torch.Tensor]] = {}
         self._step = RowsToLoad()
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ def from_response(response: ErrorResponse) -> RaypoolError:
 
 
 @contextmanager
-def translated(within: str = "") -> Iterator[None]:
+def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator[None]:
     """`within` is the path of the field that pydantic is validating, if not the whole request."""
     try:
         yield
@@ -31,9 +31,9 @@ def translated(within: str = "") -> Iterator[None]:
         raise _invalid(error, within) from None
     except RecursionError:
         raise BadRequestError("the request is nested too deeply") from None
-    except EngineDeadError as error:
-        raise UnavailableError("the engine's core process has died") from error
     except Exception as error:
+        if isinstance(error, EngineDeadError) or is_dead():
+            raise UnavailableError("the engine's core process has died") from error
         translation = from_response(create_error_response(error))
         if translation.status == 500:
             logger.exception("A request failed inside vLLM")

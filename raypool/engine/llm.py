@@ -1,10 +1,12 @@
 """A vLLM engine that takes rows in place of pixels."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
+from prometheus_client import REGISTRY
 from vllm.inputs import EngineInput
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
@@ -44,6 +46,7 @@ class Llm:
             **overrides,
         )
         vllm_config.compilation_config.cudagraph_mm_encoder = False
+        self._probe: asyncio.Task[None] | None = None
         self._resetting = asyncio.Lock()
         self._llm = AsyncLLM.from_vllm_config(
             vllm_config,
@@ -68,6 +71,19 @@ class Llm:
     def alive(self) -> bool:
         return not self._llm.errored
 
+    def unanswered_s(self) -> float:
+        """How long the core has owed an answer. It gives one between any two steps."""
+        if self._probe is None or self._probe.done():
+            self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
+        return time.monotonic() - self._probed_at
+
+    async def _ask_core(self) -> None:
+        with suppress(Exception):  # `alive` tells of a dead core
+            await self._llm.is_paused()
+
+    def metrics(self) -> list[Any]:
+        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
+
     def counter(self, name: str) -> int:
         """One of vLLM's own Prometheus counters."""
         return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
@@ -75,7 +91,7 @@ class Llm:
     async def generate(
         self, generation: Generation, rows: Mapping[Key, Rows]
     ) -> AsyncGenerator[RequestOutput, None]:
-        with translated():
+        with translated(is_dead=lambda: not self.alive):
             dtype = dtype_name(self._llm.model_config.dtype)
             prompt = splice(generation.prompt, rows, generation.width, dtype)
             outputs = self._llm.generate(

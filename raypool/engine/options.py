@@ -14,7 +14,7 @@ NO_EFFECT = _by_name(
         ),
         "engines never run a tower": "skip_mm_profiling",
         "raypool places the engines": "distributed_executor_backend data_parallel_backend",
-        "the token routes are always on": "enable_scale_out",
+        "it is always on": "enable_scale_out enable_request_id_headers",
         "Ray Serve is the HTTP server": (
             "api_server_count disable_access_log_for_endpoints disable_fastapi_docs "
             "disable_uvicorn_access_log enable_offline_docs uvicorn_log_level "

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# The pool dies with its owner, and requests with their ingress. So both sit on the node that Ray
+# cannot run without, and losing any other costs no request.
+_ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
@@ -31,9 +34,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     config = config.with_keys_from(os.environ)
     owner = serve.deployment(
         PoolOwner,
-        graceful_shutdown_timeout_s=45,
-        # The pool dies with its owner, so that sits on the node that Ray cannot run without.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        graceful_shutdown_timeout_s=config.server.drain_timeout_s + 45,
+        ray_actor_options=_ON_HEAD,
     )
     return ingress(config, owner.bind(config))
 
@@ -43,9 +45,10 @@ def ingress(config: Config, owner: serve.Application | None = None) -> serve.App
         Ingress,
         num_replicas=config.server.replicas,
         max_ongoing_requests=10_000,  # the default of 5 would starve vLLM's batching
-        graceful_shutdown_timeout_s=5,
+        # `raypool serve` has drained by then. Under `serve deploy`, both stop at once.
+        graceful_shutdown_timeout_s=config.server.drain_timeout_s if owner else 1,
         logging_config=QUIET,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": actor_env()}},
+        ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": actor_env()}},
     )
     return deployment.bind(config.name, owner)
 
@@ -58,6 +61,7 @@ class PoolOwner:
         _keep_replica_port_on_loopback()
         running = cluster.running(config, cluster.print_progress())
         self._supervisor = self._stack.enter_context(running)
+        self._stack.callback(cluster.drain, self._supervisor)
 
     async def check_health(self) -> None:
         await call(self._supervisor.handles.remote(), "supervisor")

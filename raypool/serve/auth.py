@@ -1,5 +1,7 @@
 """The API key. Unlike vLLM's, it guards every route but /health."""
 
+import base64
+import contextlib
 import secrets
 from collections.abc import Sequence
 
@@ -18,7 +20,9 @@ class RequireKey:
         if scope["type"] == "lifespan" or self._admits(scope):
             return await self._app(scope, receive, send)
         refusal = error_response(401, "send a valid API key, as `Authorization: Bearer KEY`")
-        refusal.headers["WWW-Authenticate"] = "Bearer"
+        refusal.headers["WWW-Authenticate"] = (
+            'Basic realm="raypool"' if _is_page(scope) else "Bearer"
+        )
         await refusal(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
@@ -30,6 +34,13 @@ class RequireKey:
         if is_preflight or get_route_path(scope) == "/health":
             return True
         scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if scheme.lower() == b"basic" and _is_page(scope):  # a browser asks for it as a password
+            with contextlib.suppress(ValueError):
+                scheme, given = b"bearer", base64.b64decode(given).partition(b":")[2]
         return scheme.lower() == b"bearer" and any(
             secrets.compare_digest(given, key) for key in self._keys
         )
+
+
+def _is_page(scope: Scope) -> bool:
+    return scope.get("method") == "GET" and get_route_path(scope) == "/"

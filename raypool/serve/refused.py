@@ -21,8 +21,8 @@ _REASONS = {
     ),
     "use POST /v1/pool/reset_cache": "/reset_prefix_cache /reset_mm_cache /reset_encoder_cache",
     "close a request's connection to abort it": "/abort_requests /inference/v1/abort_requests",
-    "use /health and /v1/pool": (
-        "/health_generate /ready /readyz /load /metrics /server_info /kv_event_sources"
+    "use /health, /metrics and /v1/pool": (
+        "/health_generate /ready /readyz /load /server_info /kv_event_sources"
     ),
     "it controls one vLLM engine, and a pool has many": (
         "/start_profile /stop_profile /scale_elastic_ep /is_scaling_elastic_ep /v1/fault_tolerance"

@@ -8,9 +8,9 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import ByteSize
 
-from raypool.errors import BadRequestError, RaypoolError
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError
 
-_SMALL_BODY_BYTES = 64 << 10
+SMALL_BODY_BYTES = 64 << 10
 
 
 async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
@@ -27,7 +27,7 @@ async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
         if (size := size + len(chunk)) > limit:
             raise too_large
         chunks.append(chunk)
-    return _parse(chunks) if size < _SMALL_BODY_BYTES else await asyncio.to_thread(_parse, chunks)
+    return _parse(chunks) if size < SMALL_BODY_BYTES else await asyncio.to_thread(_parse, chunks)
 
 
 def _parse(chunks: list[bytes]) -> dict[str, Any]:
@@ -45,3 +45,10 @@ def error_response(status: int, message: str, param: str | None = None) -> Respo
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     error = {"message": message, "type": kind, "param": param, "code": status}
     return Response(json.dumps({"error": error}), status, media_type="application/json")
+
+
+def refusal_response(error: RaypoolError) -> Response:
+    response = error_response(error.status, str(error), error.param)
+    if isinstance(error, OverloadedError):
+        response.headers["Retry-After"] = str(error.retry_after_s)
+    return response

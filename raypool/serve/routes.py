@@ -4,26 +4,32 @@ Serve cancels a handler when its client leaves, which frees the request's work.
 """
 
 import asyncio
+import logging
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
 from starlette._utils import get_route_path
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 
 from raypool.engine.api import rendering
 from raypool.engine.api.calls import Chat, Completion
 from raypool.engine.api.generate import Generate
 from raypool.engine.api.http import apply_vllm_options, to_response
-from raypool.errors import RaypoolError, UnavailableError, describe
+from raypool.errors import RaypoolError, describe
 from raypool.frontend import Frontend
 from raypool.serve.auth import RequireKey
 from raypool.serve.encode import EncodeRequest, encode_response
+from raypool.serve.gate import Gate
+from raypool.serve.page import status_page
 from raypool.serve.refused import refusal
-from raypool.serve.replies import error_response, json_body
-from raypool.types import Trace
+from raypool.serve.replies import error_response, json_body, refusal_response
 
+logger = logging.getLogger(__name__)
 Body = dict[str, Any]
 Handler = Callable[[Body, Request], Awaitable[Any]]
 
@@ -32,7 +38,7 @@ def _json_routes(frontend: Frontend) -> dict[str, Handler]:
     layer = frontend.openai
 
     def generating(kind: type[Chat | Completion | Generate]) -> Handler:
-        return lambda body, http: frontend.generate(kind(layer, body, http), Trace())
+        return lambda body, http: frontend.generate(kind(layer, body, http), http.scope["trace"])
 
     async def render(body: Body, http: Request) -> Any:
         rendered = await frontend.render(rendering.Render(layer, body, http))
@@ -65,8 +71,15 @@ def build_routes(frontend: Frontend) -> FastAPI:
     app, layer, server = FastAPI(openapi_url=None), frontend.openai, frontend.config.server
 
     async def serve_json(handle: Handler, http: Request) -> Response:
-        answer = await handle(await json_body(http, server.max_body_size), http)
-        return to_response(answer, layer)
+        began, body = time.perf_counter(), await json_body(http, server.max_body_size)
+        if "request_id" in body:  # vLLM prefers the header, which Serve adds to every request
+            http.scope["given_id"] = http.headers.get("x-request-id")
+            del MutableHeaders(scope=http.scope)["x-request-id"]
+            http = Request(http.scope)
+        try:
+            return to_response(await handle(body, http), layer)
+        finally:
+            http.scope["trace"].seconds["total"] = time.perf_counter() - began
 
     for path, handle in _json_routes(frontend).items():
         app.add_route(path, partial(serve_json, handle), ["POST"])
@@ -79,6 +92,14 @@ def build_routes(frontend: Frontend) -> FastAPI:
     async def pool() -> Response:
         return to_response(await frontend.stats(), layer)
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await frontend.metrics(), media_type="text/plain; version=0.0.4")
+
+    @app.get("/")
+    async def page() -> Response:
+        return HTMLResponse(status_page(await frontend.stats()))
+
     @app.post("/v1/pool/reset_cache")
     async def reset_cache() -> Response:
         return to_response({"entries_dropped": await frontend.reset_cache()}, layer)
@@ -86,13 +107,16 @@ def build_routes(frontend: Frontend) -> FastAPI:
     @app.get("/health")
     @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
-        if not (await frontend.stats())["healthy"]:
-            raise UnavailableError("an actor is down; GET /v1/pool shows which")
-        return Response()
+        if (stats := await frontend.stats())["healthy"]:
+            return Response()
+        cause = "shutting down" if stats["draining"] else "a role has no actor; see /v1/pool"
+        return error_response(503, cause)
 
     @app.exception_handler(RaypoolError)
-    async def refuse(_: Request, error: RaypoolError) -> Response:
-        return error_response(error.status, str(error), error.param)
+    async def refuse(http: Request, error: RaypoolError) -> Response:
+        if error.status != 429:  # of which there may be thousands a second
+            _log_failure(http, error.status, str(error))
+        return refusal_response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
@@ -101,11 +125,18 @@ def build_routes(frontend: Frontend) -> FastAPI:
         return error_response(error.status_code, error.detail)
 
     @app.exception_handler(Exception)
-    async def fail(_: Request, error: Exception) -> Response:
+    async def fail(http: Request, error: Exception) -> Response:
+        _log_failure(http, 500, describe(error))
         return error_response(500, describe(error))
 
     keys = [key.get_secret_value() for key in server.api_keys]
+    app.add_middleware(Gate, link=frontend.link, config=server)
     apply_vllm_options(app, layer, keys)
     if keys:
         app.add_middleware(RequireKey, keys=keys)
     return app
+
+
+def _log_failure(http: Request, status: int, cause: str) -> None:
+    id = http.scope.get("given_id") or http.headers.get("x-request-id")
+    logger.warning("Request %r to %r failed with %d: %.500r", id, http.url.path, status, cause)

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.util import list_named_actors
 
+from raypool import cluster
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
 from raypool.serve.app import QUIET, ingress
@@ -70,4 +71,6 @@ def serving(config: Config) -> Iterator[None]:
     try:
         yield
     finally:
+        with contextlib.suppress(ConfigError):  # if the pool has gone, there is nothing to wait for
+            cluster.drain(cluster.find(config.name))
         serve.delete(_APP)

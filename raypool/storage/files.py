@@ -65,7 +65,13 @@ class Location:
     def entries(self) -> list[fs.FileInfo]:
         """Of this folder, by name. None if it does not exist."""
         selector = fs.FileSelector(self.path, allow_not_found=True)
-        return sorted(retried(lambda: self.system.get_file_info(selector)), key=lambda f: f.path)
+        try:
+            entries = retried(lambda: self.system.get_file_info(selector))
+            return sorted(entries, key=lambda entry: entry.path)
+        except UnicodeError as error:
+            raise OSError(
+                errno.EILSEQ, f"a name in {self} is not UTF-8: {error.args[1]!r}"
+            ) from None
 
     def walk(self, skip: Callable[["Location"], bool]) -> Iterator[tuple["Location", int]]:
         """Every file under this folder and its size, in an order that does not change."""

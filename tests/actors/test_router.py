@@ -14,6 +14,7 @@ from raypool.actors.router import Router
 from raypool.actors.router_client import RouterClient
 from raypool.core.keys import image_key
 from raypool.core.ladder import Ladder
+from raypool.errors import OverloadedError
 from raypool.media.rows import to_tensor
 from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
@@ -87,7 +88,7 @@ async def rig(actors, tmp_path):
     rig = Rig(actors, tmp_path)
     yield rig
     rig.gate.touch()
-    await rig.until(lambda s: s["preparing"] == s["encoding"] == s["queued_cost"] == 0)
+    await rig.until(lambda s: s["preparing"] == s["encoding"] == s["admitted_bytes"] == 0)
 
 
 async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig):
@@ -254,3 +255,45 @@ async def test_an_endless_stream_keeps_the_object_store_within_the_budget(rig):
     assert (cache["entries"], cache["evictions"]) == (10, 90)
     assert 0 < cache["pixels_bytes"] <= 8 << 10
     await asyncio.to_thread(wait_until, lambda: budget / 2 < store_bytes() <= budget, 30)
+
+
+async def test_a_batch_that_runs_out_of_memory_is_halved_until_it_fits(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    request = asyncio.create_task(rig.numbers(*(file(n, fits=2) for n in range(8))))
+    await rig.until(lambda status: status["queued_cost"] == 32)
+    rig.gate.touch()
+    assert await request == [*range(8)]
+    await busy
+    assert [len(numbers) for numbers, _ in rig.batches[2:]] == [8, 4, 2, 2, 4, 2, 2]
+
+
+async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    many = asyncio.create_task(rig.numbers(*(file(n, 32) for n in range(50))))
+    await rig.until(lambda status: status["encoding"] == 52)
+    one = asyncio.create_task(rig.numbers(file(99, 32)))
+    await rig.until(lambda status: status["encoding"] == 53)
+    rig.gate.touch()
+    await asyncio.gather(busy, many, one)
+    assert [numbers for numbers, _ in rig.batches[2:4]] == [[0], [99]]
+
+
+@pytest.mark.parametrize("limit", [{"max_queued_cost": 12}, {"max_queued_size": 3000}])
+async def test_past_a_limit_new_images_are_refused_and_hits_and_joins_are_served(rig, limit):
+    await rig.start(router=limit)
+    await rig.numbers(file(1))
+    busy = await rig.occupy_encoder()
+    queued = asyncio.create_task(rig.numbers(large := file(2, padding="x" * 3000)))
+    await rig.until(lambda status: status["encoding"] == 3)
+
+    with pytest.raises(OverloadedError, match=next(iter(limit))):
+        await rig.numbers(file(3))
+    assert await rig.sources(file(1)) == ["hit"]
+    joined = asyncio.create_task(rig.sources(large))
+    await rig.until(lambda status: status["waiters"] == 4)
+
+    rig.gate.touch()
+    assert (await queued, await joined, await rig.numbers(file(3))) == ([2], ["joined"], [3])
+    await busy

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raypool import BadRequestError
+from raypool import BadRequestError, Config
 from raypool.batch.dataset import parts_of
+from raypool.batch.output import pool_identity
 from raypool.batch.plan import make_plan
 from raypool.batch.rows import id_of, request_of
 from raypool.batch.settings import Columns, Settings
@@ -90,6 +91,9 @@ REFUSED = {
     ),
     "no header.csv": ("1,Hi,a.png\n", "no header names a column .*begins '1,Hi,a.png'"),
     "photo.csv": ("prompt,Photo URL\nHi,a.png\n", "pass --image-column photo_url"),
+    "metadata.csv": ("file_name,prompt\na.png,Hi\n", "pass --image-column file_name"),
+    "second.csv": ("prompt,image,image_2\nHi,a,b\n", "pass --image-column image_2"),
+    "chat.jsonl": ('{"messages": [], "image_path": "a"}', "pass --image-column image_path"),
     "twice.csv": ("prompt,image,Image\nHi,a,b\n", "two columns are called 'image'"),
     "no prompt.csv": ("id,image\n1,a.png\n", "pass --prompt"),
     "only a header.csv": ("prompt,image\n", "has no rows"),
@@ -111,6 +115,9 @@ def test_a_broken_row_fails_alone(tmp_path):
     table = saved(tmp_path, "a.csv", "id,prompt\n1,Red, or blue?\n2,Hi\n")
     cause = "line 2 has 3 cells for 2 columns; put quotes around a cell with ','"
     assert rows_of(table) == [("1", cause), ("2", "Hi", [])]
+    assert rows_of(saved(tmp_path, "c.csv", "id,prompt,image\n1,Wh")) == [
+        ("1", "line 2 ends before its image")
+    ]
     first, *broken = rows_of(saved(tmp_path, "b.jsonl", '{"prompt": "Hi"}\n\n{"prom\n[1]\n'))
     assert first == ("b.jsonl:1", "Hi", [])
     assert [(id, cause[:6]) for id, cause in broken] == [
@@ -131,6 +138,7 @@ def test_a_folder_of_images_and_a_folder_of_tables(tmp_path):
     for name in ("b/2.JPG", "_DSC1.png", "notes.txt", ".hidden.png", "__MACOSX/._a.png"):
         saved(tmp_path / "images", name, "")
     assert [row[0] for row in rows_of(tmp_path / "images", prompt="Hi")] == ["_DSC1.png", "b/2.JPG"]
+    assert make_plan(settings_for(tmp_path / "images", prompt="Hi")).skipped == {".txt": 1}
     for name in ("x/1.csv", "2.csv"):
         saved(tmp_path / "tables", name, "prompt\nHi\n")
     assert [row[0] for row in rows_of(tmp_path / "tables")] == ["2.csv:1", "x/1.csv:1"]
@@ -152,6 +160,23 @@ def test_messages_as_arrow_structs_with_null_fields_skip_no_image(tmp_path):
     assert [row[2] for row in rows_of(path)] == images
     with pytest.raises(BadRequestError, match="1 empty image parts for 0 images"):
         request_of({"messages": message({"type": "image"})}, Columns(), None)
+
+
+def test_a_prompt_may_be_messages_but_not_stand_beside_them():
+    messages = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+    assert request_of({"prompt": messages}, Columns(), None).slots == [{"url": "a.png"}]
+    with pytest.raises(BadRequestError, match="the row has both"):
+        request_of({"prompt": "Hi", "messages": messages}, Columns(), None)
+
+
+def test_a_job_knows_a_template_by_its_contents_and_never_stores_a_token(tmp_path):
+    def identity(folder, template):
+        args = {"chat_template": str(saved(tmp_path, f"{folder}/t.jinja", template))}
+        return pool_identity(
+            Config(model="m", engine={"args": args | {"hf_token": folder}}), "", True
+        )
+
+    assert identity("a", "{{ 1 }}") == identity("b", "{{ 1 }}") != identity("a", "{{ 2 }}")
 
 
 def test_kept_columns_have_one_declared_type(tmp_path):

@@ -21,11 +21,11 @@ class Packing(RuleBasedStateMachine):
     @initialize(ladder=ladders(), encoders=st.integers(1, 3))
     def start(self, ladder, encoders):
         self.ladder, self.encoders = ladder, range(encoders)
-        self.packer = Packer(ladder, encoders)
+        self.packer = Packer(ladder, self.encoders)
         self.waiting, self.running, self.arrivals = {}, [], 0
 
     def batches_of(self, encoder):
-        return [batch for batch in self.running if batch.encoder == encoder]
+        return [batch for batch in self.running if batch.worker == encoder]
 
     def load(self, encoder):
         return sum(batch.cost for batch in self.batches_of(encoder))
@@ -49,8 +49,8 @@ class Packing(RuleBasedStateMachine):
         assert (batch is not None) == bool(free and self.waiting), "no encoder idles beside work"
         if batch is None:
             return
-        assert batch.encoder in free
-        assert self.load(batch.encoder) == min(map(self.load, free))
+        assert batch.worker in free
+        assert self.load(batch.worker) == min(map(self.load, free))
         assert batch.keys[0] == next(iter(self.waiting)), "the oldest goes first"
         assert batch.cost == sum(self.waiting.pop(key) for key in batch.keys), "each goes once"
         assert batch.cost <= self.ladder.max_cost or len(batch.keys) == 1
@@ -67,14 +67,14 @@ class Packing(RuleBasedStateMachine):
     def books_balance(self):
         assert len(self.packer) == len(self.waiting)
         assert self.packer.waiting_cost == sum(self.waiting.values())
-        assert self.packer.outstanding_cost == [self.load(e) for e in self.encoders]
+        assert all(self.packer.outstanding_cost(e) == self.load(e) for e in self.encoders)
 
 
 TestPacking = Packing.TestCase
 
 
 def packer_with(queue, encoders=1, max_wait_s=0):
-    packer = Packer(Ladder((64,), 64), encoders, max_wait_s)
+    packer = Packer(Ladder((64,), 64), range(encoders), max_wait_s)
     for key, cost in enumerate(queue):
         packer.add(str(key), cost, 0)
     return packer
@@ -90,7 +90,7 @@ def test_nothing_that_was_left_behind_would_have_fitted(queue):
 def test_idle_encoders_share_a_burst():
     packer = packer_with([8] * 4, encoders=2)
     first, second = packer.next_batch(0), packer.next_batch(0)
-    assert [(batch.encoder, batch.cost) for batch in (first, second)] == [(0, 16), (1, 16)]
+    assert [(batch.worker, batch.cost) for batch in (first, second)] == [(0, 16), (1, 16)]
 
 
 def test_a_batch_waits_until_it_is_due_or_full():
@@ -98,3 +98,33 @@ def test_a_batch_waits_until_it_is_due_or_full():
     assert (packer.next_batch(4.9), packer.due_s) == (None, 5)
     assert packer.next_batch(5).keys == ("0",)
     assert packer_with([32, 32], max_wait_s=5).next_batch(0).cost == 64
+
+
+def serve(packer):
+    packer.finish(batch := packer.next_batch(0))
+    return batch.keys
+
+
+def test_a_request_of_fifty_images_and_a_stream_of_single_ones_take_turns():
+    packer = packer_with([])
+    for rank in range(50):
+        packer.add(f"many {rank}", 64, 0, rank)
+    assert not packer.backlogged
+    served = []
+    for number in range(20):
+        packer.add(f"one {number}", 64, 0)
+        while f"one {number}" not in served:
+            served += serve(packer)
+    assert [key.split()[0] for key in served] == ["many", "one"] * 20
+
+
+def test_a_suspect_goes_first_and_has_a_worker_to_itself():
+    packer = packer_with([64, 8, 8])
+    running = packer.next_batch(0)
+    packer.add_suspect("suspect", 8)
+    assert packer.next_batch(0) is None
+    packer.finish(running)
+    alone = packer.next_batch(0)
+    assert (alone.keys, alone.is_suspect, packer.next_batch(0)) == (("suspect",), True, None)
+    packer.finish(alone)
+    assert serve(packer) == ("1", "2")

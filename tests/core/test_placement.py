@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypool import Config, ConfigError
-from raypool.core.placement import Node, demand, place
+from raypool.core.placement import Node, Seat, demand, place, place_one
+from raypool.errors import ShortfallError
 
 LAPTOP = Node("laptop", "laptop", cpus=2)
 HEAD = Node("head", "head", cpus=0, is_head=True)
@@ -116,3 +117,20 @@ def test_roles_select_nodes_by_label_or_resource():
         place(config, nodes[1:])
     with pytest.raises(ConfigError, match="the nodes that `encoder` selects have too few"):
         place(Config(model="m", encoder={"labels": {"role": "cpu"}}, engine={"replicas": 1}), nodes)
+
+
+def test_one_more_actor_goes_where_there_is_room_or_waits():
+    busy, free = (Node(n, n, 4, 1, resources_free={"GPU": g}) for n, g in (("a", 0.25), ("b", 1)))
+    config, half = Config(model="m", encoder={"threads": 4}), Seat(busy, gpus=0.5)
+    assert place_one("encoder", config, [busy, free], half, [half]).node == free
+    on_cpu = Seat(busy, threads=4)
+    assert place_one("encoder", config, [busy, free], on_cpu, [on_cpu]).node == free
+    for seat in (half, on_cpu):
+        with pytest.raises(ShortfallError, match="no node has room for another encoder"):
+            place_one("encoder", config, [busy], seat, [seat])
+    assert demand(config, {"engine": [], "encoder": [half, on_cpu]}) == [
+        ({"GPU": 0.5}, {}),
+        ({"CPU": 4}, {}),
+    ]
+    with pytest.raises(ConfigError, match=r"max_replicas needs encoder\.gpus"):
+        place(Config(model="m", encoder={"max_replicas": 2}), [free])

@@ -82,4 +82,4 @@ async def connect(server):
     frontends = []
     yield connect
     for frontend in frontends:
-        frontend.openai.close()
+        await frontend.close()

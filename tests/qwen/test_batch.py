@@ -175,7 +175,9 @@ def test_bad_rows_fail_alone_in_a_later_file_and_can_be_retried(run, answer, tmp
 def test_a_job_whose_rows_mostly_fail_stops_early(run, tmp_path):
     path = lines(tmp_path / "in.jsonl", *[{"prompt": ASK, "image": "gone.png"}] * 400)
     assert "The job stopped" in run(path, status=1)
-    assert 50 <= len(results(tmp_path / "out")) < 100
+    assert 50 <= (failed := len(results(tmp_path / "out"))) < 100
+    run(path, "--retry-errors", status=1)  # which must get past the rows that fail again
+    assert len(results(tmp_path / "out")) == 2 * failed
 
 
 def test_a_folder_of_other_input_or_settings_is_refused_and_left_as_it_is(run, tmp_path):
@@ -215,6 +217,7 @@ def test_input_images_and_output_in_a_bucket(run, answer, monkeypatch):
         s3.stop()
 
 
+@pytest.mark.extended
 def test_a_job_killed_midway_and_run_again_gives_each_id_once(server, answer, tmp_path):
     rows = [{"id": n, "prompt": ASK, "image": data_uri((A, B)[n % 2])} for n in range(120)]
     command = [BIN / "raypool", "batch", "--attach", "default", *BRIEF, "--concurrency", "8"]

@@ -228,7 +228,10 @@ def test_the_api_key_guards_every_route_but_health(server):
     assert preflight.headers["access-control-allow-origin"] == "http://app.test"
     assert KEY not in json.dumps(server.stats()) + server.log
     echoed = server.http.get("/v1/models", headers={"X-Request-Id": "mine"})
-    assert "mine" in echoed.headers["x-request-id"]
+    assert echoed.headers["x-request-id"] == "mine"
+    assert server.chat([user("Hi")], max_tokens=1, request_id="own")["id"] == "chatcmpl-own"
+    assert httpx.get(server.url, auth=("anyone", KEY)).status_code == 200
+    assert httpx.get(f"{server.url}/v1/pool", auth=("anyone", KEY)).status_code == 401
 
 
 def test_vllms_own_image_embeds_format_is_refused(server):

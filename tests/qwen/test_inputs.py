@@ -128,7 +128,7 @@ async def test_health_and_streams_go_on_while_many_large_images_are_read(
     monkeypatch.setattr(module, step, slow)
     body = {"messages": [user(encode(noise((224, 224))))], "max_tokens": 1}
     images = asyncio.gather(*(http.post("/v1/chat/completions", json=body) for _ in range(40)))
-    while not reached.is_set():  # noqa: ASYNC110
+    while not reached.is_set():
         await asyncio.sleep(0.01)
     text = {"messages": [user("Hi")], "max_tokens": 4, "stream": True}
     health, stream = await http.get("/health"), await http.post("/v1/chat/completions", json=text)

@@ -18,7 +18,7 @@ from tests.support.servers import ROOT, TEXT_MODEL, raypool_serve
 from tests.support.strategies import data_uris
 from tests.support.wire import GENERATE, RENDER
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 WIDTH = 576
 JSON_TYPE = {"content-type": "application/json"}

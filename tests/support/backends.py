@@ -1,6 +1,7 @@
 """A backend that costs nothing, whose "images" are JSON that tells it how to behave."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -38,6 +39,8 @@ class Scripted(EncoderBackend):
 
     def preprocess(self, media):
         spec = json.loads(media.data)
+        if spec.get("kills") == "preprocessor":
+            os._exit(1)
         if "prepare_gate" in spec:
             wait_for(spec["prepare_gate"])
         return Preprocessed(spec, spec["cost"])
@@ -49,7 +52,15 @@ class Scripted(EncoderBackend):
         if log := self.options.get("log"):
             with Path(log).open("a") as lines:
                 print(json.dumps([[item["number"] for item in items], target_bucket]), file=lines)
+        if len(items) > min(item.get("fits", len(items)) for item in items):
+            raise torch.OutOfMemoryError("out of memory")
         for item in items:
+            if item.get("kills") == "encoder":
+                os._exit(1)
+            if "hangs_once" in item and not Path(item["hangs_once"]).exists():
+                Path(item["hangs_once"]).touch()
+                time.sleep(600)
+            time.sleep(item.get("seconds", 0))
             if "gate" in item:
                 wait_for(item["gate"])
             if "raises" in item:
@@ -58,6 +69,17 @@ class Scripted(EncoderBackend):
         values = torch.tensor([float(item.get("value", item["number"])) for item in items])
         batch = values.repeat_interleave(torch.tensor(sizes))[:, None].repeat(1, WIDTH)
         return batch.split(sizes)  # views of one tensor, as a real tower returns
+
+
+class Patterned(Scripted):
+    """Each number has rows of its own, so that a model's answer tells which image it saw."""
+
+    def forward_batch(self, items, target_bucket):
+        super().forward_batch(items, target_bucket)
+        seeded = (torch.Generator().manual_seed(item["number"]) for item in items)
+        return [
+            torch.randn(i["cost"], WIDTH, generator=g) for i, g in zip(items, seeded, strict=True)
+        ]
 
 
 class Configurable(EncoderBackend):

@@ -203,3 +203,12 @@ def name_tower_as_published(path):
     """transformers has dropped a level from CLIP's and SigLIP's names, which vLLM expects."""
     old, new = "vision_tower.", "vision_tower.vision_model."
     save_file({name.replace(old, new): w.clone() for name, w in load_file(path).items()}, path)
+
+
+def text_model(parent, width):
+    torch.manual_seed(0)
+    tokenizer, _, sizes = tokenizer_with()
+    config = hf.LlamaConfig(**sizes | {"hidden_size": width, "num_hidden_layers": 2})
+    for component in (hf.AutoModelForCausalLM.from_config(config), tokenizer):
+        component.save_pretrained(parent / "text")
+    return str(parent / "text")

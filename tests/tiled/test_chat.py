@@ -49,6 +49,7 @@ def test_a_swapped_tiled_image_fails_the_same_check(server, stock):
     assert_same_check_fails(server.chat(swapped, **GREEDY), stock(TILES))
 
 
+@pytest.mark.extended
 def test_a_preempted_request_equals_stock(server, stock):
     # Each fits in 7 of the 14 free blocks, and then outgrows them.
     prompts = [[user(picture(seed, WIDE), "What is this?")] for seed in (1, 2)]

@@ -17,7 +17,7 @@ from raypool.engine.api.client import Forward
 from raypool.engine.api.layer import OpenAILayer
 from raypool.engine.api.renderer import showing
 from raypool.engine.errors import checked
-from raypool.errors import UnsupportedError
+from raypool.errors import RaypoolError, UnsupportedError
 from raypool.media.sources import ImageSource
 from raypool.types import Cached, Layouts, Tensors
 
@@ -64,7 +64,10 @@ class HandledCall(Call):
         handler.engine_client = client = copy.copy(self._layer.client)
         client.forward = forward
         handle: Callable[..., Awaitable[Any]] = getattr(handler, entry)
-        response = await checked(handle(self._request, self._http))
+        try:
+            response = await checked(handle(self._request, self._http))
+        except RaypoolError as error:
+            raise client.failure or error from None  # vLLM's words for it keep only the status
         if not isinstance(response, AsyncGenerator):
             return response
         # vLLM's first event follows the engine's first output. Until then a status can change.

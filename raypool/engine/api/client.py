@@ -49,3 +49,9 @@ class Client:
             if error.status == 400:
                 raise VLLMValidationError(str(error)) from error
             raise GracefulHTTPError(str(error), HTTPStatus(error.status)) from error
+
+
+def decoding_s(output: RequestOutput) -> float:
+    """How long ago its first token came. An answer that does not stream arrives whole."""
+    stats = output.metrics
+    return stats.last_token_ts - stats.first_token_ts if stats else 0

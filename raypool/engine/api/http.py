@@ -17,7 +17,7 @@ from raypool.engine.errors import checked, translated
 
 
 def apply_vllm_options(app: FastAPI, layer: OpenAILayer, api_keys: Sequence[str]) -> None:
-    """CORS, request id headers, the user's middleware, and two small routes."""
+    """CORS, the user's middleware, and two small routes."""
     args = copy.copy(layer.state.args)
     args.api_key = [*api_keys]  # or vLLM would look for another in the environment
     app.root_path = args.root_path or ""

@@ -1,0 +1,73 @@
+"""One request's images, on their way to rows."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from ray import ObjectRef
+
+from raypool.actors.base import fetch
+from raypool.actors.link import Link
+from raypool.errors import LostError
+from raypool.types import Encoded, File, Key, Layouts, Source
+
+
+class RequestImages:
+    """It keeps the files, so that whatever the cluster loses can be made again."""
+
+    def __init__(self, link: Link, files: Sequence[tuple[Key, File | None]]) -> None:
+        self._link, self._files = link, files
+        self._prepared: list[Any] | None = None
+        self.encoded: list[Encoded] = []
+        """Each distinct image."""
+
+    async def prepare(self, pixels: bool = False) -> Layouts:
+        images = await self._link.persist(
+            lambda: self._link.router.prepare(self._files, pixels), "a preprocessor"
+        )
+        self._prepared = images
+        return [(image.key, image.layout) for image in images]
+
+    async def encode(self) -> list[Source]:
+        async def attempt() -> list[tuple[Encoded, Source]]:
+            router, prepared, self._prepared = self._link.router, self._prepared, None
+            return await router.encode(prepared or await router.prepare(self._files))
+
+        results = await self._link.persist(attempt, "an encoder")
+        self.encoded = [image for image, _ in results]
+        return [source for _, source in results]
+
+    async def encode_again(self) -> None:
+        """After its rows were lost."""
+        await self._forget({image.key: image.rows for image in self.encoded})
+        await self.encode()
+
+    async def rows(self) -> dict[Key, Any]:
+        """After `encode`."""
+
+        async def attempt() -> dict[Key, Any]:
+            try:
+                return {image.key: await fetch(image.rows) for image in self.encoded}
+            except LostError:
+                await self.encode_again()
+                raise
+
+        return await self._link.persist(attempt, "the rows")
+
+    async def pixels(self) -> list[Any]:
+        """After `prepare(pixels=True)`."""
+
+        async def attempt() -> list[Any]:
+            images = self._prepared or []
+            try:
+                return [await fetch(image.pixels) for image in images]
+            except LostError:
+                await self._forget({image.key: image.pixels for image in images})
+                await self.prepare(pixels=True)
+                raise
+
+        return await self._link.persist(attempt, "the pixels")
+
+    async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
+        with contextlib.suppress(LostError):  # a new router has nothing to forget
+            await self._link.router.forget(refs)

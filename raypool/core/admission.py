@@ -1,0 +1,52 @@
+"""Whether the encoders can take on another request."""
+
+from dataclasses import dataclass
+from math import ceil, inf
+
+from raypool.config import Config
+from raypool.errors import OverloadedError
+
+_MEMORY = 0.9
+_MAX_RETRY_AFTER_S = 30
+
+
+class Ratio:
+    """Of two sums that forget, so that it follows the last ten or so observations."""
+
+    def __init__(self) -> None:
+        self._above = self._below = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self._above = _MEMORY * self._above + above
+        self._below = _MEMORY * self._below + below
+
+    @property
+    def value(self) -> float | None:
+        return self._above / self._below if self._below else None
+
+
+@dataclass(frozen=True)
+class Load:
+    """The work that has been admitted and is not done."""
+
+    cost: float
+    nbytes: int
+    encoders: int
+    rate: float | None
+    """Rows a second of one busy encoder, once it has been measured."""
+
+
+def refusal(load: Load, config: Config, slack: float = 1) -> OverloadedError | None:
+    """A request gets in whole while there is any room, so a large one is never shut out."""
+    rate = (load.rate or inf) * max(1, load.encoders)
+    max_cost = config.router.max_queued_cost or rate * config.recovery.wait_timeout_s / 2
+    if load.cost >= slack * max_cost:
+        limit = f"router.max_queued_cost ({max_cost:.0f} rows)"
+    elif load.nbytes >= slack * config.router.max_queued_size:
+        limit = f"router.max_queued_size ({config.router.max_queued_size.human_readable()})"
+    else:
+        return None
+    error = OverloadedError(f"the images that wait for an encoder have reached {limit}; try later")
+    # By then half of the queue has gone.
+    error.retry_after_s = min(_MAX_RETRY_AFTER_S, max(1, ceil(load.cost / rate / 2)))
+    return error
