@@ -23,11 +23,12 @@ from raypool.engine.api.messages import embeddings_source
 from raypool.engine.api.renderer import off_loop
 from raypool.engine.api.rendering import Render, Tokenize, spans_of
 from raypool.engine.tensors import to_wire
+from raypool.engine.tiles import join
 from raypool.errors import DeadlineError, UnsupportedError
 from raypool.intake import Intake
-from raypool.media.rows import to_tensor
+from raypool.media.rows import joined_rows, to_tensor
 from raypool.results import EncodedImage, Rendered
-from raypool.types import Generation, Layouts, Trace
+from raypool.types import Generation, Layouts, Rows, Trace
 
 
 class Frontend:
@@ -91,8 +92,7 @@ class Frontend:
         client, results = self.openai.client, {}
         for (key, layout), source in zip(dict(layouts).items(), origins, strict=True):
             described = await off_loop(client.renderer, client.spans.describe, layout)
-            # A copy, as the store's memory is read-only.
-            rows = await asyncio.to_thread(to_tensor(stored[key]).clone) if with_rows else None
+            rows = await asyncio.to_thread(_own_copy, stored[key]) if with_rows else None
             results[key] = EncodedImage(key, described, source, rows)
         return [results[key] for key, _ in layouts]
 
@@ -119,7 +119,9 @@ class Frontend:
         layouts = await images.prepare(with_items)
         if not with_items:
             return layouts, []
-        return layouts, await asyncio.to_thread(list, map(pickle.loads, await images.pixels()))
+        model, pixels = self.openai.client.model_config, await images.pixels()
+        items = (join([*map(pickle.loads, tiles)], model) for tiles in pixels)
+        return layouts, await asyncio.to_thread(list, items)
 
     async def reset_cache(self) -> int:
         entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")
@@ -137,6 +139,11 @@ class Frontend:
     async def close(self) -> None:
         self.link.close()
         self.openai.close()
+
+
+def _own_copy(pieces: Sequence[Rows]) -> Any:
+    """The store's memory is read-only."""
+    return to_tensor(joined_rows(pieces)).clone()
 
 
 @contextmanager

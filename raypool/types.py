@@ -79,7 +79,10 @@ class Prepared:
     key: Key
     layout: Layout
     pixels: "ObjectRef"
+    """A list with one pickled item, or with one for each tile."""
     nbytes: int = 0
+    tiles: tuple[Key, ...] = ()
+    """If its tiles encode apart: their keys, which are hashes of their pixels."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +91,14 @@ class Encoded:
 
     key: Key
     layout: Layout
-    rows: "ObjectRef"
+    rows: "tuple[ObjectRef, ...]"
+    """In one piece, or in one for each tile."""
+    tiles: tuple[Key, ...] = ()
 
 
 @dataclass(frozen=True)
 class Generation:
-    """One call of vLLM's `generate`. Only `raypool.engine` looks inside."""
+    """One call of vLLM's `generate`."""
 
     request_id: str
     prompt: Any
@@ -103,6 +108,14 @@ class Generation:
     """Of a row, as the encoders measured it at start-up."""
     engine: int | None = None
     """The replica that the client asked for."""
+
+    @property
+    def prefix(self) -> tuple[list[int], dict[int, Key], str | None]:
+        """What an engine's prefix cache goes by: tokens, the keys by offset, and the salt."""
+        spans = self.prompt.get("mm_placeholders", {}).get("image", ())
+        keys = self.prompt.get("mm_hashes", {}).get("image", ())
+        images = {span.offset: key for span, key in zip(spans, keys, strict=True)}
+        return self.prompt["prompt_token_ids"], images, self.prompt.get("cache_salt")
 
 
 @dataclass(frozen=True)
@@ -178,6 +191,14 @@ class Audit:
     graphed_s: float | None = None
     error: float | None = None
     mismatch: str | None = None
+
+
+@dataclass(frozen=True)
+class FileReport:
+    layout: Layout
+    tiles: tuple[Key, ...]
+    nbytes: int
+    seconds: float
 
 
 @dataclass(frozen=True)

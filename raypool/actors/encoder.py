@@ -4,6 +4,7 @@ import asyncio
 import pickle
 from collections.abc import Sequence
 from dataclasses import asdict
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 from raypool.actors.base import Actor, stopwatch
@@ -38,13 +39,18 @@ class Encoder(Actor):
 
         return await self._on_thread(free_gpu_share)
 
-    async def encode(self, costs: Sequence[int], rung: int | None, *pixels: Any) -> tuple[Any, ...]:
-        """A report, then one return value per image.
+    async def encode(
+        self, costs: Sequence[int], rung: int | None, tiles: Sequence[int], *pixels: Any
+    ) -> tuple[Any, ...]:
+        """A report, then one return value per image or tile. `tiles` picks from each of `pixels`.
 
-        Each image is then an object of its own, which the router owns and can evict alone.
+        Each is then an object of its own, which the router owns and can evict alone.
         """
         assert self._runner is not None
-        items = await asyncio.to_thread(list, map(pickle.loads, pixels))  # while another batch runs
+        pickles = map(getitem, pixels, tiles)
+        items = await asyncio.to_thread(
+            list, map(pickle.loads, pickles)
+        )  # while another batch runs
         results, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)

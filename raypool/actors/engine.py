@@ -34,7 +34,10 @@ class Engine(Actor):
         self._served += 1
         self._running += 1
         try:
-            outputs = self._llm.generate(generation, dict(zip(keys, rows, strict=True)))
+            pieces: dict[Key, list[Rows]] = {}
+            for key, piece in zip(keys, rows, strict=True):
+                pieces.setdefault(key, []).append(piece)
+            outputs = self._llm.generate(generation, pieces)
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output

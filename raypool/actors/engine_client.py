@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from raypool.actors.base import call, unwrap
 from raypool.actors.link import Link
 from raypool.actors.request_images import RequestImages
+from raypool.core.affinity import Affinity, prefix_blocks
 from raypool.errors import BadRequestError, LostError, UnavailableError
 from raypool.types import Encoded, Generation
 
@@ -21,15 +22,16 @@ logger = logging.getLogger(__name__)
 class EngineClient:
     def __init__(self, link: Link, engines: int) -> None:
         self._link = link
-        self._running = dict.fromkeys(range(engines), 0)
+        self._affinity = Affinity(engines)
 
     async def generate(
         self, images: RequestImages, generation: Generation
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
+        blocks = prefix_blocks(*generation.prefix) if len(self._affinity.load) > 1 else []
         while True:
-            index = await link.persist(lambda: self._choose(generation.engine), "an engine")
+            index = await link.persist(lambda: self._choose(generation.engine, blocks), "an engine")
             try:
                 async with contextlib.aclosing(self._run(index, images.encoded, generation)) as run:
                     async for output in run:
@@ -46,21 +48,22 @@ class EngineClient:
                 if isinstance(error, LostError):
                     await images.encode_again()
 
-    async def _choose(self, wanted: int | None) -> int:
-        if wanted is not None and wanted not in self._running:
-            count = len(self._running)
+    async def _choose(self, wanted: int | None, blocks: Sequence[int]) -> int:
+        if wanted is not None and wanted not in self._affinity.load:
+            count = len(self._affinity.load)
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {count})")
         serving = self._link.roster.engines
-        if not (choices := [i for i in self._running if i in serving and wanted in (None, i)]):
+        if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
-        return min(choices, key=self._running.__getitem__)
+        return self._affinity.choose(choices, blocks)
 
     async def _run(
         self, index: int, images: Sequence[Encoded], generation: Generation
     ) -> AsyncGenerator[Any, None]:
-        keys, rows = [image.key for image in images], [image.rows for image in images]
+        keys = [image.key for image in images for _ in image.rows]
+        rows = [ref for image in images for ref in image.rows]
         outputs = self._link.roster.engines[index].generate.remote(generation, keys, *rows)
-        self._running[index] = self._running.pop(index) + 1  # now last, so ties take turns
+        self._affinity.load[index] += 1
         try:
             async for output in outputs:
                 yield await output
@@ -70,7 +73,7 @@ class EngineClient:
             ray.cancel(outputs)
             raise
         finally:
-            self._running[index] -= 1
+            self._affinity.load[index] -= 1
 
     async def reset_cache(self) -> None:
         async def reset(engine: Any) -> None:

@@ -11,7 +11,7 @@ from raypool.core.ledger import entry_bytes
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.media.decode import Media, limit_pillow
-from raypool.types import EncoderInfo, File, Key, Layout, Resolved, Tensors
+from raypool.types import EncoderInfo, File, FileReport, Key, Layout, Resolved, Tensors
 
 
 class Preprocessor(Actor):
@@ -28,11 +28,12 @@ class Preprocessor(Actor):
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
 
-    async def prepare(self, file: File) -> tuple[tuple[Layout, int, float], Any]:
-        """The layout, size and seconds; then the pixels, which the router leaves shut."""
+    async def prepare(self, file: File) -> tuple[FileReport, Any]:
+        """A report, then the pixels, a return value that the router leaves shut."""
         self._decoded += not isinstance(file, Tensors)
-        (layout, pickled), seconds = await self._on_thread(stopwatch, self._preprocess, file)
-        return (layout, len(pickled), seconds), np.frombuffer(pickled, np.uint8)  # read uncopied
+        (layout, tiles, pickles), seconds = await self._on_thread(stopwatch, self._preprocess, file)
+        arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
+        return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
 
     async def find_stored(self, resolved: Resolved) -> list[Any]:
         """The files of `cache.preload`."""
@@ -61,7 +62,7 @@ class Preprocessor(Actor):
             yield key, layout, rows.data.nbytes
             yield rows
 
-    def _preprocess(self, file: File) -> tuple[Layout, bytes]:
+    def _preprocess(self, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
         try:
             if isinstance(file, Tensors):  # which only the vllm backend is sent
                 item, layout = self._backend.adopt(file)
@@ -72,7 +73,11 @@ class Preprocessor(Actor):
             raise BadRequestError(str(error)) from None
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
-        return layout, cloudpickle.dumps(item)
+        tiles = []
+        if self._resolved.config.encoder.backend == "vllm":
+            tiles = self._backend.tiles(item, layout.cost, self._resolved.fingerprint)
+        items = [tile for _, tile in tiles] or [item]
+        return layout, tuple(key for key, _ in tiles), [*map(cloudpickle.dumps, items)]
 
     async def status(self) -> dict[str, Any]:
         return await super().status() | {"images_decoded": self._decoded}

@@ -39,15 +39,18 @@ class RequestImages:
 
     async def encode_again(self) -> None:
         """After its rows were lost."""
-        await self._forget({image.key: image.rows for image in self.encoded})
+        refs = {image.key: image.rows[0] for image in self.encoded}
+        for image in self.encoded:
+            refs |= zip(image.tiles, image.rows, strict=False)
+        await self._forget(refs)
         await self.encode()
 
     async def rows(self) -> dict[Key, Any]:
-        """After `encode`."""
+        """The pieces of each image, after `encode`."""
 
         async def attempt() -> dict[Key, Any]:
             try:
-                return {image.key: await fetch(image.rows) for image in self.encoded}
+                return {i.key: [await fetch(ref) for ref in i.rows] for i in self.encoded}
             except LostError:
                 await self.encode_again()
                 raise

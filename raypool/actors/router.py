@@ -7,7 +7,7 @@ of them. It handles keys, costs and refs, and never opens a tensor.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -19,12 +19,13 @@ from raypool.actors.base import Actor, call
 from raypool.actors.stage import Job, Stage, resolved
 from raypool.config import Config
 from raypool.core.admission import Load, Ratio, refusal
+from raypool.core.cache import RowsCache
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import Ledger, entry_bytes
 from raypool.core.packing import Batch, Packer
 from raypool.errors import RaypoolError
-from raypool.types import BatchReport, Encoded, Key, Layout, Prepared, Source
+from raypool.types import BatchReport, Encoded, FileReport, Key, Layout, Prepared, Source
 
 _ORIGINS_BYTES = 64 << 20
 _ONE_AT_A_TIME = Ladder((), max_cost=1)
@@ -39,6 +40,16 @@ class RouterReport:
     """Since the last report."""
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """What a tower encodes: an image, or one of its tiles."""
+
+    image: Prepared
+    index: int
+    is_first: bool
+    """Of those that the image's request found missing."""
+
+
 class Router(Actor):
     async def start(
         self,
@@ -48,11 +59,11 @@ class Router(Actor):
         encoders: Sequence[ActorHandle],
     ) -> None:
         self._config, tries = config, config.recovery.max_tries
-        self._rows = Ledger[Encoded](config.cache.max_size)
+        self._rows = RowsCache(config.cache.max_size)
         self._pixels = Ledger[Prepared](config.cache.max_pixels_size)
         self._origins = Ledger[tuple[Key, Layout]](_ORIGINS_BYTES)
         packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
-        self._encoding = Stage[Prepared, Encoded]("encoder", packer, self._encode_batch, tries)
+        self._encoding = Stage[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
         self._preparing = Stage[ObjectRef, Prepared](
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_file, tries
         )
@@ -102,25 +113,20 @@ class Router(Actor):
         self, images: Sequence[Prepared]
     ) -> list[tuple[Encoded | RaypoolError, Source]] | RaypoolError:
         """Queue all of a request's images at once, and wait for their rows."""
-        sources = [self._source(image.key) for image in images]
         # Most were admitted as files. The slack is for those, and the bound for cached pixels.
-        if "miss" in sources and (refused := self._refusal(slack=2)):
+        if "miss" in map(self._source, images) and (refused := self._refusal(slack=2)):
             return refused
-        waiters: list[Any] = []
         ranks = count()
-        for image, source in zip(images, sources, strict=True):
-            self._count(source)
-            job = image.key, image, image.layout.cost, image.nbytes
-            cached = self._rows.use(image.key)
-            waiters.append(resolved(cached) if cached else self._encoding.submit(*job, next(ranks)))
+        sources, waiters = zip(*(self._queue(image, ranks) for image in images), strict=True)
         self._encoding.dispatch()
-        return list(zip(await asyncio.gather(*waiters), sources, strict=True))
+        results = map(self._assemble, images, await asyncio.gather(*waiters))
+        return list(zip(results, sources, strict=True))
 
     async def forget(self, refs: Mapping[Key, str]) -> None:
         """Drop the entries that still hold these objects, which were lost."""
         for key, lost in refs.items():
-            if (encoded := self._rows.peek(key)) and encoded.rows.hex() == lost:
-                self._rows.discard(key)
+            if (encoded := self._rows.ledger.peek(key)) and encoded.rows[0].hex() == lost:
+                self._rows.ledger.discard(key)
             if (prepared := self._pixels.peek(key)) and prepared.pixels.hex() == lost:
                 self._pixels.discard(key)
 
@@ -134,8 +140,13 @@ class Router(Actor):
 
     async def reset_cache(self) -> int:
         """Returns how many images had rows. Work in flight goes on, and is cached."""
-        entries = len(self._rows)
-        for ledger in (self._rows, self._pixels, self._preparing.deadly, self._encoding.deadly):
+        entries = len(self._rows.ledger)
+        for ledger in (
+            self._rows.ledger,
+            self._pixels,
+            self._preparing.deadly,
+            self._encoding.deadly,
+        ):
             ledger.clear()
         return entries
 
@@ -146,8 +157,8 @@ class Router(Actor):
         stream = self._preparing.packer.workers[0].stored.remote(files, width)
         async for header in stream:
             key, layout, size = await call(header, "preprocessor")
-            self._keep(Encoded(key, layout, await anext(stream)), size)
-        return len(self._rows)
+            self._rows.put(Encoded(key, layout, (await anext(stream),)), size)
+        return len(self._rows.ledger)
 
     async def set_workers(
         self, preprocessors: Sequence[ActorHandle], encoders: Sequence[ActorHandle]
@@ -163,6 +174,9 @@ class Router(Actor):
 
     async def report(self) -> RouterReport:
         served, self._served_cost = self._served_cost, 0
+        self._count(
+            "cache_evictions", self._rows.ledger.evictions - self._counts["cache_evictions"]
+        )
         return RouterReport(self._events.take(), self._load(), served)
 
     async def status(self) -> dict[str, Any]:
@@ -173,13 +187,14 @@ class Router(Actor):
                 "hits": self._counts["hit"],
                 "misses": self._counts["miss"],
                 "joined": self._counts["joined"],
-                "entries": len(self._rows),
-                "bytes": self._rows.bytes,
-                "max_bytes": self._rows.max_bytes,
-                "evictions": self._rows.evictions,
+                "entries": len(self._rows.ledger),
+                "bytes": self._rows.ledger.bytes,
+                "max_bytes": self._rows.ledger.max_bytes,
+                "evictions": self._rows.ledger.evictions,
                 "pixels_bytes": self._pixels.bytes,
             },
             "batches": self._counts["batches"],
+            "rows_encoded": self._counts["rows_encoded"],
             "preparing": len(self._preparing.flights),
             "encoding": len(self._encoding.flights),
             "waiters": self._preparing.flights.waiters + self._encoding.flights.waiters,
@@ -193,10 +208,43 @@ class Router(Actor):
 
     def _known(self, key: Key, pixels: bool) -> Encoded | Prepared | None:
         rows, job = None if pixels else self._rows.use(key), self._encoding.flights.get(key)
-        return rows or self._pixels.use(key) or (job.subject if job else None)
+        return rows or self._pixels.use(key) or (job.subject.image if job else None)
 
-    def _source(self, key: Key) -> Source:
-        return "hit" if key in self._rows else "joined" if key in self._encoding.flights else "miss"
+    def _is_new(self, key: Key) -> bool:
+        return key not in self._rows.ledger and key not in self._encoding.flights
+
+    def _source(self, image: Prepared) -> Source:
+        keys = self._pieces(image)
+        if any(map(self._is_new, keys)):
+            return "miss"
+        return "hit" if all(key in self._rows.ledger for key in keys) else "joined"
+
+    def _pieces(self, image: Prepared) -> tuple[Key, ...]:
+        """Its own key will do if it is cached, as a preloaded image is without any tiles."""
+        return image.tiles if image.tiles and image.key not in self._rows.ledger else (image.key,)
+
+    def _queue(self, image: Prepared, ranks: Iterator[int]) -> tuple[Source, Any]:
+        """Queue what the cache lacks of an image. Returns a future of all its pieces."""
+        self._count(source := self._source(image))
+        keys, waiters = self._pieces(image), []
+        first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
+        share = image.layout.cost // len(keys), image.nbytes // len(keys)
+        for index, key in enumerate(keys):
+            piece, cached = _Piece(image, index, index == first), self._rows.use(key)
+            waiters.append(
+                resolved(cached)
+                if cached
+                else self._encoding.submit(key, piece, *share, next(ranks))
+            )
+        return source, asyncio.gather(*waiters)
+
+    def _assemble(self, image: Prepared, pieces: list[Any]) -> Encoded | RaypoolError:
+        failure = next((piece for piece in pieces if isinstance(piece, RaypoolError)), None)
+        if failure or len(pieces) == 1:
+            return failure or pieces[0]
+        whole = Encoded(image.key, image.layout, tuple(p.rows[0] for p in pieces), image.tiles)
+        self._rows.put_tiled(whole)
+        return whole
 
     def _load(self) -> Load:
         """A file's cost is not known yet, so it counts as a recent image's."""
@@ -213,54 +261,49 @@ class Router(Actor):
         self._counts[what] += by
         self._events.count(_COUNTERS.get(what, what), by=by)
 
-    def _keep(self, image: Encoded, size: int) -> None:
-        before = self._rows.evictions
-        self._rows.put(image.key, image, entry_bytes(image.layout, size))
-        self._count("cache_evictions", self._rows.evictions - before)
-
     async def _prepare_file(
         self, batch: Batch[ActorHandle], jobs: list[Job[ObjectRef]]
     ) -> list[Prepared]:
         (job,) = jobs
-        report, pixels = batch.worker.prepare.options(num_returns=2).remote(job.subject)
-        layout, size, seconds = await call(report, "preprocessor")
-        self._events.observe(seconds, "stage_seconds", "preprocess")
-        self._image_cost.add(layout.cost, 1)
-        image = Prepared(job.key, layout, pixels, size)
-        self._pixels.put(job.key, image, entry_bytes(layout, size))
+        reported, pixels = batch.worker.prepare.options(num_returns=2).remote(job.subject)
+        report: FileReport = await call(reported, "preprocessor")
+        self._events.observe(report.seconds, "stage_seconds", "preprocess")
+        self._image_cost.add(report.layout.cost, 1)
+        image = Prepared(job.key, report.layout, pixels, report.nbytes, report.tiles)
+        self._pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
         return [image]
 
     async def _encode_batch(
-        self, batch: Batch[ActorHandle], jobs: list[Job[Prepared]]
+        self, batch: Batch[ActorHandle], jobs: list[Job[_Piece]]
     ) -> list[Encoded | RaypoolError]:
         encode = batch.worker.encode.options(num_returns=1 + len(jobs))
-        costs, pixels = [job.cost for job in jobs], [job.subject.pixels for job in jobs]
-        reported, *refs = encode.remote(costs, batch.rung, *pixels)
+        images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
+        costs = [job.cost for job in jobs]
+        reported, *refs = encode.remote(costs, batch.rung, tiles, *(i.pixels for i in images))
         try:
             report: BatchReport = await call(reported, "encoder")
         except RaypoolError:  # perhaps because some of the pixels were lost
-            await self.forget({job.key: job.subject.pixels.hex() for job in jobs})
+            await self.forget({image.key: image.pixels.hex() for image in images})
             raise
         self._measure(batch, jobs, report.seconds)
         results: list[Encoded | RaypoolError] = []
-        for job, rows, outcome in zip(jobs, refs, report.outcomes, strict=True):
+        for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
             if isinstance(outcome, RaypoolError):
-                self._pixels.discard(job.key)
+                self._pixels.discard(image.key)
                 results.append(outcome)
             else:
-                results.append(encoded := Encoded(job.key, job.subject.layout, rows))
-                self._keep(encoded, outcome)
+                layout = Layout(job.cost) if image.tiles else image.layout
+                results.append(piece := Encoded(job.key, layout, (rows,)))
+                self._rows.put(piece, outcome, is_tile=bool(image.tiles))
         return results
 
-    def _measure(
-        self, batch: Batch[ActorHandle], jobs: list[Job[Prepared]], seconds: float
-    ) -> None:
+    def _measure(self, batch: Batch[ActorHandle], jobs: list[Job[_Piece]], seconds: float) -> None:
         events, began = self._events, time.monotonic() - seconds
         self._rate.add(batch.cost, seconds)
         self._served_cost += batch.cost
         self._count("batches")
-        self._count("images_encoded", len(jobs))
-        events.count("rows_encoded", by=batch.cost)
+        self._count("images_encoded", sum(job.subject.is_first for job in jobs))
+        self._count("rows_encoded", batch.cost)
         events.count("padding_rows", by=(batch.rung or batch.cost) - batch.cost)
         events.observe(batch.cost / self._encoding.packer.ladder.max_cost, "batch_fill")
         events.observe(seconds, "stage_seconds", "encode")

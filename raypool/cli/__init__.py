@@ -2,7 +2,7 @@
 
 import typer
 
-from raypool.cli import check, jobs, serve, status
+from raypool.cli import bench, check, jobs, serve, status
 
 app = typer.Typer(
     help="Serve a vision-language model from vLLM, with its encoder in a pool of Ray actors.",
@@ -15,3 +15,4 @@ app.command()(jobs.batch)
 app.command()(jobs.embed)
 app.command()(status.status)
 app.command()(check.check)
+app.command()(bench.bench)

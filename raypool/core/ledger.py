@@ -23,9 +23,10 @@ class Ledger(Generic[Entry]):
         self.bytes = 0
         self.evictions = 0
         self._entries: OrderedDict[Key, tuple[Entry, int]] = OrderedDict()
+        self._parts: set[Key] = set()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._entries) - len(self._parts)
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
@@ -40,21 +41,28 @@ class Ledger(Generic[Entry]):
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
-    def put(self, key: Key, entry: Entry, nbytes: int) -> None:
-        """Add the entry and evict the oldest. One that can never fit evicts nothing."""
+    def put(self, key: Key, entry: Entry, nbytes: int, is_part: bool = False) -> None:
+        """Add the entry and evict the oldest. One that can never fit evicts nothing.
+
+        A part takes its bytes, but counts neither as an entry nor as an eviction.
+        """
         self.discard(key)
         if nbytes > self.max_bytes:
             return
         while self.bytes + nbytes > self.max_bytes:
-            self.discard(next(iter(self._entries)))
-            self.evictions += 1
+            self.evictions += (oldest := next(iter(self._entries))) not in self._parts
+            self.discard(oldest)
+        if is_part:
+            self._parts.add(key)
         self._entries[key] = entry, nbytes
         self.bytes += nbytes
 
     def discard(self, key: Key) -> None:
         if key in self._entries:
             self.bytes -= self._entries.pop(key)[1]
+            self._parts.discard(key)
 
     def clear(self) -> None:
         self._entries.clear()
+        self._parts.clear()
         self.bytes = 0

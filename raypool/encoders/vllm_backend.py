@@ -17,11 +17,12 @@ from raypool.engine.layouts import ImageProcessor
 from raypool.engine.samples import cheapest_samples
 from raypool.engine.supplied import SuppliedTensors
 from raypool.engine.tensors import from_wire
+from raypool.engine.tiles import split
 from raypool.engine.tower import Item, Tower
 from raypool.engine.weights import weight_bytes
 from raypool.media.decode import Media
 from raypool.results import ImageLayout
-from raypool.types import GraphStatus, Layout, Tensors
+from raypool.types import GraphStatus, Key, Layout, Tensors
 
 # One image already saturates a CPU, so a larger batch only makes its first image wait.
 _CPU_BATCH_COST = 256
@@ -31,7 +32,8 @@ class VllmBackend(EncoderBackend):
     def __init__(self, model_id: str, *, config: Config) -> None:
         super().__init__(model_id)
         self._config = config
-        self._processor = ImageProcessor(model_config(config))
+        self._model = model_config(config)
+        self._processor = ImageProcessor(self._model)
         self._compiler: Compiler | None = None
 
     def preprocess(self, media: Media) -> Preprocessed:
@@ -43,6 +45,9 @@ class VllmBackend(EncoderBackend):
         if tensors.layout is not None:
             return from_wire(tensors.data), tensors.layout
         return self._supplied(tensors)
+
+    def tiles(self, item: Item, cost: int, fingerprint: str) -> list[tuple[Key, Item]]:
+        return split(item, cost, self._model, fingerprint)
 
     def restore(self, stored: ImageLayout) -> Layout:
         return self._supplied.layout(from_wire(stored.metadata), stored.tokens)

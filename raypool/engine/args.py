@@ -73,6 +73,13 @@ def serve_args(config: Config) -> Namespace:
     return args
 
 
+def stock_flags(config: Config) -> list[str]:
+    """With which `vllm serve` runs the model as this config's engines do."""
+    defaults, parser = _CPU_DEFAULTS if current_platform.is_cpu() else {}, serve_parser()
+    options = {**defaults, **config.engine.args, "mm_processor_kwargs": config.processor or None}
+    return [word for item in options.items() for word in _words(parser, *item)]
+
+
 def _is_default(value: object, default: object) -> bool:
     return value is None or (value is False and not default) or value == default
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -23,7 +23,7 @@ from raypool.engine.connector import transfer_config, with_rows
 from raypool.engine.errors import translated
 from raypool.engine.text_model import class_overrides
 from raypool.errors import RaypoolError
-from raypool.media.rows import dtype_name, to_tensor
+from raypool.media.rows import dtype_name, joined_rows, to_tensor
 from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
 
 _SHUTDOWN_TIMEOUT_S = 5
@@ -89,10 +89,11 @@ class Llm:
         return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
 
     async def generate(
-        self, generation: Generation, rows: Mapping[Key, Rows]
+        self, generation: Generation, pieces: Mapping[Key, Sequence[Rows]]
     ) -> AsyncGenerator[RequestOutput, None]:
         with translated(is_dead=lambda: not self.alive):
             dtype = dtype_name(self._llm.model_config.dtype)
+            rows = {key: joined_rows(each) for key, each in pieces.items()}
             prompt = splice(generation.prompt, rows, generation.width, dtype)
             outputs = self._llm.generate(
                 prompt, generation.params, generation.request_id, **generation.options

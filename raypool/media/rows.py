@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from raypool.errors import GraphError
@@ -20,6 +21,14 @@ def to_rows(tensor: torch.Tensor) -> Rows:
     """A copy: a view would keep its whole batch alive, or change with a graph's next replay."""
     own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return Rows(own.flatten().view(torch.uint8).numpy(), tuple(own.shape), dtype_name(own.dtype))
+
+
+def joined_rows(pieces: Sequence[Rows]) -> Rows:
+    """One piece comes back as it is, without a copy."""
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+    return Rows(np.concatenate([piece.data for piece in pieces]), shape, pieces[0].dtype)
 
 
 def to_tensor(rows: Rows) -> torch.Tensor:

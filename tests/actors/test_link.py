@@ -30,7 +30,7 @@ async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(super
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):
-        await anext(EngineClient(link, 1).generate(images, Generation("id", None, None, {}, 1)))
+        await anext(EngineClient(link, 1).generate(images, Generation("id", {}, None, {}, 1)))
 
     ray.kill(supervisor)
     link.config = RecoveryConfig()

@@ -79,7 +79,7 @@ class Rig:
 
 
 async def number_in(image):
-    (number,) = to_tensor(await image.rows).unique().tolist()
+    (number,) = to_tensor(await image.rows[0]).unique().tolist()
     return number
 
 

@@ -6,8 +6,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from raypool import BadRequestError, Pool, embeddings_to_uri
 from tests.support.checkpoints import FAMILIES, build, tokenizer_with
-from tests.support.prompts import GREEDY, assert_parity, outcome, user
+from tests.support.prompts import GREEDY, assert_parity, outcome, picture, user
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED, stock_vllm, wait_until
+from tests.support.tiles import assert_tiles_are_reused
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
@@ -69,3 +70,17 @@ def test_the_graphed_transformers_backend_equals_stock_on_tiled_images(tmp_path)
     config = {"model": SMOLVLM, "processor": TILED, "encoder": {"backend": "transformers"}}
     encoder = compare(config | {"router": {"buckets": [256]}}, tmp_path)
     assert encoder["graph_runs"] > encoder["eager_runs"] == 0
+
+
+def test_internvl_reuses_tiles_and_spreads_them_over_encoders(tmp_path):
+    config = {"model": build("internvl", tmp_path), "encoder": {"replicas": 2}}
+    with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
+        pool.encode(file := picture(1, (224, 112)))
+        assert [encoder["eager_runs"] for encoder in pool.stats()["encoders"]] == [1, 1]
+        assert_tiles_are_reused(
+            pool.chat,
+            lambda messages: stock.chat(messages, **GREEDY),
+            lambda: pool.stats()["router"]["rows_encoded"],
+            file,
+            16,
+        )

@@ -15,6 +15,7 @@ from tests.support.prompts import (
     user,
 )
 from tests.support.servers import SMOLVLM, wait_until
+from tests.support.tiles import assert_tiles_are_reused
 from tests.tiled.conftest import CHUNK, TILES, WIDE
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,13 @@ def test_a_tiled_image_prefilled_in_chunks_equals_stock(server, stock):
     assert len(rows) == 3 * 64 < rows[-1] - rows[0]  # the span is sparse
     assert rows[0] < CHUNK < rows[-1]
     assert server.stats()["encoders"][0]["graph_runs"] > 0
+
+
+def test_a_changed_image_encodes_only_its_changed_tiles_and_equal_tiles_once(server, stock):
+    def rows_encoded():
+        return server.stats()["router"]["rows_encoded"]
+
+    assert_tiles_are_reused(server.chat, stock, rows_encoded, picture(1, WIDE), 64)
 
 
 def test_a_swapped_tiled_image_fails_the_same_check(server, stock):

@@ -1,0 +1,1 @@
+"""`raypool bench`: stock `vllm serve` and raypool in turn, on the same seeded requests."""

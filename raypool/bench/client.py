@@ -1,0 +1,71 @@
+"""Streams one request, and notes when each token came."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, pairwise
+
+import aiohttp
+
+from raypool.errors import RaypoolError
+
+
+@dataclass
+class Timing:
+    sent_s: float = field(default_factory=time.perf_counter)
+    tokens_s: list[float] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+
+    @property
+    def first_token_s(self) -> float:
+        return self.tokens_s[0] - self.sent_s
+
+    @property
+    def worst_gap_s(self) -> float:
+        return max(b - a for a, b in pairwise([*self.tokens_s, time.perf_counter()]))
+
+
+class Client:
+    """Over several replicas, it takes them in turn."""
+
+    def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str]) -> None:
+        self._http, self._urls = http, cycle(urls)
+        self.answers: dict[str, list[int]] = {}
+        """By question, for comparing one server with another."""
+
+    async def ask(
+        self, question: str, *images: str, tokens: int = 1, timing: Timing | None = None
+    ) -> Timing:
+        """The question comes first, so no prefix cache can stand in for an encoder's."""
+        parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+        message = {"role": "user", "content": [{"type": "text", "text": question}, *parts]}
+        body = {"messages": [message], "stream": True, "return_token_ids": True}
+        body |= {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+        timing = timing or Timing()
+        async with self._http.post(f"{next(self._urls)}/v1/chat/completions", json=body) as reply:
+            if reply.status != 200:
+                raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    if "error" in (event := json.loads(line[6:])):
+                        raise RaypoolError(f"a stream failed: {event['error']}")
+                    if ids := event["choices"][0].get("token_ids"):
+                        timing.tokens_s.append(time.perf_counter())
+                        timing.token_ids += ids
+        self.answers[question] = timing.token_ids
+        return timing
+
+    async def per_second(
+        self, requests: Sequence[Sequence[str]], tokens: int, clients: int
+    ) -> float:
+        """Each request is a question and its images."""
+        waiting, began = iter(requests), time.perf_counter()
+
+        async def client() -> None:
+            for request in waiting:
+                await self.ask(*request, tokens=tokens)
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+        return len(requests) / (time.perf_counter() - began)

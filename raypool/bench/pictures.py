@@ -1,0 +1,34 @@
+"""Seeded images, as `data:` URIs."""
+
+import random
+
+import pybase64
+from PIL import Image, ImageDraw
+
+from raypool.media.samples import png
+
+
+def _uri(image: Image.Image) -> str:
+    return f"data:image/png;base64,{pybase64.b64encode_as_string(png(image))}"
+
+
+def photo(seed: str) -> str:
+    chance = random.Random(seed)
+    image = Image.new("RGB", (512, 384), tuple(chance.choices(range(256), k=3)))
+    for _ in range(6):
+        x, y, colour = chance.randrange(384), chance.randrange(256), chance.choices(range(256), k=3)
+        ImageDraw.Draw(image).ellipse((x, y, x + 128, y + 128), tuple(colour))
+    return _uri(image)
+
+
+def screenshot(change: str) -> str:
+    """A page with text all over, so that no two tiles are equal, and one field that changes."""
+    chance, image = random.Random(0), Image.new("RGB", (1920, 1080), "white")
+    draw = ImageDraw.Draw(image)
+    for top in range(10, 1080, 24):
+        draw.text(
+            (10, top), "".join(chance.choices("etaoinshrdlu   ", k=300)), "black", font_size=16
+        )
+    draw.rectangle((600, 500, 800, 540), "lightyellow", "black")
+    draw.text((610, 510), change, "black", font_size=16)
+    return _uri(image)

@@ -1,0 +1,76 @@
+"""Medians, spreads and ratios: as JSON, as a table and as a chart."""
+
+import json
+import os
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from rich.console import Console
+from rich.table import Table
+
+Sides = dict[str, list[dict[str, float]]]
+"""For each system, the figures of each run. The first is the baseline, and the last is raypool."""
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    figure: str
+    system: str
+    runs: list[float]
+    median: float
+    raypool_is: float
+    """How many times better than this system raypool is."""
+
+
+def rows_of(results: dict[str, Sides]) -> list[Row]:
+    rows = []
+    for workload, sides in results.items():
+        for figure in sides["raypool"][0] if "raypool" in sides else ():
+            values = {system: [run[figure] for run in runs] for system, runs in sides.items()}
+            ours = median(values["raypool"])
+            for system, runs in values.items():
+                ratio = median(runs) / ours if figure.endswith("_s") else ours / median(runs)
+                rows.append(Row(workload, figure, system, runs, median(runs), ratio))
+    return rows
+
+
+def write(folder: Path, rows: list[Row], about: dict[str, Any]) -> None:
+    gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
+    machine = {"cores": len(os.sched_getaffinity(0)), "cpu": platform.machine(), "gpus": gpus}
+    machine["versions"] = {name: version(name) for name in ("raypool", "vllm", "ray", "torch")}
+    whole = about | {"machine": machine, "results": [*map(asdict, rows)]}
+    (folder / "results.json").write_text(json.dumps(whole, indent=1) + "\n")
+    if rows:
+        chart(rows).savefig(folder / "chart.png", dpi=110)
+
+
+def chart(rows: list[Row]) -> Figure:
+    others = [row for row in rows if row.system != "raypool" and "share" not in row.figure]
+    figure = Figure((9, 1 + 0.32 * len(others)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{row.workload}, {row.figure.replace('_', ' ')}; vs {row.system}" for row in others]
+    gains = [row.raypool_is - 1 for row in others]
+    bars = axes.barh(labels, gains, left=1, color=["C0" if gain >= 0 else "C1" for gain in gains])
+    axes.bar_label(bars, [f" {row.raypool_is:.2f}x " for row in others])
+    axes.set(xscale="log", xlabel="how many times better raypool is (median of the runs)")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    return figure
+
+
+def show(rows: list[Row]) -> None:
+    table = Table("workload", "figure", "system", "median", "least to most", "raypool is")
+    for row in rows:
+        spread = f"{min(row.runs):.4g} to {max(row.runs):.4g}"
+        ratio = "" if row.system == "raypool" else f"{row.raypool_is:.2f}x"
+        table.add_row(row.workload, row.figure, row.system, f"{row.median:.4g}", spread, ratio)
+    Console().print(table)

@@ -1,0 +1,92 @@
+"""Starts each server once for all the workloads that it can serve, and gathers the figures."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+import aiohttp
+
+from raypool import cluster
+from raypool.bench import report, servers
+from raypool.bench.client import Client
+from raypool.bench.pictures import photo
+from raypool.bench.workloads import WORKLOADS
+from raypool.config import Config
+from raypool.errors import ConfigError, suggestion
+
+NAMES = (*WORKLOADS, "tower", "router")
+
+
+class Bench:
+    def __init__(self, config: Config, folder: Path, runs: int, quick: bool) -> None:
+        self._config, self._folder, self._runs, self._quick = config, folder, runs, quick
+        self._results: dict[str, report.Sides] = {}
+        self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
+        self._say = cluster.print_progress()
+
+    def run(self, names: Sequence[str]) -> None:
+        for name in set(names) - set(NAMES):
+            raise ConfigError(f"no workload is called {name!r}{suggestion(name, NAMES, 0)}")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        served = [name for name in WORKLOADS if name in names]
+        for setup in dict.fromkeys(WORKLOADS[name].setup for name in served):
+            self._compare(setup, [name for name in served if WORKLOADS[name].setup == setup])
+        if "router" in names:
+            from raypool.bench.router import measure_router
+
+            self._say("The router alone")
+            self._results |= measure_router(self._runs)
+            self._save()
+        if "tower" in names:  # last, as it leaves weights in this process
+            from raypool.bench.tower import measure_tower
+
+            self._say("The tower alone")
+            self._results["tower"] = measure_tower(self._config, self._runs)
+            self._save()
+        report.show(report.rows_of(self._results))
+        same, asked = self._agreement()
+        print(f"{same} of {asked} answers equal stock vLLM's. The results are in {self._folder}.")
+
+    def _compare(self, setup: str, names: list[str]) -> None:
+        config = self._config
+        if setup == "default tiling":
+            config = config.model_copy(update={"processor": {}})
+        elif setup == "two engines":
+            config = config.with_options({"data_parallel_size": 2})
+        with servers.stock(config, (), self._folder) as urls:
+            asyncio.run(self._measure("stock", urls, names))
+        for name in names:
+            if (flags := WORKLOADS[name].tuned) and not self._quick:
+                with servers.stock(config, flags, self._folder) as urls:
+                    asyncio.run(self._measure("tuned stock", urls, [name]))
+        with servers.raypool(config, self._folder) as urls:
+            asyncio.run(self._measure("raypool", urls, names))
+
+    async def _measure(self, system: str, urls: list[str], names: list[str]) -> None:
+        patient = aiohttp.ClientTimeout(total=None)
+        async with aiohttp.ClientSession(timeout=patient, read_bufsize=1 << 22) as http:
+            warming = Client(http, urls)
+            for number in range(2):
+                shown = [] if names == ["screenshots"] else [photo(f"warming {number}")]
+                await warming.ask(f"{number}: Warm up.", *shown, tokens=2)
+            for name in names:
+                self._say(f"{name} on {system}")
+                client = Client(http, urls)
+                async with aclosing(WORKLOADS[name].runs(client, self._quick)) as runs:
+                    figures = [await anext(runs) for _ in range(self._runs)]
+                self._results.setdefault(name, {})[system] = figures
+                answers = {(name, question): ids for question, ids in client.answers.items()}
+                self._answers.setdefault(system, {}).update(answers)
+                self._save()
+
+    def _agreement(self) -> tuple[int, int]:
+        theirs, ours = self._answers.get("stock", {}), self._answers.get("raypool", {})
+        both = theirs.keys() & ours.keys()
+        return sum(theirs[question] == ours[question] for question in both), len(both)
+
+    def _save(self) -> None:
+        same, asked = self._agreement()
+        about = {"model": self._config.model, "quick": self._quick}
+        about |= {"answers_compared": asked, "answers_equal": same}
+        report.write(self._folder, report.rows_of(self._results), about)

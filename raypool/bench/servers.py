@@ -1,0 +1,94 @@
+"""The servers that are compared, on loopback, from one config."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import httpx
+import psutil
+import torch
+import yaml
+
+from raypool.config import Config
+from raypool.engine.args import stock_flags
+from raypool.errors import StartupError
+
+_BIN = Path(sys.executable).parent
+
+
+@contextlib.contextmanager
+def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str]]:
+    """A server for each engine, with the cores or GPUs that raypool's would have."""
+    replicas, span = config.engine.replicas or 1, config.engine.gpus
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
+    command = [str(_BIN / "vllm"), "serve", config.model, *stock_flags(config), *flags]
+    with contextlib.ExitStack() as stack:
+        started = []
+        for index in range(replicas):
+            own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * span : (index + 1) * span])}
+            if not gpus:
+                own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
+            log = logs / f"stock-{index}.log"
+            started.append((*stack.enter_context(_server(command, own, log)), log))
+        yield [_when_ready(*server) for server in started]
+
+
+@contextlib.contextmanager
+def raypool(config: Config, logs: Path) -> Iterator[list[str]]:
+    settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
+    (file := logs / "pool.yaml").write_text(
+        yaml.safe_dump(settings.model_dump(mode="json", exclude={"server": {"api_keys"}}))
+    )
+    log = logs / "raypool.log"
+    with _server([str(_BIN / "raypool"), "serve", str(file)], {}, log) as server:
+        url = _when_ready(*server, log)
+        while any(
+            e.get("graphs") == "compiling"
+            for e in httpx.get(f"{url}/v1/pool", timeout=60).json()["encoders"]
+        ):
+            time.sleep(2)
+        yield [url]
+
+
+@contextlib.contextmanager
+def _server(
+    command: Sequence[str], variables: Mapping[str, str], log: Path
+) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # Both run on this machine, and on loopback need no key.
+    unset = ("RAY_ADDRESS", "RAYPOOL_API_KEY", "VLLM_API_KEY")
+    environment = {k: v for k, v in os.environ.items() if k not in unset} | dict(variables)
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            [*command, "--host=127.0.0.1", f"--port={port}"],
+            env={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | environment,
+            stdout=file,
+            stderr=file,
+        )
+    try:
+        yield process, f"http://127.0.0.1:{port}"
+    finally:
+        if process.poll() is None:
+            family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            for member in family:  # nothing may share the cores with the next server
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def _when_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> str:
+    while process.poll() is None:
+        with contextlib.suppress(httpx.TransportError):
+            if httpx.get(f"{url}/health").status_code == 200:
+                return url
+        time.sleep(1)
+    raise StartupError(f"a server failed to start; see {log}")

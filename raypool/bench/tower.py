@@ -1,0 +1,70 @@
+"""The tower alone, against the same weights in transformers, run eagerly."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from raypool.config import Config
+from raypool.core.ladder import Ladder
+from raypool.encoders.graph_runner import default_device
+from raypool.encoders.runner import BatchRunner
+from raypool.engine.identity import resolve
+from raypool.media.decode import Media
+from raypool.media.samples import noise, png
+
+_MATRIX = 2048
+
+
+def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]]:
+    resolved, image, device = resolve(config), noise((512, 384)), default_device()
+    runner, args = BatchRunner(resolved), resolved.config.engine.args
+    while runner.graph_status().graphs == "compiling":
+        time.sleep(1)
+    item = runner.backend.preprocess(Media(png(image)))
+    rung, dtype = (
+        Ladder.choose(config.router, runner.info).rung_for(item.cost),
+        getattr(torch, args["dtype"]),
+    )
+
+    source = {"pretrained_model_name_or_path": config.model, "revision": args["revision"]}
+    model = AutoModelForImageTextToText.from_pretrained(**source, dtype=dtype).to(device)
+    processor = AutoProcessor.from_pretrained(**source).image_processor
+    inputs = processor([image], return_tensors="pt", **config.processor).to(device, dtype)
+    model.requires_grad_(False)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        # The counter does not see into the CPU's fused attention.
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            model.get_image_features(**inputs)
+    matrix = torch.randn(_MATRIX, _MATRIX, dtype=dtype, device=device)
+
+    towers: dict[str, Callable[[], object]] = {
+        "transformers": lambda: model.get_image_features(**inputs),
+        "raypool": lambda: runner.run([item.item], [item.cost], rung),
+    }
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in towers}
+    for _ in range(runs):
+        peak = _per_second(lambda: matrix @ matrix) * 2 * _MATRIX**3
+        for name, run in towers.items():
+            rate = _per_second(run)
+            share = rate * counter.get_total_flops() / peak
+            results[name].append({"images_per_second": rate, "share_of_matrix_rate": share})
+    runner.backend.close()
+    return results
+
+
+@torch.inference_mode()
+def _per_second(work: Callable[[], object], at_least_s: float = 3) -> float:
+    def once() -> None:
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    once()
+    began, times = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < at_least_s:
+        once()
+        times += 1
+    return times / elapsed

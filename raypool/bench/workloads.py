@@ -1,0 +1,101 @@
+"""The requests. Each run has its own seed, so no run finds another's images or prefixes cached."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from itertools import count
+from statistics import median
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from raypool.bench.client import Client, Timing
+from raypool.bench.pictures import photo, screenshot
+
+Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
+"""The figures of one run after another. A name that ends in `_s` is a time, and less is better."""
+_TOKENS, _CLIENTS, _PROBE_EVERY_S = 16, 8, 1.0
+
+
+async def interference(client: Client, quick: bool) -> Runs:
+    for run in count():
+        # It is cut off when the images are done.
+        stream = asyncio.create_task(
+            client.ask(f"{run}: Count.", tokens=1500, timing=(gaps := Timing()))
+        )
+        while not gaps.tokens_s and not stream.done():
+            await asyncio.sleep(0.01)
+
+        async def images(run: int = run) -> None:
+            for turn in range(1 if quick else 2):
+                photos = (photo(f"interference {run} {turn} {n}") for n in range(4))
+                await client.ask(f"{run}.{turn}: Compare these.", *photos)
+
+        busy, probes = asyncio.create_task(images()), list[asyncio.Task[Timing]]()
+        while not busy.done():
+            probes.append(asyncio.create_task(client.ask(f"{run}.{len(probes)}: Name a colour.")))
+            await asyncio.wait([busy], timeout=_PROBE_EVERY_S)
+        waits = [probe.first_token_s for probe in await asyncio.gather(*probes)]
+        gap_s = stream.result().worst_gap_s if stream.done() else gaps.worst_gap_s
+        stream.cancel()
+        await busy
+        yield {"text_first_token_p95_s": float(np.percentile(waits, 95)), "worst_gap_s": gap_s}
+
+
+async def second_pass(client: Client, quick: bool) -> Runs:
+    photos = [photo(f"second pass {n}") for n in range(4 if quick else 48)]
+    for run in count(-1):  # the first pass is not measured
+        waits = [await client.ask(f"{run}.{n}: What is here?", p) for n, p in enumerate(photos)]
+        if run >= 0:
+            yield {"first_token_s": median(timing.first_token_s for timing in waits)}
+
+
+async def screenshots(client: Client, quick: bool) -> Runs:
+    for run in count(-1):  # nor is the first screenshot
+        timing = await client.ask(f"{run}: What is in the field?", screenshot(f"typed {run}"))
+        if run >= 0:
+            yield {"first_token_s": timing.first_token_s}
+
+
+async def two_engines(client: Client, quick: bool) -> Runs:
+    for run in count():
+        photos = [photo(f"two engines {run} {n}") for n in range(2 if quick else 8)]
+        requests = [
+            (f"{run}.{n}.{q}: Describe.", p) for n, p in enumerate(photos) for q in range(5)
+        ]
+        yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
+
+
+async def all_new(client: Client, quick: bool) -> Runs:
+    for run in count():
+        names = [f"{run}.{n}" for n in range(2 if quick else 8)]
+        requests = [(f"{name}: What is new?", photo(f"all new {name}")) for name in names]
+        yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
+
+
+async def text_only(client: Client, quick: bool) -> Runs:
+    for run in count():
+        requests = [(f"{run}.{n}: Tell me a story.",) for n in range(8 if quick else 24)]
+        yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    runs: Callable[[Client, bool], Runs]
+    setup: Literal["as configured", "default tiling", "two engines"] = "as configured"
+    tuned: tuple[str, ...] = ()
+    """The flags that suit stock vLLM best here, if any can help it."""
+
+
+_ROOMY = ("--encoder-cache-size=65536",)
+WORKLOADS = {
+    # The smallest steps in which the engine still encodes one image at a time.
+    "interference": Workload(
+        interference, tuned=("--max-num-batched-tokens=128", "--max-num-seqs=64")
+    ),
+    "all-new": Workload(all_new),
+    "text-only": Workload(text_only),
+    "second-pass": Workload(second_pass, tuned=_ROOMY),
+    "screenshots": Workload(screenshots, "default tiling"),
+    "two-engines": Workload(two_engines, "two engines"),
+}
