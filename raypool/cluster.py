@@ -68,7 +68,13 @@ def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
     try:
         supervisor = (
             ray.remote(Supervisor)
-            .options(name=config.name, namespace=NAMESPACE, num_cpus=0, label_selector=here)
+            .options(
+                name=config.name,
+                namespace=NAMESPACE,
+                num_cpus=0,
+                label_selector=here,
+                enable_task_events=False,
+            )
             .remote()
         )
     except ValueError:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from raypool.config import Config
     from raypool.errors import RaypoolError
 
+SMALL_BYTES = 64 << 10
+"""Up to this size, handling data on the spot costs less than a thread or the object store."""
+
 Key: TypeAlias = str
 Source: TypeAlias = Literal["hit", "joined", "miss"]
 

@@ -100,7 +100,8 @@ class Crew:
 
     def keep_all(self) -> None:
         for slot in self:
-            self._keepers[slot] = self._keepers.get(slot) or asyncio.create_task(self._keep(slot))
+            if slot not in self._keepers and slot.state != "draining":
+                self._keepers[slot] = asyncio.create_task(self._keep(slot))
 
     def add_encoder(self) -> None:
         encoders = self.slots["encoder"]
@@ -146,6 +147,7 @@ class Crew:
                 slot.state = "starting"
                 host = engine.member if (engine := self._host(slot)) else None
                 slot.member = await self._fleet.seat(ROLES[slot.role], slot.name, slot.seat, host)
+                slot.is_seated = True
                 self._move_guests(slot)
                 async with asyncio.timeout(self.resolved.config.recovery.start_timeout_s):
                     await self.start(slot)
@@ -159,7 +161,7 @@ class Crew:
         while True:
             nodes = await asyncio.to_thread(survey)
             if host := self._host(slot):
-                if host.state not in ("dead", "waiting") and host.seat.node in nodes:
+                if host.is_seated and host.seat.node in nodes:
                     return replace(slot.seat, node=host.seat.node)
             else:
                 others = (s for s in self.slots[slot.role] if s is not slot)

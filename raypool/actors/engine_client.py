@@ -13,7 +13,7 @@ from raypool.actors.base import call, unwrap
 from raypool.actors.link import Link
 from raypool.actors.request_images import RequestImages
 from raypool.core.affinity import Affinity, prefix_blocks
-from raypool.errors import BadRequestError, LostError, UnavailableError
+from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
 from raypool.types import Encoded, Generation
 
 logger = logging.getLogger(__name__)
@@ -38,9 +38,14 @@ class EngineClient:
                         has_output = True
                         yield output
                 return
+            except OverloadedError as error:
+                if not link.waits:
+                    raise
+                await asyncio.sleep(error.retry_after_s)
             except UnavailableError as error:
                 deaths += not isinstance(error, LostError)
                 if has_output or deaths >= link.config.max_tries:
+                    logger.warning("Request %r is given up: %s", generation.request_id, error)
                     raise
                 logger.warning("Request %r is tried again: %s", generation.request_id, error)
                 link.events.count("retries")

@@ -138,6 +138,7 @@ class Fleet:
             num_gpus=seat.gpus,
             label_selector={"ray.io/node-id": seat.node.id},
             runtime_env={"env_vars": env},
+            enable_task_events=False,  # a record in Ray's dashboard for each of many tiny calls
             max_concurrency=_MAX_CONCURRENCY,
         )(role).remote()
         self._actors.append(actor)

@@ -29,7 +29,7 @@ class Link:
         self.events = Events()
         self.in_flight = 0
         """Requests that a drain must wait for."""
-        self._id, self._waits = uuid4().hex, waits
+        self._id, self.waits = uuid4().hex, waits
         self._refreshing: asyncio.Task[None] | None = None
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
@@ -65,7 +65,7 @@ class Link:
                     except LostError:
                         await self.refresh()
                     except OverloadedError as error:
-                        if not self._waits:
+                        if not self.waits:
                             raise
                         await asyncio.sleep(error.retry_after_s)
         except TimeoutError:

@@ -7,10 +7,9 @@ of them. It handles keys, costs and refs, and never opens a tensor.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from ray import ObjectRef
 from ray.actor import ActorHandle
@@ -25,8 +24,10 @@ from raypool.core.ladder import Ladder
 from raypool.core.ledger import Ledger, entry_bytes
 from raypool.core.packing import Batch, Packer
 from raypool.errors import RaypoolError
-from raypool.types import BatchReport, Encoded, FileReport, Key, Layout, Prepared, Source
+from raypool.types import BatchReport, Encoded, File, FileReport, Key, Layout, Prepared, Source
 
+_Sent: TypeAlias = "ObjectRef | File"
+"""A file in the object store, or a small one itself."""
 _ORIGINS_BYTES = 64 << 20
 _ONE_AT_A_TIME = Ladder((), max_cost=1)
 _COUNTERS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}
@@ -64,7 +65,7 @@ class Router(Actor):
         self._origins = Ledger[tuple[Key, Layout]](_ORIGINS_BYTES)
         packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
         self._encoding = Stage[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
-        self._preparing = Stage[ObjectRef, Prepared](
+        self._preparing = Stage[_Sent, Prepared](
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_file, tries
         )
         # A burst waits as files, which are a small fraction of their pixels.
@@ -94,17 +95,18 @@ class Router(Actor):
         return known
 
     async def prepare(
-        self, files: Mapping[Key, tuple[ObjectRef, int]], pixels: bool = False
+        self, files: Mapping[Key, tuple[_Sent, int]], pixels: bool = False
     ) -> list[Encoded | Prepared | RaypoolError] | RaypoolError:
-        """Each file is a ref and its size. They are admitted together or not at all."""
+        """Each file comes with its size. They are admitted together or not at all."""
         known = {key: self._known(key, pixels) for key in files}
         new = [key for key in files if not known[key] and key not in self._preparing.flights]
         if new and (refused := self._refusal()):
             return refused
         self._count("hit", sum(isinstance(image, Encoded) for image in known.values()))
+        turn = self._preparing.packer.take_turn(len(files))
         waiters: list[Any] = [
-            resolved(known[key]) if known[key] else self._preparing.submit(key, ref, 1, size, rank)
-            for rank, (key, (ref, size)) in enumerate(files.items())
+            resolved(known[key]) if known[key] else self._preparing.submit(key, file, 1, size, turn)
+            for key, (file, size) in files.items()
         ]
         self._preparing.dispatch()
         return await asyncio.gather(*waiters)
@@ -116,8 +118,8 @@ class Router(Actor):
         # Most were admitted as files. The slack is for those, and the bound for cached pixels.
         if "miss" in map(self._source, images) and (refused := self._refusal(slack=2)):
             return refused
-        ranks = count()
-        sources, waiters = zip(*(self._queue(image, ranks) for image in images), strict=True)
+        turn = self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
+        sources, waiters = zip(*(self._queue(image, turn) for image in images), strict=True)
         self._encoding.dispatch()
         results = map(self._assemble, images, await asyncio.gather(*waiters))
         return list(zip(results, sources, strict=True))
@@ -144,8 +146,8 @@ class Router(Actor):
         for ledger in (
             self._rows.ledger,
             self._pixels,
-            self._preparing.deadly,
-            self._encoding.deadly,
+            self._preparing.deaths,
+            self._encoding.deaths,
         ):
             ledger.clear()
         return entries
@@ -223,7 +225,7 @@ class Router(Actor):
         """Its own key will do if it is cached, as a preloaded image is without any tiles."""
         return image.tiles if image.tiles and image.key not in self._rows.ledger else (image.key,)
 
-    def _queue(self, image: Prepared, ranks: Iterator[int]) -> tuple[Source, Any]:
+    def _queue(self, image: Prepared, turn: int) -> tuple[Source, Any]:
         """Queue what the cache lacks of an image. Returns a future of all its pieces."""
         self._count(source := self._source(image))
         keys, waiters = self._pieces(image), []
@@ -232,9 +234,7 @@ class Router(Actor):
         for index, key in enumerate(keys):
             piece, cached = _Piece(image, index, index == first), self._rows.use(key)
             waiters.append(
-                resolved(cached)
-                if cached
-                else self._encoding.submit(key, piece, *share, next(ranks))
+                resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
             )
         return source, asyncio.gather(*waiters)
 
@@ -250,9 +250,8 @@ class Router(Actor):
         """A file's cost is not known yet, so it counts as a recent image's."""
         files, images = self._preparing, self._encoding
         cost = images.cost + files.cost * (self._image_cost.value or 1)
-        return Load(
-            cost, files.nbytes + images.nbytes, len(images.packer.workers), self._rate.value
-        )
+        nbytes, count = files.nbytes + images.nbytes, len(files.flights) + len(images.flights)
+        return Load(cost, nbytes, len(images.packer.workers), self._rate.value, count)
 
     def _refusal(self, slack: float = 1) -> RaypoolError | None:
         return refusal(self._load(), self._config, slack)
@@ -262,7 +261,7 @@ class Router(Actor):
         self._events.count(_COUNTERS.get(what, what), by=by)
 
     async def _prepare_file(
-        self, batch: Batch[ActorHandle], jobs: list[Job[ObjectRef]]
+        self, batch: Batch[ActorHandle], jobs: list[Job[_Sent]]
     ) -> list[Prepared]:
         (job,) = jobs
         reported, pixels = batch.worker.prepare.options(num_returns=2).remote(job.subject)

@@ -9,7 +9,7 @@ from ray.actor import ActorHandle
 
 from raypool.actors.base import call
 from raypool.errors import BadRequestError, LostError, RaypoolError, about_image
-from raypool.types import Encoded, File, Key, Layout, Prepared, Source
+from raypool.types import SMALL_BYTES, Encoded, File, Key, Layout, Prepared, Source
 
 _TENSORS = "features.kwargs_data"
 
@@ -46,8 +46,8 @@ class RouterClient:
             cause = "its key is not in the cache; resend the request with the image's tensors"
             raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
         if missing:
-            refs = await _put({key: given[key] for key in missing})
-            images |= zip(missing, await self._call("prepare", refs, pixels), strict=True)
+            sent = await _put({key: given[key] for key in missing})
+            images |= zip(missing, await self._call("prepare", sent, pixels), strict=True)
         for index, key in enumerate(keys):
             if isinstance(images[key], RaypoolError):
                 raise about_image(index, images[key])
@@ -83,10 +83,9 @@ class RouterClient:
         return await self._call("reset_cache")
 
 
-async def _put(files: Mapping[Key, File]) -> dict[Key, tuple[ray.ObjectRef, int]]:
+async def _put(files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
     """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
-
-    def put() -> dict[Key, tuple[ray.ObjectRef, int]]:
-        return {key: (ray.put(file), len(file)) for key, file in files.items()}
-
-    return await asyncio.to_thread(put)
+    if sum(map(len, files.values())) < SMALL_BYTES:
+        return {key: (file, len(file)) for key, file in files.items()}
+    refs = await asyncio.to_thread(list, map(ray.put, files.values()))
+    return {key: (ref, len(file)) for (key, file), ref in zip(files.items(), refs, strict=True)}

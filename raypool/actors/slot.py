@@ -22,6 +22,8 @@ class Slot:
     member: Member | None = None
     """The latest, dead or alive."""
     state: State = "starting"
+    is_seated: bool = True
+    """Whether `member` is the one that holds the seat's devices now."""
     restarts: int = 0
     last_failure: str | None = None
     status: dict[str, Any] = field(default_factory=dict)
@@ -45,6 +47,7 @@ class Slot:
 
     def fail(self, cause: str) -> None:
         self.state, self.last_failure, self.status = "dead", cause, {}
+        self.is_seated = False
 
     async def check(self, stuck_after_s: float) -> None:
         """Ask the actor for its status, and judge it."""

@@ -19,7 +19,7 @@ from raypool.types import Key
 logger = logging.getLogger(__name__)
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
-_MAX_DEADLY = 10_000
+_MAX_SUSPECTS = 10_000
 
 
 @dataclass
@@ -29,7 +29,6 @@ class Job(Generic[Subject]):
     cost: int
     nbytes: int
     queued_at: float
-    deaths: int = 0
 
 
 Work: TypeAlias = Callable[
@@ -43,8 +42,8 @@ class Stage(Generic[Subject, Result]):
     ) -> None:
         self.packer = packer
         self.flights = Flights[Job[Subject], Result](self._withdraw)
-        self.deadly = Ledger[RaypoolError](_MAX_DEADLY)
-        """Images that killed workers, so that sending one again kills no more."""
+        self.deaths = Ledger[int](_MAX_SUSPECTS)
+        """How many workers have died under an image. The count outlasts the requests for it."""
         self.cost = self.nbytes = 0
         """Of all that is in flight."""
         self.is_held: Callable[[], bool] = lambda: False
@@ -54,14 +53,17 @@ class Stage(Generic[Subject, Result]):
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(
-        self, key: Key, subject: Subject, cost: int, nbytes: int, rank: int
+        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int
     ) -> "asyncio.Future[Result | RaypoolError]":
         """Queue an image, or join its flight. `dispatch` then sends what it can."""
-        if verdict := self.deadly.use(key):
-            return resolved(verdict)
+        if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
+            return resolved(self._verdict())
         if key not in self.flights:
             self.flights.claim(key, job := Job(key, subject, cost, nbytes, time.monotonic()))
-            self.packer.add(key, cost, job.queued_at, rank)
+            if deaths:
+                self.packer.add_suspect(key, cost)
+            else:
+                self.packer.add(key, cost, job.queued_at, turn)
             self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
         return self.flights.join(key)
 
@@ -86,12 +88,13 @@ class Stage(Generic[Subject, Result]):
             if batch.is_suspect:  # a worker that had died already is no evidence against it
                 was_alive = bool(await call(batch.worker.process.remote(), self._role))
             outcomes = await self._work(batch, jobs)
+            for job in jobs:
+                self.deaths.discard(job.key)
         except RaypoolError as error:
             if isinstance(error, UnavailableError) and not isinstance(error, LostError):
                 self.packer.workers = [w for w in self.packer.workers if w != batch.worker]
                 for job in jobs:
-                    job.deaths += was_alive
-                    self._try_again(job, batch.is_suspect)
+                    self._try_again(job, batch.is_suspect, was_alive)
                 return
             outcomes = [error] * len(jobs)
         finally:
@@ -100,16 +103,21 @@ class Stage(Generic[Subject, Result]):
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._land(job, outcome)
 
-    def _try_again(self, job: Job[Subject], was_alone: bool) -> None:
-        if was_alone and job.deaths >= self._max_tries:
-            cause = f"{job.deaths} {self._role}s died or stuck on it, so it is not tried again"
-            logger.error("Image %s: %s", job.key, cause)
-            self.deadly.put(job.key, verdict := RaypoolError(cause), 1)
-            self._land(job, verdict)
+    def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
+        deaths = (self.deaths.use(job.key) or 0) + was_alive
+        # Only a death with no other image there can convict one.
+        self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
+        if deaths >= self._max_tries:
+            logger.error("Image %s: %s", job.key, self._verdict())
+            self._land(job, self._verdict())
         elif self.flights.is_wanted(job.key):
             self.packer.add_suspect(job.key, job.cost)
         else:
             self._land(job, LostError(f"its {self._role} died"))
+
+    def _verdict(self) -> RaypoolError:
+        workers = f"{self._max_tries} {self._role}s"
+        return RaypoolError(f"{workers} died or stuck on it, so it is not tried again")
 
     def _land(self, job: Job[Subject], outcome: Result | RaypoolError) -> None:
         self._release(job)

@@ -75,6 +75,7 @@ async def _measure(runs: int) -> dict[str, Results]:
         await client.encode(await client.prepare([(image_key("bench", file), file)]))
 
     results: dict[str, Results] = {}
+    sides: Results
     for entries in (1000, 100_000):
         await router.fill.remote(entries)
         results[f"hits-{entries}"] = sides = {"bare actor": [], "raypool": []}

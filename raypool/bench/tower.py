@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -34,10 +35,9 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
     processor = AutoProcessor.from_pretrained(**source).image_processor
     inputs = processor([image], return_tensors="pt", **config.processor).to(device, dtype)
     model.requires_grad_(False)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        # The counter does not see into the CPU's fused attention.
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            model.get_image_features(**inputs)
+    # The counter does not see into the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model.get_image_features(**inputs)
     matrix = torch.randn(_MATRIX, _MATRIX, dtype=dtype, device=device)
 
     towers: dict[str, Callable[[], object]] = {

@@ -8,6 +8,8 @@ from raypool.errors import OverloadedError
 
 _MEMORY = 0.9
 _MAX_RETRY_AFTER_S = 30
+_MAX_IMAGES = 4096
+"""Well under what an ingress replica holds, past which Serve would make every request wait."""
 
 
 class Ratio:
@@ -34,6 +36,7 @@ class Load:
     encoders: int
     rate: float | None
     """Rows a second of one busy encoder, once it has been measured."""
+    images: int = 0
 
 
 def refusal(load: Load, config: Config, slack: float = 1) -> OverloadedError | None:
@@ -44,6 +47,8 @@ def refusal(load: Load, config: Config, slack: float = 1) -> OverloadedError | N
         limit = f"router.max_queued_cost ({max_cost:.0f} rows)"
     elif load.nbytes >= slack * config.router.max_queued_size:
         limit = f"router.max_queued_size ({config.router.max_queued_size.human_readable()})"
+    elif load.images >= slack * _MAX_IMAGES:
+        limit = f"{_MAX_IMAGES} in number"
     else:
         return None
     error = OverloadedError(f"the images that wait for an encoder have reached {limit}; try later")

@@ -29,7 +29,7 @@ class Batch(Generic[Worker]):
 
 
 class _Waiting(NamedTuple):
-    round: int
+    turn: int
     arrival: int
     key: Key
     cost: int
@@ -37,7 +37,10 @@ class _Waiting(NamedTuple):
 
 
 class Packer(Generic[Worker]):
-    """Requests take turns: each has one image in a round, and a new one joins the next round."""
+    """First come, first served, except that a request of n images lets up to n smaller ones by.
+
+    So a large request holds up no small one, and no stream of small ones holds it up for long.
+    """
 
     def __init__(self, ladder: Ladder, workers: Iterable[Worker], max_wait_s: float = 0) -> None:
         self.ladder = ladder
@@ -48,22 +51,26 @@ class Packer(Generic[Worker]):
         self._max_wait_s = max_wait_s
         self._queue: list[_Waiting] = []
         self._waiting: dict[Key, _Waiting] = {}
-        self._round, self._arrivals = 0, count()
+        self._requests, self._arrivals = 0, count()
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def add(self, key: Key, cost: int, now_s: float, rank: int = 0) -> None:
-        """`rank` is how many images of the same request were queued before this one."""
-        self._insert(self._round + 1 + rank, key, cost, now_s + self._max_wait_s)
+    def take_turn(self, images: int) -> int:
+        """A new request's place in the queue."""
+        self._requests += 1
+        return self._requests + images
+
+    def add(self, key: Key, cost: int, now_s: float, turn: int | None = None) -> None:
+        self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s)
 
     def add_suspect(self, key: Key, cost: int) -> None:
         """An image whose worker died. It goes first, and alone."""
         self._insert(_SUSPECTS, key, cost, 0)
 
-    def _insert(self, round: int, key: Key, cost: int, due_s: float) -> None:
+    def _insert(self, turn: int, key: Key, cost: int, due_s: float) -> None:
         assert key not in self._waiting, "a key in flight is joined, not queued again"
-        self._waiting[key] = entry = _Waiting(round, next(self._arrivals), key, cost, due_s)
+        self._waiting[key] = entry = _Waiting(turn, next(self._arrivals), key, cost, due_s)
         insort(self._queue, entry)
         self.waiting_cost += cost
 
@@ -85,9 +92,9 @@ class Packer(Generic[Worker]):
 
     @property
     def backlogged(self) -> bool:
-        """Whether what a new request would wait behind can fill every slot again."""
+        """Whether what a new single image would wait behind can fill every slot again."""
         room = SLOTS * max(1, len(self.workers)) * self.ladder.max_cost
-        ahead = takewhile(lambda entry: entry.round <= self._round + 1, self._queue)
+        ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
         return any((room := room - entry.cost) <= 0 for entry in ahead)
 
     def next_batch(self, now_s: float) -> Batch[Worker] | None:
@@ -97,11 +104,10 @@ class Packer(Generic[Worker]):
         """
         if not self._queue or (now_s < (first := self._queue[0]).due_s and not self._full()):
             return None
-        is_suspect = first.round == _SUSPECTS
+        is_suspect = first.turn == _SUSPECTS
         if not (free := [worker for worker in self.workers if self._takes(worker, is_suspect)]):
             return None
         keys, cost = ([first.key], first.cost) if is_suspect else self._pack(self._budget())
-        self._round = max(self._round, first.round)
         for key in keys:
             self.withdraw(key)
         worker = min(free, key=self.outstanding_cost)

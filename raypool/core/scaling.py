@@ -14,11 +14,13 @@ class Scaling:
     def __init__(self, config: ScalingConfig, low: int, high: int) -> None:
         self.target = self._low = low
         self._config, self._high = config, high
+        self._rate: float | None = None
         self._needs: deque[tuple[float, float]] = deque()
 
     def observe(self, now_s: float, queued_cost: float, served: float, rate: float | None) -> int:
         """`served` is the pool's rows a second just now, and `rate` those of one busy encoder."""
         config = self._config
+        self._rate = rate = rate or self._rate  # a new router has yet to measure one
         if rate is None:
             return self.target
         # Enough encoders to keep up, and to clear the queue within the target.

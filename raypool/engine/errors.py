@@ -9,9 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from raypool.errors import BadRequestError, RaypoolError, UnavailableError, error_for
+from raypool.errors import (
+    BadRequestError,
+    OverloadedError,
+    RaypoolError,
+    UnavailableError,
+    error_for,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +36,8 @@ def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator
         raise
     except ValidationError as error:
         raise _invalid(error, within) from None
+    except (QueueOverflowError, MaxQueuedTokensError) as error:
+        raise OverloadedError(str(error)) from None
     except RecursionError:
         raise BadRequestError("the request is nested too deeply") from None
     except Exception as error:

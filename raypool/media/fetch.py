@@ -59,6 +59,7 @@ async def _follow(session: aiohttp.ClientSession, url: URL, allowance: Allowance
             data = bytearray()
             async for chunk in response.content.iter_any():
                 allowance.spend(len(chunk), len(data))
+                allowance.on_download()
                 data += chunk
             return bytes(data)
     raise ValueError(f"more than {_MAX_REDIRECTS} redirects")

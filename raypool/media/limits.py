@@ -1,6 +1,7 @@
 """Counts a request's bytes against `media`'s limits, before they are allocated."""
 
 import threading
+from collections.abc import Callable
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
@@ -9,9 +10,10 @@ from raypool.errors import BadRequestError
 class Allowance:
     """Shared by the images of one request, which are read at once and on several threads."""
 
-    def __init__(self, config: MediaConfig) -> None:
-        self.config = config
-        self._spent = 0
+    def __init__(self, config: MediaConfig, on_download: Callable[[], None] = lambda: None) -> None:
+        """`on_download` hears of each piece that is fetched, and may refuse to go on."""
+        self.config, self.on_download = config, on_download
+        self.spent = 0
         self._lock = threading.Lock()
 
     def check(self, image_bytes: int) -> None:
@@ -22,8 +24,8 @@ class Allowance:
         """Take `nbytes` more for an image that has `so_far` already."""
         self.check(so_far + nbytes)
         with self._lock:
-            self._spent += nbytes
-        if self._spent > (limit := self.config.max_total_size):
+            self.spent += nbytes
+        if self.spent > (limit := self.config.max_total_size):
             raise BadRequestError(
                 f"the request's images exceed media.max_total_size ({limit.human_readable()})"
             )

@@ -18,6 +18,7 @@ from raypool.media.decode import as_shown
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
 from raypool.media.samples import png
+from raypool.types import SMALL_BYTES
 
 ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
 """A string is a URL or an absolute path, and `media` limits what it may name. JSON can carry
@@ -30,6 +31,8 @@ _BLANKS = " \t\r\n"
 async def read(source: ImageSource, allowance: Allowance) -> bytes:
     if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
         return await fetch(source, allowance)
+    if isinstance(source, str) and source.startswith("data:") and len(source) < SMALL_BYTES:
+        return _read_data_uri(source, allowance)
     return await asyncio.to_thread(_read_local, source, allowance)
 
 

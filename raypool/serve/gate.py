@@ -6,8 +6,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from raypool.actors.link import Link
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
-from raypool.serve.replies import SMALL_BODY_BYTES, refusal_response
+from raypool.serve.replies import refusal_response
 from raypool.types import Trace
+
+_TEXT_BYTES = 1 << 20
+"""A quarter of a million tokens."""
 
 
 class Gate:
@@ -55,7 +58,7 @@ class Gate:
         if self._link.roster.draining:
             return UnavailableError("the server is shutting down")
         # Small bodies, such as those of text requests, always get in.
-        is_small = "transfer-encoding" not in Headers(scope=scope) and declared < SMALL_BODY_BYTES
+        is_small = "transfer-encoding" not in Headers(scope=scope) and declared < _TEXT_BYTES
         if not is_small and self._pending_bytes >= (limit := self._config.max_pending_size):
             cause = (
                 f"the requests being served hold server.max_pending_size ({limit.human_readable()})"

@@ -9,8 +9,7 @@ from fastapi import Request, Response
 from pydantic import ByteSize
 
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError
-
-SMALL_BODY_BYTES = 64 << 10
+from raypool.types import SMALL_BYTES
 
 
 async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
@@ -27,7 +26,7 @@ async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
         if (size := size + len(chunk)) > limit:
             raise too_large
         chunks.append(chunk)
-    return _parse(chunks) if size < SMALL_BODY_BYTES else await asyncio.to_thread(_parse, chunks)
+    return _parse(chunks) if size < SMALL_BYTES else await asyncio.to_thread(_parse, chunks)
 
 
 def _parse(chunks: list[bytes]) -> dict[str, Any]:

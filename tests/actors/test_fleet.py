@@ -1,12 +1,15 @@
 """The pool's real actors, placed on Ray with eight logical GPUs. They load nothing."""
 
 import asyncio
+import json
 
 import pytest
 import ray
+from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+from ray.experimental.internal_kv import _internal_kv_get
 
 from raypool import Config, ConfigError, Pool
-from raypool.actors.fleet import Fleet, survey
+from raypool.actors.fleet import Fleet, place_when_possible, survey
 from raypool.core.placement import place
 from tests.support.servers import wait_until
 
@@ -60,3 +63,15 @@ def test_a_config_that_does_not_fit_says_what_is_missing():
     config = {"model": "none", "engine": {"replicas": 8}, "encoder": {"gpus": 1}}
     with pytest.raises(ConfigError, match=r"needs 9 GPU.*1 missing.*8 of 8"):
         Pool(config)
+
+
+async def test_a_pool_that_lacks_nodes_asks_the_autoscaler_for_them_while_it_waits():
+    def asked():
+        bundles = json.loads(_internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL) or "[]")
+        return [bundle.get("resources", bundle) for bundle in bundles]
+
+    config = Config(model="none", engine={"replicas": 9}, wait_for_nodes_s=600)
+    waiting = asyncio.create_task(place_when_possible(config, print))
+    assert await asyncio.to_thread(wait_until, asked, 30) == [{"GPU": 1}] * 9
+    waiting.cancel()
+    await asyncio.to_thread(wait_until, lambda: not asked(), 30)

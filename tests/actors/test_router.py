@@ -277,7 +277,7 @@ async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(r
     await rig.until(lambda status: status["encoding"] == 53)
     rig.gate.touch()
     await asyncio.gather(busy, many, one)
-    assert [numbers for numbers, _ in rig.batches[2:4]] == [[0], [99]]
+    assert [numbers for numbers, _ in rig.batches[2:4]] == [[99], [0]]
 
 
 @pytest.mark.parametrize("limit", [{"max_queued_cost": 12}, {"max_queued_size": 3000}])

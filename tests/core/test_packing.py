@@ -105,17 +105,27 @@ def serve(packer):
     return batch.keys
 
 
-def test_a_request_of_fifty_images_and_a_stream_of_single_ones_take_turns():
-    packer = packer_with([])
-    for rank in range(50):
-        packer.add(f"many {rank}", 64, 0, rank)
+def add_request(packer, name, images):
+    turn = packer.take_turn(images)
+    for number in range(images):
+        packer.add(f"{name} {number}", 64, 0, turn)
+
+
+def test_single_images_pass_a_request_of_fifty_but_only_so_many_do():
+    add_request(packer := packer_with([]), "many", 50)
     assert not packer.backlogged
     served = []
-    for number in range(20):
-        packer.add(f"one {number}", 64, 0)
-        while f"one {number}" not in served:
-            served += serve(packer)
-    assert [key.split()[0] for key in served] == ["many", "one"] * 20
+    for number in range(100):
+        add_request(packer, f"one{number}", 1)
+        served += serve(packer)
+    assert [key.startswith("one") for key in served] == [True] * 48 + [False] * 50 + [True] * 2
+
+
+def test_requests_of_one_size_are_served_whole_and_in_order():
+    packer = packer_with([])
+    for name in "abc":
+        add_request(packer, name, 4)
+    assert "".join(serve(packer)[0][0] for _ in range(12)) == "aaaabbbbcccc"
 
 
 def test_a_suspect_goes_first_and_has_a_worker_to_itself():

@@ -59,3 +59,9 @@ def test_on_any_trace_it_keeps_its_bounds_and_its_delays(phases):
     moves = [(at, b - a) for at, (a, b) in enumerate(pairwise(targets)) if a != b]
     for (before, _), (at, step) in pairwise(moves):
         assert at - before >= (CONFIG.up_after_s if step > 0 else CONFIG.down_after_s)
+
+
+def test_it_shrinks_although_a_new_router_has_measured_no_rate():
+    policy = Scaling(CONFIG, 1, 4)
+    assert [policy.observe(second, 10**6, 0, RATE) for second in range(10)][-1] == 4
+    assert [policy.observe(second, 0, 0, None) for second in range(10, 100)][-1] == 1

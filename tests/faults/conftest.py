@@ -45,6 +45,7 @@ def server(cluster):
         "engine": {"replicas": 2, "threads": 1, "args": {"kv_cache_memory_bytes": "64M"}},
         "router": {"max_queued_cost": MAX_QUEUED_COST},
         "cache": {"max_size": "256MiB"},
+        "media": {"allow_private_hosts": True},
         "server": {"max_pending_size": "2MiB"},
         "recovery": {"stuck_after_s": STUCK_AFTER_S},
     }

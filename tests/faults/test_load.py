@@ -6,7 +6,7 @@ import pytest
 
 from tests.faults.conftest import MAX_QUEUED_COST, load, new_image
 from tests.support.prompts import data_uri, user
-from tests.support.servers import wait_until
+from tests.support.servers import file_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +40,13 @@ def test_the_bodies_being_served_are_bounded_too(server, tmp_path):
         gate.touch()
     assert refused.status_code == 429 and "server.max_pending_size" in refused.text
     assert admitted.result() and server.call("/v1/encode", images=large)
+
+
+def test_so_are_the_images_being_fetched(server, tmp_path):
+    (tmp_path / "large").write_bytes(new_image(1, padding="x" * (3 << 20)))
+    with file_server(tmp_path) as url:
+        refused = server.http.post("/v1/encode", json={"images": [f"{url}/large"]})
+    assert refused.status_code == 429 and "being fetched" in refused.text
 
 
 def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(server, check):

@@ -5,8 +5,6 @@ import base64
 import json
 import threading
 from contextlib import suppress
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
 import numpy as np
@@ -29,6 +27,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
+from tests.support.servers import file_server
 from tests.support.strategies import JSON, damaged, data_uris
 from tests.support.wire import GENERATE, RENDER, events, refusal, with_features
 
@@ -44,18 +43,15 @@ def at(url):
 def test_every_way_of_giving_an_image_gives_one_answer(server, pool, folder):
     (path := folder / "allowed" / "a b.png").write_bytes(A)
     expected, pil = server.chat(at(data_uri(A)), **GREEDY), Image.open(BytesIO(A))
-    handler = partial(SimpleHTTPRequestHandler, directory=path.parent)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        threading.Thread(target=site.serve_forever, daemon=True).start()
+    with file_server(path.parent) as site:
         urls = [
-            f"http://127.0.0.1:{site.server_port}/a%20b.png",
+            f"{site}/a%20b.png",
             path.as_uri(),
             "data:image/jpeg;charset=utf-8;base64," + base64.encodebytes(A).decode(),
             "data:text/plain;base64," + base64.urlsafe_b64encode(A).decode().rstrip("="),
         ]
         for url in urls:
             assert_same(server.chat(at(url), **GREEDY), expected)
-        site.shutdown()
     array = np.array(pil)
     for source in (path, A, bytearray(A), pil, array, torch.from_numpy(array).permute(2, 0, 1)):
         assert_same(pool.chat(at(source), **GREEDY), expected)

@@ -6,6 +6,7 @@ from operator import getitem
 
 import pytest
 
+from raypool.errors import DeadlineError
 from tests.qwen.conftest import CHUNK
 from tests.support.oracle import assert_equals_transformers
 from tests.support.prompts import (
@@ -17,6 +18,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -114,3 +116,27 @@ def test_a_typed_marker_is_text(pool, stock_qwen, marker):
     as_text = marker.replace("<", "<\u200b")
     answer = pool.chat([user(f"Is {marker} a token?", image)], **GREEDY)
     assert_same(answer, stock_qwen.chat([user(f"Is {as_text} a token?", image)], **GREEDY))
+
+
+def test_a_conversation_returns_to_the_engine_that_holds_its_prefix(pool):
+    def ask(messages):
+        before = [engine["requests"] for engine in pool.stats()["engines"]]
+        usage = pool.chat(messages, max_tokens=1).usage
+        after = [engine["requests"] for engine in pool.stats()["engines"]]
+        return after[1] - before[1], usage.prompt_tokens_details.cached_tokens
+
+    opening = [user(picture(80, WIDE), "Describe it.")]
+    home, _ = ask(opening)
+    for turn in range(3):
+        engine, cached = ask([*opening, {"role": "assistant", "content": "No."}, user(f"{turn}?")])
+        assert engine == home and cached >= 64
+
+
+def test_a_request_that_outlasts_its_deadline_is_a_504_and_frees_its_engine(pool, monkeypatch):
+    config = pool._frontend.config
+    brief = config.recovery.model_copy(update={"request_timeout_s": 0.001})
+    monkeypatch.setattr(pool._frontend, "config", config.model_copy(update={"recovery": brief}))
+    with pytest.raises(DeadlineError, match="request_timeout_s") as error:
+        pool.chat([user("Hi")], max_tokens=200, ignore_eos=True)
+    assert error.value.status == 504
+    wait_until(lambda: total(pool, "engines", "running") == 0, 30)
