@@ -22,6 +22,7 @@ from raypool.engine.api.layer import OpenAILayer
 from raypool.engine.api.messages import embeddings_source
 from raypool.engine.api.renderer import off_loop
 from raypool.engine.api.rendering import Render, Tokenize, spans_of
+from raypool.engine.pixels import restore
 from raypool.engine.tensors import to_wire
 from raypool.engine.tiles import join
 from raypool.errors import DeadlineError, UnsupportedError
@@ -120,7 +121,7 @@ class Frontend:
         if not with_items:
             return layouts, []
         model, pixels = self.openai.client.model_config, await images.pixels()
-        items = (join([*map(pickle.loads, tiles)], model) for tiles in pixels)
+        items = (join([restore(pickle.loads(tile)) for tile in tiles], model) for tiles in pixels)
         return layouts, await asyncio.to_thread(list, items)
 
     async def reset_cache(self) -> int:

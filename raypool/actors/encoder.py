@@ -1,7 +1,6 @@
 """Holds a tower and runs batches on it."""
 
 import asyncio
-import pickle
 from collections.abc import Sequence
 from dataclasses import asdict
 from operator import getitem
@@ -47,10 +46,8 @@ class Encoder(Actor):
         Each is then an object of its own, which the router owns and can evict alone.
         """
         assert self._runner is not None
-        pickles = map(getitem, pixels, tiles)
-        items = await asyncio.to_thread(
-            list, map(pickle.loads, pickles)
-        )  # while another batch runs
+        # Off the tower's thread, so while the batch before this one runs.
+        items = await asyncio.to_thread(self._runner.stage, [*map(getitem, pixels, tiles)])
         results, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)

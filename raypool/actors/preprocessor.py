@@ -73,11 +73,10 @@ class Preprocessor(Actor):
             raise BadRequestError(str(error)) from None
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
-        tiles = []
+        tiles, items = (), [item]
         if self._resolved.config.encoder.backend == "vllm":
-            tiles = self._backend.tiles(item, layout.cost, self._resolved.fingerprint)
-        items = [tile for _, tile in tiles] or [item]
-        return layout, tuple(key for key, _ in tiles), [*map(cloudpickle.dumps, items)]
+            tiles, items = self._backend.pack(item, layout.cost, self._resolved.fingerprint)
+        return layout, tiles, [*map(cloudpickle.dumps, items)]
 
     async def status(self) -> dict[str, Any]:
         return await super().status() | {"images_decoded": self._decoded}

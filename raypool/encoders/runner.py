@@ -2,9 +2,10 @@
 
 import logging
 import os
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -17,11 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 class BatchRunner:
-    """Use it from one thread: CUDA graphs belong to the thread and stream that captured them."""
+    """Run it on one thread: CUDA graphs belong to the thread and stream that captured them."""
 
     def __init__(self, resolved: Resolved) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args["dtype"])
         self._graphs_off = resolved.config.encoder.graphs == "off"
+        self._is_vllm = resolved.config.encoder.backend == "vllm"
         self._graph_runs = self._eager_runs = 0
         self.backend, self.info = build_backend(resolved)
 
@@ -33,6 +35,11 @@ class BatchRunner:
             if not self.info.buckets:
                 status = replace(status, graphs="off", eager_reason="the backend has no buckets")
         return replace(status, eager_reason="encoder.graphs is off") if self._graphs_off else status
+
+    def stage(self, pickles: Sequence[Any]) -> list[Any]:
+        """A batch's items, from what the preprocessors stored. Any thread may call this."""
+        items = [*map(pickle.loads, pickles)]
+        return cast(Any, self.backend).stage(items) if self._is_vllm else items
 
     def run(
         self, items: Sequence[Any], costs: Sequence[int], rung: int | None

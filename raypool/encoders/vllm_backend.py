@@ -14,6 +14,7 @@ from raypool.engine.compiled import CompiledGraphs
 from raypool.engine.compiler import Compiler
 from raypool.engine.graphs import GraphedTower, Graphs, NoGraphsError
 from raypool.engine.layouts import ImageProcessor
+from raypool.engine.pixels import shrink
 from raypool.engine.samples import cheapest_samples
 from raypool.engine.supplied import SuppliedTensors
 from raypool.engine.tensors import from_wire
@@ -46,8 +47,15 @@ class VllmBackend(EncoderBackend):
             return from_wire(tensors.data), tensors.layout
         return self._supplied(tensors)
 
-    def tiles(self, item: Item, cost: int, fingerprint: str) -> list[tuple[Key, Item]]:
-        return split(item, cost, self._model, fingerprint)
+    def pack(self, item: Item, cost: int, fingerprint: str) -> tuple[tuple[Key, ...], list[Item]]:
+        """The keys of the image's tiles, if it has any, and what travels: they, or else itself."""
+        tiles = split(item, cost, self._model, fingerprint)
+        items = [tile for _, tile in tiles] or [item]
+        return tuple(key for key, _ in tiles), [*map(shrink, items)]
+
+    def stage(self, items: Sequence[Item]) -> list[Item]:
+        """From what `pack` made to what `forward_batch` takes."""
+        return self._tower.stage(items)
 
     def restore(self, stored: ImageLayout) -> Layout:
         return self._supplied.layout(from_wire(stored.metadata), stored.tokens)

@@ -1,6 +1,6 @@
 """A model's own vision tower, loaded by vLLM without the language model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from raypool.config import Config
 from raypool.engine.args import tower_config
+from raypool.engine.pixels import restore
 from raypool.engine.weights import unload
 
 Item: TypeAlias = MultiModalKwargsItem
@@ -34,6 +35,7 @@ class Tower:
         self.device = torch.device("cpu" if self.on_cpu else f"{current_platform.device_type}:0")
         if not self.on_cpu:
             torch.accelerator.set_device_index(self.device)
+            self._copies = current_platform.Stream()
         self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
         with set_current_vllm_config(self.vllm_config):
             if not torch.distributed.is_initialized():
@@ -51,6 +53,21 @@ class Tower:
         heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
         unload(self.model, heads)
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+
+    def stage(self, items: Sequence[Item]) -> list[Item]:
+        """Bring shrunk items to the device. Another thread may call this during a forward pass.
+
+        The caller holds the result until its rows are on the host, so no stream outlives it.
+        """
+        if self.on_cpu:
+            return [*map(restore, items)]
+        try:
+            with current_platform.stream(self._copies):
+                return [restore(item, self.device) for item in items]
+        except torch.OutOfMemoryError:  # they then move with their batch, which can be split
+            return [*map(restore, items)]
+        finally:
+            self._copies.synchronize()
 
     def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
         """In order. Items that cannot share a batch, which is rare, are split over several."""
