@@ -27,9 +27,10 @@ _SCHEDULING_TIMEOUT_S = 120
 _CLOSE_TIMEOUT_S = 10
 # Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
 _MAX_CONCURRENCY = 100_000
+# By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
+# beside a tower. Some microseconds still carry it from one of a step's operators to the next.
+_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
 _ENV_DEFAULTS = {
-    # Idle OpenMP threads spin by default, which triples the step time of an engine beside a tower.
-    "OMP_WAIT_POLICY": "passive",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # An engine never spans nodes, so its processes need no outside address.
@@ -40,8 +41,9 @@ _ENV_DEFAULTS = {
 
 def actor_env() -> dict[str, str]:
     """The defaults, except where the user has set the variable."""
-    names = (*_ENV_DEFAULTS, "RAYPOOL_CACHE_DIR")
-    return _ENV_DEFAULTS | {name: os.environ[name] for name in names if name in os.environ}
+    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
+    given = {name: os.environ[name] for name in names if name in os.environ}
+    return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
 
 
 def survey() -> list[Node]:
@@ -127,6 +129,8 @@ class Fleet:
         env = actor_env()
         if seat.threads:
             env["OMP_NUM_THREADS"] = str(seat.threads)
+        if role is Encoder:  # or page faults take a tenth of the time of a batch on CPU
+            env["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
         if seat.beside is not None:
             # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
             engine, gpu = seat.beside

@@ -5,8 +5,11 @@ size stands in for every rung. It compiles the function that vLLM would capture 
 """
 
 import json
+import time
+import timeit
 import zipfile
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +62,10 @@ class CompiledGraphs(Graphs):
         with torch.no_grad():
             program = torch.export.export(_Forward(self.model), (values,), dynamic_shapes=[dynamic])
             signature = dict(zip(tensors, _traced_shapes(program), strict=True))
+            options = {"freezing": True, "cpp.dynamic_threads": True}
+            options["cpp.weight_prepack"] = _prepacking_is_faster(self.dtype)
             torch._inductor.aoti_compile_and_package(
-                program,
-                package_path=str(archive),
-                inductor_configs={"freezing": True, "cpp.dynamic_threads": True},
+                program, package_path=str(archive), inductor_configs=options
             )
         # Unpacked once here, or each load would unpack it into /tmp, and a kill would leave it.
         with zipfile.ZipFile(archive) as package:
@@ -98,6 +101,24 @@ class CompiledGraphs(Graphs):
             return None
         self._replayed.add("compiled")
         return self._program(values)
+
+
+def _prepacking_is_faster(dtype: torch.dtype) -> bool:
+    """Prepacked weights go to oneDNN. In float32 the rest go to MKL, and CPUs differ on the winner.
+
+    It is judged by processor time, as the compiler shares its cores with a serving pool.
+    """
+    if dtype != torch.float32 or not torch.backends.mkl.is_available():
+        return True
+    rows, weight = torch.ones(1024, 1024), torch.ones(3072, 1024)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(rows))
+
+    def seconds(product: Callable[[], object]) -> float:
+        return min(timeit.repeat(product, timer=time.process_time, number=1, repeat=8))
+
+    plain_s = seconds(lambda: torch.nn.functional.linear(rows, weight))
+    onednn = partial(torch.ops.mkldnn._linear_pointwise, rows, packed, None, "none", [], "")
+    return seconds(onednn) < 0.9 * plain_s
 
 
 def _traced_shapes(program: torch.export.ExportedProgram) -> list[tuple[str, list[list[Any]]]]:

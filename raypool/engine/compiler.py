@@ -25,7 +25,7 @@ from raypool.engine.samples import cheapest_samples
 from raypool.engine.tower import Tower
 from raypool.errors import GraphError, describe
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def cache_root() -> Path:

@@ -15,7 +15,6 @@ from vllm.outputs import RequestOutput
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from raypool.core.placement import GPU_HEADROOM
 from raypool.engine.args import engine_config, model_config
@@ -85,8 +84,9 @@ class Llm:
         return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
 
     def counter(self, name: str) -> int:
-        """One of vLLM's own Prometheus counters."""
-        return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
+        """One of vLLM's own Prometheus counters, read without its many histograms."""
+        families = REGISTRY.restricted_registry([f"{name}_total"]).collect()
+        return int(sum(sample.value for family in families for sample in family.samples))
 
     async def generate(
         self, generation: Generation, pieces: Mapping[Key, Sequence[Rows]]
