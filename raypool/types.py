@@ -82,7 +82,7 @@ class Prepared:
     key: Key
     layout: Layout
     pixels: "ObjectRef"
-    """A list with one pickled item, or with one for each tile."""
+    """A list with one pickled item, or with one for each tile, in the form that travels."""
     nbytes: int = 0
     tiles: tuple[Key, ...] = ()
     """If its tiles encode apart: their keys, which are hashes of their pixels."""

@@ -9,6 +9,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     OMP_WAIT_POLICY="passive",
+    GOMP_SPINCOUNT="1000",
 )
 os.environ.pop("RAY_ADDRESS", None)
 

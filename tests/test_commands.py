@@ -1,5 +1,6 @@
 """Whole programs, each with an embedded Ray of its own."""
 
+import json
 import re
 import ssl
 import subprocess
@@ -34,6 +35,15 @@ def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
         assert re.search(rf"{prompt} .* equal .* ok", shown)
     assert "eager ms" in shown and "vLLM has no graphable form" in shown
     assert "The check passed." in shown
+
+
+def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qwen, tmp_path):
+    config = {"model": qwen, "encoder": {"graphs": "off"}}
+    (file := tmp_path / "pool.yaml").write_text(yaml.safe_dump(config))
+    flags = "--quick", "--workload=all-new", "--workload=text-only", f"--output={tmp_path}"
+    assert "10 of 10 answers equal" in run(BIN / "raypool", "bench", file, *flags)
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [row["system"] for row in rows if row["median"] > 0] == ["stock", "raypool"] * 2
 
 
 def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path):

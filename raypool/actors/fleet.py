@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -25,8 +26,13 @@ from raypool.types import Process
 
 _SCHEDULING_TIMEOUT_S = 120
 _CLOSE_TIMEOUT_S = 10
-# Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
-_MAX_CONCURRENCY = 100_000
+ACTOR_OPTIONS: dict[str, Any] = {
+    # Reserved CPUs would keep a pool off a small machine and starve the tasks beside it.
+    "num_cpus": 0,
+    "enable_task_events": False,  # a record in Ray's dashboard for each of many tiny calls
+    # Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
+    "max_concurrency": 100_000,
+}
 # By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
 # beside a tower. Some microseconds still carry it from one of a step's operators to the next.
 _WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
@@ -137,13 +143,10 @@ class Fleet:
             env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         actor = ray.remote(
-            # Reserved CPUs would keep a pool off a small machine and starve the tasks beside it.
-            num_cpus=0,
             num_gpus=seat.gpus,
             label_selector={"ray.io/node-id": seat.node.id},
             runtime_env={"env_vars": env},
-            enable_task_events=False,  # a record in Ray's dashboard for each of many tiny calls
-            max_concurrency=_MAX_CONCURRENCY,
+            **ACTOR_OPTIONS,
         )(role).remote()
         self._actors.append(actor)
         try:

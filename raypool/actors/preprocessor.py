@@ -9,7 +9,7 @@ import numpy as np
 from raypool.actors.base import Actor, stopwatch
 from raypool.core.ledger import entry_bytes
 from raypool.encoders.registry import create_backend
-from raypool.errors import BadRequestError, RaypoolError
+from raypool.errors import BadRequestError, RaypoolError, describe
 from raypool.media.decode import Media, limit_pillow
 from raypool.types import EncoderInfo, File, FileReport, Key, Layout, Resolved, Tensors
 
@@ -28,12 +28,11 @@ class Preprocessor(Actor):
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
 
-    async def prepare(self, file: File) -> tuple[FileReport, Any]:
-        """A report, then the pixels, a return value that the router leaves shut."""
-        self._decoded += not isinstance(file, Tensors)
-        (layout, tiles, pickles), seconds = await self._on_thread(stopwatch, self._preprocess, file)
-        arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
-        return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
+    async def prepare(self, *files: File) -> tuple[Any, ...]:
+        """The reports, then each file's pixels, a return value that the router leaves shut."""
+        self._decoded += sum(not isinstance(file, Tensors) for file in files)
+        reports, pixels = zip(*await self._on_thread(list, map(self._prepare, files)), strict=True)
+        return reports, *pixels
 
     async def find_stored(self, resolved: Resolved) -> list[Any]:
         """The files of `cache.preload`."""
@@ -61,6 +60,14 @@ class Preprocessor(Actor):
             seen.add(key)
             yield key, layout, rows.data.nbytes
             yield rows
+
+    def _prepare(self, file: File) -> tuple[FileReport | RaypoolError, Any]:
+        try:
+            (layout, tiles, pickles), seconds = stopwatch(self._preprocess, file)
+        except Exception as error:
+            return error if isinstance(error, RaypoolError) else RaypoolError(describe(error)), None
+        arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
+        return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
 
     def _preprocess(self, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
         try:

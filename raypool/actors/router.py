@@ -5,8 +5,6 @@ of them. It handles keys, costs and refs, and never opens a tensor.
 """
 
 import asyncio
-import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,9 +13,10 @@ from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.actors.base import Actor, call
+from raypool.actors.meter import Meter
 from raypool.actors.stage import Job, Stage, resolved
 from raypool.config import Config
-from raypool.core.admission import Load, Ratio, refusal
+from raypool.core.admission import Load, refusal
 from raypool.core.cache import RowsCache
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -30,7 +29,6 @@ _Sent: TypeAlias = "ObjectRef | File"
 """A file in the object store, or a small one itself."""
 _ORIGINS_BYTES = 64 << 20
 _ONE_AT_A_TIME = Ladder((), max_cost=1)
-_COUNTERS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}
 
 
 @dataclass(frozen=True)
@@ -66,20 +64,19 @@ class Router(Actor):
         packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
         self._encoding = Stage[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
         self._preparing = Stage[_Sent, Prepared](
-            "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_file, tries
+            "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
         )
         # A burst waits as files, which are a small fraction of their pixels.
         self._preparing.is_held = lambda: packer.backlogged
         self._encoding.on_progress = self._preparing.dispatch
-        self._rate, self._image_cost = Ratio(), Ratio()
-        self._counts, self._events, self._served_cost = Counter[str](), Events(), 0
+        self._meter, self._served_cost = Meter(), 0
 
     # For requests
 
     async def lookup(
         self, keys: Sequence[Key], pixels: bool = False
     ) -> list[Encoded | Prepared | None] | RaypoolError:
-        """What is known of each key. A hit takes this one call, and its file never travels.
+        """What is known of each key. A hit takes this one call, and its file stays put.
 
         For a caller that needs `pixels`, rows do not count.
         """
@@ -91,7 +88,7 @@ class Router(Actor):
         )
         if is_new and (refused := self._refusal()):
             return refused
-        self._count("hit", sum(isinstance(image, Encoded) for image in known))
+        self._meter.count("hit", sum(isinstance(image, Encoded) for image in known))
         return known
 
     async def prepare(
@@ -102,7 +99,7 @@ class Router(Actor):
         new = [key for key in files if not known[key] and key not in self._preparing.flights]
         if new and (refused := self._refusal()):
             return refused
-        self._count("hit", sum(isinstance(image, Encoded) for image in known.values()))
+        self._meter.count("hit", sum(isinstance(image, Encoded) for image in known.values()))
         turn = self._preparing.packer.take_turn(len(files))
         waiters: list[Any] = [
             resolved(known[key]) if known[key] else self._preparing.submit(key, file, 1, size, turn)
@@ -176,27 +173,26 @@ class Router(Actor):
 
     async def report(self) -> RouterReport:
         served, self._served_cost = self._served_cost, 0
-        self._count(
-            "cache_evictions", self._rows.ledger.evictions - self._counts["cache_evictions"]
-        )
-        return RouterReport(self._events.take(), self._load(), served)
+        evictions = self._rows.ledger.evictions - self._meter.totals["cache_evictions"]
+        self._meter.count("cache_evictions", evictions)
+        return RouterReport(self._meter.events.take(), self._load(), served)
 
     async def status(self) -> dict[str, Any]:
-        packer, load = self._encoding.packer, self._load()
+        packer, load, totals = self._encoding.packer, self._load(), self._meter.totals
         return {
-            "images_encoded": self._counts["images_encoded"],
+            "images_encoded": totals["images_encoded"],
             "cache": {
-                "hits": self._counts["hit"],
-                "misses": self._counts["miss"],
-                "joined": self._counts["joined"],
+                "hits": totals["hit"],
+                "misses": totals["miss"],
+                "joined": totals["joined"],
                 "entries": len(self._rows.ledger),
                 "bytes": self._rows.ledger.bytes,
                 "max_bytes": self._rows.ledger.max_bytes,
                 "evictions": self._rows.ledger.evictions,
                 "pixels_bytes": self._pixels.bytes,
             },
-            "batches": self._counts["batches"],
-            "rows_encoded": self._counts["rows_encoded"],
+            "batches": totals["batches"],
+            "rows_encoded": totals["rows_encoded"],
             "preparing": len(self._preparing.flights),
             "encoding": len(self._encoding.flights),
             "waiters": self._preparing.flights.waiters + self._encoding.flights.waiters,
@@ -227,7 +223,7 @@ class Router(Actor):
 
     def _queue(self, image: Prepared, turn: int) -> tuple[Source, Any]:
         """Queue what the cache lacks of an image. Returns a future of all its pieces."""
-        self._count(source := self._source(image))
+        self._meter.count(source := self._source(image))
         keys, waiters = self._pieces(image), []
         first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
         share = image.layout.cost // len(keys), image.nbytes // len(keys)
@@ -249,28 +245,30 @@ class Router(Actor):
     def _load(self) -> Load:
         """A file's cost is not known yet, so it counts as a recent image's."""
         files, images = self._preparing, self._encoding
-        cost = images.cost + files.cost * (self._image_cost.value or 1)
+        cost = images.cost + files.cost * (self._meter.image_cost.value or 1)
         nbytes, count = files.nbytes + images.nbytes, len(files.flights) + len(images.flights)
-        return Load(cost, nbytes, len(images.packer.workers), self._rate.value, count)
+        return Load(cost, nbytes, len(images.packer.workers), self._meter.rate.value, count)
 
     def _refusal(self, slack: float = 1) -> RaypoolError | None:
         return refusal(self._load(), self._config, slack)
 
-    def _count(self, what: str, by: int = 1) -> None:
-        self._counts[what] += by
-        self._events.count(_COUNTERS.get(what, what), by=by)
-
-    async def _prepare_file(
+    async def _prepare_files(
         self, batch: Batch[ActorHandle], jobs: list[Job[_Sent]]
-    ) -> list[Prepared]:
-        (job,) = jobs
-        reported, pixels = batch.worker.prepare.options(num_returns=2).remote(job.subject)
-        report: FileReport = await call(reported, "preprocessor")
-        self._events.observe(report.seconds, "stage_seconds", "preprocess")
-        self._image_cost.add(report.layout.cost, 1)
-        image = Prepared(job.key, report.layout, pixels, report.nbytes, report.tiles)
-        self._pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
-        return [image]
+    ) -> list[Prepared | RaypoolError]:
+        prepare = batch.worker.prepare.options(num_returns=1 + len(jobs))
+        reported, *refs = prepare.remote(*(job.subject for job in jobs))
+        reports: list[FileReport | RaypoolError] = await call(reported, "preprocessor")
+        results: list[Prepared | RaypoolError] = []
+        for job, pixels, report in zip(jobs, refs, reports, strict=True):
+            if isinstance(report, RaypoolError):
+                results.append(report)
+                continue
+            self._meter.prepared(report)
+            image = Prepared(job.key, report.layout, pixels, report.nbytes, report.tiles)
+            self._pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
+            results.append(image)
+        self._preparing.packer.ladder = Ladder((), self._meter.files_per_call)
+        return results
 
     async def _encode_batch(
         self, batch: Batch[ActorHandle], jobs: list[Job[_Piece]]
@@ -284,7 +282,10 @@ class Router(Actor):
         except RaypoolError:  # perhaps because some of the pixels were lost
             await self.forget({image.key: image.pixels.hex() for image in images})
             raise
-        self._measure(batch, jobs, report.seconds)
+        ladder = self._encoding.packer.ladder
+        self._meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
+        self._meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
+        self._served_cost += batch.cost
         results: list[Encoded | RaypoolError] = []
         for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
             if isinstance(outcome, RaypoolError):
@@ -295,16 +296,3 @@ class Router(Actor):
                 results.append(piece := Encoded(job.key, layout, (rows,)))
                 self._rows.put(piece, outcome, is_tile=bool(image.tiles))
         return results
-
-    def _measure(self, batch: Batch[ActorHandle], jobs: list[Job[_Piece]], seconds: float) -> None:
-        events, began = self._events, time.monotonic() - seconds
-        self._rate.add(batch.cost, seconds)
-        self._served_cost += batch.cost
-        self._count("batches")
-        self._count("images_encoded", sum(job.subject.is_first for job in jobs))
-        self._count("rows_encoded", batch.cost)
-        events.count("padding_rows", by=(batch.rung or batch.cost) - batch.cost)
-        events.observe(batch.cost / self._encoding.packer.ladder.max_cost, "batch_fill")
-        events.observe(seconds, "stage_seconds", "encode")
-        for job in jobs:
-            events.observe(max(0, began - job.queued_at), "stage_seconds", "queue")

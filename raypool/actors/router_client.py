@@ -32,7 +32,7 @@ class RouterClient:
     async def prepare(
         self, files: Sequence[tuple[Key, File | None]], pixels: bool = False
     ) -> list[Encoded | Prepared]:
-        """One record per file, in order. Only a file that the router has never seen is sent.
+        """One record per file, in order. A large file is sent only if the router lacks it.
 
         With `pixels`, every record is `Prepared`.
         """
@@ -40,7 +40,9 @@ class RouterClient:
             return []
         given = {key: file for key, file in files if file is not None}
         distinct = [*dict.fromkeys(keys)]
-        images = dict(zip(distinct, await self._call("lookup", distinct, pixels), strict=True))
+        images: dict[Key, Any] = dict.fromkeys(distinct)
+        if len(given) < len(distinct) or not _is_small(given):  # or asking costs more than sending
+            images |= zip(distinct, await self._call("lookup", distinct, pixels), strict=True)
         missing = [key for key in distinct if images[key] is None]
         for key in (key for key in missing if key not in given):
             cause = "its key is not in the cache; resend the request with the image's tensors"
@@ -83,9 +85,13 @@ class RouterClient:
         return await self._call("reset_cache")
 
 
+def _is_small(files: Mapping[Key, File]) -> bool:
+    return sum(map(len, files.values())) < SMALL_BYTES
+
+
 async def _put(files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
     """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
-    if sum(map(len, files.values())) < SMALL_BYTES:
+    if _is_small(files):
         return {key: (file, len(file)) for key, file in files.items()}
     refs = await asyncio.to_thread(list, map(ray.put, files.values()))
     return {key: (ref, len(file)) for (key, file), ref in zip(files.items(), refs, strict=True)}

@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
+_TABLE_WIDTH = 140
 Sides = dict[str, list[dict[str, float]]]
-"""For each system, the figures of each run. The first is the baseline, and the last is raypool."""
+"""For each system, the figures of each run."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,10 @@ def chart(rows: list[Row]) -> Figure:
 
 
 def show(rows: list[Row]) -> None:
-    table = Table("workload", "figure", "system", "median", "least to most", "raypool is")
+    headers = "workload", "figure", "system", "median", "least to most", "raypool is"
+    table = Table(*headers, box=None)
     for row in rows:
         spread = f"{min(row.runs):.4g} to {max(row.runs):.4g}"
         ratio = "" if row.system == "raypool" else f"{row.raypool_is:.2f}x"
         table.add_row(row.workload, row.figure, row.system, f"{row.median:.4g}", spread, ratio)
-    Console().print(table)
+    Console(width=_TABLE_WIDTH).print(table)  # or a narrow terminal would cut figures short

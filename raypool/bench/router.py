@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import count
 from statistics import median
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from raypool import cluster
 from raypool.actors.base import Actor
 from raypool.actors.encoder import Encoder
+from raypool.actors.fleet import ACTOR_OPTIONS
 from raypool.actors.preprocessor import Preprocessor
 from raypool.actors.router import Router
 from raypool.actors.router_client import RouterClient
@@ -59,7 +61,7 @@ def measure_router(runs: int) -> dict[str, Results]:
 
 async def _measure(runs: int) -> dict[str, Results]:
     kinds = (_Bare, _FilledRouter, Preprocessor, Encoder)
-    bare, router, preprocessor, encoder = (ray.remote(num_cpus=0)(k).remote() for k in kinds)
+    bare, router, preprocessor, encoder = (ray.remote(**ACTOR_OPTIONS)(k).remote() for k in kinds)
     encoding = {"backend": f"{__name__}:NoOp"}
     config = Config(model="none", encoder=encoding, engine={"args": {"dtype": "float32"}})
     resolved = Resolved(config, "bench", False, NoOp.width, 1, False)
@@ -70,8 +72,8 @@ async def _measure(runs: int) -> dict[str, Results]:
     async def hit() -> None:
         await client.encode(await client.prepare([(f"{next(numbers) % 1000:064}", None)]))
 
-    async def miss() -> None:
-        file = str(next(numbers)).encode()
+    async def miss(size: int) -> None:
+        file = str(next(numbers)).encode().ljust(size)
         await client.encode(await client.prepare([(image_key("bench", file), file)]))
 
     results: dict[str, Results] = {}
@@ -82,10 +84,12 @@ async def _measure(runs: int) -> dict[str, Results]:
         for _ in range(runs):
             for side, call in zip(sides.values(), (bare.call.remote, hit), strict=True):
                 side.append({"latency_s": await _latency_s(call), "per_second": await _rate(call)})
-    results["misses"] = sides = {"bare actor": [], "raypool": []}
-    for _ in range(runs):
-        for side, call in zip(sides.values(), (bare.call.remote, miss), strict=True):
-            side.append({"per_second": await _rate(call)})
+    for kilobytes in (10, 200):  # a small file travels in the call, and a large one in the store
+        results[f"misses-{kilobytes}kB"] = sides = {"bare actor": [], "raypool": []}
+        calls = bare.call.remote, partial(miss, 1000 * kilobytes)
+        for _ in range(runs):
+            for side, call in zip(sides.values(), calls, strict=True):
+                side.append({"per_second": await _rate(call)})
     return results
 
 

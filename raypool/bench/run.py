@@ -13,7 +13,7 @@ from raypool.bench.client import Client
 from raypool.bench.pictures import photo
 from raypool.bench.workloads import WORKLOADS
 from raypool.config import Config
-from raypool.errors import ConfigError, suggestion
+from raypool.errors import ConfigError, RaypoolError, suggestion
 
 NAMES = (*WORKLOADS, "tower", "router")
 
@@ -23,6 +23,7 @@ class Bench:
         self._config, self._folder, self._runs, self._quick = config, folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
+        self._failed: list[str] = []
         self._say = cluster.print_progress()
 
     def run(self, names: Sequence[str]) -> None:
@@ -46,7 +47,9 @@ class Bench:
             self._save()
         report.show(report.rows_of(self._results))
         same, asked = self._agreement()
-        print(f"{same} of {asked} answers equal stock vLLM's. The results are in {self._folder}.")
+        if asked:
+            print(f"{same} of {asked} answers equal stock vLLM's.")
+        print(f"The results are in {self._folder}.")
 
     def _compare(self, setup: str, names: list[str]) -> None:
         config = self._config
@@ -54,14 +57,21 @@ class Bench:
             config = config.model_copy(update={"processor": {}})
         elif setup == "two engines":
             config = config.with_options({"data_parallel_size": 2})
-        with servers.stock(config, (), self._folder) as urls:
+        logs = self._folder / "logs" / setup.replace(" ", "-")
+        with servers.stock(config, (), logs / "stock") as urls:
             asyncio.run(self._measure("stock", urls, names))
-        for name in names:
-            if (flags := WORKLOADS[name].tuned) and not self._quick:
-                with servers.stock(config, flags, self._folder) as urls:
-                    asyncio.run(self._measure("tuned stock", urls, [name]))
-        with servers.raypool(config, self._folder) as urls:
+        with servers.raypool(config, logs / "raypool") as urls:
             asyncio.run(self._measure("raypool", urls, names))
+        for name in () if self._quick else names:
+            for tuning, flags in WORKLOADS[name].tuned.items():
+                system, folder = f"stock, {tuning}", logs / tuning.replace(" ", "-")
+                try:
+                    with servers.stock(config, flags, folder) as urls:
+                        asyncio.run(self._measure(system, urls, [name]))
+                except (RaypoolError, aiohttp.ClientError):  # not every flag suits every machine
+                    self._say(f"{name} did not run on {system}; see {folder}")
+                    self._failed.append(f"{name} on {system}")
+                    self._save()
 
     async def _measure(self, system: str, urls: list[str], names: list[str]) -> None:
         patient = aiohttp.ClientTimeout(total=None)
@@ -88,5 +98,5 @@ class Bench:
     def _save(self) -> None:
         same, asked = self._agreement()
         about = {"model": self._config.model, "quick": self._quick}
-        about |= {"answers_compared": asked, "answers_equal": same}
+        about |= {"answers_compared": asked, "answers_equal": same, "did_not_run": self._failed}
         report.write(self._folder, report.rows_of(self._results), about)

@@ -24,6 +24,7 @@ _BIN = Path(sys.executable).parent
 @contextlib.contextmanager
 def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str]]:
     """A server for each engine, with the cores or GPUs that raypool's would have."""
+    logs.mkdir(parents=True, exist_ok=True)
     replicas, span = config.engine.replicas or 1, config.engine.gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
@@ -34,18 +35,19 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str
             own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * span : (index + 1) * span])}
             if not gpus:
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
-            log = logs / f"stock-{index}.log"
+            log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
         yield [_when_ready(*server) for server in started]
 
 
 @contextlib.contextmanager
 def raypool(config: Config, logs: Path) -> Iterator[list[str]]:
+    logs.mkdir(parents=True, exist_ok=True)
     settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
     (file := logs / "pool.yaml").write_text(
         yaml.safe_dump(settings.model_dump(mode="json", exclude={"server": {"api_keys"}}))
     )
-    log = logs / "raypool.log"
+    log = logs / "0.log"
     with _server([str(_BIN / "raypool"), "serve", str(file)], {}, log) as server:
         url = _when_ready(*server, log)
         while any(

@@ -1,8 +1,9 @@
 """The requests. Each run has its own seed, so no run finds another's images or prefixes cached."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+import json
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from statistics import median
 from typing import Literal, TypeAlias
@@ -83,19 +84,26 @@ async def text_only(client: Client, quick: bool) -> Runs:
 class Workload:
     runs: Callable[[Client, bool], Runs]
     setup: Literal["as configured", "default tiling", "two engines"] = "as configured"
-    tuned: tuple[str, ...] = ()
-    """The flags that suit stock vLLM best here, if any can help it."""
+    tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By name, the flags that may help stock vLLM here."""
 
 
-_ROOMY = ("--encoder-cache-size=65536",)
+_CONNECTOR = {
+    "ec_connector": "ECCPUConnector",
+    "ec_role": "ec_both",
+    "ec_connector_extra_config": {"ec_cpu_bytes": 1 << 30},
+}
+# The smallest steps in which the engine still encodes one image at a time.
+_SMALL_STEPS = {"small steps": ("--max-num-batched-tokens=128", "--max-num-seqs=64")}
+_CACHES = {
+    "large cache": ("--encoder-cache-size=65536",),
+    "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",),
+}
 WORKLOADS = {
-    # The smallest steps in which the engine still encodes one image at a time.
-    "interference": Workload(
-        interference, tuned=("--max-num-batched-tokens=128", "--max-num-seqs=64")
-    ),
+    "interference": Workload(interference, tuned=_SMALL_STEPS),
     "all-new": Workload(all_new),
     "text-only": Workload(text_only),
-    "second-pass": Workload(second_pass, tuned=_ROOMY),
+    "second-pass": Workload(second_pass, tuned=_CACHES),
     "screenshots": Workload(screenshots, "default tiling"),
     "two-engines": Workload(two_engines, "two engines"),
 }

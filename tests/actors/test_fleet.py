@@ -9,7 +9,7 @@ from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
 from ray.experimental.internal_kv import _internal_kv_get
 
 from raypool import Config, ConfigError, Pool
-from raypool.actors.fleet import Fleet, place_when_possible, survey
+from raypool.actors.fleet import Fleet, actor_env, place_when_possible, survey
 from raypool.core.placement import place
 from tests.support.servers import wait_until
 
@@ -75,3 +75,11 @@ async def test_a_pool_that_lacks_nodes_asks_the_autoscaler_for_them_while_it_wai
     assert await asyncio.to_thread(wait_until, asked, 30) == [{"GPU": 1}] * 9
     waiting.cancel()
     await asyncio.to_thread(wait_until, lambda: not asked(), 30)
+
+
+def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    assert actor_env()["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in actor_env()
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    assert (actor_env()["OMP_WAIT_POLICY"], actor_env()["GOMP_SPINCOUNT"]) == ("passive", "1000")

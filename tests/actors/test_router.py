@@ -16,6 +16,7 @@ from raypool.core.keys import image_key
 from raypool.core.ladder import Ladder
 from raypool.errors import OverloadedError
 from raypool.media.rows import to_tensor
+from raypool.types import SMALL_BYTES
 from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
 
@@ -101,6 +102,22 @@ async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig)
     await busy
     numbers, rung = rig.batches[-1]
     assert (sorted(numbers), rung) == ([1, 2, 3], 16)
+
+
+async def test_cheap_files_share_calls_and_a_bad_one_still_fails_alone(rig):
+    await rig.start()
+    await rig.numbers(file(0))  # which shows how cheap they are
+    files = [file(1), file(2), file(3), b"not JSON", b"{}", file(4), file(5)]
+    results = await asyncio.gather(*map(rig.numbers, files), return_exceptions=True)
+    assert [getattr(r, "status", r) for r in results] == [[1], [2], [3], 400, 500, [4], [5]]
+    assert "KeyError" in str(results[4])
+
+
+async def test_a_large_file_is_prepared_once_and_then_found_by_its_key(rig):
+    await rig.start()
+    large = file(1, padding=" " * SMALL_BYTES)
+    assert [await rig.sources(large) for _ in range(2)] == [["miss"], ["hit"]]
+    assert (await rig.status())["cache"]["hits"] == 1
 
 
 async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):

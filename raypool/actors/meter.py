@@ -1,0 +1,51 @@
+"""What the router has counted and timed, for its own decisions and for the supervisor."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from ray.actor import ActorHandle
+
+from raypool.core.admission import Ratio
+from raypool.core.events import Events
+from raypool.core.ladder import Ladder
+from raypool.core.packing import Batch
+from raypool.types import FileReport
+
+_METRICS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}
+_CALL_S, _MAX_FILES = 0.005, 16
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.totals, self.events = Counter[str](), Events()
+        self.rate = Ratio()
+        """Rows a second of one busy encoder."""
+        self.image_cost, self._file_s = Ratio(), Ratio()
+
+    def count(self, what: str, by: int = 1) -> None:
+        self.totals[what] += by
+        self.events.count(_METRICS.get(what, what), by=by)
+
+    def prepared(self, report: FileReport) -> None:
+        self.events.observe(report.seconds, "stage_seconds", "preprocess")
+        self.image_cost.add(report.layout.cost, 1)
+        self._file_s.add(report.seconds, 1)
+
+    @property
+    def files_per_call(self) -> int:
+        """One, unless recent files took less time to prepare than a call to a preprocessor does."""
+        return max(1, min(_MAX_FILES, int(_CALL_S / (self._file_s.value or _CALL_S))))
+
+    def encoded(
+        self, batch: Batch[ActorHandle], ladder: Ladder, seconds: float, queued_at: Iterable[float]
+    ) -> None:
+        events, began = self.events, time.monotonic() - seconds
+        self.rate.add(batch.cost, seconds)
+        self.count("batches")
+        self.count("rows_encoded", batch.cost)
+        events.count("padding_rows", by=(batch.rung or batch.cost) - batch.cost)
+        events.observe(batch.cost / ladder.max_cost, "batch_fill")
+        events.observe(seconds, "stage_seconds", "encode")
+        for at in queued_at:
+            events.observe(max(0, began - at), "stage_seconds", "queue")
