@@ -31,13 +31,11 @@ def serve(
         config, flags = read_command_line(words)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT
         from raypool import cluster
-        from raypool.serve.app import ONE_LOOP
         from raypool.serve.standalone import check_port, listening, serving, tls_files
 
         tls = tls_files(config)
         if not address:
             check_port(host, port)
-            os.environ.update(ONE_LOOP | dict(os.environ))  # for Serve's proxy, which Ray starts
         say = cluster.print_progress()
         with cluster.connected(address, say):
             stop_on_signals()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,9 +15,16 @@ from ray.util import list_named_actors
 from raypool import cluster
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.serve.app import QUIET, ingress
+from raypool.serve.app import ONE_LOOP, QUIET, ingress
 
 _APP = "raypool"
+# The proxy inherits these from Serve's controller. Over gRPC a request costs it a quarter less than
+# as a Ray task. By default gRPC would refuse a response over 4 MB, such as rows or pixels.
+_PROXY_ENV = ONE_LOOP | {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # which the controller says of its own calls
+}
 
 
 def check_port(host: str, port: int) -> None:
@@ -47,10 +55,14 @@ def listening(
     if {"name": SERVE_CONTROLLER_NAME, "namespace": SERVE_NAMESPACE} in list_named_actors(True):
         # It would keep its own address, which may be a public one.
         raise StartupError("Ray Serve already runs on this cluster; `serve shutdown` stops it")
+    variables = {name: os.environ.get(name, value) for name, value in _PROXY_ENV.items()}
     try:
         try:
             serve.start(
-                "HeadOnly", {"host": host, "port": port, **(tls or {})}, logging_config=QUIET
+                "HeadOnly",
+                {"host": host, "port": port, **(tls or {})},
+                logging_config=QUIET,
+                controller_options={"runtime_env": {"env_vars": variables}},
             )
         except (RayError, RuntimeError, TimeoutError) as error:
             raise StartupError(
