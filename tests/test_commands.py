@@ -1,7 +1,9 @@
 """Whole programs, each with an embedded Ray of its own."""
 
 import json
+import os
 import re
+import socket
 import ssl
 import subprocess
 import sys
@@ -56,7 +58,9 @@ def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path)
     command = [BIN / "raypool", "serve", "pool.yaml", "--root-path", "/vlm"]
     command += ["--ssl-keyfile", "both.pem", "--ssl-certfile", "both.pem"]
     command += ["--middleware", "starlette.middleware.gzip.GZipMiddleware"]
-    with Server(command, tmp_path) as server:
+    silent = socket.create_server(("127.0.0.1", 0))  # the machine's proxy, which Serve must not use
+    proxied = os.environ | {"http_proxy": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+    with silent, Server(command, tmp_path, proxied) as server:
         server.http = httpx.Client(base_url=f"https://127.0.0.1:{server.port}/vlm", verify=trust)
         server.wait()
         response = server.http.post(RENDER, json={"messages": [user(picture(1))]}, timeout=60)

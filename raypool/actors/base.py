@@ -30,17 +30,20 @@ class Actor:
     def __init__(self) -> None:
         collect_garbage_less()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
-        self._busy_since: float | None = None
+        self._busy_since: list[float] = []
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:
-        def timed() -> T:
-            self._busy_since = time.monotonic()
-            try:
-                return work(*args)
-            finally:
-                self._busy_since = None
+        return await asyncio.get_running_loop().run_in_executor(
+            self._thread, self._watched, work, *args
+        )
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, timed)
+    def _watched(self, work: Callable[..., T], *args: Any) -> T:
+        """`status` reports how long it has been running."""
+        self._busy_since.append(began := time.monotonic())
+        try:
+            return work(*args)
+        finally:
+            self._busy_since.remove(began)
 
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
@@ -60,8 +63,8 @@ class Actor:
 
     async def status(self) -> dict[str, Any]:
         """`busy_s` is the age of the step in progress, which shows a stuck actor."""
-        since = self._busy_since
-        return {"busy_s": 0 if since is None else round(time.monotonic() - since, 1)}
+        now = time.monotonic()
+        return {"busy_s": round(now - min([now, *self._busy_since]), 1)}
 
     async def close(self) -> None:
         """Called before the actor is killed, to end its child processes in order."""

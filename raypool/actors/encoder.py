@@ -47,7 +47,8 @@ class Encoder(Actor):
         """
         assert self._runner is not None
         # Off the tower's thread, so while the batch before this one runs.
-        items = await asyncio.to_thread(self._runner.stage, [*map(getitem, pixels, tiles)])
+        pickles = [*map(getitem, pixels, tiles)]
+        items = await asyncio.to_thread(self._watched, self._runner.stage, pickles)
         results, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)

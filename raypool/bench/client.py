@@ -17,6 +17,7 @@ class Timing:
     sent_s: float = field(default_factory=time.perf_counter)
     tokens_s: list[float] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    is_done: bool = False
 
     @property
     def first_token_s(self) -> float:
@@ -24,7 +25,9 @@ class Timing:
 
     @property
     def worst_gap_s(self) -> float:
-        return max(b - a for a, b in pairwise([*self.tokens_s, time.perf_counter()]))
+        """In a stream that still runs, the wait for the next token counts too."""
+        times = self.tokens_s if self.is_done else [*self.tokens_s, time.perf_counter()]
+        return max(b - a for a, b in pairwise(times))
 
 
 class Client:
@@ -54,7 +57,7 @@ class Client:
                     if ids := event["choices"][0].get("token_ids"):
                         timing.tokens_s.append(time.perf_counter())
                         timing.token_ids += ids
-        self.answers[question] = timing.token_ids
+        self.answers[question], timing.is_done = timing.token_ids, True
         return timing
 
     async def per_second(

@@ -1,8 +1,8 @@
 """Starts each server once for all the workloads that it can serve, and gathers the figures."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -20,7 +20,10 @@ NAMES = (*WORKLOADS, "tower", "router")
 
 class Bench:
     def __init__(self, config: Config, folder: Path, runs: int, quick: bool) -> None:
-        self._config, self._folder, self._runs, self._quick = config, folder, runs, quick
+        plain = {k: v for k, v in config.engine.args.items() if not k.startswith("ssl_")}
+        engine = config.engine.model_copy(update={"args": plain})  # both serve HTTP, on loopback
+        self._config = config.model_copy(update={"engine": engine})
+        self._folder, self._runs, self._quick = folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
         self._failed: list[str] = []
@@ -32,7 +35,9 @@ class Bench:
         self._folder.mkdir(parents=True, exist_ok=True)
         served = [name for name in WORKLOADS if name in names]
         for setup in dict.fromkeys(WORKLOADS[name].setup for name in served):
-            self._compare(setup, [name for name in served if WORKLOADS[name].setup == setup])
+            sharing = [name for name in served if WORKLOADS[name].setup == setup]
+            with self._attempt(", ".join(sharing)):
+                self._compare(setup, sharing)
         if "router" in names:
             from raypool.bench.router import measure_router
 
@@ -45,10 +50,14 @@ class Bench:
             self._say("The tower alone")
             self._results["tower"] = measure_tower(self._config, self._runs)
             self._save()
+        if not report.rows_of(self._results):
+            raise RaypoolError(f"no workload ran; the logs are in {self._folder}")
         report.show(report.rows_of(self._results))
         same, asked = self._agreement()
         if asked:
             print(f"{same} of {asked} answers equal stock vLLM's.")
+        if self._failed:
+            print(f"Did not run: {'; '.join(self._failed)}.")
         print(f"The results are in {self._folder}.")
 
     def _compare(self, setup: str, names: list[str]) -> None:
@@ -65,13 +74,21 @@ class Bench:
         for name in () if self._quick else names:
             for tuning, flags in WORKLOADS[name].tuned.items():
                 system, folder = f"stock, {tuning}", logs / tuning.replace(" ", "-")
-                try:
-                    with servers.stock(config, flags, folder) as urls:
-                        asyncio.run(self._measure(system, urls, [name]))
-                except (RaypoolError, aiohttp.ClientError):  # not every flag suits every machine
-                    self._say(f"{name} did not run on {system}; see {folder}")
-                    self._failed.append(f"{name} on {system}")
-                    self._save()
+                with (
+                    self._attempt(f"{name} on {system}"),
+                    servers.stock(config, flags, folder) as urls,
+                ):
+                    asyncio.run(self._measure(system, urls, [name]))
+
+    @contextmanager
+    def _attempt(self, what: str) -> Iterator[None]:
+        """Not every workload or flag suits every model and machine. The rest still run."""
+        try:
+            yield
+        except (RaypoolError, aiohttp.ClientError) as error:
+            self._say(f"Did not run {what}: {error}")
+            self._failed.append(what)
+            self._save()
 
     async def _measure(self, system: str, urls: list[str], names: list[str]) -> None:
         patient = aiohttp.ClientTimeout(total=None)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
 from pathlib import Path
 
 import httpx
@@ -19,15 +20,19 @@ from raypool.engine.args import stock_flags
 from raypool.errors import StartupError
 
 _BIN = Path(sys.executable).parent
+_START_TIMEOUT_S = 3600
 
 
 @contextlib.contextmanager
 def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str]]:
-    """A server for each engine, with the cores or GPUs that raypool's would have."""
+    """A server for each engine, and more on the GPUs that raypool's encoders would have alone."""
     logs.mkdir(parents=True, exist_ok=True)
     replicas, span = config.engine.replicas or 1, config.engine.gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
+    replicas += ceil((config.encoder.gpus or 0) * (config.encoder.replicas or 1)) // span
+    if gpus and replicas * span > len(gpus):
+        raise StartupError(f"it needs {replicas * span} GPUs, and this machine has {len(gpus)}")
     command = [str(_BIN / "vllm"), "serve", config.model, *stock_flags(config), *flags]
     with contextlib.ExitStack() as stack:
         started = []
@@ -50,10 +55,7 @@ def raypool(config: Config, logs: Path) -> Iterator[list[str]]:
     log = logs / "0.log"
     with _server([str(_BIN / "raypool"), "serve", str(file)], {}, log) as server:
         url = _when_ready(*server, log)
-        while any(
-            e.get("graphs") == "compiling"
-            for e in httpx.get(f"{url}/v1/pool", timeout=60).json()["encoders"]
-        ):
+        while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):
             time.sleep(2)
         yield [url]
 
@@ -88,9 +90,14 @@ def _server(
 
 
 def _when_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> str:
-    while process.poll() is None:
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health").status_code == 200:
+            if _get(url, "health").status_code == 200:
                 return url
         time.sleep(1)
     raise StartupError(f"a server failed to start; see {log}")
+
+
+def _get(url: str, route: str) -> httpx.Response:
+    return httpx.get(f"{url}/{route}", timeout=60, trust_env=False)

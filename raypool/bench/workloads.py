@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from statistics import median
 from typing import Literal, TypeAlias
 
@@ -15,7 +16,7 @@ from raypool.bench.pictures import photo, screenshot
 
 Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
 """The figures of one run after another. A name that ends in `_s` is a time, and less is better."""
-_TOKENS, _CLIENTS, _PROBE_EVERY_S = 16, 8, 1.0
+_TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
 
 
 async def interference(client: Client, quick: bool) -> Runs:
@@ -28,7 +29,8 @@ async def interference(client: Client, quick: bool) -> Runs:
             await asyncio.sleep(0.01)
 
         async def images(run: int = run) -> None:
-            for turn in range(1 if quick else 2):
+            until = time.monotonic() + (1 if quick else _BUSY_S)
+            for turn in takewhile(lambda _: time.monotonic() < until, count()):
                 photos = (photo(f"interference {run} {turn} {n}") for n in range(4))
                 await client.ask(f"{run}.{turn}: Compare these.", *photos)
 
@@ -37,8 +39,9 @@ async def interference(client: Client, quick: bool) -> Runs:
             probes.append(asyncio.create_task(client.ask(f"{run}.{len(probes)}: Name a colour.")))
             await asyncio.wait([busy], timeout=_PROBE_EVERY_S)
         waits = [probe.first_token_s for probe in await asyncio.gather(*probes)]
-        gap_s = stream.result().worst_gap_s if stream.done() else gaps.worst_gap_s
-        stream.cancel()
+        gap_s = gaps.worst_gap_s
+        if not stream.cancel():
+            stream.result()  # which raises if it failed
         await busy
         yield {"text_first_token_p95_s": float(np.percentile(waits, 95)), "worst_gap_s": gap_s}
 
@@ -46,14 +49,16 @@ async def interference(client: Client, quick: bool) -> Runs:
 async def second_pass(client: Client, quick: bool) -> Runs:
     photos = [photo(f"second pass {n}") for n in range(4 if quick else 48)]
     for run in count(-1):  # the first pass is not measured
-        waits = [await client.ask(f"{run}.{n}: What is here?", p) for n, p in enumerate(photos)]
+        requests = [(f"{run}.{n}: What is here?", p) for n, p in enumerate(photos)]
+        waits = [await client.ask(*request, tokens=4) for request in requests]
         if run >= 0:
             yield {"first_token_s": median(timing.first_token_s for timing in waits)}
 
 
 async def screenshots(client: Client, quick: bool) -> Runs:
     for run in count(-1):  # nor is the first screenshot
-        timing = await client.ask(f"{run}: What is in the field?", screenshot(f"typed {run}"))
+        request = f"{run}: What is in the field?", screenshot(f"typed {run}")
+        timing = await client.ask(*request, tokens=_TOKENS)
         if run >= 0:
             yield {"first_token_s": timing.first_token_s}
 

@@ -39,7 +39,11 @@ class BatchRunner:
     def stage(self, pickles: Sequence[Any]) -> list[Any]:
         """A batch's items, from what the preprocessors stored. Any thread may call this."""
         items = [*map(pickle.loads, pickles)]
-        return cast(Any, self.backend).stage(items) if self._is_vllm else items
+        try:
+            return cast(Any, self.backend).stage(items) if self._is_vllm else items
+        except Exception as error:
+            _exit_if_device_failed(error)
+            raise
 
     def run(
         self, items: Sequence[Any], costs: Sequence[int], rung: int | None
@@ -55,11 +59,8 @@ class BatchRunner:
                     raise ValueError(f"got {len(tensors)} tensors for {len(items)} images")
                 return [self._checked(*pair) for pair in zip(tensors, costs, strict=True)]
         except Exception as error:
+            _exit_if_device_failed(error)
             is_too_large = isinstance(error, torch.OutOfMemoryError | MemoryError)
-            if isinstance(error, torch.AcceleratorError) and not is_too_large:
-                # Every later call on this device would fail too. The supervisor starts another.
-                logger.exception("The encoder's device has failed")
-                os._exit(1)
             if len(items) == 1 and rung is None:
                 logger.exception("An image failed in the encoder")
                 return [RaypoolError(f"the encoder failed: {describe(error)}")]
@@ -76,6 +77,13 @@ class BatchRunner:
         if not tensor.isfinite().all():
             raise ValueError("the rows are not finite")
         return to_rows(tensor)
+
+
+def _exit_if_device_failed(error: Exception) -> None:
+    """Every later call on that device would fail too. The supervisor starts another encoder."""
+    if isinstance(error, torch.AcceleratorError) and not isinstance(error, torch.OutOfMemoryError):
+        logger.error("The encoder's device has failed", exc_info=error)
+        os._exit(1)
 
 
 def free_gpu_share() -> float:

@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from raypool.config import Config
 from raypool.engine.args import tower_config
-from raypool.engine.pixels import restore
+from raypool.engine.pixels import restore, shrink
 from raypool.engine.weights import unload
 
 Item: TypeAlias = MultiModalKwargsItem
@@ -89,4 +89,7 @@ class Tower:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
         many = self.budget.get_dummy_encoder_profile_inputs("image")
         for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
-            self.encode(item for _, item in batch)
+            # torch keeps memory per stream, and one batch is staged while another runs.
+            shrunk = [shrink(item) for _, item in batch]
+            running, _waiting = self.stage(shrunk), self.stage(shrunk)
+            self.encode(running)

@@ -23,6 +23,7 @@ _APP = "raypool"
 _PROXY_ENV = ONE_LOOP | {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "grpc_proxy": "",  # or gRPC would look for the replica through the machine's http_proxy
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # which the controller says of its own calls
 }
 
