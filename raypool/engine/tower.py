@@ -35,7 +35,7 @@ class Tower:
         self.device = torch.device("cpu" if self.on_cpu else f"{current_platform.device_type}:0")
         if not self.on_cpu:
             torch.accelerator.set_device_index(self.device)
-            self._copies = current_platform.Stream()
+        self._copies = None if self.on_cpu else current_platform.Stream()
         self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
         with set_current_vllm_config(self.vllm_config):
             if not torch.distributed.is_initialized():
@@ -59,7 +59,7 @@ class Tower:
 
         The caller holds the result until its rows are on the host, so no stream outlives it.
         """
-        if self.on_cpu:
+        if self._copies is None:
             return [*map(restore, items)]
         try:
             with current_platform.stream(self._copies):
