@@ -69,7 +69,7 @@ class Router(Actor):
         # A burst waits as files, which are a small fraction of their pixels.
         self._preparing.is_held = lambda: packer.backlogged
         self._encoding.on_progress = self._preparing.dispatch
-        self._meter, self._served_cost = Meter(), 0
+        self._meter = Meter()
 
     # For requests
 
@@ -172,10 +172,10 @@ class Router(Actor):
         return encoder in packer.workers or packer.outstanding_cost(encoder) > 0
 
     async def report(self) -> RouterReport:
-        served, self._served_cost = self._served_cost, 0
         evictions = self._rows.ledger.evictions - self._meter.totals["cache_evictions"]
         self._meter.count("cache_evictions", evictions)
-        return RouterReport(self._meter.events.take(), self._load(), served)
+        events = self._meter.events.take()
+        return RouterReport(events, self._load(), events.counts[("rows_encoded",)])
 
     async def status(self) -> dict[str, Any]:
         packer, load, totals = self._encoding.packer, self._load(), self._meter.totals
@@ -285,7 +285,6 @@ class Router(Actor):
         ladder = self._encoding.packer.ladder
         self._meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
         self._meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
-        self._served_cost += batch.cost
         results: list[Encoded | RaypoolError] = []
         for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
             if isinstance(outcome, RaypoolError):
