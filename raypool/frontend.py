@@ -139,6 +139,7 @@ class Frontend:
 
     async def close(self) -> None:
         self.link.close()
+        self._engines.close()
         self.openai.close()
 
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 ROLES: dict[str, type[Actor]] = {
     kind.__name__.lower(): kind for kind in (Router, Preprocessor, Encoder, Engine)
 }
-TICK_S = 0.5
+TICK_S = 1
 _MAX_BACKOFF_S = 60
 
 

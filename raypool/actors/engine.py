@@ -1,11 +1,11 @@
 """Holds a vLLM engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from raypool.actors.base import Actor
+from raypool.actors.relay import Ending, Outbox, Ticket
 from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
 
 if TYPE_CHECKING:
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 class Engine(Actor):
     _llm: "Llm | None" = None
     _served = _running = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outbox = Outbox()
 
     async def start(self, resolved: Resolved, free_gpu_share: float) -> EngineInfo:
         def load() -> "Llm":
@@ -27,8 +31,8 @@ class Engine(Actor):
         return self._info
 
     async def generate(
-        self, generation: Generation, keys: Sequence[Key], *rows: Rows
-    ) -> AsyncGenerator[Any, None]:
+        self, ticket: Ticket, generation: Generation, keys: Sequence[Key], *rows: Rows
+    ) -> Ending:
         """The rows are passed as refs, which Ray brings to this node before the call begins."""
         assert self._llm is not None
         self._served += 1
@@ -37,12 +41,12 @@ class Engine(Actor):
             pieces: dict[Key, list[Rows]] = {}
             for key, piece in zip(keys, rows, strict=True):
                 pieces.setdefault(key, []).append(piece)
-            outputs = self._llm.generate(generation, pieces)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield output
+            return await self._outbox.post(ticket, self._llm.generate(generation, pieces))
         finally:
             self._running -= 1
+
+    async def take(self, inbox: str) -> dict[Ticket, list[Any]]:
+        return await self._outbox.take(inbox)
 
     async def reset_cache(self) -> None:
         assert self._llm is not None

@@ -6,11 +6,9 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-import ray
-from ray.exceptions import RayError
-
-from raypool.actors.base import call, unwrap
+from raypool.actors.base import call
 from raypool.actors.link import Link
+from raypool.actors.relay import Inbox
 from raypool.actors.request_images import RequestImages
 from raypool.core.affinity import Affinity, prefix_blocks
 from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
@@ -23,6 +21,7 @@ class EngineClient:
     def __init__(self, link: Link, engines: int) -> None:
         self._link = link
         self._affinity = Affinity(engines)
+        self._inboxes: dict[int, Inbox] = {}
 
     async def generate(
         self, images: RequestImages, generation: Generation
@@ -67,16 +66,15 @@ class EngineClient:
     ) -> AsyncGenerator[Any, None]:
         keys = [image.key for image in images for _ in image.rows]
         rows = [ref for image in images for ref in image.rows]
-        outputs = self._link.roster.engines[index].generate.remote(generation, keys, *rows)
+        engine, inbox = self._link.roster.engines[index], self._inboxes.get(index)
+        if inbox is None or inbox.engine != engine:
+            self._inboxes[index] = inbox = Inbox(engine)
+        outputs = inbox.receive(lambda t: engine.generate.remote(t, generation, keys, *rows))
         self._affinity.load[index] += 1
         try:
-            async for output in outputs:
-                yield await output
-        except RayError as error:
-            raise unwrap(error, "engine") from None
-        except BaseException:  # the client has gone
-            ray.cancel(outputs)
-            raise
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    yield output
         finally:
             self._affinity.load[index] -= 1
 
@@ -87,3 +85,7 @@ class EngineClient:
 
         await self._link.sync()
         await asyncio.gather(*map(reset, self._link.roster.engines.values()))
+
+    def close(self) -> None:
+        for inbox in self._inboxes.values():
+            inbox.close()

@@ -39,20 +39,29 @@ class Tower:
         self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
         with set_current_vllm_config(self.vllm_config):
             if not torch.distributed.is_initialized():
-                # vLLM's layers need a process group, even of one. A file cannot clash as ports do.
-                init_worker_distributed_environment(
-                    self.vllm_config,
-                    rank=0,
-                    distributed_init_method=get_file_store_init_method(),
-                    local_rank=0,
-                    backend=current_platform.dist_backend,
-                )
+                self._join_a_group_of_one()
             self.model = get_model(vllm_config=self.vllm_config)
         # Some models keep their head outside of what they mark as the language model.
         modules = self.model.named_modules()
         heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
         unload(self.model, heads)
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+
+    def _join_a_group_of_one(self) -> None:
+        """vLLM's layers need process groups, though nothing is ever sent in them."""
+        new_group = torch.distributed.new_group
+        if self.on_cpu:  # where each of a dozen would have a thread that wakes every 10 ms
+            torch.distributed.new_group = lambda *_, **__: torch.distributed.group.WORLD
+        try:
+            init_worker_distributed_environment(
+                self.vllm_config,
+                rank=0,
+                distributed_init_method=get_file_store_init_method(),  # no port to clash on
+                local_rank=0,
+                backend=current_platform.dist_backend,
+            )
+        finally:
+            torch.distributed.new_group = new_group
 
     def stage(self, items: Sequence[Item]) -> list[Item]:
         """Bring shrunk items to the device. Another thread may call this during a forward pass.

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 # By default Serve passes each request between two event loops, in case a handler blocks. None does.
-ONE_LOOP = {
+# It also wakes ten times a second to hand over metrics that Ray exports every ten seconds.
+LEAN_SERVE = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
 # The pool dies with its owner, and requests with their ingress. So both sit on the node that Ray
 # cannot run without, and losing any other costs no request.
@@ -53,7 +55,7 @@ def ingress(config: Config, owner: serve.Application | None = None) -> serve.App
         # `raypool serve` has drained by then. Under `serve deploy`, both stop at once.
         graceful_shutdown_timeout_s=config.server.drain_timeout_s if owner else 1,
         logging_config=QUIET,
-        ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": actor_env() | ONE_LOOP}},
+        ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": actor_env() | LEAN_SERVE}},
     )
     return deployment.bind(config.name, owner)
 

@@ -15,14 +15,15 @@ from ray.util import list_named_actors
 from raypool import cluster
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.serve.app import ONE_LOOP, QUIET, ingress
+from raypool.serve.app import LEAN_SERVE, QUIET, ingress
 
 _APP = "raypool"
 # The proxy inherits these from Serve's controller. Over gRPC a request costs it a quarter less than
 # as a Ray task. By default gRPC would refuse a response over 4 MB, such as rows or pixels.
-_PROXY_ENV = ONE_LOOP | {
+_PROXY_ENV = LEAN_SERVE | {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # at 0.1, the controller is the busiest idler
     "grpc_proxy": "",  # or gRPC would look for the replica through the machine's http_proxy
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # which the controller says of its own calls
 }

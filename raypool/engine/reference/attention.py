@@ -44,34 +44,42 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if alibi_slopes is not None or sinks is not None:
         raise NotImplementedError("the reference CPU kernels support neither ALiBi nor sinks")
-    bounds = starts.tolist()
+    bounds, block_size = starts.tolist(), key_cache.shape[2]
     for index, (start, end, length) in enumerate(
         zip(bounds, bounds[1:], seq_lens.tolist(), strict=False)
     ):
         if start == end:
             continue
-        keys = _gather(key_cache, block_table[index], length)
-        values = _gather(value_cache, block_table[index], length)
+        blocks = block_table[index, : -(-length // block_size)].tolist()
+        keys, values = _gather(key_cache, blocks, length), _gather(value_cache, blocks, length)
         is_causal = causal if causal_per_request is None else bool(causal_per_request[index])
         visible = _visible(end - start, length, is_causal, window)
         queries = query[start:end].transpose(0, 1)
         output[start:end] = _attend(queries, keys, values, visible, scale, softcap).transpose(0, 1)
 
 
-def _gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
-    """One request's entries, as `[kv_heads, length, head_size]`."""
-    used = blocks[: -(-length // cache.shape[2])]
-    return cache[used].transpose(0, 1).flatten(1, 2)[:, :length]
+def _gather(cache: Tensor, blocks: list[int], length: int) -> Tensor:
+    """One request's entries, as `[kv_heads, length, head_size]`. One block is read in place."""
+    parts = [cache[block] for block in blocks]
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0])[:, :length]
 
 
-def _visible(num_queries: int, length: int, causal: bool, window: int) -> Tensor:
+def _visible(num_queries: int, length: int, causal: bool, window: int) -> Tensor | None:
+    """`None` if every query sees every key, as in most decode steps."""
+    if num_queries == 1 and not 0 < window < length:
+        return None
     distance = torch.arange(length - num_queries, length)[:, None] - torch.arange(length)
     visible = distance.abs() < (window if window > 0 else length)
     return visible & (distance >= 0) if causal else visible
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    softcap: float,
 ) -> Tensor:
     if not softcap:
         return scaled_dot_product_attention(
@@ -79,7 +87,9 @@ def _attend(
         )[0]
     group = len(queries) // len(keys)
     scores = queries @ keys.repeat_interleave(group, 0).mT * scale
-    scores = (softcap * torch.tanh(scores / softcap)).masked_fill(~visible, -torch.inf)
+    scores = softcap * torch.tanh(scores / softcap)
+    if visible is not None:
+        scores.masked_fill_(~visible, -torch.inf)
     return scores.softmax(-1) @ values.repeat_interleave(group, 0)
 
 

@@ -1,0 +1,121 @@
+"""Carries an engine's outputs to a front end, in one message for all the streams of a step.
+
+A Ray generator would send one for each token of each stream, which costs more than making its
+event does. Here a request is one call, which returns the outputs that no message has carried.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+from uuid import uuid4
+
+from ray import ObjectRef
+from ray.actor import ActorHandle
+
+from raypool.actors.base import call
+
+Outputs: TypeAlias = AsyncGenerator[Any, None]
+_POLL_S = 5
+
+
+class Ticket(NamedTuple):
+    inbox: str
+    number: int
+
+
+class Ending(NamedTuple):
+    total: int
+    last: list[Any]
+    """Those of the total that were not taken."""
+
+
+class Outbox:
+    """The engine's side. It holds nothing longer than the call that it belongs to."""
+
+    def __init__(self) -> None:
+        self._untaken: dict[Ticket, list[Any]] = {}
+        self._takers: dict[str, asyncio.Event] = {}
+
+    async def post(self, ticket: Ticket, outputs: Outputs) -> Ending:
+        total = 0
+        try:
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    total += 1
+                    self._untaken.setdefault(ticket, []).append(output)
+                    if not output.finished and ticket.inbox in self._takers:
+                        self._takers[ticket.inbox].set()
+        finally:
+            last = self._untaken.pop(ticket, [])
+        return Ending(total, last)
+
+    async def take(self, inbox: str) -> dict[Ticket, list[Any]]:
+        """Waits for outputs, but not for ever, as the front end may have died."""
+        if not any(ticket.inbox == inbox for ticket in self._untaken):
+            self._takers[inbox] = posted = asyncio.Event()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(posted.wait(), _POLL_S)
+            finally:
+                self._takers.pop(inbox, None)
+        return {t: self._untaken.pop(t) for t in [*self._untaken] if t.inbox == inbox}
+
+
+class Inbox:
+    """A front end's side, for one engine actor."""
+
+    def __init__(self, engine: ActorHandle) -> None:
+        self.engine = engine
+        self._id, self._numbers = uuid4().hex, count()
+        self._open: dict[Ticket, asyncio.Queue[Any]] = {}
+        self._taking: asyncio.Task[None] | None = None
+
+    async def receive(self, send: Callable[[Ticket], ObjectRef]) -> Outputs:
+        """The outputs of the call that `send` makes. Closing this cancels that call."""
+        ticket = Ticket(self._id, next(self._numbers))
+        self._open[ticket] = queue = asyncio.Queue[Any]()
+
+        async def run() -> None:
+            queue.put_nowait(await _outcome(partial(send, ticket)))
+
+        running = asyncio.create_task(run())
+        if self._taking is None or self._taking.done():
+            self._taking = asyncio.create_task(self._keep_taking())
+        try:
+            end, received = None, 0
+            while end is None or received < end.total - len(end.last):  # it may overtake a message
+                if isinstance(item := await queue.get(), Ending):
+                    end = item
+                elif isinstance(item, Exception):
+                    raise item
+                else:
+                    received += 1
+                    yield item
+            for output in end.last:
+                yield output
+        finally:
+            del self._open[ticket]
+            running.cancel()
+
+    def close(self) -> None:
+        if self._taking is not None:
+            self._taking.cancel()
+
+    async def _keep_taking(self) -> None:
+        while self._open:
+            taken = await _outcome(partial(self.engine.take.remote, self._id))
+            for ticket, queue in self._open.items():
+                # A failed message may have held any stream's outputs.
+                for item in [taken] if isinstance(taken, Exception) else taken.get(ticket, ()):
+                    queue.put_nowait(item)
+
+
+async def _outcome(send: Callable[[], ObjectRef]) -> Any:
+    """The result, or the error for a stream to raise."""
+    try:
+        return await call(send(), "engine")
+    except Exception as error:
+        return error
