@@ -26,7 +26,7 @@ from raypool.media.decode import Media
 from raypool.types import Encoded, Layout, Resolved
 
 Results = dict[str, list[dict[str, float]]]
-_CLIENTS, _SECONDS = 64, 3
+_CLIENTS, _SECONDS, _ENTRIES = 64, 3, (1000, 100_000)
 
 
 class NoOp(EncoderBackend):
@@ -60,46 +60,53 @@ def measure_router(runs: int) -> dict[str, Results]:
 
 
 async def _measure(runs: int) -> dict[str, Results]:
-    kinds = (_Bare, _FilledRouter, Preprocessor, Encoder)
-    bare, router, preprocessor, encoder = (ray.remote(**ACTOR_OPTIONS)(k).remote() for k in kinds)
+    kinds = (_Bare, Preprocessor, Encoder, _FilledRouter, _FilledRouter)
+    bare, preprocessor, encoder, *routers = (ray.remote(**ACTOR_OPTIONS)(k).remote() for k in kinds)
     encoding = {"backend": f"{__name__}:NoOp"}
     config = Config(model="none", encoder=encoding, engine={"args": {"dtype": "float32"}})
     resolved = Resolved(config, "bench", False, NoOp.width, 1, False)
     await asyncio.gather(preprocessor.start.remote(resolved), encoder.start.remote(resolved))
-    await router.start.remote(config, Ladder((), 256), [preprocessor], [encoder])
-    client, numbers = RouterClient(router), count()
+    for router, entries in zip(routers, _ENTRIES, strict=True):
+        await router.start.remote(config, Ladder((), 256), [preprocessor], [encoder])
+        await router.fill.remote(entries)
+    clients, numbers = [*map(RouterClient, routers)], count()
 
-    async def hit() -> None:
+    async def hit(client: RouterClient) -> None:
         await client.encode(await client.prepare([(f"{next(numbers) % 1000:064}", None)]))
 
-    async def miss(size: int) -> None:
+    async def miss(client: RouterClient, size: int) -> None:
         file = str(next(numbers)).encode().ljust(size)
         await client.encode(await client.prepare([(image_key("bench", file), file)]))
 
     results: dict[str, Results] = {}
-    sides: Results
-    for entries in (1000, 100_000):
-        await router.fill.remote(entries)
-        results[f"hits-{entries}"] = sides = {"bare actor": [], "raypool": []}
-        for _ in range(runs):
-            for side, call in zip(sides.values(), (bare.call.remote, hit), strict=True):
-                side.append({"latency_s": await _latency_s(call), "per_second": await _rate(call)})
+
+    def record(name: str, theirs: dict[str, float], ours: dict[str, float]) -> None:
+        for side, figures in (("bare actor", theirs), ("raypool", ours)):
+            results.setdefault(name, {}).setdefault(side, []).append(figures)
+
+    calls = [bare.call.remote, *(partial(hit, client) for client in clients)]
+    for _ in range(runs):
+        timed = zip(calls, await _latencies_s(calls), strict=True)
+        baseline, *hits = [{"latency_s": s, "per_second": await _rate(call)} for call, s in timed]
+        for entries, figures in zip(_ENTRIES, hits, strict=True):
+            record(f"hits-{entries}", baseline, figures)
     for kilobytes in (10, 200):  # a small file travels in the call, and a large one in the store
-        results[f"misses-{kilobytes}kB"] = sides = {"bare actor": [], "raypool": []}
-        calls = bare.call.remote, partial(miss, 1000 * kilobytes)
         for _ in range(runs):
-            for side, call in zip(sides.values(), calls, strict=True):
-                side.append({"per_second": await _rate(call)})
+            pair = bare.call.remote, partial(miss, clients[-1], 1000 * kilobytes)
+            record(f"misses-{kilobytes}kB", *[{"per_second": await _rate(call)} for call in pair])
     return results
 
 
-async def _latency_s(call: Callable[[], Awaitable[Any]]) -> float:
-    seconds = []
-    for _ in range(500):
-        began = time.perf_counter()
-        await call()
-        seconds.append(time.perf_counter() - began)
-    return median(seconds)
+async def _latencies_s(calls: Sequence[Callable[[], Awaitable[Any]]]) -> list[float]:
+    """They take short turns, so that a slow spell of the machine falls on all alike."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(20):
+        for call, its_seconds in zip(calls, seconds, strict=True):
+            for _ in range(25):
+                began = time.perf_counter()
+                await call()
+                its_seconds.append(time.perf_counter() - began)
+    return [*map(median, seconds)]
 
 
 async def _rate(call: Callable[[], Awaitable[Any]]) -> float:
