@@ -30,12 +30,15 @@ class Link:
         self.in_flight = 0
         """Requests that a drain must wait for."""
         self._id, self.waits = uuid4().hex, waits
+        self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     @property
     def router(self) -> RouterClient:
-        return RouterClient(self.roster.router)
+        if self._router.router != self.roster.router:
+            self._router = RouterClient(self.roster.router)
+        return self._router
 
     async def sync(self, check: bool = False) -> None:
         """Hand over the events and take the roster. With `check`, every actor is asked first."""

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 from ray import ObjectRef
 from ray.actor import ActorHandle
 
-from raypool.actors.base import Actor, call
+from raypool.actors.base import call
+from raypool.actors.bundles import TakesBundles
 from raypool.actors.meter import Meter
 from raypool.actors.stage import Job, Stage, resolved
 from raypool.config import Config
@@ -49,7 +50,7 @@ class _Piece:
     """Of those that the image's request found missing."""
 
 
-class Router(Actor):
+class Router(TakesBundles):
     async def start(
         self,
         config: Config,

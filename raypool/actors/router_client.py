@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raypool.actors.base import call
+from raypool.actors.bundles import Bundler
 from raypool.errors import BadRequestError, LostError, RaypoolError, about_image
 from raypool.types import SMALL_BYTES, Encoded, File, Key, Layout, Prepared, Source
 
@@ -19,15 +19,14 @@ class RouterClient:
 
     def __init__(self, router: ActorHandle | None) -> None:
         """`None` while the router is being replaced."""
-        self._router = router
+        self.router = router
+        self._bundler = None if router is None else Bundler(router, "router")
+        self._putting: tuple[list[File], asyncio.Task[list[ray.ObjectRef]]] | None = None
 
     async def _call(self, method: str, *args: Any) -> Any:
-        if self._router is None:
+        if self._bundler is None:
             raise LostError("the router is restarting")
-        result = await call(getattr(self._router, method).remote(*args), "router")
-        if isinstance(result, RaypoolError):  # returned, as raising it there costs a traceback
-            raise result
-        return result
+        return await self._bundler.call(method, *args)
 
     async def prepare(
         self, files: Sequence[tuple[Key, File | None]], pixels: bool = False
@@ -48,7 +47,7 @@ class RouterClient:
             cause = "its key is not in the cache; resend the request with the image's tensors"
             raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
         if missing:
-            sent = await _put({key: given[key] for key in missing})
+            sent = await self._put({key: given[key] for key in missing})
             images |= zip(missing, await self._call("prepare", sent, pixels), strict=True)
         for index, key in enumerate(keys):
             if isinstance(images[key], RaypoolError):
@@ -84,14 +83,23 @@ class RouterClient:
     async def reset_cache(self) -> int:
         return await self._call("reset_cache")
 
+    async def _put(self, files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
+        """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
+        sent: Sequence[Any] = [*files.values()]
+        if not _is_small(files):
+            self._putting = self._putting or ([], asyncio.create_task(self._put_gathered()))
+            gathered, putting = self._putting
+            start = len(gathered)
+            gathered += sent
+            sent = (await asyncio.shield(putting))[start : start + len(sent)]
+        return {key: (s, len(file)) for (key, file), s in zip(files.items(), sent, strict=True)}
+
+    async def _put_gathered(self) -> list[ray.ObjectRef]:
+        """The files of one turn of the loop return together, so that their calls stay a bundle."""
+        assert self._putting is not None
+        (files, _), self._putting = self._putting, None
+        return await asyncio.to_thread(list, map(ray.put, files))
+
 
 def _is_small(files: Mapping[Key, File]) -> bool:
     return sum(map(len, files.values())) < SMALL_BYTES
-
-
-async def _put(files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
-    """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
-    if _is_small(files):
-        return {key: (file, len(file)) for key, file in files.items()}
-    refs = await asyncio.to_thread(list, map(ray.put, files.values()))
-    return {key: (ref, len(file)) for (key, file), ref in zip(files.items(), refs, strict=True)}

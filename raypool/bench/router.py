@@ -26,7 +26,8 @@ from raypool.media.decode import Media
 from raypool.types import Encoded, Layout, Resolved
 
 Results = dict[str, list[dict[str, float]]]
-_CLIENTS, _SECONDS, _ENTRIES = 64, 3, (1000, 100_000)
+_CLIENTS, _SECONDS = 64, 3
+_ENTRIES, _ASKED = (1000, 100_000), 1000
 
 
 class NoOp(EncoderBackend):
@@ -44,8 +45,10 @@ class NoOp(EncoderBackend):
 
 class _FilledRouter(Router):
     async def fill(self, entries: int) -> None:
-        rows = (ray.put(None),)
+        """Each entry that is asked for has an object of its own, which Ray must track."""
+        objects = [ray.put(None) for _ in range(_ASKED)]
         for number in range(entries):
+            rows = (objects[number % _ASKED],)
             self._rows.put(Encoded(f"{number:064}", Layout(64, bytes(1500)), rows), 0)
 
 
@@ -72,7 +75,7 @@ async def _measure(runs: int) -> dict[str, Results]:
     clients, numbers = [*map(RouterClient, routers)], count()
 
     async def hit(client: RouterClient) -> None:
-        await client.encode(await client.prepare([(f"{next(numbers) % 1000:064}", None)]))
+        await client.encode(await client.prepare([(f"{next(numbers) % _ASKED:064}", None)]))
 
     async def miss(client: RouterClient, size: int) -> None:
         file = str(next(numbers)).encode().ljust(size)

@@ -18,10 +18,8 @@ class Empty:
 
 
 @pytest.fixture(scope="module")
-def supervisor():
-    ray.init("local", include_dashboard=False)
-    yield ray.remote(Empty).remote()
-    ray.shutdown()
+def supervisor(local_ray):
+    return ray.remote(Empty).remote()
 
 
 async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(supervisor):

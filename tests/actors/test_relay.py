@@ -51,15 +51,8 @@ class Stepping:
         return self._messages, self._outbox._untaken
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    ray.init("local", include_dashboard=False)
-    yield
-    ray.shutdown()
-
-
 @pytest.fixture
-def engine(cluster):
+def engine(local_ray):
     return ray.remote(Stepping).remote()
 
 

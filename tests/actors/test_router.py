@@ -25,10 +25,8 @@ ENTRY = 5 << 10  # four rows and the router's overhead
 
 
 @pytest.fixture(scope="module")
-def actors():
-    ray.init("local", include_dashboard=False)
-    yield [ray.remote(role).remote() for role in (Router, Preprocessor, Encoder, Encoder)]
-    ray.shutdown()
+def actors(local_ray):
+    return [ray.remote(role).remote() for role in (Router, Preprocessor, Encoder, Encoder)]
 
 
 class Rig:
@@ -118,6 +116,13 @@ async def test_a_large_file_is_prepared_once_and_then_found_by_its_key(rig):
     large = file(1, padding=" " * SMALL_BYTES)
     assert [await rig.sources(large) for _ in range(2)] == [["miss"], ["hit"]]
     assert (await rig.status())["cache"]["hits"] == 1
+
+
+async def test_large_files_that_are_sent_together_each_reach_their_own_request(rig):
+    await rig.start()
+    numbers = [[1], [2, 3], [4]]
+    requests = ([file(n, padding=" " * SMALL_BYTES) for n in each] for each in numbers)
+    assert await asyncio.gather(*(rig.numbers(*files) for files in requests)) == numbers
 
 
 async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):
