@@ -1,24 +1,26 @@
-"""Calls that a front end makes at the same moment share one Ray call, and still end on their own.
+"""Calls that a front end makes at the same moment share Ray calls, and still end on their own.
 
 Ray's cost is by the call, and dwarfs the router's own. No call waits for company: bundles form when
 an event loop is so busy that several are made in one of its turns.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Collection
 from itertools import count
 from typing import Any, TypeAlias
 from uuid import uuid4
 
 from ray.actor import ActorHandle
-from ray.exceptions import RayError
 
-from raypool.actors.base import Actor, call, unwrap
-from raypool.errors import RaypoolError, describe
+from raypool.actors.base import Actor, call
+from raypool.errors import LostError, RaypoolError, describe
 
 Calls: TypeAlias = dict[str, tuple[str, tuple[Any, ...]]]
 """By ticket, the method and its arguments."""
+Results: TypeAlias = dict[str, Any]
+"""By ticket. An error is a result too."""
 _MAX_CALLS = 64
+_UNCOLLECTED_S = 30
 
 
 class TakesBundles(Actor):
@@ -26,28 +28,45 @@ class TakesBundles(Actor):
         super().__init__()
         self._bundled: dict[str, asyncio.Task[Any]] = {}
 
-    async def bundle(self, calls: Calls) -> AsyncIterator[dict[str, Any]]:
-        """Each result as soon as it is there, with any others that are. An error is a result."""
-        tasks = {asyncio.create_task(self._result(*c)): ticket for ticket, c in calls.items()}
-        self._bundled.update({ticket: task for task, ticket in tasks.items()})
-        try:
-            while tasks:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                ended = {tasks.pop(task): task for task in done}
-                yield {t: task.result() for t, task in ended.items() if not task.cancelled()}
-        finally:
-            for ticket in calls:
-                self._bundled.pop(ticket).cancel()
+    async def submit(self, calls: Calls) -> Results:
+        """Returns what ends at once. If it waited, Ray would keep every call's files meanwhile."""
+        for ticket, (method, args) in calls.items():
+            self._bundled[ticket] = task = asyncio.create_task(self._result(method, args))
+            task.set_name(ticket)
+            task.add_done_callback(self._expire)
+        await asyncio.sleep(0)
+        return self._ended(calls)
+
+    async def collect(self, tickets: list[str]) -> Results:
+        """Waits until any of these has ended."""
+        if all(ticket in self._bundled for ticket in tickets):
+            tasks = [self._bundled[ticket] for ticket in tickets]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return self._ended(tickets)
 
     async def abandon(self, ticket: str) -> None:
-        if task := self._bundled.get(ticket):
+        if task := self._bundled.pop(ticket, None):
             task.cancel()
 
     async def _result(self, method: str, args: tuple[Any, ...]) -> Any:
         try:
             return await getattr(self, method)(*args)
         except Exception as error:
-            return error if isinstance(error, RaypoolError) else RaypoolError(describe(error))
+            return _as_result(error)
+
+    def _ended(self, tickets: Collection[str]) -> Results:
+        results: Results = {}
+        for ticket in tickets:
+            if ticket not in self._bundled:
+                results[ticket] = LostError("the call was abandoned, or not collected in time")
+            elif self._bundled[ticket].done():
+                results[ticket] = self._bundled.pop(ticket).result()
+        return results
+
+    def _expire(self, task: asyncio.Task[Any]) -> None:
+        """Its front end may have died."""
+        if (ticket := task.get_name()) in self._bundled:
+            task.get_loop().call_later(_UNCOLLECTED_S, self._bundled.pop, ticket, None)
 
 
 class Bundler:
@@ -67,9 +86,9 @@ class Bundler:
         self._waiters[ticket] = waiter = asyncio.get_running_loop().create_future()
         try:
             await asyncio.sleep(0)  # the rest of this turn's calls join
-            if ticket in self._gathering and len(self._gathering) == 1:
+            if self._gathering.keys() == {ticket}:
                 del self._gathering[ticket], self._waiters[ticket]
-                result = await call(getattr(self._actor, method).remote(*args), self._role)
+                result = await self._call(method, *args)
             else:
                 if ticket in self._gathering:
                     self._send()
@@ -82,26 +101,34 @@ class Bundler:
             raise result
         return result
 
+    async def _call(self, method: str, *args: Any) -> Any:
+        return await call(getattr(self._actor, method).remote(*args), self._role)
+
     def _send(self) -> None:
         calls, self._gathering = self._gathering, {}
         self._receivers.add(task := asyncio.create_task(self._receive(calls)))
         task.add_done_callback(self._receivers.discard)
 
     async def _receive(self, calls: Calls) -> None:
-        calls = {ticket: c for ticket, c in calls.items() if ticket in self._waiters}
+        tickets = [*calls]
         try:
-            async for results in self._actor.bundle.remote(calls):
-                for ticket, result in (await results).items():
-                    self._answer(ticket, result)
+            tickets = self._answer(tickets, await self._call("submit", calls))
+            calls.clear()
+            for ticket in tickets:
+                if ticket not in self._waiters:  # its `abandon` may have overtaken the bundle
+                    self._actor.abandon.remote(ticket)
+            while tickets := [ticket for ticket in tickets if ticket in self._waiters]:
+                self._answer(tickets, await self._call("collect", tickets))
         except Exception as error:
-            for ticket in calls:
-                self._answer(ticket, self._as_result(error))
+            self._answer(tickets, dict.fromkeys(tickets, _as_result(error)))
 
-    def _as_result(self, error: Exception) -> RaypoolError:
-        if isinstance(error, RayError):
-            return unwrap(error, self._role)
-        return RaypoolError(describe(error))
+    def _answer(self, tickets: list[str], results: Results) -> list[str]:
+        """Returns the tickets that have no result yet."""
+        for ticket, result in results.items():
+            if (waiter := self._waiters.pop(ticket, None)) and not waiter.done():
+                waiter.set_result(result)
+        return [ticket for ticket in tickets if ticket not in results]
 
-    def _answer(self, ticket: str, result: Any) -> None:
-        if (waiter := self._waiters.pop(ticket, None)) and not waiter.done():
-            waiter.set_result(result)
+
+def _as_result(error: Exception) -> RaypoolError:
+    return error if isinstance(error, RaypoolError) else RaypoolError(describe(error))

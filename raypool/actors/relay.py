@@ -16,6 +16,7 @@ from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.actors.base import call
+from raypool.errors import RaypoolError
 
 Outputs: TypeAlias = AsyncGenerator[Any, None]
 _POLL_S = 5
@@ -30,6 +31,7 @@ class Ending(NamedTuple):
     total: int
     last: list[Any]
     """Those of the total that were not taken."""
+    error: RaypoolError | None
 
 
 class Outbox:
@@ -40,7 +42,7 @@ class Outbox:
         self._takers: dict[str, asyncio.Event] = {}
 
     async def post(self, ticket: Ticket, outputs: Outputs) -> Ending:
-        total = 0
+        total, error = 0, None
         try:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
@@ -48,9 +50,11 @@ class Outbox:
                     self._untaken.setdefault(ticket, []).append(output)
                     if not output.finished and ticket.inbox in self._takers:
                         self._takers[ticket.inbox].set()
+        except RaypoolError as failure:
+            error = failure
         finally:
             last = self._untaken.pop(ticket, [])
-        return Ending(total, last)
+        return Ending(total, last, error)
 
     async def take(self, inbox: str) -> dict[Ticket, list[Any]]:
         """Waits for outputs, but not for ever, as the front end may have died."""
@@ -96,8 +100,10 @@ class Inbox:
                     yield item
             for output in end.last:
                 yield output
+            if end.error:
+                raise end.error
         finally:
-            del self._open[ticket]
+            self._open.pop(ticket, None)
             running.cancel()
 
     def close(self) -> None:
@@ -107,10 +113,13 @@ class Inbox:
     async def _keep_taking(self) -> None:
         while self._open:
             taken = await _outcome(partial(self.engine.take.remote, self._id))
-            for ticket, queue in self._open.items():
-                # A failed message may have held any stream's outputs.
-                for item in [taken] if isinstance(taken, Exception) else taken.get(ticket, ()):
-                    queue.put_nowait(item)
+            if isinstance(taken, Exception):  # that message may have held any stream's outputs
+                while self._open:
+                    self._open.popitem()[1].put_nowait(taken)
+                return
+            for ticket in taken.keys() & self._open.keys():
+                for output in taken[ticket]:
+                    self._open[ticket].put_nowait(output)
 
 
 async def _outcome(send: Callable[[], ObjectRef]) -> Any:

@@ -21,7 +21,7 @@ class RouterClient:
         """`None` while the router is being replaced."""
         self.router = router
         self._bundler = None if router is None else Bundler(router, "router")
-        self._putting: tuple[list[File], asyncio.Task[list[ray.ObjectRef]]] | None = None
+        self._putting: tuple[list[Mapping[Key, File]], asyncio.Task[list[Any]]] | None = None
 
     async def _call(self, method: str, *args: Any) -> Any:
         if self._bundler is None:
@@ -85,20 +85,28 @@ class RouterClient:
 
     async def _put(self, files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
         """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
-        sent: Sequence[Any] = [*files.values()]
-        if not _is_small(files):
-            self._putting = self._putting or ([], asyncio.create_task(self._put_gathered()))
-            gathered, putting = self._putting
-            start = len(gathered)
-            gathered += sent
-            sent = (await asyncio.shield(putting))[start : start + len(sent)]
-        return {key: (s, len(file)) for (key, file), s in zip(files.items(), sent, strict=True)}
+        if _is_small(files):
+            return {key: (file, len(file)) for key, file in files.items()}
+        self._putting = self._putting or ([], asyncio.create_task(self._put_gathered()))
+        gathered, putting = self._putting
+        index = len(gathered)
+        gathered.append(files)
+        if isinstance(sent := (await asyncio.shield(putting))[index], Exception):
+            raise sent
+        return sent
 
-    async def _put_gathered(self) -> list[ray.ObjectRef]:
+    async def _put_gathered(self) -> list[Any]:
         """The files of one turn of the loop return together, so that their calls stay a bundle."""
         assert self._putting is not None
-        (files, _), self._putting = self._putting, None
-        return await asyncio.to_thread(list, map(ray.put, files))
+        (gathered, _), self._putting = self._putting, None
+        return await asyncio.to_thread(list, map(_put_all, gathered))
+
+
+def _put_all(files: Mapping[Key, File]) -> dict[Key, tuple[ray.ObjectRef, int]] | Exception:
+    try:
+        return {key: (ray.put(file), len(file)) for key, file in files.items()}
+    except Exception as error:  # for this request alone
+        return error
 
 
 def _is_small(files: Mapping[Key, File]) -> bool:

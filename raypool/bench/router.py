@@ -72,31 +72,37 @@ async def _measure(runs: int) -> dict[str, Results]:
     for router, entries in zip(routers, _ENTRIES, strict=True):
         await router.start.remote(config, Ladder((), 256), [preprocessor], [encoder])
         await router.fill.remote(entries)
-    clients, numbers = [*map(RouterClient, routers)], count()
+    numbers = count()
 
     async def hit(client: RouterClient) -> None:
         await client.encode(await client.prepare([(f"{next(numbers) % _ASKED:064}", None)]))
 
-    async def miss(client: RouterClient, size: int) -> None:
+    async def miss(size: int, client: RouterClient) -> None:
         file = str(next(numbers)).encode().ljust(size)
         await client.encode(await client.prepare([(image_key("bench", file), file)]))
 
     results: dict[str, Results] = {}
 
-    def record(name: str, theirs: dict[str, float], ours: dict[str, float]) -> None:
-        for side, figures in (("bare actor", theirs), ("raypool", ours)):
-            results.setdefault(name, {}).setdefault(side, []).append(figures)
+    def record(name: str, figure: str, theirs: float, ours: float) -> None:
+        for side, value in (("bare actor", theirs), ("raypool", ours)):
+            results.setdefault(name, {}).setdefault(side, []).append({figure: value})
 
-    calls = [bare.call.remote, *(partial(hit, client) for client in clients)]
     for _ in range(runs):
-        timed = zip(calls, await _latencies_s(calls), strict=True)
-        baseline, *hits = [{"latency_s": s, "per_second": await _rate(call)} for call, s in timed]
-        for entries, figures in zip(_ENTRIES, hits, strict=True):
-            record(f"hits-{entries}", baseline, figures)
-    for kilobytes in (10, 200):  # a small file travels in the call, and a large one in the store
+        hits = (partial(hit, RouterClient(router)) for router in routers)
+        bare_s, *hits_s = await _latencies_s([bare.call.remote, *hits])
+        for entries, seconds in zip(_ENTRIES, hits_s, strict=True):
+            record(f"hits-{entries}", "latency_s", bare_s, seconds)
+    # A small file travels in the call, and a large one in the store.
+    requests: dict[str, Callable[[RouterClient], Awaitable[None]]] = {"hits": hit}
+    requests |= {f"misses-{kb}kB": partial(miss, 1000 * kb) for kb in (10, 200)}
+    for name, request in requests.items():
+        # Clients that share a saturated front end bundle their calls. Those apart never do.
+        together = [partial(request, RouterClient(routers[-1]))] * _CLIENTS
+        apart = [partial(request, RouterClient(routers[-1])) for _ in range(_CLIENTS)]
         for _ in range(runs):
-            pair = bare.call.remote, partial(miss, clients[-1], 1000 * kilobytes)
-            record(f"misses-{kilobytes}kB", *[{"per_second": await _rate(call)} for call in pair])
+            bare_rate = await _rate([bare.call.remote] * _CLIENTS)
+            record(name, "per_second", bare_rate, await _rate(together))
+            record(f"{name}-apart", "per_second", bare_rate, await _rate(apart))
     return results
 
 
@@ -112,13 +118,13 @@ async def _latencies_s(calls: Sequence[Callable[[], Awaitable[Any]]]) -> list[fl
     return [*map(median, seconds)]
 
 
-async def _rate(call: Callable[[], Awaitable[Any]]) -> float:
+async def _rate(clients: Sequence[Callable[[], Awaitable[Any]]]) -> float:
     began, done = time.perf_counter(), count()
 
-    async def client() -> None:
+    async def repeat(call: Callable[[], Awaitable[Any]]) -> None:
         while time.perf_counter() - began < _SECONDS:
             await call()
             next(done)
 
-    await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+    await asyncio.gather(*map(repeat, clients))
     return next(done) / (time.perf_counter() - began)

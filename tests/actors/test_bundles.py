@@ -4,21 +4,33 @@ import asyncio
 
 import pytest
 import ray
+from ray._private.worker import global_worker
 
 from raypool import BadRequestError, RaypoolError
+from raypool.actors import bundles
 from raypool.actors.bundles import Bundler, TakesBundles
 from raypool.errors import LostError
+from tests.support.servers import wait_until
 
 
 class Callee(TakesBundles):
     def __init__(self):
         super().__init__()
         self._sizes, self._waiting, self._gate = [], set(), asyncio.Event()
+        self._admitting = asyncio.Event()
+        self._admitting.set()
 
-    async def bundle(self, calls):
+    async def submit(self, calls):
         self._sizes.append(len(calls))
-        async for results in super().bundle(calls):
-            yield results
+        await self._admitting.wait()
+        return await super().submit(calls)
+
+    async def hold_bundles_until_one_is_abandoned(self):
+        self._admitting.clear()
+
+    async def abandon(self, ticket):
+        await super().abandon(ticket)
+        self._admitting.set()
 
     async def echo(self, value):
         return value
@@ -41,6 +53,12 @@ class Callee(TakesBundles):
 
     async def release(self):
         self._gate.set()
+
+    async def expire_after(self, seconds):
+        bundles._UNCOLLECTED_S = seconds
+
+    async def held(self):
+        return len(self._bundled)
 
     async def sizes(self):
         return self._sizes
@@ -88,3 +106,33 @@ async def test_every_call_hears_of_the_actors_death(callee, call):
     await callee.until_waiting.remote({"a", "b"})
     ray.kill(callee)
     assert [*map(type, await calls)] == [LostError, LostError]
+
+
+async def test_a_cancellation_that_overtakes_its_bundle_still_counts(callee, call):
+    await callee.hold_bundles_until_one_is_abandoned.remote()
+    cancelled, kept = (asyncio.create_task(call("wait", name)) for name in ("cancelled", "kept"))
+    await asyncio.to_thread(wait_until, lambda: ray.get(callee.sizes.remote()), 30)
+    cancelled.cancel()
+    await callee.until_waiting.remote({"kept"})
+    await callee.release.remote()
+    assert await kept == "kept"
+
+
+async def test_a_slow_call_keeps_no_other_calls_objects_alive(callee, call):
+    file = ray.put(bytes(200_000))
+    name, slow = file.hex(), asyncio.create_task(call("wait", "slow"))
+    await asyncio.gather(call("echo", [file]))
+    del file
+    await asyncio.sleep(0)
+    counted = global_worker.core_worker.get_all_reference_counts
+    await asyncio.to_thread(wait_until, lambda: name not in counted(), 30)
+    await callee.release.remote()
+    assert (await slow, await callee.sizes.remote()) == ("slow", [2])
+
+
+async def test_results_that_nobody_collects_are_dropped(callee):
+    await callee.expire_after.remote(0.1)
+    assert await callee.submit.remote({"ticket": ("wait", ("name",))}) == {}
+    await callee.release.remote()
+    await asyncio.to_thread(wait_until, lambda: not ray.get(callee.held.remote()), 30)
+    assert isinstance((await callee.collect.remote(["ticket"]))["ticket"], LostError)

@@ -99,10 +99,21 @@ async def test_a_stream_that_is_closed_or_fails_ends_alone(engine):
     await kept.aclose()
 
 
+async def test_what_came_before_an_error_arrives_before_it(engine):
+    await engine.delay_messages.remote(1)
+    first = asyncio.ensure_future(anext(outputs := stream(Inbox(engine), "bad", 3)))
+    for _ in range(2):
+        await engine.step.remote(1)
+    assert (await first).index == 0
+    with pytest.raises(BadRequestError):
+        await anext(outputs)
+
+
 async def test_every_stream_hears_of_the_engines_death(engine):
     inbox = Inbox(engine)
     await step(engine, *(streams := [stream(inbox, name, 9) for name in "ab"]))
     ray.kill(engine)
+    await asyncio.wait_for(inbox._taking, 30)  # it asks no more, though nobody is reading
     for each in streams:
         with pytest.raises(UnavailableError, match="the engine is unavailable"):
             await anext(each)

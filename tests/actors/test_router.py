@@ -118,7 +118,7 @@ async def test_a_large_file_is_prepared_once_and_then_found_by_its_key(rig):
     assert (await rig.status())["cache"]["hits"] == 1
 
 
-async def test_large_files_that_are_sent_together_each_reach_their_own_request(rig):
+async def test_the_large_files_of_concurrent_requests_each_reach_their_own(rig):
     await rig.start()
     numbers = [[1], [2, 3], [4]]
     requests = ([file(n, padding=" " * SMALL_BYTES) for n in each] for each in numbers)

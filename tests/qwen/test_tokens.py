@@ -263,7 +263,7 @@ def test_a_wrong_expected_tokens_names_the_image_and_both_counts(pool):
 
 
 def test_rendering_text_touches_no_actor(pool, monkeypatch):
-    monkeypatch.setattr("raypool.actors.router_client.call", None)
+    monkeypatch.setattr("raypool.actors.bundles.Bundler.call", None)
     monkeypatch.setattr("raypool.actors.engine_client.EngineClient._run", None)
     rendered = pool.render([text(1, 2), text(3)])
     assert (rendered.prompt_ids, rendered.placeholders, rendered.tensors) == ([1, 2, 3], [], {})
