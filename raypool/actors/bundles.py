@@ -14,6 +14,7 @@ from ray.actor import ActorHandle
 
 from raypool.actors.base import Actor, call
 from raypool.errors import LostError, RaypoolError, describe
+from raypool.types import SMALL_BYTES
 
 Calls: TypeAlias = dict[str, tuple[str, tuple[Any, ...]]]
 """By ticket, the method and its arguments."""
@@ -74,13 +75,20 @@ class Bundler:
         self._actor, self._role = actor, role
         self._tickets = map(f"{uuid4().hex}.{{}}".format, count())
         self._gathering: Calls = {}
+        self._gathered_bytes = 0
         self._waiters: dict[str, asyncio.Future[Any]] = {}
         self._receivers: set[asyncio.Task[None]] = set()
 
-    async def call(self, method: str, *args: Any) -> Any:
-        """Raises the `RaypoolError` that the method raises, or returns to spare a traceback."""
-        if len(self._gathering) == _MAX_CALLS:
+    async def call(self, method: str, *args: Any, nbytes: int = 0) -> Any:
+        """Raises the `RaypoolError` that the method raises, or returns to spare a traceback.
+
+        `nbytes` is what the arguments carry. Ray would put a large bundle in its object store, on
+        this loop, and that blocks while the store is full.
+        """
+        is_full = len(self._gathering) == _MAX_CALLS or self._gathered_bytes + nbytes > SMALL_BYTES
+        if self._gathering and is_full:
             self._send()
+        self._gathered_bytes = nbytes + (self._gathered_bytes if self._gathering else 0)
         ticket = next(self._tickets)
         self._gathering[ticket] = method, args
         self._waiters[ticket] = waiter = asyncio.get_running_loop().create_future()

@@ -114,6 +114,7 @@ class Inbox:
         while self._open:
             taken = await _outcome(partial(self.engine.take.remote, self._id))
             if isinstance(taken, Exception):  # that message may have held any stream's outputs
+                self._id = uuid4().hex  # or, if it is still waiting, it would take the next ones'
                 while self._open:
                     self._open.popitem()[1].put_nowait(taken)
                 return

@@ -23,10 +23,10 @@ class RouterClient:
         self._bundler = None if router is None else Bundler(router, "router")
         self._putting: tuple[list[Mapping[Key, File]], asyncio.Task[list[Any]]] | None = None
 
-    async def _call(self, method: str, *args: Any) -> Any:
+    async def _call(self, method: str, *args: Any, nbytes: int = 0) -> Any:
         if self._bundler is None:
             raise LostError("the router is restarting")
-        return await self._bundler.call(method, *args)
+        return await self._bundler.call(method, *args, nbytes=nbytes)
 
     async def prepare(
         self, files: Sequence[tuple[Key, File | None]], pixels: bool = False
@@ -48,7 +48,11 @@ class RouterClient:
             raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
         if missing:
             sent = await self._put({key: given[key] for key in missing})
-            images |= zip(missing, await self._call("prepare", sent, pixels), strict=True)
+            nbytes = sum(
+                size for file, size in sent.values() if not isinstance(file, ray.ObjectRef)
+            )
+            prepared = await self._call("prepare", sent, pixels, nbytes=nbytes)
+            images |= zip(missing, prepared, strict=True)
         for index, key in enumerate(keys):
             if isinstance(images[key], RaypoolError):
                 raise about_image(index, images[key])
@@ -61,7 +65,8 @@ class RouterClient:
             image.key: (image, "hit") for image in images if isinstance(image, Encoded)
         }
         if missing := {image.key: image for image in images if image.key not in done}:
-            outcomes = await self._call("encode", [*missing.values()])
+            nbytes = sum(image.layout.nbytes for image in missing.values())
+            outcomes = await self._call("encode", [*missing.values()], nbytes=nbytes)
             for key, (outcome, source) in zip(missing, outcomes, strict=True):
                 if isinstance(outcome, RaypoolError):
                     if outcome.status == 500 and missing[key].layout.claimed:

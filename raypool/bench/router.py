@@ -96,13 +96,13 @@ async def _measure(runs: int) -> dict[str, Results]:
     requests: dict[str, Callable[[RouterClient], Awaitable[None]]] = {"hits": hit}
     requests |= {f"misses-{kb}kB": partial(miss, 1000 * kb) for kb in (10, 200)}
     for name, request in requests.items():
-        # Clients that share a saturated front end bundle their calls. Those apart never do.
+        # Clients that share a saturated front end bundle their calls. The others never do.
         together = [partial(request, RouterClient(routers[-1]))] * _CLIENTS
         apart = [partial(request, RouterClient(routers[-1])) for _ in range(_CLIENTS)]
         for _ in range(runs):
             bare_rate = await _rate([bare.call.remote] * _CLIENTS)
             record(name, "per_second", bare_rate, await _rate(together))
-            record(f"{name}-apart", "per_second", bare_rate, await _rate(apart))
+            record(f"{name}-unbundled", "per_second", bare_rate, await _rate(apart))
     return results
 
 

@@ -80,6 +80,11 @@ async def test_calls_of_one_turn_share_bundles_and_a_lone_call_needs_none(callee
     assert sorted(await callee.sizes.remote()) == [36, 64]
 
 
+async def test_a_bundle_stays_small_enough_to_travel_in_its_call(callee, call):
+    assert await asyncio.gather(*(call("echo", n, nbytes=20_000) for n in range(8))) == [*range(8)]
+    assert sorted(await callee.sizes.remote()) == [2, 3, 3]
+
+
 async def test_a_slow_or_failing_call_holds_up_no_other(callee, call):
     slow = asyncio.create_task(call("wait", "slow"))
     others = call("fail", BadRequestError("no")), call("fail", KeyError("k")), call("echo", 1)
