@@ -143,9 +143,12 @@ def test_in_a_job_a_dead_actor_is_a_retry_and_overload_is_a_wait(server, cluster
         job = threads.submit(
             cluster.run, "raypool", *words, "--max-tokens", 2, "--address", cluster.address
         )
-        wait_until(lambda: job.done() or [*cluster.folder.glob("out/*.parquet")])
+        # Parts start in any order, so others may be done before the first image is admitted.
+        wait_until(lambda: job.done() or gate.with_suffix(".reached").exists())
+        before = {*cluster.folder.glob("out/*.parquet")}
+        wait_until(lambda: job.done() or {*cluster.folder.glob("out/*.parquet")} - before)
         # Encoding overlaps generation: these answers came while the first image was in a tower.
-        assert gate.with_suffix(".reached").exists() and server.stats()["router"]["encoding"]
+        assert not job.done() and server.stats()["router"]["encoding"]
         gate.touch()
         stats = server.stats()
         for actor in (stats["router"], stats["encoders"][0], stats["engines"][0]):
