@@ -88,6 +88,11 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"
 
 
+def as_raypool_error(error: BaseException) -> RaypoolError:
+    """Itself if it is one, or else a 500 that describes it."""
+    return error if isinstance(error, RaypoolError) else RaypoolError(describe(error))
+
+
 def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A clause to end a message with, or nothing if no choice is near."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=likeness)

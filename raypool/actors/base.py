@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
 from raypool.config import Config
-from raypool.errors import LostError, RaypoolError, UnavailableError, describe
+from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
 from raypool.types import Process, Resolved
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ def unwrap(error: RayError, role: str) -> RaypoolError:
     if isinstance(cause, ObjectLostError):  # with its node or with its owner
         return LostError(f"an object that the {role} needs was lost")
     if isinstance(error, RayTaskError):
-        return cause if isinstance(cause, RaypoolError) else RaypoolError(describe(cause))
+        return as_raypool_error(cause)
     if isinstance(error, TaskCancelledError):
         return UnavailableError(f"the {role}'s work was cancelled")
     kind = LostError if role == "router" else UnavailableError

@@ -13,7 +13,7 @@ from uuid import uuid4
 from ray.actor import ActorHandle
 
 from raypool.actors.base import Actor, call
-from raypool.errors import LostError, RaypoolError, describe
+from raypool.errors import LostError, RaypoolError, as_raypool_error
 from raypool.types import SMALL_BYTES
 
 Calls: TypeAlias = dict[str, tuple[str, tuple[Any, ...]]]
@@ -53,7 +53,7 @@ class TakesBundles(Actor):
         try:
             return await getattr(self, method)(*args)
         except Exception as error:
-            return _as_result(error)
+            return as_raypool_error(error)
 
     def _ended(self, tickets: Collection[str]) -> Results:
         results: Results = {}
@@ -128,7 +128,7 @@ class Bundler:
             while tickets := [ticket for ticket in tickets if ticket in self._waiters]:
                 self._answer(tickets, await self._call("collect", tickets))
         except Exception as error:
-            self._answer(tickets, dict.fromkeys(tickets, _as_result(error)))
+            self._answer(tickets, dict.fromkeys(tickets, as_raypool_error(error)))
 
     def _answer(self, tickets: list[str], results: Results) -> list[str]:
         """Returns the tickets that have no result yet."""
@@ -136,7 +136,3 @@ class Bundler:
             if (waiter := self._waiters.pop(ticket, None)) and not waiter.done():
                 waiter.set_result(result)
         return [ticket for ticket in tickets if ticket not in results]
-
-
-def _as_result(error: Exception) -> RaypoolError:
-    return error if isinstance(error, RaypoolError) else RaypoolError(describe(error))

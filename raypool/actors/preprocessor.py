@@ -9,7 +9,7 @@ import numpy as np
 from raypool.actors.base import Actor, stopwatch
 from raypool.core.ledger import entry_bytes
 from raypool.encoders.registry import create_backend
-from raypool.errors import BadRequestError, RaypoolError, describe
+from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
 from raypool.types import EncoderInfo, File, FileReport, Key, Layout, Resolved, Tensors
 
@@ -65,7 +65,7 @@ class Preprocessor(Actor):
         try:
             (layout, tiles, pickles), seconds = stopwatch(self._preprocess, file)
         except Exception as error:
-            return error if isinstance(error, RaypoolError) else RaypoolError(describe(error)), None
+            return as_raypool_error(error), None
         arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
         return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
 
