@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raypool.config import Config
+    from raypool.device.graph_runner import GraphRunner
     from raypool.encoders.base import EncoderBackend, Preprocessed
-    from raypool.encoders.graph_runner import GraphRunner
     from raypool.errors import BadRequestError, ConfigError, RaypoolError
     from raypool.media.decode import Media, load_image
     from raypool.media.embeddings import embeddings_to_uri
@@ -39,7 +39,7 @@ _MODULES = {
     "EncodedImage": "results",
     "EncoderBackend": "encoders.base",
     "Generated": "results",
-    "GraphRunner": "encoders.graph_runner",
+    "GraphRunner": "device.graph_runner",
     "Media": "media.decode",
     "Pool": "pool",
     "Preprocessed": "encoders.base",

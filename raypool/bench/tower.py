@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from raypool.config import Config
 from raypool.core.ladder import Ladder
-from raypool.encoders.graph_runner import default_device
+from raypool.device.graph_runner import default_device
 from raypool.encoders.runner import BatchRunner
 from raypool.engine.identity import resolve
 from raypool.media.decode import Media

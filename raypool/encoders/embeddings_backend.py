@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from raypool.device.graph_runner import default_device
 from raypool.encoders.base import EncoderBackend, Preprocessed
-from raypool.encoders.graph_runner import default_device
 from raypool.encoders.projector import load_projector
 from raypool.errors import BadRequestError
 from raypool.media.decode import Media

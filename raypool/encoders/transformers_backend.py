@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoProcessor
 
+from raypool.device.graph_runner import GraphRunner, default_device
 from raypool.encoders.base import EncoderBackend, Preprocessed
-from raypool.encoders.graph_runner import GraphRunner, default_device
 from raypool.encoders.projector import load_projector
 from raypool.errors import ConfigError, suggestion
 from raypool.types import GraphStatus

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from raypool.encoders.graph_runner import GraphRunner, default_device
+from raypool.device.graph_runner import GraphRunner, default_device
 from raypool.encoders.transformers_backend import TransformersBackend
 from raypool.errors import GraphError
 from raypool.media.rows import compare

@@ -1,0 +1,1 @@
+"""`python -m raypool.encoders.measure`. It needs only torch and transformers, and no network."""
