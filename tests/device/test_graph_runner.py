@@ -5,8 +5,10 @@ import torch
 
 from raypool import ConfigError, GraphRunner
 
-cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=cuda)]
+DEVICES = [
+    pytest.param("cpu", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+]
 TILE = (4, 8)  # four rows
 
 
@@ -80,3 +82,15 @@ def test_a_mismatch_or_a_failed_capture_warns_and_runs_eagerly(monkeypatch, capl
     assert (runner.buckets, runner.status.graphs) == ([], "failed")
     assert cause in runner.status.eager_reason and "The tower runs eagerly" in caplog.text
     assert runner.run([torch.ones(1, *TILE)], 16)[0].eq(2).all()
+
+
+@pytest.mark.cuda
+def test_a_tower_that_reads_back_from_the_gpu_runs_eagerly_and_spoils_nothing(caplog):
+    stream = torch.cuda.current_stream()
+    runner = GraphRunner(lambda tiles: tiles + tiles.numel() * tiles[0, 0, 0].item(), TILE)
+    assert (runner.buckets, runner.status.graphs) == ([], "failed")
+    assert "captur" in runner.status.eager_reason and "The tower runs eagerly" in caplog.text
+    assert runner.run([torch.ones(1, *TILE)], 16)[0].eq(33).all()
+    assert torch.cuda.current_stream() == stream
+    assert torch.randn(4, device="cuda").isfinite().all()
+    assert GraphRunner(torch.tanh, TILE).status.graphs == "ready"

@@ -1,9 +1,5 @@
-import subprocess
-import sys
-
 import pytest
 import torch
-import transformers as hf
 from safetensors.torch import save_file
 
 from raypool import ConfigError, Media
@@ -12,34 +8,7 @@ from raypool.encoders.transformers_backend import TransformersBackend
 from tests.support.backends import resolved
 from tests.support.prompts import picture
 from tests.support.servers import SMOLVLM, TEXT_MODEL, TILED
-
-TOWER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
-SIZED = {**TOWER, "intermediate_size": 64, "image_size": 32}
-SQUARE = {"size": {"height": 32, "width": 32}}
-CROP = {"size": {"shortest_edge": 36}, "crop_size": SQUARE["size"]}
-TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-FAMILIES = {
-    "vit": lambda: (hf.ViTConfig(**SIZED), hf.ViTImageProcessor(**SQUARE)),
-    "siglip": lambda: (
-        hf.SiglipConfig(vision_config=SIZED, text_config=TEXT),
-        hf.SiglipImageProcessor(**SQUARE),
-    ),
-    "clip": lambda: (
-        hf.CLIPConfig(vision_config=SIZED, text_config=TEXT),
-        hf.CLIPImageProcessor(**CROP),
-    ),
-    # As published, the model's size is not the one that its processor makes.
-    "dinov2": lambda: (hf.Dinov2Config(**TOWER, image_size=64), hf.BitImageProcessor(**CROP)),
-}
-
-
-def save(family, folder):
-    config, processor = FAMILIES[family]()
-    model, projector = hf.AutoModel.from_config(config).eval(), torch.nn.Linear(32, 48)
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    save_file(projector.state_dict(), folder / "projector.safetensors")
-    return getattr(model, "vision_model", model), processor, projector
+from tests.support.towers import FAMILIES, save
 
 
 def start(folder, width=48, **options):
@@ -90,17 +59,6 @@ def test_processor_settings_are_applied_or_refused(tmp_path):
         backend(do_center_crop=False).build("")
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("family", [*FAMILIES, SMOLVLM])
-def test_every_tower_is_captured_in_cuda_graphs(family, tmp_path):
-    if family != SMOLVLM:
-        save(family, tmp_path)
-    backend = TransformersBackend(SMOLVLM if family == SMOLVLM else str(tmp_path), dtype="bfloat16")
-    backend.build("")
-    assert backend.graph_status().graphs == "ready", backend.graph_status().eager_reason
-
-
 @pytest.mark.slow
 def test_a_model_without_such_a_tower_is_refused():
     with pytest.raises(ConfigError, match=r"is llama; see encoder\.options\.model"):
@@ -122,20 +80,3 @@ def test_a_tiled_smolvlm_image_has_the_span_and_pixels_that_vllm_gives_it():
     _, (update,) = pickle.loads(theirs.expansion)
     assert (ours.cost, ours.tokens) == (3 * 64, update.content.full)
     assert ours.item.equal(theirs.item["pixel_values"].data)
-
-
-@pytest.mark.slow
-@pytest.mark.extended
-def test_the_measuring_command_needs_only_torch_and_transformers(tmp_path):
-    save("siglip", tmp_path)
-    absent = ["ray", "vllm", "pydantic", "blake3", "pillow_heif", "pybase64", "aiohttp"]
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
-        "runpy.run_module('raypool.encoders.measure', run_name='__main__')"
-    )
-    command = [sys.executable, "-c", program, tmp_path, "--tiles", "2", "4", "--seconds", "0.1"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    table = [[*map(float, line.split())] for line in result.stdout.splitlines()[2:]]
-    assert [row[:2] for row in table] == [[32, 2], [64, 4]]
-    assert all(error < 5e-2 and graphed > 0 and eager > 0 for *_, error, graphed, eager in table)

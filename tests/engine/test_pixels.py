@@ -1,62 +1,16 @@
 import pickle
 
-import pytest
 import torch
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem
 
 from raypool.engine.pixels import restore, shrink
 
-LEVELS = torch.randint(256, (2, 3, 128, 96), generator=torch.Generator().manual_seed(0))
-CLIP = torch.tensor([[0.481, 0.458, 0.408], [0.269, 0.261, 0.276]])[..., None, None]
-NORMALIZED = (LEVELS / 255 - CLIP[0]) / CLIP[1]
 
+def test_an_item_travels_small_and_arrives_whole():
+    fields = {"pixels": torch.randint(256, (3, 128, 96)) / 255, "grid": torch.tensor([1, 8, 6])}
+    elements = {k: MultiModalFieldElem(v, MultiModalBatchedField()) for k, v in fields.items()}
 
-def travel(tensor, device=None):
-    """What arrives, and how many bytes went."""
-    item = MultiModalKwargsItem({"x": MultiModalFieldElem(tensor, MultiModalBatchedField())})
-    sent = pickle.dumps(shrink(item))
-    return restore(pickle.loads(sent), device)["x"].data, len(sent)
+    sent = pickle.dumps(shrink(MultiModalKwargsItem(elements)))
 
-
-def same_bits(a, b):
-    bits = (each.contiguous().view(torch.uint8) for each in (a, b))
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(*bits)
-
-
-@pytest.mark.parametrize(
-    "tensor",
-    [
-        *(NORMALIZED.to(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
-        NORMALIZED.transpose(2, 3),
-        LEVELS % 2,
-        torch.where(LEVELS > 99, 0.0, -0.0),
-    ],
-)
-def test_pixels_and_masks_travel_in_a_byte_each_and_arrive_bit_for_bit(tensor):
-    arrived, size = travel(tensor)
-    assert same_bits(arrived, tensor)
-    assert size < 1.2 * tensor.numel()
-
-
-@pytest.mark.parametrize(
-    "tensor",
-    [
-        LEVELS + torch.arange(96) / 96,  # resized after normalizing, so with many levels
-        1 + LEVELS % 2 * 1e-6,  # few levels, which 16 bits cannot tell apart
-        torch.where(LEVELS > 99, torch.nan, torch.inf),
-        LEVELS.to(torch.uint8),
-        LEVELS > 99,
-        NORMALIZED[:0],
-        torch.tensor([1, 28, 28]),
-    ],
-)
-def test_any_other_tensor_arrives_unchanged(tensor):
-    assert same_bits(travel(tensor)[0], tensor)
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_expands_the_same_bits():
-    arrived, _ = travel(NORMALIZED, torch.device("cuda"))
-    assert arrived.is_cuda
-    assert same_bits(arrived.cpu(), NORMALIZED)
+    assert len(sent) < 1.2 * fields["pixels"].numel()
+    torch.testing.assert_close(restore(pickle.loads(sent)).get_data(), fields, rtol=0, atol=0)

@@ -1,0 +1,56 @@
+"""The form in which pixels travel and are cached: one byte for each value.
+
+Normalizing maps each channel's 256 levels to 256 floats, so a plane is bytes and a palette. No
+family's formula is assumed: a tensor that this does not restore bit for bit travels as it is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_LEVELS, _SLOTS = 1 << 8, 1 << 16
+_MIN_PLANE = 64 * 64
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class _Indexed:
+    codes: torch.Tensor
+    palettes: torch.Tensor
+    shape: torch.Size
+
+
+def expanded(data: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Undo `indexed`. `move` brings a tensor to its device, so only the bytes cross the bus."""
+    if isinstance(data, _Indexed):
+        return move(data.palettes).gather(1, move(data.codes).long()).view(data.shape)
+    return move(data) if isinstance(data, torch.Tensor) else data
+
+
+def indexed(data: Any) -> Any:
+    """A tensor of pixels as bytes and palettes. Anything else comes back as it is."""
+    if not (isinstance(data, torch.Tensor) and data.ndim >= 3 and data.itemsize in _BITS):
+        return data
+    if data.shape[-2:].numel() < _MIN_PLANE or not data.numel():
+        return data
+    planes = data.reshape(-1, data.shape[-2:].numel())
+    bits = planes.view(_BITS[data.itemsize]).numpy()
+    # 16 bits tell the levels apart, so a table stands in for a sort.
+    slots = (planes if data.itemsize == 2 else planes.half()).view(torch.uint16).numpy()
+    codes, palettes = np.empty(bits.shape, np.uint8), np.zeros((len(bits), _LEVELS), bits.dtype)
+    for plane, slot, code, palette in zip(bits, slots, codes, palettes, strict=True):
+        places = np.full(_SLOTS, -1, np.int32)
+        places[slot] = np.arange(len(slot), dtype=np.int32)
+        if len(used := np.flatnonzero(places >= 0)) > _LEVELS:
+            return data
+        palette[: len(used)] = plane[places[used]]
+        numbers = np.zeros(_SLOTS, np.uint8)
+        numbers[used] = np.arange(len(used))
+        code[:] = numbers.take(slot)
+        if not np.array_equal(palette.take(code), plane):
+            return data
+    typed = torch.from_numpy(palettes).view(data.dtype)
+    return _Indexed(torch.from_numpy(codes), typed, data.shape)
