@@ -49,7 +49,9 @@ class Encoder(Actor):
         # Off the tower's thread, so while the batch before this one runs.
         pickles = [*map(getitem, pixels, tiles)]
         items = await asyncio.to_thread(self._watched, self._runner.stage, pickles)
-        results, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
+        outcomes, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
+        # Off it again, so while the next batch runs.
+        results = await asyncio.to_thread(self._watched, self._runner.collect, outcomes)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)
         return BatchReport(sizes, seconds), *rows

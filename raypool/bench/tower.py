@@ -42,7 +42,7 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
 
     towers: dict[str, Callable[[], object]] = {
         "transformers": lambda: model.get_image_features(**inputs),
-        "raypool": lambda: runner.run([item.item], [item.cost], rung),
+        "raypool": lambda: runner.collect(runner.run([item.item], [item.cost], rung)),
     }
     results: dict[str, list[dict[str, float]]] = {name: [] for name in towers}
     for _ in range(runs):

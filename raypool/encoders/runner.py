@@ -3,15 +3,16 @@
 import logging
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
+from raypool.device.download import Download
 from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
-from raypool.media.rows import to_rows
 from raypool.types import GraphStatus, Resolved, Rows
 
 logger = logging.getLogger(__name__)
@@ -39,27 +40,23 @@ class BatchRunner:
     def stage(self, pickles: Sequence[Any]) -> list[Any]:
         """A batch's items, from what the preprocessors stored. Any thread may call this."""
         items = [*map(pickle.loads, pickles)]
-        try:
+        with _watching_the_device():
             return cast(Any, self.backend).stage(items) if self._is_vllm else items
-        except Exception as error:
-            _exit_if_device_failed(error)
-            raise
 
     def run(
         self, items: Sequence[Any], costs: Sequence[int], rung: int | None
-    ) -> list[Rows | RaypoolError]:
+    ) -> list[Download | RaypoolError]:
+        """Run the tower. Returns before the rows are on the host: `collect` waits for that."""
         if rung not in self.info.buckets:  # this encoder's capture failed, and another's did not
             rung = None
         try:
-            with torch.inference_mode():
+            with _watching_the_device(), torch.inference_mode():
                 tensors = self.backend.forward_batch(items, rung)
                 self._graph_runs += rung is not None
                 self._eager_runs += rung is None
-                if len(tensors) != len(items):
-                    raise ValueError(f"got {len(tensors)} tensors for {len(items)} images")
-                return [self._checked(*pair) for pair in zip(tensors, costs, strict=True)]
+                self._check_shapes(tensors, costs)
+                return [Download(tensors, self._dtype)]
         except Exception as error:
-            _exit_if_device_failed(error)
             is_too_large = isinstance(error, torch.OutOfMemoryError | MemoryError)
             if len(items) == 1 and rung is None:
                 logger.exception("An image failed in the encoder")
@@ -68,21 +65,33 @@ class BatchRunner:
         # halves. Otherwise each image runs alone, where no neighbour or padding can harm it.
         step = -(-len(items) // 2) if is_too_large else 1
         parts = (slice(start, start + step) for start in range(0, len(items), step))
-        return [rows for part in parts for rows in self.run(items[part], costs[part], None)]
+        return [each for part in parts for each in self.run(items[part], costs[part], None)]
 
-    def _checked(self, tensor: torch.Tensor, cost: int) -> Rows:
-        if tensor.shape != (cost, self.info.width):
-            raise ValueError(f"expected rows {[cost, self.info.width]}, got {[*tensor.shape]}")
-        tensor = tensor.to(self._dtype)
-        if not tensor.isfinite().all():
-            raise ValueError("the rows are not finite")
-        return to_rows(tensor)
+    def collect(self, outcomes: Sequence[Download | RaypoolError]) -> list[Rows | RaypoolError]:
+        """Each image's rows or its error, from what `run` returned. Any thread may call this."""
+        results: list[Rows | RaypoolError] = []
+        with _watching_the_device():
+            for outcome in outcomes:
+                results += outcome.wait() if isinstance(outcome, Download) else [outcome]
+        return results
+
+    def _check_shapes(self, tensors: Sequence[torch.Tensor], costs: Sequence[int]) -> None:
+        if len(tensors) != len(costs):
+            raise ValueError(f"got {len(tensors)} tensors for {len(costs)} images")
+        for tensor, cost in zip(tensors, costs, strict=True):
+            if tensor.shape != (cost, self.info.width):
+                raise ValueError(f"expected rows {[cost, self.info.width]}, got {[*tensor.shape]}")
 
 
-def _exit_if_device_failed(error: Exception) -> None:
-    """Every later call on that device would fail too. The supervisor starts another encoder."""
-    if isinstance(error, torch.AcceleratorError) and not isinstance(error, torch.OutOfMemoryError):
-        logger.error("The encoder's device has failed", exc_info=error)
+@contextmanager
+def _watching_the_device() -> Iterator[None]:
+    """Exit if it fails, as every later call on it would too. The supervisor starts an encoder."""
+    try:
+        yield
+    except torch.AcceleratorError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        logger.exception("The encoder's device has failed")
         os._exit(1)
 
 

@@ -19,8 +19,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def to_rows(tensor: torch.Tensor) -> Rows:
     """A copy: a view would keep its whole batch alive, or change with a graph's next replay."""
-    own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return Rows(own.flatten().view(torch.uint8).numpy(), tuple(own.shape), dtype_name(own.dtype))
+    return as_rows(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def as_rows(tensor: torch.Tensor) -> Rows:
+    """A view of a contiguous tensor on the host, without a copy."""
+    data = tensor.view(-1).view(torch.uint8).numpy()
+    return Rows(data, tuple(tensor.shape), dtype_name(tensor.dtype))
 
 
 def joined_rows(pieces: Sequence[Rows]) -> Rows:
@@ -36,6 +41,11 @@ def to_tensor(rows: Rows) -> torch.Tensor:
     return torch.from_numpy(rows.data).view(getattr(torch, rows.dtype)).view(rows.shape)
 
 
+def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    size = expected.float().norm().clamp(min=1e-12)
+    return float((got.float() - expected.float()).norm() / size)
+
+
 def compare(graphed: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> float:
     """The worst relative error of an image. Raises if rounding cannot explain it."""
     errors = []
@@ -43,8 +53,7 @@ def compare(graphed: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> f
         if got.shape != expected.shape:
             raise GraphError(f"the graph gave shape {[*got.shape]}, eager {[*expected.shape]}")
         tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-        size = expected.float().norm().clamp(min=1e-12)
-        errors.append(error := float((got.float() - expected.float()).norm() / size))
+        errors.append(error := relative_error(got, expected))
         if not error <= tolerance:  # also true of NaN
             raise GraphError(f"the graph differs from eager by {error:.2g} (limit {tolerance:g})")
     return max(errors)

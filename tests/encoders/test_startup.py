@@ -41,6 +41,6 @@ def test_the_config_sets_or_empties_a_backends_ladder():
 
 def test_rows_take_the_models_dtype_and_runs_are_counted():
     runner = start(options={"buckets": [8], "grid": (2, 2)}, needs_grid=True, dtype="bfloat16")
-    (rows,) = runner.run([None], [4], 8)
+    (rows,) = runner.collect(runner.run([None], [4], 8))
     assert (rows.shape, rows.dtype) == ((4, WIDTH), "bfloat16")
     assert (runner.graph_status().graph_runs, runner.graph_status().eager_runs) == (1, 0)

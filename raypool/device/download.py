@@ -1,0 +1,49 @@
+"""Brings a batch's rows to the host, while the tower goes on with the next batch."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from raypool.media.rows import as_rows
+from raypool.types import Rows
+
+
+class Download:
+    """One batch on its way to the host. Make it on the tower's thread, and wait on any other.
+
+    A GPU's rows cross on a side stream, into pinned memory. That comes from torch's cache, and
+    returns to it with the last of the `Rows`. So put them in the object store and let them go.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
+        """Takes `[cost, width]` for each image. Raises `ValueError` unless all are finite."""
+        self._costs = [len(tensor) for tensor in tensors]
+        # A copy, because the tensors may be views of what a graph's next replay overwrites.
+        batch = tensors[0].new_empty(sum(self._costs), tensors[0].shape[1], dtype=dtype)
+        for place, tensor in zip(batch.split(self._costs), tensors, strict=True):
+            place.copy_(tensor.detach())
+        # The extremes show a NaN or an infinity in one pass. `isfinite` makes four temporaries.
+        if not torch.stack(batch.aminmax()).isfinite().all():
+            raise ValueError("the rows are not finite")
+
+        self._arrived: torch.cuda.Event | None = None
+        if batch.is_cuda:
+            stream = _side_stream(batch.device)
+            stream.wait_stream(torch.cuda.current_stream(batch.device))
+            batch.record_stream(stream)
+            with torch.cuda.stream(stream):
+                self._host = batch.to("cpu", non_blocking=True)  # which pins its result
+            self._arrived = stream.record_event(torch.cuda.Event(blocking=True))
+        else:
+            self._host = batch.cpu()
+
+    def wait(self) -> list[Rows]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [as_rows(rows) for rows in self._host.split(self._costs)]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
