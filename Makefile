@@ -34,7 +34,7 @@ test: setup
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
 test-models: setup
-	$(BIN)/pytest tests/models tests/engine/test_support.py tests/engine/test_tensors.py
+	$(BIN)/pytest tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
 
 # Also the whole programs that each start a pool of their own. Run it before a release.
 test-all: setup

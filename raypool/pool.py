@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ray.actor import ActorHandle
 
-from raypool import cluster
 from raypool.config import Config, ConfigSource
+from raypool.control import cluster
 from raypool.errors import BadRequestError, UnavailableError
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.types import Trace
 
 if TYPE_CHECKING:
-    from raypool.engine.api.calls import ChatAnswer
+    from raypool.vllm_ext.openai.calls import ChatAnswer
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -60,9 +60,9 @@ class Pool:
         with ExitStack() as stack:
             stack.enter_context(cluster.connected(address, progress))
             # Importing vLLM takes seconds, which can pass while the actors start.
-            threading.Thread(target=import_module, args=["raypool.frontend"]).start()
+            threading.Thread(target=import_module, args=["raypool.frontend.path"]).start()
             supervisor = get_supervisor(stack)
-            from raypool.frontend import Frontend
+            from raypool.frontend.path import Frontend
 
             self._loop = stack.enter_context(_background_loop())
             self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
@@ -130,7 +130,7 @@ class Pool:
         return await asyncio.wrap_future(self._submit(self._frontend.stats()))
 
     async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
-        from raypool.engine.api.calls import Chat
+        from raypool.vllm_ext.openai.calls import Chat
 
         if params.get("stream"):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
@@ -140,12 +140,12 @@ class Pool:
         return answer
 
     async def _render(self, chunks: Any) -> Rendered:
-        from raypool.engine.api.chunks import ChunkedPrompt
+        from raypool.vllm_ext.openai.chunks import ChunkedPrompt
 
         return await self._frontend.render_chunks(ChunkedPrompt(self._frontend.openai, chunks))
 
     async def _generate(self, chunks: Any, params: dict[str, Any]) -> Generated:
-        from raypool.engine.api.chunks import Sampling
+        from raypool.vllm_ext.openai.chunks import Sampling
 
         request = Sampling(self._frontend.openai, chunks, params, trace := Trace())
         return await self._frontend.generate(request, trace)

@@ -55,3 +55,12 @@ def qwen(tmp_path_factory):
 def stock_smolvlm(tmp_path_factory):
     with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock")) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    import ray
+
+    ray.init("local", include_dashboard=False)
+    yield
+    ray.shutdown()

@@ -14,11 +14,11 @@ import ray
 from ray.data import ActorPoolStrategy, DataContext, Datasource, ExecutionResources, ReadTask
 from ray.data.block import BlockMetadata
 
-from raypool.actors.fleet import actor_env
 from raypool.batch.output import Tally
 from raypool.batch.plan import Plan
 from raypool.batch.settings import Columns
 from raypool.batch.worker import Part, Work, Worker
+from raypool.control.launcher import actor_env
 from raypool.errors import JobError
 
 _READERS = 4

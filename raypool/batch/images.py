@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raypool.actors.base import gather_or_cancel
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, PassingError, about_image
 from raypool.media.limits import Allowance, check_count
 from raypool.media.sources import read
+from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
 

@@ -9,8 +9,6 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raypool import cluster
-from raypool.actors.base import unwrap
 from raypool.batch.dataset import Width, run_parts
 from raypool.batch.output import Output, Tally, config_identity, job_identity, pool_identity
 from raypool.batch.plan import Plan, make_plan
@@ -18,7 +16,9 @@ from raypool.batch.progress import progress_bar
 from raypool.batch.settings import Settings
 from raypool.batch.worker import Work
 from raypool.config import Config
+from raypool.control import cluster
 from raypool.errors import JobError
+from raypool.rpc.actor import unwrap
 from raypool.storage.files import Location, credentials
 from raypool.types import Resolved
 

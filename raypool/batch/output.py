@@ -19,10 +19,10 @@ from raypool.batch.plan import Plan
 from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.core.keys import digest
-from raypool.engine.options import NO_EFFECT
 from raypool.errors import JobError
 from raypool.storage.files import Location, retried
 from raypool.storage.formats import VERSION, stamp_of, with_stamp
+from raypool.vllm_ext.config.options import NO_EFFECT
 
 MANIFEST = "_job.json"  # Parquet readers skip a name that begins with an underscore
 # These do not change the answers, and may differ when a job resumes.

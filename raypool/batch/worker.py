@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypool.actors.base import collect_garbage_less, gather_or_cancel
 from raypool.batch.images import read_images
 from raypool.batch.output import Output, Tally
 from raypool.batch.rows import Request, as_text, id_of, request_of
@@ -19,6 +18,7 @@ from raypool.batch.settings import Settings, plain_name
 from raypool.batch.text_files import Broken, Record
 from raypool.errors import BadRequestError, DeadlineError, UnavailableError, describe
 from raypool.pool import Pool
+from raypool.rpc.actor import collect_garbage_less, gather_or_cancel
 from raypool.storage.files import Location
 from raypool.storage.formats import rows_cell
 from raypool.types import Resolved, Source

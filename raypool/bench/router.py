@@ -11,19 +11,19 @@ from typing import Any
 import ray
 import torch
 
-from raypool import cluster
-from raypool.actors.base import Actor
-from raypool.actors.encoder import Encoder
-from raypool.actors.fleet import ACTOR_OPTIONS
-from raypool.actors.preprocessor import Preprocessor
-from raypool.actors.router import Router
-from raypool.actors.router_client import RouterClient
 from raypool.config import Config
+from raypool.control import cluster
+from raypool.control.launcher import ACTOR_OPTIONS
 from raypool.core.keys import image_key
 from raypool.core.ladder import Ladder
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.media.decode import Media
+from raypool.router.client import RouterClient
+from raypool.router.router import Router
+from raypool.rpc.actor import Actor
 from raypool.types import Encoded, Layout, Resolved
+from raypool.workers.encoder import Encoder
+from raypool.workers.preprocessor import Preprocessor
 
 Results = dict[str, list[dict[str, float]]]
 _CLIENTS, _SECONDS = 64, 3

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import aiohttp
 
-from raypool import cluster
 from raypool.bench import report, servers
 from raypool.bench.client import Client
 from raypool.bench.pictures import photo
 from raypool.bench.workloads import WORKLOADS
 from raypool.config import Config
+from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
 
 NAMES = (*WORKLOADS, "tower", "router")

@@ -16,8 +16,8 @@ import torch
 import yaml
 
 from raypool.config import Config
-from raypool.engine.args import stock_flags
 from raypool.errors import StartupError
+from raypool.vllm_ext.config.args import stock_flags
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600

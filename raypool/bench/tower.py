@@ -12,9 +12,9 @@ from raypool.config import Config
 from raypool.core.ladder import Ladder
 from raypool.device.graph_runner import default_device
 from raypool.encoders.runner import BatchRunner
-from raypool.engine.identity import resolve
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
+from raypool.vllm_ext.config.identity import resolve
 
 _MATRIX = 2048
 

@@ -19,8 +19,8 @@ def check(
     """Compare answers with stock vLLM's, and graphs with eager. Fails if they differ."""
     with plain_errors():
         loaded = Config.load(config)
-        from raypool import check
+        from raypool.check import run
 
-        report = check.check(loaded, image or [], address)
-        check.show(report)
+        report = run.check(loaded, image or [], address)
+        run.show(report)
     raise typer.Exit(0 if report.passed else 1)

@@ -30,7 +30,7 @@ def serve(
     with plain_errors(), contextlib.suppress(KeyboardInterrupt):
         config, flags = read_command_line(words)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT
-        from raypool import cluster
+        from raypool.control import cluster
         from raypool.serve.standalone import check_port, listening, serving, tls_files
 
         tls = tls_files(config)
@@ -54,7 +54,7 @@ def read_command_line(words: Sequence[str]) -> tuple[Config, dict[str, Any]]:
     """The config with the flags applied, and the host and port if a `--config` file gave them."""
     flags: dict[str, Any] = {"model_tag": words[0]}
     if len(words) > 1 or words[0].startswith("-"):
-        from raypool.engine.flags import parse_flags  # which imports vLLM
+        from raypool.vllm_ext.config.flags import parse_flags  # which imports vLLM
 
         flags = parse_flags(words)
     model, source = flags.pop("model", None), flags.pop("model_tag", None)

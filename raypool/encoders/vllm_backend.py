@@ -9,21 +9,21 @@ import torch
 
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend, Preprocessed
-from raypool.engine.args import model_config
-from raypool.engine.compiled import CompiledGraphs
-from raypool.engine.compiler import Compiler
-from raypool.engine.graphs import GraphedTower, Graphs, NoGraphsError
-from raypool.engine.layouts import ImageProcessor
-from raypool.engine.pixels import shrink
-from raypool.engine.samples import cheapest_samples
-from raypool.engine.supplied import SuppliedTensors
-from raypool.engine.tensors import from_wire
-from raypool.engine.tiles import split
-from raypool.engine.tower import Item, Tower
-from raypool.engine.weights import weight_bytes
 from raypool.media.decode import Media
 from raypool.results import ImageLayout
 from raypool.types import GraphStatus, Key, Layout, Tensors
+from raypool.vllm_ext.config.args import model_config
+from raypool.vllm_ext.processor.layouts import ImageProcessor
+from raypool.vllm_ext.processor.pixels import shrink
+from raypool.vllm_ext.processor.supplied import SuppliedTensors
+from raypool.vllm_ext.processor.tensors import from_wire
+from raypool.vllm_ext.processor.tiles import split
+from raypool.vllm_ext.tower.compiled import CompiledGraphs
+from raypool.vllm_ext.tower.compiler import Compiler
+from raypool.vllm_ext.tower.graphs import GraphedTower, Graphs, NoGraphsError
+from raypool.vllm_ext.tower.model import Item, Tower
+from raypool.vllm_ext.tower.samples import cheapest_samples
+from raypool.vllm_ext.weights import weight_bytes
 
 # One image already saturates a CPU, so a larger batch only makes its first image wait.
 _CPU_BATCH_COST = 256

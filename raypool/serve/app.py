@@ -11,11 +11,11 @@ from ray import serve
 from ray.serve._private import replica
 from ray.serve.handle import DeploymentHandle
 
-from raypool import cluster
-from raypool.actors.base import call, collect_garbage_less
-from raypool.actors.fleet import actor_env
 from raypool.config import Config
+from raypool.control import cluster
+from raypool.control.launcher import actor_env
 from raypool.errors import ConfigError
+from raypool.rpc.actor import call, collect_garbage_less
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -86,7 +86,7 @@ class Ingress:
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
         # Only the replica needs vLLM, not the process that deploys it.
-        from raypool.frontend import Frontend
+        from raypool.frontend.path import Frontend
         from raypool.serve.routes import build_routes
 
         if self._owner is not None:

@@ -3,9 +3,9 @@
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raypool.actors.link import Link
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
+from raypool.frontend.link import Link
 from raypool.serve.replies import refusal_response
 from raypool.types import Trace
 

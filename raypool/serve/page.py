@@ -2,7 +2,7 @@
 
 from html import escape
 
-from raypool.overview import Section, Stats, condition, sections
+from raypool.control.overview import Section, Stats, condition, sections
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }

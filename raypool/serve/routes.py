@@ -16,18 +16,18 @@ from starlette._utils import get_route_path
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 
-from raypool.engine.api import rendering
-from raypool.engine.api.calls import Chat, Completion
-from raypool.engine.api.generate import Generate
-from raypool.engine.api.http import apply_vllm_options, to_response
 from raypool.errors import RaypoolError, describe
-from raypool.frontend import Frontend
+from raypool.frontend.path import Frontend
 from raypool.serve.auth import RequireKey
 from raypool.serve.encode import EncodeRequest, encode_response
 from raypool.serve.gate import Gate
 from raypool.serve.page import status_page
 from raypool.serve.refused import refusal
 from raypool.serve.replies import error_response, json_body, refusal_response
+from raypool.vllm_ext.openai import rendering
+from raypool.vllm_ext.openai.calls import Chat, Completion
+from raypool.vllm_ext.openai.generate import Generate
+from raypool.vllm_ext.openai.http import apply_vllm_options, to_response
 
 logger = logging.getLogger(__name__)
 Body = dict[str, Any]

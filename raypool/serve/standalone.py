@@ -12,8 +12,8 @@ from ray.exceptions import RayError
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.util import list_named_actors
 
-from raypool import cluster
 from raypool.config import Config
+from raypool.control import cluster
 from raypool.errors import ConfigError, StartupError
 from raypool.serve.app import LEAN_SERVE, QUIET, ingress
 

@@ -10,12 +10,12 @@ from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 
 from raypool import Config, Media
 from raypool.encoders.vllm_backend import VllmBackend
-from raypool.engine.compiler import Compiler
-from raypool.engine.graphs import GraphedTower, Graphs
-from raypool.engine.identity import resolve
-from raypool.engine.layouts import ImageProcessor
-from raypool.engine.tower import Tower
 from raypool.errors import GraphError
+from raypool.vllm_ext.config.identity import resolve
+from raypool.vllm_ext.processor.layouts import ImageProcessor
+from raypool.vllm_ext.tower.compiler import Compiler
+from raypool.vllm_ext.tower.graphs import GraphedTower, Graphs
+from raypool.vllm_ext.tower.model import Tower
 from tests.support.prompts import picture
 from tests.support.servers import wait_until
 
@@ -114,7 +114,7 @@ def test_a_cached_program_that_disagrees_with_eager_never_serves(config, monkeyp
 def test_a_cached_program_for_other_inputs_is_not_reported_as_ready(config, monkeypatch):
     Compiler(config).ensure()
     monkeypatch.setattr(Compiler, "discard", lambda _: None)
-    monkeypatch.setattr("raypool.engine.compiled._fits", lambda *_: False)
+    monkeypatch.setattr("raypool.vllm_ext.tower.compiled._fits", lambda *_: False)
     with built(config) as backend:
         assert "do not accept the processor's output" in settled(backend).eager_reason
 

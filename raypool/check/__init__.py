@@ -1,0 +1,1 @@
+"""`raypool check`: the pool's answers beside stock vLLM's."""

@@ -1,0 +1,170 @@
+"""`raypool check`: does this model, on this hardware, answer as stock vLLM does?"""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pybase64
+import ray
+import torch
+from ray.exceptions import RayError
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from raypool.check.stock import Stock
+from raypool.config import Config
+from raypool.control import cluster
+from raypool.control.launcher import Fleet, survey
+from raypool.core.agreement import Agreement, agreement, tolerance_for
+from raypool.core.placement import Seat, place
+from raypool.errors import BadRequestError, ConfigError
+from raypool.media.embeddings import embeddings_file
+from raypool.media.samples import noise, png
+from raypool.pool import Pool
+from raypool.rpc.actor import call, unwrap
+from raypool.types import Audit, PoolInfo
+
+_GREEDY = {
+    "temperature": 0,
+    "max_tokens": 8,
+    "ignore_eos": True,
+    "logprobs": True,
+    "top_logprobs": 2,
+    "return_token_ids": True,
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    answers: dict[str, Agreement | None]
+    """By prompt. `None` where stock vLLM has no tower to compare with."""
+    audits: dict[str, Audit]
+    eager_reason: str | None
+    graphs_failed: bool
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        agreed = all(answer.agrees for answer in self.answers.values() if answer)
+        return (
+            agreed and not self.graphs_failed and not any(a.mismatch for a in self.audits.values())
+        )
+
+
+def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
+    """The pool runs first and stock vLLM after it, so that each has the same devices to itself."""
+    try:
+        own = {str(path): path.read_bytes() for path in paths}
+    except OSError as error:
+        raise BadRequestError(f"{error.filename}: {error.strerror}") from None
+    if config.engine.replicas == 0:
+        raise ConfigError("engine.replicas is 0, so there is no answer to check")
+    say = cluster.print_progress()
+    with cluster.connected(address, say):
+        engine_seat = place(config, survey()).engines[0]
+        with Pool(config, progress=say) as pool:
+            supervisor = cluster.find(config.name)
+            info: PoolInfo = ray.get(supervisor.handles.remote()).info
+            files = own or _samples(info)
+            prompts = _prompts(files, info.max_images)
+            _wait_for_graphs(pool, say)
+            say("Asking the pool")
+            ours = {name: pool.chat(**body).model_dump() for name, body in prompts.items()}
+            try:
+                audits = {name: ray.get(supervisor.audit.remote(f)) for name, f in files.items()}
+            except RayError as error:
+                raise unwrap(error, "encoder") from None
+            encoders = pool.stats()["encoders"]
+
+        say("Asking stock vLLM")
+        if not _stock_has_the_same_tower(info):
+            prompts = {"text only": prompts["text only"]}
+        stock = asyncio.run(_ask_stock(info.resolved.config, engine_seat, prompts))
+
+    tolerance = tolerance_for(info.resolved.config.engine.args["dtype"])
+    answers = {
+        n: agreement(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()
+    }
+    reason = next(filter(None, (encoder["eager_reason"] for encoder in encoders)), None)
+    failed = any(encoder["graphs"] == "failed" for encoder in encoders)
+    return Report(answers, audits, reason, failed, tolerance)
+
+
+def _samples(info: PoolInfo) -> dict[str, bytes]:
+    if width := info.encoder.embeddings_width:
+        return {f"{rows} rows": embeddings_file(torch.randn(rows, width)) for rows in (4, 16)}
+    return {f"{w}x{h}": png(noise((w, h))) for w, h in ((448, 160), (192, 384))}
+
+
+def _prompts(files: Mapping[str, bytes], max_images: int) -> dict[str, dict[str, Any]]:
+    def ask(*shown: bytes) -> dict[str, Any]:
+        urls = [f"data:image/png;base64,{pybase64.b64encode(file).decode()}" for file in shown]
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        content = [*images, {"type": "text", "text": "Describe what you see."}]
+        return {"messages": [{"role": "user", "content": content}], **_GREEDY}
+
+    prompts = {"text only": ask()} | {name: ask(file) for name, file in files.items()}
+    return prompts | (
+        {"two images": ask(*[*files.values()][:2])} if min(len(files), max_images) > 1 else {}
+    )
+
+
+def _stock_has_the_same_tower(info: PoolInfo) -> bool:
+    encoder = info.resolved.config.encoder
+    replaced = {"model", "projector"} & encoder.options.keys()
+    return info.resolved.has_tower and encoder.backend in ("vllm", "transformers") and not replaced
+
+
+def _wait_for_graphs(pool: Pool, say: cluster.Progress) -> None:
+    def compiling() -> bool:
+        return any(encoder.get("graphs") == "compiling" for encoder in pool.stats()["encoders"])
+
+    if compiling():
+        say("Waiting for the tower to compile")
+    while compiling():
+        time.sleep(1)
+
+
+async def _ask_stock(
+    config: Config, seat: Seat, prompts: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    fleet = Fleet()
+    try:
+        stock = await fleet.seat(Stock, "stock vLLM", seat)
+        answers = await call(stock.actor.chat.remote(config, [*prompts.values()]), stock.name)
+        return dict(zip(prompts, answers, strict=True))
+    finally:
+        await fleet.stop()
+
+
+def show(report: Report) -> None:
+    answers = Table("prompt", "tokens", "log-probability gap", "", title="Against stock vLLM")
+    for name, answer in report.answers.items():
+        if answer is None:
+            answers.add_row(Text(name), "served; stock vLLM has no such encoder")
+        else:
+            gap = f"{answer.logprob_gap:.1e} (limit {report.tolerance:g})"
+            answers.add_row(Text(name), answer.tokens, gap, _verdict(answer.agrees))
+
+    columns = ("image", "rows", "prepare ms", "eager ms", "graphed ms", "graph error", "")
+    costs = Table(*columns, title="Cost per image, and graphs against eager")
+    for name, audit in report.audits.items():
+        seconds = (audit.prepare_s, audit.eager_s, audit.graphed_s)
+        cells = ["-" if s is None else f"{s * 1000:.1f}" for s in seconds]
+        if audit.graphed_s is not None:
+            cells += [audit.mismatch or f"{audit.error:.1e}", _verdict(not audit.mismatch)]
+        costs.add_row(Text(name), str(audit.cost), *cells)
+
+    console = Console(highlight=False)
+    console.print(answers, costs)
+    if report.eager_reason:
+        console.print(Text(f"The tower runs eagerly: {report.eager_reason}"))
+    console.print("The check passed." if report.passed else "[red]The check FAILED.")
+
+
+def _verdict(good: bool) -> str:
+    return "[green]ok" if good else "[red]FAILED"

@@ -1,0 +1,1 @@
+"""The supervisor, which starts, watches, replaces and scales the other actors."""

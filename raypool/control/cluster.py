@@ -1,0 +1,155 @@
+"""A pool's life on Ray: connect, start its supervisor, find it by name, and stop it."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import ray
+from ray._private import ray_constants
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+
+from raypool.config import Config
+from raypool.control.supervisor import Supervisor
+from raypool.errors import ConfigError, StartupError
+from raypool.rpc.actor import unwrap
+
+NAMESPACE = "raypool"
+_STOP_TIMEOUT_S = 30
+# On a CPU, whatever Ray does while idle holds up every thread of an engine. An embedded Ray has no
+# dashboard to read its metrics and events, and need not look for new log files ten times a second.
+_QUIET_RAY = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "enable_worker_prestart": False,
+}
+_PATH_ARGS = (
+    *("chat_template", "hf_config_path", "tokenizer"),
+    *("reasoning_parser_plugin", "tool_parser_plugin"),
+)
+
+Progress: TypeAlias = Callable[[str], None]
+
+
+def print_progress() -> Progress:
+    """Prints each line to stderr, after the seconds that have passed."""
+    began = time.monotonic()
+    return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def connected(address: str | None, progress: Progress) -> Iterator[None]:
+    """Use the caller's Ray, or the cluster at the address, or else an embedded one."""
+    if ray.is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
+    try:
+        if address:
+            try:
+                ray.init(address, logging_level=logging.WARNING)
+            except ConnectionError as error:
+                raise StartupError(f"cannot reach Ray at {address}: {error}") from None
+        else:
+            # No other machine joins an embedded Ray, so it listens on loopback. Ray has only this
+            # switch for that, and has read it already in this process.
+            os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+            ray_constants.ENABLE_RAY_CLUSTER = False
+            os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
+            ray.init(
+                "local",
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                _system_config={
+                    k: v for k, v in _QUIET_RAY.items() if f"RAY_{k}" not in os.environ
+                },
+            )
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
+    """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
+    config = _with_absolute_paths(config)
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    try:
+        supervisor = (
+            ray.remote(Supervisor)
+            .options(
+                name=config.name,
+                namespace=NAMESPACE,
+                num_cpus=0,
+                label_selector=here,
+                enable_task_events=False,
+            )
+            .remote()
+        )
+    except ValueError:
+        raise ConfigError(
+            f"name: a pool called {config.name!r} is already running; attach to it, "
+            "or rename this one"
+        ) from None
+    try:
+        try:
+            for line in supervisor.start.remote(config):
+                progress(ray.get(line))
+        except RayError as error:
+            raise unwrap(error, "supervisor") from None
+        yield supervisor
+    finally:
+        with contextlib.suppress(RayError):
+            ray.get(supervisor.stop.remote(), timeout=_STOP_TIMEOUT_S)
+        ray.kill(supervisor)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Actors may have another working folder."""
+    args = config.engine.args
+    paths = {name: str(args[name]) for name in _PATH_ARGS if args.get(name)}
+    found: dict[str, Any] = {}
+    for name, path in paths.items():
+        with contextlib.suppress(OSError):  # a template's text may be too long for a path
+            found[name] = str(Path(path).absolute()) if Path(path).exists() else path
+    if (folder := Path(config.model).expanduser()).is_dir():
+        names = [*dict.fromkeys((config.model, str(folder.resolve())))]
+        found["served_model_name"] = args.get("served_model_name") or names
+        config = config.model_copy(update={"model": names[-1]})
+    allowed = tuple(path.expanduser().absolute() for path in config.media.allowed_paths)
+    media = config.media.model_copy(update={"allowed_paths": allowed})
+    preload = tuple(
+        p if "://" in p else str(Path(p).expanduser().absolute()) for p in config.cache.preload
+    )
+    cache = config.cache.model_copy(update={"preload": preload})
+    return config.model_copy(update={"media": media, "cache": cache}).with_engine_args(**found)
+
+
+def watch(supervisor: ActorHandle) -> NoReturn:
+    """Block while the pool lives. Whatever runs this process can then start another."""
+    while True:
+        time.sleep(1)
+        try:
+            ray.get(supervisor.handles.remote())
+        except RayError as error:
+            raise unwrap(error, "supervisor") from None
+
+
+def drain(supervisor: ActorHandle) -> None:
+    """Let the requests that are being served over HTTP end."""
+    with contextlib.suppress(RayError):
+        ray.get(supervisor.drain.remote())
+
+
+def find(name: str) -> ActorHandle:
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        raise ConfigError(f"no pool called {name!r} is running on this cluster") from None

@@ -1,0 +1,177 @@
+"""Creates the actors of a placement on Ray, and ends them."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.actor import ActorHandle
+from ray.autoscaler.sdk import request_resources
+from ray.exceptions import RayError
+
+from raypool.config import Config
+from raypool.core.placement import Demand, Node, Placement, Seat, demand, place
+from raypool.errors import ShortfallError, StartupError
+from raypool.router.router import Router
+from raypool.rpc.actor import Actor, call
+from raypool.types import Process
+from raypool.workers.encoder import Encoder
+from raypool.workers.engine import Engine
+from raypool.workers.preprocessor import Preprocessor
+
+_SCHEDULING_TIMEOUT_S = 120
+_CLOSE_TIMEOUT_S = 10
+ACTOR_OPTIONS: dict[str, Any] = {
+    # Reserved CPUs would keep a pool off a small machine and starve the tasks beside it.
+    "num_cpus": 0,
+    "enable_task_events": False,  # a record in Ray's dashboard for each of many tiny calls
+    # Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
+    "max_concurrency": 100_000,
+}
+# By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
+# beside a tower. Some microseconds still carry it from one of a step's operators to the next.
+_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
+_ENV_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # An engine never spans nodes, so its processes need no outside address.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def actor_env() -> dict[str, str]:
+    """The defaults, except where the user has set the variable."""
+    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
+    given = {name: os.environ[name] for name in names if name in os.environ}
+    return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
+
+
+def survey() -> list[Node]:
+    free = available_resources_per_node()
+    return [
+        Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            is_head="node:__internal_head__" in node["Resources"],
+            labels=node.get("Labels", {}),
+            resources=node["Resources"],
+            resources_free=free.get(node["NodeID"], {}),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+async def place_when_possible(config: Config, say: Callable[[str], None]) -> Placement:
+    """Until `wait_for_nodes_s` has passed, a shortfall is the autoscaler's to fill."""
+    deadline, said = time.monotonic() + config.wait_for_nodes_s, None
+    try:
+        while True:
+            try:
+                return place(config, survey())
+            except ShortfallError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if said is None:
+                    ask_autoscaler(demand(config))
+                if said != str(error):
+                    say(f"Waiting for nodes: {(said := str(error))}")
+            await asyncio.sleep(1)
+    finally:
+        if said is not None:
+            ask_autoscaler([])
+
+
+def ask_autoscaler(wanted: Sequence[Demand]) -> None:
+    """Replaces the cluster's standing request. Without an autoscaler, nothing comes of it."""
+    request_resources(
+        bundles=[bundle for bundle, _ in wanted],
+        bundle_label_selectors=[labels for _, labels in wanted],
+    )
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    actor: ActorHandle
+    process: Process
+
+
+@dataclass
+class Fleet:
+    router: Member = field(init=False)
+    preprocessors: list[Member] = field(default_factory=list)
+    encoders: list[Member] = field(default_factory=list)
+    engines: list[Member] = field(default_factory=list)
+    _actors: list[ActorHandle] = field(default_factory=list)
+
+    async def create(self, placement: Placement) -> None:
+        """Every actor gets its process and its devices. None has loaded anything yet."""
+        self.engines = await self._create(Engine, placement.engines)
+        self.encoders, self.preprocessors, (self.router,) = await asyncio.gather(
+            self._create(Encoder, placement.encoders),
+            self._create(Preprocessor, placement.preprocessors),
+            self._create(Router, (placement.router,)),
+        )
+
+    async def _create(self, role: type[Actor], seats: tuple[Seat, ...]) -> list[Member]:
+        name = role.__name__.lower()
+        members = (self.seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
+        return await asyncio.gather(*members)
+
+    async def seat(
+        self, role: type[Actor], name: str, seat: Seat, host: Member | None = None
+    ) -> Member:
+        """`host` is the engine whose GPU it shares, if that is no longer the one first seated."""
+        env = actor_env()
+        if seat.threads:
+            env["OMP_NUM_THREADS"] = str(seat.threads)
+        if role is Encoder:  # or page faults take a tenth of the time of a batch on CPU
+            env["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
+        if seat.beside is not None:
+            # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
+            engine, gpu = seat.beside
+            env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
+            env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        actor = ray.remote(
+            num_gpus=seat.gpus,
+            label_selector={"ray.io/node-id": seat.node.id},
+            runtime_env={"env_vars": env},
+            **ACTOR_OPTIONS,
+        )(role).remote()
+        self._actors.append(actor)
+        try:
+            async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
+                return Member(name, actor, await call(actor.process.remote(), name))
+        except BaseException as error:
+            self.kill(actor)
+            if not isinstance(error, TimeoutError):
+                raise
+            raise StartupError(
+                f"Ray did not schedule {name} ({seat}) within {_SCHEDULING_TIMEOUT_S} s; "
+                "another job may have taken those resources, see `ray status`"
+            ) from None
+
+    def kill(self, actor: ActorHandle) -> None:
+        self._actors = [other for other in self._actors if other != actor]
+        ray.kill(actor)
+
+    async def dismiss(self, actor: ActorHandle) -> None:
+        """It gets a moment to end its child processes in order."""
+        try:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(actor.close.remote(), _CLOSE_TIMEOUT_S)
+        finally:
+            self.kill(actor)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*map(self.dismiss, self._actors))

@@ -1,0 +1,84 @@
+"""One place in the pool, and the health of whichever actor fills it."""
+
+import asyncio
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from raypool.control.launcher import Member
+from raypool.core.placement import Seat
+from raypool.errors import RaypoolError
+from raypool.rpc.actor import call
+
+State: TypeAlias = Literal["starting", "ready", "unresponsive", "dead", "waiting", "draining"]
+_STATUS_TIMEOUT_S = 10
+
+
+@dataclass(eq=False)
+class Slot:
+    role: str
+    index: int
+    seat: Seat
+    member: Member | None = None
+    """The latest, dead or alive."""
+    state: State = "starting"
+    is_seated: bool = True
+    """Whether `member` is the one that holds the seat's devices now."""
+    restarts: int = 0
+    last_failure: str | None = None
+    status: dict[str, Any] = field(default_factory=dict)
+    _heard_at: float = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {self.index}"
+
+    @property
+    def actor(self) -> Any:
+        assert self.member is not None
+        return self.member.actor
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("ready", "unresponsive")
+
+    def begin_serving(self) -> None:
+        self.state, self._heard_at = "ready", time.monotonic()
+
+    def fail(self, cause: str) -> None:
+        self.state, self.last_failure, self.status = "dead", cause, {}
+        self.is_seated = False
+
+    async def check(self, stuck_after_s: float) -> None:
+        """Ask the actor for its status, and judge it."""
+        if not self.is_running:
+            return
+        member, status, cause = self.member, None, None
+        try:
+            async with asyncio.timeout(min(_STATUS_TIMEOUT_S, stuck_after_s)):
+                status = await call(self.actor.status.remote(), self.role)
+        except TimeoutError:
+            if time.monotonic() - self._heard_at >= stuck_after_s:
+                cause = f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
+        except RaypoolError as error:
+            cause = str(error)
+        if self.member is not member or not self.is_running:  # another check has judged it
+            return
+        if status and status.pop("state", None) == "dead":
+            cause = "its core process died"
+        elif status and status.get("busy_s", 0) >= stuck_after_s:
+            cause = f"one step took longer than recovery.stuck_after_s ({stuck_after_s:g})"
+        if cause:
+            self.fail(cause)
+        elif status is None:
+            self.state = "unresponsive"
+        else:
+            self.status = status
+            self.begin_serving()
+
+    def describe(self) -> dict[str, Any]:
+        process = asdict(self.member.process) if self.member else {"pid": None, "node": None}
+        gpus = self.member.process.gpus if self.member else ()
+        where = {"gpus": [*gpus], "address": self.seat.node.address}
+        health = {"state": self.state, "restarts": self.restarts, "last_failure": self.last_failure}
+        return {"index": self.index} | process | where | health | self.status

@@ -1,0 +1,199 @@
+"""Owns the pool's actors, keeps them running and reports on them. It is on no request's path."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raypool.config import Config
+from raypool.control.launcher import place_when_possible
+from raypool.control.metrics import Metrics
+from raypool.control.replica import Slot
+from raypool.control.replicas import ROLES, TICK_S, Crew, Roster, step
+from raypool.control.scaler import Scaler
+from raypool.core.events import Events
+from raypool.core.ladder import Ladder
+from raypool.errors import RaypoolError, UnavailableError
+from raypool.rpc.actor import call, gather_or_cancel
+from raypool.types import Audit, EncoderInfo, PoolInfo, Resolved
+from raypool.vllm_ext.config.options import NO_EFFECT
+
+logger = logging.getLogger(__name__)
+_CALL_TIMEOUT_S = 10
+_FRONTEND_GONE_AFTER_S = 10
+
+
+@dataclass(frozen=True)
+class Handles:
+    """All that a front end needs in order to serve."""
+
+    info: PoolInfo
+    engines: int
+    roster: Roster
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._crew, self._metrics = Crew(), Metrics(ROLES)
+        self._info: PoolInfo | None = None
+        self._progress: asyncio.Queue[str | None] = asyncio.Queue()
+        self._busy_frontends: dict[str, float] = {}
+        """When each last said that it has requests, or that it has not yet heard of a drain."""
+
+    async def start(self, config: Config) -> AsyncIterator[str]:
+        """Yields progress, and ends when the pool serves."""
+        starting = asyncio.create_task(self._start(config))
+        starting.add_done_callback(lambda _: self._progress.put_nowait(None))
+        while line := await self._progress.get():
+            yield line
+        self._info = await starting
+        self._crew.keep_all()
+        self._scaler = Scaler(self._crew)
+        self._ticking = asyncio.create_task(self._keep_ticking())
+
+    async def _start(self, config: Config) -> PoolInfo:
+        crew, say = self._crew, self._progress.put_nowait
+        placement = await place_when_possible(config, say)
+        say(f"Placement:\n{placement}")
+        if config.cache.max_size > (store := ray.cluster_resources()["object_store_memory"]):
+            say(
+                f"cache.max_size exceeds Ray's object store ({store / 2**30:.1f} GiB) and may spill"
+            )
+        await crew.create(placement)
+        (router,), preprocessors, encoders, engines = crew.slots.values()
+
+        say(f"Reading {config.model}")
+        first, *others = *encoders, *preprocessors, *engines
+        for slot in others:
+            slot.actor.preload.remote("raypool.vllm_ext.config.args")
+        resolved: Resolved = await step(first, first.actor.resolve.remote(config))
+        crew.resolved, config, reader = resolved, resolved.config, preprocessors[0]
+        for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
+            say(f"{name} has no effect: {NO_EFFECT[name]}")
+        stored = config.cache.preload and await step(
+            reader, reader.actor.find_stored.remote(resolved)
+        )
+
+        async def start(slot: Slot) -> tuple[Slot, Any]:
+            info = await crew.start(slot)
+            say(f"{slot.name} is ready")
+            return slot, info
+
+        if encoders:
+            say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
+        infos = dict(await gather_or_cancel(map(start, (first, *others))))
+        encoder = min((infos[slot] for slot in encoders or preprocessors), key=_capacity)
+        engine = min((infos[s] for s in engines), key=lambda e: e.max_model_len, default=None)
+        crew.ladder = Ladder.choose(config.router, encoder)
+        await crew.start(router)
+        if stored:
+            count = await step(router, router.actor.warm.remote(stored, encoder.width))
+            say(f"Preloaded {count} images")
+        return PoolInfo(resolved, encoder, engine)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            try:
+                await self._tick()
+                await self._scaler.ask_for_nodes()
+            except Exception:
+                logger.exception("The supervisor's routine failed")
+
+    async def _tick(self) -> None:
+        """Tell the router its workers, and hear what it has done."""
+        self._metrics.record(self._crew.events.take())
+        for router in self._crew.serving("router"):
+            router.actor.set_workers.remote(*self._crew.workers())
+            if report := await _ask(router, router.actor.report.remote()):
+                self._metrics.record(report.events)
+                self._scaler.scale(report)
+
+    async def handles(self) -> Handles:
+        if self._info is None:
+            raise UnavailableError("the pool has not finished starting")
+        return Handles(self._info, len(self._crew.slots["engine"]), self._crew.roster)
+
+    async def sync(
+        self, frontend: str, version: int, in_flight: int, events: Events, check: bool
+    ) -> Roster | None:
+        """A front end's report. Returns the roster if it has changed."""
+        self._metrics.record(events)
+        if check:
+            await self._crew.check()
+        roster, now = self._crew.roster, time.monotonic()
+        self._busy_frontends = {
+            name: at
+            for name, at in (self._busy_frontends | {frontend: now}).items()
+            if now - at < _FRONTEND_GONE_AFTER_S
+        }
+        if roster.draining and version == roster.version and not in_flight:
+            del self._busy_frontends[frontend]
+        return roster if roster.version != version else None
+
+    async def drain(self) -> None:
+        """The HTTP front ends take nothing new. Returns when they are idle, or time is up."""
+        self._crew.draining = True
+        deadline = time.monotonic() + self._crew.resolved.config.server.drain_timeout_s
+        while (now := time.monotonic()) < deadline and any(
+            now - at < _FRONTEND_GONE_AFTER_S for at in self._busy_frontends.values()
+        ):
+            await asyncio.sleep(0.1)
+
+    async def audit(self, file: bytes) -> Audit:
+        encoder = self._crew.slots["encoder"][0]
+        return await call(encoder.actor.audit.remote(self._crew.ladder, file), encoder.name)
+
+    async def stats(self) -> dict[str, Any]:
+        await self.handles()
+        await (crew := self._crew).check()
+        (router,), *others = ([slot.describe() for slot in role] for role in crew.slots.values())
+        preprocessors, encoders, engines = others
+        all_roles_serve = all(crew.serving(role) for role, slots in crew.slots.items() if slots)
+        return {
+            "name": crew.resolved.config.name,
+            "model": crew.resolved.config.model,
+            "healthy": all_roles_serve and not crew.draining,
+            "draining": crew.draining,
+            "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
+            "images_encoded": router.pop("images_encoded", None),
+            "cache": router.pop("cache", None),
+            "latency": self._metrics.latency(),
+            "router": router,
+            "preprocessors": preprocessors,
+            "encoders": encoders,
+            "engines": engines,
+        }
+
+    async def metrics(self) -> bytes:
+        stats = await self.stats()
+        await self._tick()
+        engines = self._crew.serving("engine")
+        theirs = await asyncio.gather(
+            *(_ask(slot, slot.actor.metrics.remote()) for slot in engines)
+        )
+        by_index = {slot.index: each or [] for slot, each in zip(engines, theirs, strict=True)}
+        return self._metrics.exposition(stats, by_index)
+
+    async def stop(self) -> None:
+        if self._info is not None:
+            self._ticking.cancel()
+            self._scaler.stop()
+        await self._crew.stop()
+
+
+def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
+    """Orders encoders so that one whose capture failed does not take the ladder from the rest."""
+    return not encoder.buckets, encoder.max_batch_cost or 0
+
+
+async def _ask(slot: Slot, ref: Any) -> Any:
+    """`None` if the actor does not answer, which its keeper deals with."""
+    with contextlib.suppress(RaypoolError, TimeoutError):
+        async with asyncio.timeout(_CALL_TIMEOUT_S):
+            return await call(ref, slot.name)

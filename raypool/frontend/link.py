@@ -1,0 +1,85 @@
+"""A front end's tie to its pool: which actors serve now, and patience while they are replaced."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+from uuid import uuid4
+
+from ray.actor import ActorHandle
+
+from raypool.config import RecoveryConfig
+from raypool.control.replicas import Roster
+from raypool.core.events import Events
+from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
+from raypool.router.client import RouterClient
+from raypool.rpc.actor import call
+
+T = TypeVar("T")
+SYNC_EVERY_S = 1
+_PAUSE_S = 0.1
+
+
+class Link:
+    def __init__(
+        self, supervisor: ActorHandle, roster: Roster, config: RecoveryConfig, waits: bool
+    ) -> None:
+        """With `waits`, overload is a wait and not an error."""
+        self.supervisor, self.roster, self.config = supervisor, roster, config
+        self.events = Events()
+        self.in_flight = 0
+        """Requests that a drain must wait for."""
+        self._id, self.waits = uuid4().hex, waits
+        self._router = RouterClient(roster.router)
+        self._refreshing: asyncio.Task[None] | None = None
+        self._syncing = asyncio.create_task(self._keep_in_sync())
+
+    @property
+    def router(self) -> RouterClient:
+        if self._router.router != self.roster.router:
+            self._router = RouterClient(self.roster.router)
+        return self._router
+
+    async def sync(self, check: bool = False) -> None:
+        """Hand over the events and take the roster. With `check`, every actor is asked first."""
+        report = self._id, self.roster.version, self.in_flight, self.events.take()
+        roster = await call(self.supervisor.sync.remote(*report, check), "supervisor")
+        if roster is not None and roster.version > self.roster.version:
+            self.roster = roster
+
+    async def refresh(self) -> None:
+        """After a failure. The requests that met the same one share a single check."""
+
+        async def check() -> None:
+            await asyncio.sleep(_PAUSE_S)
+            await self.sync(check=True)
+
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(check())
+        await asyncio.shield(self._refreshing)
+
+    async def persist(self, step: Callable[[], Awaitable[T]], what: str) -> T:
+        """Repeat the step while something that it needs is lost, until the deadline."""
+        try:
+            async with asyncio.timeout(self.config.wait_timeout_s):
+                while True:
+                    try:
+                        return await step()
+                    except LostError:
+                        await self.refresh()
+                    except OverloadedError as error:
+                        if not self.waits:
+                            raise
+                        await asyncio.sleep(error.retry_after_s)
+        except TimeoutError:
+            limit = f"recovery.wait_timeout_s ({self.config.wait_timeout_s:g})"
+            raise DeadlineError(f"gave up waiting for {what} after {limit}") from None
+
+    def close(self) -> None:
+        self._syncing.cancel()
+
+    async def _keep_in_sync(self) -> None:
+        while True:
+            with contextlib.suppress(UnavailableError):  # each request finds that out for itself
+                await self.sync()
+            await asyncio.sleep(SYNC_EVERY_S)

@@ -1,0 +1,139 @@
+"""One step of the router's: a queue of images, the workers that take them, and their deaths."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
+
+from ray.actor import ActorHandle
+
+from raypool.core.ledger import Ledger
+from raypool.core.packing import Batch, Packer
+from raypool.errors import LostError, RaypoolError, UnavailableError
+from raypool.router.in_flight import Flights
+from raypool.rpc.actor import call
+from raypool.types import Key
+
+logger = logging.getLogger(__name__)
+Subject = TypeVar("Subject")
+Result = TypeVar("Result")
+_MAX_SUSPECTS = 10_000
+
+
+@dataclass
+class Job(Generic[Subject]):
+    key: Key
+    subject: Subject
+    cost: int
+    nbytes: int
+    queued_at: float
+
+
+Work: TypeAlias = Callable[
+    [Batch[ActorHandle], list[Job[Subject]]], Awaitable[Sequence[Result | RaypoolError]]
+]
+
+
+class Stage(Generic[Subject, Result]):
+    def __init__(
+        self, role: str, packer: Packer[ActorHandle], work: Work[Subject, Result], max_tries: int
+    ) -> None:
+        self.packer = packer
+        self.flights = Flights[Job[Subject], Result](self._withdraw)
+        self.deaths = Ledger[int](_MAX_SUSPECTS)
+        """How many workers have died under an image. The count outlasts the requests for it."""
+        self.cost = self.nbytes = 0
+        """Of all that is in flight."""
+        self.is_held: Callable[[], bool] = lambda: False
+        self.on_progress: Callable[[], None] = lambda: None
+        self._role, self._work, self._max_tries = role, work, max_tries
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def submit(
+        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int
+    ) -> "asyncio.Future[Result | RaypoolError]":
+        """Queue an image, or join its flight. `dispatch` then sends what it can."""
+        if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
+            return resolved(self._verdict())
+        if key not in self.flights:
+            self.flights.claim(key, job := Job(key, subject, cost, nbytes, time.monotonic()))
+            if deaths:
+                self.packer.add_suspect(key, cost)
+            else:
+                self.packer.add(key, cost, job.queued_at, turn)
+            self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
+        return self.flights.join(key)
+
+    def dispatch(self) -> None:
+        now_s = time.monotonic()
+        while not self.is_held() and (batch := self.packer.next_batch(now_s)):
+            # As a task of its own, work outlives the request that began it.
+            self._tasks.add(task := asyncio.create_task(self._run(batch)))
+            task.add_done_callback(self._tasks.discard)
+        if self._timer is not None:
+            self._timer.cancel()
+        if (due_s := self.packer.due_s) is not None and due_s > now_s:
+            self._timer = asyncio.get_running_loop().call_later(due_s - now_s, self._move_on)
+
+    def _move_on(self) -> None:
+        self.dispatch()
+        self.on_progress()
+
+    async def _run(self, batch: Batch[ActorHandle]) -> None:
+        jobs, was_alive = [self.flights[key] for key in batch.keys], not batch.is_suspect
+        try:
+            if batch.is_suspect:  # a worker that had died already is no evidence against it
+                was_alive = bool(await call(batch.worker.process.remote(), self._role))
+            outcomes = await self._work(batch, jobs)
+            for job in jobs:
+                self.deaths.discard(job.key)
+        except RaypoolError as error:
+            if isinstance(error, UnavailableError) and not isinstance(error, LostError):
+                self.packer.workers = [w for w in self.packer.workers if w != batch.worker]
+                for job in jobs:
+                    self._try_again(job, batch.is_suspect, was_alive)
+                return
+            outcomes = [error] * len(jobs)
+        finally:
+            self.packer.finish(batch)
+            asyncio.get_running_loop().call_soon(self._move_on)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            self._land(job, outcome)
+
+    def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
+        deaths = (self.deaths.use(job.key) or 0) + was_alive
+        # Only a death with no other image there can convict one.
+        self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
+        if deaths >= self._max_tries:
+            logger.error("Image %s: %s", job.key, self._verdict())
+            self._land(job, self._verdict())
+        elif self.flights.is_wanted(job.key):
+            self.packer.add_suspect(job.key, job.cost)
+        else:
+            self._land(job, LostError(f"its {self._role} died"))
+
+    def _verdict(self) -> RaypoolError:
+        workers = f"{self._max_tries} {self._role}s"
+        return RaypoolError(f"{workers} died or stuck on it, so it is not tried again")
+
+    def _land(self, job: Job[Subject], outcome: Result | RaypoolError) -> None:
+        self._release(job)
+        self.flights.land(job.key, outcome)
+
+    def _withdraw(self, key: Key) -> bool:
+        if is_withdrawn := self.packer.withdraw(key):
+            self._release(self.flights[key])
+            asyncio.get_running_loop().call_soon(self.on_progress)
+        return is_withdrawn
+
+    def _release(self, job: Job[Subject]) -> None:
+        self.cost, self.nbytes = self.cost - job.cost, self.nbytes - job.nbytes
+
+
+def resolved(value: Result) -> "asyncio.Future[Result]":
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(value)
+    return future

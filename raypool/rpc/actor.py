@@ -1,0 +1,118 @@
+"""What all of the pool's actors share."""
+
+import asyncio
+import gc
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
+
+from raypool.config import Config
+from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.types import Process, Resolved
+
+T = TypeVar("T")
+
+
+def collect_garbage_less() -> None:
+    """At the default threshold, collections take a third of the time to import vLLM."""
+    gc.set_threshold(50_000)
+
+
+class Actor:
+    """Async, with all blocking work on one thread, so a busy actor still reports its status."""
+
+    def __init__(self) -> None:
+        collect_garbage_less()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
+        self._busy_since: list[float] = []
+
+    async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(
+            self._thread, self._watched, work, *args
+        )
+
+    def _watched(self, work: Callable[..., T], *args: Any) -> T:
+        """`status` reports how long it has been running."""
+        self._busy_since.append(began := time.monotonic())
+        try:
+            return work(*args)
+        finally:
+            self._busy_since.remove(began)
+
+    async def process(self) -> Process:
+        gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        return Process(os.getpid(), ray.get_runtime_context().get_node_id(), gpus)
+
+    async def preload(self, module: str) -> None:
+        """Lets every actor import its libraries at once, while one of them reads the model."""
+        await self._on_thread(import_module, module)
+
+    async def resolve(self, config: Config) -> Resolved:
+        def resolve() -> Resolved:
+            from raypool.vllm_ext.config.identity import resolve
+
+            return resolve(config)
+
+        return await self._on_thread(resolve)
+
+    async def status(self) -> dict[str, Any]:
+        """`busy_s` is the age of the step in progress, which shows a stuck actor."""
+        now = time.monotonic()
+        return {"busy_s": round(now - min([now, *self._busy_since]), 1)}
+
+    async def close(self) -> None:
+        """Called before the actor is killed, to end its child processes in order."""
+
+
+def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:
+    began = time.perf_counter()
+    return work(*args), time.perf_counter() - began
+
+
+def unwrap(error: RayError, role: str) -> RaypoolError:
+    """The error that the actor raised, or one that says that it is gone."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, ObjectLostError):  # with its node or with its owner
+        return LostError(f"an object that the {role} needs was lost")
+    if isinstance(error, RayTaskError):
+        return as_raypool_error(cause)
+    if isinstance(error, TaskCancelledError):
+        return UnavailableError(f"the {role}'s work was cancelled")
+    kind = LostError if role == "router" else UnavailableError
+    return kind(f"the {role} is unavailable: {str(error).splitlines()[0]}")
+
+
+async def call(ref: Awaitable[Any], role: str) -> Any:
+    """Await an actor's call, and cancel it if the caller is cancelled."""
+    try:
+        return await ref
+    except asyncio.CancelledError:
+        # Not recursively: the calls that it made may be serving other requests.
+        ray.cancel(ref, recursive=False)
+        raise
+    except RayError as error:
+        raise unwrap(error, role) from None
+
+
+async def fetch(ref: Awaitable[Any]) -> Any:
+    """An object from the store."""
+    try:
+        return await ref
+    except RayError as error:
+        raise unwrap(error, "request") from None
+
+
+async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

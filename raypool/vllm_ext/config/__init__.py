@@ -1,0 +1,1 @@
+"""From raypool's config and command line to vLLM's."""

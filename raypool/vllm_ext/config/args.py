@@ -1,0 +1,135 @@
+"""From raypool's config to vLLM's, through the parser of `vllm serve` itself."""
+
+import json
+import re
+from argparse import Namespace, _AppendAction
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import (
+    make_arg_parser,
+    validate_parsed_serve_args,
+)
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from raypool.config import Config
+from raypool.errors import ConfigError, suggestion
+from raypool.vllm_ext.config.options import NO_EFFECT, refusal
+
+_LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
+    *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
+}
+_MIN_TOWER_BATCH = 2048
+_CPU_DEFAULTS = {
+    # Most CPUs emulate bfloat16, at a ninth of float32's speed.
+    "dtype": "float32",
+    "enforce_eager": True,
+    # vLLM would otherwise take nine tenths of the machine's memory for each engine.
+    "kv_cache_memory_bytes": 1 << 30,
+}
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        hint = ""
+        if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            hint = suggestion(choice[1], re.findall(r"[^', ]+", choice[2]))
+        raise ConfigError(f"engine.args: {message}{hint}")
+
+
+def serve_parser() -> FlexibleArgumentParser:
+    return make_arg_parser(_Parser())
+
+
+def serve_args(config: Config) -> Namespace:
+    """What `vllm serve` would parse, had it been given the model and `engine.args`."""
+    parser = serve_parser()
+    known = {action.dest for action in parser._actions} - {"help"}
+    given = {name: v for name, v in config.engine.args.items() if name not in NO_EFFECT}
+    for name, value in given.items():
+        if (reason := refusal(name)) and not _is_default(value, parser.get_default(name)):
+            raise ConfigError(f"engine.args.{name}: {reason}")
+        if name not in known:
+            hint = suggestion(name, (each for each in known if not refusal(each)))
+            raise ConfigError(f"engine.args.{name}: not an option of `vllm serve`{hint}")
+
+    defaults = _CPU_DEFAULTS if current_platform.is_cpu() else {}
+    options = {"use_tqdm_on_load": False, **defaults, **given}
+    args = parser.parse_args([word for item in options.items() for word in _words(parser, *item)])
+    try:
+        validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"engine.args: {error}") from None
+    args.model = config.model
+    args.mm_processor_kwargs = config.processor or None
+    args.mm_processor_cache_gb = 0
+    # The image limit stays above 0: at 0, some models quietly change their language side too.
+    args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
+    return args
+
+
+def stock_flags(config: Config) -> list[str]:
+    """With which `vllm serve` runs the model as this config's engines do."""
+    defaults, parser = _CPU_DEFAULTS if current_platform.is_cpu() else {}, serve_parser()
+    options = {**defaults, **config.engine.args, "mm_processor_kwargs": config.processor or None}
+    return [word for item in options.items() for word in _words(parser, *item)]
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is None or (value is False and not default) or value == default
+
+
+def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[str]:
+    flag, actions = name.replace("_", "-"), parser._option_string_actions
+    if isinstance(value, bool) and actions[f"--{flag}"].nargs == 0:
+        if value or f"--no-{flag}" in actions:  # a switch without a negation is off by default
+            yield f"--{flag}" if value else f"--no-{flag}"
+    elif value is True and actions[f"--{flag}"].nargs == "?":
+        yield f"--{flag}"
+    elif isinstance(value, list) and actions[f"--{flag}"].nargs in ("+", "*"):
+        yield from (f"--{flag}", *map(str, value))
+    elif isinstance(value, list) and isinstance(actions[f"--{flag}"], _AppendAction):
+        yield from (f"--{flag}={item}" for item in value)
+    elif value is not None:
+        yield f"--{flag}={json.dumps(value) if isinstance(value, dict | list) else value}"
+
+
+def model_config(config: Config) -> ModelConfig:
+    """Enough for tokenizers and processors, on any machine."""
+    return AsyncEngineArgs.from_cli_args(serve_args(config)).create_model_config()
+
+
+def frontend_config(args: Namespace) -> VllmConfig:
+    """As in vLLM's own render server, nothing in it needs the engine's kind of device."""
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    model = engine_args.create_model_config()
+    model.quantization = None
+    structured_outputs = engine_args.create_structured_outputs_config()
+    return VllmConfig(model_config=model, structured_outputs_config=structured_outputs)
+
+
+def engine_config(config: Config, **overrides: Any) -> VllmConfig:
+    args = Namespace(**vars(serve_args(config)) | overrides)
+    # Inside an actor, vLLM would choose its Ray executor and ask for the GPUs again.
+    args.distributed_executor_backend = "mp" if config.engine.gpus > 1 else "uni"
+    # The context selects `vllm serve`'s batch sizes over the offline ones.
+    return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def tower_config(config: Config) -> VllmConfig:
+    """The same model on one device, without its language model."""
+    args = {k: v for k, v in config.engine.args.items() if k not in _LANGUAGE_MODEL_ONLY}
+    alone = config.model_copy(update={"engine": config.engine.model_copy(update={"args": args})})
+    # vLLM sizes the tower's ladder from this. Small prefill chunks are no reason for a short one.
+    tokens = serve_args(alone).max_num_batched_tokens
+    vllm_config = engine_config(
+        alone, enforce_eager=True, max_num_batched_tokens=tokens and max(tokens, _MIN_TOWER_BATCH)
+    )
+    # Set last, because vLLM refuses it for an engine on CPU.
+    vllm_config.model_config.multimodal_config.mm_encoder_only = True
+    return vllm_config

@@ -1,0 +1,81 @@
+"""Pins what each machine would otherwise decide for itself, and names the result."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from raypool.config import Config
+from raypool.core.keys import digest, fingerprint
+from raypool.media.decode import DECODE_POLICY
+from raypool.media.rows import dtype_name
+from raypool.types import Resolved
+from raypool.vllm_ext.config.args import model_config, serve_args
+from raypool.vllm_ext.config.support import check_parsers, check_supported
+
+
+def resolve(config: Config) -> Resolved:
+    """Pins this machine's dtype and today's revision. Call it where the tower runs."""
+    model = model_config(config)
+    max_images = check_supported(model, config.encoder.backend)
+    check_parsers(serve_args(config))
+    revision = getattr(model.revision, "resolved", model.revision)
+    pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
+    # With deepstack, a row also carries what is added to the first few layers.
+    vision = getattr(model.hf_config, "vision_config", None)
+    levels = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
+    return Resolved(
+        config=pinned,
+        fingerprint=encoder_fingerprint(pinned),
+        has_tower=model.is_multimodal_model,
+        width=model.get_inputs_embeds_size() * levels,
+        vocab_size=model.get_vocab_size(),
+        needs_grid=model.uses_mrope and model.is_multimodal_model,
+        max_model_len=model.max_model_len,
+        max_images=max_images or config.media.max_images,
+    )
+
+
+def weights_fingerprint(pinned: Config) -> str:
+    """Covers what decides the tower's function."""
+    names = (
+        "dtype",
+        "revision",
+        "code_revision",
+        "load_format",
+        "model_impl",
+        "mm_device_do_normalize",
+    )
+    prefixes = ("hf_overrides", "hf_config", "quantization", "mm_encoder_attn", "mm_encoder_fp8")
+    args = {k: v for k, v in pinned.engine.args.items() if k in names or k.startswith(prefixes)}
+    return fingerprint(
+        {
+            "model": pinned.model,
+            "files": _files(Path(pinned.model)),
+            "args": args,
+            "versions": [version("vllm"), version("transformers")],
+        }
+    )
+
+
+def encoder_fingerprint(pinned: Config) -> str:
+    """Covers everything between an image's file and its rows."""
+    return fingerprint(
+        {
+            "weights": weights_fingerprint(pinned),
+            "backend": pinned.encoder.backend,
+            "options": pinned.encoder.options | _projector(pinned),
+            "processor": pinned.processor,
+            "decode": [DECODE_POLICY, version("pillow")],
+        }
+    )
+
+
+def _projector(config: Config) -> dict[str, str]:
+    """Its contents in place of its path, as stored rows outlive a retraining."""
+    path = Path(str(config.encoder.options.get("projector")))
+    return {"projector": digest(path.read_bytes())} if path.is_file() else {}
+
+
+def _files(folder: Path) -> list[tuple[str, int, int]]:
+    """A local model has no revision. Sizes and times stand in, as hashing it could take minutes."""
+    files = sorted(filter(Path.is_file, folder.iterdir())) if folder.is_dir() else []
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

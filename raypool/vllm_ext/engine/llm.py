@@ -1,0 +1,133 @@
+"""A vLLM engine that takes rows in place of pixels."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from prometheus_client import REGISTRY
+from vllm.inputs import EngineInput
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.outputs import RequestOutput
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from raypool.core.placement import GPU_HEADROOM
+from raypool.errors import RaypoolError
+from raypool.media.rows import dtype_name, joined_rows, to_tensor
+from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
+from raypool.vllm_ext.config.args import engine_config, model_config
+from raypool.vllm_ext.engine.connector import transfer_config, with_rows
+from raypool.vllm_ext.engine.text_model import class_overrides
+from raypool.vllm_ext.errors import translated
+
+_SHUTDOWN_TIMEOUT_S = 5
+
+
+class Llm:
+    def __init__(self, resolved: Resolved, free_gpu_share: float) -> None:
+        """Blocks until the model is loaded. Construct it off the event loop."""
+        config = resolved.config
+        overrides: dict[str, Any] = {}
+        if not resolved.has_tower:
+            overrides["model_class_overrides"] = class_overrides(model_config(config))
+        if "gpu_memory_utilization" not in config.engine.args and not current_platform.is_cpu():
+            overrides["gpu_memory_utilization"] = free_gpu_share - GPU_HEADROOM
+        vllm_config = engine_config(
+            config,
+            worker_cls="raypool.vllm_ext.engine.worker.TowerlessWorker",
+            ec_transfer_config=transfer_config(),
+            skip_mm_profiling=True,
+            **overrides,
+        )
+        vllm_config.compilation_config.cudagraph_mm_encoder = False
+        self._probe: asyncio.Task[None] | None = None
+        self._resetting = asyncio.Lock()
+        self._llm = AsyncLLM.from_vllm_config(
+            vllm_config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            disable_log_stats=config.engine.args.get("disable_log_stats", False),
+        )
+
+    async def describe(self) -> EngineInfo:
+        weights = await self._llm.collective_rpc("weight_bytes")
+        budget = await asyncio.to_thread(
+            MultiModalBudget, self._llm.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
+        )
+        return EngineInfo(
+            max_model_len=self._llm.model_config.max_model_len,
+            encoder_budget=budget.get_encoder_budget(),
+            max_images=budget.mm_limits["image"],
+            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            weight_bytes=sum(weights),
+        )
+
+    @property
+    def alive(self) -> bool:
+        return not self._llm.errored
+
+    def unanswered_s(self) -> float:
+        """How long the core has owed an answer. It gives one between any two steps."""
+        if self._probe is None or self._probe.done():
+            self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
+        return time.monotonic() - self._probed_at
+
+    async def _ask_core(self) -> None:
+        with suppress(Exception):  # `alive` tells of a dead core
+            await self._llm.is_paused()
+
+    def metrics(self) -> list[Any]:
+        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
+
+    def counter(self, name: str) -> int:
+        """One of vLLM's own Prometheus counters, read without its many histograms."""
+        families = REGISTRY.restricted_registry([f"{name}_total"]).collect()
+        return int(sum(sample.value for family in families for sample in family.samples))
+
+    async def generate(
+        self, generation: Generation, pieces: Mapping[Key, Sequence[Rows]]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        with translated(is_dead=lambda: not self.alive):
+            dtype = dtype_name(self._llm.model_config.dtype)
+            rows = {key: joined_rows(each) for key, each in pieces.items()}
+            prompt = splice(generation.prompt, rows, generation.width, dtype)
+            outputs = self._llm.generate(
+                prompt, generation.params, generation.request_id, **generation.options
+            )
+            async with aclosing(outputs):  # closing it aborts the request
+                async for output in outputs:
+                    yield output
+
+    async def reset_cache(self) -> None:
+        """Running requests are preempted, and go on from nothing with the rows that they hold."""
+        async with self._resetting:
+            try:
+                await self._llm.pause_generation(mode="keep", clear_cache=True)
+            finally:
+                await self._llm.resume_generation()
+
+    def close(self) -> None:
+        self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
+
+
+def splice(prompt: EngineInput, rows: Mapping[Key, Rows], width: int, dtype: str) -> EngineInput:
+    """Attach each image's rows. They are checked here, as a wrong shape kills vLLM's core."""
+    if prompt["type"] != "multimodal":
+        return prompt
+    items: list[MultiModalKwargsItem] = []
+    for key, span, metadata in zip(
+        prompt["mm_hashes"]["image"],
+        prompt["mm_placeholders"]["image"],
+        prompt["mm_kwargs"]["image"],
+        strict=True,
+    ):
+        expected = f"{dtype}{[span.get_num_embeds(), width]}"
+        actual = f"{rows[key].dtype}{[*rows[key].shape]}" if key in rows else "none"
+        if actual != expected:
+            raise RaypoolError(f"image {len(items) + 1}: expected rows {expected}, got {actual}")
+        items.append(with_rows(metadata, to_tensor(rows[key])))
+    return {**prompt, "mm_kwargs": MultiModalKwargsItems({"image": items})}

@@ -1,0 +1,32 @@
+"""vLLM's worker for this platform, less the vision tower. Imported only by the engine's workers."""
+
+from typing import Any
+
+from vllm.platforms import current_platform
+
+# The CPU worker patches torch as it is imported, so it comes first, and only on CPU.
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from raypool.vllm_ext.weights import unload, weight_bytes
+
+
+class TowerlessWorker(Worker):
+    def load_model(self, **kwargs: Any) -> None:
+        # vLLM skips a tower only when the image limit is 0, and that changes some language models.
+        super().load_model(**kwargs)
+        model = self.get_model()
+        loaded = weight_bytes(model)
+        # Phi-3-vision counts its token embeddings as part of the tower, and still uses them.
+        parts = {name: model.get_submodule(name) for name in model._tower_model_names}
+        unload(
+            model, [n for n, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
+        )
+        self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
+
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.get_model())

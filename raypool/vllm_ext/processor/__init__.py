@@ -1,0 +1,1 @@
+"""vLLM's media processor, and the layouts that are read from it."""

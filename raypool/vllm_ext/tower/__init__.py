@@ -1,0 +1,1 @@
+"""vLLM's vision tower on its own. It runs in an encoder."""

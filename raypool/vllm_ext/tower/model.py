@@ -1,0 +1,104 @@
+"""A model's own vision tower, loaded by vLLM without the language model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import get_model
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.multimodal.inputs import MultiModalKwargsItem
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+from vllm.platforms import current_platform
+from vllm.utils.network_utils import get_file_store_init_method
+from vllm.utils.torch_utils import PIN_MEMORY
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+from raypool.config import Config
+from raypool.vllm_ext.config.args import tower_config
+from raypool.vllm_ext.processor.pixels import restore, shrink
+from raypool.vllm_ext.weights import unload
+
+Item: TypeAlias = MultiModalKwargsItem
+"""One image, as the processor made it."""
+Inputs: TypeAlias = dict[str, Any]
+"""Several images, batched on the tower's device."""
+
+
+class Tower:
+    def __init__(self, config: Config) -> None:
+        self.vllm_config = tower_config(config)
+        self.dtype: torch.dtype = self.vllm_config.model_config.dtype
+        self.on_cpu: bool = current_platform.is_cpu()
+        self.device = torch.device("cpu" if self.on_cpu else f"{current_platform.device_type}:0")
+        if not self.on_cpu:
+            torch.accelerator.set_device_index(self.device)
+        self._copies = None if self.on_cpu else current_platform.Stream()
+        self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
+        with set_current_vllm_config(self.vllm_config):
+            if not torch.distributed.is_initialized():
+                self._join_a_group_of_one()
+            self.model = get_model(vllm_config=self.vllm_config)
+        # Some models keep their head outside of what they mark as the language model.
+        modules = self.model.named_modules()
+        heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
+        unload(self.model, heads)
+        self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+
+    def _join_a_group_of_one(self) -> None:
+        """vLLM's layers need process groups, though nothing is ever sent in them."""
+        new_group = torch.distributed.new_group
+        if self.on_cpu:  # where each of a dozen would have a thread that wakes every 10 ms
+            torch.distributed.new_group = lambda *_, **__: torch.distributed.group.WORLD
+        try:
+            init_worker_distributed_environment(
+                self.vllm_config,
+                rank=0,
+                distributed_init_method=get_file_store_init_method(),  # no port to clash on
+                local_rank=0,
+                backend=current_platform.dist_backend,
+            )
+        finally:
+            torch.distributed.new_group = new_group
+
+    def stage(self, items: Sequence[Item]) -> list[Item]:
+        """Bring shrunk items to the device. Another thread may call this during a forward pass.
+
+        The caller holds the result until its rows are on the host, so no stream outlives it.
+        """
+        if self._copies is None:
+            return [*map(restore, items)]
+        try:
+            with current_platform.stream(self._copies):
+                return [restore(item, self.device) for item in items]
+        except torch.OutOfMemoryError:  # they then move with their batch, which can be split
+            return [*map(restore, items)]
+        finally:
+            self._copies.synchronize()
+
+    def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
+        """In order. Items that cannot share a batch, which is rare, are split over several."""
+        tagged = [("image", item) for item in items]
+        for *_, inputs in group_and_batch_mm_kwargs(
+            tagged, device=self.device, pin_memory=PIN_MEMORY
+        ):
+            yield inputs
+
+    @torch.inference_mode()
+    def forward(self, inputs: Inputs) -> list[torch.Tensor]:
+        """The very call that a stock engine makes."""
+        return list(self.model.embed_multimodal(**inputs))
+
+    def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
+        return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
+
+    def reserve_memory(self) -> None:
+        """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
+        many = self.budget.get_dummy_encoder_profile_inputs("image")
+        for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
+            # torch keeps memory per stream, and one batch is staged while another runs.
+            shrunk = [shrink(item) for _, item in batch]
+            running, _waiting = self.stage(shrunk), self.stage(shrunk)
+            self.encode(running)

@@ -1,0 +1,1 @@
+"""The actors that do the work: preprocessors, encoders and engines."""

@@ -1,0 +1,89 @@
+"""Turns an image's file into its layout and its pixels."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from raypool.core.ledger import entry_bytes
+from raypool.encoders.registry import create_backend
+from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
+from raypool.media.decode import Media, limit_pillow
+from raypool.rpc.actor import Actor, stopwatch
+from raypool.types import EncoderInfo, File, FileReport, Key, Layout, Resolved, Tensors
+
+
+class Preprocessor(Actor):
+    _decoded = 0
+    _backend: Any
+
+    async def start(self, resolved: Resolved) -> EncoderInfo:
+        """What the backend tells before it is built, which is all that rendering needs."""
+        self._resolved, self._vocab_size = resolved, resolved.vocab_size
+        self._max_pixels = resolved.config.media.max_image_pixels
+        self._backend = backend = await self._on_thread(create_backend, resolved)
+        limit_pillow(self._max_pixels)
+        return EncoderInfo(
+            (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
+        )
+
+    async def prepare(self, *files: File) -> tuple[Any, ...]:
+        """The reports, then each file's pixels, a return value that the router leaves shut."""
+        self._decoded += sum(not isinstance(file, Tensors) for file in files)
+        reports, pixels = zip(*await self._on_thread(list, map(self._prepare, files)), strict=True)
+        return reports, *pixels
+
+    async def find_stored(self, resolved: Resolved) -> list[Any]:
+        """The files of `cache.preload`."""
+        from raypool.storage.formats import embedding_files
+
+        def find(name: str) -> list[Any]:
+            return embedding_files(name, resolved.fingerprint)
+
+        names = resolved.config.cache.preload
+        return [file for name in names for file in await self._on_thread(find, name)]
+
+    async def stored(self, files: list[Any], width: int) -> AsyncIterator[Any]:
+        """For each image, its key, layout and size, then its rows, which the router leaves shut."""
+        from raypool.encoders.preload import stored_images
+
+        images = stored_images(files, self._backend, self._resolved, width)
+        room: int = self._resolved.config.cache.max_size
+        seen: set[Key] = set()
+        while image := await self._on_thread(next, images, None):
+            key, layout, rows = image
+            if key in seen:
+                continue
+            if (room := room - entry_bytes(layout, rows.data.nbytes)) < 0:
+                return
+            seen.add(key)
+            yield key, layout, rows.data.nbytes
+            yield rows
+
+    def _prepare(self, file: File) -> tuple[FileReport | RaypoolError, Any]:
+        try:
+            (layout, tiles, pickles), seconds = stopwatch(self._preprocess, file)
+        except Exception as error:
+            return as_raypool_error(error), None
+        arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
+        return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
+
+    def _preprocess(self, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
+        try:
+            if isinstance(file, Tensors):  # which only the vllm backend is sent
+                item, layout = self._backend.adopt(file)
+            else:
+                result = self._backend.preprocess(Media(file, self._max_pixels))
+                item, layout = result.item, result.layout
+        except ValueError as error:
+            raise BadRequestError(str(error)) from None
+        if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
+            raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
+        tiles, items = (), [item]
+        if self._resolved.config.encoder.backend == "vllm":
+            tiles, items = self._backend.pack(item, layout.cost, self._resolved.fingerprint)
+        return layout, tiles, [*map(cloudpickle.dumps, items)]
+
+    async def status(self) -> dict[str, Any]:
+        return await super().status() | {"images_decoded": self._decoded}

@@ -1,0 +1,85 @@
+"""The pool's real actors, placed on Ray with eight logical GPUs. They load nothing."""
+
+import asyncio
+import json
+
+import pytest
+import ray
+from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+from ray.experimental.internal_kv import _internal_kv_get
+
+from raypool import Config, ConfigError, Pool
+from raypool.control.launcher import Fleet, actor_env, place_when_possible, survey
+from raypool.core.placement import place
+from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.slow
+
+ALL = [str(gpu) for gpu in range(8)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        ray.init("local", num_cpus=2, num_gpus=8, include_dashboard=False)
+        yield
+        ray.shutdown()
+
+
+def free_gpus():
+    return survey()[0].free_gpus
+
+
+@pytest.fixture
+async def seat():
+    fleet = Fleet()
+
+    async def seat(**sections):
+        await fleet.create(place(Config(model="none", **sections), survey()))
+        await asyncio.to_thread(wait_until, lambda: free_gpus() == 0, 30)
+        return [[m.process.gpus for m in role] for role in (fleet.engines, fleet.encoders)]
+
+    yield seat
+    await fleet.stop()
+    wait_until(lambda: free_gpus() == 8, 60)
+
+
+@pytest.mark.parametrize("span", [8, 4, 1])
+async def test_engines_fill_the_gpus_and_each_has_an_encoder_beside_it(seat, span):
+    engines, encoders = await seat(engine={"args": {"tensor_parallel_size": span}})
+    assert [len(gpus) for gpus in engines] == [span] * (8 // span)
+    assert sorted(gpu for gpus in engines for gpu in gpus) == ALL
+    assert encoders == [gpus[:1] for gpus in engines]
+
+
+async def test_six_engines_and_two_dedicated_encoders(seat):
+    engines, encoders = await seat(encoder={"replicas": 2, "gpus": 1})
+    assert (len(engines), len(encoders)) == (6, 2)
+    assert sorted(gpu for gpus in engines + encoders for gpu in gpus) == ALL
+
+
+def test_a_config_that_does_not_fit_says_what_is_missing():
+    config = {"model": "none", "engine": {"replicas": 8}, "encoder": {"gpus": 1}}
+    with pytest.raises(ConfigError, match=r"needs 9 GPU.*1 missing.*8 of 8"):
+        Pool(config)
+
+
+async def test_a_pool_that_lacks_nodes_asks_the_autoscaler_for_them_while_it_waits():
+    def asked():
+        bundles = json.loads(_internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL) or "[]")
+        return [bundle.get("resources", bundle) for bundle in bundles]
+
+    config = Config(model="none", engine={"replicas": 9}, wait_for_nodes_s=600)
+    waiting = asyncio.create_task(place_when_possible(config, print))
+    assert await asyncio.to_thread(wait_until, asked, 30) == [{"GPU": 1}] * 9
+    waiting.cancel()
+    await asyncio.to_thread(wait_until, lambda: not asked(), 30)
+
+
+def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    assert actor_env()["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in actor_env()
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    assert (actor_env()["OMP_WAIT_POLICY"], actor_env()["GOMP_SPINCOUNT"]) == ("passive", "1000")

@@ -1,0 +1,60 @@
+"""Overload and autoscaling."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.end_to_end.faults.conftest import MAX_QUEUED_COST, load, new_image
+from tests.support.prompts import data_uri, user
+from tests.support.servers import file_server, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_full_queue_is_a_429_while_text_and_cached_images_are_served(server, check, tmp_path):
+    check(0, cached := new_image(0))
+    gate = tmp_path / "gate"
+    waiting = [data_uri(new_image(1, cost=MAX_QUEUED_COST // 4, gate=str(gate))) for _ in range(4)]
+    with ThreadPoolExecutor() as threads:
+        admitted = threads.submit(server.call, "/v1/encode", images=waiting)
+        wait_until(lambda: server.stats()["router"]["encoding"] == 4)
+
+        refused = server.post([user(new_image(2))], stream=True)
+        assert server.chat([user("Hi")], max_tokens=1)["choices"]
+        check(0, cached)
+        gate.touch()
+    assert refused.status_code == 429 and int(refused.headers["retry-after"]) >= 1
+    assert "router.max_queued_cost" in refused.json()["error"]["message"]
+    assert len(admitted.result()["data"]) == 4
+    check(2)
+
+
+def test_the_bodies_being_served_are_bounded_too(server, tmp_path):
+    gate = tmp_path / "gate"
+    large = [data_uri(new_image(1, gate=str(gate), padding="x" * (2 << 20)))]
+    with ThreadPoolExecutor() as threads:
+        admitted = threads.submit(server.call, "/v1/encode", images=large)
+        wait_until(lambda: server.stats()["router"]["encoding"])
+        refused = server.http.post("/v1/encode", json={"images": large})
+        assert server.chat([user("Hi")], max_tokens=1)["choices"]
+        gate.touch()
+    assert refused.status_code == 429 and "server.max_pending_size" in refused.text
+    assert admitted.result() and server.call("/v1/encode", images=large)
+
+
+def test_so_are_the_images_being_fetched(server, tmp_path):
+    (tmp_path / "large").write_bytes(new_image(1, padding="x" * (3 << 20)))
+    with file_server(tmp_path) as url:
+        refused = server.http.post("/v1/encode", json={"images": [f"{url}/large"]})
+    assert refused.status_code == 429 and "being fetched" in refused.text
+
+
+def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(server, check):
+    def encoders():
+        return [encoder["state"] for encoder in server.stats()["encoders"]]
+
+    with load(lambda n: check(n % 4, seconds=0.1), clients=1):
+        with load(lambda n: check(n % 4, seconds=0.5), clients=10, pause_s=0):
+            wait_until(lambda: encoders() == ["ready"] * 3, 120)
+            wait_until(lambda: server.stats()["encoders"][2]["graph_runs"])
+        wait_until(lambda: encoders() == ["ready"] * 2, 120)

@@ -1,0 +1,108 @@
+"""Metrics, headers, logs, the page and `raypool status`."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
+
+from raypool.cli import app
+from raypool.serve.page import status_page
+from tests.end_to_end.faults.conftest import new_image
+from tests.support.prompts import user
+from tests.support.servers import ROOT, free_port, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def scrape(server):
+    families = [*text_string_to_metric_families(server.http.get("/metrics").text)]
+    assert len({family.name for family in families}) == len(families)
+    samples = (sample for family in families for sample in family.samples)
+    return {
+        (s.name, *(v for k, v in sorted(s.labels.items()) if k != "model_name")): s.value
+        for s in samples
+    }
+
+
+def test_metrics_count_what_happened_and_include_each_engines_own(server, check):
+    before = scrape(server)
+    for image in [new_image(0)] * 2:
+        check(0, image)
+    after = scrape(server)
+
+    def grown(*series):
+        return after[series] - before[series]
+
+    counts = ("cache_hits", "cache_misses", "rows_encoded", "padding_rows", "batches")
+    assert [grown(f"raypool_{name}_total") for name in counts] == [1, 1, 4, 4, 1]
+    stages = ("fetch", "preprocess", "queue", "encode", "first_token")
+    assert [grown("raypool_stage_seconds_count", stage) for stage in stages] == [2, 1, 1, 1, 2]
+    assert grown("raypool_batch_fill_sum") == pytest.approx(4 / 32)
+    assert grown("raypool_responses_total", "200") == 2
+    assert sum(grown("raypool_encoder_runs_total", n, "graph") for n in "01") == 1
+    assert sum(grown("vllm:generation_tokens_total", n) for n in "01") == 6
+    assert after["raypool_cache_bytes",] == server.stats()["cache"]["bytes"] > 0
+    restarts = sum(actor["restarts"] for actor in server.stats()["encoders"])
+    assert after["raypool_restarts_total", "encoder"] >= restarts
+
+
+def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(server):
+    dashboard = json.loads((ROOT / "cluster" / "grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries.append((ROOT / "docs" / "operations.md").read_text())
+    named = {name for query in queries for name in re.findall(r"(?:raypool_|vllm:)\w+", query)}
+    assert len(named) > 20 and named <= {name for name, *_ in scrape(server)}
+
+
+def test_a_response_has_an_id_and_timings_and_a_failure_is_logged_under_the_id(server):
+    response = server.post([user(new_image(0))], max_tokens=1)
+    timings = dict(each.split(";dur=") for each in response.headers["server-timing"].split(", "))
+    assert [*timings] == ["read", "prepare", "render", "encode", "generate", "total"]
+    assert 0 < float(timings["encode"]) < float(timings["total"])
+    assert response.json()["id"] == f"chatcmpl-{response.headers['x-request-id']}"
+
+    failed = server.post([user(new_image(0, raises="boom"))])
+    line = f"Request '{failed.headers['x-request-id']}' to '/v1/chat/completions' failed with 500"
+    wait_until(lambda: line in server.log, 30)
+
+
+def test_status_shows_actors_queue_cache_and_latency(server, cluster):
+    shown = CliRunner().invoke(app, ["status", "--url", server.url], env={"COLUMNS": "160"})
+    assert shown.exit_code == 0 and "healthy" in shown.output
+    for text in ("encoder 1", "engine 0", "Queue", "hit rate", "first token"):
+        assert text in shown.output
+    stats = json.loads(cluster.run("raypool", "status", "--address", cluster.address, "--json"))
+    assert stats["router"]["pid"] == server.stats()["router"]["pid"]
+    nothing = CliRunner().invoke(app, ["status", "--url", f"127.0.0.1:{free_port()}"])
+    assert nothing.exit_code == 1 and "cannot read http://127.0.0.1" in nothing.output
+
+
+def test_the_page_keeps_text_as_text_and_loads_nothing(server):
+    page = status_page(server.stats() | {"model": "<script>alert(1)</script>"})
+    assert "&lt;script&gt;" in page
+    assert not re.search("<script|src=|url\\(|@import|https?:", page)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_in_a_browser(server, tmp_path):
+    command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-quic"]
+    command += ["--no-first-run", "--disable-background-networking", "--disable-component-update"]
+    command += [
+        "--disable-sync",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--window-size=1100,900",
+    ]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    command += ["--dump-dom", f"--screenshot={tmp_path / 'page.png'}", server.url]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert "<title>raypool: healthy</title>" in dom and dom.count('<td class="ready">') == 7
+    assert re.findall("<h2>(.*?)</h2>", dom) == ["Actors", "Queue", "Cache", "Latency"]
+    colours = {
+        colour for _, colour in Image.open(tmp_path / "page.png").convert("RGB").getcolors(10**6)
+    }
+    assert (0x13, 0x73, 0x33) in colours  # the style sheet's green

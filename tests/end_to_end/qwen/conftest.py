@@ -1,0 +1,86 @@
+"""A tiny Qwen3-VL, with M-RoPE and deepstack, on two encoders and two cramped engines.
+
+`vllm serve` and `raypool serve` get the same flags, and a `Pool` attaches to the latter.
+"""
+
+import httpx
+import pytest
+import ray
+
+from raypool import Pool
+from raypool.control import cluster
+from tests.support.checkpoints import chat_template
+from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm, wait_until
+
+CHUNK = 48
+TEMPLATE = (
+    "{% if tools %}Tools:{% for t in tools %} {{ t.function.name }}{% endfor %}\n{% endif %}"
+    "{{ greeting }}" + chat_template("<|vision_start|><|image_pad|><|vision_end|>")
+)
+FLAGS = [
+    *("--served-model-name", "tiny", "alias", "--max_model_len", "256", "--api-key", KEY),
+    *("--chat-template", "template.jinja", "--trust-request-chat-template"),
+    *("--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser", "qwen3"),
+    *("--limit-mm-per-prompt.image", "4", "--enable-scale-out", "--enable-request-id-headers"),
+    *("--allowed-origins", '["http://app.test"]', "--enable-prompt-tokens-details"),
+    *("--enable-tokenizer-info-endpoint", "--mm-processor-cache-gb", "1"),
+]
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    (folder / "template.jinja").write_text(TEMPLATE)
+    (folder / "allowed").mkdir()
+    return folder
+
+
+@pytest.fixture(scope="package")
+def stock_qwen(qwen, folder):
+    with stock_vllm(qwen, folder, flags=FLAGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def server(qwen, folder, stock_qwen):
+    args = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 8}
+    args |= {"block_size": 32, "num_gpu_blocks_override": 12}
+    config = {
+        "model": qwen,
+        "encoder": {"replicas": 2},
+        "engine": {"args": args},
+        "router": {"max_wait_ms": 200},  # this tower is too fast for batches to form without
+        "media": {"max_images": 6, "max_image_pixels": 20_000_000, "allow_private_hosts": True},
+        "server": {"max_body_size": "8MiB"},
+    }
+    address = ray.init("local", include_dashboard=False).address_info["gcs_address"]
+    flags = [*FLAGS, "-dp", "2", "--allowed-local-media-path", "allowed", "--address", address]
+    try:
+        with raypool_serve(config, folder, flags=flags) as server:
+            wait_until(lambda: all(e["graphs"] != "compiling" for e in server.stats()["encoders"]))
+            yield server
+    finally:
+        ray.shutdown()
+
+
+@pytest.fixture(scope="package")
+def pool(server):
+    with Pool.attach() as pool:
+        yield pool
+
+
+@pytest.fixture
+async def connect(server):
+    """A pool's routes in this process, on the test's event loop."""
+    from raypool.frontend.path import Frontend
+    from raypool.serve.routes import build_routes
+
+    async def connect(name="default"):
+        frontends.append(await Frontend.connect(cluster.find(name)))
+        transport = httpx.ASGITransport(build_routes(frontends[-1]))
+        return httpx.AsyncClient(transport=transport, base_url="http://pool", headers=AUTHORIZED)
+
+    frontends = []
+    yield connect
+    for frontend in frontends:
+        await frontend.close()

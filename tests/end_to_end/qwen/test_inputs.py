@@ -1,0 +1,196 @@
+"""The images that people really send, the limits on them, and input that makes no sense."""
+
+import asyncio
+import base64
+import json
+import threading
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+import pybase64
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from raypool import BadRequestError
+from raypool.frontend import intake
+from raypool.media.samples import noise
+from raypool.serve import replies
+from tests.support.prompts import (
+    GREEDY,
+    assert_same,
+    assert_same_check_fails,
+    data_uri,
+    encode,
+    picture,
+    user,
+)
+from tests.support.servers import file_server
+from tests.support.strategies import JSON, damaged, data_uris
+from tests.support.wire import GENERATE, RENDER, events, refusal, with_features
+
+pytestmark = pytest.mark.slow
+
+A = picture(41, (96, 64))
+
+
+def at(url):
+    return [user({"type": "image_url", "image_url": {"url": url}}, "What is this?")]
+
+
+def test_every_way_of_giving_an_image_gives_one_answer(server, pool, folder):
+    (path := folder / "allowed" / "a b.png").write_bytes(A)
+    expected, pil = server.chat(at(data_uri(A)), **GREEDY), Image.open(BytesIO(A))
+    with file_server(path.parent) as site:
+        urls = [
+            f"{site}/a%20b.png",
+            path.as_uri(),
+            "data:image/jpeg;charset=utf-8;base64," + base64.encodebytes(A).decode(),
+            "data:text/plain;base64," + base64.urlsafe_b64encode(A).decode().rstrip("="),
+        ]
+        for url in urls:
+            assert_same(server.chat(at(url), **GREEDY), expected)
+    array = np.array(pil)
+    for source in (path, A, bytearray(A), pil, array, torch.from_numpy(array).permute(2, 0, 1)):
+        assert_same(pool.chat(at(source), **GREEDY), expected)
+    outside = (folder / "pool.yaml").as_uri()
+    assert "not under media.allowed_paths" in refusal(server.post(at(outside)))
+
+
+def test_rotated_and_transparent_files_equal_stock(server, stock_qwen):
+    upright, exif = Image.open(BytesIO(A)), Image.Exif()
+    exif[0x0112] = 6
+    rotated = encode(upright.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)
+    (faded := upright.copy()).putalpha(100)
+    for file in (rotated, encode(faded), encode(upright.convert("CMYK"), "JPEG")):
+        assert_same(server.chat([user(file)], **GREEDY), stock_qwen.chat([user(file)], **GREEDY))
+    opaque = stock_qwen.chat([user(A)], **GREEDY)
+    assert_same_check_fails(server.chat([user(encode(faded))], **GREEDY), opaque)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (22, 3), (3, 22), (1093, 5)], ids=str)
+def test_an_odd_size_is_answered_or_names_the_models_limit_before_streaming(server, size):
+    response = server.post([user(encode(noise(size)))], stream=True, max_tokens=2)
+    if size == (1093, 5):
+        assert "image 1: absolute aspect ratio must be smaller than 200" in refusal(response)
+    else:
+        assert events(response)[-1]["choices"][0]["finish_reason"]
+
+
+async def test_the_neighbours_of_a_broken_image_are_served(pool):
+    broken = [encode(noise((64, 64)), "JPEG")[:-128], b"<html>Bad gateway</html>", b""]
+    files = [picture(42, (96, 64)), *broken, picture(43, (96, 64))]
+    requests = (pool.chat_async([user(A, file)], max_tokens=1) for file in files)
+    first, *errors, last = await asyncio.gather(*requests, return_exceptions=True)
+    assert first.choices and last.choices
+    for error, cause in zip(errors, ("truncated", "not a known image", "empty"), strict=True):
+        assert error.status == 400 and str(error).startswith("image 2: ") and cause in str(error)
+
+
+def test_each_limit_is_refused_by_name(server):
+    body = b'{"messages": "' + b"a" * (9 << 20) + b'"}'
+    headers = {"content-type": "application/json"}
+    for content in (body, iter([body])):  # with a Content-Length, and without
+        response = server.http.post("/v1/chat/completions", content=content, headers=headers)
+        assert "server.max_body_size (8.0MiB)" in refusal(response, 413)
+    # Only a header: had it been decoded, the error would be about the missing pixels.
+    bomb = encode(Image.new("1", (5000, 5000)))[:100]
+    assert "image 1: more pixels than media.max_image_pixels" in refusal(server.post([user(bomb)]))
+    assert "at most 4 (the model's limit, or limit_mm" in refusal(server.post([user(*[A] * 5)]))
+    response = server.http.post("/v1/encode", json={"images": [data_uri(A)] * 7})
+    assert "media.max_images is 6" in refusal(response)
+
+
+@pytest.mark.parametrize(
+    ("module", "step"),
+    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "image_key")],
+    ids=["json", "base64", "hash"],
+)
+async def test_health_and_streams_go_on_while_many_large_images_are_read(
+    connect, monkeypatch, module, step
+):
+    """The step blocks until both have been served, which they could not be from behind it."""
+    http, work = await connect(), getattr(module, step)
+    reached, served = threading.Event(), threading.Event()
+
+    def slow(*args, **kwargs):
+        if len(repr(args)) > 100_000:
+            reached.set()
+            assert served.wait(120)
+        return work(*args, **kwargs)
+
+    monkeypatch.setattr(module, step, slow)
+    body = {"messages": [user(encode(noise((224, 224))))], "max_tokens": 1}
+    images = asyncio.gather(*(http.post("/v1/chat/completions", json=body) for _ in range(40)))
+    while not reached.is_set():
+        await asyncio.sleep(0.01)
+    text = {"messages": [user("Hi")], "max_tokens": 4, "stream": True}
+    health, stream = await http.get("/health"), await http.post("/v1/chat/completions", json=text)
+    served.set()
+    assert health.status_code == 200 and events(stream)
+    assert {response.status_code for response in await images} == {200}
+
+
+def assert_no_500(response):
+    assert response.status_code in (200, 400, 404), response.text
+
+
+@settings(max_examples=60)
+@given(url=data_uris(A) | JSON)
+def test_no_data_uri_is_a_500(server, url):
+    assert_no_500(server.http.post("/tokenize", **as_json({"messages": at(url)})))
+
+
+def as_json(body):
+    """In ASCII, which can spell half of a surrogate pair."""
+    return {"content": json.dumps(body), "headers": {"content-type": "application/json"}}
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_no_features_are_a_500(server, data):
+    rendered = server.call(RENDER, messages=[user(A)], max_tokens=1)
+    wire = base64.b64decode(rendered["features"]["kwargs_data"]["image"][0])
+    tensors = damaged(wire).map(lambda file: base64.b64encode(file).decode()) | st.text()
+    place = {"offset": st.integers(-1, 12), "length": st.integers(0, 9)}
+    changes = {
+        "kwargs_data": tensors.map(lambda text: {"image": [text]}) | JSON,
+        "mm_hashes": st.text().map(lambda key: {"image": [key]}),
+        "mm_placeholders": st.fixed_dictionaries(
+            place, optional={"is_embed": st.lists(st.booleans(), max_size=9)}
+        ).map(lambda place: {"image": [place]}),
+    }
+    name = data.draw(st.sampled_from([*changes, "kwargs_data"]))
+    request = with_features(rendered, **{name: data.draw(changes[name])})
+    assert_no_500(server.http.post(GENERATE, **as_json(request)))
+
+
+FIELDS = {
+    "tokens": st.lists(st.integers(-1, 2**65)) | JSON,
+    "data": damaged(A) | data_uris(A) | JSON,
+    # Never a URL: nothing here may be dialled.
+    "location": st.sampled_from(
+        ["", "/", "/\0", "file:", "file://[", "s3://b/k", "a.png", None, 5]
+    ),
+    "format": JSON,
+    "expected_tokens": JSON,
+}
+KINDS = {"encoded_text": "tokens", "image": "data", "image_asset_pointer": "location"}
+CHUNK = st.one_of(
+    st.fixed_dictionaries(
+        {"type": st.just(kind), field: FIELDS[field]},
+        optional={} if field == "tokens" else {n: FIELDS[n] for n in ("format", "expected_tokens")},
+    )
+    for kind, field in KINDS.items()
+)
+
+
+@settings(max_examples=200)
+@given(chunks=st.lists(CHUNK, max_size=2) | JSON)
+def test_chunks_render_or_are_a_400(pool, chunks):
+    with suppress(BadRequestError):
+        rendered = pool.render(chunks)
+        assert all(p.offset + p.length <= len(rendered.prompt_ids) for p in rendered.placeholders)

@@ -1,0 +1,321 @@
+"""The real router, preprocessor and encoder actors on Ray, around a scripted backend."""
+
+import asyncio
+import json
+
+import pytest
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+from raypool import BadRequestError, RaypoolError
+from raypool.core.keys import image_key
+from raypool.core.ladder import Ladder
+from raypool.errors import OverloadedError
+from raypool.media.rows import to_tensor
+from raypool.router.client import RouterClient
+from raypool.router.router import Router
+from raypool.types import SMALL_BYTES
+from raypool.workers.encoder import Encoder
+from raypool.workers.preprocessor import Preprocessor
+from tests.support.backends import WIDTH, file, resolved
+from tests.support.servers import wait_until
+
+LADDER = Ladder(rungs=(8, 16, 32), max_cost=32)
+ENTRY = 5 << 10  # four rows and the router's overhead
+
+
+@pytest.fixture(scope="module")
+def actors(local_ray):
+    return [ray.remote(role).remote() for role in (Router, Preprocessor, Encoder, Encoder)]
+
+
+class Rig:
+    def __init__(self, actors, folder):
+        self.router, self.preprocessor, *self.encoders = actors
+        self.client = RouterClient(self.router)
+        self._log, self.gate = folder / "batches", folder / "gate"
+
+    async def start(self, encoders=1, **sections):
+        backend = {"backend": "tests.support.backends:Scripted", "options": {"log": str(self._log)}}
+        model = resolved(encoder=backend, **sections)
+        await asyncio.gather(*(a.start.remote(model) for a in (self.preprocessor, *self.encoders)))
+        await self.router.start.remote(
+            model.config, LADDER, [self.preprocessor], self.encoders[:encoders]
+        )
+
+    async def prepare(self, *files):
+        return await self.client.prepare([(image_key("test", f), f) for f in files])
+
+    async def encode(self, *files):
+        return await self.client.encode(await self.prepare(*files))
+
+    async def numbers(self, *files):
+        """Which image's rows came back for each file."""
+        return [await number_in(image) for image, _ in await self.encode(*files)]
+
+    async def sources(self, *files):
+        return [source for _, source in await self.encode(*files)]
+
+    async def status(self):
+        return await self.router.status.remote()
+
+    async def until(self, condition):
+        await asyncio.to_thread(
+            wait_until, lambda: condition(ray.get(self.router.status.remote())), 60
+        )
+
+    async def occupy_encoder(self):
+        """Fill both slots of the only encoder, so that what follows waits in the queue."""
+        tasks = []
+        for count in (1, 2):
+            tasks.append(asyncio.create_task(self.numbers(file(-count, gate=str(self.gate)))))
+            await self.until(lambda status, count=count: status["encoding"] == count)
+        return asyncio.gather(*tasks)
+
+    @property
+    def batches(self):
+        return [json.loads(line) for line in self._log.read_text().splitlines()]
+
+
+async def number_in(image):
+    (number,) = to_tensor(await image.rows[0]).unique().tolist()
+    return number
+
+
+@pytest.fixture
+async def rig(actors, tmp_path):
+    rig = Rig(actors, tmp_path)
+    yield rig
+    rig.gate.touch()
+    await rig.until(lambda s: s["preparing"] == s["encoding"] == s["admitted_bytes"] == 0)
+
+
+async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    requests = asyncio.gather(rig.numbers(file(1, 3), file(2, 5)), rig.numbers(file(3, 2)))
+    await rig.until(lambda status: status["queued_cost"] == 10)
+    rig.gate.touch()
+    assert await requests == [[1, 2], [3]]
+    await busy
+    numbers, rung = rig.batches[-1]
+    assert (sorted(numbers), rung) == ([1, 2, 3], 16)
+
+
+async def test_cheap_files_share_calls_and_a_bad_one_still_fails_alone(rig):
+    await rig.start()
+    await rig.numbers(file(0))  # which shows how cheap they are
+    files = [file(1), file(2), file(3), b"not JSON", b"{}", file(4), file(5)]
+    results = await asyncio.gather(*map(rig.numbers, files), return_exceptions=True)
+    assert [getattr(r, "status", r) for r in results] == [[1], [2], [3], 400, 500, [4], [5]]
+    assert "KeyError" in str(results[4])
+
+
+async def test_a_large_file_is_prepared_once_and_then_found_by_its_key(rig):
+    await rig.start()
+    large = file(1, padding=" " * SMALL_BYTES)
+    assert [await rig.sources(large) for _ in range(2)] == [["miss"], ["hit"]]
+    assert (await rig.status())["cache"]["hits"] == 1
+
+
+async def test_the_large_files_of_concurrent_requests_each_reach_their_own(rig):
+    await rig.start()
+    numbers = [[1], [2, 3], [4]]
+    requests = ([file(n, padding=" " * SMALL_BYTES) for n in each] for each in numbers)
+    assert await asyncio.gather(*(rig.numbers(*files) for files in requests)) == numbers
+
+
+async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):
+    await rig.start()
+    assert await rig.numbers(file(1), file(2, 33), file(3)) == [1, 2, 3]
+    assert rig.batches == [[[1, 3], 8], [[2], None]]
+
+
+async def test_a_busy_encoder_is_passed_over(rig):
+    await rig.start(encoders=2)
+    slow = asyncio.create_task(rig.numbers(file(1, 30, gate=str(rig.gate))))
+    await rig.until(lambda status: status["encoding"] == 1)
+    for number in (2, 3, 4):
+        assert await rig.numbers(file(number)) == [number]
+    assert not slow.done()
+    rig.gate.touch()
+    assert await slow == [1]
+
+
+async def test_max_wait_gathers_a_batch_and_then_lets_go(rig):
+    await rig.start(router={"max_wait_ms": 60_000})
+    first = asyncio.create_task(rig.numbers(file(1, 16)))
+    await rig.until(lambda status: status["queued_cost"] == 16)
+    assert await rig.numbers(file(2, 16)) + await first == [2, 1]
+    assert rig.batches == [[[1, 2], 32]]
+
+    await rig.start(router={"max_wait_ms": 20})
+    assert await rig.numbers(file(3)) == [3]
+
+
+async def test_many_requests_for_one_image_cause_one_decode_and_one_encode(rig):
+    await rig.start(encoders=2)
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+    image = file(1, gate=str(rig.gate))
+    requests = asyncio.gather(*(rig.sources(image) for _ in range(16)))
+    await rig.until(lambda status: status["cache"]["joined"] == 15)
+    rig.gate.touch()
+    assert sorted(await requests) == [["joined"]] * 15 + [["miss"]]
+    assert await rig.sources(image, image) == ["hit"]
+    assert len(rig.batches) == (await rig.status())["images_encoded"] == 1
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded + 1
+
+
+@pytest.mark.parametrize("stage", ["prepare", "queue", "encode"])
+async def test_the_second_request_is_served_when_the_first_is_cancelled(rig, stage):
+    await rig.start()
+    busy = await rig.occupy_encoder() if stage == "queue" else asyncio.sleep(0)
+    image = file(1, **{"prepare_gate" if stage == "prepare" else "gate": str(rig.gate)})
+    first = asyncio.create_task(rig.numbers(image))
+    await rig.until(lambda s: s["preparing"] or s["encoding"] == 1 + 2 * (stage == "queue"))
+    second = asyncio.create_task(rig.numbers(image))
+    await rig.until(lambda status: status["waiters"] == 2 + 2 * (stage == "queue"))
+
+    first.cancel()
+    await rig.until(lambda status: status["waiters"] == 1 + 2 * (stage == "queue"))
+    rig.gate.touch()
+
+    assert await second == [1]
+    await busy
+    assert [numbers for numbers, _ in rig.batches].count([1]) == 1
+
+
+async def test_a_queued_image_that_nobody_waits_for_is_never_encoded(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    request = asyncio.create_task(rig.numbers(file(1), file(2)))
+    await rig.until(lambda status: status["queued_cost"] == 8)
+    request.cancel()
+    await rig.until(lambda status: status["queued_cost"] == 0)
+    rig.gate.touch()
+    await busy
+    assert [numbers for numbers, _ in rig.batches] == [[-1], [-2]]
+    assert await rig.sources(file(1)) == ["miss"]
+
+
+async def test_a_burst_waits_as_files_while_the_encoders_are_behind(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    queued = asyncio.gather(rig.numbers(file(1, 32)), rig.numbers(file(2, 32)))
+    await rig.until(lambda status: status["queued_cost"] == 64)
+    decoded = await rig.preprocessor.status.remote()
+
+    burst = asyncio.gather(*(rig.numbers(file(n), file(n + 100)) for n in range(3, 13)))
+    await rig.until(lambda status: status["preparing"] == 20)
+    assert await rig.preprocessor.status.remote() == decoded
+    rig.gate.touch()
+    assert await burst == [[n, n + 100] for n in range(3, 13)]
+    await asyncio.gather(busy, queued)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"raises": "boom"}, "RuntimeError: boom"),
+        ({"value": "nan"}, "not finite"),
+        ({"rows": 5}, rf"expected rows \[4, {WIDTH}\], got \[5, {WIDTH}\]"),
+    ],
+)
+async def test_a_bad_item_fails_only_its_own_requests_and_is_not_cached(rig, fault, cause):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    good = asyncio.gather(rig.numbers(file(1)), rig.numbers(file(3)))
+    bad = asyncio.create_task(rig.numbers(file(1), file(2, **fault)))
+    await rig.until(lambda status: status["queued_cost"] == 12)
+    rig.gate.touch()
+
+    assert await good == [[1], [3]]
+    with pytest.raises(RaypoolError, match=f"image 2: .*{cause}"):
+        await bad
+    await busy
+    assert [1, 2, 3] in [sorted(numbers) for numbers, _ in rig.batches]
+    assert (await rig.status())["cache"]["entries"] == 4
+
+
+async def test_an_image_that_does_not_prepare_is_named(rig):
+    await rig.start()
+    with pytest.raises(BadRequestError, match="image 3: Expecting value"):
+        await rig.prepare(file(1), file(1), b"not json")
+    with pytest.raises(BadRequestError, match="image 1: it yields 0 rows"):
+        await rig.prepare(file(1, cost=0))
+
+
+async def test_the_oldest_entry_survives_its_eviction_by_its_own_request(rig):
+    await rig.start(cache={"max_size": 3 * ENTRY})
+    for number in (1, 2, 3):
+        await rig.encode(file(number))
+    images = await rig.prepare(file(4), file(1))
+    await rig.encode(file(5), file(6), file(7))  # between the request's two steps, all is evicted
+    assert [await number_in(image) for image, _ in await rig.client.encode(images)] == [4, 1]
+    assert await rig.sources(file(1)) == ["miss"]
+
+
+@pytest.mark.parametrize("size", [0, ENTRY])
+async def test_a_request_larger_than_the_cache_is_served(rig, size):
+    await rig.start(cache={"max_size": size, "max_pixels_size": 0})
+    assert await rig.numbers(file(1), file(2), file(3, 200)) == [1, 2, 3]
+    assert (await rig.status())["cache"]["bytes"] == size
+
+
+async def test_an_endless_stream_keeps_the_object_store_within_the_budget(rig):
+    def store_bytes():
+        state = get_state_from_address(ray.get_runtime_context().gcs_address)
+        return get_memory_info_reply(state).store_stats.object_store_bytes_used
+
+    budget = 2 << 20
+    await rig.start(cache={"max_size": budget, "max_pixels_size": 8 << 10})
+    for first in range(0, 100, 4):  # 200 KiB each, which is large enough for the store
+        numbers = list(range(first, first + 4))
+        assert await rig.numbers(*(file(number, 200) for number in numbers)) == numbers
+
+    cache = (await rig.status())["cache"]
+    assert (cache["entries"], cache["evictions"]) == (10, 90)
+    assert 0 < cache["pixels_bytes"] <= 8 << 10
+    await asyncio.to_thread(wait_until, lambda: budget / 2 < store_bytes() <= budget, 30)
+
+
+async def test_a_batch_that_runs_out_of_memory_is_halved_until_it_fits(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    request = asyncio.create_task(rig.numbers(*(file(n, fits=2) for n in range(8))))
+    await rig.until(lambda status: status["queued_cost"] == 32)
+    rig.gate.touch()
+    assert await request == [*range(8)]
+    await busy
+    assert [len(numbers) for numbers, _ in rig.batches[2:]] == [8, 4, 2, 2, 4, 2, 2]
+
+
+async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(rig):
+    await rig.start()
+    busy = await rig.occupy_encoder()
+    many = asyncio.create_task(rig.numbers(*(file(n, 32) for n in range(50))))
+    await rig.until(lambda status: status["encoding"] == 52)
+    one = asyncio.create_task(rig.numbers(file(99, 32)))
+    await rig.until(lambda status: status["encoding"] == 53)
+    rig.gate.touch()
+    await asyncio.gather(busy, many, one)
+    assert [numbers for numbers, _ in rig.batches[2:4]] == [[99], [0]]
+
+
+@pytest.mark.parametrize("limit", [{"max_queued_cost": 12}, {"max_queued_size": 3000}])
+async def test_past_a_limit_new_images_are_refused_and_hits_and_joins_are_served(rig, limit):
+    await rig.start(router=limit)
+    await rig.numbers(file(1))
+    busy = await rig.occupy_encoder()
+    queued = asyncio.create_task(rig.numbers(large := file(2, padding="x" * 3000)))
+    await rig.until(lambda status: status["encoding"] == 3)
+
+    with pytest.raises(OverloadedError, match=next(iter(limit))):
+        await rig.numbers(file(3))
+    assert await rig.sources(file(1)) == ["hit"]
+    joined = asyncio.create_task(rig.sources(large))
+    await rig.until(lambda status: status["waiters"] == 4)
+
+    rig.gate.touch()
+    assert (await queued, await joined, await rig.numbers(file(3))) == ([2], ["joined"], [3])
+    await busy

@@ -1,0 +1,73 @@
+import os
+
+import pytest
+
+from raypool import Config, ConfigError
+from raypool.core.keys import image_key
+from raypool.vllm_ext.config.args import serve_args
+from raypool.vllm_ext.config.identity import encoder_fingerprint, resolve
+from tests.support.servers import ONE_TILE, SMOLVLM, TILED
+
+
+def config(model=SMOLVLM, processor=ONE_TILE, **args):
+    return Config(model=model, processor=processor, engine={"args": args})
+
+
+def test_values_mean_what_they_mean_to_vllm_serve():
+    args = serve_args(
+        config(
+            max_model_len="2k",
+            enable_prefix_caching=False,
+            served_model_name=["a", "b"],
+            limit_mm_per_prompt={"image": 3},
+            enforce_eager=False,
+        )
+    )
+    assert (args.max_model_len, args.served_model_name) == (2000, ["a", "b"])
+    assert args.enable_prefix_caching is args.enforce_eager is False
+    assert args.limit_mm_per_prompt == {"image": 3, "video": 0, "audio": 0}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"max_model_length": 5}, "max_model_length: not an option.*did you mean 'max_model_len'"),
+        ({"dtype": "float31"}, "--dtype: invalid choice: 'float31'.*did you mean 'float32'"),
+        ({"max_num_seqs": "many"}, "--max-num-seqs: invalid"),
+        ({"ssl_cert_reqs": 2}, "ssl_cert_reqs: Ray Serve, which is the HTTP server, does not"),
+        ({"data_parallel_rank": 0}, "use `engine.replicas`"),
+        ({"enable_lora": True}, "enable_lora: raypool does not support it"),
+        ({"enable_sleep_mode": True}, "enable_sleep_mode: raypool does not support it"),
+    ],
+)
+def test_a_bad_option_is_named(args, message):
+    with pytest.raises(ConfigError, match=message):
+        serve_args(config(**args))
+
+
+def test_one_file_has_a_key_for_each_processor_setting_dtype_and_revision():
+    base = {"dtype": "float32", "revision": "a" * 40}
+    configs = [
+        config(**base),
+        config(processor=TILED, **base),
+        config(**base | {"dtype": "bfloat16"}),
+        config(**base | {"revision": "b" * 40}),
+    ]
+    keys = [image_key(encoder_fingerprint(each), b"file") for each in configs]
+    assert len(set(keys)) == len(keys)
+    assert encoder_fingerprint(config(**base, max_num_seqs=3)) == encoder_fingerprint(configs[0])
+
+
+def test_new_weights_in_a_folder_change_the_fingerprint(tmp_path):
+    (weights := tmp_path / "model.safetensors").write_bytes(b"old")
+    before = encoder_fingerprint(config(str(tmp_path)))
+    weights.write_bytes(b"new")
+    os.utime(weights, (1, 1))
+    assert encoder_fingerprint(config(str(tmp_path))) != before
+
+
+@pytest.mark.slow
+def test_pinning_names_the_dtype_and_the_commit():
+    args = resolve(config()).config.engine.args
+    assert args["dtype"] == "float32"
+    assert len(bytes.fromhex(args["revision"])) == 20

@@ -1,0 +1,52 @@
+import json
+import shutil
+from pathlib import Path
+
+import mistral_common
+import pytest
+import transformers as hf
+
+from raypool import Config, ConfigError
+from raypool.vllm_ext.config.identity import resolve
+from tests.support.servers import SMOLVLM, TEXT_MODEL
+
+pytestmark = pytest.mark.slow
+
+
+def assert_refused(model, reason, **args):
+    with pytest.raises(ConfigError, match=f"cannot be served: .*{reason}"):
+        resolve(Config(model=str(model), engine={"args": args}))
+
+
+def test_a_text_only_model_needs_another_backend():
+    assert_refused(TEXT_MODEL, "text-only, so set encoder.backend")
+
+
+def test_a_misspelt_processor_key():
+    with pytest.raises(ConfigError, match=r"processor\.do_image_spliting: .*'do_image_splitting'"):
+        resolve(Config(model=SMOLVLM, processor={"do_image_spliting": False}))
+
+
+def test_an_image_limit_of_0():
+    assert_refused(SMOLVLM, "no `image` input", limit_mm_per_prompt={"image": 0})
+
+
+def test_a_mistral_format_tokenizer(tmp_path):
+    hf.AutoConfig.from_pretrained(TEXT_MODEL).save_pretrained(tmp_path)
+    tekken = min((Path(mistral_common.__file__).parent / "data").glob("tekken*.json"))
+    shutil.copy(tekken, tmp_path / "tekken.json")
+    assert_refused(tmp_path, "Mistral-format tokenizer", tokenizer_mode="mistral")
+
+
+@pytest.mark.extended  # vLLM takes 10 s to inspect each new architecture
+def test_cross_attention(tmp_path):
+    hf.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)
+    assert_refused(tmp_path, "cross-attention")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("architecture", ["DeepseekVLV2ForCausalLM", "H2OVLChatModel"])
+def test_processing_that_depends_on_the_number_of_images(tmp_path, architecture):
+    config = hf.AutoConfig.from_pretrained(TEXT_MODEL).to_dict() | {"architectures": [architecture]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_refused(tmp_path, "depends on the prompt's other images")

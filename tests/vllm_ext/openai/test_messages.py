@@ -1,0 +1,41 @@
+import pytest
+
+from raypool import BadRequestError
+from raypool.vllm_ext.openai.messages import name_images, take_images
+
+
+def parts(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+def test_every_spelling_of_an_image_is_taken_out_in_order():
+    messages = parts(
+        {"type": "image_url", "image_url": {"url": "a", "detail": "low"}},
+        {"image_url": "b"},
+        {"type": "text", "text": "hi", "image_url": None},
+        {"type": "input_image", "image_url": "c", "uuid": "mine"},
+    )
+    stubbed, sources = take_images(messages)
+    assert sources == ["a", "b", "c"]
+    content = name_images(stubbed, "xyz")[0]["content"]
+    assert [part.get("uuid") for part in content] == ["x", "y", None, "z"]
+    assert not any(part.get("image_url") for part in content)
+    assert messages[0]["content"][1] == {"image_url": "b"}
+
+
+def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
+    stubbed, _ = take_images(parts({"type": "text", "text": "hi", "uuid": "1", "video_url": "v"}))
+    assert "uuid" not in stubbed[0]["content"][0]
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        ({"type": "image_url", "image_url": None, "uuid": "1"}, "image 1 has no url"),
+        ({"audio_url": "a"}, "audio_url parts are not supported"),
+        ({"text": "hi"}, "no 'type'"),
+    ],
+)
+def test_a_part_that_cannot_be_served_is_refused(part, cause):
+    with pytest.raises(BadRequestError, match=cause):
+        take_images(parts(part))
