@@ -31,10 +31,14 @@ def assert_roles_land_on_their_groups(groups):
     for labels, gpus, count in groups:
         name = labels["raypool/role"]
         nodes += [Node(f"{name}{n}", name, 16, gpus, gpus, labels=labels) for n in range(count)]
-    placement = place(MULTI_NODE, nodes)
-    assert [(seat.node.address, seat.gpus) for seat in placement.engines] == [("engine", 4)] * 2
-    assert [(seat.node.address, seat.gpus) for seat in placement.encoders] == [("encoder", 1)] * 2
-    assert placement.router.node.is_head
+    whole = place(MULTI_NODE, nodes)
+    assert [(placement.node.address, placement.gpus) for placement in whole.engines] == [
+        ("engine", 4)
+    ] * 2
+    assert [(placement.node.address, placement.gpus) for placement in whole.encoders] == [
+        ("encoder", 1)
+    ] * 2
+    assert whole.router.node.is_head
 
 
 @pytest.mark.parametrize("name", ["aws", "gcp", "on-premises"])

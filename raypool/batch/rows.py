@@ -17,7 +17,7 @@ _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path")
 class Request:
     messages: list[Any]
     params: dict[str, Any]
-    slots: list[dict[str, Any]]
+    image_urls: list[dict[str, Any]]
     """The `image_url` of each image in the messages. Its `url` is still the input's cell."""
 
 
@@ -113,13 +113,15 @@ def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]
         rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
         first["content"] = [*({"type": "image"} for _ in images), *rest]
 
-    slots, remaining = [], iter(images)
+    image_urls, remaining = [], iter(images)
     for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
         for index, part in enumerate(parts):
             if _is_image(part):
-                slots.append({"url": next(remaining) if (own := _source(part)) is None else own})
-                parts[index] = {"type": "image_url", "image_url": slots[-1]}
-    return slots
+                image_urls.append(
+                    {"url": next(remaining) if (own := _source(part)) is None else own}
+                )
+                parts[index] = {"type": "image_url", "image_url": image_urls[-1]}
+    return image_urls
 
 
 def _is_image(part: Any) -> bool:

@@ -64,12 +64,12 @@ class Worker:
         work = self._work
         earlier = self._earlier(part)
         sources: list[Source] = []
-        slots = asyncio.Semaphore(work.rows_in_flight)
+        room = asyncio.Semaphore(work.rows_in_flight)
 
         async def one(index: int, default_id: str, record: Record) -> list[Cells]:
             if index in earlier and not earlier[index][0]["error"]:
                 return earlier[index]
-            async with slots:
+            async with room:
                 return await self._row(default_id, record, part.folder, sources)
 
         async def each() -> list[list[Cells]]:
@@ -108,7 +108,7 @@ class Worker:
             if isinstance(record, Broken):
                 raise BadRequestError(record.cause)
             request = request_of(record, settings.columns, "" if is_embedding else settings.prompt)
-            urls = [slot["url"] for slot in request.slots]
+            urls = [image_url["url"] for image_url in request.image_urls]
             files = await read_images(urls, folder, self._work.resolved.config.media)
             handle = self._embed if is_embedding else self._answer
             results = await self._persist(lambda: handle(request, files, sources))
@@ -128,8 +128,8 @@ class Worker:
     async def _answer(
         self, request: Request, files: list[bytes], sources: list[Source]
     ) -> list[Cells]:
-        for slot, file in zip(request.slots, files, strict=True):
-            slot["url"] = file
+        for image_url, file in zip(request.image_urls, files, strict=True):
+            image_url["url"] = file
         params = {"temperature": 0, **self._settings.params, **request.params}
         if params.get("n", 1) != 1:
             raise BadRequestError("n must be 1, as a row has one text; repeat the row instead")

@@ -18,9 +18,9 @@ from rich.text import Text
 from raypool.check.stock import Stock
 from raypool.config import Config
 from raypool.control import cluster
-from raypool.control.launcher import Fleet, survey
+from raypool.control.launcher import Launcher, survey
 from raypool.core.agreement import Agreement, agreement, tolerance_for
-from raypool.core.placement import Seat, place
+from raypool.core.placement import Placement, place
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
 from raypool.media.samples import noise, png
@@ -65,7 +65,7 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
         raise ConfigError("engine.replicas is 0, so there is no answer to check")
     say = cluster.print_progress()
     with cluster.connected(address, say):
-        engine_seat = place(config, survey()).engines[0]
+        engine_placement = place(config, survey()).engines[0]
         with Pool(config, progress=say) as pool:
             supervisor = cluster.find(config.name)
             info: PoolInfo = ray.get(supervisor.handles.remote()).info
@@ -83,7 +83,7 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
         say("Asking stock vLLM")
         if not _stock_has_the_same_tower(info):
             prompts = {"text only": prompts["text only"]}
-        stock = asyncio.run(_ask_stock(info.resolved.config, engine_seat, prompts))
+        stock = asyncio.run(_ask_stock(info.resolved.config, engine_placement, prompts))
 
     tolerance = tolerance_for(info.resolved.config.engine.args["dtype"])
     answers = {
@@ -130,15 +130,15 @@ def _wait_for_graphs(pool: Pool, say: cluster.Progress) -> None:
 
 
 async def _ask_stock(
-    config: Config, seat: Seat, prompts: Mapping[str, Any]
+    config: Config, placement: Placement, prompts: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    fleet = Fleet()
+    launcher = Launcher()
     try:
-        stock = await fleet.seat(Stock, "stock vLLM", seat)
+        stock = await launcher.launch(Stock, "stock vLLM", placement)
         answers = await call(stock.actor.chat.remote(config, [*prompts.values()]), stock.name)
         return dict(zip(prompts, answers, strict=True))
     finally:
-        await fleet.stop()
+        await launcher.stop()
 
 
 def show(report: Report) -> None:

@@ -1,4 +1,4 @@
-"""Creates the actors of a placement on Ray, and ends them."""
+"""Creates a pool's actors on Ray, and ends them."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 
 from raypool.config import Config
-from raypool.core.placement import Demand, Node, Placement, Seat, demand, place
+from raypool.core.placement import Demand, Node, Placement, PoolPlacement, demand, place
 from raypool.errors import ShortfallError, StartupError
 from raypool.router.router import Router
 from raypool.rpc.actor import Actor, call
@@ -71,7 +71,7 @@ def survey() -> list[Node]:
     ]
 
 
-async def place_when_possible(config: Config, say: Callable[[str], None]) -> Placement:
+async def place_when_possible(config: Config, say: Callable[[str], None]) -> PoolPlacement:
     """Until `wait_for_nodes_s` has passed, a shortfall is the autoscaler's to fill."""
     deadline, said = time.monotonic() + config.wait_for_nodes_s, None
     try:
@@ -100,64 +100,66 @@ def ask_autoscaler(wanted: Sequence[Demand]) -> None:
 
 
 @dataclass(frozen=True)
-class Member:
+class Instance:
     name: str
     actor: ActorHandle
     process: Process
 
 
 @dataclass
-class Fleet:
-    router: Member = field(init=False)
-    preprocessors: list[Member] = field(default_factory=list)
-    encoders: list[Member] = field(default_factory=list)
-    engines: list[Member] = field(default_factory=list)
+class Launcher:
+    router: Instance = field(init=False)
+    preprocessors: list[Instance] = field(default_factory=list)
+    encoders: list[Instance] = field(default_factory=list)
+    engines: list[Instance] = field(default_factory=list)
     _actors: list[ActorHandle] = field(default_factory=list)
 
-    async def create(self, placement: Placement) -> None:
+    async def create(self, whole: PoolPlacement) -> None:
         """Every actor gets its process and its devices. None has loaded anything yet."""
-        self.engines = await self._create(Engine, placement.engines)
+        self.engines = await self._create(Engine, whole.engines)
         self.encoders, self.preprocessors, (self.router,) = await asyncio.gather(
-            self._create(Encoder, placement.encoders),
-            self._create(Preprocessor, placement.preprocessors),
-            self._create(Router, (placement.router,)),
+            self._create(Encoder, whole.encoders),
+            self._create(Preprocessor, whole.preprocessors),
+            self._create(Router, (whole.router,)),
         )
 
-    async def _create(self, role: type[Actor], seats: tuple[Seat, ...]) -> list[Member]:
+    async def _create(self, role: type[Actor], placements: tuple[Placement, ...]) -> list[Instance]:
         name = role.__name__.lower()
-        members = (self.seat(role, f"{name} {i}", seat) for i, seat in enumerate(seats))
-        return await asyncio.gather(*members)
+        instances = (
+            self.launch(role, f"{name} {i}", placement) for i, placement in enumerate(placements)
+        )
+        return await asyncio.gather(*instances)
 
-    async def seat(
-        self, role: type[Actor], name: str, seat: Seat, host: Member | None = None
-    ) -> Member:
-        """`host` is the engine whose GPU it shares, if that is no longer the one first seated."""
+    async def launch(
+        self, role: type[Actor], name: str, placement: Placement, host: Instance | None = None
+    ) -> Instance:
+        """`host` is the engine whose GPU it shares, if that is no longer the one first launched."""
         env = actor_env()
-        if seat.threads:
-            env["OMP_NUM_THREADS"] = str(seat.threads)
+        if placement.threads:
+            env["OMP_NUM_THREADS"] = str(placement.threads)
         if role is Encoder:  # or page faults take a tenth of the time of a batch on CPU
             env["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
-        if seat.beside is not None:
+        if placement.beside is not None:
             # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
-            engine, gpu = seat.beside
+            engine, gpu = placement.beside
             env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         actor = ray.remote(
-            num_gpus=seat.gpus,
-            label_selector={"ray.io/node-id": seat.node.id},
+            num_gpus=placement.gpus,
+            label_selector={"ray.io/node-id": placement.node.id},
             runtime_env={"env_vars": env},
             **ACTOR_OPTIONS,
         )(role).remote()
         self._actors.append(actor)
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
-                return Member(name, actor, await call(actor.process.remote(), name))
+                return Instance(name, actor, await call(actor.process.remote(), name))
         except BaseException as error:
             self.kill(actor)
             if not isinstance(error, TimeoutError):
                 raise
             raise StartupError(
-                f"Ray did not schedule {name} ({seat}) within {_SCHEDULING_TIMEOUT_S} s; "
+                f"Ray did not schedule {name} ({placement}) within {_SCHEDULING_TIMEOUT_S} s; "
                 "another job may have taken those resources, see `ray status`"
             ) from None
 

@@ -1,12 +1,12 @@
-"""One place in the pool, and the health of whichever actor fills it."""
+"""One replica of a role, which outlives its actors, and the health of its latest one."""
 
 import asyncio
 import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from raypool.control.launcher import Member
-from raypool.core.placement import Seat
+from raypool.control.launcher import Instance
+from raypool.core.placement import Placement
 from raypool.errors import RaypoolError
 from raypool.rpc.actor import call
 
@@ -15,15 +15,15 @@ _STATUS_TIMEOUT_S = 10
 
 
 @dataclass(eq=False)
-class Slot:
+class Replica:
     role: str
     index: int
-    seat: Seat
-    member: Member | None = None
+    placement: Placement
+    instance: Instance | None = None
     """The latest, dead or alive."""
     state: State = "starting"
-    is_seated: bool = True
-    """Whether `member` is the one that holds the seat's devices now."""
+    holds_devices: bool = True
+    """Whether `instance` is the one that holds the placement's devices now."""
     restarts: int = 0
     last_failure: str | None = None
     status: dict[str, Any] = field(default_factory=dict)
@@ -35,8 +35,8 @@ class Slot:
 
     @property
     def actor(self) -> Any:
-        assert self.member is not None
-        return self.member.actor
+        assert self.instance is not None
+        return self.instance.actor
 
     @property
     def is_running(self) -> bool:
@@ -47,13 +47,13 @@ class Slot:
 
     def fail(self, cause: str) -> None:
         self.state, self.last_failure, self.status = "dead", cause, {}
-        self.is_seated = False
+        self.holds_devices = False
 
     async def check(self, stuck_after_s: float) -> None:
         """Ask the actor for its status, and judge it."""
         if not self.is_running:
             return
-        member, status, cause = self.member, None, None
+        instance, status, cause = self.instance, None, None
         try:
             async with asyncio.timeout(min(_STATUS_TIMEOUT_S, stuck_after_s)):
                 status = await call(self.actor.status.remote(), self.role)
@@ -62,7 +62,7 @@ class Slot:
                 cause = f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
         except RaypoolError as error:
             cause = str(error)
-        if self.member is not member or not self.is_running:  # another check has judged it
+        if self.instance is not instance or not self.is_running:  # another check has judged it
             return
         if status and status.pop("state", None) == "dead":
             cause = "its core process died"
@@ -77,8 +77,8 @@ class Slot:
             self.begin_serving()
 
     def describe(self) -> dict[str, Any]:
-        process = asdict(self.member.process) if self.member else {"pid": None, "node": None}
-        gpus = self.member.process.gpus if self.member else ()
-        where = {"gpus": [*gpus], "address": self.seat.node.address}
+        process = asdict(self.instance.process) if self.instance else {"pid": None, "node": None}
+        gpus = self.instance.process.gpus if self.instance else ()
+        where = {"gpus": [*gpus], "address": self.placement.node.address}
         health = {"state": self.state, "restarts": self.restarts, "last_failure": self.last_failure}
         return {"index": self.index} | process | where | health | self.status

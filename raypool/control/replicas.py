@@ -1,4 +1,4 @@
-"""Keeps every slot of the pool filled: starts its actor, watches it, and replaces it."""
+"""Keeps every replica of the pool running: starts its actor, watches it, and replaces it."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,11 @@ from typing import Any
 
 from ray.actor import ActorHandle
 
-from raypool.control.launcher import Fleet, survey
-from raypool.control.replica import Slot
+from raypool.control.launcher import Launcher, survey
+from raypool.control.replica import Replica
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
-from raypool.core.placement import Placement, Seat, place_one
+from raypool.core.placement import Placement, PoolPlacement, place_one
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
 from raypool.router.router import Router
 from raypool.rpc.actor import Actor, call
@@ -41,22 +41,22 @@ class Roster:
     draining: bool = False
 
 
-class Crew:
+class Replicas:
     resolved: Resolved
     ladder: Ladder
 
     def __init__(self) -> None:
-        self.slots: dict[str, list[Slot]] = {role: [] for role in ROLES}
+        self.by_role: dict[str, list[Replica]] = {role: [] for role in ROLES}
         self.events = Events()
         self.draining = False
-        self._fleet, self._roster = Fleet(), Roster()
-        self._keepers: dict[Slot, asyncio.Task[None]] = {}
+        self._launcher, self._roster = Launcher(), Roster()
+        self._keepers: dict[Replica, asyncio.Task[None]] = {}
 
-    def __iter__(self) -> Iterator[Slot]:
-        return (slot for slots in self.slots.values() for slot in slots)
+    def __iter__(self) -> Iterator[Replica]:
+        return (replica for group in self.by_role.values() for replica in group)
 
-    def serving(self, role: str) -> list[Slot]:
-        return [slot for slot in self.slots[role] if slot.state == "ready"]
+    def serving(self, role: str) -> list[Replica]:
+        return [replica for replica in self.by_role[role] if replica.state == "ready"]
 
     def workers(self) -> list[list[ActorHandle]]:
         """The router's: preprocessors and encoders."""
@@ -64,33 +64,35 @@ class Crew:
 
     @property
     def roster(self) -> Roster:
-        router = next((slot.actor for slot in self.slots["router"] if slot.is_running), None)
-        engines = {slot.index: slot.actor for slot in self.serving("engine")}
+        router = next(
+            (replica.actor for replica in self.by_role["router"] if replica.is_running), None
+        )
+        engines = {replica.index: replica.actor for replica in self.serving("engine")}
         now = Roster(self._roster.version, router, engines, self.draining)
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
 
-    async def create(self, placement: Placement) -> None:
-        await (fleet := self._fleet).create(placement)
-        seated = {
-            "router": zip([placement.router], [fleet.router], strict=True),
-            "preprocessor": zip(placement.preprocessors, fleet.preprocessors, strict=True),
-            "encoder": zip(placement.encoders, fleet.encoders, strict=True),
-            "engine": zip(placement.engines, fleet.engines, strict=True),
+    async def create(self, whole: PoolPlacement) -> None:
+        await (launcher := self._launcher).create(whole)
+        launched = {
+            "router": zip([whole.router], [launcher.router], strict=True),
+            "preprocessor": zip(whole.preprocessors, launcher.preprocessors, strict=True),
+            "encoder": zip(whole.encoders, launcher.encoders, strict=True),
+            "engine": zip(whole.engines, launcher.engines, strict=True),
         }
-        for role, pairs in seated.items():
-            self.slots[role] = [Slot(role, index, *pair) for index, pair in enumerate(pairs)]
+        for role, pairs in launched.items():
+            self.by_role[role] = [Replica(role, index, *pair) for index, pair in enumerate(pairs)]
 
-    async def start(self, slot: Slot) -> Any:
-        """Load a seated actor. Returns what it reports."""
+    async def start(self, replica: Replica) -> Any:
+        """Load a launched actor. Returns what it reports."""
         args: list[Any] = [self.resolved]
-        if slot.role == "router":
+        if replica.role == "router":
             args = [self.resolved.config, self.ladder, *self.workers()]
-        elif slot.role == "engine":
-            args.append(await self._free_gpu_share(slot))
-        info = await step(slot, slot.actor.start.remote(*args))
-        slot.begin_serving()
+        elif replica.role == "engine":
+            args.append(await self._free_gpu_share(replica))
+        info = await step(replica, replica.actor.start.remote(*args))
+        replica.begin_serving()
         return info
 
     async def check(self) -> None:
@@ -99,96 +101,107 @@ class Crew:
         await asyncio.gather(*(s.check(stuck_after_s) for s in self if s.state == "ready"))
 
     def keep_all(self) -> None:
-        for slot in self:
-            if slot not in self._keepers and slot.state != "draining":
-                self._keepers[slot] = asyncio.create_task(self._keep(slot))
+        for replica in self:
+            if replica not in self._keepers and replica.state != "draining":
+                self._keepers[replica] = asyncio.create_task(self._keep(replica))
 
     def add_encoder(self) -> None:
-        encoders = self.slots["encoder"]
-        index = next(i for i in count() if i not in {slot.index for slot in encoders})
-        encoders.append(Slot("encoder", index, encoders[0].seat, state="waiting"))
+        encoders = self.by_role["encoder"]
+        index = next(i for i in count() if i not in {replica.index for replica in encoders})
+        encoders.append(Replica("encoder", index, encoders[0].placement, state="waiting"))
         self.keep_all()
 
-    async def remove_encoder(self, slot: Slot) -> None:
+    async def remove_encoder(self, replica: Replica) -> None:
         """It finishes its batches first. Its rows stay cached, as the router owns them."""
-        self._keepers.pop(slot).cancel()
-        slot.state, (router,) = "draining", self.slots["router"]
-        if slot.member is not None:
+        self._keepers.pop(replica).cancel()
+        replica.state, (router,) = "draining", self.by_role["router"]
+        if replica.instance is not None:
             with contextlib.suppress(RaypoolError, TimeoutError):
                 async with asyncio.timeout(self.resolved.config.recovery.stuck_after_s):
-                    while await call(router.actor.is_using.remote(slot.actor), "router"):
+                    while await call(router.actor.is_using.remote(replica.actor), "router"):
                         await asyncio.sleep(TICK_S)
-            await self._fleet.dismiss(slot.actor)
-        self.slots["encoder"].remove(slot)
+            await self._launcher.dismiss(replica.actor)
+        self.by_role["encoder"].remove(replica)
 
     async def stop(self) -> None:
         for keeper in self._keepers.values():
             keeper.cancel()
-        await self._fleet.stop()
+        await self._launcher.stop()
 
-    async def _keep(self, slot: Slot) -> None:
+    async def _keep(self, replica: Replica) -> None:
         while True:
-            await slot.check(self.resolved.config.recovery.stuck_after_s)
-            if slot.state == "dead":
-                logger.warning("Replacing %s: %s", slot.name, slot.last_failure)
-                slot.restarts += 1
-                self.events.count("restarts", slot.role)
-            if not slot.is_running:
-                await self._fill(slot)
+            await replica.check(self.resolved.config.recovery.stuck_after_s)
+            if replica.state == "dead":
+                logger.warning("Replacing %s: %s", replica.name, replica.last_failure)
+                replica.restarts += 1
+                self.events.count("restarts", replica.role)
+            if not replica.is_running:
+                await self._fill(replica)
             await asyncio.sleep(TICK_S)
 
-    async def _fill(self, slot: Slot) -> None:
+    async def _fill(self, replica: Replica) -> None:
         """Until it succeeds, since nodes and model hubs come back."""
         for failures in count():
-            if slot.member is not None:
-                await self._fleet.dismiss(slot.actor)
+            if replica.instance is not None:
+                await self._launcher.dismiss(replica.actor)
             try:
-                slot.seat = await self._find_seat(slot)
-                slot.state = "starting"
-                host = engine.member if (engine := self._host(slot)) else None
-                slot.member = await self._fleet.seat(ROLES[slot.role], slot.name, slot.seat, host)
-                slot.is_seated = True
-                self._move_guests(slot)
+                replica.placement = await self._find_placement(replica)
+                replica.state = "starting"
+                host = engine.instance if (engine := self._host(replica)) else None
+                replica.instance = await self._launcher.launch(
+                    ROLES[replica.role], replica.name, replica.placement, host
+                )
+                replica.holds_devices = True
+                self._move_guests(replica)
                 async with asyncio.timeout(self.resolved.config.recovery.start_timeout_s):
-                    await self.start(slot)
+                    await self.start(replica)
                 return
             except Exception as error:
-                slot.fail(str(error) or "it did not start within recovery.start_timeout_s")
-                logger.warning("Could not start %s: %s", slot.name, slot.last_failure)
+                replica.fail(str(error) or "it did not start within recovery.start_timeout_s")
+                logger.warning("Could not start %s: %s", replica.name, replica.last_failure)
                 await asyncio.sleep(min(_MAX_BACKOFF_S, 2**failures))
 
-    async def _find_seat(self, slot: Slot) -> Seat:
+    async def _find_placement(self, replica: Replica) -> Placement:
         while True:
             nodes = await asyncio.to_thread(survey)
-            if host := self._host(slot):
-                if host.is_seated and host.seat.node in nodes:
-                    return replace(slot.seat, node=host.seat.node)
+            if host := self._host(replica):
+                if host.holds_devices and host.placement.node in nodes:
+                    return replace(replica.placement, node=host.placement.node)
             else:
-                others = (s for s in self.slots[slot.role] if s is not slot)
-                peers = [s.seat for s in others if s.state not in ("dead", "waiting")]
+                others = (s for s in self.by_role[replica.role] if s is not replica)
+                peers = [s.placement for s in others if s.state not in ("dead", "waiting")]
                 with contextlib.suppress(ShortfallError):
-                    return place_one(slot.role, self.resolved.config, nodes, slot.seat, peers)
-            slot.state = "waiting"
+                    return place_one(
+                        replica.role, self.resolved.config, nodes, replica.placement, peers
+                    )
+            replica.state = "waiting"
             await asyncio.sleep(TICK_S)
 
     # Encoders that share an engine's GPU
 
-    def _host(self, slot: Slot) -> Slot | None:
-        return self.slots["engine"][slot.seat.beside[0]] if slot.seat.beside else None
+    def _host(self, replica: Replica) -> Replica | None:
+        return (
+            self.by_role["engine"][replica.placement.beside[0]]
+            if replica.placement.beside
+            else None
+        )
 
-    def _guests(self, engine: Slot) -> list[Slot]:
-        return [slot for slot in self.slots["encoder"] if self._host(slot) is engine]
+    def _guests(self, engine: Replica) -> list[Replica]:
+        return [replica for replica in self.by_role["encoder"] if self._host(replica) is engine]
 
-    def _move_guests(self, engine: Slot) -> None:
+    def _move_guests(self, engine: Replica) -> None:
         """Ray may have given the new engine other GPUs than the old one had."""
         for guest in self._guests(engine):
-            assert engine.member and guest.member and guest.seat.beside
-            here, there = guest.member.process, engine.member.process
-            is_beside = (here.node, *here.gpus) == (there.node, there.gpus[guest.seat.beside[1]])
+            assert engine.instance and guest.instance and guest.placement.beside
+            here, there = guest.instance.process, engine.instance.process
+            is_beside = (here.node, *here.gpus) == (
+                there.node,
+                there.gpus[guest.placement.beside[1]],
+            )
             if not is_beside and guest.state != "dead":
-                self._fleet.kill(guest.actor)
+                self._launcher.kill(guest.actor)
 
-    async def _free_gpu_share(self, engine: Slot) -> float:
+    async def _free_gpu_share(self, engine: Replica) -> float:
         """The engine takes what its guests leave, and vLLM's profiling fails if they still load."""
         shares = [1.0]
         for guest in self._guests(engine):
@@ -201,11 +214,11 @@ class Crew:
         return min(shares)
 
 
-async def step(slot: Slot, ref: Any) -> Any:
+async def step(replica: Replica, ref: Any) -> Any:
     """A call that is part of starting."""
     try:
-        return await call(ref, slot.name)
+        return await call(ref, replica.name)
     except ConfigError:
         raise
     except RaypoolError as error:
-        raise StartupError(f"{slot.name} failed to start: {error}") from None
+        raise StartupError(f"{replica.name} failed to start: {error}") from None

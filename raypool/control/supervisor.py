@@ -13,8 +13,8 @@ import ray
 from raypool.config import Config
 from raypool.control.launcher import place_when_possible
 from raypool.control.metrics import Metrics
-from raypool.control.replica import Slot
-from raypool.control.replicas import ROLES, TICK_S, Crew, Roster, step
+from raypool.control.replica import Replica
+from raypool.control.replicas import ROLES, TICK_S, Replicas, Roster, step
 from raypool.control.scaler import Scaler
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -39,7 +39,7 @@ class Handles:
 
 class Supervisor:
     def __init__(self) -> None:
-        self._crew, self._metrics = Crew(), Metrics(ROLES)
+        self._replicas, self._metrics = Replicas(), Metrics(ROLES)
         self._info: PoolInfo | None = None
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
         self._busy_frontends: dict[str, float] = {}
@@ -52,45 +52,45 @@ class Supervisor:
         while line := await self._progress.get():
             yield line
         self._info = await starting
-        self._crew.keep_all()
-        self._scaler = Scaler(self._crew)
+        self._replicas.keep_all()
+        self._scaler = Scaler(self._replicas)
         self._ticking = asyncio.create_task(self._keep_ticking())
 
     async def _start(self, config: Config) -> PoolInfo:
-        crew, say = self._crew, self._progress.put_nowait
-        placement = await place_when_possible(config, say)
-        say(f"Placement:\n{placement}")
+        replicas, say = self._replicas, self._progress.put_nowait
+        whole = await place_when_possible(config, say)
+        say(f"Placement:\n{whole}")
         if config.cache.max_size > (store := ray.cluster_resources()["object_store_memory"]):
             say(
                 f"cache.max_size exceeds Ray's object store ({store / 2**30:.1f} GiB) and may spill"
             )
-        await crew.create(placement)
-        (router,), preprocessors, encoders, engines = crew.slots.values()
+        await replicas.create(whole)
+        (router,), preprocessors, encoders, engines = replicas.by_role.values()
 
         say(f"Reading {config.model}")
         first, *others = *encoders, *preprocessors, *engines
-        for slot in others:
-            slot.actor.preload.remote("raypool.vllm_ext.config.args")
+        for replica in others:
+            replica.actor.preload.remote("raypool.vllm_ext.config.args")
         resolved: Resolved = await step(first, first.actor.resolve.remote(config))
-        crew.resolved, config, reader = resolved, resolved.config, preprocessors[0]
+        replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
         stored = config.cache.preload and await step(
             reader, reader.actor.find_stored.remote(resolved)
         )
 
-        async def start(slot: Slot) -> tuple[Slot, Any]:
-            info = await crew.start(slot)
-            say(f"{slot.name} is ready")
-            return slot, info
+        async def start(replica: Replica) -> tuple[Replica, Any]:
+            info = await replicas.start(replica)
+            say(f"{replica.name} is ready")
+            return replica, info
 
         if encoders:
             say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
         infos = dict(await gather_or_cancel(map(start, (first, *others))))
-        encoder = min((infos[slot] for slot in encoders or preprocessors), key=_capacity)
+        encoder = min((infos[replica] for replica in encoders or preprocessors), key=_capacity)
         engine = min((infos[s] for s in engines), key=lambda e: e.max_model_len, default=None)
-        crew.ladder = Ladder.choose(config.router, encoder)
-        await crew.start(router)
+        replicas.ladder = Ladder.choose(config.router, encoder)
+        await replicas.start(router)
         if stored:
             count = await step(router, router.actor.warm.remote(stored, encoder.width))
             say(f"Preloaded {count} images")
@@ -107,9 +107,9 @@ class Supervisor:
 
     async def _tick(self) -> None:
         """Tell the router its workers, and hear what it has done."""
-        self._metrics.record(self._crew.events.take())
-        for router in self._crew.serving("router"):
-            router.actor.set_workers.remote(*self._crew.workers())
+        self._metrics.record(self._replicas.events.take())
+        for router in self._replicas.serving("router"):
+            router.actor.set_workers.remote(*self._replicas.workers())
             if report := await _ask(router, router.actor.report.remote()):
                 self._metrics.record(report.events)
                 self._scaler.scale(report)
@@ -117,7 +117,7 @@ class Supervisor:
     async def handles(self) -> Handles:
         if self._info is None:
             raise UnavailableError("the pool has not finished starting")
-        return Handles(self._info, len(self._crew.slots["engine"]), self._crew.roster)
+        return Handles(self._info, len(self._replicas.by_role["engine"]), self._replicas.roster)
 
     async def sync(
         self, frontend: str, version: int, in_flight: int, events: Events, check: bool
@@ -125,8 +125,8 @@ class Supervisor:
         """A front end's report. Returns the roster if it has changed."""
         self._metrics.record(events)
         if check:
-            await self._crew.check()
-        roster, now = self._crew.roster, time.monotonic()
+            await self._replicas.check()
+        roster, now = self._replicas.roster, time.monotonic()
         self._busy_frontends = {
             name: at
             for name, at in (self._busy_frontends | {frontend: now}).items()
@@ -138,28 +138,32 @@ class Supervisor:
 
     async def drain(self) -> None:
         """The HTTP front ends take nothing new. Returns when they are idle, or time is up."""
-        self._crew.draining = True
-        deadline = time.monotonic() + self._crew.resolved.config.server.drain_timeout_s
+        self._replicas.draining = True
+        deadline = time.monotonic() + self._replicas.resolved.config.server.drain_timeout_s
         while (now := time.monotonic()) < deadline and any(
             now - at < _FRONTEND_GONE_AFTER_S for at in self._busy_frontends.values()
         ):
             await asyncio.sleep(0.1)
 
     async def audit(self, file: bytes) -> Audit:
-        encoder = self._crew.slots["encoder"][0]
-        return await call(encoder.actor.audit.remote(self._crew.ladder, file), encoder.name)
+        encoder = self._replicas.by_role["encoder"][0]
+        return await call(encoder.actor.audit.remote(self._replicas.ladder, file), encoder.name)
 
     async def stats(self) -> dict[str, Any]:
         await self.handles()
-        await (crew := self._crew).check()
-        (router,), *others = ([slot.describe() for slot in role] for role in crew.slots.values())
+        await (replicas := self._replicas).check()
+        (router,), *others = (
+            [replica.describe() for replica in role] for role in replicas.by_role.values()
+        )
         preprocessors, encoders, engines = others
-        all_roles_serve = all(crew.serving(role) for role, slots in crew.slots.items() if slots)
+        all_roles_serve = all(
+            replicas.serving(role) for role, group in replicas.by_role.items() if group
+        )
         return {
-            "name": crew.resolved.config.name,
-            "model": crew.resolved.config.model,
-            "healthy": all_roles_serve and not crew.draining,
-            "draining": crew.draining,
+            "name": replicas.resolved.config.name,
+            "model": replicas.resolved.config.model,
+            "healthy": all_roles_serve and not replicas.draining,
+            "draining": replicas.draining,
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
             "cache": router.pop("cache", None),
@@ -173,18 +177,20 @@ class Supervisor:
     async def metrics(self) -> bytes:
         stats = await self.stats()
         await self._tick()
-        engines = self._crew.serving("engine")
+        engines = self._replicas.serving("engine")
         theirs = await asyncio.gather(
-            *(_ask(slot, slot.actor.metrics.remote()) for slot in engines)
+            *(_ask(replica, replica.actor.metrics.remote()) for replica in engines)
         )
-        by_index = {slot.index: each or [] for slot, each in zip(engines, theirs, strict=True)}
+        by_index = {
+            replica.index: each or [] for replica, each in zip(engines, theirs, strict=True)
+        }
         return self._metrics.exposition(stats, by_index)
 
     async def stop(self) -> None:
         if self._info is not None:
             self._ticking.cancel()
             self._scaler.stop()
-        await self._crew.stop()
+        await self._replicas.stop()
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
@@ -192,8 +198,8 @@ def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 
-async def _ask(slot: Slot, ref: Any) -> Any:
+async def _ask(replica: Replica, ref: Any) -> Any:
     """`None` if the actor does not answer, which its keeper deals with."""
     with contextlib.suppress(RaypoolError, TimeoutError):
         async with asyncio.timeout(_CALL_TIMEOUT_S):
-            return await call(ref, slot.name)
+            return await call(ref, replica.name)

@@ -1,6 +1,6 @@
 """Keeps a typed image marker as text.
 
-Stock vLLM takes `<image>` in a user's words for an image's slot, and moves the image there or
+Stock vLLM takes `<image>` in a user's words for an image's marker, and moves the image there or
 fails. A zero-width space inside the marker stops both the tokenizer and the processor matching it.
 """
 

@@ -11,7 +11,7 @@ from raypool.types import Key
 
 Worker = TypeVar("Worker", bound=Hashable)
 
-SLOTS = 2
+BATCHES_PER_WORKER = 2
 """Batches per worker: one runs while Ray moves the input of the next."""
 LOOKAHEAD = 256
 """How far into the queue a batch looks for images that fit, which bounds the work per batch."""
@@ -92,15 +92,15 @@ class Packer(Generic[Worker]):
 
     @property
     def backlogged(self) -> bool:
-        """Whether what a new single image would wait behind can fill every slot again."""
-        room = SLOTS * max(1, len(self.workers)) * self.ladder.max_cost
+        """Whether what a new single image would wait behind can keep every worker busy."""
+        room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.ladder.max_cost
         ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
         return any((room := room - entry.cost) <= 0 for entry in ahead)
 
     def next_batch(self, now_s: float) -> Batch[Worker] | None:
-        """A batch for the worker with the least outstanding cost, if one is due and has a slot.
+        """A batch for the worker with the least outstanding cost, if one is due and it has room.
 
-        The slot comes first, so images that arrive while the workers are busy share a batch.
+        A batch is formed only once there is room, so images that arrive meanwhile share it.
         """
         if not self._queue or (now_s < (first := self._queue[0]).due_s and not self._full()):
             return None
@@ -122,7 +122,9 @@ class Packer(Generic[Worker]):
 
     def _takes(self, worker: Worker, suspect: bool) -> bool:
         running = self._running.get(worker)
-        return not running or not (suspect or running[0].is_suspect or len(running) == SLOTS)
+        return not running or not (
+            suspect or running[0].is_suspect or len(running) == BATCHES_PER_WORKER
+        )
 
     def _full(self) -> bool:
         max_items = self.ladder.max_items or LOOKAHEAD

@@ -14,9 +14,9 @@ class Span:
 
 
 def check_span(layout: Layout, image_token_id: int) -> None:
-    if layout.tokens is not None and (slots := layout.tokens.count(image_token_id)) != layout.cost:
+    if layout.tokens is not None and (count := layout.tokens.count(image_token_id)) != layout.cost:
         raise RaypoolError(
-            f"the backend's `tokens` has image_token_id ({image_token_id}) {slots} times, "
+            f"the backend's `tokens` has image_token_id ({image_token_id}) {count} times, "
             f"for an image of cost {layout.cost}"
         )
 
@@ -28,7 +28,7 @@ def expand_markers(
     pieces = _split(list(token_ids), list(marker))
     if len(pieces) - 1 != len(layouts):
         raise BadRequestError(
-            f"the prompt has {len(pieces) - 1} image slots for {len(layouts)} images; the chat "
+            f"the prompt has {len(pieces) - 1} image markers for {len(layouts)} images; the chat "
             "template may have no place for one, or the prompt was truncated",
             param="messages",
         )

@@ -32,8 +32,8 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One actor's place."""
+class Placement:
+    """Where one actor runs."""
 
     node: Node
     gpus: float = 0
@@ -52,11 +52,11 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Placement:
-    engines: tuple[Seat, ...]
-    encoders: tuple[Seat, ...]
-    preprocessors: tuple[Seat, ...]
-    router: Seat
+class PoolPlacement:
+    engines: tuple[Placement, ...]
+    encoders: tuple[Placement, ...]
+    preprocessors: tuple[Placement, ...]
+    router: Placement
 
     def __str__(self) -> str:
         roles = {
@@ -66,15 +66,15 @@ class Placement:
             "router": [self.router],
         }
         return "\n".join(
-            f"  {f'{role} {index}':<17}{seat}"
-            for role, seats in roles.items()
-            for index, seat in enumerate(seats)
+            f"  {f'{role} {index}':<17}{placement}"
+            for role, placements in roles.items()
+            for index, placement in enumerate(placements)
         )
 
 
-def place(config: Config, nodes: Sequence[Node]) -> Placement:
-    engines: list[Seat] = []
-    encoders: list[Seat] = []
+def place(config: Config, nodes: Sequence[Node]) -> PoolPlacement:
+    engines: list[Placement] = []
+    encoders: list[Placement] = []
     if config.encoder.replicas != 0:
         for_encoders = select("encoder", config.encoder, nodes)
         has_engines = config.engine.replicas != 0
@@ -82,17 +82,17 @@ def place(config: Config, nodes: Sequence[Node]) -> Placement:
         on = _on_gpus if any(node.gpus for node in for_engines) else _on_cpus
         engines, encoders = on(config, for_engines, for_encoders)
     # Pixels are far larger than files, so they are made on the nodes that read them.
-    hosts = list(dict.fromkeys(seat.node for seat in encoders))
+    hosts = list(dict.fromkeys(placement.node for placement in encoders))
     if config.preprocessor.selects_nodes or not hosts:
         hosts = _cpu_hosts(select("preprocessor", config.preprocessor, nodes))
     affordable = sum(node.cpus for node in hosts) // _CPUS_PER_PREPROCESSOR
     count = config.preprocessor.replicas or max(1, min(2 * len(encoders) or affordable, affordable))
-    return Placement(
+    return PoolPlacement(
         _with_threads(engines, config.engine.threads),
         _with_threads(encoders, config.encoder.threads),
-        tuple(Seat(hosts[index % len(hosts)], threads=1) for index in range(count)),
+        tuple(Placement(hosts[index % len(hosts)], threads=1) for index in range(count)),
         # The cache dies with the router, so it sits on the node that Ray cannot run without.
-        Seat(next((node for node in nodes if node.is_head), hosts[0]), threads=1),
+        Placement(next((node for node in nodes if node.is_head), hosts[0]), threads=1),
     )
 
 
@@ -111,13 +111,13 @@ def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
 
 
 def place_one(
-    name: str, config: Config, nodes: Sequence[Node], like: Seat, peers: Sequence[Seat]
-) -> Seat:
-    """For a replacement or one more actor: a seat like this one, given the role's others."""
+    name: str, config: Config, nodes: Sequence[Node], like: Placement, peers: Sequence[Placement]
+) -> Placement:
+    """For a replacement or one more actor: a placement like this one, given the role's others."""
     if name == "router":
         return replace(like, node=next((node for node in nodes if node.is_head), like.node))
     role: RoleConfig = getattr(config, name)
-    chosen, taken = select(name, role, nodes), Counter(seat.node.id for seat in peers)
+    chosen, taken = select(name, role, nodes), Counter(placement.node.id for placement in peers)
     if like.gpus:
         roomy = [node for node in chosen if node.resources_free.get("GPU", 0) >= like.gpus]
     else:
@@ -134,30 +134,34 @@ def place_one(
     return replace(like, node=node, threads=like.threads and min(like.threads, max(1, node.cpus)))
 
 
-def demand(config: Config, seats: Mapping[str, Sequence[Seat]] | None = None) -> list[Demand]:
-    """What to ask an autoscaler for, for these seats. Before there are any, GPUs are assumed."""
-    if seats is None:
+def demand(
+    config: Config, placements: Mapping[str, Sequence[Placement]] | None = None
+) -> list[Demand]:
+    """What to ask an autoscaler for. Before there are any placements, GPUs are assumed."""
+    if placements is None:
         nowhere = Node("", "", 0)
         encoders = _or(config.encoder.replicas, 1) if _encoder_gpus(config) else 0
-        seats = {
-            "engine": [Seat(nowhere, config.engine.gpus)] * _or(config.engine.replicas, 1),
-            "encoder": [Seat(nowhere, _encoder_gpus(config))] * encoders,
+        placements = {
+            "engine": [Placement(nowhere, config.engine.gpus)] * _or(config.engine.replicas, 1),
+            "encoder": [Placement(nowhere, _encoder_gpus(config))] * encoders,
         }
     roles = {"engine": config.engine, "encoder": config.encoder}
     return [
-        (_claim(seat) | role.resources, role.labels)
+        (_claim(placement) | role.resources, role.labels)
         for name, role in roles.items()
-        for seat in seats[name]
-        if seat.beside is None
+        for placement in placements[name]
+        if placement.beside is None
     ]
 
 
-def _claim(seat: Seat) -> dict[str, float]:
-    return {"GPU": seat.gpus} if seat.gpus else {"CPU": seat.threads or 1}
+def _claim(placement: Placement) -> dict[str, float]:
+    return {"GPU": placement.gpus} if placement.gpus else {"CPU": placement.threads or 1}
 
 
-def _with_threads(seats: list[Seat], threads: int | None) -> tuple[Seat, ...]:
-    return tuple(replace(seat, threads=threads or seat.threads) for seat in seats)
+def _with_threads(placements: list[Placement], threads: int | None) -> tuple[Placement, ...]:
+    return tuple(
+        replace(placement, threads=threads or placement.threads) for placement in placements
+    )
 
 
 def _or(replicas: int | None, auto: int) -> int:
@@ -172,16 +176,16 @@ def _cpu_hosts(nodes: Sequence[Node]) -> list[Node]:
     return hosts
 
 
-def _spread(nodes: Sequence[Node], count: int, start: int = 0) -> list[Seat]:
+def _spread(nodes: Sequence[Node], count: int, start: int = 0) -> list[Placement]:
     hosts = _cpu_hosts(nodes)
     chosen = [hosts[(start + index) % len(hosts)] for index in range(count)]
     # Engines and encoders seldom peak together, so each role divides all of a node's cores.
-    return [Seat(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
+    return [Placement(node, threads=max(1, node.cpus // chosen.count(node))) for node in chosen]
 
 
 def _on_cpus(
     config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
-) -> tuple[list[Seat], list[Seat]]:
+) -> tuple[list[Placement], list[Placement]]:
     if config.engine.gpus > 1 and config.engine.replicas != 0:
         raise ShortfallError(
             f"engine.args asks for {config.engine.gpus} GPUs per engine, but the cluster has none"
@@ -200,7 +204,7 @@ def _encoder_gpus(config: Config) -> float:
 
 def _on_gpus(
     config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
-) -> tuple[list[Seat], list[Seat]]:
+) -> tuple[list[Placement], list[Placement]]:
     span, fraction = config.engine.gpus, _encoder_gpus(config)
     if config.encoder.max_replicas and not fraction:
         raise ConfigError("encoder.max_replicas needs encoder.gpus, as engines fill their own GPUs")
@@ -223,16 +227,16 @@ def _on_gpus(
         free[node] -= gpus
         return node
 
-    engines = [Seat(take("engine", for_engines, span), gpus=span) for _ in range(wanted)]
+    engines = [Placement(take("engine", for_engines, span), gpus=span) for _ in range(wanted)]
     if fraction:
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
-        encoders = [Seat(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
+        encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
     else:
         encoders = [
-            Seat(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
+            Placement(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
             for index in range(config.encoder.replicas or wanted)
         ]
-    return engines, [replace(seat, threads=_GPU_ENCODER_THREADS) for seat in encoders]
+    return engines, [replace(placement, threads=_GPU_ENCODER_THREADS) for placement in encoders]
 
 
 def _shortfall(nodes: Sequence[Node], engines: int, span: int, encoder_gpus: int) -> str:

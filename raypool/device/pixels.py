@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_LEVELS, _SLOTS = 1 << 8, 1 << 16
+_LEVELS, _PATTERNS = 1 << 8, 1 << 16
 _MIN_PLANE = 64 * 64
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -39,17 +39,17 @@ def indexed(data: Any) -> Any:
     planes = data.reshape(-1, data.shape[-2:].numel())
     bits = planes.view(_BITS[data.itemsize]).numpy()
     # 16 bits tell the levels apart, so a table stands in for a sort.
-    slots = (planes if data.itemsize == 2 else planes.half()).view(torch.uint16).numpy()
+    patterns = (planes if data.itemsize == 2 else planes.half()).view(torch.uint16).numpy()
     codes, palettes = np.empty(bits.shape, np.uint8), np.zeros((len(bits), _LEVELS), bits.dtype)
-    for plane, slot, code, palette in zip(bits, slots, codes, palettes, strict=True):
-        places = np.full(_SLOTS, -1, np.int32)
-        places[slot] = np.arange(len(slot), dtype=np.int32)
+    for plane, pattern, code, palette in zip(bits, patterns, codes, palettes, strict=True):
+        places = np.full(_PATTERNS, -1, np.int32)
+        places[pattern] = np.arange(len(pattern), dtype=np.int32)
         if len(used := np.flatnonzero(places >= 0)) > _LEVELS:
             return data
         palette[: len(used)] = plane[places[used]]
-        numbers = np.zeros(_SLOTS, np.uint8)
+        numbers = np.zeros(_PATTERNS, np.uint8)
         numbers[used] = np.arange(len(used))
-        code[:] = numbers.take(slot)
+        code[:] = numbers.take(pattern)
         if not np.array_equal(palette.take(code), plane):
             return data
     typed = torch.from_numpy(palettes).view(data.dtype)

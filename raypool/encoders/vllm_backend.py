@@ -55,7 +55,7 @@ class VllmBackend(EncoderBackend):
 
     def stage(self, items: Sequence[Item]) -> list[Item]:
         """From what `pack` made to what `forward_batch` takes."""
-        return self._tower.stage(items)
+        return self._tower.to_device(items)
 
     def restore(self, stored: ImageLayout) -> Layout:
         return self._supplied.layout(from_wire(stored.metadata), stored.tokens)

@@ -62,7 +62,9 @@ class Intake:
         origin = await self._link.persist(lambda: self._link.router.origin(key), "the router")
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
-    async def vouch(self, images: Layouts, tensors: list[str], spans: list[list[int]]) -> None:
+    async def remember_rendered(
+        self, images: Layouts, tensors: list[str], spans: list[list[int]]
+    ) -> None:
         """Remember that the pool rendered these tensors from these images."""
 
         def keys() -> Iterator[Key]:
@@ -70,4 +72,4 @@ class Intake:
                 yield tensors_key(self._fingerprint, data, span)
 
         origins = await asyncio.to_thread(lambda: dict(zip(keys(), images, strict=True)))
-        await self._link.persist(lambda: self._link.router.vouch(origins), "the router")
+        await self._link.persist(lambda: self._link.router.remember_rendered(origins), "the router")

@@ -106,7 +106,7 @@ class Frontend:
         tensors = await asyncio.to_thread(list, map(to_wire, items)) if items else []
         rendered = await request.respond(layouts, tensors)
         if len(spans := spans_of(rendered)) == len(tensors) > 0:
-            await self._intake.vouch(layouts, tensors, spans)
+            await self._intake.remember_rendered(layouts, tensors, spans)
         return rendered
 
     async def render_chunks(self, prompt: ChunkedPrompt) -> Rendered:

@@ -79,8 +79,8 @@ class RouterClient:
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self._call("forget", {key: ref.hex() for key, ref in refs.items()})
 
-    async def vouch(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        await self._call("vouch", origins)
+    async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
+        await self._call("remember_rendered", origins)
 
     async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
         return await self._call("origin", tensors)

@@ -21,7 +21,7 @@ from raypool.core.ledger import Ledger, entry_bytes
 from raypool.core.packing import Batch, Packer
 from raypool.errors import RaypoolError
 from raypool.router.meter import Meter
-from raypool.router.work_queue import Job, Stage, resolved
+from raypool.router.work_queue import Job, WorkQueue, resolved
 from raypool.rpc.actor import call
 from raypool.rpc.bundles import TakesBundles
 from raypool.types import BatchReport, Encoded, File, FileReport, Key, Layout, Prepared, Source
@@ -63,8 +63,8 @@ class Router(TakesBundles):
         self._pixels = Ledger[Prepared](config.cache.max_pixels_size)
         self._origins = Ledger[tuple[Key, Layout]](_ORIGINS_BYTES)
         packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
-        self._encoding = Stage[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
-        self._preparing = Stage[_Sent, Prepared](
+        self._encoding = WorkQueue[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
+        self._preparing = WorkQueue[_Sent, Prepared](
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
         )
         # A burst waits as files, which are a small fraction of their pixels.
@@ -84,7 +84,7 @@ class Router(TakesBundles):
         known = [self._known(key, pixels) for key in keys]
         # This look is early and cheap. The one that counts comes with the claim.
         is_new = any(
-            k is None and key not in self._preparing.flights
+            k is None and key not in self._preparing.in_flight
             for key, k in zip(keys, known, strict=True)
         )
         if is_new and (refused := self._refusal()):
@@ -97,7 +97,7 @@ class Router(TakesBundles):
     ) -> list[Encoded | Prepared | RaypoolError] | RaypoolError:
         """Each file comes with its size. They are admitted together or not at all."""
         known = {key: self._known(key, pixels) for key in files}
-        new = [key for key in files if not known[key] and key not in self._preparing.flights]
+        new = [key for key in files if not known[key] and key not in self._preparing.in_flight]
         if new and (refused := self._refusal()):
             return refused
         self._meter.count("hit", sum(isinstance(image, Encoded) for image in known.values()))
@@ -130,7 +130,7 @@ class Router(TakesBundles):
             if (prepared := self._pixels.peek(key)) and prepared.pixels.hex() == lost:
                 self._pixels.discard(key)
 
-    async def vouch(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
+    async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
         """Note which image these tensors were rendered from. Sent back, they are that image."""
         for tensors, (key, layout) in origins.items():
             self._origins.put(tensors, (key, layout), entry_bytes(layout))
@@ -164,9 +164,9 @@ class Router(TakesBundles):
         self, preprocessors: Sequence[ActorHandle], encoders: Sequence[ActorHandle]
     ) -> None:
         """One that is left out finishes what it has, and gets no more."""
-        for stage, workers in ((self._encoding, encoders), (self._preparing, preprocessors)):
-            stage.packer.workers = [*workers]
-            stage.dispatch()
+        for queue, workers in ((self._encoding, encoders), (self._preparing, preprocessors)):
+            queue.packer.workers = [*workers]
+            queue.dispatch()
 
     async def is_using(self, encoder: ActorHandle) -> bool:
         packer = self._encoding.packer
@@ -194,9 +194,9 @@ class Router(TakesBundles):
             },
             "batches": totals["batches"],
             "rows_encoded": totals["rows_encoded"],
-            "preparing": len(self._preparing.flights),
-            "encoding": len(self._encoding.flights),
-            "waiters": self._preparing.flights.waiters + self._encoding.flights.waiters,
+            "preparing": len(self._preparing.in_flight),
+            "encoding": len(self._encoding.in_flight),
+            "waiters": self._preparing.in_flight.waiters + self._encoding.in_flight.waiters,
             "queued_cost": packer.waiting_cost,
             "admitted_cost": round(load.cost),
             "admitted_bytes": load.nbytes,
@@ -206,11 +206,11 @@ class Router(TakesBundles):
         }
 
     def _known(self, key: Key, pixels: bool) -> Encoded | Prepared | None:
-        rows, job = None if pixels else self._rows.use(key), self._encoding.flights.get(key)
+        rows, job = None if pixels else self._rows.use(key), self._encoding.in_flight.get(key)
         return rows or self._pixels.use(key) or (job.subject.image if job else None)
 
     def _is_new(self, key: Key) -> bool:
-        return key not in self._rows.ledger and key not in self._encoding.flights
+        return key not in self._rows.ledger and key not in self._encoding.in_flight
 
     def _source(self, image: Prepared) -> Source:
         keys = self._pieces(image)
@@ -247,7 +247,7 @@ class Router(TakesBundles):
         """A file's cost is not known yet, so it counts as a recent image's."""
         files, images = self._preparing, self._encoding
         cost = images.cost + files.cost * (self._meter.image_cost.value or 1)
-        nbytes, count = files.nbytes + images.nbytes, len(files.flights) + len(images.flights)
+        nbytes, count = files.nbytes + images.nbytes, len(files.in_flight) + len(images.in_flight)
         return Load(cost, nbytes, len(images.packer.workers), self._meter.rate.value, count)
 
     def _refusal(self, slack: float = 1) -> RaypoolError | None:

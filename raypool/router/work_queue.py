@@ -1,4 +1,4 @@
-"""One step of the router's: a queue of images, the workers that take them, and their deaths."""
+"""A queue of images for one kind of worker. An image that kills its workers is given up."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from ray.actor import ActorHandle
 from raypool.core.ledger import Ledger
 from raypool.core.packing import Batch, Packer
 from raypool.errors import LostError, RaypoolError, UnavailableError
-from raypool.router.in_flight import Flights
+from raypool.router.in_flight import InFlight
 from raypool.rpc.actor import call
 from raypool.types import Key
 
@@ -36,12 +36,12 @@ Work: TypeAlias = Callable[
 ]
 
 
-class Stage(Generic[Subject, Result]):
+class WorkQueue(Generic[Subject, Result]):
     def __init__(
         self, role: str, packer: Packer[ActorHandle], work: Work[Subject, Result], max_tries: int
     ) -> None:
         self.packer = packer
-        self.flights = Flights[Job[Subject], Result](self._withdraw)
+        self.in_flight = InFlight[Job[Subject], Result](self._withdraw)
         self.deaths = Ledger[int](_MAX_SUSPECTS)
         """How many workers have died under an image. The count outlasts the requests for it."""
         self.cost = self.nbytes = 0
@@ -55,17 +55,17 @@ class Stage(Generic[Subject, Result]):
     def submit(
         self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int
     ) -> "asyncio.Future[Result | RaypoolError]":
-        """Queue an image, or join its flight. `dispatch` then sends what it can."""
+        """Queue an image, or join those who wait for it. `dispatch` then sends what it can."""
         if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
             return resolved(self._verdict())
-        if key not in self.flights:
-            self.flights.claim(key, job := Job(key, subject, cost, nbytes, time.monotonic()))
+        if key not in self.in_flight:
+            self.in_flight.claim(key, job := Job(key, subject, cost, nbytes, time.monotonic()))
             if deaths:
                 self.packer.add_suspect(key, cost)
             else:
                 self.packer.add(key, cost, job.queued_at, turn)
             self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
-        return self.flights.join(key)
+        return self.in_flight.join(key)
 
     def dispatch(self) -> None:
         now_s = time.monotonic()
@@ -83,7 +83,7 @@ class Stage(Generic[Subject, Result]):
         self.on_progress()
 
     async def _run(self, batch: Batch[ActorHandle]) -> None:
-        jobs, was_alive = [self.flights[key] for key in batch.keys], not batch.is_suspect
+        jobs, was_alive = [self.in_flight[key] for key in batch.keys], not batch.is_suspect
         try:
             if batch.is_suspect:  # a worker that had died already is no evidence against it
                 was_alive = bool(await call(batch.worker.process.remote(), self._role))
@@ -101,7 +101,7 @@ class Stage(Generic[Subject, Result]):
             self.packer.finish(batch)
             asyncio.get_running_loop().call_soon(self._move_on)
         for job, outcome in zip(jobs, outcomes, strict=True):
-            self._land(job, outcome)
+            self._finish(job, outcome)
 
     def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
         deaths = (self.deaths.use(job.key) or 0) + was_alive
@@ -109,23 +109,23 @@ class Stage(Generic[Subject, Result]):
         self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
         if deaths >= self._max_tries:
             logger.error("Image %s: %s", job.key, self._verdict())
-            self._land(job, self._verdict())
-        elif self.flights.is_wanted(job.key):
+            self._finish(job, self._verdict())
+        elif self.in_flight.is_wanted(job.key):
             self.packer.add_suspect(job.key, job.cost)
         else:
-            self._land(job, LostError(f"its {self._role} died"))
+            self._finish(job, LostError(f"its {self._role} died"))
 
     def _verdict(self) -> RaypoolError:
         workers = f"{self._max_tries} {self._role}s"
         return RaypoolError(f"{workers} died or stuck on it, so it is not tried again")
 
-    def _land(self, job: Job[Subject], outcome: Result | RaypoolError) -> None:
+    def _finish(self, job: Job[Subject], outcome: Result | RaypoolError) -> None:
         self._release(job)
-        self.flights.land(job.key, outcome)
+        self.in_flight.finish(job.key, outcome)
 
     def _withdraw(self, key: Key) -> bool:
         if is_withdrawn := self.packer.withdraw(key):
-            self._release(self.flights[key])
+            self._release(self.in_flight[key])
             asyncio.get_running_loop().call_soon(self.on_progress)
         return is_withdrawn
 

@@ -44,7 +44,7 @@ def rows_of(path, **options):
                 request = request_of(record, settings.columns, settings.prompt)
                 content = request.messages[-1]["content"]
                 text = content if isinstance(content, str) else content[-1]["text"]
-                urls = [slot["url"] for slot in request.slots]
+                urls = [image_url["url"] for image_url in request.image_urls]
                 rows.append((id_of(record, settings.columns, default), text, urls))
     assert len(rows) == plan.rows
     return rows
@@ -164,7 +164,7 @@ def test_messages_as_arrow_structs_with_null_fields_skip_no_image(tmp_path):
 
 def test_a_prompt_may_be_messages_but_not_stand_beside_them():
     messages = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
-    assert request_of({"prompt": messages}, Columns(), None).slots == [{"url": "a.png"}]
+    assert request_of({"prompt": messages}, Columns(), None).image_urls == [{"url": "a.png"}]
     with pytest.raises(BadRequestError, match="the row has both"):
         request_of({"prompt": "Hi", "messages": messages}, Columns(), None)
 

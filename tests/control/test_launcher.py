@@ -9,7 +9,7 @@ from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
 from ray.experimental.internal_kv import _internal_kv_get
 
 from raypool import Config, ConfigError, Pool
-from raypool.control.launcher import Fleet, actor_env, place_when_possible, survey
+from raypool.control.launcher import Launcher, actor_env, place_when_possible, survey
 from raypool.core.placement import place
 from tests.support.servers import wait_until
 
@@ -32,29 +32,29 @@ def free_gpus():
 
 
 @pytest.fixture
-async def seat():
-    fleet = Fleet()
+async def launch():
+    launcher = Launcher()
 
-    async def seat(**sections):
-        await fleet.create(place(Config(model="none", **sections), survey()))
+    async def launch(**sections):
+        await launcher.create(place(Config(model="none", **sections), survey()))
         await asyncio.to_thread(wait_until, lambda: free_gpus() == 0, 30)
-        return [[m.process.gpus for m in role] for role in (fleet.engines, fleet.encoders)]
+        return [[m.process.gpus for m in role] for role in (launcher.engines, launcher.encoders)]
 
-    yield seat
-    await fleet.stop()
+    yield launch
+    await launcher.stop()
     wait_until(lambda: free_gpus() == 8, 60)
 
 
 @pytest.mark.parametrize("span", [8, 4, 1])
-async def test_engines_fill_the_gpus_and_each_has_an_encoder_beside_it(seat, span):
-    engines, encoders = await seat(engine={"args": {"tensor_parallel_size": span}})
+async def test_engines_fill_the_gpus_and_each_has_an_encoder_beside_it(launch, span):
+    engines, encoders = await launch(engine={"args": {"tensor_parallel_size": span}})
     assert [len(gpus) for gpus in engines] == [span] * (8 // span)
     assert sorted(gpu for gpus in engines for gpu in gpus) == ALL
     assert encoders == [gpus[:1] for gpus in engines]
 
 
-async def test_six_engines_and_two_dedicated_encoders(seat):
-    engines, encoders = await seat(encoder={"replicas": 2, "gpus": 1})
+async def test_six_engines_and_two_dedicated_encoders(launch):
+    engines, encoders = await launch(encoder={"replicas": 2, "gpus": 1})
     assert (len(engines), len(encoders)) == (6, 2)
     assert sorted(gpu for gpus in engines + encoders for gpu in gpus) == ALL
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raypool.core.ladder import Ladder
-from raypool.core.packing import SLOTS, Packer
+from raypool.core.packing import BATCHES_PER_WORKER, Packer
 
 costs = st.integers(1, 80)
 
@@ -44,7 +44,7 @@ class Packing(RuleBasedStateMachine):
 
     @rule()
     def dispatch(self):
-        free = [e for e in self.encoders if len(self.batches_of(e)) < SLOTS]
+        free = [e for e in self.encoders if len(self.batches_of(e)) < BATCHES_PER_WORKER]
         batch = self.packer.next_batch(0)
         assert (batch is not None) == bool(free and self.waiting), "no encoder idles beside work"
         if batch is None:

@@ -14,8 +14,8 @@ def test_each_marker_becomes_its_images_span_and_text_takes_no_rows():
     assert spans == [Span(1, (True, True)), Span(4, (False, True, True, False, True))]
 
 
-def test_a_template_without_a_slot_is_a_400():
-    with pytest.raises(BadRequestError, match="0 image slots for 1 images"):
+def test_a_template_without_a_marker_is_a_400():
+    with pytest.raises(BadRequestError, match="0 image markers for 1 images"):
         expand_markers([1, 2], [7], [Layout(2)], ROW)
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypool import Config, ConfigError
-from raypool.core.placement import Node, Seat, demand, place, place_one
+from raypool.core.placement import Node, Placement, demand, place, place_one
 from raypool.errors import ShortfallError
 
 LAPTOP = Node("laptop", "laptop", cpus=2)
@@ -29,26 +29,26 @@ def test_two_cores_get_one_of_each():
 
 
 def test_replicas_divide_the_cores_unless_told_otherwise():
-    placement = plan([LAPTOP], engines=3, replicas=2, threads=5)
-    assert [seat.threads for seat in placement.engines + placement.encoders] == [1, 1, 1, 5, 5]
+    whole = plan([LAPTOP], engines=3, replicas=2, threads=5)
+    assert [placement.threads for placement in whole.engines + whole.encoders] == [1, 1, 1, 5, 5]
 
 
 def test_one_gpu_is_shared_and_the_head_holds_only_the_router():
-    placement = plan([HEAD, box("a", 1)])
-    assert [(seat.gpus, seat.beside) for seat in placement.engines] == [(1, None)]
-    assert [(seat.gpus, seat.beside) for seat in placement.encoders] == [(0, (0, 0))]
-    assert {seat.node.id for seat in placement.preprocessors} == {"a"}
-    assert placement.router.node == HEAD
+    whole = plan([HEAD, box("a", 1)])
+    assert [(placement.gpus, placement.beside) for placement in whole.engines] == [(1, None)]
+    assert [(placement.gpus, placement.beside) for placement in whole.encoders] == [(0, (0, 0))]
+    assert {placement.node.id for placement in whole.preprocessors} == {"a"}
+    assert whole.router.node == HEAD
 
 
 def test_extra_sharing_encoders_spread_over_an_engines_gpus():
     encoders = plan([box("a", 4)], span=2, replicas=4).encoders
-    assert sorted(seat.beside for seat in encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert sorted(placement.beside for placement in encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 def test_dedicated_encoders_take_the_gpus_that_engines_cannot_use():
-    placement = plan([box("a", 4), box("b", 1)], span=4, replicas=2, gpus=0.5)
-    assert [seat.node.id for seat in placement.engines + placement.encoders] == ["a", "b", "b"]
+    whole = plan([box("a", 4), box("b", 1)], span=4, replicas=2, gpus=0.5)
+    assert [placement.node.id for placement in whole.engines + whole.encoders] == ["a", "b", "b"]
 
 
 @pytest.mark.parametrize(
@@ -76,23 +76,23 @@ def test_a_misfit_says_what_is_missing(nodes, request_, message):
 def test_no_node_is_overbooked(sizes, span, encoders, gpus):
     nodes = [box(str(index), size) for index, size in enumerate(sizes)]
     try:
-        placement = plan(nodes, span, replicas=encoders, gpus=gpus)
+        whole = plan(nodes, span, replicas=encoders, gpus=gpus)
     except ConfigError:
         assert max(sizes) < span or sum(sizes) < span + (encoders or 1)
         return
-    seats = placement.engines + placement.encoders
-    assert all(sum(s.gpus for s in seats if s.node == node) <= node.gpus for node in nodes)
-    for seat in placement.encoders:
-        assert seat.gpus or seat.node == placement.engines[seat.beside[0]].node
+    placements = whole.engines + whole.encoders
+    assert all(sum(s.gpus for s in placements if s.node == node) <= node.gpus for node in nodes)
+    for placement in whole.encoders:
+        assert placement.gpus or placement.node == whole.engines[placement.beside[0]].node
 
 
 def test_pools_without_engines():
-    def seats(**sections):
+    def placements(**sections):
         nodes = [Node("head", "head", 8, is_head=True), Node("gpu", "gpu", 4, 2, 2)]
         return place(Config(model="m", engine={"replicas": 0}, **sections), nodes)
 
-    encoding, rendering = seats(), seats(encoder={"replicas": 0})
-    assert (encoding.engines, [seat.gpus for seat in encoding.encoders]) == ((), [1])
+    encoding, rendering = placements(), placements(encoder={"replicas": 0})
+    assert (encoding.engines, [placement.gpus for placement in encoding.encoders]) == ((), [1])
     assert rendering.engines == rendering.encoders == () and len(rendering.preprocessors) == 3
     with pytest.raises(ConfigError, match=r"encoder\.replicas is 0, so engine\.replicas must"):
         Config(model="m", encoder={"replicas": 0})
@@ -109,9 +109,13 @@ def test_roles_select_nodes_by_label_or_resource():
         "engine": {"resources": {"large": 1}},
         "preprocessor": {"labels": {"role": "cpu"}},
     }
-    placement = place(config := Config(model="m", **sections), nodes)
-    seats = (placement.encoders, placement.engines, placement.preprocessors)
-    assert ["".join(seat.node.id for seat in role) for role in seats] == ["a", "bb", "cc"]
+    whole = place(config := Config(model="m", **sections), nodes)
+    placements = (whole.encoders, whole.engines, whole.preprocessors)
+    assert ["".join(placement.node.id for placement in role) for role in placements] == [
+        "a",
+        "bb",
+        "cc",
+    ]
     assert demand(config) == [({"GPU": 1, "large": 1}, {}), ({"GPU": 1}, {"role": "small"})]
     with pytest.raises(ConfigError, match=r"no node of the cluster has encoder\.labels"):
         place(config, nodes[1:])
@@ -121,13 +125,13 @@ def test_roles_select_nodes_by_label_or_resource():
 
 def test_one_more_actor_goes_where_there_is_room_or_waits():
     busy, free = (Node(n, n, 4, 1, resources_free={"GPU": g}) for n, g in (("a", 0.25), ("b", 1)))
-    config, half = Config(model="m", encoder={"threads": 4}), Seat(busy, gpus=0.5)
+    config, half = Config(model="m", encoder={"threads": 4}), Placement(busy, gpus=0.5)
     assert place_one("encoder", config, [busy, free], half, [half]).node == free
-    on_cpu = Seat(busy, threads=4)
+    on_cpu = Placement(busy, threads=4)
     assert place_one("encoder", config, [busy, free], on_cpu, [on_cpu]).node == free
-    for seat in (half, on_cpu):
+    for placement in (half, on_cpu):
         with pytest.raises(ShortfallError, match="no node has room for another encoder"):
-            place_one("encoder", config, [busy], seat, [seat])
+            place_one("encoder", config, [busy], placement, [placement])
     assert demand(config, {"engine": [], "encoder": [half, on_cpu]}) == [
         ({"GPU": 0.5}, {}),
         ({"CPU": 4}, {}),

@@ -65,7 +65,7 @@ class Rig:
         )
 
     async def occupy_encoder(self):
-        """Fill both slots of the only encoder, so that what follows waits in the queue."""
+        """Give the only encoder its two batches, so that what follows waits in the queue."""
         tasks = []
         for count in (1, 2):
             tasks.append(asyncio.create_task(self.numbers(file(-count, gate=str(self.gate)))))

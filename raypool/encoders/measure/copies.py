@@ -36,8 +36,8 @@ def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]
             raise RaypoolError("rows changed on their way off the device and back")
 
         def pin_first() -> None:
-            staged = torch.empty_like(rows, device="cpu", pin_memory=pins)
-            staged.copy_(to_tensor(_next(stored))).to(device, non_blocking=True)
+            pinned = torch.empty_like(rows, device="cpu", pin_memory=pins)
+            pinned.copy_(to_tensor(_next(stored))).to(device, non_blocking=True)
 
         ways: dict[str, Callable[[], object]] = {
             "from the device, pageable": lambda: to_rows(rows),

@@ -16,7 +16,7 @@ from raypool.core.markers import Markers
 from raypool.types import Layouts, PoolInfo
 from raypool.vllm_ext.openai.messages import name_images, write_markers
 from raypool.vllm_ext.processor.layouts import ProcessorSpans
-from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, Slots
+from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
 from raypool.vllm_ext.processor.spans import Spans
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> tuple[BaseRender
     model, has_tower = vllm_config.model_config, info.resolved.has_tower
     slots = None
     if info.resolved.config.encoder.backend != "vllm":
-        find_slots = Slots.of_vision_model if has_tower else Slots.of_text_model
+        find_slots = MarkerSpans.of_vision_model if has_tower else MarkerSpans.of_text_model
         slots = find_slots(model, info.encoder.image_token_id)
     renderer = renderer_from_config(vllm_config)
     spans = slots or ProcessorSpans(renderer.get_mm_processor())

@@ -92,7 +92,7 @@ class ProcessorSpans(Spans):
         try:
             return _apply(self._processor, token_ids, [None] * len(images), keys, cache)
         except PromptUpdateMismatchError as error:
-            cause = f"the chat template has no slot for one of the images ({error})"
+            cause = f"the chat template has no marker for one of the images ({error})"
             raise BadRequestError(cause, param="messages") from None
 
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:

@@ -26,7 +26,7 @@ TEXT_MODEL_MARKER = "<|raypool_image|>"
 
 
 @dataclass(frozen=True)
-class Slots(Spans):
+class MarkerSpans(Spans):
     marker: list[int]
     """What stands for an image once the prompt is tokenized."""
     image_token_id: int

@@ -63,7 +63,7 @@ class Tower:
         finally:
             torch.distributed.new_group = new_group
 
-    def stage(self, items: Sequence[Item]) -> list[Item]:
+    def to_device(self, items: Sequence[Item]) -> list[Item]:
         """Bring shrunk items to the device. Another thread may call this during a forward pass.
 
         The caller holds the result until its rows are on the host, so no stream outlives it.
@@ -98,7 +98,7 @@ class Tower:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
         many = self.budget.get_dummy_encoder_profile_inputs("image")
         for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
-            # torch keeps memory per stream, and one batch is staged while another runs.
+            # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [shrink(item) for _, item in batch]
-            running, _waiting = self.stage(shrunk), self.stage(shrunk)
+            running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
             self.encode(running)

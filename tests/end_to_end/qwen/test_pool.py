@@ -77,9 +77,9 @@ async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
     assert_same_check_fails(answers[12], answers[0])
 
 
-def test_a_template_without_a_slot_for_the_image_is_a_400(pool):
+def test_a_template_without_a_marker_for_the_image_is_a_400(pool):
     template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
-    with pytest.raises(ValueError, match="the chat template has no slot"):
+    with pytest.raises(ValueError, match="the chat template has no marker"):
         pool.chat(CASES["an image in a tool message"], chat_template=template)
 
 
