@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raypool.config import Config
     from raypool.device.graph_runner import GraphRunner
-    from raypool.encoders.base import EncoderBackend, Preprocessed
+    from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
     from raypool.errors import BadRequestError, ConfigError, RaypoolError
     from raypool.media.decode import Media, load_image
     from raypool.media.embeddings import embeddings_to_uri
@@ -22,6 +22,7 @@ __all__ = [
     "Generated",
     "GraphRunner",
     "Media",
+    "Packed",
     "Pool",
     "Preprocessed",
     "RaypoolError",
@@ -41,6 +42,7 @@ _MODULES = {
     "Generated": "results",
     "GraphRunner": "device.graph_runner",
     "Media": "media.decode",
+    "Packed": "encoders.base",
     "Pool": "pool",
     "Preprocessed": "encoders.base",
     "RaypoolError": "errors",

@@ -1,5 +1,6 @@
 """The typed config. docs/configuration.md describes every key."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -125,6 +126,7 @@ class RecoveryConfig(_Section):
 class CacheConfig(_Section):
     max_size: ByteSize = Field(default=ByteSize(2 << 30), ge=0)
     max_pixels_size: ByteSize = Field(default=ByteSize(256 << 20), ge=0)
+    max_files_size: ByteSize = Field(default=ByteSize(512 << 20), ge=0)
     preload: Annotated[tuple[Annotated[str, _PathAsText], ...], _OneOrMany] = ()
 
 
@@ -142,6 +144,12 @@ class EngineConfig(RoleConfig):
             if type(size := args.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
         return args
+
+    @property
+    def image_io(self) -> Any:
+        """What `--media-io-kwargs` says of images."""
+        settings = self.args.get("media_io_kwargs") or {}
+        return (json.loads(settings) if isinstance(settings, str) else settings).get("image") or {}
 
     @property
     def gpus(self) -> int:

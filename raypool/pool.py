@@ -15,10 +15,9 @@ from raypool.config import Config, ConfigSource
 from raypool.control import cluster
 from raypool.errors import BadRequestError, UnavailableError
 from raypool.results import EncodedImage, Generated, Rendered
-from raypool.types import Trace
 
 if TYPE_CHECKING:
-    from raypool.vllm_ext.openai.calls import ChatAnswer
+    from raypool.vllm_ext.openai.layer import ChatAnswer
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -60,9 +59,9 @@ class Pool:
         with ExitStack() as stack:
             stack.enter_context(cluster.connected(address, progress))
             # Importing vLLM takes seconds, which can pass while the actors start.
-            threading.Thread(target=import_module, args=["raypool.frontend.path"]).start()
+            threading.Thread(target=import_module, args=["raypool.frontend.frontend"]).start()
             supervisor = get_supervisor(stack)
-            from raypool.frontend.path import Frontend
+            from raypool.frontend.frontend import Frontend
 
             self._loop = stack.enter_context(_background_loop())
             self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
@@ -96,17 +95,17 @@ class Pool:
         A chunk is `{"type": "encoded_text", "tokens": ...}`, `{"type": "image", "data": ...}` or
         `{"type": "image_asset_pointer", "location": ...}`.
         """
-        return self._wait(self._render(chunks))
+        return self._wait(self._frontend.render(chunks))
 
     async def render_async(self, chunks: Any) -> Rendered:
-        return await asyncio.wrap_future(self._submit(self._render(chunks)))
+        return await asyncio.wrap_future(self._submit(self._frontend.render(chunks)))
 
     def generate(self, chunks: Any, **params: Any) -> Generated:
         """Continue a prompt given as for `render`. `params` are vLLM's `SamplingParams`."""
-        return self._wait(self._generate(chunks, params))
+        return self._wait(self._frontend.generate(chunks, params))
 
     async def generate_async(self, chunks: Any, **params: Any) -> Generated:
-        return await asyncio.wrap_future(self._submit(self._generate(chunks, params)))
+        return await asyncio.wrap_future(self._submit(self._frontend.generate(chunks, params)))
 
     def encode(self, images: Any, *, return_rows: bool = False) -> list[EncodedImage]:
         """Put a list of images, or one, in the cache, and tell their keys and layouts."""
@@ -130,25 +129,9 @@ class Pool:
         return await asyncio.wrap_future(self._submit(self._frontend.stats()))
 
     async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
-        from raypool.vllm_ext.openai.calls import Chat
-
         if params.get("stream"):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
-        request = Chat(self._frontend.openai, {**params, "messages": messages}, None)
-        answer = await self._frontend.generate(request, trace := Trace())
-        answer.trace = trace
-        return answer
-
-    async def _render(self, chunks: Any) -> Rendered:
-        from raypool.vllm_ext.openai.chunks import ChunkedPrompt
-
-        return await self._frontend.render_chunks(ChunkedPrompt(self._frontend.openai, chunks))
-
-    async def _generate(self, chunks: Any, params: dict[str, Any]) -> Generated:
-        from raypool.vllm_ext.openai.chunks import Sampling
-
-        request = Sampling(self._frontend.openai, chunks, params, trace := Trace())
-        return await self._frontend.generate(request, trace)
+        return await self._frontend.chat(messages, params)
 
     async def _encode(self, images: Any, return_rows: bool) -> list[EncodedImage]:
         many = isinstance(images, list | tuple | Iterator)

@@ -1,6 +1,6 @@
 """The records that cross actor boundaries. The router reads them, so none holds a torch object."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from ray import ObjectRef
+    from ray.actor import ActorHandle
 
     from raypool.config import Config
     from raypool.errors import RaypoolError
@@ -16,6 +17,9 @@ SMALL_BYTES = 64 << 10
 """Up to this size, handling data on the spot costs less than a thread or the object store."""
 
 Key: TypeAlias = str
+Modality: TypeAlias = Literal["image"]
+"""As vLLM names it."""
+EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
 
 
@@ -32,6 +36,7 @@ class Layout:
     grid: tuple[int, int] | None = None
     claimed: bool = False
     """A client's word for the tensors that it supplied, which only the tower can confirm."""
+    modality: Modality = "image"
 
     @property
     def nbytes(self) -> int:
@@ -76,6 +81,47 @@ File: TypeAlias = bytes | Tensors
 
 
 @dataclass(frozen=True)
+class Part:
+    """An image as a request gives it."""
+
+    source: Any
+    """A URL or another `ImageSource`, `Tensors`, `Cached`, or `None` if it has only a uuid."""
+    uuid: str | None = None
+    modality: Modality = "image"
+
+
+@dataclass(frozen=True)
+class Options:
+    """A request's own settings for its images, where they differ from the pool's."""
+
+    processor: Mapping[str, Any] = field(default_factory=dict)
+    """vLLM's `mm_processor_kwargs`."""
+    decoding: Mapping[str, Any] = field(default_factory=dict)
+    """vLLM's `media_io_kwargs` for this modality."""
+
+
+@dataclass(frozen=True)
+class PromptMedia:
+    """The images of one prompt, and what the request says about them."""
+
+    parts: Sequence[Part] = ()
+    options: Options = field(default_factory=Options)
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """An image that has been read and hashed."""
+
+    key: Key
+    file: "File | ObjectRef | None"
+    """`None` if the client named only the key."""
+    nbytes: int = 0
+    modality: Modality = "image"
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
 class Prepared:
     """An image that is ready for a tower."""
 
@@ -107,17 +153,21 @@ class Generation:
     prompt: Any
     params: Any
     options: dict[str, Any]
-    width: int
-    """Of a row, as the encoders measured it at start-up."""
     engine: int | None = None
     """The replica that the client asked for."""
 
     @property
+    def keys(self) -> list[Key]:
+        return [key for keys in self.prompt.get("mm_hashes", {}).values() for key in keys]
+
+    @property
     def prefix(self) -> tuple[list[int], dict[int, Key], str | None]:
         """What an engine's prefix cache goes by: tokens, the keys by offset, and the salt."""
-        spans = self.prompt.get("mm_placeholders", {}).get("image", ())
-        keys = self.prompt.get("mm_hashes", {}).get("image", ())
-        images = {span.offset: key for span, key in zip(spans, keys, strict=True)}
+        images = {
+            span.offset: key
+            for modality, keys in self.prompt.get("mm_hashes", {}).items()
+            for span, key in zip(self.prompt["mm_placeholders"][modality], keys, strict=True)
+        }
         return self.prompt["prompt_token_ids"], images, self.prompt.get("cache_salt")
 
 
@@ -136,6 +186,8 @@ class Resolved:
     max_model_len: int = 0
     max_images: int = 0
     """Both are the model's own limits, which an engine may lower."""
+    uses_model_processor: bool = False
+    """As the backend says of itself."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +206,25 @@ class PoolInfo:
     @property
     def max_images(self) -> int:
         return (self.engine or self.resolved).max_images
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The actors that a front end may call now."""
+
+    version: int = 0
+    router: "ActorHandle | None" = None
+    engines: "dict[int, ActorHandle]" = field(default_factory=dict)
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Handles:
+    """All that a front end needs in order to serve."""
+
+    info: PoolInfo
+    engines: int
+    roster: Roster
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ def stock_smolvlm(tmp_path_factory):
 def local_ray():
     import ray
 
-    ray.init("local", include_dashboard=False)
+    from raypool.rpc.private import start_embedded
+
+    start_embedded(include_dashboard=False)
     yield
     ray.shutdown()

@@ -20,6 +20,7 @@ from raypool.batch.settings import Columns
 from raypool.batch.worker import Part, Work, Worker
 from raypool.control.launcher import actor_env
 from raypool.errors import JobError
+from raypool.rpc.private import block_refs
 
 _READERS = 4
 _READ_AHEAD_BYTES = 256 << 20
@@ -107,7 +108,7 @@ def run_parts(
             runtime_env={"env_vars": actor_env()},
             **where,
         )
-        for bundle in tallies.iter_internal_ref_bundles():
-            for block in ray.get(bundle.block_refs):
+        for refs in block_refs(tallies):
+            for block in ray.get(refs):
                 for row in block.to_pylist():
                     yield row.pop("name"), Tally(**row)

@@ -31,6 +31,7 @@ _FREE_ARGS = (
     *("enable_chunked", "enable_prefix", "enforce_eager", "gpu_memory", "kv_cache_memory"),
     *("max_num_", "num_gpu_blocks", "pipeline_parallel", "tensor_parallel"),
     *("download_dir", "hf_token", "served_model_name", "ssl_", *NO_EFFECT),
+    *("disable_fastapi_docs", "enable_offline_docs", "enable_scale_out", "trust_request_mm"),
 )
 
 

@@ -1,16 +1,17 @@
 """A pool whose model costs next to nothing, so that what a benchmark sees is raypool itself."""
 
+import base64
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from raypool import EncoderBackend, Media, Preprocessed
+from raypool import Config, EncoderBackend, Media, Preprocessed
 
 WIDTH = 128
+CHAT = "/v1/chat/completions"
 
 
 class Cheap(EncoderBackend):
@@ -37,7 +38,7 @@ class Cheap(EncoderBackend):
         return [torch.full((self._rows, WIDTH), value) for value in items]
 
 
-def cheap_config(folder: Path, **options: Any) -> dict[str, Any]:
+def cheap_config(folder: Path, options: dict[str, Any], **sections: Any) -> Config:
     """With a language model of one layer and random weights, which it writes to the folder."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
@@ -46,16 +47,15 @@ def cheap_config(folder: Path, **options: Any) -> dict[str, Any]:
     model = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
     for part in (AutoModelForCausalLM.from_config(model), tokenizer):
         part.save_pretrained(folder / "model")
-    return {
-        "model": str(folder / "model"),
-        "encoder": {"backend": "raypool.bench.cheap:Cheap", "options": options},
-        "engine": {"args": {"max_model_len": 1024, "kv_cache_memory_bytes": "64M"}},
-    }
+    return Config(
+        model=str(folder / "model"),
+        encoder={"backend": f"{__name__}:Cheap", "options": options},
+        engine={"args": {"max_model_len": 1024, "kv_cache_memory_bytes": "64M"}},
+        **sections,
+    )
 
 
-def memory_bytes(process: psutil.Process) -> int:
-    """Its share of each page that it maps, so that shared memory is counted once."""
-    try:
-        return process.memory_full_info().pss
-    except psutil.Error:
-        return 0
+def question(file: bytes) -> dict[str, Any]:
+    url = f"data:;base64,{base64.b64encode(file).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Hi"}]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}

@@ -1,31 +1,23 @@
-"""Are refusals prompt at ten times capacity, and does the admitted throughput hold?
-
-python -m raypool.bench.overload
-"""
+"""Are refusals prompt at ten times capacity, and does the admitted throughput hold?"""
 
 import asyncio
 import os
 import random
 import time
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import numpy as np
 
-from raypool.bench.cheap import cheap_config
-from raypool.bench.served import CHAT, question, served
+from raypool.bench import servers
+from raypool.bench.cheap import CHAT, cheap_config, question
+from raypool.bench.report import Figures
 
 CAPACITY, QUEUED_IMAGES = 10, 20  # images a second, and images
-WARM_S, MEASURED_S = 6, 30
+WARM_S = 6
 
 
-def config(folder: Path) -> dict[str, Any]:
-    limits = {"router": {"max_queued_cost": 4 * QUEUED_IMAGES}}
-    return cheap_config(folder, rows=4, seconds_per_image=1 / CAPACITY) | limits
-
-
-async def offer(url: str, per_second: float) -> list[tuple[int, float, float]]:
+async def offer(url: str, per_second: float, seconds: float) -> list[tuple[int, float, float]]:
     """New images at random times, whatever comes back. Each one's status, end and duration."""
     began, arrivals, requests = time.monotonic(), random.Random(0), []
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
@@ -37,28 +29,31 @@ async def offer(url: str, per_second: float) -> list[tuple[int, float, float]]:
             return response.status, time.monotonic() - began, time.monotonic() - sent
 
         due = 0.0
-        while (due := due + arrivals.expovariate(per_second)) < WARM_S + MEASURED_S:
+        while (due := due + arrivals.expovariate(per_second)) < WARM_S + seconds:
             await asyncio.sleep(began + due - time.monotonic())
             requests.append(asyncio.create_task(one()))
         results = await asyncio.gather(*requests)
-    return [result for result in results if WARM_S <= result[1] < WARM_S + MEASURED_S]
+    return [result for result in results if WARM_S <= result[1] < WARM_S + seconds]
 
 
-def main() -> None:
-    print("offered/s  served/s  served p50 s  refused/s  refused p50 ms  p99 ms  other")
-    with served(config) as url:
+def measure_overload(scratch: Path, logs: Path, quick: bool) -> Figures:
+    tower = {"rows": 4, "seconds_per_image": 1 / CAPACITY}
+    config = cheap_config(scratch, tower, router={"max_queued_cost": 4 * QUEUED_IMAGES})
+    seconds, figures = 5 if quick else 30, []
+    with servers.raypool(config, logs) as (url,):
         for times in (1, 2, 10):
-            results = asyncio.run(offer(url, times * CAPACITY))
-            good, refused = (
-                [s for status, _, s in results if status == code] for code in (200, 429)
+            results = asyncio.run(offer(url, times * CAPACITY, seconds))
+            good, refused = ([s for code, _, s in results if code == c] for c in (200, 429))
+            p50, p99 = np.percentile(refused, [50, 99]) if refused else (None, None)
+            figures.append(
+                {
+                    "offered_per_second": times * CAPACITY,
+                    "served_per_second": len(good) / seconds,
+                    "served_p50_s": float(np.median(good)),
+                    "refused_per_second": len(refused) / seconds,
+                    "refused_p50_s": p50,
+                    "refused_p99_s": p99,
+                    "other_statuses": len(results) - len(good) - len(refused),
+                }
             )
-            p50, p99 = np.percentile(refused or [np.nan], [50, 99]) * 1000
-            print(
-                f"{times * CAPACITY:9}{len(good) / MEASURED_S:10.1f}{np.median(good):14.2f}"
-                f"{len(refused) / MEASURED_S:11.1f}{p50:16.0f}{p99:8.0f}"
-                f"{len(results) - len(good) - len(refused):7}"
-            )
-
-
-if __name__ == "__main__":
-    main()
+    return figures

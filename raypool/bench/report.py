@@ -17,6 +17,8 @@ from rich.table import Table
 _TABLE_WIDTH = 140
 Sides = dict[str, list[dict[str, float]]]
 """For each system, the figures of each run."""
+Figures = list[dict[str, Any]]
+"""A table, from a workload that has nothing to compare raypool with."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,14 @@ def show(rows: list[Row]) -> None:
         ratio = "" if row.system == "raypool" else f"{row.raypool_is:.2f}x"
         table.add_row(row.workload, row.figure, row.system, f"{row.median:.4g}", spread, ratio)
     Console(width=_TABLE_WIDTH).print(table)  # or a narrow terminal would cut figures short
+
+
+def show_figures(name: str, figures: Figures) -> None:
+    columns = [*dict.fromkeys(column for row in figures for column in row)]
+    table = Table(*(column.replace("_", " ") for column in columns), title=name, box=None)
+    for row in figures:
+        cells = (row.get(column) for column in columns)
+        table.add_row(
+            *(f"{c:.4g}" if isinstance(c, float) else "" if c is None else str(c) for c in cells)
+        )
+    Console(width=_TABLE_WIDTH).print(table)

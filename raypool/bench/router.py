@@ -14,14 +14,14 @@ import torch
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.control.launcher import ACTOR_OPTIONS
-from raypool.core.keys import image_key
+from raypool.core.keys import file_key
 from raypool.core.ladder import Ladder
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.media.decode import Media
+from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
-from raypool.router.router import Router
 from raypool.rpc.actor import Actor
-from raypool.types import Encoded, Layout, Resolved
+from raypool.types import Encoded, Keyed, Layout, Resolved
 from raypool.workers.encoder import Encoder
 from raypool.workers.preprocessor import Preprocessor
 
@@ -43,13 +43,13 @@ class NoOp(EncoderBackend):
         return [self._rows] * len(items)
 
 
-class _FilledRouter(Router):
+class _FilledRouter(RouterActor):
     async def fill(self, entries: int) -> None:
         """Each entry that is asked for has an object of its own, which Ray must track."""
         objects = [ray.put(None) for _ in range(_ASKED)]
         for number in range(entries):
             rows = (objects[number % _ASKED],)
-            self._rows.put(Encoded(f"{number:064}", Layout(64, bytes(1500)), rows), 0)
+            self.served.store.rows.put(Encoded(f"{number:064}", Layout(64, bytes(1500)), rows), 0)
 
 
 class _Bare(Actor):
@@ -75,11 +75,11 @@ async def _measure(runs: int) -> dict[str, Results]:
     numbers = count()
 
     async def hit(client: RouterClient) -> None:
-        await client.encode(await client.prepare([(f"{next(numbers) % _ASKED:064}", None)]))
+        await client.encode(await client.prepare([Keyed(f"{next(numbers) % _ASKED:064}", None)]))
 
     async def miss(size: int, client: RouterClient) -> None:
         file = str(next(numbers)).encode().ljust(size)
-        await client.encode(await client.prepare([(image_key("bench", file), file)]))
+        await client.encode(await client.prepare([Keyed(file_key("bench", file), file, size)]))
 
     results: dict[str, Results] = {}
 
@@ -96,13 +96,13 @@ async def _measure(runs: int) -> dict[str, Results]:
     requests: dict[str, Callable[[RouterClient], Awaitable[None]]] = {"hits": hit}
     requests |= {f"misses-{kb}kB": partial(miss, 1000 * kb) for kb in (10, 200)}
     for name, request in requests.items():
-        # Clients that share a saturated front end bundle their calls. The others never do.
+        # Clients that share a saturated front end share Ray calls. The others never do.
         together = [partial(request, RouterClient(routers[-1]))] * _CLIENTS
         apart = [partial(request, RouterClient(routers[-1])) for _ in range(_CLIENTS)]
         for _ in range(runs):
             bare_rate = await _rate([bare.call.remote] * _CLIENTS)
             record(name, "per_second", bare_rate, await _rate(together))
-            record(f"{name}-unbundled", "per_second", bare_rate, await _rate(apart))
+            record(f"{name}-alone", "per_second", bare_rate, await _rate(apart))
     return results
 
 

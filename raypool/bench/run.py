@@ -4,18 +4,28 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 
 from raypool.bench import report, servers
+from raypool.bench.batch_scaling import measure_batch_scaling
 from raypool.bench.client import Client
+from raypool.bench.overload import measure_overload
 from raypool.bench.pictures import photo
+from raypool.bench.soak import measure_soak
 from raypool.bench.workloads import WORKLOADS
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
 
 NAMES = (*WORKLOADS, "tower", "router")
+# raypool alone, on a model that costs next to nothing. They run only if they are named.
+_ALONE = {
+    "overload": measure_overload,
+    "soak": measure_soak,
+    "batch-scaling": measure_batch_scaling,
+}
 
 
 class Bench:
@@ -26,18 +36,25 @@ class Bench:
         self._folder, self._runs, self._quick = folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
+        self._alone: dict[str, report.Figures] = {}
         self._failed: list[str] = []
         self._say = cluster.print_progress()
 
     def run(self, names: Sequence[str]) -> None:
-        for name in set(names) - set(NAMES):
-            raise ConfigError(f"no workload is called {name!r}{suggestion(name, NAMES, 0)}")
+        for name in set(names) - set(known := (*NAMES, *_ALONE)):
+            raise ConfigError(f"no workload is called {name!r}{suggestion(name, known, 0)}")
         self._folder.mkdir(parents=True, exist_ok=True)
         served = [name for name in WORKLOADS if name in names]
         for setup in dict.fromkeys(WORKLOADS[name].setup for name in served):
             sharing = [name for name in served if WORKLOADS[name].setup == setup]
             with self._attempt(", ".join(sharing)):
                 self._compare(setup, sharing)
+        for name in (name for name in _ALONE if name in names):
+            self._say(name)
+            with self._attempt(name), TemporaryDirectory() as scratch:
+                logs = self._folder / "logs" / name
+                self._alone[name] = _ALONE[name](Path(scratch), logs, self._quick)
+                self._save()
         if "router" in names:
             from raypool.bench.router import measure_router
 
@@ -50,9 +67,12 @@ class Bench:
             self._say("The tower alone")
             self._results["tower"] = measure_tower(self._config, self._runs)
             self._save()
-        if not report.rows_of(self._results):
+        if not (rows := report.rows_of(self._results)) and not self._alone:
             raise RaypoolError(f"no workload ran; the logs are in {self._folder}")
-        report.show(report.rows_of(self._results))
+        if rows:
+            report.show(rows)
+        for name, figures in self._alone.items():
+            report.show_figures(name, figures)
         same, asked = self._agreement()
         if asked:
             print(f"{same} of {asked} answers equal stock vLLM's.")
@@ -114,6 +134,6 @@ class Bench:
 
     def _save(self) -> None:
         same, asked = self._agreement()
-        about = {"model": self._config.model, "quick": self._quick}
+        about = {"model": self._config.model, "quick": self._quick, "alone": self._alone}
         about |= {"answers_compared": asked, "answers_equal": same, "did_not_run": self._failed}
         report.write(self._folder, report.rows_of(self._results), about)

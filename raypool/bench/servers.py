@@ -46,18 +46,22 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str
 
 
 @contextlib.contextmanager
-def raypool(config: Config, logs: Path) -> Iterator[list[str]]:
+def raypool(config: Config, logs: Path, *flags: str) -> Iterator[list[str]]:
     logs.mkdir(parents=True, exist_ok=True)
     settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
-    (file := logs / "pool.yaml").write_text(
-        yaml.safe_dump(settings.model_dump(mode="json", exclude={"server": {"api_keys"}}))
-    )
     log = logs / "0.log"
-    with _server([str(_BIN / "raypool"), "serve", str(file)], {}, log) as server:
+    with _server([*command_for("serve", settings, logs), *flags], {}, log) as server:
         url = _when_ready(*server, log)
         while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):
             time.sleep(2)
         yield [url]
+
+
+def command_for(name: str, config: Config, folder: Path) -> list[str]:
+    """One of raypool's commands on this config, which it writes to the folder."""
+    settings = config.model_dump(mode="json", exclude={"server": {"api_keys"}})
+    (file := folder / "pool.yaml").write_text(yaml.safe_dump(settings))
+    return [str(_BIN / "raypool"), name, str(file)]
 
 
 @contextlib.contextmanager

@@ -1,29 +1,27 @@
-"""Does anything leak? A tenth of the requests are cancelled, and a tenth are malformed.
-
-python -m raypool.bench.soak [REQUESTS]
-"""
+"""Does anything leak? A tenth of the requests are cancelled, and a tenth are malformed."""
 
 import asyncio
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import httpx
 import psutil
 import ray
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from raypool.bench.cheap import WIDTH, cheap_config
-from raypool.bench.served import CHAT, question, served
+from raypool.bench import servers
+from raypool.bench.cheap import CHAT, WIDTH, cheap_config, question
+from raypool.bench.report import Figures
 from raypool.control.cluster import connected
+from raypool.rpc.private import object_store_bytes
 
 ROWS, CACHED_IMAGES, CLIENTS = 256, 100, 16  # an image's rows are large enough for the store
 CACHE_BYTES, PIXELS_BYTES = CACHED_IMAGES * (ROWS * WIDTH * 4 + 1024), 256 << 10
+_PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "ServeReplica")
+_IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes")
 MALFORMED = (
     question(b"bad image"),
     question(b"") | {"temperature": -1},
@@ -34,11 +32,6 @@ MALFORMED = (
     },
     {"messages": "none"},
 )
-
-
-def config(folder: Path) -> dict[str, Any]:
-    cache = {"max_size": CACHE_BYTES, "max_pixels_size": PIXELS_BYTES}
-    return cheap_config(folder, rows=ROWS) | {"cache": cache}
 
 
 async def send(url: str, requests: int, chance: random.Random) -> Counter[int | str]:
@@ -68,50 +61,34 @@ async def send(url: str, requests: int, chance: random.Random) -> Counter[int | 
 
 def private_mb() -> dict[str, float]:
     """Of each of the pool's processes, without the store's pages and the libraries'."""
-    names = (
-        "Supervisor",
-        "Router",
-        "Preprocessor",
-        "Encoder",
-        "Engine",
-        "EngineCor",
-        "ServeReplica",
-    )
     found = {}
     for process in psutil.Process().children(recursive=True):
-        if (name := process.name().partition("::")[2].split(".")[0].split(":")[0]).startswith(
-            names
-        ):
+        name = process.name().partition("::")[2].split(".")[0].split(":")[0]
+        if name.startswith(_PROCESSES):
             found[name] = (process.memory_info().rss - process.memory_info().shared) / 1e6
     return found
 
 
-def main(requests: int = 20_000) -> None:
+def measure_soak(scratch: Path, logs: Path, quick: bool) -> Figures:
+    cache = {"max_size": CACHE_BYTES, "max_pixels_size": PIXELS_BYTES}
+    config = cheap_config(scratch, {"rows": ROWS}, cache=cache)
+    requests, chance = 1000 if quick else 20_000, random.Random(0)
     with (
-        connected(None, print),
-        served(config, "--address", ray.get_runtime_context().gcs_address) as url,
+        connected(None, lambda _: None),
+        servers.raypool(config, logs, "--address", ray.get_runtime_context().gcs_address) as (url,),
     ):
-        chance, address = random.Random(0), ray.get_runtime_context().gcs_address
         asyncio.run(send(url, requests // 10, chance))
-        warm, began = private_mb(), time.monotonic()
+        warm = private_mb()
         outcomes = asyncio.run(send(url, requests, chance))
-        print(f"{requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
         time.sleep(3)
-        stats = httpx.get(f"{url}/v1/pool").json()
-        left = {
-            name: stats["router"][name]
-            for name in ("preparing", "encoding", "waiters", "admitted_bytes")
-        }
-        print("In flight:", left | {"generating": stats["engines"][0]["running"]})
-        print("Cache:", stats["cache"])
-        store = get_memory_info_reply(get_state_from_address(address)).store_stats
-        budget = CACHE_BYTES + PIXELS_BYTES
-        print(f"Object store: {store.object_store_bytes_used / 1e6:.1f} of {budget / 1e6:.1f} MB")
-        for name, mb in private_mb().items():
-            print(
-                f"{name:14}{warm[name]:8.1f} MB when warm{mb:8.1f} now{mb / warm[name] - 1:+8.1%}"
-            )
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+        stats, now = httpx.get(f"{url}/v1/pool", trust_env=False).json(), private_mb()
+        store_mb = object_store_bytes() / 1e6
+    left = {name: stats["router"][name] for name in _IN_FLIGHT}
+    left["generating"] = stats["engines"][0]["running"]
+    return [
+        *({"what": f"ended as {outcome}", "after": n} for outcome, n in outcomes.items()),
+        *({"what": f"still {name}", "after": n} for name, n in left.items()),
+        {"what": "budget of the store, MB", "after": (CACHE_BYTES + PIXELS_BYTES) / 1e6},
+        {"what": "object store, MB", "after": store_mb},
+        *({"what": f"{n}, MB", "after": mb, "when warm": warm.get(n)} for n, mb in now.items()),
+    ]

@@ -10,9 +10,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command(context_settings={"ignore_unknown_options": True})(serve.serve)
-app.command()(jobs.batch)
-app.command()(jobs.embed)
+for command in (serve.serve, jobs.batch, jobs.embed, check.check, bench.bench):
+    app.command(context_settings={"ignore_unknown_options": True})(command)  # vLLM's flags
 app.command()(status.status)
-app.command()(check.check)
-app.command()(bench.bench)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from raypool.cli.common import plain_errors
-from raypool.config import Config
+from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 
 _SMOLVLM = {
     "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -17,14 +17,16 @@ _QUICK = ["interference", "all-new", "text-only", "second-pass"]
 
 
 def bench(
-    config: Annotated[
-        str | None,
-        typer.Argument(metavar="CONFIG", help="By default, SmolVLM-256M at one tile an image."),
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(help="By default, SmolVLM-256M at one tile an image.", **WORDS),
     ] = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router."
+            help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
+            "Only if named: overload, soak or batch-scaling."
         ),
     ] = None,
     runs: Annotated[int | None, typer.Option(min=1, show_default="3, or 1 if quick")] = None,
@@ -32,11 +34,14 @@ def bench(
         bool, typer.Option("--quick", help="The first four workloads, with few requests.")
     ] = False,
     output: Annotated[Path, typer.Option(help="For the JSON, the chart and logs.")] = Path("bench"),
+    dry_run: DryRun = False,
 ) -> None:
     """Measure stock vLLM and raypool in turn on this machine, with the same requests."""
     with plain_errors():
-        loaded = Config.load(config or _SMOLVLM)
+        config = read_config(words or (), context, _SMOLVLM)
+        if dry_run:
+            show_dry_run(config, None)
         from raypool.bench.run import NAMES, Bench
 
         names = workload or (_QUICK if quick else NAMES)
-        Bench(loaded, output, runs or (1 if quick else 3), quick).run(names)
+        Bench(config, output, runs or (1 if quick else 3), quick).run(names)

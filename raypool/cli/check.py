@@ -5,22 +5,26 @@ from typing import Annotated
 
 import typer
 
-from raypool.cli.common import AddressOption, ConfigArgument, plain_errors
-from raypool.config import Config
+from raypool.cli.common import AddressOption, plain_errors
+from raypool.cli.settings import DryRun, Words, read_config, show_dry_run
 
 
 def check(
-    config: ConfigArgument,
+    context: typer.Context,
+    words: Words,
     image: Annotated[
         list[Path] | None, typer.Option(help="Use this image, not generated ones. Repeatable.")
     ] = None,
     address: AddressOption = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Compare answers with stock vLLM's, and graphs with eager. Fails if they differ."""
     with plain_errors():
-        loaded = Config.load(config)
+        config = read_config(words, context)
+        if dry_run:
+            show_dry_run(config, address)
         from raypool.check import run
 
-        report = run.check(loaded, image or [], address)
+        report = run.check(config, image or [], address)
         run.show(report)
     raise typer.Exit(0 if report.passed else 1)

@@ -10,7 +10,6 @@ import typer
 
 from raypool.errors import RaypoolError
 
-ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a model.")]
 AddressOption = Annotated[
     str | None,
     typer.Option(envvar="RAY_ADDRESS", help="A Ray cluster. Without one, Ray runs embedded."),

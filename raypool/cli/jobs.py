@@ -8,14 +8,16 @@ from typer import Option
 
 from raypool.batch.settings import ERROR_RATE, ERROR_SAMPLE, Columns, Settings
 from raypool.cli.common import AddressOption, plain_errors
+from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 from raypool.config import Config
 from raypool.errors import ConfigError
 
 _COLUMNS: dict[str, Any] = {"rich_help_panel": "Columns"}
 _SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling (greedy by default)"}
 _RUNNING: dict[str, Any] = {"rich_help_panel": "Running"}
-MaybeConfig = Annotated[
-    str | None, typer.Argument(metavar="CONFIG", help="A YAML file or a model, unless --attach.")
+MaybeWords = Annotated[
+    list[str] | None,
+    typer.Argument(help="A YAML file or a model, and flags of `vllm serve`; or --attach.", **WORDS),
 ]
 Input = Annotated[
     str, Option(help="Parquet, JSON Lines or CSV, a folder of those, or a folder of images.")
@@ -47,9 +49,10 @@ Concurrency = Annotated[int | None, Option(min=1, help="Rows in flight.", **_RUN
 
 
 def batch(
+    context: typer.Context,
     input: Input,
     output: Output,
-    config: MaybeConfig = None,
+    words: MaybeWords = None,
     prompt: Annotated[str | None, Option(help="For rows that have none.")] = None,
     id_column: Column = None,
     prompt_column: Column = None,
@@ -69,6 +72,7 @@ def batch(
     concurrency: Concurrency = None,
     attach: Attach = None,
     address: AddressOption = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Answer every row of the input, into Parquet. The same command resumes a job."""
     with plain_errors():
@@ -78,13 +82,14 @@ def batch(
         columns = Columns(id_column, prompt_column, images, messages_column, kept)
         running = rows_per_file, concurrency, max_error_rate, retry_errors
         settings = Settings("answers", input, output, columns, prompt, sampling, *running)
-        _run(_pool(config, attach), settings, address)
+        _run(_pool(words, attach, context), settings, address, dry_run)
 
 
 def embed(
+    context: typer.Context,
     input: Input,
     output: Output,
-    config: MaybeConfig = None,
+    words: MaybeWords = None,
     id_column: Column = None,
     image_column: ImageColumns = None,
     messages_column: Column = None,
@@ -95,24 +100,33 @@ def embed(
     concurrency: Concurrency = None,
     attach: Attach = None,
     address: AddressOption = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Encode every image of the input, into Parquet that `cache.preload` reads."""
     with plain_errors():
         images, kept = tuple(image_column or ()), tuple(keep or ())
         columns = Columns(id_column, None, images, messages_column, kept)
         running = rows_per_file, concurrency, max_error_rate, retry_errors
-        if isinstance(pool := _pool(config, attach), Config):
+        if isinstance(pool := _pool(words, attach, context), Config):
             # Without engines, and without the preload that this job may be about to write.
             cache = pool.cache.model_copy(update={"preload": ()})
             pool = pool.with_options({"data_parallel_size": 0}).model_copy(update={"cache": cache})
-        _run(pool, Settings("embeddings", input, output, columns, None, {}, *running), address)
+        _run(
+            pool,
+            Settings("embeddings", input, output, columns, None, {}, *running),
+            address,
+            dry_run,
+        )
 
 
-def _pool(config: str | None, attach: str | None) -> Config | str:
-    if config and not attach:
-        return Config.load(config)
-    if config or not attach:
-        raise ConfigError("give either CONFIG, to start a pool, or --attach NAME")
+def _pool(words: list[str] | None, attach: str | None, context: typer.Context) -> Config | str:
+    if words and not attach:
+        return read_config(words, context)
+    if words or not attach:
+        given = f", not both; got {' '.join(words)!r:.200}" if words else ""
+        raise ConfigError(
+            f"give either CONFIG and vLLM's flags, to start a pool, or --attach NAME{given}"
+        )
     return attach
 
 
@@ -131,7 +145,11 @@ def _chat_params(text: str | None) -> dict[str, Any]:
     return params
 
 
-def _run(pool: Config | str, settings: Settings, address: str | None) -> None:
+def _run(pool: Config | str, settings: Settings, address: str | None, dry_run: bool) -> None:
+    if dry_run:
+        if not isinstance(pool, Config):
+            raise ConfigError("--dry-run shows the pool that would start, and --attach starts none")
+        show_dry_run(pool, address)
     from raypool.batch.job import run_job
 
     summary = run_job(pool, settings, address)

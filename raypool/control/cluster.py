@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import ray
-from ray._private import ray_constants
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
@@ -18,17 +17,10 @@ from raypool.config import Config
 from raypool.control.supervisor import Supervisor
 from raypool.errors import ConfigError, StartupError
 from raypool.rpc.actor import unwrap
+from raypool.rpc.private import start_embedded
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
-# On a CPU, whatever Ray does while idle holds up every thread of an engine. An embedded Ray has no
-# dashboard to read its metrics and events, and need not look for new log files ten times a second.
-_QUIET_RAY = {
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-    "enable_worker_prestart": False,
-}
 _PATH_ARGS = (
     *("chat_template", "hf_config_path", "tokenizer"),
     *("reasoning_parser_plugin", "tool_parser_plugin"),
@@ -58,19 +50,7 @@ def connected(address: str | None, progress: Progress) -> Iterator[None]:
             except ConnectionError as error:
                 raise StartupError(f"cannot reach Ray at {address}: {error}") from None
         else:
-            # No other machine joins an embedded Ray, so it listens on loopback. Ray has only this
-            # switch for that, and has read it already in this process.
-            os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-            ray_constants.ENABLE_RAY_CLUSTER = False
-            os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
-            ray.init(
-                "local",
-                include_dashboard=False,
-                logging_level=logging.WARNING,
-                _system_config={
-                    k: v for k, v in _QUIET_RAY.items() if f"RAY_{k}" not in os.environ
-                },
-            )
+            start_embedded(include_dashboard=False, logging_level=logging.WARNING)
         yield
     finally:
         ray.shutdown()

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.actor import ActorHandle
 from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
@@ -17,13 +16,20 @@ from ray.exceptions import RayError
 from raypool.config import Config
 from raypool.core.placement import Demand, Node, Placement, PoolPlacement, demand, place
 from raypool.errors import ShortfallError, StartupError
-from raypool.router.router import Router
+from raypool.router.actor import RouterActor
+from raypool.rpc import private
 from raypool.rpc.actor import Actor, call
 from raypool.types import Process
 from raypool.workers.encoder import Encoder
 from raypool.workers.engine import Engine
 from raypool.workers.preprocessor import Preprocessor
 
+ROLES: dict[str, type[Actor]] = {
+    "router": RouterActor,
+    "preprocessor": Preprocessor,
+    "encoder": Encoder,
+    "engine": Engine,
+}
 _SCHEDULING_TIMEOUT_S = 120
 _CLOSE_TIMEOUT_S = 10
 ACTOR_OPTIONS: dict[str, Any] = {
@@ -53,22 +59,40 @@ def actor_env() -> dict[str, str]:
 
 
 def survey() -> list[Node]:
-    free = available_resources_per_node()
+    """The cluster's living nodes."""
+    free = private.free_resources_by_node()
     return [
-        Node(
-            id=node["NodeID"],
-            address=node["NodeManagerAddress"],
-            cpus=int(node["Resources"].get("CPU", 0)),
-            gpus=int(node["Resources"].get("GPU", 0)),
-            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
-            is_head="node:__internal_head__" in node["Resources"],
-            labels=node.get("Labels", {}),
-            resources=node["Resources"],
-            resources_free=free.get(node["NodeID"], {}),
-        )
-        for node in ray.nodes()
-        if node["Alive"]
+        _node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], n.get("Labels", {}), free)
+        for n in ray.nodes()
+        if n["Alive"]
     ]
+
+
+def survey_without_ray() -> list[Node]:
+    """This machine, as `survey` would find it under an embedded Ray."""
+    resources, labels = private.local_node()
+    return [_node("local", "127.0.0.1", resources, labels, {"local": resources})]
+
+
+def _node(
+    id: str,
+    address: str,
+    resources: dict[str, float],
+    labels: dict[str, str],
+    free_by_node: dict[str, dict[str, float]],
+) -> Node:
+    free = free_by_node.get(id, {})
+    return Node(
+        id=id,
+        address=address,
+        cpus=int(resources.get("CPU", 0)),
+        gpus=int(resources.get("GPU", 0)),
+        free_gpus=int(free.get("GPU", 0)),
+        is_head=private.HEAD_RESOURCE in resources,
+        labels=labels,
+        resources=resources,
+        resources_free=free,
+    )
 
 
 async def place_when_possible(config: Config, say: Callable[[str], None]) -> PoolPlacement:
@@ -116,18 +140,15 @@ class Launcher:
 
     async def create(self, whole: PoolPlacement) -> None:
         """Every actor gets its process and its devices. None has loaded anything yet."""
-        self.engines = await self._create(Engine, whole.engines)
+        self.engines = await self._create("engine", whole.engines)
         self.encoders, self.preprocessors, (self.router,) = await asyncio.gather(
-            self._create(Encoder, whole.encoders),
-            self._create(Preprocessor, whole.preprocessors),
-            self._create(Router, (whole.router,)),
+            self._create("encoder", whole.encoders),
+            self._create("preprocessor", whole.preprocessors),
+            self._create("router", (whole.router,)),
         )
 
-    async def _create(self, role: type[Actor], placements: tuple[Placement, ...]) -> list[Instance]:
-        name = role.__name__.lower()
-        instances = (
-            self.launch(role, f"{name} {i}", placement) for i, placement in enumerate(placements)
-        )
+    async def _create(self, role: str, placements: tuple[Placement, ...]) -> list[Instance]:
+        instances = (self.launch(ROLES[role], f"{role} {i}", at) for i, at in enumerate(placements))
         return await asyncio.gather(*instances)
 
     async def launch(

@@ -4,41 +4,24 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from ray.actor import ActorHandle
 
-from raypool.control.launcher import Launcher, survey
+from raypool.control.launcher import ROLES, Launcher, survey
 from raypool.control.replica import Replica
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import Placement, PoolPlacement, place_one
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
-from raypool.router.router import Router
-from raypool.rpc.actor import Actor, call
-from raypool.types import Resolved
-from raypool.workers.encoder import Encoder
-from raypool.workers.engine import Engine
-from raypool.workers.preprocessor import Preprocessor
+from raypool.rpc.actor import call
+from raypool.types import Resolved, Roster
 
 logger = logging.getLogger(__name__)
-ROLES: dict[str, type[Actor]] = {
-    kind.__name__.lower(): kind for kind in (Router, Preprocessor, Encoder, Engine)
-}
 TICK_S = 1
 _MAX_BACKOFF_S = 60
-
-
-@dataclass(frozen=True)
-class Roster:
-    """The actors that a front end may call now."""
-
-    version: int = 0
-    router: ActorHandle | None = None
-    engines: dict[int, ActorHandle] = field(default_factory=dict)
-    draining: bool = False
 
 
 class Replicas:

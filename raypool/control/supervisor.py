@@ -5,22 +5,21 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from raypool.config import Config
-from raypool.control.launcher import place_when_possible
+from raypool.control.launcher import ROLES, place_when_possible
 from raypool.control.metrics import Metrics
 from raypool.control.replica import Replica
-from raypool.control.replicas import ROLES, TICK_S, Replicas, Roster, step
+from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError, UnavailableError
 from raypool.rpc.actor import call, gather_or_cancel
-from raypool.types import Audit, EncoderInfo, PoolInfo, Resolved
+from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
 from raypool.vllm_ext.config.options import NO_EFFECT
 
 logger = logging.getLogger(__name__)
@@ -28,22 +27,13 @@ _CALL_TIMEOUT_S = 10
 _FRONTEND_GONE_AFTER_S = 10
 
 
-@dataclass(frozen=True)
-class Handles:
-    """All that a front end needs in order to serve."""
-
-    info: PoolInfo
-    engines: int
-    roster: Roster
-
-
 class Supervisor:
     def __init__(self) -> None:
         self._replicas, self._metrics = Replicas(), Metrics(ROLES)
         self._info: PoolInfo | None = None
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
-        self._busy_frontends: dict[str, float] = {}
-        """When each last said that it has requests, or that it has not yet heard of a drain."""
+        self._frontends: dict[str, tuple[float, int]] = {}
+        """When each last reported, and its requests in flight. One that has drained is left out."""
 
     async def start(self, config: Config) -> AsyncIterator[str]:
         """Yields progress, and ends when the pool serves."""
@@ -126,24 +116,26 @@ class Supervisor:
         self._metrics.record(events)
         if check:
             await self._replicas.check()
-        roster, now = self._replicas.roster, time.monotonic()
-        self._busy_frontends = {
-            name: at
-            for name, at in (self._busy_frontends | {frontend: now}).items()
-            if now - at < _FRONTEND_GONE_AFTER_S
-        }
+        roster = self._replicas.roster
+        self._frontends = self._living_frontends() | {frontend: (time.monotonic(), in_flight)}
         if roster.draining and version == roster.version and not in_flight:
-            del self._busy_frontends[frontend]
+            del self._frontends[frontend]
         return roster if roster.version != version else None
 
     async def drain(self) -> None:
         """The HTTP front ends take nothing new. Returns when they are idle, or time is up."""
         self._replicas.draining = True
         deadline = time.monotonic() + self._replicas.resolved.config.server.drain_timeout_s
-        while (now := time.monotonic()) < deadline and any(
-            now - at < _FRONTEND_GONE_AFTER_S for at in self._busy_frontends.values()
-        ):
+        while time.monotonic() < deadline and self._living_frontends():
             await asyncio.sleep(0.1)
+
+    async def load(self) -> int:
+        """The HTTP requests in flight, as the front ends last reported them."""
+        return sum(in_flight for _, in_flight in self._living_frontends().values())
+
+    def _living_frontends(self) -> dict[str, tuple[float, int]]:
+        since = time.monotonic() - _FRONTEND_GONE_AFTER_S
+        return {name: report for name, report in self._frontends.items() if report[0] > since}
 
     async def audit(self, file: bytes) -> Audit:
         encoder = self._replicas.by_role["encoder"][0]

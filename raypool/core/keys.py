@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from blake3 import blake3
 
-from raypool.types import Key
+from raypool.types import Key, Modality, Options
 
 
 def digest(*fields: bytes) -> str:
@@ -22,9 +22,28 @@ def fingerprint(settings: Mapping[str, object]) -> str:
     return digest(json.dumps(settings, sort_keys=True, default=repr).encode())
 
 
-def image_key(encoder_fingerprint: str, file: bytes) -> Key:
+def file_key(encoder_fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
     """Hashes the file, not its pixels, so that a hit needs no decode."""
-    return digest(encoder_fingerprint.encode(), file)
+    # Stored embeddings hold the keys of images, which have no field for the modality.
+    tag = () if modality == "image" else (modality.encode(),)
+    return digest(encoder_fingerprint.encode(), file, *tag)
+
+
+def key_with_options(key: Key, options: Options) -> Key:
+    """The same file at another size, or on another background, is another entry."""
+    if not (options.processor or options.decoding):
+        return key
+    settings = fingerprint({"processor": options.processor, "decoding": options.decoding})
+    return digest(b"options", key.encode(), settings.encode())
+
+
+def tile_key(encoder_fingerprint: str, pixels_hash: str) -> Key:
+    return digest(b"tile", encoder_fingerprint.encode(), pixels_hash.encode())
+
+
+def scoped_name(uuid: str, api_key: str | None, cache_salt: str | None) -> str:
+    """What the pool calls a client's uuid. Other keys and salts cannot reach or spoil it."""
+    return digest(json.dumps([uuid, api_key, cache_salt]).encode())
 
 
 def tensors_key(encoder_fingerprint: str, data: str, span: Sequence[int]) -> Key:

@@ -1,16 +1,20 @@
 """The contract between raypool and a vision encoder."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from raypool.types import GraphStatus, Layout
+from raypool.errors import BadRequestError
+from raypool.results import ImageLayout
+from raypool.types import GraphStatus, Layout, Tensors
 
 if TYPE_CHECKING:
     import torch
 
+    from raypool.config import Config
     from raypool.media.decode import Media
 
 
@@ -26,7 +30,7 @@ class Preprocessed:
     grid: tuple[int, int] | None = None
     """The height and width in which the rows lie. M-RoPE models need it."""
     expansion: bytes | None = None
-    """The `vllm` backend's layout."""
+    """vLLM's prompt updates, from a backend that `uses_model_processor`."""
 
     def __post_init__(self) -> None:
         if self.cost < 1:
@@ -40,6 +44,16 @@ class Preprocessed:
     def layout(self) -> Layout:
         tokens = None if self.tokens is None else tuple(map(int, self.tokens))
         return Layout(int(self.cost), self.expansion, tokens, self.grid)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An item in the form in which it is cached and travels to an encoder."""
+
+    pieces: Sequence[Any]
+    """One, or one for each tile, if tiles of equal cost encode on their own."""
+    tile_hashes: Sequence[str] = ()
+    """Of each tile's pixels. Images that share a tile then share its rows."""
 
 
 class EncoderBackend(ABC):
@@ -57,11 +71,19 @@ class EncoderBackend(ABC):
     """Set by a backend that takes embeddings of this width. They come in `data:` URIs only."""
     width: int | None = None
     """Of a row. By default it is measured on a generated image."""
+    uses_model_processor: ClassVar[bool] = False
+    """Whether its items and layouts are those of vLLM's processor for the served model. Prompts
+    are then expanded by that processor, and clients may exchange its tensors."""
 
     def __init__(self, model_id: str, **options: Any) -> None:
         """Keep this cheap, and load no weights."""
         self.model_id = model_id
         self.options = options
+
+    @classmethod
+    def arguments_from_pool(cls, config: "Config", width: int) -> dict[str, Any]:
+        """Constructor arguments that come from the pool. `width` is what the model takes."""
+        return {}
 
     @abstractmethod
     def preprocess(self, media: "Media") -> Preprocessed:
@@ -76,6 +98,24 @@ class EncoderBackend(ABC):
         self, items: Sequence[Any], target_bucket: int | None
     ) -> Sequence["torch.Tensor"]:
         """One `[rows, width]` tensor per item, in order. Without a bucket, run eagerly."""
+
+    def pack_item(self, item: Any, cost: int) -> Packed:
+        """Runs in a preprocessor, on what `preprocess` made."""
+        return Packed([item])
+
+    def unpack_items(self, pieces: Sequence[Any]) -> Sequence[Any]:
+        """From packed pieces to what `forward_batch` takes. It runs beside the batch before."""
+        return pieces
+
+    def preprocess_tensors(self, tensors: Tensors) -> tuple[Any, Layout]:
+        """In place of `preprocess`, for an image that a client sends already processed."""
+        raise BadRequestError("this backend takes no kwargs_data; send content_parts")
+
+    def restore_layout(self, stored: ImageLayout) -> Layout:
+        """The layout of an image that `raypool embed` stored."""
+        grid = json.loads(stored.metadata)
+        tokens = None if all(stored.mask) else tuple(stored.tokens)
+        return Layout(stored.cost, tokens=tokens, grid=grid and tuple(grid))
 
     def graph_status(self) -> GraphStatus | None:
         """Shown by `GET /v1/pool`. Called from another thread, even during a batch."""

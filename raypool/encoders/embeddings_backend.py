@@ -1,9 +1,11 @@
 """No tower: clients send the rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from raypool.config import Config
 from raypool.device.graph_runner import default_device
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.projector import load_projector
@@ -22,6 +24,10 @@ class EmbeddingsBackend(EncoderBackend):
         self._projector = load_projector(projector) if projector else None
         self.embeddings_width = self._projector[0].in_features if self._projector else width
         self.width = self._projector[-1].out_features if self._projector else width
+
+    @classmethod
+    def arguments_from_pool(cls, config: Config, width: int) -> dict[str, Any]:
+        return {"dtype": config.engine.args["dtype"], "width": width}
 
     def preprocess(self, media: Media) -> Preprocessed:
         rows = load_embeddings(media.data, self.embeddings_width).to(self._dtype)

@@ -1,36 +1,27 @@
 """Reads the output of `raypool embed` back into layouts and rows."""
 
-import json
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
+from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError
 from raypool.media.rows import to_rows
-from raypool.results import ImageLayout
 from raypool.storage.files import Location
 from raypool.storage.formats import read_embeddings
 from raypool.types import Key, Layout, Resolved, Rows
 
 
 def stored_images(
-    files: Sequence[Location], backend: Any, resolved: Resolved, width: int
+    files: Sequence[Location], backend: EncoderBackend, resolved: Resolved, width: int
 ) -> Iterator[tuple[Key, Layout, Rows]]:
     config = resolved.config
-    restore = backend.restore if config.encoder.backend == "vllm" else _restore
     for file in files:
         try:
             for key, stored, values in read_embeddings(file):
-                layout, rows = restore(stored), torch.tensor(values)
+                layout, rows = backend.restore_layout(stored), torch.tensor(values)
                 if rows.shape != (layout.cost, width) or not rows.isfinite().all():
                     raise ValueError(f"the rows of {key} do not fit their layout")
                 yield key, layout, to_rows(rows.to(getattr(torch, config.engine.args["dtype"])))
         except (OSError, ValueError) as error:
             raise ConfigError(f"cache.preload: {file} is damaged: {error}") from None
-
-
-def _restore(stored: ImageLayout) -> Layout:
-    grid = json.loads(stored.metadata)
-    tokens = None if all(stored.mask) else tuple(stored.tokens)
-    return Layout(stored.cost, tokens=tokens, grid=grid and tuple(grid))

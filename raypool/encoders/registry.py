@@ -16,31 +16,26 @@ _BUILTIN = {
 }
 
 
+def resolve(config: Config) -> Resolved:
+    """The model as this machine sees it, under the config's backend."""
+    from raypool.vllm_ext.config import identity
+
+    return identity.resolve(config, _import(config).uses_model_processor)
+
+
 def create_backend(resolved: Resolved) -> EncoderBackend:
     config = resolved.config
-    name, options = config.encoder.backend, config.encoder.options
-    if config.processor and name not in ("vllm", "transformers"):
+    kind, options = _import(config), config.encoder.options
+    supplied = kind.arguments_from_pool(config, resolved.width)
+    if config.processor and not (kind.uses_model_processor or "processor" in supplied):
+        name = config.encoder.backend
         raise ConfigError(f"processor: the {name} backend does not use it; see encoder.options")
-    kind = _import(_BUILTIN.get(name, name))
-    supplied = _supplied(config, resolved.width)
     _check_options(kind, options, supplied)
-    if name == "transformers" and "model" not in options:
-        options = {"revision": config.engine.args.get("revision"), **options}
     return kind(config.model, **options, **supplied)
 
 
-def _supplied(config: Config, width: int) -> dict[str, Any]:
-    """What a built-in backend takes from the rest of the config."""
-    dtype = config.engine.args["dtype"]
-    by_backend: dict[str, dict[str, Any]] = {
-        "vllm": {"config": config},
-        "transformers": {"dtype": dtype, "processor": config.processor},
-        "embeddings": {"dtype": dtype, "width": width},
-    }
-    return by_backend.get(config.encoder.backend, {})
-
-
-def _import(path: str) -> type[EncoderBackend]:
+def _import(config: Config) -> type[EncoderBackend]:
+    path = _BUILTIN.get(config.encoder.backend, config.encoder.backend)
     try:
         kind = resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -24,7 +24,6 @@ class BatchRunner:
     def __init__(self, resolved: Resolved) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args["dtype"])
         self._graphs_off = resolved.config.encoder.graphs == "off"
-        self._is_vllm = resolved.config.encoder.backend == "vllm"
         self._graph_runs = self._eager_runs = 0
         self.backend, self.info = build_backend(resolved)
 
@@ -37,11 +36,11 @@ class BatchRunner:
                 status = replace(status, graphs="off", eager_reason="the backend has no buckets")
         return replace(status, eager_reason="encoder.graphs is off") if self._graphs_off else status
 
-    def stage(self, pickles: Sequence[Any]) -> list[Any]:
+    def unpack(self, pickles: Sequence[Any]) -> Sequence[Any]:
         """A batch's items, from what the preprocessors stored. Any thread may call this."""
-        items = [*map(pickle.loads, pickles)]
+        pieces = [*map(pickle.loads, pickles)]
         with _watching_the_device():
-            return cast(Any, self.backend).stage(items) if self._is_vllm else items
+            return self.backend.unpack_items(pieces)
 
     def run(
         self, items: Sequence[Any], costs: Sequence[int], rung: int | None

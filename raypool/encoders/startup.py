@@ -30,7 +30,7 @@ def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
         if wanted and info.buckets and set(wanted) != set(info.buckets):
             raise ConfigError(f"router.buckets: the backend has its own, {[*info.buckets]}")
         Ladder.choose(config.router, info)
-        if config.encoder.backend != "vllm":  # which is the model's own, and so fits it
+        if not backend.uses_model_processor:  # whose rows the model itself defines
             _check_fit(backend, info, resolved)
     except BaseException:
         backend.close()

@@ -14,6 +14,7 @@ from raypool.errors import ConfigError, suggestion
 from raypool.types import GraphStatus
 
 if TYPE_CHECKING:
+    from raypool.config import Config
     from raypool.media.decode import Media
 
 _TILED = ("idefics3", "smolvlm")
@@ -49,6 +50,13 @@ class TransformersBackend(EncoderBackend):
             )
         if self._tiled and (layer is not None or drop_cls):
             raise ConfigError("encoder.options: layer and drop_cls do not apply to SmolVLM")
+
+    @classmethod
+    def arguments_from_pool(cls, config: "Config", width: int) -> dict[str, Any]:
+        args = config.engine.args
+        has_own = {"model", "revision"} & config.encoder.options.keys()
+        revision = {} if has_own else {"revision": args.get("revision")}
+        return {"dtype": args["dtype"], "processor": config.processor, **revision}
 
     @cached_property
     def _processor(self) -> Any:

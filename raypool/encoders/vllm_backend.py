@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from raypool.config import Config
-from raypool.encoders.base import EncoderBackend, Preprocessed
+from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
 from raypool.media.decode import Media
 from raypool.results import ImageLayout
-from raypool.types import GraphStatus, Key, Layout, Tensors
+from raypool.types import GraphStatus, Layout, Tensors
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.layouts import ImageProcessor
 from raypool.vllm_ext.processor.pixels import shrink
@@ -30,6 +30,8 @@ _CPU_BATCH_COST = 256
 
 
 class VllmBackend(EncoderBackend):
+    uses_model_processor = True
+
     def __init__(self, model_id: str, *, config: Config) -> None:
         super().__init__(model_id)
         self._config = config
@@ -37,27 +39,28 @@ class VllmBackend(EncoderBackend):
         self._processor = ImageProcessor(self._model)
         self._compiler: Compiler | None = None
 
+    @classmethod
+    def arguments_from_pool(cls, config: Config, width: int) -> dict[str, Any]:
+        return {"config": config}
+
     def preprocess(self, media: Media) -> Preprocessed:
-        item, layout = self._processor(media.image())
+        item, layout = self._processor(media.image(), media.processor_kwargs)
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
 
-    def adopt(self, tensors: Tensors) -> tuple[Item, Layout]:
-        """In place of `preprocess`, for an image that a client sends already processed."""
+    def preprocess_tensors(self, tensors: Tensors) -> tuple[Item, Layout]:
         if tensors.layout is not None:
             return from_wire(tensors.data), tensors.layout
         return self._supplied(tensors)
 
-    def pack(self, item: Item, cost: int, fingerprint: str) -> tuple[tuple[Key, ...], list[Item]]:
-        """The keys of the image's tiles, if it has any, and what travels: they, or else itself."""
-        tiles = split(item, cost, self._model, fingerprint)
-        items = [tile for _, tile in tiles] or [item]
-        return tuple(key for key, _ in tiles), [*map(shrink, items)]
+    def pack_item(self, item: Item, cost: int) -> Packed:
+        tiles = split(item, cost, self._model)
+        pieces = [tile for _, tile in tiles] or [item]
+        return Packed([*map(shrink, pieces)], [pixels_hash for pixels_hash, _ in tiles])
 
-    def stage(self, items: Sequence[Item]) -> list[Item]:
-        """From what `pack` made to what `forward_batch` takes."""
-        return self._tower.to_device(items)
+    def unpack_items(self, pieces: Sequence[Item]) -> list[Item]:
+        return self._tower.to_device(pieces)
 
-    def restore(self, stored: ImageLayout) -> Layout:
+    def restore_layout(self, stored: ImageLayout) -> Layout:
         return self._supplied.layout(from_wire(stored.metadata), stored.tokens)
 
     @cached_property

@@ -3,28 +3,33 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
 
 from raypool.core.affinity import Affinity, prefix_blocks
 from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
-from raypool.rpc.actor import call
-from raypool.rpc.relay import Inbox
-from raypool.types import Encoded, Generation
+from raypool.rpc.channel import Channel
+from raypool.types import EngineCache, Generation
+from raypool.workers.engine import Engine
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
-class EngineClient:
-    def __init__(self, link: Link, engines: int) -> None:
-        self._link = link
-        self._affinity = Affinity(engines)
-        self._inboxes: dict[int, Inbox] = {}
+class Engines:
+    def __init__(self, link: Link, count: int, width: int) -> None:
+        """`width` is that of a row, as the encoders measured it."""
+        self._link, self._width = link, width
+        self._affinity = Affinity(count)
+        self._channels: dict[int, Channel] = {}
 
     async def generate(
-        self, images: RequestImages, generation: Generation
+        self, images: RequestImages, generation: Generation, began_s: float
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
@@ -32,7 +37,8 @@ class EngineClient:
         while True:
             index = await link.persist(lambda: self._choose(generation.engine, blocks), "an engine")
             try:
-                async with contextlib.aclosing(self._run(index, images.encoded, generation)) as run:
+                run = self._run(index, images, generation, began_s)
+                async with contextlib.aclosing(run):
                     async for output in run:
                         has_output = True
                         yield output
@@ -62,14 +68,13 @@ class EngineClient:
         return self._affinity.choose(choices, blocks)
 
     async def _run(
-        self, index: int, images: Sequence[Encoded], generation: Generation
+        self, index: int, images: RequestImages, generation: Generation, began_s: float
     ) -> AsyncGenerator[Any, None]:
-        keys = [image.key for image in images for _ in image.rows]
-        rows = [ref for image in images for ref in image.rows]
-        engine, inbox = self._link.roster.engines[index], self._inboxes.get(index)
-        if inbox is None or inbox.engine != engine:
-            self._inboxes[index] = inbox = Inbox(engine)
-        outputs = inbox.receive(lambda t: engine.generate.remote(t, generation, keys, *rows))
+        rows = {image.key: image.rows for image in images.encoded}
+        pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - began_s
+        outputs = self._channel(index).stream(
+            Engine.generate, pickled, rows, self._width, age_s, nbytes=len(pickled)
+        )
         self._affinity.load[index] += 1
         try:
             async with contextlib.aclosing(outputs):
@@ -78,14 +83,35 @@ class EngineClient:
         finally:
             self._affinity.load[index] -= 1
 
-    async def reset_cache(self) -> None:
-        async def reset(engine: Any) -> None:
-            with contextlib.suppress(UnavailableError):  # its replacement starts empty
-                await call(engine.reset_cache.remote(), "engine")
+    async def abort(self, request_ids: Sequence[str] | None) -> int:
+        """End these requests, or all, whichever front end has them. Returns how many ran."""
+        return sum(await self._on_all(lambda engine: engine.call(Engine.abort, request_ids)))
 
-        await self._link.sync()
-        await asyncio.gather(*map(reset, self._link.roster.engines.values()))
+    async def reset(self, cache: EngineCache, *flags: bool) -> bool:
+        """Whether every engine has cleared this cache."""
+        return all(await self._on_all(lambda engine: engine.call(Engine.reset, cache, flags)))
+
+    async def reset_all(self) -> None:
+        await self._on_all(lambda engine: engine.call(Engine.reset_all))
 
     def close(self) -> None:
-        for inbox in self._inboxes.values():
-            inbox.close()
+        for channel in self._channels.values():
+            channel.close()
+
+    async def _on_all(self, ask: Callable[[Channel], Awaitable[T]]) -> list[T]:
+        async def one(index: int) -> list[T]:
+            try:
+                return [await ask(self._channel(index))]
+            except UnavailableError:  # its replacement starts with no request and no cache
+                return []
+
+        await self._link.sync()
+        answers = await asyncio.gather(*map(one, self._link.roster.engines))
+        return [answer for each in answers for answer in each]
+
+    def _channel(self, index: int) -> Channel:
+        if (engine := self._link.roster.engines.get(index)) is None:
+            raise LostError("the engine has stopped serving")
+        if index not in self._channels or self._channels[index].actor != engine:
+            self._channels[index] = Channel(engine, "engine")
+        return self._channels[index]

@@ -1,48 +1,69 @@
-"""One request's images, on their way to rows."""
+"""One prompt's images, on their way to rows."""
 
+import asyncio
 import contextlib
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray import ObjectRef
 
+from raypool.core.keys import key_with_options
 from raypool.errors import LostError
 from raypool.frontend.link import Link
+from raypool.frontend.names import Names
+from raypool.router.client import RouterClient
 from raypool.rpc.actor import fetch
-from raypool.types import Encoded, File, Key, Layouts, Source
+from raypool.types import Encoded, Key, Layout, Layouts, Options, Source
 
 
 class RequestImages:
     """It keeps the files, so that whatever the cluster loses can be made again."""
 
-    def __init__(self, link: Link, files: Sequence[tuple[Key, File | None]]) -> None:
-        self._link, self._files = link, files
+    def __init__(self, link: Link, names: Names, options: Options) -> None:
+        self._link, self._names, self._options = link, names, options
         self._prepared: list[Any] | None = None
+        self._sources: list[Source] | None = None
+        self._encoding = asyncio.Lock()
+        self.keys: list[Key] = []
+        """In the prompt's order, after `prepare`."""
+        self.layouts: dict[Key, Layout] = {}
         self.encoded: list[Encoded] = []
-        """Each distinct image."""
+        """Each distinct image, after `encode`."""
 
     async def prepare(self, pixels: bool = False) -> Layouts:
-        images = await self._link.persist(
-            lambda: self._link.router.prepare(self._files, pixels), "a preprocessor"
-        )
-        self._prepared = images
+        """Find each image's layout, decoding only those that the pool does not know."""
+
+        async def attempt() -> list[Any]:
+            images = await self._prepare_on(router := self._link.router, pixels)
+            await self._names.remember(router)  # only now, so that a broken file spoils no uuid
+            return images
+
+        self._prepared = images = await self._link.persist(attempt, "a preprocessor")
+        self.keys = [image.key for image in images]
+        self.layouts = {image.key: image.layout for image in images}
         return [(image.key, image.layout) for image in images]
 
     async def encode(self) -> list[Source]:
+        """Have the rows made, once for all of a request's beams. Tells where each came from."""
+
         async def attempt() -> list[tuple[Encoded, Source]]:
             router, prepared, self._prepared = self._link.router, self._prepared, None
-            return await router.encode(prepared or await router.prepare(self._files))
+            return await router.encode(prepared or await self._prepare_on(router))
 
-        results = await self._link.persist(attempt, "an encoder")
-        self.encoded = [image for image, _ in results]
-        return [source for _, source in results]
+        async with self._encoding:
+            if self._sources is None:
+                results = await self._link.persist(attempt, "an encoder")
+                self.encoded = [image for image, _ in results]
+                self._sources = [source for _, source in results]
+            return self._sources
 
     async def encode_again(self) -> None:
-        """After its rows were lost."""
+        """Encode this request's images again, after Ray lost their rows."""
         refs = {image.key: image.rows[0] for image in self.encoded}
         for image in self.encoded:
             refs |= zip(image.tiles, image.rows, strict=False)
         await self._forget(refs)
+        self._sources = None
         await self.encode()
 
     async def rows(self) -> dict[Key, Any]:
@@ -70,6 +91,11 @@ class RequestImages:
                 raise
 
         return await self._link.persist(attempt, "the pixels")
+
+    async def _prepare_on(self, router: RouterClient, pixels: bool = False) -> list[Any]:
+        options, files = self._options, await self._names.files(router)
+        asked = [replace(f, key=key_with_options(f.key, options), options=options) for f in files]
+        return await router.prepare(asked, pixels)
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
         with contextlib.suppress(LostError):  # a new router has nothing to forget

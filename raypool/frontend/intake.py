@@ -1,19 +1,20 @@
-"""A request's first steps: from its images, in whatever form, to their keys and layouts."""
+"""A request's first steps: from its images, in whatever form, to their files and keys."""
 
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from raypool.core.keys import image_key, tensors_key
+from raypool.core.keys import file_key, scoped_name, tensors_key
 from raypool.errors import OverloadedError, RaypoolError, about_image
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
+from raypool.frontend.names import Names
 from raypool.media.limits import Allowance, check_count
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
-from raypool.types import SMALL_BYTES, Cached, File, Key, Layouts, Resolved, Tensors
+from raypool.types import SMALL_BYTES, Cached, Key, Keyed, Part, PromptMedia, Resolved, Tensors
 
 
 class Intake:
@@ -22,33 +23,39 @@ class Intake:
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
         self._reading: set[Allowance] = set()
 
-    async def read(self, sources: Sequence[Any]) -> RequestImages:
-        check_count(len(sources), self._media)
+    async def read(self, media: PromptMedia, api_key: str | None = None) -> RequestImages:
+        """Fetch and hash every image that the request brings."""
+        check_count(len(media.parts), self._media)
         allowance = Allowance(self._media, self._check_downloads)
 
-        async def one(index: int, source: Any) -> tuple[Key, File | None]:
-            """The image's key, and its file unless the client named only the key."""
-            if isinstance(source, Cached):
-                return source.key, None
-            if isinstance(source, Tensors):
-                return await self._identify(source)
+        async def one(index: int, part: Part) -> Keyed | None:
+            if part.source is None and part.uuid is not None:
+                return None
+            if isinstance(part.source, Cached):
+                return Keyed(part.source.key, None, 0, part.modality)
+            if isinstance(part.source, Tensors):
+                return Keyed(*await self._identify(part.source), len(part.source), part.modality)
             try:
-                file = await read(source, allowance)
+                file = await read(part.source, allowance)
             except RaypoolError as error:
                 raise about_image(index, error) from None
-            if len(file) < SMALL_BYTES:
-                return image_key(self._fingerprint, file), file
-            return await asyncio.to_thread(image_key, self._fingerprint, file), file
+            hashing = partial(file_key, self._fingerprint, file, part.modality)
+            key = hashing() if len(file) < SMALL_BYTES else await asyncio.to_thread(hashing)
+            return Keyed(key, file, len(file), part.modality)
 
         began = time.perf_counter()
         self._reading.add(allowance)
         try:
-            files = await gather_or_cancel(one(*pair) for pair in enumerate(sources))
+            files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
         finally:
             self._reading.remove(allowance)
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
-        return RequestImages(self._link, files)
+        names = [
+            None if part.uuid is None else scoped_name(part.uuid, api_key, media.cache_salt)
+            for part in media.parts
+        ]
+        return RequestImages(self._link, Names(names, files), media.options)
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""
@@ -63,13 +70,14 @@ class Intake:
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def remember_rendered(
-        self, images: Layouts, tensors: list[str], spans: list[list[int]]
+        self, images: RequestImages, tensors: Sequence[str], spans: Sequence[Sequence[int]]
     ) -> None:
         """Remember that the pool rendered these tensors from these images."""
+        layouts = [(key, images.layouts[key]) for key in images.keys]
 
         def keys() -> Iterator[Key]:
             for data, span in zip(tensors, spans, strict=True):
                 yield tensors_key(self._fingerprint, data, span)
 
-        origins = await asyncio.to_thread(lambda: dict(zip(keys(), images, strict=True)))
+        origins = await asyncio.to_thread(lambda: dict(zip(keys(), layouts, strict=True)))
         await self._link.persist(lambda: self._link.router.remember_rendered(origins), "the router")

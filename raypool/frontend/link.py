@@ -9,11 +9,11 @@ from uuid import uuid4
 from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
-from raypool.control.replicas import Roster
 from raypool.core.events import Events
 from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
 from raypool.router.client import RouterClient
 from raypool.rpc.actor import call
+from raypool.types import Roster
 
 T = TypeVar("T")
 SYNC_EVERY_S = 1
@@ -77,6 +77,7 @@ class Link:
 
     def close(self) -> None:
         self._syncing.cancel()
+        self._router.close()
 
     async def _keep_in_sync(self) -> None:
         while True:

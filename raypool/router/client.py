@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
 from raypool.errors import BadRequestError, LostError, RaypoolError, about_image
-from raypool.rpc.bundles import Bundler
-from raypool.types import SMALL_BYTES, Encoded, File, Key, Layout, Prepared, Source
+from raypool.router.router import Router
+from raypool.rpc.channel import Channel
+from raypool.types import SMALL_BYTES, Encoded, Key, Keyed, Layout, Prepared, Source
 
 _TENSORS = "features.kwargs_data"
 
@@ -20,38 +22,43 @@ class RouterClient:
     def __init__(self, router: ActorHandle | None) -> None:
         """`None` while the router is being replaced."""
         self.router = router
-        self._bundler = None if router is None else Bundler(router, "router")
-        self._putting: tuple[list[Mapping[Key, File]], asyncio.Task[list[Any]]] | None = None
+        self._channel = None if router is None else Channel(router, "router")
+        self._putting: tuple[list[Sequence[Keyed]], asyncio.Task[list[Any]]] | None = None
 
-    async def _call(self, method: str, *args: Any, nbytes: int = 0) -> Any:
-        if self._bundler is None:
+    @property
+    def channel(self) -> Channel:
+        if self._channel is None:
             raise LostError("the router is restarting")
-        return await self._bundler.call(method, *args, nbytes=nbytes)
+        return self._channel
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
 
     async def prepare(
-        self, files: Sequence[tuple[Key, File | None]], pixels: bool = False
+        self, files: Sequence[Keyed], pixels: bool = False
     ) -> list[Encoded | Prepared]:
         """One record per file, in order. A large file is sent only if the router lacks it.
 
         With `pixels`, every record is `Prepared`.
         """
-        if not (keys := [key for key, _ in files]):
+        if not (keys := [file.key for file in files]):
             return []
-        given = {key: file for key, file in files if file is not None}
+        given = {file.key: file for file in files if file.file is not None}
         distinct = [*dict.fromkeys(keys)]
         images: dict[Key, Any] = dict.fromkeys(distinct)
-        if len(given) < len(distinct) or not _is_small(given):  # or asking costs more than sending
-            images |= zip(distinct, await self._call("lookup", distinct, pixels), strict=True)
+        # For small files, asking first would cost more than sending them.
+        if len(given) < len(distinct) or _carried_bytes([*given.values()]) >= SMALL_BYTES:
+            known = await self.channel.call(Router.lookup, distinct, pixels)
+            images |= zip(distinct, known, strict=True)
         missing = [key for key in distinct if images[key] is None]
         for key in (key for key in missing if key not in given):
             cause = "its key is not in the cache; resend the request with the image's tensors"
             raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
         if missing:
-            sent = await self._put({key: given[key] for key in missing})
-            nbytes = sum(
-                size for file, size in sent.values() if not isinstance(file, ray.ObjectRef)
-            )
-            prepared = await self._call("prepare", sent, pixels, nbytes=nbytes)
+            sent = await self._put([given[key] for key in missing])
+            nbytes = _carried_bytes(sent)
+            prepared = await self.channel.call(Router.prepare, sent, pixels, nbytes=nbytes)
             images |= zip(missing, prepared, strict=True)
         for index, key in enumerate(keys):
             if isinstance(images[key], RaypoolError):
@@ -64,9 +71,10 @@ class RouterClient:
         done: dict[Key, tuple[Encoded, Source]] = {
             image.key: (image, "hit") for image in images if isinstance(image, Encoded)
         }
-        if missing := {image.key: image for image in images if image.key not in done}:
+        prepared = (image for image in images if isinstance(image, Prepared))
+        if missing := {image.key: image for image in prepared if image.key not in done}:
             nbytes = sum(image.layout.nbytes for image in missing.values())
-            outcomes = await self._call("encode", [*missing.values()], nbytes=nbytes)
+            outcomes = await self.channel.call(Router.encode, [*missing.values()], nbytes=nbytes)
             for key, (outcome, source) in zip(missing, outcomes, strict=True):
                 if isinstance(outcome, RaypoolError):
                     if outcome.status == 500 and missing[key].layout.claimed:
@@ -77,21 +85,32 @@ class RouterClient:
         return [done[key] for key in dict.fromkeys(keys)]
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
-        await self._call("forget", {key: ref.hex() for key, ref in refs.items()})
+        await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})
 
     async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        await self._call("remember_rendered", origins)
+        await self.channel.call(Router.remember_rendered, origins)
 
     async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
-        return await self._call("origin", tensors)
+        return await self.channel.call(Router.origin, tensors)
+
+    async def remember_named(self, named: Sequence[tuple[str, Keyed]]) -> None:
+        """Note each file under its name, and send those that the router lacks."""
+        names = [(name, file.key, file.nbytes) for name, file in named]
+        if wanted := await self.channel.call(Router.note_names, names):
+            files = {file.key: file for _, file in named if file.key in wanted}
+            sent = await self._put([*files.values()])
+            await self.channel.call(Router.keep, sent, nbytes=_carried_bytes(sent))
+
+    async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
+        return await self.channel.call(Router.find_named, names)
 
     async def reset_cache(self) -> int:
-        return await self._call("reset_cache")
+        return await self.channel.call(Router.reset_cache)
 
-    async def _put(self, files: Mapping[Key, File]) -> dict[Key, tuple[Any, int]]:
-        """Inside a dict, a ref reaches the router without Ray fetching the file for it."""
-        if _is_small(files):
-            return {key: (file, len(file)) for key, file in files.items()}
+    async def _put(self, files: Sequence[Keyed]) -> Sequence[Keyed]:
+        """Move large files to the object store. The router then passes them on unread."""
+        if _carried_bytes(files) < SMALL_BYTES:
+            return files
         self._putting = self._putting or ([], asyncio.create_task(self._put_gathered()))
         gathered, putting = self._putting
         index = len(gathered)
@@ -101,18 +120,23 @@ class RouterClient:
         return sent
 
     async def _put_gathered(self) -> list[Any]:
-        """The files of one turn of the loop return together, so that their calls stay a bundle."""
+        """The files of one turn of the loop return together, so that their calls travel so too."""
         assert self._putting is not None
         (gathered, _), self._putting = self._putting, None
         return await asyncio.to_thread(list, map(_put_all, gathered))
 
 
-def _put_all(files: Mapping[Key, File]) -> dict[Key, tuple[ray.ObjectRef, int]] | Exception:
+def _put_all(files: Sequence[Keyed]) -> list[Keyed] | Exception:
     try:
-        return {key: (ray.put(file), len(file)) for key, file in files.items()}
+        return [f if _is_stored(f) else replace(f, file=ray.put(f.file)) for f in files]
     except Exception as error:  # for this request alone
         return error
 
 
-def _is_small(files: Mapping[Key, File]) -> bool:
-    return sum(map(len, files.values())) < SMALL_BYTES
+def _is_stored(file: Keyed) -> bool:
+    return isinstance(file.file, ray.ObjectRef)
+
+
+def _carried_bytes(files: Sequence[Keyed]) -> int:
+    """What a call with these would carry itself."""
+    return sum(file.nbytes for file in files if not _is_stored(file))

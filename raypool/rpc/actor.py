@@ -1,4 +1,4 @@
-"""What all of the pool's actors share."""
+"""What all of the pool's actors share, and plain Ray calls to them."""
 
 import asyncio
 import gc
@@ -6,15 +6,13 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
-from raypool.config import Config
 from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
-from raypool.types import Process, Resolved
+from raypool.types import Process
 
 T = TypeVar("T")
 
@@ -48,18 +46,6 @@ class Actor:
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         return Process(os.getpid(), ray.get_runtime_context().get_node_id(), gpus)
-
-    async def preload(self, module: str) -> None:
-        """Lets every actor import its libraries at once, while one of them reads the model."""
-        await self._on_thread(import_module, module)
-
-    async def resolve(self, config: Config) -> Resolved:
-        def resolve() -> Resolved:
-            from raypool.vllm_ext.config.identity import resolve
-
-            return resolve(config)
-
-        return await self._on_thread(resolve)
 
     async def status(self) -> dict[str, Any]:
         """`busy_s` is the age of the step in progress, which shows a stuck actor."""

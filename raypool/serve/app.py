@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
-from ray.serve._private import replica
 from ray.serve.handle import DeploymentHandle
 
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.control.launcher import actor_env
 from raypool.errors import ConfigError
+from raypool.rpc import private
 from raypool.rpc.actor import call, collect_garbage_less
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ LEAN_SERVE = {
 }
 # The pool dies with its owner, and requests with their ingress. So both sit on the node that Ray
 # cannot run without, and losing any other costs no request.
-_ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+_ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {private.HEAD_RESOURCE: 0.001}}
+_STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
+_VLLM_SWITCHES = (_STORE, "VLLM_SERVER_DEV_MODE")
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
@@ -47,6 +49,18 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     return ingress(config, owner.bind(config))
 
 
+def ingress_env(config: Config) -> dict[str, str]:
+    """The variables of the front ends. vLLM's switches for its routes follow this process's."""
+    env = actor_env() | LEAN_SERVE | {n: os.environ[n] for n in _VLLM_SWITCHES if n in os.environ}
+    if env.get(_STORE, "0") != "0" and config.server.replicas > 1:
+        raise ConfigError(
+            f"{_STORE} keeps responses in one front end's memory, so server.replicas must be 1"
+        )
+    if config.engine.args.get("enable_log_requests"):
+        env["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL", "INFO")
+    return env
+
+
 def ingress(config: Config, owner: serve.Application | None = None) -> serve.Application:
     deployment = serve.deployment(
         Ingress,
@@ -55,7 +69,7 @@ def ingress(config: Config, owner: serve.Application | None = None) -> serve.App
         # `raypool serve` has drained by then. Under `serve deploy`, both stop at once.
         graceful_shutdown_timeout_s=config.server.drain_timeout_s if owner else 1,
         logging_config=QUIET,
-        ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": actor_env() | LEAN_SERVE}},
+        ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": ingress_env(config)}},
     )
     return deployment.bind(config.name, owner)
 
@@ -86,13 +100,16 @@ class Ingress:
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
         # Only the replica needs vLLM, not the process that deploys it.
-        from raypool.frontend.path import Frontend
+        from raypool.frontend.frontend import Frontend
         from raypool.serve.routes import build_routes
+        from raypool.vllm_ext.openai.routers import configure_logging
 
         if self._owner is not None:
             await self._owner.check_health.remote()  # which waits until the pool has started
         self._supervisor = cluster.find(self._pool_name)
-        return build_routes(await Frontend.connect(self._supervisor))
+        frontend = await Frontend.connect(self._supervisor)
+        configure_logging(frontend.openai)
+        return build_routes(frontend)
 
     async def check_health(self) -> None:
         """If the pool has been replaced, Serve replaces this replica too."""
@@ -102,5 +119,4 @@ class Ingress:
 def _keep_replica_port_on_loopback() -> None:
     """Serve is about to open an internal port on every interface, even where Ray is on loopback."""
     if ip_address(address := ray.util.get_node_ip_address()).is_loopback:
-        bind = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{address}:0")
+        private.bind_serve_replica_to(address)

@@ -1,4 +1,4 @@
-"""Around every POST: admission by bytes, the drain, the Server-Timing header and the count."""
+"""Around every POST: its context, admission by bytes, the drain, Server-Timing and the count."""
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -6,8 +6,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
 from raypool.frontend.link import Link
-from raypool.serve.replies import refusal_response
+from raypool.serve.replies import error_response
 from raypool.types import Trace
+from raypool.vllm_ext.openai.context import new_request
 
 _TEXT_BYTES = 1 << 20
 """A quarter of a million tokens."""
@@ -21,7 +22,10 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        scope["trace"] = trace = Trace()
+        with new_request(scope.get("api_key")) as request:
+            await self._post(scope, receive, send, request.trace)
+
+    async def _post(self, scope: Scope, receive: Receive, send: Send, trace: Trace) -> None:
         declared = min(
             int(Headers(scope=scope).get("content-length") or 0), self._config.max_body_size
         )
@@ -45,7 +49,7 @@ class Gate:
             await send(message)
 
         if refusal := self._refusal(scope, declared):
-            return await refusal_response(refusal)(scope, receive, annotated)
+            return await error_response(scope, refusal)(scope, receive, annotated)
         self._link.in_flight += 1
         hold(declared)
         try:

@@ -1,10 +1,7 @@
-"""The routes of `vllm serve` that raypool lacks. Each gets a 501 with its reason."""
+"""The routes of `vllm serve` that raypool lacks, or that are off. Each gets a 501 with why."""
 
 _REASONS = {
-    "use /v1/chat/completions": (
-        "/v1/responses /v1/messages /cohere/v2/chat /v1/chat/completions/batch /invocations "
-        "/generative_scoring /v1/decisions /v1/systemone"
-    ),
+    "use /v1/chat/completions": "/cohere/v2/chat /generative_scoring /v1/decisions /v1/systemone",
     "raypool serves only models that generate text from text and images": (
         "/v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank "
         "/v2/rerank /v1/audio /v1/realtime"
@@ -19,10 +16,12 @@ _REASONS = {
         "/start_draft_weight_update /update_weights /finish_weight_update /update_weight_version "
         "/weight_checker /weight_info /get_world_size /collective_rpc"
     ),
-    "use POST /v1/pool/reset_cache": "/reset_prefix_cache /reset_mm_cache /reset_encoder_cache",
-    "close a request's connection to abort it": "/abort_requests /inference/v1/abort_requests",
+    "start the server with VLLM_SERVER_DEV_MODE=1": (
+        "/reset_prefix_cache /reset_mm_cache /reset_encoder_cache /abort_requests"
+    ),
+    "start the server with --enable-scale-out": "/inference/v1/abort_requests",
     "use /health, /metrics and /v1/pool": (
-        "/health_generate /ready /readyz /load /server_info /kv_event_sources"
+        "/health_generate /ready /readyz /server_info /kv_event_sources"
     ),
     "it controls one vLLM engine, and a pool has many": (
         "/start_profile /stop_profile /scale_elastic_ep /is_scaling_elastic_ep /v1/fault_tolerance"

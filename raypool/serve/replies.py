@@ -2,14 +2,21 @@
 
 import asyncio
 import json
+import logging
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import Request, Response
 from pydantic import ByteSize
+from starlette._utils import get_route_path
+from starlette.types import Scope
 
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError
 from raypool.types import SMALL_BYTES
+from raypool.vllm_ext.openai.routers import anthropic_error
+
+logger = logging.getLogger(__name__)
+_ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens")
 
 
 async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
@@ -39,15 +46,23 @@ def _parse(chunks: list[bytes]) -> dict[str, Any]:
     return body
 
 
-def error_response(status: int, message: str, param: str | None = None) -> Response:
-    """In OpenAI's shape, with vLLM's names for the types."""
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    error = {"message": message, "type": kind, "param": param, "code": status}
-    return Response(json.dumps({"error": error}), status, media_type="application/json")
-
-
-def refusal_response(error: RaypoolError) -> Response:
-    response = error_response(error.status, str(error), error.param)
+def error_response(scope: Scope, error: RaypoolError) -> Response:
+    """In the shape of the route's API. OpenAI's has vLLM's names for the types."""
+    status = error.status
+    if get_route_path(scope) in _ANTHROPIC:
+        body = anthropic_error(status, str(error))
+    else:
+        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        body = {
+            "error": {"message": str(error), "type": kind, "param": error.param, "code": status}
+        }
+    response = Response(json.dumps(body), status, media_type="application/json")
     if isinstance(error, OverloadedError):
         response.headers["Retry-After"] = str(error.retry_after_s)
     return response
+
+
+def log_failure(http: Request, status: int, cause: str) -> None:
+    if status != 429:  # of which there may be thousands a second
+        id = http.scope.get("given_id") or http.headers.get("x-request-id")
+        logger.warning("Request %r to %r failed with %d: %.500r", id, http.url.path, status, cause)

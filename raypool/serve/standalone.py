@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.util import list_named_actors
 
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, StartupError
+from raypool.rpc.private import SERVE_CONTROLLER
 from raypool.serve.app import LEAN_SERVE, QUIET, ingress
 
 _APP = "raypool"
@@ -54,7 +54,7 @@ def listening(
 ) -> Iterator[None]:
     """Ray Serve, on this address and with no application yet."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    if {"name": SERVE_CONTROLLER_NAME, "namespace": SERVE_NAMESPACE} in list_named_actors(True):
+    if SERVE_CONTROLLER in list_named_actors(True):
         # It would keep its own address, which may be a public one.
         raise StartupError("Ray Serve already runs on this cluster; `serve shutdown` stops it")
     variables = {name: os.environ.get(name, value) for name, value in _PROXY_ENV.items()}

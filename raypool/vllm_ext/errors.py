@@ -2,14 +2,16 @@
 
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import Any
 
+from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
+from vllm.exceptions import GracefulHTTPError, MaxQueuedTokensError, QueueOverflowError
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from raypool.errors import (
@@ -23,6 +25,24 @@ from raypool.errors import (
 logger = logging.getLogger(__name__)
 
 
+class PoolError(GracefulHTTPError):
+    """One of raypool's errors on its way through vLLM's handlers, which keep its status."""
+
+    def __init__(self, error: RaypoolError) -> None:
+        super().__init__(str(error), HTTPStatus(error.status))
+        self.error = error
+
+
+def hide_pool_tracebacks() -> None:
+    """vLLM's handlers would log one for each, though a 429 is no fault of the program's."""
+    for handler in logging.getLogger("vllm").handlers:
+        handler.addFilter(_is_not_the_pools)
+
+
+def _is_not_the_pools(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], PoolError))
+
+
 def from_response(response: ErrorResponse) -> RaypoolError:
     return error_for(response.error.code, response.error.message, response.error.param)
 
@@ -34,8 +54,12 @@ def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator
         yield
     except RaypoolError:
         raise
+    except PoolError as carrier:
+        raise carrier.error from None
     except ValidationError as error:
-        raise _invalid(error, within) from None
+        raise _invalid(error.errors(include_input=False), within) from None
+    except RequestValidationError as error:  # FastAPI begins each path with "body" or "query"
+        raise _invalid([p | {"loc": p["loc"][1:]} for p in error.errors()], within) from None
     except (QueueOverflowError, MaxQueuedTokensError) as error:
         raise OverloadedError(str(error)) from None
     except RecursionError:
@@ -58,13 +82,12 @@ async def checked(handling: Awaitable[Any]) -> Any:
     return response
 
 
-def _invalid(error: ValidationError, within: str) -> BadRequestError:
+def _invalid(problems: Sequence[Any], within: str) -> BadRequestError:
     """A union reports one failure per member, each under a path that names the member."""
 
     def path(location: tuple[int | str, ...]) -> str:
         steps = (within, *map(str, location))
         return ".".join(step for step in steps if re.fullmatch("[a-z0-9_.]+", step))
 
-    problems = error.errors(include_input=False)
     lines = dict.fromkeys(f"{path(p['loc']) or 'request'}: {p['msg']}" for p in problems)
     return BadRequestError("; ".join([*lines][:3]), param=path(problems[0]["loc"]) or None)

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError
-from raypool.rpc.actor import Actor, stopwatch
+from raypool.rpc.actor import stopwatch
 from raypool.types import Audit, BatchReport, EncoderInfo, Resolved
+from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner
 
 
-class Encoder(Actor):
+class Encoder(Worker):
     _runner: "BatchRunner | None" = None
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
@@ -48,7 +49,7 @@ class Encoder(Actor):
         assert self._runner is not None
         # Off the tower's thread, so while the batch before this one runs.
         pickles = [*map(getitem, pixels, tiles)]
-        items = await asyncio.to_thread(self._watched, self._runner.stage, pickles)
+        items = await asyncio.to_thread(self._watched, self._runner.unpack, pickles)
         outcomes, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
         # Off it again, so while the next batch runs.
         results = await asyncio.to_thread(self._watched, self._runner.collect, outcomes)

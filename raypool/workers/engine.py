@@ -1,24 +1,26 @@
 """Holds a vLLM engine."""
 
 import asyncio
-from collections.abc import Sequence
+import pickle
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from raypool.rpc.actor import Actor
-from raypool.rpc.relay import Ending, Outbox, Ticket
-from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
+from ray import ObjectRef
+
+from raypool.rpc.actor import fetch
+from raypool.rpc.service import Service
+from raypool.types import EngineCache, EngineInfo, Key, Resolved
+from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
     from raypool.vllm_ext.engine.llm import Llm
 
 
-class Engine(Actor):
+class Engine(Worker, Service):
     _llm: "Llm | None" = None
     _served = _running = 0
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._outbox = Outbox()
 
     async def start(self, resolved: Resolved, free_gpu_share: float) -> EngineInfo:
         def load() -> "Llm":
@@ -31,26 +33,35 @@ class Engine(Actor):
         return self._info
 
     async def generate(
-        self, ticket: Ticket, generation: Generation, keys: Sequence[Key], *rows: Rows
-    ) -> Ending:
-        """The rows are passed as refs, which Ray brings to this node before the call begins."""
+        self, generation: bytes, rows: Mapping[Key, Sequence[ObjectRef]], width: int, age_s: float
+    ) -> AsyncGenerator[Any, None]:
+        """The outputs of a `Generation`. It is unpickled here, so that a bad one fails alone."""
         assert self._llm is not None
+        began_s = time.monotonic() - age_s
         self._served += 1
         self._running += 1
         try:
-            pieces: dict[Key, list[Rows]] = {}
-            for key, piece in zip(keys, rows, strict=True):
-                pieces.setdefault(key, []).append(piece)
-            return await self._outbox.post(ticket, self._llm.generate(generation, pieces))
+            refs = [ref for pieces in rows.values() for ref in pieces]
+            fetched = iter(await fetch(asyncio.gather(*refs)))
+            pieces = {key: [next(fetched) for _ in its_refs] for key, its_refs in rows.items()}
+            outputs = self._llm.generate(pickle.loads(generation), pieces, width, began_s)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
         finally:
             self._running -= 1
 
-    async def take(self, inbox: str) -> dict[Ticket, list[Any]]:
-        return await self._outbox.take(inbox)
-
-    async def reset_cache(self) -> None:
+    async def abort(self, request_ids: Sequence[str] | None) -> int:
         assert self._llm is not None
-        await asyncio.shield(self._llm.reset_cache())  # or it might stay paused
+        return await self._llm.abort(request_ids)
+
+    async def reset(self, cache: EngineCache, flags: Sequence[bool]) -> bool:
+        assert self._llm is not None
+        return await self._llm.reset(cache, *flags)
+
+    async def reset_all(self) -> None:
+        assert self._llm is not None
+        await asyncio.shield(self._llm.reset_all())  # or it might stay paused
 
     async def status(self) -> dict[str, Any]:
         assert self._llm is not None

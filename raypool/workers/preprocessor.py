@@ -1,22 +1,26 @@
 """Turns an image's file into its layout and its pixels."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from raypool.core.keys import tile_key
 from raypool.core.ledger import entry_bytes
+from raypool.encoders.base import EncoderBackend
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
-from raypool.media.decode import Media, limit_pillow
-from raypool.rpc.actor import Actor, stopwatch
-from raypool.types import EncoderInfo, File, FileReport, Key, Layout, Resolved, Tensors
+from raypool.media.decode import Decoding, Media, limit_pillow
+from raypool.rpc.actor import stopwatch
+from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
+from raypool.workers.base import Worker
 
 
-class Preprocessor(Actor):
+class Preprocessor(Worker):
     _decoded = 0
-    _backend: Any
+    _backend: EncoderBackend
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
         """What the backend tells before it is built, which is all that rendering needs."""
@@ -28,10 +32,14 @@ class Preprocessor(Actor):
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
 
-    async def prepare(self, *files: File) -> tuple[Any, ...]:
-        """The reports, then each file's pixels, a return value that the router leaves shut."""
+    async def prepare(self, images: Sequence[Keyed], *files: File) -> tuple[Any, ...]:
+        """The reports, then each file's pixels, a return value that the router leaves shut.
+
+        The files are arguments of their own, so that Ray fetches them before the call.
+        """
         self._decoded += sum(not isinstance(file, Tensors) for file in files)
-        reports, pixels = zip(*await self._on_thread(list, map(self._prepare, files)), strict=True)
+        results: list[Any] = await self._on_thread(list, map(self._prepare, images, files))
+        reports, pixels = zip(*results, strict=True)
         return reports, *pixels
 
     async def find_stored(self, resolved: Resolved) -> list[Any]:
@@ -61,29 +69,38 @@ class Preprocessor(Actor):
             yield key, layout, rows.data.nbytes
             yield rows
 
-    def _prepare(self, file: File) -> tuple[FileReport | RaypoolError, Any]:
+    def _prepare(self, image: Keyed, file: File) -> tuple[FileReport | RaypoolError, Any]:
         try:
-            (layout, tiles, pickles), seconds = stopwatch(self._preprocess, file)
+            (layout, tiles, pickles), seconds = stopwatch(self._preprocess, image, file)
         except Exception as error:
             return as_raypool_error(error), None
         arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
         return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
 
-    def _preprocess(self, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
+    def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
         try:
-            if isinstance(file, Tensors):  # which only the vllm backend is sent
-                item, layout = self._backend.adopt(file)
+            if isinstance(file, Tensors):
+                item, layout = self._backend.preprocess_tensors(file)
             else:
-                result = self._backend.preprocess(Media(file, self._max_pixels))
+                result = self._backend.preprocess(self._media(image, file))
                 item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
-        tiles, items = (), [item]
-        if self._resolved.config.encoder.backend == "vllm":
-            tiles, items = self._backend.pack(item, layout.cost, self._resolved.fingerprint)
-        return layout, tiles, [*map(cloudpickle.dumps, items)]
+        packed = self._backend.pack_item(item, layout.cost)
+        tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
+        layout = replace(layout, modality=image.modality)
+        return layout, tiles, [*map(cloudpickle.dumps, packed.pieces)]
+
+    def _media(self, image: Keyed, file: bytes) -> Media:
+        return Media(
+            file,
+            self._max_pixels,
+            modality=image.modality,
+            decoding=Decoding.of(self._resolved.config.engine.image_io, image.options.decoding),
+            processor_kwargs=image.options.processor,
+        )
 
     async def status(self) -> dict[str, Any]:
         return await super().status() | {"images_decoded": self._decoded}

@@ -9,9 +9,9 @@ from vllm.model_executor.layers.attention import mm_encoder_attention
 from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 
 from raypool import Config, Media
+from raypool.encoders.registry import resolve
 from raypool.encoders.vllm_backend import VllmBackend
 from raypool.errors import GraphError
-from raypool.vllm_ext.config.identity import resolve
 from raypool.vllm_ext.processor.layouts import ImageProcessor
 from raypool.vllm_ext.tower.compiler import Compiler
 from raypool.vllm_ext.tower.graphs import GraphedTower, Graphs

@@ -4,12 +4,12 @@ import pytest
 import ray
 
 from raypool.config import RecoveryConfig
-from raypool.control.replicas import Roster
 from raypool.errors import DeadlineError, UnavailableError
-from raypool.frontend.engines import EngineClient
+from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
-from raypool.types import Generation
+from raypool.frontend.names import Names
+from raypool.types import Generation, Keyed, Options, Roster
 
 
 class Empty:
@@ -24,11 +24,11 @@ def supervisor(local_ray):
 
 async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(supervisor):
     link = Link(supervisor, Roster(), RecoveryConfig(wait_timeout_s=0.5), waits=False)
-    images = RequestImages(link, [("key", b"file")])
+    images = RequestImages(link, Names([None], [Keyed("key", b"file")]), Options())
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):
-        await anext(EngineClient(link, 1).generate(images, Generation("id", {}, None, {}, 1)))
+        await anext(Engines(link, 1, 1).generate(images, Generation("id", {}, None, {}), 0))
 
     ray.kill(supervisor)
     link.config = RecoveryConfig()

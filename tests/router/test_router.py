@@ -2,19 +2,21 @@
 
 import asyncio
 import json
+import os
 
+import psutil
 import pytest
 import ray
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from raypool import BadRequestError, RaypoolError
-from raypool.core.keys import image_key
+from raypool.core.keys import file_key
 from raypool.core.ladder import Ladder
 from raypool.errors import OverloadedError
 from raypool.media.rows import to_tensor
+from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
-from raypool.router.router import Router
-from raypool.types import SMALL_BYTES
+from raypool.rpc.private import object_store_bytes
+from raypool.types import SMALL_BYTES, Keyed
 from raypool.workers.encoder import Encoder
 from raypool.workers.preprocessor import Preprocessor
 from tests.support.backends import WIDTH, file, resolved
@@ -26,7 +28,7 @@ ENTRY = 5 << 10  # four rows and the router's overhead
 
 @pytest.fixture(scope="module")
 def actors(local_ray):
-    return [ray.remote(role).remote() for role in (Router, Preprocessor, Encoder, Encoder)]
+    return [ray.remote(role).remote() for role in (RouterActor, Preprocessor, Encoder, Encoder)]
 
 
 class Rig:
@@ -44,7 +46,7 @@ class Rig:
         )
 
     async def prepare(self, *files):
-        return await self.client.prepare([(image_key("test", f), f) for f in files])
+        return await self.client.prepare([*map(keyed, files)])
 
     async def encode(self, *files):
         return await self.client.encode(await self.prepare(*files))
@@ -75,6 +77,10 @@ class Rig:
     @property
     def batches(self):
         return [json.loads(line) for line in self._log.read_text().splitlines()]
+
+
+def keyed(file):
+    return Keyed(file_key("test", file), file, len(file))
 
 
 async def number_in(image):
@@ -203,11 +209,13 @@ async def test_a_burst_waits_as_files_while_the_encoders_are_behind(rig):
     busy = await rig.occupy_encoder()
     queued = asyncio.gather(rig.numbers(file(1, 32)), rig.numbers(file(2, 32)))
     await rig.until(lambda status: status["queued_cost"] == 64)
-    decoded = await rig.preprocessor.status.remote()
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
 
     burst = asyncio.gather(*(rig.numbers(file(n), file(n + 100)) for n in range(3, 13)))
-    await rig.until(lambda status: status["preparing"] == 20)
-    assert await rig.preprocessor.status.remote() == decoded
+    await rig.until(lambda status: status["waiters"] == 4 + 20)
+    await asyncio.sleep(1)  # in which a router that did not hold them back would prepare them all
+    assert (await rig.status())["preparing"] == 20
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
     rig.gate.touch()
     assert await burst == [[n, n + 100] for n in range(3, 13)]
     await asyncio.gather(busy, queued)
@@ -263,10 +271,6 @@ async def test_a_request_larger_than_the_cache_is_served(rig, size):
 
 
 async def test_an_endless_stream_keeps_the_object_store_within_the_budget(rig):
-    def store_bytes():
-        state = get_state_from_address(ray.get_runtime_context().gcs_address)
-        return get_memory_info_reply(state).store_stats.object_store_bytes_used
-
     budget = 2 << 20
     await rig.start(cache={"max_size": budget, "max_pixels_size": 8 << 10})
     for first in range(0, 100, 4):  # 200 KiB each, which is large enough for the store
@@ -276,7 +280,7 @@ async def test_an_endless_stream_keeps_the_object_store_within_the_budget(rig):
     cache = (await rig.status())["cache"]
     assert (cache["entries"], cache["evictions"]) == (10, 90)
     assert 0 < cache["pixels_bytes"] <= 8 << 10
-    await asyncio.to_thread(wait_until, lambda: budget / 2 < store_bytes() <= budget, 30)
+    await asyncio.to_thread(wait_until, lambda: budget / 2 < object_store_bytes() <= budget, 30)
 
 
 async def test_a_batch_that_runs_out_of_memory_is_halved_until_it_fits(rig):
@@ -319,3 +323,26 @@ async def test_past_a_limit_new_images_are_refused_and_hits_and_joins_are_served
     rig.gate.touch()
     assert (await queued, await joined, await rig.numbers(file(3))) == ([2], ["joined"], [3])
     await busy
+
+
+async def test_a_named_file_outlives_its_front_end_and_is_prepared_by_reference(rig):
+    await rig.start()
+    large, small = keyed(file(1, padding=" " * SMALL_BYTES)), keyed(file(2))
+
+    @ray.remote(max_calls=1)  # so its process ends, and with it every object that it has put
+    def front_end(router):
+        asyncio.run(RouterClient(router).remember_named([("large", large), ("small", small)]))
+        return os.getpid()
+
+    pid = await front_end.remote(rig.router)
+    await asyncio.to_thread(wait_until, lambda: not psutil.pid_exists(pid), 30)
+
+    other = RouterClient(rig.router)
+    *found, unknown = await other.find_named(["large", "small", large.key])
+
+    assert isinstance(found[0].file, ray.ObjectRef) and isinstance(unknown, BadRequestError)
+    encoded = await other.encode(await other.prepare(found))
+    assert [await number_in(image) for image, _ in encoded] == [1, 2]
+    assert (await rig.status())["cache"]["files_bytes"] > SMALL_BYTES
+    await other.reset_cache()
+    assert (await rig.status())["cache"]["files_bytes"] == 0

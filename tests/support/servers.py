@@ -144,7 +144,7 @@ class Server:
                     process.kill()
 
 
-def stock_vllm(model, folder, processor=None, flags=()):
+def stock_vllm(model, folder, processor=None, flags=(), env=None):
     """vLLM as it comes. All that it takes from raypool is the CPU kernels.
 
     It starts in the background, beside whatever the test starts next, and a request waits for it.
@@ -152,7 +152,7 @@ def stock_vllm(model, folder, processor=None, flags=()):
     command = [BIN / "vllm", "serve", model, "--dtype=float32", "--enforce-eager"]
     command += ["--max-model-len=2048", f"--kv-cache-memory-bytes={1 << 28}"]
     command += ["--trust-request-mm-kwargs", f"--mm-processor-kwargs={json.dumps(processor or {})}"]
-    env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    env = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())} | (env or {})
     return Server([*command, *flags], folder, env)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from argparse import Namespace, _AppendAction
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -46,18 +46,25 @@ def serve_parser() -> FlexibleArgumentParser:
     return make_arg_parser(_Parser())
 
 
+def objections(options: Mapping[str, Any], parser: FlexibleArgumentParser) -> dict[str, str]:
+    """For each option that is refused or unknown, why."""
+    known, found = {action.dest for action in parser._actions} - {"help"}, {}
+    for name, value in options.items():
+        if (reason := refusal(name)) and not _is_default(value, parser.get_default(name)):
+            found[name] = reason
+        elif name not in known and name not in NO_EFFECT:
+            hint = suggestion(name, (each for each in known if not refusal(each)))
+            found[name] = f"not an option of `vllm serve`{hint}"
+    return found
+
+
 def serve_args(config: Config) -> Namespace:
     """What `vllm serve` would parse, had it been given the model and `engine.args`."""
     parser = serve_parser()
-    known = {action.dest for action in parser._actions} - {"help"}
-    given = {name: v for name, v in config.engine.args.items() if name not in NO_EFFECT}
-    for name, value in given.items():
-        if (reason := refusal(name)) and not _is_default(value, parser.get_default(name)):
-            raise ConfigError(f"engine.args.{name}: {reason}")
-        if name not in known:
-            hint = suggestion(name, (each for each in known if not refusal(each)))
-            raise ConfigError(f"engine.args.{name}: not an option of `vllm serve`{hint}")
+    if found := objections(config.engine.args, parser):
+        raise ConfigError("\n".join(f"engine.args.{name}: {why}" for name, why in found.items()))
 
+    given = {name: v for name, v in config.engine.args.items() if name not in NO_EFFECT}
     defaults = _CPU_DEFAULTS if current_platform.is_cpu() else {}
     options = {"use_tqdm_on_load": False, **defaults, **given}
     args = parser.parse_args([word for item in options.items() for word in _words(parser, *item)])

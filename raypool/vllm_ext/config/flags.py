@@ -1,8 +1,8 @@
 """A command line of `vllm serve`, as the options that a YAML file would hold."""
 
 import json
-from argparse import SUPPRESS
-from collections.abc import Mapping, Sequence
+from argparse import SUPPRESS, Namespace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -12,22 +12,37 @@ from raypool.errors import ConfigError, suggestion
 from raypool.vllm_ext.config.args import serve_parser
 from raypool.vllm_ext.errors import translated
 
+_UNKNOWN = "unrecognized arguments: "
 
-def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """Only what the words set. vLLM's parser reads every spelling, but converts nothing yet."""
+
+def parse_flags(
+    words: Sequence[str], own_flags: Iterable[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
+    """Only what the words set, and a complaint for each word that vLLM does not know.
+
+    vLLM's parser reads every spelling, but converts nothing yet. A misspelt flag may have been
+    meant for one of the command's `own_flags`.
+    """
     parser = serve_parser()
     is_text = {action.dest: action.type is str for action in parser._actions}
     for action in parser._actions:
         action.default, action.type, action.choices = SUPPRESS, None, None
+    options, unknown = Namespace(), []
     try:
-        options = vars(parser.parse_args([*words]))
+        parser.parse_args([*words], options)
     except ConfigError as error:
         cause = str(error).removeprefix("engine.args: ")
-        unknown = cause.removeprefix("unrecognized arguments: ").split()[0].partition("=")[0]
-        raise ConfigError(cause + suggestion(unknown, parser._option_string_actions, 0.8)) from None
+        if not cause.startswith(_UNKNOWN):
+            raise ConfigError(cause) from None
+        rest = cause.removeprefix(_UNKNOWN).split()
+        unknown = [word.partition("=")[0] for word in rest if word.startswith("-")] or rest
     except (OSError, ValueError, IndexError, AttributeError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read the flags: {error}") from None
-    return {name: v if is_text.get(name) else _value(v) for name, v in options.items()}
+    known = [*parser._option_string_actions, *own_flags]
+    return (
+        {name: v if is_text.get(name) else _value(v) for name, v in vars(options).items()},
+        [f"{_UNKNOWN}{word}{suggestion(word, known, 0.8)}" for word in unknown],
+    )
 
 
 def _value(word: Any) -> Any:

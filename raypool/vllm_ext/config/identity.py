@@ -5,17 +5,18 @@ from pathlib import Path
 
 from raypool.config import Config
 from raypool.core.keys import digest, fingerprint
-from raypool.media.decode import DECODE_POLICY
+from raypool.errors import BadRequestError, ConfigError
+from raypool.media.decode import DECODE_POLICY, Decoding
 from raypool.media.rows import dtype_name
 from raypool.types import Resolved
 from raypool.vllm_ext.config.args import model_config, serve_args
 from raypool.vllm_ext.config.support import check_parsers, check_supported
 
 
-def resolve(config: Config) -> Resolved:
+def resolve(config: Config, uses_model_processor: bool) -> Resolved:
     """Pins this machine's dtype and today's revision. Call it where the tower runs."""
     model = model_config(config)
-    max_images = check_supported(model, config.encoder.backend)
+    max_images = check_supported(model, uses_model_processor)
     check_parsers(serve_args(config))
     revision = getattr(model.revision, "resolved", model.revision)
     pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
@@ -31,6 +32,7 @@ def resolve(config: Config) -> Resolved:
         needs_grid=model.uses_mrope and model.is_multimodal_model,
         max_model_len=model.max_model_len,
         max_images=max_images or config.media.max_images,
+        uses_model_processor=uses_model_processor,
     )
 
 
@@ -64,9 +66,18 @@ def encoder_fingerprint(pinned: Config) -> str:
             "backend": pinned.encoder.backend,
             "options": pinned.encoder.options | _projector(pinned),
             "processor": pinned.processor,
-            "decode": [DECODE_POLICY, version("pillow")],
+            "decode": [DECODE_POLICY, version("pillow"), *_decoding(pinned)],
         }
     )
+
+
+def _decoding(config: Config) -> list[dict[str, object]]:
+    """Nothing for the defaults, whose fingerprint stored embeddings hold."""
+    try:
+        changed = Decoding.of(config.engine.image_io).model_dump(exclude_defaults=True)
+    except BadRequestError as error:
+        raise ConfigError(f"engine.args.{error}") from None
+    return [changed] if changed else []
 
 
 def _projector(config: Config) -> dict[str, str]:

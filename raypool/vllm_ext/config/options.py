@@ -14,10 +14,10 @@ NO_EFFECT = _by_name(
         ),
         "engines never run a tower": "skip_mm_profiling",
         "raypool places the engines": "distributed_executor_backend data_parallel_backend",
-        "it is always on": "enable_scale_out enable_request_id_headers",
+        "it is always on": "enable_request_id_headers enable_server_load_tracking",
         "Ray Serve is the HTTP server": (
-            "api_server_count disable_access_log_for_endpoints disable_fastapi_docs "
-            "disable_uvicorn_access_log enable_offline_docs uvicorn_log_level "
+            "api_server_count disable_access_log_for_endpoints "
+            "disable_uvicorn_access_log uvicorn_log_level "
             "h11_max_header_count h11_max_incomplete_event_size"
         ),
     }
@@ -34,9 +34,9 @@ REFUSED = _by_name(
         ),
         "raypool does not support it": (
             "default_mm_loras enable_elastic_ep enable_fault_tolerance enable_lora "
-            "enable_mm_embeds enable_prompt_embeds enable_server_load_tracking enable_sleep_mode "
-            "lora_modules media_io_kwargs mm_tensor_refs_config skip_tokenizer_init tokens_only "
-            "trust_request_mm_kwargs weight_transfer_config"
+            "enable_mm_embeds enable_prompt_embeds enable_sleep_mode "
+            "lora_modules mm_tensor_refs_config skip_tokenizer_init tokens_only "
+            "weight_transfer_config"
         ),
         "an engine runs on one node": "nnodes node_rank",
         "it is a flag of `raypool serve`, not a key": "config host port",

@@ -14,16 +14,16 @@ from raypool.errors import ConfigError, suggestion
 _DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "UnlimitedOCRForCausalLM")
 
 
-def check_supported(model: ModelConfig, backend: str) -> int | None:
+def check_supported(model: ModelConfig, uses_model_processor: bool) -> int | None:
     """Returns how many images one prompt may have, if the model has a say in that."""
-    if reason := _obstacle(model, backend):
+    if reason := _obstacle(model, uses_model_processor):
         raise _refusal(model, reason)
     if not model.is_multimodal_model:
         return None
     info = MULTIMODAL_REGISTRY.create_processor(model).info
     if not info.allowed_mm_limits.get("image"):
         raise _refusal(model, "vLLM gives it no `image` input, or engine.args limits that to 0")
-    if backend == "vllm" and (settings := model.multimodal_config.mm_processor_kwargs):
+    if uses_model_processor and (settings := model.multimodal_config.mm_processor_kwargs):
         _check_processor_keys(info, set(settings))
     return info.allowed_mm_limits["image"]
 
@@ -56,12 +56,12 @@ def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
             raise ConfigError(f"processor.{name}: unknown key{hint}")
 
 
-def _obstacle(model: ModelConfig, backend: str) -> str | None:
+def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
     if model.is_encoder_decoder:
         return "it reads its input by cross-attention, so its prompt has no place for rows"
     if model.runner_type != "generate":
         return "it does not generate text"
-    if backend == "vllm" and model.architecture in _DEPEND_ON_IMAGE_COUNT:
+    if uses_model_processor and model.architecture in _DEPEND_ON_IMAGE_COUNT:
         return "how it processes an image depends on the prompt's other images"
     if is_mistral_tokenizer(cached_tokenizer_from_config(model)):
         return (
@@ -72,5 +72,5 @@ def _obstacle(model: ModelConfig, backend: str) -> str | None:
         per_layer = getattr(model.hf_config, "hidden_size_per_layer_input", 0)
         if per_layer or model.architecture == "LongcatFlashNgramForCausalLM":
             return "its layers read token ids as well as embeddings, so rows cannot replace tokens"
-        return "it is text-only, so set encoder.backend" if backend == "vllm" else None
+        return "it is text-only, so set encoder.backend" if uses_model_processor else None
     return None

@@ -3,10 +3,10 @@
 import os
 from typing import TYPE_CHECKING
 
-import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from raypool.vllm_ext import private
 from raypool.vllm_ext.cpu import activations, attention, batch, sampling
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ class ReferenceCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        for kernel in KERNELS:
-            setattr(torch.ops._C, kernel.__name__, kernel)
+        private.install_kernels(KERNELS)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

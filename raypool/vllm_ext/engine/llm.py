@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -16,16 +18,27 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from raypool.core.aborts import Aborts
 from raypool.core.placement import GPU_HEADROOM
 from raypool.errors import RaypoolError
 from raypool.media.rows import dtype_name, joined_rows, to_tensor
-from raypool.types import EngineInfo, Generation, Key, Resolved, Rows
+from raypool.types import EngineCache, EngineInfo, Generation, Key, Resolved, Rows
 from raypool.vllm_ext.config.args import engine_config, model_config
 from raypool.vllm_ext.engine.connector import transfer_config, with_rows
 from raypool.vllm_ext.engine.text_model import class_overrides
 from raypool.vllm_ext.errors import translated
 
 _SHUTDOWN_TIMEOUT_S = 5
+_is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
+
+
+class _AsyncLLM(AsyncLLM):
+    async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        """An abort may come before its request does, which was still waiting for its rows."""
+        outputs = await super().add_request(request_id, *args, **kwargs)
+        if _is_aborted.get()():
+            await self.abort(outputs.request_id, internal=True)
+        return outputs
 
 
 class Llm:
@@ -46,8 +59,10 @@ class Llm:
         )
         vllm_config.compilation_config.cudagraph_mm_encoder = False
         self._probe: asyncio.Task[None] | None = None
+        self._aborts = Aborts()
+        self._running = Counter[str]()
         self._resetting = asyncio.Lock()
-        self._llm = AsyncLLM.from_vllm_config(
+        self._llm = _AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
@@ -89,20 +104,52 @@ class Llm:
         return int(sum(sample.value for family in families for sample in family.samples))
 
     async def generate(
-        self, generation: Generation, pieces: Mapping[Key, Sequence[Rows]]
+        self,
+        generation: Generation,
+        pieces: Mapping[Key, Sequence[Rows]],
+        width: int,
+        began_s: float,
     ) -> AsyncGenerator[RequestOutput, None]:
-        with translated(is_dead=lambda: not self.alive):
-            dtype = dtype_name(self._llm.model_config.dtype)
-            rows = {key: joined_rows(each) for key, each in pieces.items()}
-            prompt = splice(generation.prompt, rows, generation.width, dtype)
-            outputs = self._llm.generate(
-                prompt, generation.params, generation.request_id, **generation.options
-            )
-            async with aclosing(outputs):  # closing it aborts the request
-                async for output in outputs:
-                    yield output
+        """`began_s` is when the request reached its front end, by this process's clock."""
+        request_id = generation.request_id
+        _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
+        self._running[request_id] += 1
+        try:
+            with translated(is_dead=lambda: not self.alive):
+                dtype = dtype_name(self._llm.model_config.dtype)
+                rows = {key: joined_rows(each) for key, each in pieces.items()}
+                prompt = splice(generation.prompt, rows, width, dtype)
+                outputs = self._llm.generate(
+                    prompt, generation.params, request_id, **generation.options
+                )
+                async with aclosing(outputs):  # closing it aborts the request
+                    async for output in outputs:
+                        yield output
+        finally:
+            self._running[request_id] -= 1
+            if not self._running[request_id]:
+                del self._running[request_id]
 
-    async def reset_cache(self) -> None:
+    async def abort(self, request_ids: Sequence[str] | None) -> int:
+        """End these requests, or all, with the reason `abort`. Returns how many ran here."""
+        self._aborts.add(request_ids, time.monotonic())
+        named = self._running if request_ids is None else request_ids
+        running = [request_id for request_id in named if request_id in self._running]
+        with translated(is_dead=lambda: not self.alive):
+            await self._llm.abort(running)
+        return len(running)
+
+    async def reset(self, cache: EngineCache, *args: bool) -> bool:
+        """As vLLM's `reset_prefix_cache`, `reset_mm_cache` and `reset_encoder_cache` do."""
+        resets = {
+            "prefix": self._llm.reset_prefix_cache,
+            "mm": self._llm.reset_mm_cache,
+            "encoder": self._llm.reset_encoder_cache,
+        }
+        with translated(is_dead=lambda: not self.alive):
+            return await resets[cache](*args) is not False
+
+    async def reset_all(self) -> None:
         """Running requests are preempted, and go on from nothing with the rows that they hold."""
         async with self._resetting:
             try:
@@ -118,16 +165,17 @@ def splice(prompt: EngineInput, rows: Mapping[Key, Rows], width: int, dtype: str
     """Attach each image's rows. They are checked here, as a wrong shape kills vLLM's core."""
     if prompt["type"] != "multimodal":
         return prompt
-    items: list[MultiModalKwargsItem] = []
-    for key, span, metadata in zip(
-        prompt["mm_hashes"]["image"],
-        prompt["mm_placeholders"]["image"],
-        prompt["mm_kwargs"]["image"],
-        strict=True,
-    ):
+
+    def item(modality: str, index: int) -> MultiModalKwargsItem:
+        key, span = prompt["mm_hashes"][modality][index], prompt["mm_placeholders"][modality][index]
         expected = f"{dtype}{[span.get_num_embeds(), width]}"
         actual = f"{rows[key].dtype}{[*rows[key].shape]}" if key in rows else "none"
         if actual != expected:
-            raise RaypoolError(f"image {len(items) + 1}: expected rows {expected}, got {actual}")
-        items.append(with_rows(metadata, to_tensor(rows[key])))
-    return {**prompt, "mm_kwargs": MultiModalKwargsItems({"image": items})}
+            raise RaypoolError(f"{modality} {index + 1}: expected rows {expected}, got {actual}")
+        return with_rows(prompt["mm_kwargs"][modality][index], to_tensor(rows[key]))
+
+    items = {
+        modality: [item(modality, index) for index in range(len(keys))]
+        for modality, keys in prompt["mm_hashes"].items()
+    }
+    return {**prompt, "mm_kwargs": MultiModalKwargsItems(items)}

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from vllm.config import ModelConfig
 from vllm.model_executor.models.interfaces import SupportsMultiModal
-from vllm.model_executor.models.utils import _merge_multimodal_embeddings
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import (
     BaseDummyInputsBuilder,
     BaseMultiModalProcessor,
     BaseProcessingInfo,
 )
+
+from raypool.vllm_ext import private
 
 _MAX_ROWS = 16384
 """Per image. It sizes the engine's encoder cache."""
@@ -47,14 +48,8 @@ class _NoDummyInputs(BaseDummyInputsBuilder):
         return {}
 
 
-class _NoProcessor(BaseMultiModalProcessor):
+class _NoProcessor(private.WithoutFieldsOrUpdates, BaseMultiModalProcessor):
     """vLLM wants one. Prompts reach the engine already expanded."""
-
-    def _get_mm_fields_config(self, *_: object) -> Mapping[str, Any]:
-        return {}
-
-    def _get_prompt_updates(self, *_: object, **__: object) -> Sequence[Any]:
-        return []
 
 
 class _TakesRows(torch.nn.Module):
@@ -71,7 +66,7 @@ class _TakesRows(torch.nn.Module):
         embeddings = super().embed_input_ids(input_ids)
         if multimodal_embeddings is None or not len(multimodal_embeddings):
             return embeddings
-        return _merge_multimodal_embeddings(embeddings, multimodal_embeddings, is_multimodal)
+        return private.merge_rows(embeddings, multimodal_embeddings, is_multimodal)
 
 
 @cache

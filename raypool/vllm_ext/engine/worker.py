@@ -12,6 +12,7 @@ else:
 
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from raypool.vllm_ext import private
 from raypool.vllm_ext.weights import unload, weight_bytes
 
 
@@ -22,7 +23,7 @@ class TowerlessWorker(Worker):
         model = self.get_model()
         loaded = weight_bytes(model)
         # Phi-3-vision counts its token embeddings as part of the tower, and still uses them.
-        parts = {name: model.get_submodule(name) for name in model._tower_model_names}
+        parts = {name: model.get_submodule(name) for name in private.tower_names(model)}
         unload(
             model, [n for n, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
         )

@@ -1,1 +1,5 @@
-"""vLLM's OpenAI layer, as it runs in a front end: without an engine, a tower or pixels."""
+"""vLLM's API layer over a pool. It runs in each front end.
+
+vLLM's routers and handlers run as they are. They reach the pool through two seams: the renderer
+(`renderer.py`) and the engine client (`client.py`).
+"""

@@ -1,54 +1,54 @@
-"""The part of vLLM's `EngineClient` that its OpenAI layer uses."""
+"""The second seam: the part of vLLM's `EngineClient` that its routers and handlers use."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from http import HTTPStatus
-from typing import Any, TypeAlias
+from typing import Any
 
-from vllm.config import VllmConfig
-from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import RequestOutput
-from vllm.v1.engine.input_processor import InputProcessor
 
-from raypool.errors import RaypoolError
-from raypool.types import Generation, PoolInfo
-from raypool.vllm_ext.openai.renderer import layout_renderer
-
-Forward: TypeAlias = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
-"""Runs a generation on an engine, with the rows of one request."""
+from raypool.types import Generation
+from raypool.vllm_ext.openai.context import Engines, RequestPath, current_request, reported
+from raypool.vllm_ext.openai.prompts import Prompts
 
 
-class Client:
-    """Each request takes a copy, and gives that its `forward`."""
-
-    forward: Forward
-    failure: RaypoolError | None = None
+class PoolEngineClient:
     errored = False
+    """A pool outlives its engines."""
 
-    def __init__(self, vllm_config: VllmConfig, info: PoolInfo) -> None:
-        self.vllm_config = vllm_config
-        self.model_config = vllm_config.model_config
-        self.renderer, self.spans = layout_renderer(vllm_config, info)
-        self.input_processor = InputProcessor(vllm_config, self.renderer)
-        self._width = info.encoder.width
+    def __init__(self, prompts: Prompts, path: RequestPath, engines: Engines) -> None:
+        self.vllm_config, self.model_config = prompts.vllm_config, prompts.model_config
+        self.renderer, self.input_processor = prompts.renderer, prompts.input_processor
+        self._prompts, self._path, self._engines = prompts, path, engines
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
-        """Each engine applies its own limits, and a response waits for its word."""
+        """Each engine applies its own limits later, and a response waits for its word."""
+        with reported():
+            self._prompts.require_engine()
 
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
-        engine = options.pop("data_parallel_rank", None)
-        outputs = self.forward(Generation(request_id, prompt, params, options, self._width, engine))
-        try:
+        request, engine = current_request(), options.pop("data_parallel_rank", None)
+        outputs = self._path.generate(Generation(request_id, prompt, params, options, engine))
+        with reported():
             async with aclosing(outputs):
                 async for output in outputs:
+                    request.has_output = True
                     yield output
-        except RaypoolError as error:
-            self.failure = error
-            if error.status == 400:
-                raise VLLMValidationError(str(error)) from error
-            raise GracefulHTTPError(str(error), HTTPStatus(error.status)) from error
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        await self._engines.abort([request_id] if isinstance(request_id, str) else [*request_id])
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        return await self._engines.reset("prefix", reset_running_requests, reset_connector)
+
+    async def reset_mm_cache(self) -> None:
+        await self._engines.reset("mm")
+
+    async def reset_encoder_cache(self) -> None:
+        await self._engines.reset("encoder")
 
 
 def decoding_s(output: RequestOutput) -> float:

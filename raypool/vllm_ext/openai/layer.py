@@ -1,115 +1,93 @@
-"""vLLM's handlers for one pool, and the checks that all of their requests share."""
+"""vLLM's handlers for one pool, with the two seams in place."""
 
 import asyncio
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
-from pydantic import TypeAdapter
 from starlette.datastructures import State
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.inputs import EngineInput
+from vllm.entrypoints.openai.chat_completion.protocol import (
+    ChatCompletionRequest,
+    ChatCompletionResponse,
+)
 
-from raypool.core.markers import Markers
-from raypool.errors import BadRequestError, about_image
-from raypool.media.sources import ImageSource
-from raypool.types import Layouts, PoolInfo
+from raypool.errors import BadRequestError
+from raypool.types import PoolInfo
+from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import frontend_config, serve_args
 from raypool.vllm_ext.errors import checked, translated
-from raypool.vllm_ext.openai.client import Client
-from raypool.vllm_ext.openai.messages import has_parts, take_images
-from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER
+from raypool.vllm_ext.openai.client import PoolEngineClient
+from raypool.vllm_ext.openai.context import Engines, RequestPath, current_request
+from raypool.vllm_ext.openai.messages import take_images
+from raypool.vllm_ext.openai.prompts import Prompts
+from raypool.vllm_ext.openai.renderer import PoolRenderer
+from raypool.vllm_ext.openai.responses import PoolResponses
+from raypool.vllm_ext.openai.tokens import PoolRender, PoolTokens
 
-_adapter = cache(TypeAdapter)
+ChatAnswer: TypeAlias = ChatCompletionResponse
 
 
 class OpenAILayer:
-    def __init__(self, info: PoolInfo, client: Client, state: State) -> None:
+    def __init__(self, info: PoolInfo) -> None:
+        """Blocks while the tokenizer and the processor load."""
         self.info = info
-        self.client = client
-        self.state = state
-        """Where vLLM keeps its handlers, and its options as `args`."""
-
-    @classmethod
-    async def create(cls, info: PoolInfo) -> Self:
-        args = serve_args(info.resolved.config)
+        self.args = args = serve_args(info.resolved.config)
         args.max_model_len = info.max_model_len
         init_parser_plugin(args)
-        client = await asyncio.to_thread(lambda: Client(frontend_config(args), info))
+        vllm_config = frontend_config(args)
+        args.structured_outputs_config = vllm_config.structured_outputs_config
+        self.prompts = Prompts(vllm_config, info)
         if info.engine:
-            client.vllm_config.scheduler_config.max_num_seqs = info.engine.max_num_seqs
-        args.structured_outputs_config = client.vllm_config.structured_outputs_config
-        state = State()
-        await init_app_state(client, state, args, ("generate",))
-        if info.resolved.has_tower:  # or the first render would build a processor on the loop
-            parser = client.renderer.get_mm_processor().info.data_parser
-            state.serving_render._placeholder_metadata_parser = parser
-        return cls(info, client, state)
+            vllm_config.scheduler_config.max_num_seqs = info.engine.max_num_seqs
+        self.state = State()
+        """Where vLLM keeps its handlers."""
 
-    def parse(self, kind: Any, body: Mapping[str, Any]) -> Any:
-        """One of vLLM's requests. A field that would have no effect here is refused."""
-        config = self.info.resolved.config
-        refused = {"media_io_kwargs": "images have one decode path"}
-        refused["ec_transfer_params"] = "rows come from the pool's own encoders"
-        if body.get("mm_processor_kwargs") != config.processor:
-            refused["mm_processor_kwargs"] = "the pool has one `processor` setting"
+    @classmethod
+    async def load(cls, info: PoolInfo) -> Self:
+        return await asyncio.to_thread(cls, info)
+
+    async def connect(self, path: RequestPath, engines: Engines) -> None:
+        """Have vLLM build its handlers, over this pool."""
+        PoolRenderer.install(self.prompts, path)
+        client = PoolEngineClient(self.prompts, path, engines)
+        await init_app_state(client, self.state, self.args, ("generate",))
+        PoolTokens.install(self.state.serving_tokens, self.prompts, path)
+        PoolRender.install(self.state.serving_render, self.prompts, path)
+        private.extend(self.state.openai_serving_responses, PoolResponses)
+
+    def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's body, for vLLM to read. A field that would have no effect is refused."""
+        config, body = self.info.resolved.config, dict(body)
+        refused = {"ec_transfer_params": "rows come from the pool's own encoders"}
         if self.info.engine and not config.engine.args.get("kv_transfer_config"):
             refused["kv_transfer_params"] = "the engines have no kv_transfer_config"
         for name, reason in refused.items():
-            if body.get(name):
+            if body.pop(name, None):
                 raise BadRequestError(f"{name} cannot be set per request: {reason}", param=name)
-        body = {name: value for name, value in body.items() if name not in refused}
-        body.pop("mm_processor_kwargs", None)
-        with translated():
-            if "prompt" in body and not self.info.resolved.has_tower:
-                body["prompt"] = Markers([TEXT_MODEL_MARKER]).escape(body["prompt"])
-            return _adapter(kind).validate_python(body)
+        if body.get("mm_processor_kwargs") == config.processor:  # which needs no trust
+            del body["mm_processor_kwargs"]
+        if isinstance(features := body.get("features"), dict):  # the same values are in the layout
+            body["features"] = {k: v for k, v in features.items() if k != "mm_metadata"}
+        return body
 
-    def parse_chat(self, kind: Any, body: Mapping[str, Any]) -> tuple[Any, list[ImageSource]]:
-        """A request with messages, less its images; and the images."""
-        messages = body.get("messages")
+    def hold_images(self, messages: Any) -> list[Any]:
+        """Chat messages with stubs for their images, which the renderer finds again.
+
+        vLLM's request classes would refuse bytes, paths and some spellings that the pool takes.
+        """
         if not isinstance(messages, list | tuple) or not messages:
             raise BadRequestError("messages must be a non-empty list", param="messages")
-        messages, images = take_images([*messages], bool(self.info.encoder.embeddings_width))
-        self.check_count(len(images))
-        request = self.parse(kind, {**body, "messages": messages})
-        for index, message in enumerate(request.messages):
-            if has_parts(message):  # pydantic checks parts only as they are read
-                with translated(f"messages.{index}.content"):
-                    message["content"] = [*message["content"]]
-        return request, images
+        takes_embeddings = bool(self.info.encoder.embeddings_width)
+        stubbed, current_request().held = take_images(messages, takes_embeddings)
+        return stubbed
 
-    async def check_model(self, request: Any) -> None:
-        await checked(self.state.serving_tokenization._check_model(request))
-
-    def check_count(self, images: int) -> None:
-        if images > self.info.max_images:
-            raise BadRequestError(
-                f"{images} images, but one prompt may have at most {self.info.max_images} "
-                "(the model's limit, or limit_mm_per_prompt)"
-            )
-
-    def check_tokens(self, token_ids: list[int]) -> None:
+    async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
+        """What /v1/chat/completions does, without HTTP."""
+        body = self.screen(params) | {"messages": self.hold_images(messages)}
         with translated():
-            self.client.renderer.validate_token_ids(token_ids)
+            request = ChatCompletionRequest.model_validate(body)
+        return await checked(self.state.openai_serving_chat.create_chat_completion(request))
 
-    def admit(self, prompt: EngineInput, images: Layouts) -> None:
-        """Refuse a prompt unless an engine can run it."""
-        assert self.info.engine is not None
-        token_ids, budget = prompt["prompt_token_ids"], self.info.engine.encoder_budget
-        with translated():
-            self.client.input_processor._validate_prompt_len(len(token_ids), "decoder")
-        # The engine makes this check too, but there a text model counts as a vision model, which
-        # has some tokens beyond its table. It would die on one.
-        self.check_tokens(token_ids)
-        for index, (_, layout) in enumerate(images):
-            if layout.cost > budget:  # vLLM's scheduler would never admit it
-                cause = f"its {layout.cost} rows exceed the engine's encoder budget of {budget}"
-                raise about_image(index, BadRequestError(cause))
-
-    async def models(self) -> Any:
-        return await self.state.openai_serving_models.show_available_models()
-
-    def close(self) -> None:
-        self.client.renderer.shutdown()
+    async def check_model(self, name: str | None) -> None:
+        await checked(self.state.openai_serving_models.registry.check_model(name))

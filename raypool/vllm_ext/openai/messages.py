@@ -7,6 +7,7 @@ from typing import Any
 from raypool.errors import BadRequestError, about_image
 from raypool.media.decode import EMBEDDINGS_ARE_OFF
 from raypool.media.sources import ImageSource
+from raypool.types import Part
 
 # A part's type, and the field that holds its image.
 _IMAGE_TYPES = {
@@ -25,23 +26,37 @@ _OTHER_MEDIA = (
 )
 
 
-def has_parts(message: object) -> bool:
+def _has_parts(message: object) -> bool:
     content = message.get("content") if isinstance(message, Mapping) else None
     return isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping)
 
 
 def _with_parts(messages: Iterable[Any], change: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    return [{**m, "content": [*change(m["content"])]} if has_parts(m) else m for m in messages]
+    return [{**m, "content": [*change(m["content"])]} if _has_parts(m) else m for m in messages]
 
 
 def take_images(
-    messages: list[Any], embeddings: bool = False
-) -> tuple[list[Any], list[ImageSource]]:
-    """The messages with a well-formed stub for each image, and the images in order.
+    messages: Iterable[Any], embeddings: bool = False, held: Mapping[str, Part] | None = None
+) -> tuple[list[Any], dict[str, Part]]:
+    """The messages with a well-formed stub for each image, and the images by their stubs' URLs.
 
-    With `embeddings`, the images are a client's rows.
+    With `embeddings`, the images are a client's rows. `held` is what an earlier call took from
+    the same messages.
     """
-    sources: list[ImageSource] = []
+    parts: dict[str, Part] = {}
+
+    def read(part: Mapping[str, Any], kind: str) -> Part:
+        source, uuid = part.get(_IMAGE_TYPES[kind]), part.get("uuid")
+        source = source.get("url") if isinstance(source, Mapping) else source
+        if held and isinstance(source, str) and source in held:
+            return held[source]
+        if source is None and uuid is None:
+            raise BadRequestError(f"image {len(parts) + 1} has no url", param="messages")
+        if embeddings:
+            source = embeddings_source(source, kind, len(parts))
+        elif kind == "image_embeds":
+            raise about_image(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
+        return Part(source, None if uuid is None else str(uuid))
 
     def stub(part: Any) -> Any:
         if not isinstance(part, Mapping):
@@ -53,22 +68,15 @@ def take_images(
             raise BadRequestError("a content part has no 'type'", param="messages")
         if kind in _OTHER_MEDIA:
             raise BadRequestError(f"{kind} parts are not supported, only images", param="messages")
-        # A client's uuid is dropped: two clients may give one name to different images.
+        # vLLM never sees a client's uuid, which it would trust as the image's key.
         rest = {name: value for name, value in part.items() if name not in ("uuid", *_IMAGE_TYPES)}
         if kind not in _IMAGE_TYPES:
             return rest
-        source = part.get(_IMAGE_TYPES[kind])
-        source = source.get("url") if isinstance(source, Mapping) else source
-        if source is None:
-            raise BadRequestError(f"image {len(sources) + 1} has no url", param="messages")
-        if embeddings:
-            source = embeddings_source(source, kind, len(sources))
-        elif kind == "image_embeds":
-            raise about_image(len(sources), BadRequestError(EMBEDDINGS_ARE_OFF))
-        sources.append(source)
-        return {**rest, "type": "image_url", "image_url": {"url": "data:,"}}
+        url = f"raypool:{len(parts)}"
+        parts[url] = read(part, kind)
+        return {**rest, "type": "image_url", "image_url": {"url": url}}
 
-    return _with_parts(messages, partial(map, stub)), sources
+    return _with_parts(messages, partial(map, stub)), parts
 
 
 def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:

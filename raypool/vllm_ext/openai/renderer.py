@@ -1,83 +1,88 @@
-"""vLLM's renderer, fed layouts instead of images."""
+"""The first seam: vLLM's renderer, which gets layouts from the pool and never sees an image."""
 
-import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-from vllm.config import VllmConfig
-from vllm.inputs import MultiModalInput
-from vllm.model_executor.model_loader import get_model_cls
-from vllm.renderers import BaseRenderer, ChatParams, renderer_from_config
+from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
-from raypool.core.markers import Markers
-from raypool.types import Layouts, PoolInfo
-from raypool.vllm_ext.openai.messages import name_images, write_markers
-from raypool.vllm_ext.processor.layouts import ProcessorSpans
-from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
-from raypool.vllm_ext.processor.spans import Spans
-
-T = TypeVar("T")
-_NUMBERED_MARKERS = 64
-_images: ContextVar[Layouts] = ContextVar("images")
+from raypool.types import Layouts, PromptMedia
+from raypool.vllm_ext import private
+from raypool.vllm_ext.errors import translated
+from raypool.vllm_ext.openai.context import RequestPath, current_request, reported
+from raypool.vllm_ext.openai.messages import name_images, take_images, write_markers
+from raypool.vllm_ext.openai.prompts import Prompts
+from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER
 
 
-@contextmanager
-def showing(images: Layouts) -> Iterator[None]:
-    """Within this block, the stubs that this task renders stand for these images."""
-    token = _images.set(images)
-    try:
-        yield
-    finally:
-        _images.reset(token)
+class PoolRenderer(BaseRenderer):
+    _prompts: Prompts
+    _path: RequestPath
 
+    @classmethod
+    def install(cls, prompts: Prompts, path: RequestPath) -> None:
+        renderer = private.extend(prompts.renderer, cls)
+        renderer._prompts, renderer._path = prompts, path
+        private.replace_media_processing(renderer, partial(prompts.off_loop, prompts.spans.expand))
 
-def layout_renderer(vllm_config: VllmConfig, info: PoolInfo) -> tuple[BaseRenderer, Spans]:
-    """vLLM chooses the renderer's class by model, so its seams are set on the instance."""
-    model, has_tower = vllm_config.model_config, info.resolved.has_tower
-    slots = None
-    if info.resolved.config.encoder.backend != "vllm":
-        find_slots = MarkerSpans.of_vision_model if has_tower else MarkerSpans.of_text_model
-        slots = find_slots(model, info.encoder.image_token_id)
-    renderer = renderer_from_config(vllm_config)
-    spans = slots or ProcessorSpans(renderer.get_mm_processor())
-    markers = Markers(_marker_strings(renderer) if has_tower else [TEXT_MODEL_MARKER])
-    render_text = renderer.render_messages_async
+    async def render_chat_async(
+        self,
+        conversations: Sequence[list[Any]],
+        chat_params: ChatParams,
+        tok_params: TokenizeParams | None = None,
+        *,
+        prompt_extras: dict[str, Any] | None = None,
+        skip_mm_cache: bool = False,
+    ) -> tuple[list[Any], list[Any]]:
+        """Every route with messages comes through here, whatever its API."""
+        # Tools and documents reach the template as its arguments.
+        arguments = self._prompts.markers.escape(chat_params.chat_template_kwargs)
+        params = replace(chat_params, chat_template_kwargs=arguments)
+        rendered, prompts = [], []
+        for messages in conversations:
+            with reported():
+                stubbed, media = self._take_media(messages, params, prompt_extras or {})
+                fill = partial(self._fill, stubbed, params, tok_params, prompt_extras or {})
+                (conversation,), (prompt,) = await self._path.render(media, fill)
+            rendered.append(conversation)
+            prompts.append(prompt)
+        return rendered, prompts
 
-    async def render_messages(messages: list[Any], params: ChatParams) -> Any:
-        keys, messages = [key for key, _ in _images.get()], markers.escape(messages)
-        # Tools and documents reach the template this way.
-        params = replace(params, chat_template_kwargs=markers.escape(params.chat_template_kwargs))
-        if has_tower:
-            return await render_text(name_images(messages, keys), params)
-        conversation, prompt = await render_text(write_markers(messages, TEXT_MODEL_MARKER), params)
-        if keys:  # this sends the prompt on to `process_multimodal`
-            prompt["multi_modal_data"] = {"image": [None] * len(keys)}
-        return conversation, prompt
+    async def render_cmpl_async(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        """A completion has no images. On a text model it could still spell raypool's marker."""
+        if not self._prompts.info.resolved.has_tower:
+            prompts = self._prompts.markers.escape(prompts)
+        render = partial(super().render_cmpl_async, prompts, *args, **kwargs)
+        with reported():
+            return await self._path.render(PromptMedia(), lambda _: render())
 
-    async def process_multimodal(token_ids: list[int], *_: Any, **__: Any) -> MultiModalInput:
-        return await off_loop(renderer, spans.expand, token_ids, _images.get())
+    def warmup_mm(self) -> None:
+        """No pixel is ever processed here."""
 
-    renderer.render_messages_async = render_messages
-    renderer._process_multimodal_async = process_multimodal
-    renderer._mm_warmup_done = True  # no pixel is ever processed here
-    return renderer, spans
+    def _take_media(
+        self, messages: list[Any], params: ChatParams, extras: dict[str, Any]
+    ) -> tuple[list[Any], PromptMedia]:
+        takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
+        with translated("messages.content"):  # pydantic checks parts only as they are read
+            stubbed, parts = take_images(messages, takes_embeddings, current_request().held)
+        self._prompts.check_count(len(parts))
+        options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
+        return stubbed, PromptMedia([*parts.values()], options, extras.get("cache_salt"))
 
-
-async def off_loop(renderer: BaseRenderer, work: Callable[..., T], *args: Any) -> T:
-    """On the one thread that may use the renderer's processor."""
-    return await asyncio.get_running_loop().run_in_executor(renderer._mm_executor, work, *args)
-
-
-def _marker_strings(renderer: BaseRenderer) -> set[str]:
-    """The model's placeholder, and each special token within it."""
-    model = get_model_cls(renderer.model_config)
-    # A few families number their placeholders.
-    whole = {model.get_placeholder_str("image", n) for n in range(1, _NUMBERED_MARKERS + 1)}
-    whole.add(renderer.get_mm_processor().dummy_inputs.get_dummy_text({"image": 1}))
-    placeholders = {text.strip() for text in whole if text}
-    special = renderer.get_tokenizer().get_added_vocab()
-    inner = {token for token in special if token.strip() and any(token in p for p in placeholders)}
-    return placeholders | inner
+    async def _fill(
+        self,
+        messages: list[Any],
+        params: ChatParams,
+        tok_params: TokenizeParams | None,
+        extras: dict[str, Any],
+        images: Layouts,
+    ) -> Any:
+        """vLLM's own rendering. The layouts take the place of the prompt's media."""
+        messages = self._prompts.markers.escape(messages)
+        if self._prompts.info.resolved.has_tower:
+            messages = name_images(messages, [key for key, _ in images])
+        else:
+            messages = write_markers(messages, TEXT_MODEL_MARKER)
+        extras = extras | {"multi_modal_data": images}
+        return await super().render_chat_async([messages], params, tok_params, prompt_extras=extras)

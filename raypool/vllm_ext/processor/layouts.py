@@ -5,7 +5,7 @@ the processor would cache for an image; the second offers that back as a cache h
 """
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -20,8 +20,9 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs,
 from vllm.multimodal.processing.processor import ResolvedPromptUpdate
 
 from raypool.errors import BadRequestError
-from raypool.types import Key, Layout, Layouts
-from raypool.vllm_ext.processor.spans import Spans
+from raypool.types import Key, Layout, Layouts, Modality
+from raypool.vllm_ext import private
+from raypool.vllm_ext.processor.spans import Spans, by_modality
 from raypool.vllm_ext.processor.tensors import to_wire
 
 
@@ -51,12 +52,18 @@ class _Handover(BaseMultiModalProcessorCache):
 def _apply(
     processor: BaseMultiModalProcessor,
     token_ids: list[int],
-    images: Sequence[Image.Image | None],
-    keys: Sequence[Key],
+    media: Mapping[Modality, Sequence[Image.Image | None]],
+    keys: Mapping[Modality, Sequence[Key]],
     cache: _Handover,
+    settings: Mapping[str, Any] | None = None,
 ) -> MultiModalInput:
-    items = processor.info.parse_mm_data({"image": list(images)})
-    inputs = ProcessorInputs(token_ids, items, cache=cache, mm_hashes_override={"image": [*keys]})
+    inputs = ProcessorInputs(
+        token_ids,
+        processor.info.parse_mm_data(media),
+        hf_processor_mm_kwargs=settings or {},
+        cache=cache,
+        mm_hashes_override=keys,
+    )
     return processor.apply(inputs, TimingContext(enabled=False))
 
 
@@ -66,12 +73,19 @@ class ImageProcessor:
         marker = self.processor.dummy_inputs.get_dummy_text({"image": 1})
         self._prompt = self.processor.info.get_tokenizer().encode(marker)
 
-    def __call__(self, image: Image.Image) -> tuple[MultiModalKwargsItem, Layout]:
-        """The tower's input, and the image's layout."""
-        cache = _Handover({})
+    def __call__(
+        self, image: Image.Image, settings: Mapping[str, Any] | None = None
+    ) -> tuple[MultiModalKwargsItem, Layout]:
+        """The tower's input, and the image's layout. `settings` override the pool's."""
+        cache, tokens = _Handover({}), [*self._prompt]
         try:
-            prompt = _apply(self.processor, [*self._prompt], [image], ["image"], cache)
-        except ValueError as error:  # vLLM buries the processor's words under all its arguments
+            prompt = _apply(
+                self.processor, tokens, {"image": [image]}, {"image": ["image"]}, cache, settings
+            )
+        except Exception as error:
+            if not (settings or isinstance(error, ValueError)):
+                raise
+            # vLLM buries the processor's words under all its arguments.
             raise BadRequestError(str(error.__cause__ or error)) from error
         if "image" not in cache.entries:
             raise RuntimeError("this model's processor cannot treat an image apart from its prompt")
@@ -88,16 +102,18 @@ class ProcessorSpans(Spans):
 
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
         """Exactly as if the images were here."""
-        cache, keys = _Handover({k: unpack(layout) for k, layout in images}), [k for k, _ in images]
+        cache = _Handover({key: unpack(layout) for key, layout in images})
+        absent = by_modality(images, [None] * len(images))
+        keys = by_modality(images, [key for key, _ in images])
         try:
-            return _apply(self._processor, token_ids, [None] * len(images), keys, cache)
+            return _apply(self._processor, token_ids, absent, keys, cache)
         except PromptUpdateMismatchError as error:
             cause = f"the chat template has no marker for one of the images ({error})"
             raise BadRequestError(cause, param="messages") from None
 
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:
         _, (update, *_) = unpack(layout)
-        return [*self._processor._recompute_cached_prompt_update(update, index).content.full]
+        return [*private.renumbered(self._processor, update, index).content.full]
 
     def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
         _, (update, *_) = unpack(layout)
@@ -112,7 +128,8 @@ class ProcessorSpans(Spans):
 
 def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) -> bytes:
     # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
-    metadata = MultiModalKwargsItem({k: v for k, v in item.items() if v.field.keep_on_cpu})
+    # It is sorted, since vLLM's order is that of a set, which differs from process to process.
+    metadata = MultiModalKwargsItem({k: item[k] for k in sorted(item) if item[k].field.keep_on_cpu})
     return cloudpickle.dumps((metadata, updates))
 
 

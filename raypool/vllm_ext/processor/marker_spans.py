@@ -1,4 +1,4 @@
-"""Puts the rows of a backend other than `vllm` into a prompt."""
+"""Puts the rows of a backend into a prompt, without the model's own processor."""
 
 import json
 from dataclasses import dataclass

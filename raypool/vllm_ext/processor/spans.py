@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from vllm.inputs import EngineInput, MultiModalInput, mm_input, tokens_input
@@ -11,7 +12,23 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, 
 from raypool.core.placeholders import find_spans
 from raypool.errors import BadRequestError, about_image
 from raypool.results import ImageLayout
-from raypool.types import Layout, Layouts
+from raypool.types import Layout, Layouts, Modality
+
+T = TypeVar("T")
+
+
+def by_modality(images: Layouts, values: Sequence[T]) -> dict[Modality, list[T]]:
+    """A value for each image, grouped as vLLM groups everything about a prompt's media."""
+    groups: dict[Modality, list[T]] = {}
+    for (_, layout), value in zip(images, values, strict=True):
+        groups.setdefault(layout.modality, []).append(value)
+    return groups
+
+
+def ranges_of(prompt: EngineInput) -> list[PlaceholderRange]:
+    """A prompt's spans, in order."""
+    groups = prompt.get("mm_placeholders", {}).values()
+    return sorted((span for group in groups for span in group), key=lambda span: span.offset)
 
 
 @dataclass(frozen=True)
@@ -63,7 +80,7 @@ class Spans(ABC):
         else:
             prompt = self.expand(token_ids, images)
             token_ids = prompt["prompt_token_ids"]
-            places = [Place(p.offset, p.length) for p in prompt["mm_placeholders"]["image"]]
+            places = [Place(p.offset, p.length) for p in ranges_of(prompt)]
         inside = {i for p in places for i in range(p.offset, p.offset + p.length)}
         for (_, layout), place, span in zip(images, places, spans, strict=True):
             image_token = span[self.mask(layout, span).index(True)]
@@ -86,11 +103,12 @@ class Spans(ABC):
                 ranges.append(self._checked(token_ids, layout, place))
             except BadRequestError as error:
                 raise about_image(index, error) from None
+        metadata = [self.metadata(layout) for _, layout in images]
         return mm_input(
             token_ids,
-            MultiModalKwargsItems({"image": [self.metadata(layout) for _, layout in images]}),
-            {"image": [key for key, _ in images]},
-            {"image": ranges},
+            MultiModalKwargsItems(by_modality(images, metadata)),
+            by_modality(images, [key for key, _ in images]),
+            by_modality(images, ranges),
         )
 
     def _checked(self, token_ids: list[int], layout: Layout, place: Place) -> PlaceholderRange:

@@ -6,12 +6,12 @@ from typing import Any
 import pybase64
 import torch
 from vllm.config import ModelConfig
-from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.utils.jsontree import json_map_leaves
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from raypool.errors import BadRequestError, describe
+from raypool.vllm_ext import private
 
 # vLLM's own two functions share one codec, which only one thread may use at a time.
 
@@ -40,7 +40,7 @@ def joined(items: Sequence[MultiModalKwargsItem], model: ModelConfig) -> dict[st
 
 def _normalized(pixels: torch.Tensor, model: ModelConfig) -> torch.Tensor:
     """For some families, vLLM leaves this last step of the processor to its own tower."""
-    mean, std, scale = _load_norm_params(model)
+    mean, std, scale = private.norm_params(model)
     is_planar = pixels.ndim >= 3 and pixels.shape[-3] == len(mean)
     leading = pixels.shape[:-3] if is_planar else pixels.shape[:-1]  # else a row is one patch
     channels = pixels.reshape(*leading, len(mean), -1) * scale

@@ -8,7 +8,6 @@ from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalKwargsItem
 
 from raypool.core.keys import digest
-from raypool.types import Key
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ _FAMILIES = {
 
 
 def split(
-    item: MultiModalKwargsItem, cost: int, model: ModelConfig, fingerprint: str
-) -> list[tuple[Key, MultiModalKwargsItem]]:
-    """Each tile as an image of one tile, with its key. Nothing if the image stays whole."""
+    item: MultiModalKwargsItem, cost: int, model: ModelConfig
+) -> list[tuple[str, MultiModalKwargsItem]]:
+    """Each tile's hash, and the tile as an image. Nothing if the image stays whole."""
     family = _FAMILIES.get(model.architecture)
     if family is None or (count := int(item[family.count].data)) < 2 or cost % count:
         return []
@@ -38,8 +37,7 @@ def split(
         own = {name: item[name].data[index : index + 1].clone() for name in family.tensors}
         shapes = repr([cost // count, *((t.dtype, t.shape) for t in own.values())])
         pixels = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in own.values())
-        key = digest(fingerprint.encode(), b"tile", shapes.encode(), *pixels)
-        tiles.append((key, _with(item, own, family, 1)))
+        tiles.append((digest(shapes.encode(), *pixels), _with(item, own, family, 1)))
     return tiles
 
 

@@ -88,14 +88,10 @@ class CompiledGraphs(Graphs):
             for name, value in sorted(replay.values.items())
         }
 
-    def _run_budget_graph(
-        self,
-        mm_kwargs: Inputs,
-        token_budget: int,
-        path: str = "default",
-        axis_keys: tuple[Hashable, ...] = (),
+    def replay(
+        self, inputs: Inputs, rung: int, path: str, axis_keys: tuple[Hashable, ...]
     ) -> torch.Tensor | None:
-        values = self._values(mm_kwargs)
+        values = self._values(inputs)
         # The program checks nothing itself. For inputs that it was not made for, run eagerly.
         if not all(_fits(values.get(name), *traced) for name, traced in self._signature.items()):
             return None

@@ -14,6 +14,7 @@ from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 from raypool.errors import GraphError, describe
 from raypool.media.rows import compare
 from raypool.types import GraphStatus
+from raypool.vllm_ext import private
 from raypool.vllm_ext.tower.model import Inputs, Item, Tower
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class NoGraphsError(GraphError):
     """The model has no graphed form here. That is a fact, not a failure."""
 
 
-class Graphs(EncoderCudaGraphManager):
+class Graphs(private.ReplayHook, EncoderCudaGraphManager):
     """vLLM's manager, which pads a batch to a rung, replays its CUDA graph and slices."""
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
@@ -59,16 +60,12 @@ class Graphs(EncoderCudaGraphManager):
         compare(rows, eager)
         return used
 
-    def _run_budget_graph(
-        self,
-        mm_kwargs: Inputs,
-        token_budget: int,
-        path: str = "default",
-        axis_keys: tuple[Hashable, ...] = (),
+    def replay(
+        self, inputs: Inputs, rung: int, path: str, axis_keys: tuple[Hashable, ...]
     ) -> torch.Tensor | None:
-        output = super()._run_budget_graph(mm_kwargs, token_budget, path, axis_keys)
+        output = super().replay(inputs, rung, path, axis_keys)
         if output is not None:
-            self._replayed.add((path, token_budget, axis_keys))
+            self._replayed.add((path, rung, axis_keys))
         return output
 
 

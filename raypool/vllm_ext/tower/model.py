@@ -1,6 +1,7 @@
 """A model's own vision tower, loaded by vLLM without the language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -17,6 +18,7 @@ from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from raypool.config import Config
+from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import tower_config
 from raypool.vllm_ext.processor.pixels import restore, shrink
 from raypool.vllm_ext.weights import unload
@@ -49,10 +51,8 @@ class Tower:
 
     def _join_a_group_of_one(self) -> None:
         """vLLM's layers need process groups, though nothing is ever sent in them."""
-        new_group = torch.distributed.new_group
-        if self.on_cpu:  # where each of a dozen would have a thread that wakes every 10 ms
-            torch.distributed.new_group = lambda *_, **__: torch.distributed.group.WORLD
-        try:
+        # On CPU, each of a dozen groups would have a thread that wakes every 10 ms.
+        with private.one_process_group() if self.on_cpu else nullcontext():
             init_worker_distributed_environment(
                 self.vllm_config,
                 rank=0,
@@ -60,8 +60,6 @@ class Tower:
                 local_rank=0,
                 backend=current_platform.dist_backend,
             )
-        finally:
-            torch.distributed.new_group = new_group
 
     def to_device(self, items: Sequence[Item]) -> list[Item]:
         """Bring shrunk items to the device. Another thread may call this during a forward pass.
@@ -101,4 +99,6 @@ class Tower:
             # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [shrink(item) for _, item in batch]
             running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
-            self.encode(running)
+            # `Download` copies a batch's rows, and the last batch's may still be leaving.
+            if rows := self.encode(running):
+                _leaving = [torch.cat(rows) for _ in range(2)]

@@ -3,6 +3,9 @@
 `vllm serve` and `raypool serve` get the same flags, and a `Pool` attaches to the latter.
 """
 
+import json
+import os
+
 import httpx
 import pytest
 import ray
@@ -13,12 +16,17 @@ from tests.support.checkpoints import chat_template
 from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm, wait_until
 
 CHUNK = 48
+OTHER_KEY = "another-secret"
+SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+ON_BLUE = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 255]}}}
 TEMPLATE = (
     "{% if tools %}Tools:{% for t in tools %} {{ t.function.name }}{% endfor %}\n{% endif %}"
     "{{ greeting }}" + chat_template("<|vision_start|><|image_pad|><|vision_end|>")
 )
 FLAGS = [
-    *("--served-model-name", "tiny", "alias", "--max_model_len", "256", "--api-key", KEY),
+    *("--served-model-name", "tiny", "alias", "--max_model_len", "256"),
+    *("--api-key", KEY, OTHER_KEY, "--enable-log-requests", "--enable-server-load-tracking"),
+    *("--media-io-kwargs", json.dumps(ON_BLUE["media_io_kwargs"])),
     *("--chat-template", "template.jinja", "--trust-request-chat-template"),
     *("--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser", "qwen3"),
     *("--limit-mm-per-prompt.image", "4", "--enable-scale-out", "--enable-request-id-headers"),
@@ -37,7 +45,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def stock_qwen(qwen, folder):
-    with stock_vllm(qwen, folder, flags=FLAGS) as server:
+    with stock_vllm(qwen, folder, flags=FLAGS, env=SWITCHES) as server:
         yield server
 
 
@@ -55,8 +63,9 @@ def server(qwen, folder, stock_qwen):
     }
     address = ray.init("local", include_dashboard=False).address_info["gcs_address"]
     flags = [*FLAGS, "-dp", "2", "--allowed-local-media-path", "allowed", "--address", address]
+    flags += ["--trust-request-mm-kwargs"]
     try:
-        with raypool_serve(config, folder, flags=flags) as server:
+        with raypool_serve(config, folder, env=os.environ | SWITCHES, flags=flags) as server:
             wait_until(lambda: all(e["graphs"] != "compiling" for e in server.stats()["encoders"]))
             yield server
     finally:
@@ -70,9 +79,9 @@ def pool(server):
 
 
 @pytest.fixture
-async def connect(server):
+async def connect(server, monkeypatch):
     """A pool's routes in this process, on the test's event loop."""
-    from raypool.frontend.path import Frontend
+    from raypool.frontend.frontend import Frontend
     from raypool.serve.routes import build_routes
 
     async def connect(name="default"):
@@ -80,6 +89,8 @@ async def connect(server):
         transport = httpx.ASGITransport(build_routes(frontends[-1]))
         return httpx.AsyncClient(transport=transport, base_url="http://pool", headers=AUTHORIZED)
 
+    for name, value in SWITCHES.items():
+        monkeypatch.setenv(name, value)
     frontends = []
     yield connect
     for frontend in frontends:

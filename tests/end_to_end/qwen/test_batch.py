@@ -22,6 +22,7 @@ from raypool.batch.worker import Worker
 from raypool.cli import app
 from raypool.storage import files
 from raypool.storage.formats import ANSWERS, embedding_files
+from tests.end_to_end.qwen.conftest import ON_BLUE
 from tests.support.prompts import GREEDY, assert_same, data_uri, picture, user
 from tests.support.servers import BIN, wait_until
 
@@ -261,7 +262,7 @@ def test_embed_writes_keys_layouts_and_rows_that_pyarrow_reads(embedded, pool):
 
 
 def test_a_pool_without_engines_preloads_and_encodes(embedded, pool, qwen):
-    config = {"model": qwen, "name": "encode", "engine": {"replicas": 0}}
+    config = {"model": qwen, "name": "encode", "engine": {"replicas": 0, "args": ON_BLUE}}
     with Pool(config | {"cache": {"preload": embedded}}) as encoder:
         images = [A, picture(63, (64, 128))]
         ours, theirs = (each.encode(images, return_rows=True) for each in (encoder, pool))
@@ -275,8 +276,11 @@ def test_a_pool_without_engines_preloads_and_encodes(embedded, pool, qwen):
 @pytest.mark.extended
 def test_a_preloaded_pool_answers_as_stock_without_encoding(embedded, qwen, stock_qwen):
     config = {"model": qwen, "name": "warm", "cache": {"preload": embedded}}
+    config["engine"] = {"args": ON_BLUE}
     with pytest.raises(ConfigError, match=r"cache\.preload: .* was made by another encoder"):
-        Pool(config | {"processor": {"max_pixels": 8192}, "engine": {"replicas": 0}})
+        Pool(
+            config | {"processor": {"max_pixels": 8192}, "engine": {"replicas": 0, "args": ON_BLUE}}
+        )
     with Pool(config) as warm:
         answer = warm.chat([user(B, A, ASK)], **GREEDY)
         stats = warm.stats()

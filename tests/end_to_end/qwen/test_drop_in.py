@@ -191,9 +191,7 @@ def test_data_parallel_size_became_engines_and_a_rank_picks_one(server):
     assert "mm_processor_cache_gb has no effect" in server.log
 
 
-@pytest.mark.parametrize(
-    "field", ["mm_processor_kwargs", "media_io_kwargs", "ec_transfer_params", "kv_transfer_params"]
-)
+@pytest.mark.parametrize("field", ["ec_transfer_params", "kv_transfer_params"])
 def test_a_declared_field_that_cannot_take_effect_is_refused_by_name(server, field):
     assert field in ChatCompletionRequest.model_fields
     response = server.post(SEE, **{field: {"image": {"a": 1}}})
@@ -205,10 +203,13 @@ def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(serve
     routes = set(re.findall(r'@(?:router|app)\.(get|post)\(\s*"(/[^"]*)"', source))
     manual = (ROOT / "docs" / "migrating.md").read_text()
     assert len(routes) > 60
-    for method, path in routes - {("get", "/docs")}:
+    served = server.http.get("/openapi.json").json()["paths"].keys() | {"/docs"}
+    for method, path in routes:
         response = server.http.request(method, path, json={})
-        if reason := refused_route(path):
-            assert refusal(response, 501) == reason
+        if path not in served:
+            assert refusal(response, 501) == refused_route(path)
+        elif "{response_id}" in path:
+            assert "not found" in refusal(response, 404)
         else:
             assert response.status_code in (200, 400), path
         prefixes = ("/".join(path.split("/")[:n]) for n in (2, 3))

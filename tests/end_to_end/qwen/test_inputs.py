@@ -106,7 +106,7 @@ def test_each_limit_is_refused_by_name(server):
 
 @pytest.mark.parametrize(
     ("module", "step"),
-    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "image_key")],
+    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "file_key")],
     ids=["json", "base64", "hash"],
 )
 async def test_health_and_streams_go_on_while_many_large_images_are_read(

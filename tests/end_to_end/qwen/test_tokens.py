@@ -1,6 +1,5 @@
 """Render and generate, between this pool, stock vLLM and a server that only renders."""
 
-import asyncio
 import base64
 import runpy
 from dataclasses import replace
@@ -263,8 +262,8 @@ def test_a_wrong_expected_tokens_names_the_image_and_both_counts(pool):
 
 
 def test_rendering_text_touches_no_actor(pool, monkeypatch):
-    monkeypatch.setattr("raypool.rpc.bundles.Bundler.call", None)
-    monkeypatch.setattr("raypool.frontend.engines.EngineClient._run", None)
+    monkeypatch.setattr("raypool.rpc.channel.Channel.call", None)
+    monkeypatch.setattr("raypool.frontend.engines.Engines._run", None)
     rendered = pool.render([text(1, 2), text(3)])
     assert (rendered.prompt_ids, rendered.placeholders, rendered.tensors) == ([1, 2, 3], [], {})
     with pytest.raises(TypeError, match="not callable"):
@@ -285,16 +284,6 @@ def test_encode_gives_keys_layouts_and_rows_and_warms_the_cache(server, pool):
     keys = server.call(RENDER, messages=[user(*files)], mm_payload="none")["features"]["mm_hashes"]
     assert keys == {"image": [entry["key"] for entry in data[:2]]}
     assert "rows" not in server.call("/v1/encode", images=[data_uri(A)])["data"][0]
-
-
-async def test_a_reset_does_not_disturb_running_requests(pool):
-    params = GREEDY | {"max_tokens": 60}
-    expected = await pool.chat_async(BOTH, **params)
-    running = asyncio.ensure_future(pool.chat_async(BOTH, **params))
-    while not running.done():
-        await pool.reset_cache_async()
-        await asyncio.sleep(0.3)
-    assert_same(await running, expected)
 
 
 async def test_a_pool_without_engines_or_encoders_renders_for_another(server, qwen, connect):

@@ -3,9 +3,10 @@ import os
 import pytest
 
 from raypool import Config, ConfigError
-from raypool.core.keys import image_key
+from raypool.core.keys import file_key
+from raypool.encoders.registry import resolve
 from raypool.vllm_ext.config.args import serve_args
-from raypool.vllm_ext.config.identity import encoder_fingerprint, resolve
+from raypool.vllm_ext.config.identity import encoder_fingerprint
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED
 
 
@@ -53,7 +54,7 @@ def test_one_file_has_a_key_for_each_processor_setting_dtype_and_revision():
         config(**base | {"dtype": "bfloat16"}),
         config(**base | {"revision": "b" * 40}),
     ]
-    keys = [image_key(encoder_fingerprint(each), b"file") for each in configs]
+    keys = [file_key(encoder_fingerprint(each), b"file") for each in configs]
     assert len(set(keys)) == len(keys)
     assert encoder_fingerprint(config(**base, max_num_seqs=3)) == encoder_fingerprint(configs[0])
 
@@ -71,3 +72,14 @@ def test_pinning_names_the_dtype_and_the_commit():
     args = resolve(config()).config.engine.args
     assert args["dtype"] == "float32"
     assert len(bytes.fromhex(args["revision"])) == 20
+
+
+def test_media_io_kwargs_enter_the_fingerprint_only_where_they_change_pixels():
+    def fingerprint(**io):
+        return encoder_fingerprint(config(media_io_kwargs=io))
+
+    plain = encoder_fingerprint(config())
+    assert fingerprint(video={"fps": 1}, image={"rgba_background_color": [255] * 3}) == plain
+    assert fingerprint(image={"rgba_background_color": [0, 0, 0]}) != plain
+    with pytest.raises(ConfigError, match=r"engine\.args\.media_io_kwargs\.image\.image_backend"):
+        fingerprint(image={"image_backend": "torchcodec"})

@@ -7,7 +7,7 @@ import pytest
 import transformers as hf
 
 from raypool import Config, ConfigError
-from raypool.vllm_ext.config.identity import resolve
+from raypool.encoders.registry import resolve
 from tests.support.servers import SMOLVLM, TEXT_MODEL
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,7 @@
 import pytest
 
 from raypool import BadRequestError
+from raypool.types import Part
 from raypool.vllm_ext.openai.messages import name_images, take_images
 
 
@@ -15,8 +16,9 @@ def test_every_spelling_of_an_image_is_taken_out_in_order():
         {"type": "text", "text": "hi", "image_url": None},
         {"type": "input_image", "image_url": "c", "uuid": "mine"},
     )
-    stubbed, sources = take_images(messages)
-    assert sources == ["a", "b", "c"]
+    stubbed, taken = take_images(messages)
+    assert [*taken.values()] == [Part("a"), Part("b"), Part("c", "mine")]
+    assert take_images(stubbed, held=taken) == (stubbed, taken)
     content = name_images(stubbed, "xyz")[0]["content"]
     assert [part.get("uuid") for part in content] == ["x", "y", None, "z"]
     assert not any(part.get("image_url") for part in content)
@@ -31,7 +33,7 @@ def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
-        ({"type": "image_url", "image_url": None, "uuid": "1"}, "image 1 has no url"),
+        ({"type": "image_url", "image_url": None}, "image 1 has no url"),
         ({"audio_url": "a"}, "audio_url parts are not supported"),
         ({"text": "hi"}, "no 'type'"),
     ],

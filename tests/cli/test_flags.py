@@ -3,9 +3,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
+from typer.testing import CliRunner
 
 from raypool import Config, ConfigError
-from raypool.cli.serve import read_command_line
+from raypool.cli import app
+from raypool.cli.settings import read_command_line
 from raypool.vllm_ext.config.args import serve_args, serve_parser
 from raypool.vllm_ext.config.options import NO_EFFECT, REFUSED
 from tests.support.servers import ROOT
@@ -87,3 +90,84 @@ def test_every_option_that_is_set_aside_is_vllms_and_is_documented():
     documented = set(re.findall("`--([a-z0-9-]+)`", (ROOT / "docs" / "migrating.md").read_text()))
     for name in (NO_EFFECT | REFUSED).keys() - {"model_tag"}:
         assert name in known and name.replace("_", "-") in documented, name
+
+
+COMMANDS = {
+    "serve": [],
+    "batch": ["--input", "in", "--output", "out"],
+    "embed": ["--input", "in", "--output", "out"],
+    "check": [],
+    "bench": [],
+}
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Without Ray, which no test here may start, and in a folder that must stay empty."""
+    monkeypatch.setattr("ray.init", None)
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, line, status=0):
+        words = [command, *shlex.split(line), *COMMANDS[command]]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    yield run
+    assert [*tmp_path.iterdir()] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_refused_and_unknown_flag_is_named_at_once(run, command):
+    line = "m --enable-lora --max-model-lenn 5 --nnodes 2 --seed 1 --uds /s --dry-rn"
+    lines = run(command, line, status=1).stderr.removeprefix("error: ").splitlines()
+    assert sorted(lines) == [
+        "--enable-lora: raypool does not support it",
+        "--nnodes: an engine runs on one node",
+        "--uds: Ray Serve, which is the HTTP server, does not have it",
+        "unrecognized arguments: --dry-rn; did you mean '--dry-run'?",
+        "unrecognized arguments: --max-model-lenn; did you mean '--max-model-len'?",
+    ]
+
+
+def test_refused_keys_of_a_file_are_named_at_once_too(run, tmp_path_factory):
+    file = tmp_path_factory.mktemp("config") / "pool.yaml"
+    file.write_text("model: m\nengine: {args: {enable_lora: true, nnodes: 1, grpc: true}}")
+    assert re.findall(r"engine\.args\.(\w+)", run("serve", str(file), 1).stderr) == [
+        "enable_lora",
+        "grpc",
+    ]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_dry_run_prints_a_config_that_loads_and_the_placement(run, command):
+    line = "m -dp 2 --max-model-len 4k --api-key s3cret --hf-token hf_s3cret --dry-run"
+    shown = run(command, line).stdout
+    config = Config.load(yaml.safe_load(shown))
+    engines = 0 if command == "embed" else 2
+    assert (config.engine.replicas, config.engine.args["max_model_len"]) == (engines, "4k")
+    assert shown.count("#   engine ") == engines and "#   encoder 0" in shown
+    assert "s3cret" not in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "message"),
+    [
+        ("serve", "m --dtype float31 --dry-run", "did you mean 'float32'"),
+        ("serve", "m -tp 64 --dry-run", "GPU"),
+        ("batch", "--attach default --max-model-len 5", "not both"),
+        ("batch", "--attach default --dry-run", "--attach starts none"),
+        ("check", "m --port 1", "only `raypool serve` takes --port"),
+    ],
+)
+def test_what_cannot_start_is_an_error_before_ray(run, command, line, message):
+    assert message in run(command, line, status=1).stderr
+
+
+def test_stored_responses_need_one_front_end(run, monkeypatch, tmp_path_factory):
+    (file := tmp_path_factory.mktemp("config") / "pool.yaml").write_text(
+        "model: m\nserver: {replicas: 2}"
+    )
+    run("serve", f"{file} --dry-run")
+    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
+    assert "server.replicas must be 1" in run("serve", str(file), status=1).stderr

@@ -1,0 +1,90 @@
+"""From a command line to a config, and `--dry-run`. Both come before Ray starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+import yaml
+
+from raypool.config import Config
+from raypool.errors import ConfigError
+from raypool.vllm_ext.config.options import refusal
+
+WORDS: dict[str, Any] = {"metavar": "CONFIG [VLLM FLAGS]"}
+Words = Annotated[
+    list[str],
+    typer.Argument(
+        help="A YAML file or a model, and any flags of `vllm serve`, which override the file.",
+        **WORDS,
+    ),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the config and the placement, and start nothing.")
+]
+_HIDDEN = "**********"
+
+
+def read_command_line(
+    words: Sequence[str],
+    context: typer.Context | None = None,
+    default: Mapping[str, Any] | None = None,
+) -> tuple[Config, dict[str, Any]]:
+    """The config with the flags applied, and the host and port if vLLM's flags gave them.
+
+    One error names every flag and key that is refused or unknown.
+    """
+    flags: dict[str, Any] = {"model_tag": words[0]} if words else {}
+    complaints: list[str] = []
+    if len(words) > 1 or any(word.startswith("-") for word in words):
+        from raypool.vllm_ext.config.flags import parse_flags  # which imports vLLM
+
+        params = context.command.params if context else ()
+        flags, complaints = parse_flags(words, [flag for param in params for flag in param.opts])
+    model, source = flags.pop("model", None), flags.pop("model_tag", None)
+    where: dict[str, Any] = {name: flags.pop(name) for name in ("host", "port") if name in flags}
+    if not (source := source or model or default):
+        raise ConfigError("\n".join([*complaints, "name a model or a YAML file"]))
+    config = Config.load(source).with_options(flags).with_keys_from(os.environ)
+    if any(map(refusal, config.engine.args)):  # which is allowed only at vLLM's default
+        from raypool.vllm_ext.config.args import objections, serve_parser
+
+        for name, why in objections(config.engine.args, serve_parser()).items():
+            spelling = f"--{name.replace('_', '-')}" if name in flags else f"engine.args.{name}"
+            complaints.append(f"{spelling}: {why}")
+    if complaints:
+        raise ConfigError("\n".join(complaints))
+    return config, where
+
+
+def read_config(
+    words: Sequence[str], context: typer.Context, default: Mapping[str, Any] | None = None
+) -> Config:
+    """For a command that does not listen."""
+    config, where = read_command_line(words, context, default)
+    if where:
+        raise ConfigError(f"only `raypool serve` takes --{' and --'.join(where)}")
+    return config
+
+
+def show_dry_run(config: Config, address: str | None) -> NoReturn:
+    """What it prints is a config file, with the placement as comments."""
+    from raypool.control import cluster
+    from raypool.control.launcher import survey, survey_without_ray
+    from raypool.core.placement import place
+    from raypool.vllm_ext.config.args import serve_args
+
+    serve_args(config)  # which checks each value
+    settings = config.model_dump(mode="json")
+    if isinstance(config.engine.args.get("hf_token"), str):
+        settings["engine"]["args"]["hf_token"] = _HIDDEN
+    print(yaml.safe_dump(settings, sort_keys=False), flush=True)
+    if address:
+        with cluster.connected(address, lambda _: None):
+            nodes = survey()
+    else:
+        nodes = survey_without_ray()
+    print(
+        "# Placement:", *(f"# {line}" for line in str(place(config, nodes)).split("\n")), sep="\n"
+    )
+    raise typer.Exit

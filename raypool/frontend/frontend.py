@@ -1,0 +1,108 @@
+"""One process's access to a pool. `Pool` and the HTTP server are both shells around it."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+from ray.actor import ActorHandle
+
+from raypool.errors import UnsupportedError
+from raypool.frontend.engines import Engines
+from raypool.frontend.intake import Intake
+from raypool.frontend.link import Link
+from raypool.frontend.path import RequestPath
+from raypool.media.rows import joined_rows, to_tensor
+from raypool.results import EncodedImage, Generated, Rendered
+from raypool.rpc.actor import call
+from raypool.types import Handles, Part, PromptMedia, Rows
+from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
+from raypool.vllm_ext.openai.context import new_request
+from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
+from raypool.vllm_ext.openai.messages import embeddings_source
+
+
+class Frontend:
+    """Any number may serve one pool. Each belongs to the event loop that connected it."""
+
+    def __init__(self, link: Link, handles: Handles, openai: OpenAILayer) -> None:
+        self.config = handles.info.resolved.config
+        self.link, self.openai, self._prompts = link, openai, openai.prompts
+        self.engines = Engines(link, handles.engines, handles.info.encoder.width)
+        self._intake = Intake(handles.info.resolved, link)
+        self._path = RequestPath(link, self._intake, self._prompts, self.engines)
+
+    @classmethod
+    async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
+        """With `waits`, a request waits out an overload instead of being refused."""
+        handles: Handles = await call(supervisor.handles.remote(), "supervisor")
+        openai = await OpenAILayer.load(handles.info)
+        link = Link(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
+        frontend = cls(link, handles, openai)
+        await openai.connect(frontend._path, frontend.engines)
+        return frontend
+
+    async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
+        with new_request() as request:
+            answer = await self.openai.chat(messages, params)
+        answer.trace = request.trace
+        return answer
+
+    async def render(self, chunks: Any) -> Rendered:
+        chunked = ChunkedPrompt(self._prompts, chunks)
+        with new_request() as request:
+            request.wants_tensors = True
+            prompt = await self._path.render(chunked.media, chunked.fill)
+            items = await self._path.processed()
+        return await self._prompts.off_loop(chunked.rendered, prompt, items)
+
+    async def generate(self, chunks: Any, params: Mapping[str, Any]) -> Generated:
+        self._prompts.require_engine()
+        chunked, sampling = ChunkedPrompt(self._prompts, chunks), Sampling(params)
+        with new_request() as request:
+            prompt = await self._path.render(chunked.media, chunked.fill)
+            async with aclosing(self._path.generate(sampling.generation(prompt))) as outputs:
+                *_, final = [output async for output in outputs]
+        return generated(prompt, final, request.trace)
+
+    async def encode(self, sources: Sequence[Any], with_rows: bool) -> list[EncodedImage]:
+        if self.config.encoder.replicas == 0:
+            raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
+        if self.openai.info.encoder.embeddings_width:
+            sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
+        images = await self._intake.read(PromptMedia([*map(Part, sources)]))
+        layouts, origins = await images.prepare(), await images.encode()
+        stored = await images.rows() if with_rows else {}
+        results = {}
+        for (key, layout), source in zip(images.layouts.items(), origins, strict=True):
+            described = await self._prompts.off_loop(self._prompts.spans.describe, layout)
+            rows = await asyncio.to_thread(_own_copy, stored[key]) if with_rows else None
+            results[key] = EncodedImage(key, described, source, rows)
+        return [results[key] for key, _ in layouts]
+
+    async def reset_cache(self) -> int:
+        entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")
+        await self.engines.reset_all()
+        return entries
+
+    async def stats(self) -> dict[str, Any]:
+        await self.link.sync()
+        return await call(self.link.supervisor.stats.remote(), "supervisor")
+
+    async def metrics(self) -> bytes:
+        await self.link.sync()
+        return await call(self.link.supervisor.metrics.remote(), "supervisor")
+
+    async def load(self) -> int:
+        await self.link.sync()
+        return await call(self.link.supervisor.load.remote(), "supervisor")
+
+    async def close(self) -> None:
+        self.link.close()
+        self.engines.close()
+        self._prompts.close()
+
+
+def _own_copy(pieces: Sequence[Rows]) -> Any:
+    """The store's memory is read-only."""
+    return to_tensor(joined_rows(pieces)).clone()

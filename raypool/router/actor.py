@@ -1,0 +1,40 @@
+"""The router's process. Front ends call the `Router` by channel, and the supervisor calls these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ray.actor import ActorHandle
+
+from raypool.config import Config
+from raypool.core.ladder import Ladder
+from raypool.router.router import Router, RouterReport
+from raypool.router.store import Store
+from raypool.rpc.service import Service
+
+Actors = Sequence[ActorHandle]
+
+
+class RouterActor(Service):
+    @property
+    def served(self) -> Router:
+        return self._router
+
+    async def start(
+        self, config: Config, ladder: Ladder, preprocessors: Actors, encoders: Actors
+    ) -> None:
+        self._router = Router(config, Store(config.cache), ladder, preprocessors, encoders)
+
+    async def warm(self, files: list[Any], width: int) -> int:
+        return await self._router.warm(files, width)
+
+    async def set_workers(self, preprocessors: Actors, encoders: Actors) -> None:
+        self._router.set_workers(preprocessors, encoders)
+
+    async def is_using(self, encoder: ActorHandle) -> bool:
+        return self._router.is_using(encoder)
+
+    async def report(self) -> RouterReport:
+        return self._router.report()
+
+    async def status(self) -> dict[str, Any]:
+        return self._router.status()

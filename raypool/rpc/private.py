@@ -1,0 +1,70 @@
+"""Every private name of Ray's that raypool uses, and every patch of Ray.
+
+Ray may change these in any release. tests/rpc/test_private.py fails when one has changed, and when
+another module uses one.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state
+
+HEAD_RESOURCE = "node:__internal_head__"
+"""Only the head node has it."""
+SERVE_CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
+
+# On a CPU, whatever Ray does while idle holds up every thread of an engine. An embedded Ray has no
+# dashboard to read its metrics and events.
+QUIET_CONFIG = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "enable_worker_prestart": False,
+}
+
+
+def start_embedded(**options: Any) -> None:
+    """Start a Ray that no other machine joins, so that it listens on loopback alone."""
+    # Ray has only this switch for that, and has read it already in this process.
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # Or Ray looks for new log files ten times a second.
+    os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
+    quiet = {name: v for name, v in QUIET_CONFIG.items() if f"RAY_{name}" not in os.environ}
+    ray.init("local", _system_config=quiet, **options)
+
+
+def local_node() -> tuple[dict[str, float], dict[str, str]]:
+    """The resources and labels that an embedded Ray would find here. Nothing is started."""
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    spec = ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1")
+    return spec.to_resource_dict(), spec.labels
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def object_store_bytes() -> int:
+    """What the cluster's object stores hold now."""
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    cluster = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(cluster).store_stats.object_store_bytes_used
+
+
+def bind_serve_replica_to(address: str) -> None:
+    """Call it in a Serve replica's constructor. Serve then opens a port on every interface."""
+    from ray.serve._private import replica
+
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{address}:0")
+
+
+def block_refs(dataset: Any) -> Iterator[list[ray.ObjectRef]]:
+    """A Ray Data set's blocks, as they are made."""
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield bundle.block_refs

@@ -1,0 +1,76 @@
+"""What the two seams share: the request that is being served, and the pool that they call."""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from raypool.errors import RaypoolError
+from raypool.types import EngineCache, Generation, Layouts, Part, PromptMedia, Trace
+from raypool.vllm_ext.errors import PoolError
+
+T = TypeVar("T")
+
+
+class RequestPath(Protocol):
+    """`raypool.frontend.path.RequestPath`."""
+
+    async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T: ...
+
+    def generate(self, generation: Generation) -> AsyncGenerator[Any, None]: ...
+
+    async def export_tensors(self, spans: Sequence[Sequence[int]]) -> list[str]: ...
+
+
+class Engines(Protocol):
+    """`raypool.frontend.engines.Engines`."""
+
+    async def abort(self, request_ids: Sequence[str] | None) -> int: ...
+
+    async def reset(self, cache: EngineCache, *flags: bool) -> bool: ...
+
+
+@dataclass
+class RequestContext:
+    """One request's state. vLLM's handlers pass nothing of ours from one seam to the other."""
+
+    api_key: str | None = None
+    """The one that the server accepted, if it asks for any."""
+    began_s: float = field(default_factory=time.monotonic)
+    trace: Trace = field(default_factory=Trace)
+    held: dict[str, Part] = field(default_factory=dict)
+    """The images that were taken out of its body before vLLM read it, by their stubs' URLs."""
+    wants_tensors: bool = False
+    """Whether it asks for the processor's tensors. Cached rows then do not spare that work."""
+    images: list[Any] = field(default_factory=list)
+    """The `RequestImages` of each prompt that it has rendered."""
+    has_output: bool = False
+    failure: RaypoolError | None = None
+    """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""
+
+
+_current: ContextVar[RequestContext] = ContextVar("request")
+current_request = _current.get
+
+
+@contextmanager
+def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
+    """Within this block, and in the tasks that it starts, this is the current request."""
+    token = _current.set(request := RequestContext(api_key))
+    try:
+        yield request
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Around a seam's work: note its error, and raise that in the form that vLLM understands."""
+    request = current_request()
+    try:
+        yield
+    except RaypoolError as error:
+        request.failure = request.failure or error
+        raise PoolError(error) from None

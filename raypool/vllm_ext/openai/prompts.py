@@ -1,0 +1,100 @@
+"""The model's tokenizer and processor in a front end, and the checks that every prompt passes."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader import get_model_cls
+from vllm.renderers import renderer_from_config
+from vllm.v1.engine.input_processor import InputProcessor
+
+from raypool.core.markers import Markers
+from raypool.errors import BadRequestError, UnsupportedError, about_image
+from raypool.media.decode import Decoding
+from raypool.types import EngineInfo, Generation, Key, Layout, Options, PoolInfo
+from raypool.vllm_ext import private
+from raypool.vllm_ext.errors import translated
+from raypool.vllm_ext.processor.layouts import ProcessorSpans
+from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
+from raypool.vllm_ext.processor.spans import Spans
+
+T = TypeVar("T")
+_NUMBERED_MARKERS = 64
+
+
+class Prompts:
+    def __init__(self, vllm_config: VllmConfig, info: PoolInfo) -> None:
+        """Blocks while the tokenizer and the processor load."""
+        self.vllm_config, self.model_config, self.info = vllm_config, vllm_config.model_config, info
+        has_tower, spans = info.resolved.has_tower, None
+        if not info.resolved.uses_model_processor:
+            learn = MarkerSpans.of_vision_model if has_tower else MarkerSpans.of_text_model
+            spans = learn(self.model_config, info.encoder.image_token_id)
+        self.renderer = renderer_from_config(vllm_config)
+        self.spans: Spans = spans or ProcessorSpans(self.renderer.get_mm_processor())
+        self.markers = Markers(self._marker_strings() if has_tower else [TEXT_MODEL_MARKER])
+        self.input_processor = InputProcessor(vllm_config, self.renderer)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="spans")
+
+    async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
+        """Run it on the one thread that may use `spans`."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def options(self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None) -> Options:
+        """A request's `mm_processor_kwargs` and `media_io_kwargs`, less what the pool has too."""
+        config = self.info.resolved.config
+        own = {k: v for k, v in (processor or {}).items() if (k, v) not in config.processor.items()}
+        if own and not self.info.resolved.uses_model_processor:
+            cause = f"the {config.encoder.backend} backend takes no mm_processor_kwargs per request"
+            raise BadRequestError(cause, param="mm_processor_kwargs")
+        if not (asked := (io or {}).get("image")):
+            return Options(own)
+        pools = Decoding.of(config.engine.image_io)
+        wanted = Decoding.of(config.engine.image_io, asked)
+        return Options(own, {name: v for name, v in wanted if v != getattr(pools, name)})
+
+    def check_count(self, images: int) -> None:
+        if images > self.info.max_images:
+            raise BadRequestError(
+                f"{images} images, but one prompt may have at most {self.info.max_images} "
+                "(the model's limit, or limit_mm_per_prompt)"
+            )
+
+    def check_tokens(self, token_ids: list[int]) -> None:
+        with translated():
+            self.renderer.validate_token_ids(token_ids)
+
+    def require_engine(self) -> EngineInfo:
+        if self.info.engine is None:
+            raise UnsupportedError("this pool cannot generate, as engine.replicas is 0")
+        return self.info.engine
+
+    def admit(self, generation: Generation, layouts: Mapping[Key, Layout]) -> None:
+        """Refuse a prompt unless an engine can run it."""
+        token_ids = generation.prompt["prompt_token_ids"]
+        budget = self.require_engine().encoder_budget
+        with translated():
+            private.check_prompt_length(self.input_processor, len(token_ids))
+        # The engine makes this check too, but there a text model counts as a vision model, which
+        # has some tokens beyond its table. It would die on one.
+        self.check_tokens(token_ids)
+        for index, key in enumerate(generation.keys):
+            if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
+                cause = f"its {cost} rows exceed the engine's encoder budget of {budget}"
+                raise about_image(index, BadRequestError(cause))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+        self.renderer.shutdown()
+
+    def _marker_strings(self) -> set[str]:
+        """The model's placeholder, and each special token within it."""
+        model = get_model_cls(self.model_config)
+        # A few families number their placeholders.
+        whole = {model.get_placeholder_str("image", n) for n in range(1, _NUMBERED_MARKERS + 1)}
+        whole.add(self.renderer.get_mm_processor().dummy_inputs.get_dummy_text({"image": 1}))
+        placeholders = {text.strip() for text in whole if text}
+        special = filter(str.strip, self.renderer.get_tokenizer().get_added_vocab())
+        return placeholders | {token for token in special if any(token in p for p in placeholders)}

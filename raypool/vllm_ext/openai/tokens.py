@@ -1,0 +1,114 @@
+"""The token routes, whose images are tensors, keys or URLs beside a prompt's token ids.
+
+vLLM's generate handler builds its prompt without the renderer, and trusts a client's hashes. Its
+render handler exports what the renderer saw, which here is no pixel.
+"""
+
+from collections.abc import Awaitable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.inputs import EngineInput
+
+from raypool.errors import BadRequestError
+from raypool.types import Cached, Layouts, Part, PromptMedia, Tensors
+from raypool.vllm_ext import private
+from raypool.vllm_ext.openai.context import RequestPath, current_request, reported
+from raypool.vllm_ext.openai.messages import take_images
+from raypool.vllm_ext.openai.prompts import Prompts
+from raypool.vllm_ext.processor.spans import Place
+
+
+class PoolTokens(ServingTokens):
+    _prompts: Prompts
+    _path: RequestPath
+
+    @classmethod
+    def install(cls, handler: ServingTokens, prompts: Prompts, path: RequestPath) -> None:
+        extended = private.extend(handler, cls)
+        extended._prompts, extended._path = prompts, path
+
+    async def build_engine_input(self, request: GenerateRequest, *_: object) -> EngineInput:
+        with reported():
+            self._prompts.check_tokens(request.token_ids)
+            features = [*self._features(request)]
+            parts = [*(part for _, part in features), *self._content_parts(request)]
+            self._prompts.check_count(len(parts))
+            places = [place for place, _ in features]
+            fill = partial(self._prompts.off_loop, self._assemble, request, places)
+            return await self._path.render(PromptMedia(parts, cache_salt=request.cache_salt), fill)
+
+    def _features(self, request: GenerateRequest) -> Iterator[tuple[Place, Part]]:
+        """Tensors leave their `mm_hashes` behind, and are keyed by their own hash."""
+        if (features := request.features) is None:
+            return
+        if any(hashes for modality, hashes in features.mm_hashes.items() if modality != "image"):
+            raise BadRequestError("only `image` features are supported", param="features")
+        if any(any(refs) for refs in (features.kwargs_refs or {}).values()):
+            cause = "kwargs_refs are not supported; send kwargs_data"
+            raise BadRequestError(cause, param="features")
+        keys, resolved = features.mm_hashes.get("image", []), self._prompts.info.resolved
+        supplied = (features.kwargs_data or {}).get("image", [None] * len(keys))
+        if any(supplied) and not resolved.uses_model_processor:
+            backend = resolved.config.encoder.backend
+            cause = f"the {backend} backend takes no kwargs_data; send content_parts"
+            raise BadRequestError(cause, param="features")
+        ranges = features.mm_placeholders.get("image", [])
+        for key, data, at in zip(keys, supplied, ranges, strict=True):
+            span = tuple(request.token_ids[at.offset : at.offset + at.length])
+            source = Tensors(data, span) if data else Cached(key)
+            yield Place(at.offset, at.length, at.is_embed), Part(source)
+
+    def _content_parts(self, request: GenerateRequest) -> list[Part]:
+        # Here vLLM puts a part's URL at its top.
+        given = [{"image_url": part.get("url"), **part} for part in request.content_parts or ()]
+        takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
+        _, parts = take_images([{"content": given}], takes_embeddings)
+        if len(parts) != len(given):
+            raise BadRequestError("content_parts may hold only images", param="content_parts")
+        return [*parts.values()]
+
+    def _assemble(self, request: GenerateRequest, places: list[Place], images: Layouts) -> Any:
+        spans, token_ids = self._prompts.spans, request.token_ids
+        if loose := images[len(places) :]:  # which, as in vLLM, follow the last of the features
+            start = max((place.offset + place.length for place in places), default=0)
+            tail, found = spans.locate(token_ids[start:], loose, len(places))
+            token_ids = token_ids[:start] + tail
+            places = places + [replace(place, offset=start + place.offset) for place in found]
+        prompt = spans.assemble(token_ids, images, places)
+        if request.cache_salt:
+            prompt["cache_salt"] = request.cache_salt
+        return prompt
+
+
+class PoolRender(ServingRender):
+    _path: RequestPath
+
+    @classmethod
+    def install(cls, handler: ServingRender, prompts: Prompts, path: RequestPath) -> None:
+        private.extend(handler, cls)._path = path
+        if prompts.info.resolved.has_tower:
+            private.share_data_parser(handler, prompts.renderer.get_mm_processor().info.data_parser)
+
+    async def render_chat_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return await self._with_tensors(
+            request, super().render_chat_request(request, *args, **kwargs)
+        )
+
+    async def render_responses_request(self, request: Any) -> Any:
+        return await self._with_tensors(request, super().render_responses_request(request))
+
+    async def _with_tensors(self, request: Any, rendering: Awaitable[Any]) -> Any:
+        current_request().wants_tensors = request.mm_payload == "tensors"
+        rendered = await rendering
+        if features := getattr(rendered, "features", None):  # an error has none
+            places = features.mm_placeholders["image"]
+            spans = [rendered.token_ids[at.offset : at.offset + at.length] for at in places]
+            with reported():
+                tensors = await self._path.export_tensors(spans)
+            features.kwargs_data = {"image": tensors} if tensors else None
+        return rendered

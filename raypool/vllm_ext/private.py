@@ -1,0 +1,119 @@
+"""Every private name of vLLM's that raypool uses, and every patch of vLLM or of torch under it.
+
+vLLM may change these in any release. tests/vllm_ext/test_private.py fails when one has changed, and
+when another module uses one. Each of vLLM's processes loads this module, so it imports late.
+"""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# In a front end
+
+
+def extend(instance: object, subclass: type[T]) -> T:
+    """Give an object that vLLM has built the methods of a subclass of ours.
+
+    vLLM picks the classes of its renderer and handlers itself, and has no hook for another.
+    """
+    built = type(instance)
+    instance.__class__ = type(built.__name__, (subclass, built), {})
+    assert isinstance(instance, subclass)
+    return instance
+
+
+def replace_media_processing(
+    renderer: Any, process: Callable[[list[int], Any], Awaitable[Any]]
+) -> None:
+    """Have the renderer call `process` with a prompt's tokens and its `multi_modal_data`."""
+    renderer._process_multimodal_async = lambda tokens, data, **_: process(tokens, data)
+
+
+def share_data_parser(render_handler: Any, parser: Any) -> None:
+    """Or the handler's first request would build a processor of its own, on the event loop."""
+    render_handler._placeholder_metadata_parser = parser
+
+
+def check_prompt_length(input_processor: Any, length: int) -> None:
+    input_processor._validate_prompt_len(length, "decoder")
+
+
+def renumbered(processor: Any, update: Any, index: int) -> Any:
+    """An image's prompt update, for the image at this index of a prompt."""
+    return processor._recompute_cached_prompt_update(update, index)
+
+
+def norm_params(model_config: Any) -> tuple[list[float], list[float], float]:
+    """The mean, deviation and scale with which the tower normalizes its pixels."""
+    from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params
+
+    return _load_norm_params(model_config)
+
+
+# In an engine
+
+
+def tower_names(model: Any) -> list[str]:
+    """The submodules that the model marks as its towers."""
+    return model._tower_model_names
+
+
+def merge_rows(embeddings: T, rows: Sequence[Any], is_multimodal: Any) -> T:
+    from vllm.model_executor.models.utils import _merge_multimodal_embeddings
+
+    return _merge_multimodal_embeddings(embeddings, rows, is_multimodal)
+
+
+class WithoutFieldsOrUpdates:
+    """The abstract methods of `BaseMultiModalProcessor`, for one that never sees an image."""
+
+    def _get_mm_fields_config(self, *_: object) -> Mapping[str, Any]:
+        return {}
+
+    def _get_prompt_updates(self, *_: object, **__: object) -> Sequence[Any]:
+        return []
+
+
+def install_kernels(kernels: Iterable[Callable[..., Any]]) -> None:
+    """Put them where vLLM looks for its compiled ones."""
+    import torch
+
+    for kernel in kernels:
+        setattr(torch.ops._C, kernel.__name__, kernel)
+
+
+# In an encoder
+
+
+class ReplayHook:
+    """Goes before `EncoderCudaGraphManager` among a class's bases, and names its private step."""
+
+    def replay(
+        self, inputs: dict[str, Any], rung: int, path: str, axis_keys: tuple[Hashable, ...]
+    ) -> Any:
+        """Run one graph on inputs that fit it. `None` makes the manager run them eagerly."""
+        return super()._run_budget_graph(inputs, rung, path, axis_keys)  # type: ignore[misc]
+
+    def _run_budget_graph(
+        self,
+        mm_kwargs: dict[str, Any],
+        token_budget: int,
+        path: str = "default",
+        axis_keys: tuple[Hashable, ...] = (),
+    ) -> Any:
+        return self.replay(mm_kwargs, token_budget, path, axis_keys)
+
+
+@contextmanager
+def one_process_group() -> Iterator[None]:
+    """Within this block, every group that vLLM asks torch for is the world's."""
+    import torch
+
+    new_group = torch.distributed.new_group
+    torch.distributed.new_group = lambda *_, **__: torch.distributed.group.WORLD
+    try:
+        yield
+    finally:
+        torch.distributed.new_group = new_group
