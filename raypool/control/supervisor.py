@@ -60,7 +60,7 @@ class Supervisor:
         say(f"Reading {config.model}")
         first, *others = *encoders, *preprocessors, *engines
         for replica in others:
-            replica.actor.preload.remote("raypool.vllm_ext.config.args")
+            replica.actor.import_early.remote(config)
         resolved: Resolved = await step(first, first.actor.resolve.remote(config))
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):

@@ -20,12 +20,12 @@ def resolve(config: Config) -> Resolved:
     """The model as this machine sees it, under the config's backend."""
     from raypool.vllm_ext.config import identity
 
-    return identity.resolve(config, _import(config).uses_model_processor)
+    return identity.resolve(config, backend_class(config).uses_model_processor)
 
 
 def create_backend(resolved: Resolved) -> EncoderBackend:
     config = resolved.config
-    kind, options = _import(config), config.encoder.options
+    kind, options = backend_class(config), config.encoder.options
     supplied = kind.arguments_from_pool(config, resolved.width)
     if config.processor and not (kind.uses_model_processor or "processor" in supplied):
         name = config.encoder.backend
@@ -34,7 +34,7 @@ def create_backend(resolved: Resolved) -> EncoderBackend:
     return kind(config.model, **options, **supplied)
 
 
-def _import(config: Config) -> type[EncoderBackend]:
+def backend_class(config: Config) -> type[EncoderBackend]:
     path = _BUILTIN.get(config.encoder.backend, config.encoder.backend)
     try:
         kind = resolve_name(path)

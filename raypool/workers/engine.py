@@ -5,10 +5,12 @@ import pickle
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ray import ObjectRef
 
+from raypool.config import Config
 from raypool.rpc.actor import fetch
 from raypool.rpc.service import Service
 from raypool.types import EngineCache, EngineInfo, Key, Resolved
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 class Engine(Worker, Service):
     _llm: "Llm | None" = None
     _served = _running = 0
+
+    async def import_early(self, config: Config) -> None:
+        await self._on_thread(import_module, "raypool.vllm_ext.engine.llm")
 
     async def start(self, resolved: Resolved, free_gpu_share: float) -> EngineInfo:
         def load() -> "Llm":
