@@ -2,6 +2,10 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 READY := .venv/.ready
+# Two at a time, as much of a pool's start-up uses one core. tests/conftest.py forms the groups.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
+BYTECODE ?= --compile-bytecode
 
 # `make demo IMAGE=photo.jpg QUESTION="What is this?"`. They reach the demo through the environment,
 # unexpanded, so that no character in them means anything to make or to the shell.
@@ -13,11 +17,10 @@ export DEMO_QUESTION := $(value QUESTION)
 
 setup: $(READY) compiler
 
-# Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^uv==' constraints.txt)
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev]'
+	$(BIN)/uv pip install --python $(BIN)/python $(BYTECODE) -c constraints.txt -e '.[dev]'
 	touch $@
 
 # torch compiles the CPU tower with g++. Without it everything works, but eagerly.
@@ -30,15 +33,15 @@ demo: setup
 	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
 
 test: setup
-	$(BIN)/pytest -m 'not extended'
+	$(PYTEST) -m 'not extended'
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
 test-models: setup
-	$(BIN)/pytest tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
+	$(PYTEST) tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
 
 # Also the whole programs that each start a pool of their own. Run it before a release.
 test-all: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: $(READY)
 	$(BIN)/pytest -m 'not slow'

@@ -10,6 +10,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_WAIT_POLICY="passive",
     GOMP_SPINCOUNT="1000",
+    RAY_LOG_MONITOR_MANY_FILES_THRESHOLD="0",  # or an idle Ray looks for logs ten times a second
 )
 os.environ.pop("RAY_ADDRESS", None)
 
@@ -25,6 +26,24 @@ os.environ["PYTHONPATH"] = f"{ROOT}:{SITE}"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# Tests that share a server or a compiled tower, by the start of their paths.
+GROUPS = {
+    "qwen": ("tests/end_to_end/qwen/", "tests/encoders/test_vllm_backend"),
+    "smolvlm": ("tests/end_to_end/smolvlm/", "tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
+    "faults": ("tests/end_to_end/faults/",),
+}
+SHARING_NOTHING = ("tests/end_to_end/test_families", "tests/end_to_end/test_commands")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """pytest-xdist runs each group in one process. Any other file is a group of its own."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in (item for item in items if not item.nodeid.startswith(SHARING_NOTHING)):
+            shared = (name for name, paths in GROUPS.items() if item.nodeid.startswith(paths))
+            item.add_marker(pytest.mark.xdist_group(next(shared, str(item.location[0]))))
 
 
 def pytest_runtest_setup(item):

@@ -80,4 +80,5 @@ def test_the_serve_files_pass_serves_schema_and_build():
 def test_the_jobs_entrypoint_parses():
     _, command, *words = shlex.split(load("rayjob")["spec"]["entrypoint"])
     options = get_command(app).commands[command].make_context(command, words).params
-    assert Config.load(in_checkout(options["config"])) == MULTI_NODE
+    (config,) = options["words"]
+    assert Config.load(in_checkout(config)) == MULTI_NODE

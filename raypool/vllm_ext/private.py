@@ -55,7 +55,12 @@ def norm_params(model_config: Any) -> tuple[list[float], list[float], float]:
 # In an engine
 
 
-def tower_names(model: Any) -> list[str]:
+def bound_metadata(connector: Any) -> Any:
+    """What the scheduler's side of an encoder-cache connector built for this step."""
+    return connector._get_connector_metadata()
+
+
+def tower_names(model: Any) -> tuple[str, ...]:
     """The submodules that the model marks as its towers."""
     return model._tower_model_names
 

@@ -45,7 +45,7 @@ async def launch():
     wait_until(lambda: free_gpus() == 8, 60)
 
 
-@pytest.mark.parametrize("span", [8, 4, 1])
+@pytest.mark.parametrize("span", [8, 4, pytest.param(1, marks=pytest.mark.extended)])
 async def test_engines_fill_the_gpus_and_each_has_an_encoder_beside_it(launch, span):
     engines, encoders = await launch(engine={"args": {"tensor_parallel_size": span}})
     assert [len(gpus) for gpus in engines] == [span] * (8 // span)

@@ -69,16 +69,25 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=600, headers=AUTHORIZED)
         self._log = folder / f"{port}.log"
         self._answers = {}
-        self._started = False
+        self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        self._options = {"cwd": folder, "env": env, "start_new_session": True}
+        self._start()
+
+    def _start(self):
+        self._started = self._stopped = False
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-                env=env,
-                start_new_session=True,
-            )
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+
+    def terminate(self):
+        self._stopped = True
+        self.process.terminate()
+
+    def revive(self):
+        """Start it again if a test has stopped it, though not if it has died."""
+        if self._stopped:
+            self.process.wait(90)
+            self._start()
+        self.wait()
 
     @property
     def log(self):
@@ -127,6 +136,7 @@ class Server:
 
     def interrupt(self):
         """As a terminal does on Ctrl-C. Returns the exit status."""
+        self._stopped = True
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(90)
 

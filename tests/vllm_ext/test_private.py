@@ -22,6 +22,7 @@ SIGNATURES = {
     "model_executor.models.utils:_merge_multimodal_embeddings": (
         "inputs_embeds multimodal_embeddings is_multimodal"
     ),
+    "distributed.ec_transfer.ec_connector.base:ECConnectorBase._get_connector_metadata": "self",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager._run_budget_graph": (
         "self mm_kwargs token_budget path axis_keys"
     ),
@@ -30,7 +31,7 @@ SIGNATURES = {
 USES = {
     "renderers:BaseRenderer._process_tokens_async": "await self._process_multimodal_async(",
     "entrypoints.scale_out.render.serving:ServingRender": "_placeholder_metadata_parser is None",
-    "model_executor.models.interfaces:SupportsMultiModal": "self._tower_model_names = ",
+    "model_executor.models.interfaces:SupportsMultiModal": "self._tower_model_names += ",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager": "self._run_budget_graph(",
     "distributed.parallel_state:GroupCoordinator": "torch.distributed.new_group(",
     "entrypoints.scale_out.token_in_token_out.serving:ServingTokens": "self.build_engine_input(",
@@ -39,7 +40,7 @@ USES = {
 }
 # These belong to argparse, torch and Python.
 NOT_VLLMS = {"_actions", "_option_string_actions", "_inductor", "_reorder_linear_weight"}
-NOT_VLLMS |= {"_linear_pointwise", "_exit", "_replace"}
+NOT_VLLMS |= {"_linear_pointwise", "_exit", "_replace", "_dynamo", "_aoti", "_C"}
 
 
 @pytest.mark.parametrize("path", SIGNATURES)
@@ -63,6 +64,7 @@ def test_vllm_still_asks_for_each_kernel():
         Path(vllm.__file__).parent / name
         for name in (
             "_custom_ops.py",
+            "_cpu_ops.py",
             "v1/worker/cpu_worker.py",
             "model_executor/layers/activation.py",
         )

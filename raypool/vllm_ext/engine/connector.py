@@ -23,6 +23,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from raypool.vllm_ext import private
 from raypool.vllm_ext.orphans import die_with_parent
 
 _FIELD = "raypool_rows"
@@ -52,6 +53,7 @@ class RowsConnector(ECConnectorBase):
         die_with_parent()  # this is the one piece of raypool in each of an engine's processes
         self._held: dict[str, list[torch.Tensor]] = {}
         self._step = RowsToLoad()
+        self._device = vllm_config.device_config.device
 
     # In the scheduler
 
@@ -77,8 +79,8 @@ class RowsConnector(ECConnectorBase):
     # In each worker
 
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
-        device = self._vllm_config.device_config.device
-        for identifier, rows in self._get_connector_metadata().rows.items():
+        device = self._device
+        for identifier, rows in private.bound_metadata(self).rows.items():
             on_cpu = device.type == "cpu"
             encoder_cache[identifier] = rows if on_cpu else async_tensor_h2d(rows, device=device)
 

@@ -35,6 +35,11 @@ def _with_parts(messages: Iterable[Any], change: Callable[[Any], Iterable[Any]])
     return [{**m, "content": [*change(m["content"])]} if _has_parts(m) else m for m in messages]
 
 
+def with_listed_parts(message: Any) -> Any:
+    """Pydantic checks a message's parts only as they are read, and so raises here."""
+    return _with_parts([message], iter)[0]
+
+
 def take_images(
     messages: Iterable[Any], embeddings: bool = False, held: Mapping[str, Part] | None = None
 ) -> tuple[list[Any], dict[str, Part]]:

@@ -11,7 +11,12 @@ from raypool.types import Layouts, PromptMedia
 from raypool.vllm_ext import private
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.openai.context import RequestPath, current_request, reported
-from raypool.vllm_ext.openai.messages import name_images, take_images, write_markers
+from raypool.vllm_ext.openai.messages import (
+    name_images,
+    take_images,
+    with_listed_parts,
+    write_markers,
+)
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER
 
@@ -64,8 +69,11 @@ class PoolRenderer(BaseRenderer):
         self, messages: list[Any], params: ChatParams, extras: dict[str, Any]
     ) -> tuple[list[Any], PromptMedia]:
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
-        with translated("messages.content"):  # pydantic checks parts only as they are read
-            stubbed, parts = take_images(messages, takes_embeddings, current_request().held)
+        checked = []
+        for number, message in enumerate(messages):
+            with translated(f"messages.{number}.content"):
+                checked.append(with_listed_parts(message))
+        stubbed, parts = take_images(checked, takes_embeddings, current_request().held)
         self._prompts.check_count(len(parts))
         options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
         return stubbed, PromptMedia([*parts.values()], options, extras.get("cache_salt"))

@@ -1,6 +1,6 @@
 """`raypool serve` on two nodes, each with an engine and an encoder, around a scripted backend.
 
-The tests share the server, and each leaves it whole. The last one stops it.
+The tests share the server. Each begins with it whole, and starts it again if it was stopped.
 """
 
 import itertools
@@ -29,7 +29,7 @@ def new_image(number, **behaviour):
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("faults")) as cluster:
-        cluster.head = cluster.add_head("--num-cpus=2")
+        cluster.head = cluster.add_head("--num-cpus=2", "--include-dashboard=false")
         cluster.worker = cluster.add_worker("--num-cpus=2")
         yield cluster
 
@@ -86,6 +86,7 @@ def wait_until_whole(server):
 
 @pytest.fixture(autouse=True)
 def whole(server, check):
+    server.revive()
     wait_until_whole(server)
 
 

@@ -65,9 +65,13 @@ def test_with_every_encoder_dead_health_says_so_and_requests_wait(server, steady
 
 
 def test_a_dead_router_restarts_empty_and_its_callers_retry(server, steady):
-    before = server.stats()
-    after = kill(server, before["router"]["pid"])
-    assert after["cache"]["entries"] < before["cache"]["entries"]
+    def source(image):
+        return server.call("/v1/encode", images=[image])["data"][0]["source"]
+
+    image = data_uri(new_image(0))
+    assert [source(image), source(image)] == ["miss", "hit"]
+    kill(server, server.stats()["router"]["pid"])
+    assert source(image) == "miss"
     assert server.http.get("/health").status_code == 200
 
 

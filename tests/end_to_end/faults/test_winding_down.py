@@ -19,7 +19,7 @@ def test_sigterm_drains(server, check, tmp_path):
         wait_until(lambda: server.stats()["router"]["encoding"])
         wait_until(lambda: any(engine["running"] for engine in server.stats()["engines"]))
 
-        server.process.terminate()
+        server.terminate()
 
         wait_until(lambda: server.http.get("/health").status_code == 503, 10)
         refused = server.post([user("Hi")], max_tokens=1)

@@ -12,6 +12,7 @@ import ray
 
 from raypool import Pool
 from raypool.control import cluster
+from raypool.rpc.private import start_embedded
 from tests.support.checkpoints import chat_template
 from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm, wait_until
 
@@ -61,7 +62,8 @@ def server(qwen, folder, stock_qwen):
         "media": {"max_images": 6, "max_image_pixels": 20_000_000, "allow_private_hosts": True},
         "server": {"max_body_size": "8MiB"},
     }
-    address = ray.init("local", include_dashboard=False).address_info["gcs_address"]
+    start_embedded(include_dashboard=False)
+    address = ray.get_runtime_context().gcs_address
     flags = [*FLAGS, "-dp", "2", "--allowed-local-media-path", "allowed", "--address", address]
     flags += ["--trust-request-mm-kwargs"]
     try:

@@ -13,16 +13,12 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 from moto.server import ThreadedMotoServer
-from typer.testing import CliRunner
 
 from raypool import ConfigError, Pool
-from raypool.batch import job
-from raypool.batch.dataset import parts_of
-from raypool.batch.worker import Worker
-from raypool.cli import app
 from raypool.storage import files
 from raypool.storage.formats import ANSWERS, embedding_files
 from tests.end_to_end.qwen.conftest import ON_BLUE
+from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, data_uri, picture, user
 from tests.support.servers import BIN, wait_until
 
@@ -36,21 +32,12 @@ BRIEF = ["--max-tokens", "4", "--params", '{"chat_template_kwargs": {"enable_thi
 
 @pytest.fixture
 def run(pool, monkeypatch, tmp_path):
-    """The command, with its worker in this process: one of Ray Data's takes 20 s to start."""
-
-    def run_parts(plan, todo, work, width):
-        for index in range(len(plan.inputs)):
-            for part in parts_of(plan, index, work.settings.columns, todo):
-                yield part.name, Worker(work, pool).run(part)
+    run_job = job_runner(pool, monkeypatch)
 
     def run(input, *flags, command="batch", output=tmp_path / "out", status=0):
-        words = [command, "--attach", "default", "--input", input, "--output", output]
-        words += [*(BRIEF if command == "batch" else ()), *flags]
-        result = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
+        brief = BRIEF if command == "batch" else ()
+        return run_job(command, input, output, *brief, *flags, status=status)
 
-    monkeypatch.setattr(job, "run_parts", run_parts)
     monkeypatch.setattr(files, "RETRY_WAITS_S", (0, 0))
     return run
 
@@ -261,6 +248,7 @@ def test_embed_writes_keys_layouts_and_rows_that_pyarrow_reads(embedded, pool):
         embedding_files(str(embedded), "another fingerprint")
 
 
+@pytest.mark.extended
 def test_a_pool_without_engines_preloads_and_encodes(embedded, pool, qwen):
     config = {"model": qwen, "name": "encode", "engine": {"replicas": 0, "args": ON_BLUE}}
     with Pool(config | {"cache": {"preload": embedded}}) as encoder:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 from pathlib import Path
 
 import httpx
@@ -99,12 +98,16 @@ REQUESTS = {
 VOLATILE = {"id", "request_id", "created", "system_fingerprint", "prompt_tokens_details"}
 
 
-def stable(value, number=float):
+def stable(value, number=lambda value, **_: value, name=None):
     if isinstance(value, dict):
-        return {name: stable(item, number) for name, item in value.items() if name not in VOLATILE}
+        return {
+            key: stable(item, number, key) for key, item in value.items() if key not in VOLATILE
+        }
     if isinstance(value, list):
         return [stable(item, number) for item in value]
-    return number(value) if isinstance(value, float) else value
+    if name == "rank":  # among thousands, neighbours differ by less than float32's rounding
+        return number(value, rel=1e-3)
+    return number(value, abs=1e-3) if isinstance(value, float) else value
 
 
 def folded(chunks):
@@ -136,7 +139,7 @@ def ask(server, case):
 
 @pytest.mark.parametrize("case", REQUESTS)
 def test_status_text_finish_reason_and_usage_agree(server, stock_qwen, case):
-    expected = stable(ask(stock_qwen, case), partial(pytest.approx, abs=1e-3))
+    expected = stable(ask(stock_qwen, case), pytest.approx)
     assert stable(ask(server, case)) == expected
 
 

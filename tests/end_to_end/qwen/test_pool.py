@@ -139,3 +139,11 @@ def test_a_request_that_outlasts_its_deadline_is_a_504_and_frees_its_engine(pool
         pool.chat([user("Hi")], max_tokens=200, ignore_eos=True)
     assert error.value.status == 504
     wait_until(lambda: total(pool, "engines", "running") == 0, 30)
+
+
+def test_the_prefix_cache_tells_images_apart(pool):
+    files = (picture(seed, WIDE) for seed in (81, 82, 81))
+    first, other, again = (pool.chat([user(file, "Describe it.")], **GREEDY) for file in files)
+    assert again.usage.prompt_tokens_details.cached_tokens >= 64
+    assert_same(again, first)
+    assert_same_check_fails(other, first)

@@ -286,6 +286,7 @@ def test_encode_gives_keys_layouts_and_rows_and_warms_the_cache(server, pool):
     assert "rows" not in server.call("/v1/encode", images=[data_uri(A)])["data"][0]
 
 
+@pytest.mark.extended
 async def test_a_pool_without_engines_or_encoders_renders_for_another(server, qwen, connect):
     config = {
         "model": qwen,

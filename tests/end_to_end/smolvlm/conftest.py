@@ -1,10 +1,14 @@
-"""`raypool serve` on SmolVLM: installed from a wheel, on tiled images, with a cramped engine."""
+"""`raypool serve` on SmolVLM: installed from a wheel, on tiled images, with a cramped engine.
+
+It embeds Ray, and a `Pool` attaches to it.
+"""
 
 import subprocess
 
 import openai
 import pytest
 
+from raypool import Pool
 from tests.support.prompts import (
     GREEDY,
     picture,
@@ -15,10 +19,11 @@ from tests.support.servers import BIN, ROOT, SMOLVLM, TILED, installed_raypool, 
 WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
 TILES = [user(picture(1, WIDE), "What is this?")]
 CHUNK = 96
+FORMAT_1 = ROOT / "tests" / "released" / "format-1"
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     subprocess.run([BIN / "uv", "build", "-q", "--wheel", "-o", folder, ROOT], check=True)
     args = {
@@ -29,11 +34,35 @@ def server(tmp_path_factory):
         "num_gpu_blocks_override": 15,
         "kv_cache_memory_bytes": "256M",
         "enable_prefix_caching": False,
+        "trust_request_mm_kwargs": True,
     }
     config = {"model": SMOLVLM, "processor": TILED, "engine": {"args": args}}
+    config["cache"] = {"preload": str(FORMAT_1 / "embed")}
+    if not any("compiled" in test.fixturenames for test in request.session.items):
+        config["encoder"] = {"graphs": "off"}  # compiling takes minutes
     with installed_raypool(next(folder.glob("*.whl")), config, folder) as server:
-        wait_until(lambda: server.stats()["encoders"][0]["graphs"] != "compiling")
         yield server
+
+
+@pytest.fixture(autouse=True)
+def serving(server):
+    """A test may stop the server. The next one starts it again."""
+    server.revive()
+
+
+@pytest.fixture
+def compiled(server):
+    """Until then the eager tower serves, so tests that do not care run meanwhile."""
+    wait_until(lambda: server.stats()["encoders"][0]["graphs"] != "compiling")
+
+
+@pytest.fixture(scope="module")
+def pool(server):
+    server.revive()
+    (gcs,) = (process for process in server.descendants() if process.name() == "gcs_server")
+    port = min(c.laddr.port for c in gcs.net_connections() if c.status == "LISTEN")
+    with Pool.attach(address=f"127.0.0.1:{port}") as pool:
+        yield pool
 
 
 @pytest.fixture(scope="package")

@@ -42,9 +42,18 @@ def test_a_tiled_image_prefilled_in_chunks_equals_stock(server, stock):
     rows = [index for index, token in enumerate(prompt) if token == image_token]
     assert len(rows) == 3 * 64 < rows[-1] - rows[0]  # the span is sparse
     assert rows[0] < CHUNK < rows[-1]
-    assert server.stats()["encoders"][0]["graph_runs"] > 0
 
 
+@pytest.mark.extended
+def test_the_compiled_tower_equals_stock_on_tiles(server, stock, compiled):
+    messages, before = [user(picture(4, WIDE), "What is this?")], server.stats()["encoders"][0]
+    assert_same(server.chat(messages, **GREEDY), stock(messages))
+    after = server.stats()["encoders"][0]
+    assert after["graph_runs"] > before["graph_runs"]
+    assert after["eager_runs"] == before["eager_runs"]
+
+
+@pytest.mark.extended
 def test_a_changed_image_encodes_only_its_changed_tiles_and_equal_tiles_once(server, stock):
     def rows_encoded():
         return server.stats()["router"]["rows_encoded"]
@@ -101,7 +110,7 @@ VIDEO = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}
         ([picture(1, WIDE), picture(3)[:-128]], "image 2: cannot be decoded"),
         ([b""], "image 1: the file is empty"),
         ([" word" * 400], "maximum context length is 384"),
-        ([picture(1, WIDE), " word" * 300], "longer than the maximum model length of 384"),
+        ([picture(1, WIDE), " word" * 300], r"exceeds model's maximum context length \(384"),
         ([VIDEO], "video_url parts are not supported"),
         ([{"type": "text"}], "messages.0.content.0.text: Field required"),
     ],
@@ -139,6 +148,7 @@ def test_a_client_that_leaves_frees_the_engine(server, client):
     assert server.stats()["engines"][0]["tokens"] - before["tokens"] < 150  # of about 370
 
 
+@pytest.mark.extended
 def test_a_client_that_leaves_frees_the_encoder(server):
     images = [data_uri(picture(seed, WIDE)) for seed in range(50, 56)]  # each fills a batch
     before = server.stats()["images_encoded"]

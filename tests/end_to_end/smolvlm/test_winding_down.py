@@ -1,4 +1,4 @@
-"""These run last, as they stop the server."""
+"""What the server's processes listen on, and how they end."""
 
 from ipaddress import ip_address
 
