@@ -178,6 +178,13 @@ class ServerConfig(_Section):
     max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
     drain_timeout_s: float = Field(default=30, ge=0)
 
+    @field_validator("api_keys")
+    @classmethod
+    def _refuse_the_mask(cls, keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        if any(key.get_secret_value() == str(key) for key in keys):
+            raise ValueError("this is the mask that a printed config shows; put the key there")
+        return keys
+
 
 class Config(_Section):
     model: str = Field(min_length=1)

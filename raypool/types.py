@@ -215,6 +215,8 @@ class Roster:
     version: int = 0
     router: "ActorHandle | None" = None
     engines: "dict[int, ActorHandle]" = field(default_factory=dict)
+    silent: frozenset[int] = frozenset()
+    """The engines that have stopped answering. They get no request, but may come back."""
     draining: bool = False
 
 

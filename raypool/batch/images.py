@@ -6,7 +6,7 @@ from typing import Any
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, PassingError, about_image
-from raypool.media.limits import Allowance, check_count
+from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
@@ -14,10 +14,10 @@ from raypool.storage.files import Location
 
 
 async def read_images(cells: Sequence[Any], folder: Location, media: MediaConfig) -> list[bytes]:
-    check_count(len(cells), media)
     allowance = Allowance(
         media.model_copy(update={"allow_private_hosts": True, "allowed_domains": ()})
     )
+    allowance.count(len(cells))
 
     async def one(index: int, cell: Any) -> bytes:
         try:

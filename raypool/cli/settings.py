@@ -8,7 +8,7 @@ import typer
 import yaml
 
 from raypool.config import Config
-from raypool.errors import ConfigError
+from raypool.errors import BadRequestError, ConfigError
 from raypool.vllm_ext.config.options import refusal
 
 WORDS: dict[str, Any] = {"metavar": "CONFIG [VLLM FLAGS]"}
@@ -29,6 +29,7 @@ def read_command_line(
     words: Sequence[str],
     context: typer.Context | None = None,
     default: Mapping[str, Any] | None = None,
+    listens: bool = True,
 ) -> tuple[Config, dict[str, Any]]:
     """The config with the flags applied, and the host and port if vLLM's flags gave them.
 
@@ -43,6 +44,8 @@ def read_command_line(
         flags, complaints = parse_flags(words, [flag for param in params for flag in param.opts])
     model, source = flags.pop("model", None), flags.pop("model_tag", None)
     where: dict[str, Any] = {name: flags.pop(name) for name in ("host", "port") if name in flags}
+    if not listens:
+        complaints += [f"only `raypool serve` takes --{name}" for name in where]
     if not (source := source or model or default):
         raise ConfigError("\n".join([*complaints, "name a model or a YAML file"]))
     config = Config.load(source).with_options(flags).with_keys_from(os.environ)
@@ -52,6 +55,13 @@ def read_command_line(
         for name, why in objections(config.engine.args, serve_parser()).items():
             spelling = f"--{name.replace('_', '-')}" if name in flags else f"engine.args.{name}"
             complaints.append(f"{spelling}: {why}")
+    if isinstance(config.engine.args.get("media_io_kwargs"), dict):
+        from raypool.media.decode import Decoding
+
+        try:
+            Decoding.of(config.engine.image_io)
+        except BadRequestError as error:
+            complaints.append(str(error))
     if complaints:
         raise ConfigError("\n".join(complaints))
     return config, where
@@ -61,10 +71,7 @@ def read_config(
     words: Sequence[str], context: typer.Context, default: Mapping[str, Any] | None = None
 ) -> Config:
     """For a command that does not listen."""
-    config, where = read_command_line(words, context, default)
-    if where:
-        raise ConfigError(f"only `raypool serve` takes --{' and --'.join(where)}")
-    return config
+    return read_command_line(words, context, default, listens=False)[0]
 
 
 def show_dry_run(config: Config, address: str | None) -> NoReturn:

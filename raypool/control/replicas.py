@@ -50,8 +50,10 @@ class Replicas:
         router = next(
             (replica.actor for replica in self.by_role["router"] if replica.is_running), None
         )
-        engines = {replica.index: replica.actor for replica in self.serving("engine")}
-        now = Roster(self._roster.version, router, engines, self.draining)
+        running = [replica for replica in self.by_role["engine"] if replica.is_running]
+        engines = {replica.index: replica.actor for replica in running}
+        silent = frozenset(replica.index for replica in running if replica.state != "ready")
+        now = Roster(self._roster.version, router, engines, silent, self.draining)
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)
         return self._roster

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -13,6 +14,7 @@ from raypool.core.affinity import Affinity, prefix_blocks
 from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
+from raypool.rpc.actor import gather_or_cancel
 from raypool.rpc.channel import Channel
 from raypool.types import EngineCache, Generation
 from raypool.workers.engine import Engine
@@ -62,7 +64,7 @@ class Engines:
         if wanted is not None and wanted not in self._affinity.load:
             count = len(self._affinity.load)
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {count})")
-        serving = self._link.roster.engines
+        serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
         if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
         return self._affinity.choose(choices, blocks)
@@ -99,14 +101,20 @@ class Engines:
             channel.close()
 
     async def _on_all(self, ask: Callable[[Channel], Awaitable[T]]) -> list[T]:
+        """Waits until each engine has answered or is dead, as a silent one may serve again."""
+        link = self._link
+
         async def one(index: int) -> list[T]:
+            if index not in link.roster.engines:  # its replacement starts with nothing
+                return []
             try:
                 return [await ask(self._channel(index))]
-            except UnavailableError:  # its replacement starts with no request and no cache
-                return []
+            except UnavailableError as error:
+                raise LostError(str(error)) from None
 
-        await self._link.sync()
-        answers = await asyncio.gather(*map(one, self._link.roster.engines))
+        await link.sync()
+        asked = (link.persist(partial(one, i), f"engine {i}") for i in link.roster.engines)
+        answers = await gather_or_cancel(asked)
         return [answer for each in answers for answer in each]
 
     def _channel(self, index: int) -> Channel:

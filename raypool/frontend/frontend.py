@@ -17,7 +17,7 @@ from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call
 from raypool.types import Handles, Part, PromptMedia, Rows
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
-from raypool.vllm_ext.openai.context import new_request
+from raypool.vllm_ext.openai.context import RequestContext, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
 from raypool.vllm_ext.openai.messages import embeddings_source
 
@@ -70,7 +70,7 @@ class Frontend:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
         if self.openai.info.encoder.embeddings_width:
             sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
-        images = await self._intake.read(PromptMedia([*map(Part, sources)]))
+        images = await self._intake.read(PromptMedia([*map(Part, sources)]), RequestContext())
         layouts, origins = await images.prepare(), await images.encode()
         stored = await images.rows() if with_rows else {}
         results = {}

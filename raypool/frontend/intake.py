@@ -11,10 +11,11 @@ from raypool.errors import OverloadedError, RaypoolError, about_image
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.media.limits import Allowance, check_count
+from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.types import SMALL_BYTES, Cached, Key, Keyed, Part, PromptMedia, Resolved, Tensors
+from raypool.vllm_ext.openai.context import RequestContext
 
 
 class Intake:
@@ -23,10 +24,11 @@ class Intake:
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
         self._reading: set[Allowance] = set()
 
-    async def read(self, media: PromptMedia, api_key: str | None = None) -> RequestImages:
-        """Fetch and hash every image that the request brings."""
-        check_count(len(media.parts), self._media)
-        allowance = Allowance(self._media, self._check_downloads)
+    async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
+        """Fetch and hash every image of one prompt."""
+        allowance = request.allowance or Allowance(self._media, self._check_downloads)
+        request.allowance = allowance
+        allowance.count(len(media.parts))
 
         async def one(index: int, part: Part) -> Keyed | None:
             if part.source is None and part.uuid is not None:
@@ -48,11 +50,11 @@ class Intake:
         try:
             files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
         finally:
-            self._reading.remove(allowance)
+            self._reading.discard(allowance)
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         names = [
-            None if part.uuid is None else scoped_name(part.uuid, api_key, media.cache_salt)
+            None if part.uuid is None else scoped_name(part.uuid, request.api_key, media.cache_salt)
             for part in media.parts
         ]
         return RequestImages(self._link, Names(names, files), media.options)

@@ -36,7 +36,7 @@ class RequestPath:
         """From a prompt's images to its tokens. `fill` builds the prompt around their layouts."""
         request = current_request()
         with _timed(request, "read"):
-            images = await self._intake.read(media, request.api_key)
+            images = await self._intake.read(media, request)
         with _timed(request, "prepare"):
             layouts = await images.prepare(self._wants_pixels(request))
         request.images.append(images)
@@ -46,7 +46,7 @@ class RequestPath:
     async def generate(self, generation: Generation) -> Outputs:
         """From a rendered prompt to its outputs."""
         request = current_request()
-        images = _images_of(generation, request)
+        images = await self._images_of(generation, request)
         self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
         with _timed(request, "encode"):
             request.trace.sources = await images.encode()
@@ -72,6 +72,15 @@ class RequestPath:
             await self._intake.remember_rendered(current_request().images[-1], tensors, spans)
         return tensors
 
+    async def _images_of(self, generation: Generation, request: RequestContext) -> RequestImages:
+        """Only keys that this request's own rendering gave reach an engine, never a client's."""
+        if not (keys := set(generation.keys)):  # vLLM builds some such prompts without its renderer
+            return await self._intake.read(PromptMedia(), request)
+        covering = [images for images in request.images if keys <= images.layouts.keys()]
+        if not covering:
+            raise RaypoolError("the prompt was not rendered by this request")
+        return min(covering, key=lambda images: len(images.layouts))
+
     def _wants_pixels(self, request: RequestContext) -> bool:
         """What other backends make of an image has no set form, so it is not handed out."""
         return request.wants_tensors and self._prompts.info.resolved.uses_model_processor
@@ -94,15 +103,6 @@ class RequestPath:
                     is_first, waited_s = False, now_s - request.began_s - decoding_s(output)
                     self._link.events.observe(waited_s, "stage_seconds", "first_token")
                 yield output
-
-
-def _images_of(generation: Generation, request: RequestContext) -> RequestImages:
-    """Only keys that this request's own rendering gave reach an engine, never a client's."""
-    keys = set(generation.keys)
-    covering = [images for images in request.images if keys <= images.layouts.keys()]
-    if not covering:
-        raise RaypoolError("the prompt was not rendered by this request")
-    return min(covering, key=lambda images: len(images.layouts))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Counts a request's bytes against `media`'s limits, before they are allocated."""
+"""Counts a request's images and bytes against `media`'s limits, before they are allocated."""
 
 import threading
 from collections.abc import Callable
@@ -13,8 +13,13 @@ class Allowance:
     def __init__(self, config: MediaConfig, on_download: Callable[[], None] = lambda: None) -> None:
         """`on_download` hears of each piece that is fetched, and may refuse to go on."""
         self.config, self.on_download = config, on_download
-        self.spent = 0
+        self.spent = self._images = 0
         self._lock = threading.Lock()
+
+    def count(self, images: int) -> None:
+        self._images += images
+        if self._images > (limit := self.config.max_images):
+            raise BadRequestError(f"{self._images} images, but media.max_images is {limit}")
 
     def check(self, image_bytes: int) -> None:
         if image_bytes > (limit := self.config.max_image_size):
@@ -29,8 +34,3 @@ class Allowance:
             raise BadRequestError(
                 f"the request's images exceed media.max_total_size ({limit.human_readable()})"
             )
-
-
-def check_count(count: int, config: MediaConfig) -> None:
-    if count > config.max_images:
-        raise BadRequestError(f"{count} images, but media.max_images is {config.max_images}")

@@ -17,7 +17,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
 
 from raypool.frontend.frontend import Frontend
-from raypool.serve.replies import json_body, log_failure
+from raypool.serve.replies import json_body, log_failure, require_json
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.openai.context import RequestContext, current_request
 
@@ -50,6 +50,8 @@ class Adapter(APIRoute):
 
     async def _read(self, http: Request) -> dict[str, Any]:
         frontend: Frontend = http.app.state.frontend
+        if not self.path.endswith("/abort_requests"):  # which vLLM takes as any type
+            require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
         if "messages" in body and not self.path.startswith("/v1/messages"):
             body["messages"] = frontend.openai.hold_images(body["messages"])

@@ -19,10 +19,13 @@ logger = logging.getLogger(__name__)
 _ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens")
 
 
-async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
-    # As in vLLM. A web page can post any other type to localhost without asking first.
+def require_json(request: Request) -> None:
+    """As in vLLM. A web page can post any other type to localhost without asking first."""
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise BadRequestError("the Content-Type must be application/json")
+
+
+async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
     too_large = RaypoolError(
         f"the body is larger than server.max_body_size ({limit.human_readable()})", status=413
     )

@@ -36,6 +36,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
             dependencies=route.dependencies,
             response_model=route.response_model,
             responses=route.responses,
+            openapi_extra=route.openapi_extra,
             route_class_override=Adapter,
         )
     app.include_router(_work_routes(frontend))
@@ -69,8 +70,8 @@ def _work_routes(frontend: Frontend) -> APIRouter:
     if is_dev_mode():
 
         @router.post("/abort_requests")  # vLLM's own reads the state of one engine
-        async def abort_requests(request: AbortRequest) -> Response:
-            given = request.request_ids or None
+        async def abort_requests(http: Request) -> Response:
+            given = AbortRequest.model_validate(await http.json()).request_ids or None
             ids = [given] if isinstance(given, str) else given
             running = await frontend.engines.abort(ids)
             return JSONResponse({"status": "aborted", "aborted": len(ids) if ids else running})

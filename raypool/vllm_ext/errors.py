@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import GracefulHTTPError, MaxQueuedTokensError, QueueOverflowError
@@ -56,6 +57,8 @@ def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator
         raise
     except PoolError as carrier:
         raise carrier.error from None
+    except HTTPException as error:
+        raise error_for(error.status_code, str(error.detail)) from None
     except ValidationError as error:
         raise _invalid(error.errors(include_input=False), within) from None
     except RequestValidationError as error:  # FastAPI begins each path with "body" or "query"

@@ -130,6 +130,12 @@ def test_every_refused_and_unknown_flag_is_named_at_once(run, command):
     ]
 
 
+def test_so_are_a_port_without_a_server_and_an_image_option_that_the_pool_lacks(run):
+    line = "m --port 1 --enable-lora --media-io-kwargs.image.colour 1"
+    port, lora, colour = run("batch", line, status=1).stderr.splitlines()
+    assert "--port" in port and "--enable-lora" in lora and "image.colour" in colour
+
+
 def test_refused_keys_of_a_file_are_named_at_once_too(run, tmp_path_factory):
     file = tmp_path_factory.mktemp("config") / "pool.yaml"
     file.write_text("model: m\nengine: {args: {enable_lora: true, nnodes: 1, grpc: true}}")
@@ -143,7 +149,9 @@ def test_refused_keys_of_a_file_are_named_at_once_too(run, tmp_path_factory):
 def test_a_dry_run_prints_a_config_that_loads_and_the_placement(run, command):
     line = "m -dp 2 --max-model-len 4k --api-key s3cret --hf-token hf_s3cret --dry-run"
     shown = run(command, line).stdout
-    config = Config.load(yaml.safe_load(shown))
+    with pytest.raises(ConfigError, match=r"server\.api_keys: this is the mask"):
+        Config.load(yaml.safe_load(shown))
+    config = Config.load(yaml.safe_load(shown.replace("**********", "another")))
     engines = 0 if command == "embed" else 2
     assert (config.engine.replicas, config.engine.args["max_model_len"]) == (engines, "4k")
     assert shown.count("#   engine ") == engines and "#   encoder 0" in shown

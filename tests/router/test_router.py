@@ -137,6 +137,14 @@ async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):
     assert rig.batches == [[[1, 3], 8], [[2], None]]
 
 
+async def test_only_new_tiles_are_encoded_and_equal_tiles_once(rig):
+    await rig.start()
+    for tiles, new in [([1, 2, 3], [1, 2, 3]), ([1, 4, 3], [4]), ([5, 5, 5], [5])]:
+        ((image, _),) = await rig.encode(file(0, 12, tiles=tiles))
+        assert [to_tensor(await rows).unique().item() for rows in image.rows] == tiles
+        assert rig.batches[-1][0] == new
+
+
 async def test_a_busy_encoder_is_passed_over(rig):
     await rig.start(encoders=2)
     slow = asyncio.create_task(rig.numbers(file(1, 30, gate=str(rig.gate))))

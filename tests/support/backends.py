@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from raypool import Config, EncoderBackend, Preprocessed
+from raypool import Config, EncoderBackend, Packed, Preprocessed
 from raypool.types import Resolved
 
 WIDTH = 256  # a row is 1 KiB
@@ -44,6 +44,13 @@ class Scripted(EncoderBackend):
         if "prepare_gate" in spec:
             wait_for(spec["prepare_gate"])
         return Preprocessed(spec, spec["cost"])
+
+    def pack_item(self, item, cost):
+        """`tiles` has the number of each."""
+        if not (tiles := item.get("tiles")):
+            return Packed([item])
+        pieces = [{"number": number, "cost": cost // len(tiles)} for number in tiles]
+        return Packed(pieces, [*map(str, tiles)])
 
     def build(self, model_id):
         pass

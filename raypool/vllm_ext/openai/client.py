@@ -2,28 +2,30 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.outputs import RequestOutput
 
 from raypool.types import Generation
-from raypool.vllm_ext.openai.context import Engines, RequestPath, current_request, reported
+from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.prompts import Prompts
+
+if TYPE_CHECKING:
+    from raypool.frontend.engines import Engines
+    from raypool.frontend.path import RequestPath
 
 
 class PoolEngineClient:
     errored = False
     """A pool outlives its engines."""
 
-    def __init__(self, prompts: Prompts, path: RequestPath, engines: Engines) -> None:
+    def __init__(self, prompts: Prompts, path: "RequestPath", engines: "Engines") -> None:
         self.vllm_config, self.model_config = prompts.vllm_config, prompts.model_config
         self.renderer, self.input_processor = prompts.renderer, prompts.input_processor
-        self._prompts, self._path, self._engines = prompts, path, engines
+        self._path, self._engines = path, engines
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
         """Each engine applies its own limits later, and a response waits for its word."""
-        with reported():
-            self._prompts.require_engine()
 
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any

@@ -1,35 +1,19 @@
-"""What the two seams share: the request that is being served, and the pool that they call."""
+"""What the two seams share: the request that is being served."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING
 
 from raypool.errors import RaypoolError
-from raypool.types import EngineCache, Generation, Layouts, Part, PromptMedia, Trace
+from raypool.media.limits import Allowance
+from raypool.types import Part, Trace
 from raypool.vllm_ext.errors import PoolError
 
-T = TypeVar("T")
-
-
-class RequestPath(Protocol):
-    """`raypool.frontend.path.RequestPath`."""
-
-    async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T: ...
-
-    def generate(self, generation: Generation) -> AsyncGenerator[Any, None]: ...
-
-    async def export_tensors(self, spans: Sequence[Sequence[int]]) -> list[str]: ...
-
-
-class Engines(Protocol):
-    """`raypool.frontend.engines.Engines`."""
-
-    async def abort(self, request_ids: Sequence[str] | None) -> int: ...
-
-    async def reset(self, cache: EngineCache, *flags: bool) -> bool: ...
+if TYPE_CHECKING:
+    from raypool.frontend.images import RequestImages
 
 
 @dataclass
@@ -44,8 +28,10 @@ class RequestContext:
     """The images that were taken out of its body before vLLM read it, by their stubs' URLs."""
     wants_tensors: bool = False
     """Whether it asks for the processor's tensors. Cached rows then do not spare that work."""
-    images: list[Any] = field(default_factory=list)
-    """The `RequestImages` of each prompt that it has rendered."""
+    images: "list[RequestImages]" = field(default_factory=list)
+    """Those of each prompt that it has rendered."""
+    allowance: Allowance | None = None
+    """One for all its prompts."""
     has_output: bool = False
     failure: RaypoolError | None = None
     """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""

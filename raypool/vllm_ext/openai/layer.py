@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from starlette.datastructures import State
 from vllm.entrypoints.common.cli_args import init_parser_plugin
@@ -18,12 +18,16 @@ from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import frontend_config, serve_args
 from raypool.vllm_ext.errors import checked, translated
 from raypool.vllm_ext.openai.client import PoolEngineClient
-from raypool.vllm_ext.openai.context import Engines, RequestPath, current_request
+from raypool.vllm_ext.openai.context import current_request
 from raypool.vllm_ext.openai.messages import take_images
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.openai.renderer import PoolRenderer
 from raypool.vllm_ext.openai.responses import PoolResponses
 from raypool.vllm_ext.openai.tokens import PoolRender, PoolTokens
+
+if TYPE_CHECKING:
+    from raypool.frontend.engines import Engines
+    from raypool.frontend.path import RequestPath
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
 
@@ -47,7 +51,7 @@ class OpenAILayer:
     async def load(cls, info: PoolInfo) -> Self:
         return await asyncio.to_thread(cls, info)
 
-    async def connect(self, path: RequestPath, engines: Engines) -> None:
+    async def connect(self, path: "RequestPath", engines: "Engines") -> None:
         """Have vLLM build its handlers, over this pool."""
         PoolRenderer.install(self.prompts, path)
         client = PoolEngineClient(self.prompts, path, engines)

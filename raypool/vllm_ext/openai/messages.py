@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from raypool.errors import BadRequestError, about_image
@@ -55,6 +56,8 @@ def take_images(
         source = source.get("url") if isinstance(source, Mapping) else source
         if held and isinstance(source, str) and source in held:
             return held[source]
+        if uuid is not None and isinstance(source, str) and not source:
+            source = None
         if source is None and uuid is None:
             raise BadRequestError(f"image {len(parts) + 1} has no url", param="messages")
         if embeddings:
@@ -68,7 +71,8 @@ def take_images(
             return part
         # vLLM lets a part omit its type, and ignores the type of a part that has a uuid.
         present = (name for name in (*_IMAGE_TYPES, *_OTHER_MEDIA) if part.get(name) is not None)
-        kind = str(part.get("type") or next(present, ""))
+        named = (name for name in _IMAGE_TYPES if name in part and part.get("uuid") is not None)
+        kind = str(part.get("type") or next(chain(present, named), ""))
         if not kind:
             raise BadRequestError("a content part has no 'type'", param="messages")
         if kind in _OTHER_MEDIA:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from raypool.types import Layouts, PromptMedia
 from raypool.vllm_ext import private
 from raypool.vllm_ext.errors import translated
-from raypool.vllm_ext.openai.context import RequestPath, current_request, reported
+from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.messages import (
     name_images,
     take_images,
@@ -20,13 +20,16 @@ from raypool.vllm_ext.openai.messages import (
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER
 
+if TYPE_CHECKING:
+    from raypool.frontend.path import RequestPath
+
 
 class PoolRenderer(BaseRenderer):
     _prompts: Prompts
-    _path: RequestPath
+    _path: "RequestPath"
 
     @classmethod
-    def install(cls, prompts: Prompts, path: RequestPath) -> None:
+    def install(cls, prompts: Prompts, path: "RequestPath") -> None:
         renderer = private.extend(prompts.renderer, cls)
         renderer._prompts, renderer._path = prompts, path
         private.replace_media_processing(renderer, partial(prompts.off_loop, prompts.spans.expand))

@@ -7,7 +7,7 @@ render handler exports what the renderer saw, which here is no pixel.
 from collections.abc import Awaitable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
@@ -17,18 +17,21 @@ from vllm.inputs import EngineInput
 from raypool.errors import BadRequestError
 from raypool.types import Cached, Layouts, Part, PromptMedia, Tensors
 from raypool.vllm_ext import private
-from raypool.vllm_ext.openai.context import RequestPath, current_request, reported
+from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.messages import take_images
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.processor.spans import Place
 
+if TYPE_CHECKING:
+    from raypool.frontend.path import RequestPath
+
 
 class PoolTokens(ServingTokens):
     _prompts: Prompts
-    _path: RequestPath
+    _path: "RequestPath"
 
     @classmethod
-    def install(cls, handler: ServingTokens, prompts: Prompts, path: RequestPath) -> None:
+    def install(cls, handler: ServingTokens, prompts: Prompts, path: "RequestPath") -> None:
         extended = private.extend(handler, cls)
         extended._prompts, extended._path = prompts, path
 
@@ -86,10 +89,10 @@ class PoolTokens(ServingTokens):
 
 
 class PoolRender(ServingRender):
-    _path: RequestPath
+    _path: "RequestPath"
 
     @classmethod
-    def install(cls, handler: ServingRender, prompts: Prompts, path: RequestPath) -> None:
+    def install(cls, handler: ServingRender, prompts: Prompts, path: "RequestPath") -> None:
         private.extend(handler, cls)._path = path
         if prompts.info.resolved.has_tower:
             private.share_data_parser(handler, prompts.renderer.get_mm_processor().info.data_parser)

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import psutil
@@ -87,6 +87,21 @@ def test_a_frozen_preprocessor_is_replaced(server, steady):
         "silent" in kill(server, frozen.pid, how=signal.SIGSTOP)["preprocessors"][0]["last_failure"]
     )
     wait_until(lambda: not alive([frozen]), 60)
+
+
+@pytest.mark.extended
+def test_a_reset_waits_for_an_engine_that_is_silent_for_a_while(server):
+    engine = psutil.Process(server.stats()["engines"][0]["pid"])
+    with ThreadPoolExecutor() as threads:
+        engine.suspend()
+        try:
+            wait_until(lambda: server.stats()["engines"][0]["state"] == "unresponsive", 30)
+            reset = threads.submit(server.call, "/v1/pool/reset_cache")
+            assert not wait([reset], timeout=2).done
+        finally:
+            engine.resume()
+    assert "entries_dropped" in reset.result()
+    assert wait_until_whole(server)["engines"][0]["pid"] == engine.pid
 
 
 @pytest.mark.parametrize(

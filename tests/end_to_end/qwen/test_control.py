@@ -51,7 +51,7 @@ def test_load_counts_the_requests_being_served(server, stock_qwen):
 def test_an_abort_ends_a_request_as_in_stock(server, stock_qwen, route):
     def aborted(each):
         with running(each) as (id, reasons):
-            response = each.http.post(route, json={"request_ids": [id]})
+            response = each.http.post(route, content=json.dumps({"request_ids": [id]}))  # no type
             return response.status_code, response.content and response.json(), reasons()
 
     ours, theirs = map(aborted, (server, stock_qwen))
@@ -138,7 +138,7 @@ def test_the_docs_describe_the_routes(server, stock_qwen):
     ours, theirs = (each.http.get("/openapi.json").json()["paths"] for each in (server, stock_qwen))
     assert "/v1/encode" in ours
     for route in (CHAT, "/v1/responses", "/v1/messages"):
-        assert ours[route]["post"]["requestBody"] == theirs[route]["post"]["requestBody"]
+        assert ours[route] == theirs[route]
 
 
 def test_requests_are_logged(server, stock_qwen):

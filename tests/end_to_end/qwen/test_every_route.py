@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from raypool.vllm_ext.openai.layer import OpenAILayer
 from tests.support.prompts import GREEDY, assert_same, encode, picture, user
 from tests.support.routes import (
     BATCH,
@@ -19,6 +20,7 @@ from tests.support.routes import (
     RESPONSES,
     ask,
     body_for,
+    gist,
     image,
     post,
 )
@@ -54,6 +56,27 @@ def test_a_batch_keeps_each_conversations_images_apart(server, stock_qwen):
         for each in (server, stock_qwen)
     )
     assert ours == theirs and len(set(ours)) == 4
+
+
+def test_the_limits_of_a_request_hold_over_all_of_a_batch(server):
+    body = body_for(BATCH) | {"messages": [[user(A, B, ASK)]] * 4}
+    assert "8 images, but media.max_images is 6" in refusal(server.http.post(BATCH, json=body))
+
+
+def test_an_invocation_that_is_turned_down_has_stocks_status(server, stock_qwen):
+    ours, theirs = (
+        each.http.post("/invocations", json={"requestType": "NEW_SESSION"})
+        for each in (server, stock_qwen)
+    )
+    assert ours.status_code == theirs.status_code == 400, (ours.text, theirs.text)
+
+
+async def test_a_prompt_that_vllm_builds_without_its_renderer(connect, stock_qwen, monkeypatch):
+    """As for gpt-oss, or with the token ids of a prefill server, which this pool would refuse."""
+    monkeypatch.setattr(OpenAILayer, "screen", lambda _, body: body)
+    body = body_for(CHAT, "Hi", kv_transfer_params={"prompt_token_ids": [5, 6, 7]})
+    ours = gist(await (await connect()).post(CHAT, json=body))
+    assert ours == gist(stock_qwen.http.post(CHAT, json=body)) and ours[0] == 3
 
 
 # The deliberate differences of docs/migrating.md.

@@ -23,6 +23,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
+from tests.support.routes import MESSAGES, body_for, gist
 from tests.support.servers import KEY, ROOT
 from tests.support.wire import (
     EIGHT,
@@ -301,6 +302,8 @@ async def test_a_pool_without_engines_or_encoders_renders_for_another(server, qw
         messages = [user(picture(37, (128, 96)), "What is this?")]
         rendered = (await http.post(RENDER, json={"messages": messages, **GREEDY})).json()
         assert "engine.replicas is 0" in refusal(await http.post(GENERATE, json=rendered), 501)
+        count = f"{MESSAGES}/count_tokens"
+        assert gist(await http.post(count, json=body_for(count, A, model=qwen)))[0] > 12
         with pytest.raises(RaypoolError, match=r"encoder\.replicas is 0"):
             renderer.encode(A)
 

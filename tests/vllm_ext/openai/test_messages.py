@@ -25,6 +25,13 @@ def test_every_spelling_of_an_image_is_taken_out_in_order():
     assert messages[0]["content"][1] == {"image_url": "b"}
 
 
+@pytest.mark.parametrize("kind", [{}, {"type": "image_url"}])
+@pytest.mark.parametrize("nothing", [None, "", {}, {"url": None}, {"url": ""}])
+def test_every_spelling_of_a_uuid_alone(kind, nothing):
+    _, taken = take_images(parts({**kind, "image_url": nothing, "uuid": "mine"}))
+    assert [*taken.values()] == [Part(None, "mine")]
+
+
 def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
     stubbed, _ = take_images(parts({"type": "text", "text": "hi", "uuid": "1", "video_url": "v"}))
     assert "uuid" not in stubbed[0]["content"][0]
