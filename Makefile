@@ -2,8 +2,8 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 READY := .venv/.ready
-# Two at a time, as much of a pool's start-up uses one core. tests/conftest.py forms the groups.
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# Much of a pool's start-up uses one core. tests/conftest.py chooses the workers and the groups.
+PYTEST := $(BIN)/pytest -n auto --dist loadgroup --no-loadscope-reorder
 # Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
 BYTECODE ?= --compile-bytecode
 
@@ -39,9 +39,10 @@ test: setup
 test-models: setup
 	$(PYTEST) tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
 
-# Also the whole programs that each start a pool of their own. Run it before a release.
-test-all: setup
-	$(PYTEST)
+# Also the whole programs that each start a pool of their own, one at a time: two of them beside
+# the shared servers need more than 24 GB. Run it before a release.
+test-all: test
+	$(BIN)/pytest -m extended
 
 test-fast: $(READY)
 	$(BIN)/pytest -m 'not slow'

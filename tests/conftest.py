@@ -37,6 +37,14 @@ GROUPS = {
 SHARING_NOTHING = ("tests/end_to_end/test_families", "tests/end_to_end/test_commands")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two groups' servers take up to 21 GB together."""
+    import psutil
+
+    return 2 if psutil.virtual_memory().total > 22 * 2**30 else 0
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """pytest-xdist runs each group in one process. Any other file is a group of its own."""
