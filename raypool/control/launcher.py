@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 from ray.autoscaler.sdk import request_resources
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from raypool.config import Config
 from raypool.core.placement import Demand, Node, Placement, PoolPlacement, demand, place
-from raypool.errors import ShortfallError, StartupError
+from raypool.errors import RaypoolError, ShortfallError, StartupError
 from raypool.router.actor import RouterActor
 from raypool.rpc import private
-from raypool.rpc.actor import Actor, call
+from raypool.rpc.actor import Actor, call, kill_process
 from raypool.types import Process
 from raypool.workers.encoder import Encoder
 from raypool.workers.engine import Engine
@@ -136,7 +136,7 @@ class Launcher:
     preprocessors: list[Instance] = field(default_factory=list)
     encoders: list[Instance] = field(default_factory=list)
     engines: list[Instance] = field(default_factory=list)
-    _actors: list[ActorHandle] = field(default_factory=list)
+    _actors: dict[ActorHandle, Process | None] = field(default_factory=dict)
 
     async def create(self, whole: PoolPlacement) -> None:
         """Every actor gets its process and its devices. None has loaded anything yet."""
@@ -171,10 +171,11 @@ class Launcher:
             runtime_env={"env_vars": env},
             **ACTOR_OPTIONS,
         )(role).remote()
-        self._actors.append(actor)
+        self._actors[actor] = None
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
-                return Instance(name, actor, await call(actor.process.remote(), name))
+                self._actors[actor] = process = await call(actor.process.remote(), name)
+                return Instance(name, actor, process)
         except BaseException as error:
             self.kill(actor)
             if not isinstance(error, TimeoutError):
@@ -185,14 +186,19 @@ class Launcher:
             ) from None
 
     def kill(self, actor: ActorHandle) -> None:
-        self._actors = [other for other in self._actors if other != actor]
+        self._actors.pop(actor, None)
         ray.kill(actor)
 
     async def dismiss(self, actor: ActorHandle) -> None:
         """It gets a moment to end its child processes in order."""
         try:
-            with contextlib.suppress(RayError, TimeoutError):
-                await asyncio.wait_for(actor.close.remote(), _CLOSE_TIMEOUT_S)
+            await asyncio.wait_for(actor.close.remote(), _CLOSE_TIMEOUT_S)
+        except (ActorUnavailableError, TimeoutError):  # frozen, perhaps, and holding a GPU
+            if process := self._actors.get(actor):
+                with contextlib.suppress(RaypoolError, TimeoutError):
+                    await asyncio.wait_for(kill_process(process), _CLOSE_TIMEOUT_S)
+        except RayError:
+            pass
         finally:
             self.kill(actor)
 

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import os
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import ray
@@ -84,6 +86,17 @@ async def call(ref: Awaitable[Any], role: str) -> Any:
         raise
     except RayError as error:
         raise unwrap(error, role) from None
+
+
+async def kill_process(process: Process) -> None:
+    """From a task on its node. `ray.kill` leaves a process alone that Ray cannot connect to."""
+    task = ray.remote(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": process.node})
+    await call(task(_kill).remote(process.pid), "node")
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 async def fetch(ref: Awaitable[Any]) -> Any:

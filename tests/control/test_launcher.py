@@ -3,15 +3,17 @@
 import asyncio
 import json
 
+import psutil
 import pytest
 import ray
 from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
 from ray.experimental.internal_kv import _internal_kv_get
 
 from raypool import Config, ConfigError, Pool
-from raypool.control.launcher import Launcher, actor_env, place_when_possible, survey
+from raypool.control.launcher import ROLES, Launcher, actor_env, place_when_possible, survey
 from raypool.core.placement import place
-from tests.support.servers import wait_until
+from raypool.rpc.actor import call
+from tests.support.servers import alive, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +59,23 @@ async def test_six_engines_and_two_dedicated_encoders(launch):
     engines, encoders = await launch(encoder={"replicas": 2, "gpus": 1})
     assert (len(engines), len(encoders)) == (6, 2)
     assert sorted(gpu for gpus in engines + encoders for gpu in gpus) == ALL
+
+
+@pytest.mark.extended
+async def test_an_actor_that_has_long_been_frozen_is_ended_and_frees_its_gpus():
+    launcher, config = Launcher(), Config(model="none", engine={"replicas": 1})
+    engine = await launcher.launch(ROLES["engine"], "engine", place(config, survey()).engines[0])
+    frozen = psutil.Process(engine.process.pid)
+    frozen.suspend()
+    try:
+        with pytest.raises(TimeoutError):  # as a health check does
+            await asyncio.wait_for(call(engine.actor.status.remote(), "engine"), 1)
+        await asyncio.sleep(15)  # with `dismiss`'s wait, until gRPC gives up connecting to it
+        await launcher.dismiss(engine.actor)
+        wait_until(lambda: not alive([frozen]) and free_gpus() == 8, 30)
+    finally:
+        for process in alive([frozen]):
+            process.kill()
 
 
 def test_a_config_that_does_not_fit_says_what_is_missing():
