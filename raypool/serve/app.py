@@ -1,9 +1,11 @@
 """The Serve application: ingress replicas, and for `serve deploy` the owner of their pool."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
+from logging.handlers import MemoryHandler
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -107,13 +109,29 @@ class Ingress:
         if self._owner is not None:
             await self._owner.check_health.remote()  # which waits until the pool has started
         self._supervisor = cluster.find(self._pool_name)
-        frontend = await Frontend.connect(self._supervisor)
-        configure_logging(frontend.openai)
-        return build_routes(frontend)
+        with _keeping_serves_log():
+            frontend = await Frontend.connect(self._supervisor)
+            configure_logging(frontend.openai)
+            return build_routes(frontend)
 
     async def check_health(self) -> None:
         """If the pool has been replaced, Serve replaces this replica too."""
         await call(self._supervisor.handles.remote(), "supervisor")
+
+
+@contextlib.contextmanager
+def _keeping_serves_log() -> Iterator[None]:
+    """vLLM's `dictConfig` closes every handler, which cuts Serve's buffer off from its file.
+
+    Serve's lines would pile up in memory, and a restarted controller would stop this replica.
+    """
+    handlers = logging.getLogger("ray.serve").handlers
+    files = {each: each.target for each in handlers if isinstance(each, MemoryHandler)}
+    try:
+        yield
+    finally:
+        for buffer, file in files.items():
+            buffer.setTarget(file)
 
 
 def _keep_replica_port_on_loopback() -> None:
