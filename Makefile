@@ -2,8 +2,6 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 READY := .venv/.ready
-# Much of a pool's start-up uses one core. tests/conftest.py chooses the workers and the groups.
-PYTEST := $(BIN)/pytest -n auto --dist loadgroup --no-loadscope-reorder
 # Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
 BYTECODE ?= --compile-bytecode
 
@@ -32,12 +30,13 @@ compiler:
 demo: setup
 	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
 
+# Much of a pool's start-up uses one core. tests/conftest.py chooses the workers and the groups.
 test: setup
-	$(PYTEST) -m 'not extended'
+	$(BIN)/pytest -n auto --dist loadgroup --no-loadscope-reorder -m 'not extended'
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
 test-models: setup
-	$(PYTEST) tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
+	$(BIN)/pytest tests/end_to_end/test_families.py tests/vllm_ext/config/test_support.py tests/vllm_ext/processor/test_tensors.py
 
 # Also the whole programs that each start a pool of their own, one at a time: two of them beside
 # the shared servers need more than 24 GB. Run it before a release.

@@ -28,18 +28,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# Tests that share a server or a compiled tower, by the start of their paths.
+# By the start of their paths. The tests of a group share servers or a compiled tower. Qwen's and
+# SmolVLM's servers do not fit in memory together, so one group has both, one after the other.
 GROUPS = {
-    "qwen": ("tests/end_to_end/qwen/", "tests/encoders/test_vllm_backend"),
-    "smolvlm": ("tests/end_to_end/smolvlm/", "tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
+    "models": (
+        *("tests/end_to_end/qwen/", "tests/encoders/test_vllm_backend"),
+        *("tests/end_to_end/smolvlm/", "tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
+    ),
     "faults": ("tests/end_to_end/faults/",),
 }
-SHARING_NOTHING = ("tests/end_to_end/test_families", "tests/end_to_end/test_commands")
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Two groups' servers take up to 21 GB together."""
+    """The two groups' servers take up to 21 GB together."""
     import psutil
 
     return 2 if psutil.virtual_memory().total > 22 * 2**30 else 0
@@ -48,10 +50,16 @@ def pytest_xdist_auto_num_workers():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """pytest-xdist runs each group in one process. Any other file is a group of its own."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in (item for item in items if not item.nodeid.startswith(SHARING_NOTHING)):
-            shared = (name for name, paths in GROUPS.items() if item.nodeid.startswith(paths))
-            item.add_marker(pytest.mark.xdist_group(next(shared, str(item.location[0]))))
+    if not hasattr(config, "workerinput"):
+        return
+
+    def group(item):
+        shared = (name for name, paths in GROUPS.items() if item.nodeid.startswith(paths))
+        return next(shared, str(item.location[0]))
+
+    items.sort(key=lambda item: group(item) not in GROUPS)  # the longest start first
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
 
 
 def pytest_runtest_setup(item):
