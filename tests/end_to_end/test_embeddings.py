@@ -102,7 +102,7 @@ BAD = {
     "empty": (rows_part(torch.ones(0, WIDTH)), "at least one row, got [0, 576]"),
     "nan": (rows_part(torch.full((1, WIDTH), torch.nan)), "finite in float32, got 576 NaN"),
     "integers": (rows_part(torch.ones(1, WIDTH).long()), "floating point of 16 bits or more, got"),
-    "too many": (rows_part(torch.ones(8200, WIDTH).half()), "longer than the maximum model length"),
+    "too many": (rows_part(torch.ones(8200, WIDTH).half()), "maximum context length (8192)"),
     "pickle": (url_part(PICKLE), "expected embeddings in a safetensors file"),
     "image": (picture(1), "expected embeddings in a safetensors file"),
     "file URL": (url_part("file:///rows.safetensors"), "in a data: URI and fetches nothing"),
