@@ -63,6 +63,8 @@ class CompiledGraphs(Graphs):
             program = torch.export.export(_Forward(self.model), (values,), dynamic_shapes=[dynamic])
             signature = dict(zip(tensors, _traced_shapes(program), strict=True))
             options = {"freezing": True, "cpp.dynamic_threads": True}
+            # For one build they double g++'s time, and they leave 300 MB in /tmp.
+            options["aot_inductor.precompile_headers"] = False
             options["cpp.weight_prepack"] = _prepacking_is_faster(self.dtype)
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(archive), inductor_configs=options
