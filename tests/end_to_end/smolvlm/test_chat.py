@@ -71,6 +71,8 @@ def test_a_preempted_request_equals_stock(server, stock):
     # Each fits in 7 of the 14 free blocks, and then outgrows them.
     prompts = [[user(picture(seed, WIDE), "What is this?")] for seed in (1, 2)]
     params = GREEDY | {"max_tokens": 40}
+    for prompt in prompts:  # or one could be answered while the other's image is encoded
+        server.chat(prompt, max_tokens=1)
     before = server.stats()["engines"][0]["preemptions"]
 
     with ThreadPoolExecutor() as threads:
