@@ -19,7 +19,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import ROOT, SITE, SMOLVLM, stock_vllm
+from tests.support.servers import ROOT, SITE, SMOLVLM, stock_vllm, wait_until
 
 # Actors import the backends in tests/support.
 os.environ["PYTHONPATH"] = f"{ROOT}:{SITE}"
@@ -28,12 +28,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# By the start of their paths. The tests of a group share servers or a compiled tower. Qwen's and
-# SmolVLM's servers do not fit in memory together, so one group has both, one after the other.
+# By the start of their paths. The tests of a group share servers. Qwen's and SmolVLM's do not fit
+# in memory together, so one group has both, one after the other.
 GROUPS = {
     "models": (
-        *("tests/end_to_end/qwen/", "tests/encoders/test_vllm_backend"),
-        *("tests/end_to_end/smolvlm/", "tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
+        *("tests/end_to_end/qwen/", "tests/end_to_end/smolvlm/"),
+        *("tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
     ),
     "faults": ("tests/end_to_end/faults/",),
 }
@@ -90,6 +90,18 @@ def qwen(tmp_path_factory):
 def stock_smolvlm(tmp_path_factory):
     with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def graphs_if_needed(request):
+    """For a shared server's `encoder.graphs`. Compiling takes minutes."""
+    return "auto" if any("compiled" in t.fixturenames for t in request.session.items) else "off"
+
+
+@pytest.fixture
+def compiled(server):
+    """Until then the eager tower serves, so tests that do not care run meanwhile."""
+    wait_until(lambda: all(e["graphs"] != "compiling" for e in server.stats()["encoders"]))
 
 
 @pytest.fixture(scope="module")

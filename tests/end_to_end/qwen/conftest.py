@@ -14,7 +14,7 @@ from raypool import Pool
 from raypool.control import cluster
 from raypool.rpc.private import start_embedded
 from tests.support.checkpoints import chat_template
-from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm, wait_until
+from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm
 
 CHUNK = 48
 OTHER_KEY = "another-secret"
@@ -51,12 +51,12 @@ def stock_qwen(qwen, folder):
 
 
 @pytest.fixture(scope="package")
-def server(qwen, folder, stock_qwen):
+def server(qwen, folder, stock_qwen, graphs_if_needed):
     args = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 8}
     args |= {"block_size": 32, "num_gpu_blocks_override": 12}
     config = {
         "model": qwen,
-        "encoder": {"replicas": 2},
+        "encoder": {"replicas": 2, "graphs": graphs_if_needed},
         "engine": {"args": args},
         "router": {"max_wait_ms": 200},  # this tower is too fast for batches to form without
         "media": {"max_images": 6, "max_image_pixels": 20_000_000, "allow_private_hosts": True},
@@ -68,7 +68,6 @@ def server(qwen, folder, stock_qwen):
     flags += ["--trust-request-mm-kwargs"]
     try:
         with raypool_serve(config, folder, env=os.environ | SWITCHES, flags=flags) as server:
-            wait_until(lambda: all(e["graphs"] != "compiling" for e in server.stats()["encoders"]))
             yield server
     finally:
         ray.shutdown()

@@ -64,9 +64,9 @@ async def test_chunked_and_preempted_requests_equal_stock(pool, stock_qwen):
     assert_same_check_fails(answers[4], expected[0])
 
 
-async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
+async def assert_a_mixed_batch_equals_stock(pool, stock_qwen, seed):
     sizes = [(64 + 32 * (n % 4), 160 - 32 * (n % 3)) for n in range(24)]
-    prompts = [[user(picture(100 + n, size), "Describe it.")] for n, size in enumerate(sizes)]
+    prompts = [[user(picture(seed + n, size), "Describe it.")] for n, size in enumerate(sizes)]
     before = pool.stats()["router"]["batches"]
 
     answers = await asyncio.gather(*(pool.chat_async(prompt, **GREEDY) for prompt in prompts))
@@ -75,6 +75,19 @@ async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_same(answer, stock_qwen.chat(prompt, **GREEDY))
     assert_same_check_fails(answers[12], answers[0])
+
+
+async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
+    await assert_a_mixed_batch_equals_stock(pool, stock_qwen, seed=100)
+
+
+@pytest.mark.extended  # tests/encoders/test_vllm_backend.py compares that tower with the eager one
+async def test_both_encoders_equal_stock_on_the_compiled_tower(pool, stock_qwen, compiled):
+    before = pool.stats()["encoders"]
+    await assert_a_mixed_batch_equals_stock(pool, stock_qwen, seed=1000)
+    for then, now in zip(before, pool.stats()["encoders"], strict=True):
+        assert now["graph_runs"] > then["graph_runs"]
+        assert now["eager_runs"] == then["eager_runs"]
 
 
 def test_a_template_without_a_marker_for_the_image_is_a_400(pool):
@@ -101,13 +114,6 @@ async def test_16_requests_for_a_new_image_cause_one_encode_and_a_repeat_none(po
     assert (await ask(16)).trace.sources == ["hit"]
     last = await pool.stats_async()
     assert grown(after, last, "images_decoded") == grown(after, last, "images_encoded") == 0
-
-
-def test_both_encoders_serve_from_the_compiled_tower(pool):
-    pool.chat([user(picture(21), picture(22), "Compare.")], max_tokens=1)
-    for encoder in pool.stats()["encoders"]:
-        assert encoder["graph_runs"] > 0
-        assert encoder["eager_runs"] == 0
 
 
 @pytest.mark.parametrize("marker", ["<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"])

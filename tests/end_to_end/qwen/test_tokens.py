@@ -213,6 +213,12 @@ def test_bad_tensors_are_a_400_and_the_pool_lives(server, case):
     request = with_features(rendered, kwargs_data={"image": [encode_mm_kwargs_item(item)]})
     assert cause in refusal(server.http.post(GENERATE, json=request))
     generate(server, rendered)
+
+
+@pytest.mark.extended
+def test_bad_tensors_do_not_turn_the_compiled_tower_off(server, compiled):
+    for case in BAD_TENSORS:
+        test_bad_tensors_are_a_400_and_the_pool_lives(server, case)
     assert all(encoder["graphs"] == "ready" for encoder in server.stats()["encoders"])
 
 

@@ -14,7 +14,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import BIN, ROOT, SMOLVLM, TILED, installed_raypool, wait_until
+from tests.support.servers import BIN, ROOT, SMOLVLM, TILED, installed_raypool
 
 WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
 TILES = [user(picture(1, WIDE), "What is this?")]
@@ -23,7 +23,7 @@ FORMAT_1 = ROOT / "tests" / "released" / "format-1"
 
 
 @pytest.fixture(scope="package")
-def server(request, tmp_path_factory):
+def server(graphs_if_needed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     subprocess.run([BIN / "uv", "build", "-q", "--wheel", "-o", folder, ROOT], check=True)
     args = {
@@ -38,8 +38,7 @@ def server(request, tmp_path_factory):
     }
     config = {"model": SMOLVLM, "processor": TILED, "engine": {"args": args}}
     config["cache"] = {"preload": str(FORMAT_1 / "embed")}
-    if not any("compiled" in test.fixturenames for test in request.session.items):
-        config["encoder"] = {"graphs": "off"}  # compiling takes minutes
+    config["encoder"] = {"graphs": graphs_if_needed}
     with installed_raypool(next(folder.glob("*.whl")), config, folder) as server:
         yield server
 
@@ -48,12 +47,6 @@ def server(request, tmp_path_factory):
 def serving(server):
     """A test may stop the server. The next one starts it again."""
     server.revive()
-
-
-@pytest.fixture
-def compiled(server):
-    """Until then the eager tower serves, so tests that do not care run meanwhile."""
-    wait_until(lambda: server.stats()["encoders"][0]["graphs"] != "compiling")
 
 
 @pytest.fixture(scope="module")
