@@ -30,6 +30,8 @@ _PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_con
 _Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 _Count = Annotated[int, Field(ge=1, strict=True)]
 AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
+AutoSize: TypeAlias = Annotated[Annotated[ByteSize, Field(ge=0)] | None, _Auto]
+PositiveAutoSize: TypeAlias = Annotated[Annotated[ByteSize, Field(gt=0)] | None, _Auto]
 Replicas: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
 _OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
 _PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
@@ -112,7 +114,8 @@ class RouterConfig(_Section):
     buckets: Annotated[Annotated[tuple[_Count, ...], Field(min_length=1)] | None, _Auto] = None
     max_wait_ms: float = Field(default=0, ge=0)
     max_queued_cost: AutoCount = None
-    max_queued_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
+    max_queued_size: PositiveAutoSize = None
+    max_ahead_size: AutoSize = None
 
 
 class RecoveryConfig(_Section):
@@ -124,15 +127,16 @@ class RecoveryConfig(_Section):
 
 
 class CacheConfig(_Section):
-    max_size: ByteSize = Field(default=ByteSize(2 << 30), ge=0)
-    max_pixels_size: ByteSize = Field(default=ByteSize(256 << 20), ge=0)
-    max_files_size: ByteSize = Field(default=ByteSize(512 << 20), ge=0)
+    max_size: AutoSize = None
+    max_pixels_size: AutoSize = None
+    max_files_size: AutoSize = None
     preload: Annotated[tuple[Annotated[str, _PathAsText], ...], _OneOrMany] = ()
 
 
 class EngineConfig(RoleConfig):
     replicas: Replicas = None
     threads: AutoCount = None
+    region_size: PositiveAutoSize = None
     args: dict[str, Any] = {}
 
     @field_validator("args")

@@ -21,6 +21,10 @@ Modality: TypeAlias = Literal["image"]
 """As vLLM names it."""
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
+Need: TypeAlias = Literal["layout", "rows", "pixels"]
+"""What a caller must be sure of getting for an image. Pixels will do for all three."""
+Runs: TypeAlias = Sequence[tuple[int, int]]
+"""Stretches of an engine's region, each an offset and a length in bytes."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,14 @@ class Keyed:
 
 
 @dataclass(frozen=True)
+class Seen:
+    """An image that a tower has had. An engine may well need no rows for it."""
+
+    key: Key
+    layout: Layout
+
+
+@dataclass(frozen=True)
 class Prepared:
     """An image that is ready for a tower."""
 
@@ -143,6 +155,21 @@ class Encoded:
     rows: "tuple[ObjectRef, ...]"
     """In one piece, or in one for each tile."""
     tiles: tuple[Key, ...] = ()
+
+
+@dataclass(frozen=True)
+class Want:
+    """An engine's call for an image's rows."""
+
+    ticket: int
+    key: Key
+
+
+@dataclass(frozen=True)
+class Waited:
+    """An engine's word that a request has been without its next image's rows for this long."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -188,6 +215,8 @@ class Resolved:
     """Both are the model's own limits, which an engine may lower."""
     uses_model_processor: bool = False
     """As the backend says of itself."""
+    value_bytes: int = 4
+    """Of one number in a row."""
 
 
 @dataclass(frozen=True)
@@ -294,6 +323,9 @@ class EngineInfo:
     max_images: int
     max_num_seqs: int
     weight_bytes: int
+    region_bytes: int
+    largest_image: int
+    """The most rows that the model makes of one image."""
 
 
 @dataclass
@@ -301,6 +333,6 @@ class Trace:
     """What one request cost."""
 
     seconds: dict[str, float] = field(default_factory=dict)
-    """By stage: read, prepare, render, encode, generate."""
+    """By stage: read, prepare, render, encode (the wait for rows), generate."""
     sources: list[Source] = field(default_factory=list)
     """Where the rows of each distinct image came from."""

@@ -19,7 +19,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import ROOT, SITE, SMOLVLM, stock_vllm, wait_until
+from tests.support.servers import ROOT, SITE, SMOLVLM, SMOLVLM_REVISION, stock_vllm, wait_until
 
 # Actors import the backends in tests/support.
 os.environ["PYTHONPATH"] = f"{ROOT}:{SITE}"
@@ -88,7 +88,8 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stock_smolvlm(tmp_path_factory):
-    with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock")) as server:
+    flags = [f"--revision={SMOLVLM_REVISION}"]
+    with stock_vllm(SMOLVLM, tmp_path_factory.mktemp("stock"), flags=flags) as server:
         yield server
 
 

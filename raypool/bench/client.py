@@ -3,13 +3,26 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, pairwise
+from typing import Any, TypeAlias
 
 import aiohttp
+from pydantic_core import to_json
 
 from raypool.errors import RaypoolError
+
+Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
+"""Nothing, once it is set up. Then the figures of one run after another.
+
+A name that ends in `_s` is a time, and less is better.
+"""
+
+
+def user(text: str, *images: str) -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+    return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
 
 
 @dataclass
@@ -35,6 +48,7 @@ class Client:
 
     def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str]) -> None:
         self._http, self._urls = http, cycle(urls)
+        self.sent = 0
         self.answers: dict[str, list[int]] = {}
         """By question, for comparing one server with another."""
 
@@ -42,12 +56,19 @@ class Client:
         self, question: str, *images: str, tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
         """The question comes first, so no prefix cache can stand in for an encoder's."""
-        parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
-        message = {"role": "user", "content": [{"type": "text", "text": question}, *parts]}
-        body = {"messages": [message], "stream": True, "return_token_ids": True}
+        return await self.send(question, [user(question, *images)], tokens, timing)
+
+    async def send(
+        self, question: str, messages: list[Any], tokens: int = 1, timing: Timing | None = None
+    ) -> Timing:
+        """`question` names the request."""
+        self.sent += 1
+        body = {"messages": messages, "stream": True, "return_token_ids": True}
         body |= {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
         timing = timing or Timing()
-        async with self._http.post(f"{next(self._urls)}/v1/chat/completions", json=body) as reply:
+        url = f"{next(self._urls)}/v1/chat/completions"
+        data = aiohttp.BytesPayload(to_json(body), content_type="application/json")
+        async with self._http.post(url, data=data) as reply:
             if reply.status != 200:
                 raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
             async for line in reply.content:

@@ -40,7 +40,8 @@ def measure_overload(scratch: Path, logs: Path, quick: bool) -> Figures:
     tower = {"rows": 4, "seconds_per_image": 1 / CAPACITY}
     config = cheap_config(scratch, tower, router={"max_queued_cost": 4 * QUEUED_IMAGES})
     seconds, figures = 5 if quick else 30, []
-    with servers.raypool(config, logs) as (url,):
+    with servers.raypool(config, logs) as server:
+        (url,) = server.urls
         for times in (1, 2, 10):
             results = asyncio.run(offer(url, times * CAPACITY, seconds))
             good, refused = ([s for code, _, s in results if code == c] for c in (200, 429))

@@ -1,6 +1,8 @@
 """Seeded images, as `data:` URIs."""
 
 import random
+from functools import cache
+from io import BytesIO
 
 import pybase64
 from PIL import Image, ImageDraw
@@ -22,13 +24,27 @@ def photo(seed: str) -> str:
 
 
 def screenshot(change: str) -> str:
-    """A page with text all over, so that no two tiles are equal, and one field that changes."""
+    return _uri(_with_field(change))
+
+
+def jpeg_screenshot(change: str) -> str:
+    _with_field(change).save(file := BytesIO(), "JPEG")
+    return f"data:image/jpeg;base64,{pybase64.b64encode_as_string(file.getvalue())}"
+
+
+def _with_field(text: str) -> Image.Image:
+    draw = ImageDraw.Draw(image := _page().copy())
+    draw.rectangle((600, 500, 800, 540), "lightyellow", "black")
+    draw.text((610, 510), text, "black", font_size=16)
+    return image
+
+
+@cache
+def _page() -> Image.Image:
+    """With text all over, so that no two tiles are equal."""
     chance, image = random.Random(0), Image.new("RGB", (1920, 1080), "white")
     draw = ImageDraw.Draw(image)
     for top in range(10, 1080, 24):
-        draw.text(
-            (10, top), "".join(chance.choices("etaoinshrdlu   ", k=300)), "black", font_size=16
-        )
-    draw.rectangle((600, 500, 800, 540), "lightyellow", "black")
-    draw.text((610, 510), change, "black", font_size=16)
-    return _uri(image)
+        line = "".join(chance.choices("etaoinshrdlu   ", k=300))
+        draw.text((10, top), line, "black", font_size=16)
+    return image

@@ -82,7 +82,9 @@ def show(rows: list[Row]) -> None:
 
 def show_figures(name: str, figures: Figures) -> None:
     columns = [*dict.fromkeys(column for row in figures for column in row)]
-    table = Table(*(column.replace("_", " ") for column in columns), title=name, box=None)
+    table = Table(
+        *(column.replace("_", " ") for column in columns), title=name, box=None, pad_edge=False
+    )
     for row in figures:
         cells = (row.get(column) for column in columns)
         table.add_row(

@@ -14,6 +14,7 @@ import torch
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.control.launcher import ACTOR_OPTIONS
+from raypool.core.budgets import Budgets
 from raypool.core.keys import file_key
 from raypool.core.ladder import Ladder
 from raypool.encoders.base import EncoderBackend, Preprocessed
@@ -69,17 +70,21 @@ async def _measure(runs: int) -> dict[str, Results]:
     config = Config(model="none", encoder=encoding, engine={"args": {"dtype": "float32"}})
     resolved = Resolved(config, "bench", False, NoOp.width, 1, False)
     await asyncio.gather(preprocessor.start.remote(resolved), encoder.start.remote(resolved))
+    budgets = Budgets.choose(config, ray.cluster_resources()["object_store_memory"], 4 * NoOp.width)
     for router, entries in zip(routers, _ENTRIES, strict=True):
-        await router.start.remote(config, Ladder((), 256), [preprocessor], [encoder])
+        await router.start.remote(config, budgets, Ladder((), 256), [preprocessor], [encoder])
         await router.fill.remote(entries)
     numbers = count()
 
     async def hit(client: RouterClient) -> None:
-        await client.encode(await client.prepare([Keyed(f"{next(numbers) % _ASKED:064}", None)]))
+        await client.rows(f"{next(numbers) % _ASKED:064}")
 
     async def miss(size: int, client: RouterClient) -> None:
         file = str(next(numbers)).encode().ljust(size)
-        await client.encode(await client.prepare([Keyed(file_key("bench", file), file, size)]))
+        keyed = Keyed(file_key("bench", file), file, size)
+        images: Any = await client.prepare([keyed], "layout")
+        async for _ in client.start(images, skips_seen=True):
+            await client.rows(keyed.key, is_counted=True)
 
     results: dict[str, Results] = {}
 

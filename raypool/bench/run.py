@@ -1,25 +1,29 @@
 """Starts each server once for all the workloads that it can serve, and gathers the figures."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, contextmanager
+from itertools import product
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import aiohttp
+import torch
 
-from raypool.bench import report, servers
+from raypool.bench import costs, report, servers
 from raypool.bench.batch_scaling import measure_batch_scaling
 from raypool.bench.client import Client
+from raypool.bench.hollow import hollow_config
 from raypool.bench.overload import measure_overload
 from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_soak
-from raypool.bench.workloads import WORKLOADS
+from raypool.bench.workloads import TENFOLD, WORKLOADS
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
 
-NAMES = (*WORKLOADS, "tower", "router")
+NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "tower", "router")
 # raypool alone, on a model that costs next to nothing. They run only if they are named.
 _ALONE = {
     "overload": measure_overload,
@@ -37,11 +41,12 @@ class Bench:
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
         self._alone: dict[str, report.Figures] = {}
+        self._costs: report.Figures = []
         self._failed: list[str] = []
         self._say = cluster.print_progress()
 
     def run(self, names: Sequence[str]) -> None:
-        for name in set(names) - set(known := (*NAMES, *_ALONE)):
+        for name in set(names) - set(known := (*NAMES, *TENFOLD, *_ALONE)):
             raise ConfigError(f"no workload is called {name!r}{suggestion(name, known, 0)}")
         self._folder.mkdir(parents=True, exist_ok=True)
         served = [name for name in WORKLOADS if name in names]
@@ -71,6 +76,9 @@ class Bench:
             raise RaypoolError(f"no workload ran; the logs are in {self._folder}")
         if rows:
             report.show(rows)
+        for title, columns in costs.TABLES.items() if self._costs else ():
+            shown = "workload", "system", *columns
+            report.show_figures(title, [{c: row.get(c) for c in shown} for row in self._costs])
         for name, figures in self._alone.items():
             report.show_figures(name, figures)
         same, asked = self._agreement()
@@ -87,18 +95,27 @@ class Bench:
         elif setup == "two engines":
             config = config.with_options({"data_parallel_size": 2})
         logs = self._folder / "logs" / setup.replace(" ", "-")
-        with servers.stock(config, (), logs / "stock") as urls:
-            asyncio.run(self._measure("stock", urls, names))
-        with servers.raypool(config, logs / "raypool") as urls:
-            asyncio.run(self._measure("raypool", urls, names))
+        if setup == "hollow":
+            config = hollow_config(self._folder.absolute() / "hollow")
+        both = {
+            "stock": servers.stock(config, (), logs / "stock"),
+            "raypool": servers.raypool(config, logs / "raypool"),
+        }
+        if torch.cuda.device_count():  # each fills the GPUs
+            for system, starting in both.items():
+                with starting as server:
+                    asyncio.run(self._measure({system: server}, names))
+        else:
+            with both["stock"] as stock, both["raypool"] as pool:
+                asyncio.run(self._measure({"stock": stock, "raypool": pool}, names))
         for name in () if self._quick else names:
             for tuning, flags in WORKLOADS[name].tuned.items():
                 system, folder = f"stock, {tuning}", logs / tuning.replace(" ", "-")
                 with (
                     self._attempt(f"{name} on {system}"),
-                    servers.stock(config, flags, folder) as urls,
+                    servers.stock(config, flags, folder) as server,
                 ):
-                    asyncio.run(self._measure(system, urls, [name]))
+                    asyncio.run(self._measure({system: server}, [name]))
 
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
@@ -110,22 +127,39 @@ class Bench:
             self._failed.append(what)
             self._save()
 
-    async def _measure(self, system: str, urls: list[str], names: list[str]) -> None:
-        patient = aiohttp.ClientTimeout(total=None)
-        async with aiohttp.ClientSession(timeout=patient, read_bufsize=1 << 22) as http:
-            warming = Client(http, urls)
-            for number in range(2):
+    async def _measure(self, systems: Mapping[str, servers.Server], names: list[str]) -> None:
+        patient, many = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
+        session = aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
+        async with session as http:
+            for server, number in product(systems.values(), range(2)):
                 shown = [] if names == ["screenshots"] else [photo(f"warming {number}")]
-                await warming.ask(f"{number}: Warm up.", *shown, tokens=2)
+                await Client(http, server.urls).ask(f"{number}: Warm up.", *shown, tokens=2)
             for name in names:
-                self._say(f"{name} on {system}")
-                client = Client(http, urls)
-                async with aclosing(WORKLOADS[name].runs(client, self._quick)) as runs:
-                    figures = [await anext(runs) for _ in range(self._runs)]
-                self._results.setdefault(name, {})[system] = figures
-                answers = {(name, question): ids for question, ids in client.answers.items()}
-                self._answers.setdefault(system, {}).update(answers)
+                self._say(f"{name} on {' and '.join(systems)}")
+                await self._take_turns(name, systems, http)
                 self._save()
+
+    async def _take_turns(
+        self, name: str, systems: Mapping[str, servers.Server], http: aiohttp.ClientSession
+    ) -> None:
+        """Run by run, as a machine's speed drifts within minutes."""
+        clients = {system: Client(http, server.urls) for system, server in systems.items()}
+        figures: report.Sides = {system: [] for system in systems}
+        spent: report.Sides = {system: [] for system in systems}
+        async with AsyncExitStack() as stack:
+            runs = {s: WORKLOADS[name].runs(client, self._quick) for s, client in clients.items()}
+            for each in runs.values():
+                await anext(await stack.enter_async_context(aclosing(each)))
+            for _, (system, server) in product(range(self._runs), systems.items()):
+                with costs.measured(server, clients[system]) as cost:
+                    figures[system].append(await anext(runs[system]))
+                spent[system].append(cost)
+        self._results.setdefault(name, {}).update(figures)
+        for system, client in clients.items():
+            answers = {(name, question): ids for question, ids in client.answers.items()}
+            self._answers.setdefault(system, {}).update(answers)
+            medians = {k: median(run[k] for run in spent[system]) for k in spent[system][0]}
+            self._costs.append({"workload": name, "system": system, **medians})
 
     def _agreement(self) -> tuple[int, int]:
         theirs, ours = self._answers.get("stock", {}), self._answers.get("raypool", {})
@@ -135,5 +169,6 @@ class Bench:
     def _save(self) -> None:
         same, asked = self._agreement()
         about = {"model": self._config.model, "quick": self._quick, "alone": self._alone}
+        about["costs"] = self._costs
         about |= {"answers_compared": asked, "answers_equal": same, "did_not_run": self._failed}
         report.write(self._folder, report.rows_of(self._results), about)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
@@ -23,8 +24,15 @@ _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600
 
 
+@dataclass(frozen=True)
+class Server:
+    urls: list[str]
+    processes: list[psutil.Process]
+    is_pool: bool = False
+
+
 @contextlib.contextmanager
-def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str]]:
+def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
     """A server for each engine, and more on the GPUs that raypool's encoders would have alone."""
     logs.mkdir(parents=True, exist_ok=True)
     replicas, span = config.engine.replicas or 1, config.engine.gpus
@@ -42,11 +50,12 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[list[str
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
             log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
-        yield [_when_ready(*server) for server in started]
+        urls = [_when_ready(*server) for server in started]
+        yield Server(urls, [psutil.Process(process.pid) for process, *_ in started])
 
 
 @contextlib.contextmanager
-def raypool(config: Config, logs: Path, *flags: str) -> Iterator[list[str]]:
+def raypool(config: Config, logs: Path, *flags: str) -> Iterator[Server]:
     logs.mkdir(parents=True, exist_ok=True)
     settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
     log = logs / "0.log"
@@ -54,7 +63,7 @@ def raypool(config: Config, logs: Path, *flags: str) -> Iterator[list[str]]:
         url = _when_ready(*server, log)
         while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):
             time.sleep(2)
-        yield [url]
+        yield Server([url], [psutil.Process(server[0].pid)], is_pool=True)
 
 
 def command_for(name: str, config: Config, folder: Path) -> list[str]:

@@ -21,7 +21,7 @@ from raypool.rpc.private import object_store_bytes
 ROWS, CACHED_IMAGES, CLIENTS = 256, 100, 16  # an image's rows are large enough for the store
 CACHE_BYTES, PIXELS_BYTES = CACHED_IMAGES * (ROWS * WIDTH * 4 + 1024), 256 << 10
 _PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "ServeReplica")
-_IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes")
+_IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes", "ahead_bytes")
 MALFORMED = (
     question(b"bad image"),
     question(b"") | {"temperature": -1},
@@ -75,8 +75,9 @@ def measure_soak(scratch: Path, logs: Path, quick: bool) -> Figures:
     requests, chance = 1000 if quick else 20_000, random.Random(0)
     with (
         connected(None, lambda _: None),
-        servers.raypool(config, logs, "--address", ray.get_runtime_context().gcs_address) as (url,),
+        servers.raypool(config, logs, "--address", ray.get_runtime_context().gcs_address) as server,
     ):
+        (url,) = server.urls
         asyncio.run(send(url, requests // 10, chance))
         warm = private_mb()
         outcomes = asyncio.run(send(url, requests, chance))

@@ -3,23 +3,24 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, takewhile
 from statistics import median
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
-from raypool.bench.client import Client, Timing
+from raypool.bench import conversations
+from raypool.bench.client import Client, Runs, Timing
 from raypool.bench.pictures import photo, screenshot
 
-Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
-"""The figures of one run after another. A name that ends in `_s` is a time, and less is better."""
 _TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
 
 
 async def interference(client: Client, quick: bool) -> Runs:
+    yield {}
     for run in count():
         # It is cut off when the images are done.
         stream = asyncio.create_task(
@@ -51,19 +52,18 @@ async def second_pass(client: Client, quick: bool) -> Runs:
     for run in count(-1):  # the first pass is not measured
         requests = [(f"{run}.{n}: What is here?", p) for n, p in enumerate(photos)]
         waits = [await client.ask(*request, tokens=4) for request in requests]
-        if run >= 0:
-            yield {"first_token_s": median(timing.first_token_s for timing in waits)}
+        yield {"first_token_s": median(t.first_token_s for t in waits)} if run >= 0 else {}
 
 
 async def screenshots(client: Client, quick: bool) -> Runs:
     for run in count(-1):  # nor is the first screenshot
         request = f"{run}: What is in the field?", screenshot(f"typed {run}")
         timing = await client.ask(*request, tokens=_TOKENS)
-        if run >= 0:
-            yield {"first_token_s": timing.first_token_s}
+        yield {"first_token_s": timing.first_token_s} if run >= 0 else {}
 
 
 async def two_engines(client: Client, quick: bool) -> Runs:
+    yield {}
     for run in count():
         photos = [photo(f"two engines {run} {n}") for n in range(2 if quick else 8)]
         requests = [
@@ -73,6 +73,7 @@ async def two_engines(client: Client, quick: bool) -> Runs:
 
 
 async def all_new(client: Client, quick: bool) -> Runs:
+    yield {}
     for run in count():
         names = [f"{run}.{n}" for n in range(2 if quick else 8)]
         requests = [(f"{name}: What is new?", photo(f"all new {name}")) for name in names]
@@ -80,6 +81,7 @@ async def all_new(client: Client, quick: bool) -> Runs:
 
 
 async def text_only(client: Client, quick: bool) -> Runs:
+    yield {}
     for run in count():
         requests = [(f"{run}.{n}: Tell me a story.",) for n in range(8 if quick else 24)]
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
@@ -88,7 +90,7 @@ async def text_only(client: Client, quick: bool) -> Runs:
 @dataclass(frozen=True)
 class Workload:
     runs: Callable[[Client, bool], Runs]
-    setup: Literal["as configured", "default tiling", "two engines"] = "as configured"
+    setup: Literal["as configured", "default tiling", "two engines", "hollow"] = "as configured"
     tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By name, the flags that may help stock vLLM here."""
 
@@ -112,3 +114,13 @@ WORKLOADS = {
     "screenshots": Workload(screenshots, "default tiling"),
     "two-engines": Workload(two_engines, "two engines"),
 }
+_HOLLOW = {
+    "follow-up": conversations.follow_up,
+    "rollouts": conversations.rollouts,
+    "agent": conversations.agent,
+    "forgetful-agent": conversations.forgetful_agent,
+    "new-screenshots": conversations.new_screenshots,
+}
+TENFOLD = {f"{n}-x10": Workload(partial(runs, times=10), "hollow") for n, runs in _HOLLOW.items()}
+"""They run only if they are named."""
+WORKLOADS |= {name: Workload(runs, "hollow") for name, runs in _HOLLOW.items()} | TENFOLD

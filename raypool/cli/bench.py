@@ -26,7 +26,8 @@ def bench(
         list[str] | None,
         typer.Option(
             help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
-            "Only if named: overload, soak or batch-scaling."
+            "On the hollow model: follow-up, rollouts, agent, forgetful-agent or new-screenshots. "
+            "Only if named: each of those five with -x10 added, overload, soak or batch-scaling."
         ),
     ] = None,
     runs: Annotated[int | None, typer.Option(min=1, show_default="3, or 1 if quick")] = None,

@@ -14,7 +14,7 @@ STAGES = ("fetch", "preprocess", "queue", "encode", "first_token")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _RECENT = 1000
 _COUNTERS = {
-    "cache_hits": ("Images whose rows were cached.",),
+    "cache_hits": ("Images whose rows were cached, or not needed.",),
     "cache_misses": ("Images that had to be encoded.",),
     "cache_joins": ("Images that another request was having encoded.",),
     "cache_evictions": ("Images whose rows made way for others.",),
@@ -22,7 +22,7 @@ _COUNTERS = {
     "rows_encoded": ("Their rows.",),
     "padding_rows": ("Rows by which batches fell short of their rungs.",),
     "batches": ("Batches that encoders ran.",),
-    "retries": ("Generations that began again after an engine or their rows were lost.",),
+    "retries": ("Generations that began again after their engine was lost.",),
     "restarts": ("Actors that were replaced.", "role"),
     "responses": ("HTTP responses to POST requests.", "status"),
 }

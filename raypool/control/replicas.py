@@ -12,6 +12,7 @@ from ray.actor import ActorHandle
 
 from raypool.control.launcher import ROLES, Launcher, survey
 from raypool.control.replica import Replica
+from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import Placement, PoolPlacement, place_one
@@ -26,6 +27,7 @@ _MAX_BACKOFF_S = 60
 
 class Replicas:
     resolved: Resolved
+    budgets: Budgets
     ladder: Ladder
 
     def __init__(self) -> None:
@@ -73,7 +75,7 @@ class Replicas:
         """Load a launched actor. Returns what it reports."""
         args: list[Any] = [self.resolved]
         if replica.role == "router":
-            args = [self.resolved.config, self.ladder, *self.workers()]
+            args = [self.resolved.config, self.budgets, self.ladder, *self.workers()]
         elif replica.role == "engine":
             args.append(await self._free_gpu_share(replica))
         info = await step(replica, replica.actor.start.remote(*args))

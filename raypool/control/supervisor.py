@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
-
-import ray
 
 from raypool.config import Config
 from raypool.control.launcher import ROLES, place_when_possible
@@ -15,6 +14,7 @@ from raypool.control.metrics import Metrics
 from raypool.control.replica import Replica
 from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
+from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.errors import RaypoolError, UnavailableError
@@ -31,6 +31,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._replicas, self._metrics = Replicas(), Metrics(ROLES)
         self._info: PoolInfo | None = None
+        self._covered = Counter[int]()
+        """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
         self._frontends: dict[str, tuple[float, int]] = {}
         """When each last reported, and its requests in flight. One that has drained is left out."""
@@ -50,10 +52,6 @@ class Supervisor:
         replicas, say = self._replicas, self._progress.put_nowait
         whole = await place_when_possible(config, say)
         say(f"Placement:\n{whole}")
-        if config.cache.max_size > (store := ray.cluster_resources()["object_store_memory"]):
-            say(
-                f"cache.max_size exceeds Ray's object store ({store / 2**30:.1f} GiB) and may spill"
-            )
         await replicas.create(whole)
         (router,), preprocessors, encoders, engines = replicas.by_role.values()
 
@@ -80,6 +78,15 @@ class Supervisor:
         encoder = min((infos[replica] for replica in encoders or preprocessors), key=_capacity)
         engine = min((infos[s] for s in engines), key=lambda e: e.max_model_len, default=None)
         replicas.ladder = Ladder.choose(config.router, encoder)
+        # Rows lie in the stores of the nodes where they were made.
+        makers = {each.node for each in whole.encoders or whole.preprocessors}
+        store = sum(node.resources["object_store_memory"] for node in makers)
+        # Ray may have sized its store to nearly all of /dev/shm, where the regions are too.
+        regions = sum(infos[e].region_bytes for e in engines if e.placement.node in makers)
+        store = max(store - regions, store / 10)
+        replicas.budgets = Budgets.choose(config, store, encoder.width * resolved.value_bytes)
+        for line in replicas.budgets.describe(store, engine):
+            say(line)
         await replicas.start(router)
         if stored:
             count = await step(router, router.actor.warm.remote(stored, encoder.width))
@@ -114,6 +121,7 @@ class Supervisor:
     ) -> Roster | None:
         """A front end's report. Returns the roster if it has changed."""
         self._metrics.record(events)
+        self._covered[self._replicas.by_role["router"][0].restarts] += events.counts["cache_hits",]
         if check:
             await self._replicas.check()
         roster = self._replicas.roster
@@ -148,6 +156,8 @@ class Supervisor:
             [replica.describe() for replica in role] for role in replicas.by_role.values()
         )
         preprocessors, encoders, engines = others
+        if cache := router.pop("cache", None):
+            cache = cache | {"hits": cache["hits"] + self._covered[router["restarts"]]}
         all_roles_serve = all(
             replicas.serving(role) for role, group in replicas.by_role.items() if group
         )
@@ -158,7 +168,7 @@ class Supervisor:
             "draining": replicas.draining,
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
-            "cache": router.pop("cache", None),
+            "cache": cache,
             "latency": self._metrics.latency(),
             "router": router,
             "preprocessors": preprocessors,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import ceil, inf
 
+from pydantic import ByteSize
+
 from raypool.config import Config
 from raypool.errors import OverloadedError
 
@@ -39,14 +41,14 @@ class Load:
     images: int = 0
 
 
-def refusal(load: Load, config: Config, slack: float = 1) -> OverloadedError | None:
+def refusal(load: Load, config: Config, max_bytes: int, slack: float = 1) -> OverloadedError | None:
     """A request gets in whole while there is any room, so a large one is never shut out."""
     rate = (load.rate or inf) * max(1, load.encoders)
     max_cost = config.router.max_queued_cost or rate * config.recovery.wait_timeout_s / 2
     if load.cost >= slack * max_cost:
         limit = f"router.max_queued_cost ({max_cost:.0f} rows)"
-    elif load.nbytes >= slack * config.router.max_queued_size:
-        limit = f"router.max_queued_size ({config.router.max_queued_size.human_readable()})"
+    elif load.nbytes >= slack * max_bytes:
+        limit = f"router.max_queued_size ({ByteSize(max_bytes).human_readable()})"
     elif load.images >= slack * _MAX_IMAGES:
         limit = f"{_MAX_IMAGES} in number"
     else:

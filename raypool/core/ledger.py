@@ -7,6 +7,8 @@ from raypool.types import Key, Layout
 
 Entry = TypeVar("Entry")
 
+LAYOUTS_BYTES = 128 << 20
+"""For the router, and for each front end. A screenshot's layout is about 8 kB."""
 _OVERHEAD_BYTES = 1024
 """The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
 

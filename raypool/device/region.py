@@ -1,24 +1,24 @@
 """Shared memory through which rows reach a device, with one copy on the host.
 
 One process writes rows into the region. Every rank of an engine maps it, pins it, and copies from
-it to its own device. Which offsets are free is the caller's to know.
+it to its own device. Which bytes are free is the caller's to know.
 """
 
 import mmap
 import os
+import shutil
 import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from raypool.errors import ConfigError
-from raypool.media.rows import to_tensor
-from raypool.types import Rows
+from raypool.types import Rows, Runs
 
 _FOLDER = "/dev/shm"
 
@@ -27,13 +27,13 @@ _FOLDER = "/dev/shm"
 class Extent:
     """Where one image's rows lie in a region."""
 
-    offset: int
+    runs: Runs
     shape: tuple[int, ...]
     dtype: str
 
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * getattr(torch, self.dtype).itemsize
+
+def free_shared_bytes() -> int:
+    return shutil.disk_usage(_FOLDER).free
 
 
 class Region:
@@ -50,20 +50,27 @@ class Region:
                 f"{_FOLDER} cannot hold a region of {nbytes:,} bytes: {error.strerror}. Enlarge it "
                 "with Docker's --shm-size, or on Kubernetes with an emptyDir of medium Memory"
             ) from None
+        self.nbytes = nbytes
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         """What a `RegionReader` on this machine opens, until `close`."""
         self._bytes = _mapped(self.path)
 
-    def write(self, offset: int, pieces: Sequence[Rows]) -> Extent:
-        """Lay an image's pieces, such as its tiles, side by side."""
-        tensors = [to_tensor(piece) for piece in pieces]
+    def write(self, runs: Runs, pieces: Sequence[Rows]) -> Extent:
+        """Lay an image's pieces, such as its tiles, side by side. They must fill the runs."""
         if len(kinds := {(piece.shape[1:], piece.dtype) for piece in pieces}) != 1:
             raise ValueError(f"an image's pieces must have one width and dtype, not {kinds}")
-        costs = [len(tensor) for tensor in tensors]
-        extent = Extent(offset, (sum(costs), *pieces[0].shape[1:]), pieces[0].dtype)
-        for place, tensor in zip(_view(self._bytes, extent).split(costs), tensors, strict=True):
-            place.copy_(tensor)
-        return extent
+        places = deque(place.numpy() for place in _views(self._bytes, runs))
+        if (room := sum(map(len, places))) != (nbytes := sum(len(p.data) for p in pieces)):
+            raise ValueError(f"{nbytes} bytes of rows do not fill runs of {room}")
+        for data in (piece.data for piece in pieces):
+            while len(data):
+                length = min(len(data), len(place := places.popleft()))
+                np.copyto(place[:length], data[:length])  # on this thread alone, without the GIL
+                data = data[length:]
+                if length < len(place):
+                    places.appendleft(place[length:])
+        shape = sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]
+        return Extent(runs, shape, pieces[0].dtype)
 
     def close(self) -> None:
         """Readers keep what they have mapped."""
@@ -94,16 +101,23 @@ class RegionReader:
 
     def load(self, extent: Extent) -> torch.Tensor:
         """The rows on the device. The current stream waits for them, and the host does not."""
-        source = _view(self._bytes, extent)
         if self._stream is None:
             self._copies.append((extent, None))
-            return source.to(self._device, copy=True)  # a view would change with the next write
+            return self._copy(extent)  # a view would change with the next write
         with torch.cuda.stream(self._stream):
-            rows = source.to(self._device, non_blocking=True)
+            rows = self._copy(extent)
         self._copies.append((extent, arrived := self._stream.record_event()))
         current = torch.cuda.current_stream(self._device)
         current.wait_event(arrived)
         rows.record_stream(current)
+        return rows
+
+    def _copy(self, extent: Extent) -> torch.Tensor:
+        rows = torch.empty(extent.shape, dtype=getattr(torch, extent.dtype), device=self._device)
+        sources = _views(self._bytes, extent.runs)
+        places = rows.view(-1).view(torch.uint8).split([len(source) for source in sources])
+        for place, source in zip(places, sources, strict=True):
+            place.copy_(source, non_blocking=True)
         return rows
 
     def finished(self) -> list[Extent]:
@@ -126,10 +140,8 @@ def _mapped(path: str) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def _view(memory: torch.Tensor, extent: Extent) -> torch.Tensor:
-    dtype, end = getattr(torch, extent.dtype), extent.offset + extent.nbytes
-    if extent.offset < 0 or end > len(memory):
-        raise ValueError(f"bytes {extent.offset} to {end} are outside a region of {len(memory)}")
-    if extent.offset % dtype.itemsize:
-        raise ValueError(f"offset {extent.offset} is not aligned for {extent.dtype}")
-    return memory[extent.offset : end].view(dtype).view(extent.shape)
+def _views(memory: torch.Tensor, runs: Runs) -> list[torch.Tensor]:
+    for start, length in runs:
+        if start < 0 or start + length > len(memory):
+            raise ValueError(f"{length} bytes at {start} are outside a region of {len(memory)}")
+    return [memory[start : start + length] for start, length in runs]

@@ -14,9 +14,11 @@ from raypool.core.affinity import Affinity, prefix_blocks
 from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
+from raypool.frontend.supply import Supply
 from raypool.rpc.actor import gather_or_cancel
 from raypool.rpc.channel import Channel
 from raypool.types import EngineCache, Generation
+from raypool.vllm_ext.openai.context import RequestContext
 from raypool.workers.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ class Engines:
         self._channels: dict[int, Channel] = {}
 
     async def generate(
-        self, images: RequestImages, generation: Generation, began_s: float
+        self, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
@@ -39,7 +41,7 @@ class Engines:
         while True:
             index = await link.persist(lambda: self._choose(generation.engine, blocks), "an engine")
             try:
-                run = self._run(index, images, generation, began_s)
+                run = self._run(index, images, generation, request)
                 async with contextlib.aclosing(run):
                     async for output in run:
                         has_output = True
@@ -57,8 +59,6 @@ class Engines:
                 logger.warning("Request %r is tried again: %s", generation.request_id, error)
                 link.events.count("retries")
                 await link.refresh()
-                if isinstance(error, LostError):
-                    await images.encode_again()
 
     async def _choose(self, wanted: int | None, blocks: Sequence[int]) -> int:
         if wanted is not None and wanted not in self._affinity.load:
@@ -70,13 +70,15 @@ class Engines:
         return self._affinity.choose(choices, blocks)
 
     async def _run(
-        self, index: int, images: RequestImages, generation: Generation, began_s: float
+        self, index: int, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
-        rows = {image.key: image.rows for image in images.encoded}
-        pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - began_s
-        outputs = self._channel(index).stream(
-            Engine.generate, pickled, rows, self._width, age_s, nbytes=len(pickled)
+        pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - request.began_s
+        engine = self._channel(index)
+        outputs = engine.stream(
+            Engine.generate, pickled, self._width, images.new, age_s, nbytes=len(pickled)
         )
+        if generation.keys:
+            outputs = Supply(images, engine, request.trace).outputs(outputs)
         self._affinity.load[index] += 1
         try:
             async with contextlib.aclosing(outputs):

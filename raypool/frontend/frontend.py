@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
+import torch
 from ray.actor import ActorHandle
 
 from raypool.errors import UnsupportedError
@@ -12,10 +13,10 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
 from raypool.frontend.path import RequestPath
-from raypool.media.rows import joined_rows, to_tensor
+from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
-from raypool.rpc.actor import call
-from raypool.types import Handles, Part, PromptMedia, Rows
+from raypool.rpc.actor import call, fetch, gather_or_cancel
+from raypool.types import Encoded, Handles, Part, PromptMedia
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
 from raypool.vllm_ext.openai.context import RequestContext, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
@@ -51,7 +52,7 @@ class Frontend:
     async def render(self, chunks: Any) -> Rendered:
         chunked = ChunkedPrompt(self._prompts, chunks)
         with new_request() as request:
-            request.wants_tensors = True
+            request.need = "pixels"
             prompt = await self._path.render(chunked.media, chunked.fill)
             items = await self._path.processed()
         return await self._prompts.off_loop(chunked.rendered, prompt, items)
@@ -71,12 +72,15 @@ class Frontend:
         if self.openai.info.encoder.embeddings_width:
             sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
         images = await self._intake.read(PromptMedia([*map(Part, sources)]), RequestContext())
-        layouts, origins = await images.prepare(), await images.encode()
-        stored = await images.rows() if with_rows else {}
-        results = {}
-        for (key, layout), source in zip(images.layouts.items(), origins, strict=True):
+        layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
+        async with aclosing(images):
+            await images.start(skips_seen=False)
+            copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
+        results, origins = {}, await images.settle()
+        for (key, layout), source, rows in zip(
+            images.layouts.items(), origins, copies, strict=True
+        ):
             described = await self._prompts.off_loop(self._prompts.spans.describe, layout)
-            rows = await asyncio.to_thread(_own_copy, stored[key]) if with_rows else None
             results[key] = EncodedImage(key, described, source, rows)
         return [results[key] for key, _ in layouts]
 
@@ -103,6 +107,11 @@ class Frontend:
         self._prompts.close()
 
 
-def _own_copy(pieces: Sequence[Rows]) -> Any:
+async def _own_copy(image: Encoded) -> torch.Tensor | None:
     """The store's memory is read-only."""
-    return to_tensor(joined_rows(pieces)).clone()
+    pieces = await fetch(asyncio.gather(*image.rows))
+    return await asyncio.to_thread(torch.cat, [*map(to_tensor, pieces)])
+
+
+async def _nothing(image: Encoded) -> torch.Tensor | None:
+    return None

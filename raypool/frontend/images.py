@@ -1,102 +1,188 @@
-"""One prompt's images, on their way to rows."""
+"""One prompt's images: their layouts at once, and their rows when somebody asks."""
 
 import asyncio
 import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ray import ObjectRef
 
 from raypool.core.keys import key_with_options
-from raypool.errors import LostError
+from raypool.core.ledger import entry_bytes
+from raypool.errors import BadRequestError, DeadlineError, LostError, RaypoolError, about_image
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.router.client import RouterClient
+from raypool.router.client import TENSORS, RouterClient
 from raypool.rpc.actor import fetch
-from raypool.types import Encoded, Key, Layout, Layouts, Options, Source
+from raypool.types import Encoded, Key, Keyed, Layout, Layouts, Need, Options, Prepared, Source
+
+T = TypeVar("T")
+_HIT: Source = "hit"
 
 
 class RequestImages:
-    """It keeps the files, so that whatever the cluster loses can be made again."""
+    """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
 
     def __init__(self, link: Link, names: Names, options: Options) -> None:
         self._link, self._names, self._options = link, names, options
-        self._prepared: list[Any] | None = None
-        self._sources: list[Source] | None = None
-        self._encoding = asyncio.Lock()
+        self._files: dict[Key, Keyed] = {}
+        self._held: dict[Key, Encoded | Prepared] = {}
+        """Pixels until the router has taken them on. For a key without a file, whatever it had."""
+        self._starting = asyncio.Lock()
+        self._ahead: asyncio.Task[RaypoolError | None] | None = None
+        self._counted: set[Key] = set()
+        self._sources: dict[Key, Source] = {}
+        self._settled: list[Source] | None = None
         self.keys: list[Key] = []
         """In the prompt's order, after `prepare`."""
         self.layouts: dict[Key, Layout] = {}
-        self.encoded: list[Encoded] = []
-        """Each distinct image, after `encode`."""
 
-    async def prepare(self, pixels: bool = False) -> Layouts:
+    async def prepare(self, need: Need = "layout") -> Layouts:
         """Find each image's layout, decoding only those that the pool does not know."""
 
-        async def attempt() -> list[Any]:
-            images = await self._prepare_on(router := self._link.router, pixels)
+        async def attempt() -> None:
+            router, known = self._link.router, {}
+            self.keys = [file.key for file in await self._find_files(router)]
+            for key, file in self._files.items():
+                if need == "layout" and file.file and (layout := self._link.layouts.use(key)):
+                    known[key] = layout
+            images = await self._prepare([k for k in self._files if k not in known], need)
+            self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
+            known |= {image.key: image.layout for image in images}
+            self.layouts = {key: known[key] for key in self._files}
             await self._names.remember(router)  # only now, so that a broken file spoils no uuid
-            return images
 
-        self._prepared = images = await self._link.persist(attempt, "a preprocessor")
-        self.keys = [image.key for image in images]
-        self.layouts = {image.key: image.layout for image in images}
-        return [(image.key, image.layout) for image in images]
+        await self._link.persist(attempt, "a preprocessor")
+        return [(key, self.layouts[key]) for key in self.keys]
 
-    async def encode(self) -> list[Source]:
-        """Have the rows made, once for all of a request's beams. Tells where each came from."""
+    async def start(self, skips_seen: bool = True) -> None:
+        """Have the new images encoded, without waiting for them. A full pool refuses here."""
 
-        async def attempt() -> list[tuple[Encoded, Source]]:
-            router, prepared, self._prepared = self._link.router, self._prepared, None
-            return await router.encode(prepared or await self._prepare_on(router))
+        async def attempt() -> None:
+            new = [image for image in self._held.values() if isinstance(image, Prepared)]
+            if new and self._ahead is None:
+                sources = await anext(ahead := self._link.router.start(new, skips_seen))
+                self._ahead, self._sources = asyncio.create_task(_ending(ahead)), sources
+                await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
+                self._counted.update(sources)
+            for image in new:
+                if self._files[image.key].file is not None:
+                    self._held.pop(image.key, None)
 
-        async with self._encoding:
-            if self._sources is None:
-                results = await self._link.persist(attempt, "an encoder")
-                self.encoded = [image for image, _ in results]
-                self._sources = [source for _, source in results]
-            return self._sources
+        async with self._starting:  # once for all of a request's beams
+            await self._link.persist(attempt, "the router")
 
-    async def encode_again(self) -> None:
-        """Encode this request's images again, after Ray lost their rows."""
-        refs = {image.key: image.rows[0] for image in self.encoded}
-        for image in self.encoded:
-            refs |= zip(image.tiles, image.rows, strict=False)
-        await self._forget(refs)
-        self._sources = None
-        await self.encode()
+    async def aclose(self) -> None:
+        """The pool need keep no more rows for this request."""
+        if self._ahead is not None:
+            self._ahead.cancel()
 
-    async def rows(self) -> dict[Key, Any]:
-        """The pieces of each image, after `encode`."""
+    @property
+    def new(self) -> list[Key]:
+        """The images that had no rows at `start`."""
+        return [key for key, source in self._sources.items() if source != "hit"]
 
-        async def attempt() -> dict[Key, Any]:
+    async def watch_encoders(self) -> None:
+        """Raises if they stand still. The engine may be far from asking for these images."""
+        if self._ahead is not None:
+            await asyncio.wait([self._ahead])
+            if not self._ahead.cancelled() and isinstance(
+                end := self._ahead.result(), DeadlineError
+            ):
+                raise end
+
+    async def settle(self) -> list[Source]:
+        """Once the prompt has been read: where each image's rows came from.
+
+        One that nobody asked for was covered by the engine's caches, and counts as a hit.
+        """
+        if self._settled is None:
+            for key, layout in self.layouts.items():
+                self._link.layouts.put(key, layout, entry_bytes(layout))
+            self._link.events.count("cache_hits", by=len(self.layouts) - len(self._sources))
+            self._sources = dict.fromkeys(self.layouts, _HIT) | self._sources
+            self._settled = [*self._sources.values()]
+            await self.aclose()
+        return self._settled
+
+    async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
+        """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
+
+        async def attempt() -> T:
+            image = await self._encoded(key)
             try:
-                return {i.key: [await fetch(ref) for ref in i.rows] for i in self.encoded}
+                return await using(image)
             except LostError:
-                await self.encode_again()
+                pieces = zip(image.tiles, image.rows, strict=False)
+                await self._forget({key: image.rows[0], **dict(pieces)})
                 raise
 
-        return await self._link.persist(attempt, "the rows")
+        return await self._link.persist(attempt, "an encoder")
 
     async def pixels(self) -> list[Any]:
-        """After `prepare(pixels=True)`."""
+        """After `prepare("pixels")`."""
 
         async def attempt() -> list[Any]:
-            images = self._prepared or []
+            images: list[Any] = [self._held[key] for key in self.keys]
             try:
                 return [await fetch(image.pixels) for image in images]
             except LostError:
                 await self._forget({image.key: image.pixels for image in images})
-                await self.prepare(pixels=True)
+                await self.prepare("pixels")
                 raise
 
         return await self._link.persist(attempt, "the pixels")
 
-    async def _prepare_on(self, router: RouterClient, pixels: bool = False) -> list[Any]:
-        options, files = self._options, await self._names.files(router)
-        asked = [replace(f, key=key_with_options(f.key, options), options=options) for f in files]
-        return await router.prepare(asked, pixels)
+    async def _encoded(self, key: Key) -> Encoded:
+        router, is_counted = self._link.router, key in self._counted
+        if isinstance(held := self._held.get(key), Encoded):
+            return held
+        self._counted.add(key)
+        try:
+            if not (found := await router.rows(key, held, is_counted)):
+                (image,) = await self._prepare([key], "pixels", is_admitted=True)
+                found = await router.rows(key, image, is_counted)
+            assert found is not None
+            if isinstance(rows := found[0], RaypoolError):
+                raise self._about(key, rows)
+        except LostError:  # perhaps the pixels, or a uuid's file, which the router owned
+            self._held.pop(key, None)
+            await self._find_files(router)
+            raise
+        self._sources.setdefault(key, found[1])
+        return rows
+
+    async def _prepare(self, keys: Sequence[Key], need: Need, is_admitted: bool = False) -> Any:
+        images = await self._link.router.prepare([self._files[k] for k in keys], need, is_admitted)
+        for key, image in zip(keys, images, strict=True):
+            if isinstance(image, RaypoolError):
+                raise about_image(self.keys.index(key), image)
+        return images
+
+    async def _find_files(self, router: RouterClient) -> list[Keyed]:
+        options, found = self._options, await self._names.files(router)
+        files = [replace(f, key=key_with_options(f.key, options), options=options) for f in found]
+        self._files = {file.key: file for file in files}
+        self._files |= {file.key: file for file in files if file.file is not None}
+        return files
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
+        for key in refs:
+            self._held.pop(key, None)
         with contextlib.suppress(LostError):  # a new router has nothing to forget
             await self._link.router.forget(refs)
+
+    def _about(self, key: Key, failure: RaypoolError) -> RaypoolError:
+        if failure.status == 500 and self.layouts[key].claimed:
+            cause = f"its tensors do not give the rows of its span: {failure}"
+            failure = BadRequestError(cause, param=TENSORS)
+        return about_image(self.keys.index(key), failure)
+
+
+async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:
+    """Keeps a stream open until it ends. Returns its error."""
+    try:
+        return await anext(stream, None)
+    except RaypoolError as error:
+        return error

@@ -10,10 +10,11 @@ from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
 from raypool.core.events import Events
+from raypool.core.ledger import LAYOUTS_BYTES, Ledger
 from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
 from raypool.router.client import RouterClient
 from raypool.rpc.actor import call
-from raypool.types import Roster
+from raypool.types import Layout, Roster
 
 T = TypeVar("T")
 SYNC_EVERY_S = 1
@@ -27,6 +28,8 @@ class Link:
         """With `waits`, overload is a wait and not an error."""
         self.supervisor, self.roster, self.config = supervisor, roster, config
         self.events = Events()
+        self.layouts = Ledger[Layout](LAYOUTS_BYTES)
+        """Of the images that this front end has served. They need no call to the router."""
         self.in_flight = 0
         """Requests that a drain must wait for."""
         self._id, self.waits = uuid4().hex, waits
@@ -59,9 +62,14 @@ class Link:
         await asyncio.shield(self._refreshing)
 
     async def persist(self, step: Callable[[], Awaitable[T]], what: str) -> T:
-        """Repeat the step while something that it needs is lost, until the deadline."""
+        """Repeat the step while something that it needs is lost, until the deadline.
+
+        A full pool is not stuck, so only the whole request's deadline ends a wait for room.
+        """
+        now, config = asyncio.get_running_loop().time, self.config
+        began_s = now()
         try:
-            async with asyncio.timeout(self.config.wait_timeout_s):
+            async with asyncio.timeout(config.wait_timeout_s) as deadline:
                 while True:
                     try:
                         return await step()
@@ -70,9 +78,13 @@ class Link:
                     except OverloadedError as error:
                         if not self.waits:
                             raise
+                        if now() - began_s > config.request_timeout_s:
+                            limit = f"recovery.request_timeout_s ({config.request_timeout_s:g})"
+                            raise DeadlineError(f"the pool had no room within {limit}") from error
+                        deadline.reschedule(now() + error.retry_after_s + config.wait_timeout_s)
                         await asyncio.sleep(error.retry_after_s)
         except TimeoutError:
-            limit = f"recovery.wait_timeout_s ({self.config.wait_timeout_s:g})"
+            limit = f"recovery.wait_timeout_s ({config.wait_timeout_s:g})"
             raise DeadlineError(f"gave up waiting for {what} after {limit}") from None
 
     def close(self) -> None:

@@ -16,8 +16,8 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
-from raypool.types import Generation, Layouts, PromptMedia
-from raypool.vllm_ext.openai.client import decoding_s
+from raypool.types import Generation, Layouts, Need, PromptMedia
+from raypool.vllm_ext.openai.client import decoding_s, is_aborted
 from raypool.vllm_ext.openai.context import RequestContext, current_request
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.processor.pixels import restore
@@ -38,7 +38,7 @@ class RequestPath:
         with _timed(request, "read"):
             images = await self._intake.read(media, request)
         with _timed(request, "prepare"):
-            layouts = await images.prepare(self._wants_pixels(request))
+            layouts = await images.prepare(self._need(request))
         request.images.append(images)
         with _timed(request, "render"):
             return await fill(layouts)
@@ -48,16 +48,18 @@ class RequestPath:
         request = current_request()
         images = await self._images_of(generation, request)
         self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
-        with _timed(request, "encode"):
-            request.trace.sources = await images.encode()
-        outputs = self._engines.generate(images, generation, request.began_s)
-        async with aclosing(self._watched(outputs, request)) as watched:
+        outputs = self._engines.generate(images, generation, request)
+        async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
+            with _timed(request, "encode"):
+                await images.start()  # the new ones, which nobody waits for until an engine does
             async for output in watched:
+                if not is_aborted(output):
+                    request.trace.sources = await images.settle()
                 yield output
 
     async def processed(self) -> list[Any]:
         """The processor's output for each image of the prompt that the request rendered last."""
-        if not self._wants_pixels(request := current_request()):
+        if self._need(request := current_request()) != "pixels":
             return []
         model, pixels = self._prompts.model_config, await request.images[-1].pixels()
         items = (join([restore(pickle.loads(tile)) for tile in tiles], model) for tiles in pixels)
@@ -81,13 +83,16 @@ class RequestPath:
             raise RaypoolError("the prompt was not rendered by this request")
         return min(covering, key=lambda images: len(images.layouts))
 
-    def _wants_pixels(self, request: RequestContext) -> bool:
+    def _need(self, request: RequestContext) -> Need:
         """What other backends make of an image has no set form, so it is not handed out."""
-        return request.wants_tensors and self._prompts.info.resolved.uses_model_processor
+        has_tensors = self._prompts.info.resolved.uses_model_processor
+        return "rows" if request.need == "pixels" and not has_tensors else request.need
 
     async def _watched(self, outputs: Outputs, request: RequestContext) -> Outputs:
         """The same outputs, timed, and within the request's deadline."""
         limit_s, asked_s, is_first = self._link.config.request_timeout_s, time.monotonic(), True
+        seconds = request.trace.seconds
+        asked_s -= seconds["encode"]  # from here on, the wait for rows is left out of `generate`
         async with aclosing(outputs):
             while True:
                 try:
@@ -98,7 +103,7 @@ class RequestPath:
                     raise DeadlineError(cause) from None
                 if output is None:
                     return
-                request.trace.seconds["generate"] = (now_s := time.monotonic()) - asked_s
+                seconds["generate"] = (now_s := time.monotonic()) - asked_s - seconds["encode"]
                 if is_first:
                     is_first, waited_s = False, now_s - request.began_s - decoding_s(output)
                     self._link.events.observe(waited_s, "stage_seconds", "first_token")

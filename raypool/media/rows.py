@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from raypool.errors import GraphError
@@ -26,14 +25,6 @@ def as_rows(tensor: torch.Tensor) -> Rows:
     """A view of a contiguous tensor on the host, without a copy."""
     data = tensor.view(-1).view(torch.uint8).numpy()
     return Rows(data, tuple(tensor.shape), dtype_name(tensor.dtype))
-
-
-def joined_rows(pieces: Sequence[Rows]) -> Rows:
-    """One piece comes back as it is, without a copy."""
-    if len(pieces) == 1:
-        return pieces[0]
-    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
-    return Rows(np.concatenate([piece.data for piece in pieces]), shape, pieces[0].dtype)
 
 
 def to_tensor(rows: Rows) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -69,14 +70,19 @@ def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
         size -= 2 * uri.count("%", start) + is_base64 * sum(uri.count(c, start) for c in _BLANKS)
     allowance.spend(max(0, size - uri[-8:].count("=")) * 3 // 4 if is_base64 else size)
     try:
-        data = unquote_to_bytes(uri[start:])
-        if is_base64:
-            data = data.translate(_URL_SAFE, _BLANKS.encode()).rstrip(b"=")
-            data = pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        data = _from_base64(uri[start:]) if is_base64 else unquote_to_bytes(uri[start:])
     except ValueError as error:
         raise BadRequestError(f"the data: URI is not valid base64: {error}") from None
     allowance.check(len(data))
     return data
+
+
+def _from_base64(text: str) -> bytes:
+    """It may be quoted, wrapped, URL-safe or unpadded. Mending that costs ten times the decode."""
+    with suppress(ValueError):
+        return pybase64.b64decode(text, validate=True)
+    data = unquote_to_bytes(text).translate(_URL_SAFE, _BLANKS.encode()).rstrip(b"=")
+    return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
 
 
 def _allowed_path(url: str, config: MediaConfig) -> Path:

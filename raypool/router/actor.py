@@ -6,9 +6,9 @@ from typing import Any
 from ray.actor import ActorHandle
 
 from raypool.config import Config
+from raypool.core.budgets import Budgets
 from raypool.core.ladder import Ladder
 from raypool.router.router import Router, RouterReport
-from raypool.router.store import Store
 from raypool.rpc.service import Service
 
 Actors = Sequence[ActorHandle]
@@ -20,9 +20,14 @@ class RouterActor(Service):
         return self._router
 
     async def start(
-        self, config: Config, ladder: Ladder, preprocessors: Actors, encoders: Actors
+        self,
+        config: Config,
+        budgets: Budgets,
+        ladder: Ladder,
+        preprocessors: Actors,
+        encoders: Actors,
     ) -> None:
-        self._router = Router(config, Store(config.cache), ladder, preprocessors, encoders)
+        self._router = Router(config, budgets, ladder, preprocessors, encoders)
 
     async def warm(self, files: list[Any], width: int) -> int:
         return await self._router.warm(files, width)

@@ -1,24 +1,22 @@
 """A request's side of the router: from files to layouts, and from layouts to rows."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
-from raypool.errors import BadRequestError, LostError, RaypoolError, about_image
+from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
 from raypool.rpc.channel import Channel
-from raypool.types import SMALL_BYTES, Encoded, Key, Keyed, Layout, Prepared, Source
+from raypool.types import SMALL_BYTES, Encoded, Key, Keyed, Layout, Need, Prepared, Seen, Source
 
-_TENSORS = "features.kwargs_data"
+TENSORS = "features.kwargs_data"
 
 
 class RouterClient:
-    """Without images, `prepare` and `encode` make no call."""
-
     def __init__(self, router: ActorHandle | None) -> None:
         """`None` while the router is being replaced."""
         self.router = router
@@ -36,53 +34,44 @@ class RouterClient:
             self._channel.close()
 
     async def prepare(
-        self, files: Sequence[Keyed], pixels: bool = False
-    ) -> list[Encoded | Prepared]:
-        """One record per file, in order. A large file is sent only if the router lacks it.
+        self, files: Sequence[Keyed], need: Need, is_admitted: bool = False
+    ) -> list[Seen | Encoded | Prepared | RaypoolError]:
+        """A record for each distinct file. A large one is sent only if the router lacks it.
 
-        With `pixels`, every record is `Prepared`.
+        A key without a file gets its rows or pixels, as nothing else could make those again.
         """
-        if not (keys := [file.key for file in files]):
-            return []
-        given = {file.key: file for file in files if file.file is not None}
-        distinct = [*dict.fromkeys(keys)]
-        images: dict[Key, Any] = dict.fromkeys(distinct)
+        needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
+        images: dict[Key, Any] = dict.fromkeys(needs)
         # For small files, asking first would cost more than sending them.
-        if len(given) < len(distinct) or _carried_bytes([*given.values()]) >= SMALL_BYTES:
-            known = await self.channel.call(Router.lookup, distinct, pixels)
-            images |= zip(distinct, known, strict=True)
-        missing = [key for key in distinct if images[key] is None]
-        for key in (key for key in missing if key not in given):
+        if any(file.file is None for file in files) or _carried_bytes(files) >= SMALL_BYTES:
+            known = await self.channel.call(Router.lookup, needs, is_admitted)
+            images |= zip(needs, known, strict=True)
+        missing = [file for file in files if images[file.key] is None]
+        if gone := [file.key for file in missing if file.file is None]:
             cause = "its key is not in the cache; resend the request with the image's tensors"
-            raise about_image(keys.index(key), BadRequestError(cause, param=_TENSORS))
+            return [
+                BadRequestError(cause, param=TENSORS) if k in gone else images[k] for k in needs
+            ]
         if missing:
-            sent = await self._put([given[key] for key in missing])
-            nbytes = _carried_bytes(sent)
-            prepared = await self.channel.call(Router.prepare, sent, pixels, nbytes=nbytes)
-            images |= zip(missing, prepared, strict=True)
-        for index, key in enumerate(keys):
-            if isinstance(images[key], RaypoolError):
-                raise about_image(index, images[key])
-        return [images[key] for key in keys]
+            sent = await self._put(missing)
+            prepared = await self.channel.call(
+                Router.prepare, sent, need, is_admitted, nbytes=_carried_bytes(sent)
+            )
+            images |= zip((file.key for file in missing), prepared, strict=True)
+        return [*images.values()]
 
-    async def encode(self, images: Sequence[Encoded | Prepared]) -> list[tuple[Encoded, Source]]:
-        """The rows of each distinct image, in order, and where they came from."""
-        keys = [image.key for image in images]
-        done: dict[Key, tuple[Encoded, Source]] = {
-            image.key: (image, "hit") for image in images if isinstance(image, Encoded)
-        }
-        prepared = (image for image in images if isinstance(image, Prepared))
-        if missing := {image.key: image for image in prepared if image.key not in done}:
-            nbytes = sum(image.layout.nbytes for image in missing.values())
-            outcomes = await self.channel.call(Router.encode, [*missing.values()], nbytes=nbytes)
-            for key, (outcome, source) in zip(missing, outcomes, strict=True):
-                if isinstance(outcome, RaypoolError):
-                    if outcome.status == 500 and missing[key].layout.claimed:
-                        cause = f"its tensors do not give the rows of its span: {outcome}"
-                        outcome = BadRequestError(cause, param=_TENSORS)
-                    raise about_image(keys.index(key), outcome)
-                done[key] = outcome, source
-        return [done[key] for key in dict.fromkeys(keys)]
+    def start(
+        self, images: Sequence[Prepared], skips_seen: bool
+    ) -> AsyncGenerator[dict[Key, Source], None]:
+        """Yields where the rows will come from. Until it is closed, they wait for `rows`."""
+        nbytes = sum(image.layout.nbytes for image in images)
+        return self.channel.stream(Router.start, images, skips_seen, nbytes=nbytes)
+
+    async def rows(
+        self, key: Key, pixels: Prepared | None = None, is_counted: bool = False
+    ) -> tuple[Encoded | RaypoolError, Source] | None:
+        nbytes = pixels.layout.nbytes if pixels else 0
+        return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})

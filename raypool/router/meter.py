@@ -21,7 +21,7 @@ class Meter:
         self.totals, self.events = Counter[str](), Events()
         self.rate = Ratio()
         """Rows a second of one busy encoder."""
-        self.image_cost, self._file_s = Ratio(), Ratio()
+        self.image_cost, self.pixels_bytes, self._file_s = Ratio(), Ratio(), Ratio()
 
     def count(self, what: str, by: int = 1) -> None:
         self.totals[what] += by
@@ -30,6 +30,7 @@ class Meter:
     def prepared(self, report: FileReport) -> None:
         self.events.observe(report.seconds, "stage_seconds", "preprocess")
         self.image_cost.add(report.layout.cost, 1)
+        self.pixels_bytes.add(report.nbytes, 1)
         self._file_s.add(report.seconds, 1)
 
     @property

@@ -5,7 +5,8 @@ of them. It handles keys, costs and refs, and never opens a tensor.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +16,13 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.core.admission import Load, refusal
+from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
 from raypool.core.packing import Batch, Packer
-from raypool.errors import BadRequestError, RaypoolError
+from raypool.errors import BadRequestError, DeadlineError, RaypoolError
+from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.meter import Meter
 from raypool.router.store import Store
 from raypool.router.work_queue import Job, WorkQueue, resolved
@@ -31,7 +34,9 @@ from raypool.types import (
     Key,
     Keyed,
     Layout,
+    Need,
     Prepared,
+    Seen,
     Source,
 )
 
@@ -60,12 +65,13 @@ class Router:
     def __init__(
         self,
         config: Config,
-        store: Store,
+        budgets: Budgets,
         ladder: Ladder,
         preprocessors: Sequence[ActorHandle],
         encoders: Sequence[ActorHandle],
     ) -> None:
-        self._config, self.store, tries = config, store, config.recovery.max_tries
+        self._config, self._budgets, tries = config, budgets, config.recovery.max_tries
+        self.store = Store(budgets)
         packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
         self._encoding = WorkQueue[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
         self._preparing = WorkQueue[Keyed, Prepared](
@@ -74,29 +80,26 @@ class Router:
         # A burst waits as files, which are a small fraction of their pixels.
         self._preparing.is_held = lambda: packer.backlogged
         self._encoding.on_progress = self._preparing.dispatch
+        self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
         self._meter = Meter()
 
     # For requests
 
     async def lookup(
-        self, keys: Sequence[Key], pixels: bool = False
-    ) -> list[Encoded | Prepared | None]:
-        """What is known of each key. If any is new and the pool is full, it refuses them all.
-
-        For a caller that needs `pixels`, rows do not count.
-        """
-        known = [self._known(key, pixels) for key in keys]
-        unknown = (key for key, entry in zip(keys, known, strict=True) if entry is None)
-        if any(key not in self._preparing.in_flight for key in unknown):
+        self, needs: Mapping[Key, Need], is_admitted: bool = False
+    ) -> list[Seen | Encoded | Prepared | None]:
+        """What is known of each key. If any is new and the pool is full, it refuses them all."""
+        known = [self._known(key, need) for key, need in needs.items()]
+        unknown = (key for key, entry in zip(needs, known, strict=True) if entry is None)
+        if not is_admitted and any(key not in self._preparing.in_flight for key in unknown):
             self._admit()
-        self._meter.count("hit", sum(isinstance(entry, Encoded) for entry in known))
         return known
 
     async def prepare(
-        self, images: Sequence[Keyed], pixels: bool = False
-    ) -> list[Encoded | Prepared | RaypoolError]:
+        self, images: Sequence[Keyed], need: Need, is_admitted: bool
+    ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """Have the files decoded and processed. They are admitted together or not at all."""
-        known = await self.lookup([image.key for image in images], pixels)
+        known = await self.lookup({image.key: need for image in images}, is_admitted)
         turn = self._preparing.packer.take_turn(len(images))
         waiters: list[Any] = [
             resolved(entry) if entry else self._preparing.submit(i.key, i, 1, i.nbytes, turn)
@@ -105,18 +108,38 @@ class Router:
         self._preparing.dispatch()
         return await asyncio.gather(*waiters)
 
-    async def encode(
-        self, images: Sequence[Prepared]
-    ) -> list[tuple[Encoded | RaypoolError, Source]]:
-        """Queue all of a request's images at once, and wait for their rows."""
+    async def start(
+        self, images: Sequence[Prepared], skips_seen: bool
+    ) -> AsyncGenerator[dict[Key, Source], None]:
+        """Admit a request's images and yield once. Then keep their rows until `rows` asks."""
+        images = [i for i in images if not (skips_seen and i.key in self.store.layouts)]
         # Most were admitted as files. The slack is for those, and the bound for cached pixels.
         if "miss" in map(self._source, images):
             self._admit(slack=2)
-        turn = self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
-        sources, waiters = zip(*(self._queue(image, turn) for image in images), strict=True)
-        self._encoding.dispatch()
-        results = map(self._assemble, images, await asyncio.gather(*waiters))
-        return list(zip(results, sources, strict=True))
+        turn, sources, holds = self._turn(images), {}, []
+        with ExitStack() as holding:
+            for image in images:
+                sources[image.key] = source = self._source(image)
+                self._meter.count(source)
+                holds.append(holding.enter_context(self._ahead.holding(image, turn)))
+            yield sources
+            for hold in holds:
+                await self._until_over(hold)
+
+    async def rows(
+        self, key: Key, pixels: Prepared | None, is_counted: bool
+    ) -> tuple[Encoded | RaypoolError, Source] | None:
+        """An image's rows, for a request that is admitted. `None` if it must bring the file."""
+        hold = self._ahead.holds.get(key)
+        if (image := hold.image if hold else self._known(key, "rows") or pixels) is None:
+            return None
+        assert not isinstance(image, Seen)
+        source = self._source(image) if isinstance(image, Prepared) else "hit"
+        self._meter.count(source, not is_counted)
+        if isinstance(image, Encoded):
+            return image, source
+        rows = self._ahead.take(key) if hold else self._queue(image, self._turn([image]))
+        return await rows, source
 
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)
@@ -158,10 +181,11 @@ class Router:
 
     async def warm(self, files: list[Any], width: int) -> int:
         """Fill the cache from the output of `raypool embed`. Returns how many images it holds."""
-        stream = self._preparing.packer.workers[0].stored.remote(files, width)
+        stream = self._preparing.packer.workers[0].stored.remote(files, width, self._budgets.rows)
         async for header in stream:
             key, layout, size = await call(header, "preprocessor")
             self.store.rows.put(Encoded(key, layout, (await anext(stream),)), size)
+            self.store.note_encoded(key, layout)
         return len(self.store.rows.ledger)
 
     def set_workers(
@@ -180,10 +204,11 @@ class Router:
         evictions = self.store.rows.ledger.evictions - self._meter.totals["cache_evictions"]
         self._meter.count("cache_evictions", evictions)
         events = self._meter.events.take()
+        # More encoders would not help the images that wait for an engine.
         return RouterReport(events, self._load(), events.counts[("rows_encoded",)])
 
     def status(self) -> dict[str, Any]:
-        packer, load, totals = self._encoding.packer, self._load(), self._meter.totals
+        packer, load, totals = self._encoding.packer, self._admitted(), self._meter.totals
         return {
             "images_encoded": totals["images_encoded"],
             "cache": {
@@ -198,6 +223,7 @@ class Router:
             "encoding": len(self._encoding.in_flight),
             "waiters": self._preparing.in_flight.waiters + self._encoding.in_flight.waiters,
             "queued_cost": packer.waiting_cost,
+            "ahead_bytes": self._ahead.cost * self._budgets.row_bytes,
             "admitted_cost": round(load.cost),
             "admitted_bytes": load.nbytes,
             "rows_per_encoder_s": load.rate,
@@ -205,14 +231,22 @@ class Router:
             "max_batch_cost": packer.ladder.max_cost,
         }
 
-    def _known(self, key: Key, pixels: bool) -> Encoded | Prepared | None:
-        rows, job = None if pixels else self.store.rows.use(key), self._encoding.in_flight.get(key)
-        return rows or self.store.pixels.use(key) or (job.subject.image if job else None)
+    def _known(self, key: Key, need: Need) -> Seen | Encoded | Prepared | None:
+        if need == "layout" and (layout := self.store.layouts.use(key)):
+            return Seen(key, layout)
+        if need != "pixels" and (rows := self.store.rows.use(key)):
+            return rows if need == "rows" else Seen(key, rows.layout)
+        if hold := self._ahead.holds.get(key):
+            return hold.image
+        job = self._encoding.in_flight.get(key)
+        return self.store.pixels.use(key) or (job.subject.image if job else None)
 
     def _is_new(self, key: Key) -> bool:
         return key not in self.store.rows.ledger and key not in self._encoding.in_flight
 
     def _source(self, image: Prepared) -> Source:
+        if hold := self._ahead.holds.get(image.key):
+            return "hit" if hold.rows and hold.rows.done() else "joined"
         keys = self._pieces(image)
         if any(map(self._is_new, keys)):
             return "miss"
@@ -224,9 +258,24 @@ class Router:
             image.tiles if image.tiles and image.key not in self.store.rows.ledger else (image.key,)
         )
 
-    def _queue(self, image: Prepared, turn: int) -> tuple[Source, Any]:
-        """Queue what the cache lacks of an image. Returns a future of all its pieces."""
-        self._meter.count(source := self._source(image))
+    async def _until_over(self, hold: Hold) -> None:
+        """An engine may take long to ask. That is a failure only if the encoders stand still."""
+        limit_s = self._config.recovery.wait_timeout_s
+        while not hold.is_over.is_set():
+            batches, was_busy = self._meter.totals["batches"], len(self._encoding.in_flight)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limit_s):
+                    await hold.is_over.wait()
+            is_made = hold.is_over.is_set() or (hold.rows and hold.rows.done())
+            if was_busy and not is_made and batches == self._meter.totals["batches"]:
+                limit = f"recovery.wait_timeout_s ({limit_s:g})"
+                raise DeadlineError(f"gave up waiting for an encoder after {limit}")
+
+    def _turn(self, images: Sequence[Prepared]) -> int:
+        return self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
+
+    def _queue(self, image: Prepared, turn: int) -> Encoding:
+        """Queue what the cache lacks of an image. Cancelling the result withdraws that."""
         keys, waiters = self._pieces(image), []
         first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
         share = image.layout.cost // len(keys), image.nbytes // len(keys)
@@ -235,25 +284,40 @@ class Router:
             waiters.append(
                 resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
             )
-        return source, asyncio.gather(*waiters)
+        # Not at once, so that the images that come together share batches.
+        asyncio.get_running_loop().call_soon(self._encoding.dispatch)
+        assembling = asyncio.create_task(self._assemble(image, waiters))
+        assembling.add_done_callback(lambda _: [waiter.cancel() for waiter in waiters])
+        return assembling
 
-    def _assemble(self, image: Prepared, pieces: list[Any]) -> Encoded | RaypoolError:
-        failure = next((piece for piece in pieces if isinstance(piece, RaypoolError)), None)
-        if failure or len(pieces) == 1:
-            return failure or pieces[0]
+    async def _assemble(self, image: Prepared, waiters: list[Any]) -> Encoded | RaypoolError:
+        pieces = [await waiter for waiter in waiters]
+        if failure := next((piece for piece in pieces if isinstance(piece, RaypoolError)), None):
+            return failure
+        self.store.note_encoded(image.key, image.layout)
+        if len(pieces) == 1:
+            return pieces[0]
         whole = Encoded(image.key, image.layout, tuple(p.rows[0] for p in pieces), image.tiles)
         self.store.rows.put_tiled(whole)
         return whole
 
     def _load(self) -> Load:
-        """A file's cost is not known yet, so it counts as a recent image's."""
-        files, images = self._preparing, self._encoding
-        cost = images.cost + files.cost * (self._meter.image_cost.value or 1)
-        nbytes, count = files.nbytes + images.nbytes, len(files.in_flight) + len(images.in_flight)
-        return Load(cost, nbytes, len(images.packer.workers), self._meter.rate.value, count)
+        """A file's cost and pixels are not known yet, so they count as a recent image's."""
+        files, images, meter = self._preparing, self._encoding, self._meter
+        cost = images.cost + files.cost * (meter.image_cost.value or 1)
+        nbytes = images.nbytes + max(
+            files.nbytes, int(files.cost * (meter.pixels_bytes.value or 0))
+        )
+        count = len(files.in_flight) + len(images.in_flight)
+        return Load(cost, nbytes, len(images.packer.workers), meter.rate.value, count)
+
+    def _admitted(self) -> Load:
+        load, ahead = self._load(), self._ahead
+        cost, nbytes = load.cost + ahead.waiting_cost, load.nbytes + ahead.waiting_bytes
+        return replace(load, cost=cost, nbytes=nbytes, images=load.images + ahead.waiting)
 
     def _admit(self, slack: float = 1) -> None:
-        if refused := refusal(self._load(), self._config, slack):
+        if refused := refusal(self._admitted(), self._config, self._budgets.queued, slack):
             raise refused
 
     async def _prepare_files(

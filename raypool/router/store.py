@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from raypool.config import CacheConfig
+from raypool.core.budgets import Budgets
 from raypool.core.cache import RowsCache
-from raypool.core.ledger import Ledger
+from raypool.core.ledger import LAYOUTS_BYTES, Ledger, entry_bytes
 from raypool.core.names import NamedFiles
 from raypool.types import Key, Layout, Prepared
 
@@ -12,12 +12,17 @@ _RENDERED_BYTES = 64 << 20
 
 
 class Store:
-    def __init__(self, config: CacheConfig) -> None:
-        self.rows = RowsCache(config.max_size)
-        self.pixels = Ledger[Prepared](config.max_pixels_size)
-        self.named = NamedFiles(config.max_files_size)
+    def __init__(self, budgets: Budgets) -> None:
+        self.rows = RowsCache(budgets.rows)
+        self.layouts = Ledger[Layout](LAYOUTS_BYTES)
+        """Of the images that a tower has had. They never change, so they outlive a reset too."""
+        self.pixels = Ledger[Prepared](budgets.pixels)
+        self.named = NamedFiles(budgets.files)
         self.rendered = Ledger[tuple[Key, Layout]](_RENDERED_BYTES)
         """By the hash of tensors that the pool has rendered: the image that they came from."""
+
+    def note_encoded(self, key: Key, layout: Layout) -> None:
+        self.layouts.put(key, layout, entry_bytes(layout))
 
     def forget(self, lost: Mapping[Key, str]) -> None:
         """Drop the entries that still hold the objects with these ids."""

@@ -60,6 +60,11 @@ def bound_metadata(connector: Any) -> Any:
     return connector._get_connector_metadata()
 
 
+def encoder_cache_of(query: Any) -> Any:
+    """The scheduler's encoder cache manager, from the method of it that a connector is given."""
+    return query.__self__
+
+
 def tower_names(model: Any) -> tuple[str, ...]:
     """The submodules that the model marks as its towers."""
     return model._tower_model_names

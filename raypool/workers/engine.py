@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,8 @@ from ray import ObjectRef
 from raypool.config import Config
 from raypool.rpc.actor import fetch
 from raypool.rpc.service import Service
-from raypool.types import EngineCache, EngineInfo, Key, Resolved
+from raypool.rpc.streams import Merged
+from raypool.types import EngineCache, EngineInfo, Generation, Key, Resolved
 from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
@@ -38,23 +39,33 @@ class Engine(Worker, Service):
         return self._info
 
     async def generate(
-        self, generation: bytes, rows: Mapping[Key, Sequence[ObjectRef]], width: int, age_s: float
+        self, pickled: bytes, width: int, new: list[Key], age_s: float
     ) -> AsyncGenerator[Any, None]:
-        """The outputs of a `Generation`. It is unpickled here, so that a bad one fails alone."""
+        """The outputs of a `Generation`, and a `Want` and a `Waited` for the rows that it lacks.
+
+        It is unpickled here, so that a bad one fails alone.
+        """
         assert self._llm is not None
-        began_s = time.monotonic() - age_s
+        generation: Generation = pickle.loads(pickled)
+        outputs: AsyncGenerator[Any, None] = self._llm.generate(
+            generation, time.monotonic() - age_s
+        )
         self._served += 1
         self._running += 1
         try:
-            refs = [ref for pieces in rows.values() for ref in pieces]
-            fetched = iter(await fetch(asyncio.gather(*refs)))
-            pieces = {key: [next(fetched) for _ in its_refs] for key, its_refs in rows.items()}
-            outputs = self._llm.generate(pickle.loads(generation), pieces, width, began_s)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield output
+            with self._llm.filler.calling(generation, width, new) as told:
+                messages = Merged[Any]().of(outputs, told) if generation.keys else outputs
+                async with aclosing(messages):
+                    async for message in messages:
+                        yield message
         finally:
             self._running -= 1
+
+    async def supply(self, ticket: int, rows: Sequence[ObjectRef]) -> None:
+        """The answer to a `Want`. The rows are read in place in the object store."""
+        assert self._llm is not None
+        if self._llm.filler.is_open(ticket):
+            await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)))
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         assert self._llm is not None
@@ -77,6 +88,9 @@ class Engine(Worker, Service):
             "running": self._running,
             "tokens": self._llm.counter("vllm:generation_tokens"),
             "preemptions": self._llm.counter("vllm:num_preemptions"),
+            "images_copied": self._llm.filler.images,
+            "bytes_copied": self._llm.filler.nbytes,
+            "region_bytes": self._info.region_bytes,
             "weight_bytes": self._info.weight_bytes,
         }
 
@@ -87,3 +101,4 @@ class Engine(Worker, Service):
     async def close(self) -> None:
         if self._llm is not None:
             await self._on_thread(self._llm.close)
+            await self._llm.filler.close()

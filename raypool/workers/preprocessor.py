@@ -52,12 +52,11 @@ class Preprocessor(Worker):
         names = resolved.config.cache.preload
         return [file for name in names for file in await self._on_thread(find, name)]
 
-    async def stored(self, files: list[Any], width: int) -> AsyncIterator[Any]:
+    async def stored(self, files: list[Any], width: int, room: int) -> AsyncIterator[Any]:
         """For each image, its key, layout and size, then its rows, which the router leaves shut."""
         from raypool.encoders.preload import stored_images
 
         images = stored_images(files, self._backend, self._resolved, width)
-        room: int = self._resolved.config.cache.max_size
         seen: set[Key] = set()
         while image := await self._on_thread(next, images, None):
             key, layout, rows = image

@@ -3,11 +3,11 @@ from raypool.core.admission import Load, refusal
 
 
 def test_cost_and_bytes_each_bound_the_queue_and_are_named():
-    config = Config(model="m", router={"max_queued_cost": 1000, "max_queued_size": "1KiB"})
-    assert refusal(Load(999, 1023, 2, 50), config) is None
+    config = Config(model="m", router={"max_queued_cost": 1000})
+    assert refusal(Load(999, 1023, 2, 50), config, 1024) is None
     by_cost, by_bytes = (
-        refusal(Load(1000, 0, 2, 50), config),
-        refusal(Load(1, 1024, 2, None), config),
+        refusal(Load(1000, 0, 2, 50), config, 1024),
+        refusal(Load(1, 1024, 2, None), config, 1024),
     )
     assert "router.max_queued_cost (1000 rows)" in str(by_cost)
     assert "router.max_queued_size (1.0KiB)" in str(by_bytes)
@@ -16,6 +16,6 @@ def test_cost_and_bytes_each_bound_the_queue_and_are_named():
 
 def test_by_default_it_admits_what_the_encoders_do_in_half_the_deadline():
     config = Config(model="m", recovery={"wait_timeout_s": 20})
-    assert refusal(Load(999, 0, 2, 50), config) is None
-    assert refusal(Load(1000, 0, 2, 50), config) is not None
-    assert refusal(Load(10**9, 0, 2, None), config) is None
+    assert refusal(Load(999, 0, 2, 50), config, 1024) is None
+    assert refusal(Load(1000, 0, 2, 50), config, 1024) is not None
+    assert refusal(Load(10**9, 0, 2, None), config, 1024) is None

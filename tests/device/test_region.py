@@ -22,6 +22,10 @@ def region():
         yield region
 
 
+def write(region, offset, *tensors):
+    return region.write([(offset, sum(t.nbytes for t in tensors))], [*map(to_rows, tensors)])
+
+
 def settled(reader, device):
     if device.type == "cuda":
         torch.cuda.synchronize()
@@ -31,29 +35,30 @@ def settled(reader, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_tiles_written_side_by_side_load_as_one_image(region, device, dtype):
     image, other = torch.randn(70, 33).to(dtype), torch.randn(5, 33).to(dtype)
-    first = region.write(0, [to_rows(tile) for tile in image.split(32)])
-    last = region.write(SIZE - other.nbytes, [to_rows(other)])
+    runs = [(9001, 7), (20_000, image.nbytes - 3007), (0, 3000)]  # which cut tiles and numbers
+    first = region.write(runs, [to_rows(tile) for tile in image.split(32)])
+    last = write(region, SIZE - other.nbytes, other)
 
     with closing(RegionReader(region.path, device)) as reader:
         loaded = [reader.load(first), reader.load(last)]
         assert settled(reader, device) == [first, last] and reader.finished() == []
-        region.write(0, [to_rows(torch.zeros_like(image))])  # the place is free again
+        write(region, 0, torch.zeros_like(image))  # the place is free again
 
     torch.testing.assert_close(loaded, [image.to(device), other.to(device)], rtol=0, atol=0)
 
 
 def test_what_does_not_fit_is_refused_and_writes_nothing(region):
     ones = to_rows(torch.ones(2, 8))
-    for offset, pieces, cause in [
-        (SIZE - 64, [ones, ones], "outside a region"),
-        (-64, [ones], "outside a region"),
-        (2, [ones], "not aligned"),
-        (0, [ones, to_rows(torch.ones(2, 1))], "one width and dtype"),
-        (0, [ones, to_rows(torch.ones(2, 8).half())], "one width and dtype"),
+    for run, pieces, cause in [
+        ((SIZE - 64, 128), [ones, ones], "outside a region"),
+        ((-64, 64), [ones], "outside a region"),
+        ((0, 66), [ones], "do not fill"),
+        ((0, 72), [ones, to_rows(torch.ones(2, 1))], "one width and dtype"),
+        ((0, 96), [ones, to_rows(torch.ones(2, 8).half())], "one width and dtype"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            region.write(offset, pieces)
-    assert not RegionReader(region.path, CPU).load(Extent(0, (SIZE,), "uint8")).any()
+            region.write([run], pieces)
+    assert not RegionReader(region.path, CPU).load(Extent([(0, SIZE)], (SIZE,), "uint8")).any()
 
 
 def test_a_region_too_large_for_shared_memory_names_the_remedy():
@@ -67,7 +72,7 @@ from raypool.device.region import Region
 from raypool.media.rows import to_rows
 
 print((region := Region(1 << 20)).path, flush=True)
-print(region.write(0, [to_rows(torch.full((4, 8), float(input())))]).nbytes, flush=True)
+print(region.write([(0, 128)], [to_rows(torch.full((4, 8), float(input())))]).shape, flush=True)
 input()
 """
 
@@ -79,21 +84,21 @@ def test_ranks_see_what_another_process_writes_and_its_death_leaves_no_file(devi
             path = writer.stdout.readline().strip()
             ranks = [RegionReader(path, device) for _ in range(2)]
             print(7, file=writer.stdin, flush=True)
-            assert writer.stdout.readline() == "128\n"
+            assert writer.stdout.readline() == "(4, 8)\n"
             assert Path(path).stat().st_nlink == 0  # so the kernel frees it with its last user
         finally:
             writer.kill()
     assert not os.path.lexists(path)
-    assert all(rank.load(Extent(0, (4, 8), "float32")).eq(7).all() for rank in ranks)
+    assert all(rank.load(Extent([(0, 128)], (4, 8), "float32")).eq(7).all() for rank in ranks)
 
 
 @pytest.mark.cuda
 def test_a_load_is_unfinished_until_its_copy_ends_and_the_model_waits_for_it(region, stall):
     image = torch.randn(512, 1024)
     with closing(RegionReader(region.path, CUDA)) as reader:
-        reader.load(region.write(0, [to_rows(-image)])).clone()  # allocating would wait
+        reader.load(write(region, 0, -image)).clone()  # allocating would wait
         settled(reader, CUDA)
-        extent = region.write(0, [to_rows(image)])
+        extent = write(region, 0, image)
 
         stall(reader._stream)
         used = reader.load(extent).clone()
@@ -104,8 +109,8 @@ def test_a_load_is_unfinished_until_its_copy_ends_and_the_model_waits_for_it(reg
 
 @pytest.mark.cuda
 def test_rows_that_the_model_still_reads_are_not_overwritten_by_the_next_load(region, stall):
-    zeros = region.write(0, [to_rows(torch.zeros(512, 1024))])
-    ones = region.write(zeros.nbytes, [to_rows(torch.ones(512, 1024))])
+    zeros = write(region, 0, torch.zeros(512, 1024))
+    ones = write(region, SIZE // 2, torch.ones(512, 1024))
     with closing(RegionReader(region.path, CUDA)) as reader:
         used = reader.load(ones).clone()
         rows = reader.load(zeros)

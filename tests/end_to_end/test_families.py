@@ -6,7 +6,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from raypool import BadRequestError, Pool, embeddings_to_uri
 from tests.support.checkpoints import FAMILIES, build, tokenizer_with
-from tests.support.prompts import GREEDY, assert_parity, outcome, picture, user
+from tests.support.prompts import (
+    GREEDY,
+    assert_parity,
+    assert_samples_equal,
+    outcome,
+    picture,
+    user,
+)
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED, stock_vllm, wait_until
 from tests.support.tiles import assert_tiles_are_reused
 
@@ -18,13 +25,32 @@ COMPILED_ON_CPU = {SMOLVLM2, "qwen3_vl", "qwen2_5_vl", "gemma3"}
 
 def compare(config, tmp_path):
     """Returns the encoder's status."""
-    with (
-        stock_vllm(config["model"], tmp_path, config.get("processor")) as stock,
-        Pool(config | {"engine": {"args": {"max_model_len": 2048}}}) as pool,
-    ):
-        wait_until(lambda: pool.stats()["encoders"][0]["graphs"] != "compiling")
-        assert_parity(pool.chat, stock)
-        return pool.stats()["encoders"][0]
+    with stock_vllm(config["model"], tmp_path, config.get("processor")) as stock:
+        with Pool(config | {"engine": {"args": {"max_model_len": 2048}}}) as pool:
+            wait_until(lambda: pool.stats()["encoders"][0]["graphs"] != "compiling")
+            assert_parity(pool.chat, stock)
+            encoder = pool.stats()["encoders"][0]
+        if "encoder" not in config:
+            compare_when_cramped(config, stock)
+    return encoder
+
+
+def compare_when_cramped(config, stock):
+    """Without a prefix cache, in chunks, and with room for two of three samples' prompts."""
+    messages = [user(picture(1, (416, 160)), "and", picture(2, (128, 352)), "Compare.")]
+    params = GREEDY | {"max_tokens": 64}
+    length = len(outcome(expected := stock.chat(messages, **params))[0])
+    args = {"enable_prefix_caching": False, "max_num_batched_tokens": 48, "max_num_seqs": 4}
+    args |= {
+        "max_model_len": length + 64,
+        "block_size": 32,
+        "disable_hybrid_kv_cache_manager": True,
+    }
+    args |= {"num_gpu_blocks_override": 2 * -(-length // 32) + 2}
+    with Pool(config | {"encoder": {"graphs": "off"}, "engine": {"args": args}}) as pool:
+        answer = pool.chat(messages, **params | {"n": 3, "temperature": 1, "top_k": 1})
+        assert length > 48 and pool.stats()["engines"][0]["preemptions"]
+    assert_samples_equal(answer, expected, 3)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, SMOLVLM2])

@@ -4,12 +4,13 @@ import pytest
 import ray
 
 from raypool.config import RecoveryConfig
-from raypool.errors import DeadlineError, UnavailableError
+from raypool.errors import DeadlineError, OverloadedError, UnavailableError
 from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
 from raypool.types import Generation, Keyed, Options, Roster
+from raypool.vllm_ext.openai.context import RequestContext
 
 
 class Empty:
@@ -17,7 +18,7 @@ class Empty:
         return None
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def supervisor(local_ray):
     return ray.remote(Empty).remote()
 
@@ -28,10 +29,30 @@ async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(super
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):
-        await anext(Engines(link, 1, 1).generate(images, Generation("id", {}, None, {}), 0))
+        await anext(
+            Engines(link, 1, 1).generate(images, Generation("id", {}, None, {}), RequestContext())
+        )
 
     ray.kill(supervisor)
     link.config = RecoveryConfig()
     with pytest.raises(UnavailableError, match="the supervisor is unavailable"):
         await images.prepare()
+    link.close()
+
+
+async def test_a_wait_for_room_may_last_as_long_as_a_request(supervisor):
+    config = RecoveryConfig(wait_timeout_s=0.2, request_timeout_s=1.5)
+    link, full = Link(supervisor, Roster(), config, waits=True), OverloadedError("full")
+    full.retry_after_s, refusals = 0.3, 2
+
+    async def step():
+        nonlocal refusals
+        if (refusals := refusals - 1) >= 0:
+            raise full
+        return "admitted"
+
+    assert await link.persist(step, "the router") == "admitted"
+    refusals = 1000
+    with pytest.raises(DeadlineError, match=r"no room within recovery\.request_timeout_s \(1\.5"):
+        await link.persist(step, "the router")
     link.close()

@@ -41,7 +41,10 @@ def test_names_and_signatures(path):
 
 def test_config_keys_and_their_defaults():
     now = surface.config_keys()
-    assert {key: now[key] for key in RELEASED["config keys"]} == RELEASED["config keys"]
+    # These take the values that they took, but by default follow the size of the object store.
+    sized = ("cache.max_size", "cache.max_pixels_size", "cache.max_files_size")
+    expected = RELEASED["config keys"] | dict.fromkeys((*sized, "router.max_queued_size"))
+    assert {key: now[key] for key in expected} == expected
 
 
 def test_flags_and_their_defaults():

@@ -3,20 +3,27 @@
 import asyncio
 import json
 import os
+from contextlib import aclosing
 
 import psutil
 import pytest
 import ray
 
 from raypool import BadRequestError, RaypoolError
+from raypool.config import RecoveryConfig
+from raypool.core.budgets import Budgets
 from raypool.core.keys import file_key
 from raypool.core.ladder import Ladder
-from raypool.errors import OverloadedError
+from raypool.errors import DeadlineError, OverloadedError
+from raypool.frontend.images import RequestImages
+from raypool.frontend.link import Link
+from raypool.frontend.names import Names
 from raypool.media.rows import to_tensor
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
+from raypool.rpc.actor import gather_or_cancel
 from raypool.rpc.private import object_store_bytes
-from raypool.types import SMALL_BYTES, Keyed
+from raypool.types import SMALL_BYTES, Keyed, Options, Roster
 from raypool.workers.encoder import Encoder
 from raypool.workers.preprocessor import Preprocessor
 from tests.support.backends import WIDTH, file, resolved
@@ -31,25 +38,42 @@ def actors(local_ray):
     return [ray.remote(role).remote() for role in (RouterActor, Preprocessor, Encoder, Encoder)]
 
 
+class NoSupervisor(Link):
+    async def sync(self, check=False):
+        pass
+
+
 class Rig:
     def __init__(self, actors, folder):
         self.router, self.preprocessor, *self.encoders = actors
-        self.client = RouterClient(self.router)
+        self.link = NoSupervisor(None, Roster(router=self.router), RecoveryConfig(), waits=False)
         self._log, self.gate = folder / "batches", folder / "gate"
 
     async def start(self, encoders=1, **sections):
         backend = {"backend": "tests.support.backends:Scripted", "options": {"log": str(self._log)}}
         model = resolved(encoder=backend, **sections)
         await asyncio.gather(*(a.start.remote(model) for a in (self.preprocessor, *self.encoders)))
+        budgets = Budgets.choose(model.config, 1 << 30, 4 * WIDTH)
         await self.router.start.remote(
-            model.config, LADDER, [self.preprocessor], self.encoders[:encoders]
+            model.config, budgets, LADDER, [self.preprocessor], self.encoders[:encoders]
         )
 
-    async def prepare(self, *files):
-        return await self.client.prepare([*map(keyed, files)])
+    async def prepare(self, *files, need="layout"):
+        files = [each if isinstance(each, Keyed) else keyed(each) for each in files]
+        images = RequestImages(self.link, Names([None] * len(files), files), Options())
+        await images.prepare(need)
+        return images
+
+    async def admit(self, *files):
+        """As for a request whose engine has not asked for rows yet."""
+        await (images := await self.prepare(*files)).start()
+        return images
 
     async def encode(self, *files):
-        return await self.client.encode(await self.prepare(*files))
+        """As for a request whose engine asks for all its rows."""
+        async with aclosing(await self.admit(*files)) as images:
+            rows = await gather_or_cancel(images.use(key, itself) for key in images.layouts)
+        return [*zip(rows, await images.settle(), strict=True)]
 
     async def numbers(self, *files):
         """Which image's rows came back for each file."""
@@ -83,6 +107,10 @@ def keyed(file):
     return Keyed(file_key("test", file), file, len(file))
 
 
+async def itself(image):
+    return image
+
+
 async def number_in(image):
     (number,) = to_tensor(await image.rows[0]).unique().tolist()
     return number
@@ -94,6 +122,8 @@ async def rig(actors, tmp_path):
     yield rig
     rig.gate.touch()
     await rig.until(lambda s: s["preparing"] == s["encoding"] == s["admitted_bytes"] == 0)
+    await rig.until(lambda status: status["ahead_bytes"] == 0)
+    rig.link.close()
 
 
 async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig):
@@ -188,10 +218,11 @@ async def test_the_second_request_is_served_when_the_first_is_cancelled(rig, sta
     first = asyncio.create_task(rig.numbers(image))
     await rig.until(lambda s: s["preparing"] or s["encoding"] == 1 + 2 * (stage == "queue"))
     second = asyncio.create_task(rig.numbers(image))
-    await rig.until(lambda status: status["waiters"] == 2 + 2 * (stage == "queue"))
+    await rig.until(lambda s: s["waiters"] == 2 if stage == "prepare" else s["cache"]["joined"])
 
     first.cancel()
-    await rig.until(lambda status: status["waiters"] == 1 + 2 * (stage == "queue"))
+    await asyncio.wait([first])
+    await rig.link.router.origin("")  # a call that follows the cancellation
     rig.gate.touch()
 
     assert await second == [1]
@@ -261,14 +292,15 @@ async def test_an_image_that_does_not_prepare_is_named(rig):
         await rig.prepare(file(1, cost=0))
 
 
-async def test_the_oldest_entry_survives_its_eviction_by_its_own_request(rig):
-    await rig.start(cache={"max_size": 3 * ENTRY})
+async def test_a_key_without_a_file_holds_its_rows_or_is_told_to_resend(rig):
+    await rig.start(cache={"max_size": 3 * ENTRY, "max_pixels_size": 0})
     for number in (1, 2, 3):
         await rig.encode(file(number))
-    images = await rig.prepare(file(4), file(1))
+    images = await rig.prepare(file(4), Keyed(keyed(file(1)).key, None))
     await rig.encode(file(5), file(6), file(7))  # between the request's two steps, all is evicted
-    assert [await number_in(image) for image, _ in await rig.client.encode(images)] == [4, 1]
-    assert await rig.sources(file(1)) == ["miss"]
+    assert [await images.use(key, number_in) for key in images.keys] == [4, 1]
+    with pytest.raises(BadRequestError, match="image 2: its key is not in the cache; resend"):
+        await rig.prepare(file(4), Keyed(keyed(file(1)).key, None))
 
 
 @pytest.mark.parametrize("size", [0, ENTRY])
@@ -326,7 +358,7 @@ async def test_past_a_limit_new_images_are_refused_and_hits_and_joins_are_served
         await rig.numbers(file(3))
     assert await rig.sources(file(1)) == ["hit"]
     joined = asyncio.create_task(rig.sources(large))
-    await rig.until(lambda status: status["waiters"] == 4)
+    await rig.until(lambda status: status["cache"]["joined"])
 
     rig.gate.touch()
     assert (await queued, await joined, await rig.numbers(file(3))) == ([2], ["joined"], [3])
@@ -349,8 +381,73 @@ async def test_a_named_file_outlives_its_front_end_and_is_prepared_by_reference(
     *found, unknown = await other.find_named(["large", "small", large.key])
 
     assert isinstance(found[0].file, ray.ObjectRef) and isinstance(unknown, BadRequestError)
-    encoded = await other.encode(await other.prepare(found))
-    assert [await number_in(image) for image, _ in encoded] == [1, 2]
+    assert await rig.numbers(*found) == [1, 2]
     assert (await rig.status())["cache"]["files_bytes"] > SMALL_BYTES
     await other.reset_cache()
     assert (await rig.status())["cache"]["files_bytes"] == 0
+
+
+async def test_an_image_that_was_encoded_once_costs_nothing_until_its_rows_are_wanted(rig):
+    await rig.start(cache={"max_size": 0, "max_pixels_size": 0})
+    await rig.encode(file(1))
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+
+    rig.link.roster = Roster()  # so any call to the router would wait
+    remembered = await asyncio.wait_for(rig.admit(file(1)), 5)
+    assert await remembered.settle() == ["hit"]
+    rig.link.roster = Roster(router=rig.router)
+    rig.link.layouts.clear()  # as in another front end
+    images = await rig.admit(file(1))
+
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
+    assert len(rig.batches) == 1 and images.layouts == remembered.layouts
+    assert await images.use(images.keys[0], number_in) == 1
+    assert await images.settle() == ["miss"]
+
+
+async def test_rows_are_made_ahead_within_a_budget_and_each_image_once(rig):
+    budget = 2 * 4 * 4 * WIDTH  # two images
+    await rig.start(router={"max_ahead_size": budget}, cache={"max_size": 0, "max_pixels_size": 0})
+    images = await rig.admit(*map(file, range(7)))
+    await rig.until(lambda status: status["images_encoded"] == 2)
+    status = await rig.status()
+    assert (status["encoding"], status["ahead_bytes"], status["admitted_cost"]) == (0, budget, 20)
+
+    assert await images.use(images.keys[6], number_in) == 6  # an engine's want goes past the budget
+    assert await images.use(images.keys[0], number_in) == 0
+    await rig.until(lambda status: status["images_encoded"] == 4)
+    assert [await images.use(key, number_in) for key in images.keys[1:6]] == [1, 2, 3, 4, 5]
+    assert sorted(n for numbers, _ in rig.batches for n in numbers) == [*range(7)]
+
+
+async def test_a_request_that_leaves_frees_what_was_made_and_starts_nothing_more(rig):
+    await rig.start(router={"max_ahead_size": 0})
+    images = await rig.admit(*map(file, range(5)))
+    await rig.until(lambda status: status["images_encoded"] == 1)
+    await images.aclose()
+    await rig.until(lambda status: status["ahead_bytes"] == status["admitted_cost"] == 0)
+    assert len(rig.batches) == 1
+
+
+async def test_a_want_is_never_refused_but_counts_against_new_images(rig):
+    await rig.start(router={"max_queued_cost": 8}, cache={"max_size": 0, "max_pixels_size": 0})
+    await rig.encode(*(evicted := [file(n, 8) for n in range(3)]))
+    busy = await rig.occupy_encoder()
+    wants = asyncio.create_task(rig.numbers(*evicted))
+    await rig.until(lambda status: status["admitted_cost"] == 8 + 24)
+    with pytest.raises(OverloadedError):
+        await rig.numbers(file(9))
+    rig.gate.touch()
+    assert await wants == [0, 1, 2]
+    await busy
+
+
+async def test_an_image_that_no_engine_has_asked_for_gives_up_only_if_encoders_stand_still(rig):
+    await rig.start(recovery={"wait_timeout_s": 0.5}, router={"max_ahead_size": 0})
+    async with aclosing(await rig.admit(file(1), file(2))) as patient:
+        await rig.until(lambda status: status["images_encoded"] == 1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(patient.watch_encoders(), 1.5)
+    stuck = await rig.admit(file(3, gate=str(rig.gate)), file(4))
+    with pytest.raises(DeadlineError, match=r"an encoder after recovery\.wait_timeout_s"):
+        await stuck.watch_encoders()

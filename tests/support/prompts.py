@@ -84,6 +84,13 @@ def assert_same(answer, expected):
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
 
 
+def assert_samples_equal(answer, expected, n):
+    answer = answer if isinstance(answer, dict) else answer.model_dump()
+    assert len(answer["choices"]) == n
+    for choice in answer["choices"]:
+        assert_same(answer | {"choices": [choice]}, expected)
+
+
 def assert_same_check_fails(answer, expected):
     """The prompts are equal token for token, so only the rows can make `assert_same` fail."""
     assert outcome(answer)[0] == outcome(expected)[0]

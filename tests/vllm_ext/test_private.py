@@ -36,6 +36,9 @@ USES = {
     "distributed.parallel_state:GroupCoordinator": "torch.distributed.new_group(",
     "entrypoints.scale_out.token_in_token_out.serving:ServingTokens": "self.build_engine_input(",
     "renderers.online_renderer:OnlineRenderer.preprocess_chat": "renderer.render_chat_async(",
+    "v1.core.sched.scheduler:Scheduler.__init__": (
+        "bind_encoder_cache_query(\n                self.encoder_cache_manager.get_cached_num_"
+    ),
     "v1.engine.async_llm:AsyncLLM.generate": "self.add_request(",
 }
 # These belong to argparse, torch and Python.

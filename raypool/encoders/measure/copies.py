@@ -31,7 +31,8 @@ def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]
         closing(RegionReader(region.path, device)) as reader,
     ):
         downloaded = Download([rows], rows.dtype).wait()
-        extents = deque(region.write(i * rows.nbytes, downloaded) for i in range(_BUFFERS))
+        slots = ([(i * rows.nbytes, rows.nbytes)] for i in range(_BUFFERS))
+        extents = deque(region.write(runs, downloaded) for runs in slots)
         if not all(reader.load(extent).equal(rows) for extent in extents):
             raise RaypoolError("rows changed on their way off the device and back")
 
@@ -44,7 +45,7 @@ def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]
             "from the device, pinned": lambda: Download([rows], rows.dtype).wait(),
             "to the device, pageable": lambda: to_tensor(_next(stored)).to(device, copy=True),
             "to the device, pinning a copy": pin_first,
-            "into the region": lambda: region.write(_next(extents).offset, [_next(stored)]),
+            "into the region": lambda: region.write(_next(extents).runs, [_next(stored)]),
             "to the device, from the region": lambda: (
                 reader.load(_next(extents)),
                 reader.finished(),

@@ -33,6 +33,7 @@ def resolve(config: Config, uses_model_processor: bool) -> Resolved:
         max_model_len=model.max_model_len,
         max_images=max_images or config.media.max_images,
         uses_model_processor=uses_model_processor,
+        value_bytes=model.dtype.itemsize,
     )
 
 

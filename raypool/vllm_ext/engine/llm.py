@@ -1,30 +1,30 @@
-"""A vLLM engine that takes rows in place of pixels."""
+"""A vLLM engine without a tower, which asks for the rows that it lacks."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from prometheus_client import REGISTRY
-from vllm.inputs import EngineInput
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
-from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.outputs import RequestOutput
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.core.aborts import Aborts
+from raypool.core.budgets import region_bytes
 from raypool.core.placement import GPU_HEADROOM
-from raypool.errors import RaypoolError
-from raypool.media.rows import dtype_name, joined_rows, to_tensor
-from raypool.types import EngineCache, EngineInfo, Generation, Key, Resolved, Rows
+from raypool.device.region import free_shared_bytes
+from raypool.media.rows import dtype_name
+from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_ext.config.args import engine_config, model_config
-from raypool.vllm_ext.engine.connector import transfer_config, with_rows
+from raypool.vllm_ext.engine.connector import attach, transfer_config
+from raypool.vllm_ext.engine.filler import Filler
 from raypool.vllm_ext.engine.text_model import class_overrides
 from raypool.vllm_ext.errors import translated
 
@@ -34,7 +34,7 @@ _is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
 
 class _AsyncLLM(AsyncLLM):
     async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
-        """An abort may come before its request does, which was still waiting for its rows."""
+        """An abort may come before its request does, whose images were still being read."""
         outputs = await super().add_request(request_id, *args, **kwargs)
         if _is_aborted.get()():
             await self.abort(outputs.request_id, internal=True)
@@ -58,6 +58,19 @@ class Llm:
             **overrides,
         )
         vllm_config.compilation_config.cudagraph_mm_encoder = False
+        self._budget = budget = MultiModalBudget(
+            vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
+        )
+        model, is_chunked = (
+            vllm_config.model_config,
+            vllm_config.scheduler_config.enable_chunked_prefill,
+        )
+        at_once = budget.get_encoder_budget() if is_chunked else budget.encoder_cache_size
+        self._most_rows = min(at_once, model.max_model_len)
+        least = self._most_rows * resolved.width * model.dtype.itemsize
+        nbytes = region_bytes(config.engine.region_size, least, free_shared_bytes())
+        self.filler = Filler(nbytes, dtype_name(model.dtype))
+        attach(vllm_config, self.filler)
         self._probe: asyncio.Task[None] | None = None
         self._aborts = Aborts()
         self._running = Counter[str]()
@@ -69,16 +82,15 @@ class Llm:
         )
 
     async def describe(self) -> EngineInfo:
-        weights = await self._llm.collective_rpc("weight_bytes")
-        budget = await asyncio.to_thread(
-            MultiModalBudget, self._llm.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
-        )
+        weights, budget = await self._llm.collective_rpc("weight_bytes"), self._budget
         return EngineInfo(
             max_model_len=self._llm.model_config.max_model_len,
             encoder_budget=budget.get_encoder_budget(),
             max_images=budget.mm_limits["image"],
             max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
             weight_bytes=sum(weights),
+            region_bytes=self.filler.region.nbytes,
+            largest_image=min(budget.mm_max_toks_per_item["image"], self._most_rows),
         )
 
     @property
@@ -104,11 +116,7 @@ class Llm:
         return int(sum(sample.value for family in families for sample in family.samples))
 
     async def generate(
-        self,
-        generation: Generation,
-        pieces: Mapping[Key, Sequence[Rows]],
-        width: int,
-        began_s: float,
+        self, generation: Generation, began_s: float
     ) -> AsyncGenerator[RequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
         request_id = generation.request_id
@@ -116,11 +124,8 @@ class Llm:
         self._running[request_id] += 1
         try:
             with translated(is_dead=lambda: not self.alive):
-                dtype = dtype_name(self._llm.model_config.dtype)
-                rows = {key: joined_rows(each) for key, each in pieces.items()}
-                prompt = splice(generation.prompt, rows, width, dtype)
                 outputs = self._llm.generate(
-                    prompt, generation.params, request_id, **generation.options
+                    generation.prompt, generation.params, request_id, **generation.options
                 )
                 async with aclosing(outputs):  # closing it aborts the request
                     async for output in outputs:
@@ -150,7 +155,7 @@ class Llm:
             return await resets[cache](*args) is not False
 
     async def reset_all(self) -> None:
-        """Running requests are preempted, and go on from nothing with the rows that they hold."""
+        """Running requests are preempted, and go on from nothing, asking for their rows again."""
         async with self._resetting:
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=True)
@@ -159,23 +164,3 @@ class Llm:
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
-
-
-def splice(prompt: EngineInput, rows: Mapping[Key, Rows], width: int, dtype: str) -> EngineInput:
-    """Attach each image's rows. They are checked here, as a wrong shape kills vLLM's core."""
-    if prompt["type"] != "multimodal":
-        return prompt
-
-    def item(modality: str, index: int) -> MultiModalKwargsItem:
-        key, span = prompt["mm_hashes"][modality][index], prompt["mm_placeholders"][modality][index]
-        expected = f"{dtype}{[span.get_num_embeds(), width]}"
-        actual = f"{rows[key].dtype}{[*rows[key].shape]}" if key in rows else "none"
-        if actual != expected:
-            raise RaypoolError(f"{modality} {index + 1}: expected rows {expected}, got {actual}")
-        return with_rows(prompt["mm_kwargs"][modality][index], to_tensor(rows[key]))
-
-    items = {
-        modality: [item(modality, index) for index in range(len(keys))]
-        for modality, keys in prompt["mm_hashes"].items()
-    }
-    return {**prompt, "mm_kwargs": MultiModalKwargsItems(items)}

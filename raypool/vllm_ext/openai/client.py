@@ -53,6 +53,10 @@ class PoolEngineClient:
         await self._engines.reset("encoder")
 
 
+def is_aborted(output: RequestOutput) -> bool:
+    return any(sample.finish_reason == "abort" for sample in output.outputs)
+
+
 def decoding_s(output: RequestOutput) -> float:
     """How long ago its first token came. An answer that does not stream arrives whole."""
     stats = output.metrics

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.types import Part, Trace
+from raypool.types import Need, Part, Trace
 from raypool.vllm_ext.errors import PoolError
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ class RequestContext:
     trace: Trace = field(default_factory=Trace)
     held: dict[str, Part] = field(default_factory=dict)
     """The images that were taken out of its body before vLLM read it, by their stubs' URLs."""
-    wants_tensors: bool = False
-    """Whether it asks for the processor's tensors. Cached rows then do not spare that work."""
+    need: Need = "layout"
+    """A render's answer needs more: the processor's tensors, or a pool that can serve its keys."""
     images: "list[RequestImages]" = field(default_factory=list)
     """Those of each prompt that it has rendered."""
     allowance: Allowance | None = None

@@ -106,7 +106,7 @@ class PoolRender(ServingRender):
         return await self._with_tensors(request, super().render_responses_request(request))
 
     async def _with_tensors(self, request: Any, rendering: Awaitable[Any]) -> Any:
-        current_request().wants_tensors = request.mm_payload == "tensors"
+        current_request().need = "pixels" if request.mm_payload == "tensors" else "rows"
         rendered = await rendering
         if features := getattr(rendered, "features", None):  # an error has none
             places = features.mm_placeholders["image"]

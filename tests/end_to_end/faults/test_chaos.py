@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
@@ -141,6 +142,8 @@ def test_an_image_that_kills_its_workers_fails_alone_after_three(server, steady,
 def test_an_engine_killed_hard_leaves_no_child_and_only_its_stream_fails(server, check):
     engine = psutil.Process(server.stats()["engines"][0]["pid"])
     children = engine.children(recursive=True)
+    (region,) = {m.path for m in engine.memory_maps() if m.path.startswith("/dev/shm/#")}
+    assert not Path(region).exists()  # so it goes with the last process that maps it
     long = {"messages": [user("Hi")], "max_tokens": 600, "ignore_eos": True}
     on_it = {"headers": {"X-data-parallel-rank": "0"}, "url": "/v1/chat/completions"}
     with (

@@ -75,17 +75,19 @@ def test_without_ids_every_request_is_aborted_and_later_ones_run(server):
     assert server.chat([user("Hi")], max_tokens=1)["choices"][0]["finish_reason"] == "length"
 
 
-async def test_an_abort_reaches_a_request_that_still_waits_for_its_rows(
-    server, connect, monkeypatch
+@pytest.mark.parametrize("step", ["start", "use"])
+async def test_an_abort_reaches_a_request_before_its_engine_or_while_that_waits_for_rows(
+    server, connect, monkeypatch, step
 ):
-    http, encode, id = await connect(), RequestImages.encode, uuid4().hex
+    http, original, id = await connect(), getattr(RequestImages, step), uuid4().hex
 
-    async def aborted_meanwhile(images):
+    async def aborted_meanwhile(*args):
         await asyncio.to_thread(server.call, "/abort_requests", request_ids=[f"chatcmpl-{id}"])
-        return await encode(images)
+        return await original(*args)
 
-    monkeypatch.setattr(RequestImages, "encode", aborted_meanwhile)
-    body = {"messages": [user(A)], "max_tokens": 200, "ignore_eos": True, "request_id": id}
+    monkeypatch.setattr(RequestImages, step, aborted_meanwhile)
+    messages = [user(picture(300 + len(step), (96, 64)))]
+    body = {"messages": messages, "max_tokens": 200, "ignore_eos": True, "request_id": id}
     assert (await http.post(CHAT, json=body)).json()["choices"][0]["finish_reason"] == "abort"
 
 

@@ -14,7 +14,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import BIN, ROOT, SMOLVLM, TILED, installed_raypool
+from tests.support.servers import BIN, ROOT, SMOLVLM, SMOLVLM_REVISION, TILED, installed_raypool
 
 WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
 TILES = [user(picture(1, WIDE), "What is this?")]
@@ -27,6 +27,7 @@ def server(graphs_if_needed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     subprocess.run([BIN / "uv", "build", "-q", "--wheel", "-o", folder, ROOT], check=True)
     args = {
+        "revision": SMOLVLM_REVISION,
         "max_model_len": 384,
         "max_num_batched_tokens": CHUNK,
         "max_num_seqs": 8,

@@ -1,0 +1,85 @@
+"""What a run costs its server: processor time by process, memory, and rows copied."""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+from raypool.bench.client import Client
+from raypool.bench.servers import Server
+
+_SAMPLE_EVERY_S = 0.02
+# By a process's title. The others are mostly Ray's own.
+_KINDS = {
+    "front end": r"ServeReplica|vllm serve",
+    "engine cores": r"VLLM::",
+    "engine actors": r"ray::Engine",
+    "proxy": r"ProxyActor",
+    "router": r"ray::Router",
+    "preprocessors": r"ray::Preprocessor",
+    "encoders": r"ray::Encoder",
+    "others": r"",
+}
+TABLES = {
+    "Processor seconds of a run": tuple(_KINDS),
+    "MB of memory in a run": ("peak", "added", "copied for a request"),
+}
+
+
+@contextmanager
+def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
+    """The figures are there when the block has ended."""
+    figures: dict[str, float] = {}
+    family = [each for root in server.processes for each in (root, *root.children(recursive=True))]
+    held, copied, sent = _held_bytes(family), _copied_bytes(server), client.sent
+    seconds = _seconds(family)
+    # The whole machine's, since asking each process takes the cores that are being measured.
+    free, done = [psutil.virtual_memory().available], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_EVERY_S):
+            free.append(psutil.virtual_memory().available)
+
+    (sampler := threading.Thread(target=sample, daemon=True)).start()
+    try:
+        yield figures
+    finally:
+        done.set()
+        sampler.join()
+    figures |= {kind: now - seconds[kind] for kind, now in _seconds(family).items()}
+    added = free[0] - min(free)
+    figures |= {"peak": (held + added) / 1e6, "added": added / 1e6}
+    if server.is_pool:
+        copied = _copied_bytes(server) - copied
+        figures["copied for a request"] = copied / (client.sent - sent) / 1e6
+
+
+def _seconds(family: list[psutil.Process]) -> Counter[str]:
+    seconds = Counter[str]()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            title = " ".join(process.cmdline())
+            kind = next(k for k, pattern in _KINDS.items() if re.search(pattern, title))
+            seconds[kind] += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def _held_bytes(family: list[psutil.Process]) -> int:
+    """Pages that processes share count once."""
+    total = 0
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
+def _copied_bytes(server: Server) -> int:
+    """From the object store into the engines' regions."""
+    if not server.is_pool:
+        return 0
+    stats = httpx.get(f"{server.urls[0]}/v1/pool", timeout=60, trust_env=False).json()
+    return sum(engine["bytes_copied"] for engine in stats["engines"])

@@ -1,0 +1,63 @@
+"""A Qwen3-VL with a production model's bytes and almost none of its arithmetic.
+
+A 1080p screenshot gives 2,040 rows of 32 kB, as on Qwen3-VL-8B in bfloat16. So two cores show what
+a GPU leaves to its host. The weights are random, and take 15 MB.
+"""
+
+from pathlib import Path
+
+import torch
+
+from raypool.config import Config
+
+_TOKENS = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+}
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{% if p.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+_MAX_TOKENS = 180_000  # for 80 screenshots
+
+
+def hollow_config(folder: Path) -> Config:
+    """Writes the model to the folder."""
+    import transformers as hf
+    from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    by_byte = ByteLevelBPETokenizer({letter: n for n, letter in enumerate(alphabet)}, [])
+    folder.mkdir(parents=True, exist_ok=True)
+    by_byte.save(str(file := folder / "tokenizer.json"))
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_file=str(file), eos_token="<|end|>", extra_special_tokens=_TOKENS
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10]}
+    text = {
+        **{"hidden_size": 2048, "intermediate_size": 32, "num_hidden_layers": 3},
+        **{"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64},
+        **{"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id},
+        "max_position_embeddings": _MAX_TOKENS,
+        "rope_parameters": rope | {"mrope_interleaved": True},
+    }
+    vision = {
+        **{"depth": 3, "hidden_size": 16, "intermediate_size": 32, "num_heads": 1},
+        **{"out_hidden_size": 2048, "deepstack_visual_indexes": [0, 1, 2]},
+        **{"patch_size": 16, "spatial_merge_size": 2},
+    }
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _TOKENS.items()}
+    size = {"shortest_edge": 64 * 64, "longest_edge": 2048 * 1200}
+    images = hf.Qwen2VLImageProcessor(patch_size=16, size=size)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = hf.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+        hf.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    videos = hf.Qwen3VLVideoProcessor()
+    hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_TEMPLATE).save_pretrained(folder)
+    return Config(model=str(folder), engine={"args": {"dtype": "float32"}})

@@ -1,0 +1,180 @@
+"""Which images have a place in an engine's region, through which rows reach its ranks."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from raypool.types import Key, Runs
+
+
+class Wants(NamedTuple):
+    """What one request lacks."""
+
+    caller: str
+    """Who can get its rows."""
+    images: Iterable[tuple[Key, int]]
+    """With their bytes, in the prompt's order."""
+    is_fresh: bool = True
+    """Otherwise the prefix cache may cover them by now. They keep their slots, and get none."""
+    new: Container[Key] = ()
+    """Those that were still to be encoded when it came."""
+
+
+@dataclass
+class Slot:
+    ticket: int
+    """Names this use of these bytes, so that a late message is not taken for a newer use."""
+    key: Key
+    caller: str
+    runs: Runs
+    is_filled: bool = False
+    readers: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(length for _, length in self.runs)
+
+
+@dataclass
+class _Want:
+    nbytes: int
+    callers: list[str] = field(default_factory=list)
+    is_fresh: bool = False
+    is_next: bool = False
+    """Some request cannot go on without it."""
+    is_new: bool = False
+
+
+class Staging:
+    """A slot is given out, filled by the engine's actor, read by every rank, and taken back.
+
+    A slot that is not filled yet may be taken back at once. The actor writes in the order of the
+    tickets that it hears of, so a stale write always lands before the next one to those bytes.
+    """
+
+    def __init__(self, nbytes: int, ranks: int, is_chunked: bool) -> None:
+        """Unless prefill is chunked, a request needs all its images in one step."""
+        self._ranks, self._is_chunked = ranks, is_chunked
+        # Half, so that neither one request nor a queue for the encoders holds up cached images.
+        self._share, self._max_awaited = nbytes // 2 if is_chunked else nbytes, nbytes // 2
+        self._space = _Space(nbytes)
+        self._tickets = count()
+        self._by_ticket: dict[int, Slot] = {}
+        self.slots: dict[Key, Slot] = {}
+
+    def has(self, key: Key, nbytes: int) -> bool:
+        """Whether rows of this size can be read now."""
+        return (
+            (slot := self.slots.get(key)) is not None and slot.is_filled and slot.nbytes == nbytes
+        )
+
+    def filled(self, ticket: int) -> None:
+        if slot := self._by_ticket.get(ticket):
+            slot.is_filled = True
+
+    def begin_reading(self, key: Key) -> Slot:
+        self.slots[key].readers += self._ranks
+        return self.slots[key]
+
+    def end_reading(self, ticket: int) -> None:
+        """For one rank."""
+        self._by_ticket[ticket].readers -= 1
+
+    def plan(self, requests: Iterable[Wants]) -> tuple[list[Slot], list[Slot]]:
+        """Takes every request's wants, foremost first. Returns slots taken back, and new ones."""
+        wants = self._merged(requests)
+        old = [slot for slot in self.slots.values() if _is_spare(slot, wants.get(slot.key))]
+        new: list[Slot] = []
+        self._take_back(old)
+        keys = [*wants]
+        unfilled = (slot for slot in self.slots.values() if not slot.is_filled)
+        awaited = sum(slot.nbytes for slot in unfilled if wants[slot.key].is_new)
+        for position, (key, want) in enumerate(wants.items()):
+            if key in self.slots or not want.is_fresh:
+                continue
+            if want.is_new and (awaited := awaited + want.nbytes) > max(
+                self._max_awaited, want.nbytes
+            ):
+                continue
+            if want.is_next and want.nbytes > self._space.free:
+                # Or requests that cannot run yet might hold the region against one that can.
+                self._take_back(displaced := self._in_the_way(want.nbytes, keys[position + 1 :]))
+                old += displaced
+            if want.nbytes <= self._space.free:
+                slot = Slot(
+                    next(self._tickets), key, want.callers[0], self._space.take(want.nbytes)
+                )
+                self.slots[key] = self._by_ticket[slot.ticket] = slot
+                new.append(slot)
+            elif want.is_next:
+                break  # or small images could keep a large one waiting for good
+        return old, new
+
+    def _merged(self, requests: Iterable[Wants]) -> dict[Key, _Want]:
+        wants: dict[Key, _Want] = {}
+        for caller, images, is_fresh, new in requests:
+            total = 0
+            for index, (key, nbytes) in enumerate(dict(images).items()):
+                if (total := total + nbytes) > self._share and index:
+                    break
+                want = wants.setdefault(key, _Want(nbytes))
+                want.callers.append(caller)
+                want.is_fresh |= is_fresh
+                want.is_new |= key in new
+                want.is_next |= is_fresh and not (index and self._is_chunked)
+        return wants
+
+    def _in_the_way(self, nbytes: int, later: Sequence[Key]) -> list[Slot]:
+        """The fewest of the last slots that make this much room, once all reading has ended."""
+        room = self._space.free + sum(slot.nbytes for slot in self.slots.values() if slot.readers)
+        displaced = []
+        for key in reversed(later):
+            if room < nbytes and (slot := self.slots.get(key)) and not slot.readers:
+                displaced.append(slot)
+                room += slot.nbytes
+        return displaced if room >= nbytes else []
+
+    def _take_back(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            del self.slots[slot.key], self._by_ticket[slot.ticket]
+            self._space.give(slot.runs)
+
+
+def _is_spare(slot: Slot, want: _Want | None) -> bool:
+    """A caller that has left will never fill its slot, so another must be asked."""
+    if want is None or want.nbytes != slot.nbytes:
+        return not slot.readers
+    return not (slot.is_filled or slot.caller in want.callers)
+
+
+class _Space:
+    """An image may lie in several runs of bytes, so no free byte is ever too scattered to use."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.free, self._runs = nbytes, [(0, nbytes)]
+
+    def take(self, nbytes: int) -> Runs:
+        self.free -= nbytes
+        taken = []
+        while nbytes:
+            start, length = self._runs.pop(0)
+            if length > nbytes:
+                self._runs.insert(0, (start + nbytes, length - nbytes))
+            taken.append((start, min(length, nbytes)))
+            nbytes -= min(length, nbytes)
+        return tuple(taken)
+
+    def give(self, runs: Runs) -> None:
+        self.free += sum(length for _, length in runs)
+        self._runs = [*_joined(sorted([*self._runs, *runs]))]
+
+
+def _joined(runs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    start, length = runs[0]
+    for next_start, next_length in runs[1:]:
+        if next_start != start + length:
+            yield start, length
+            start, length = next_start, 0
+        length += next_length
+    yield start, length

@@ -1,0 +1,42 @@
+"""Answers an engine's wants for one request, while its outputs pass through."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from raypool.frontend.images import RequestImages
+from raypool.rpc.channel import Channel
+from raypool.rpc.streams import Merged
+from raypool.types import Encoded, Trace, Waited, Want
+from raypool.workers.engine import Engine
+
+
+class Supply:
+    def __init__(self, images: RequestImages, engine: Channel, trace: Trace) -> None:
+        self._images, self._engine, self._trace = images, engine, trace
+
+    async def outputs(self, stream: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        """The stream without its wants. A want that fails ends it, and so the engine's request."""
+        merged = Merged[Any]()
+
+        async def sorted_out() -> AsyncGenerator[Any, None]:
+            async with aclosing(stream):
+                async for message in stream:
+                    if isinstance(message, Want):
+                        merged.watch(self._answer(message))
+                    elif isinstance(message, Waited):
+                        self._trace.seconds["encode"] += message.seconds
+                    else:
+                        yield message
+
+        if self._images.new:
+            merged.watch(self._images.watch_encoders())
+        async with aclosing(merged.of(sorted_out())) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def _answer(self, want: Want) -> None:
+        async def send(image: Encoded) -> None:
+            await self._engine.call(Engine.supply, want.ticket, image.rows)
+
+        await self._images.use(want.key, send)

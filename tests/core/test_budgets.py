@@ -1,0 +1,44 @@
+import pytest
+
+from raypool import Config, ConfigError
+from raypool.core.budgets import Budgets, region_bytes
+from raypool.types import EngineInfo
+
+MB, GB = 1 << 20, 1 << 30
+ENGINE = EngineInfo(32768, 16384, 999, 256, 0, region_bytes=2 * GB, largest_image=16384)
+
+
+def test_the_defaults_fit_any_store_and_start_up_counts_the_largest_images():
+    for store in (GB, 100 * GB):
+        (line,) = Budgets.choose(Config(model="m"), store, 32 << 10).describe(store, ENGINE)
+    assert line == (
+        "The largest image has 512.0MiB of rows. The cache holds 80 (40.0GiB), "
+        "and each engine's region 4 (2.0GiB)"
+    )
+
+
+def test_a_size_that_is_given_stands_and_may_earn_a_warning():
+    config = Config(model="m", cache={"max_size": "9GiB", "max_pixels_size": 0})
+    budgets = Budgets.choose(config, 10 * GB, 1)
+    assert (budgets.rows, budgets.pixels) == (9 * GB, 0)
+    assert "may spill" in next(budgets.describe(10 * GB, None))
+
+
+@pytest.mark.parametrize(
+    ("given", "least", "free", "expected"),
+    [
+        (None, 512 * MB, 100 * GB, 2 * GB),
+        (None, 512 * MB, 4 * GB, GB),
+        (None, 512 * MB, 64 * MB, 512 * MB),  # which the region then refuses, with the remedy
+        (None, MB, 100 * GB, 128 * MB),
+        (None, MB, 64 * MB, 16 * MB),
+        (3 * MB, MB, 100 * GB, 3 * MB),
+    ],
+)
+def test_a_region_follows_the_model_and_the_shared_memory(given, least, free, expected):
+    assert region_bytes(given, least, free) == expected
+
+
+def test_a_region_must_hold_one_image():
+    with pytest.raises(ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of rows"):
+        region_bytes(9, 10, GB)

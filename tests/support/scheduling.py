@@ -1,0 +1,217 @@
+"""vLLM's real scheduler with raypool's connector, filler and region, and no model.
+
+A step checks what a model would need: that every rank has the right rows of each image in it.
+"""
+
+import asyncio
+import copy
+from collections import Counter, deque
+from contextlib import ExitStack
+from functools import reduce
+
+import torch
+from vllm import SamplingParams
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
+from vllm.v1.outputs import ECConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from raypool.device.region import RegionReader
+from raypool.media.rows import to_rows
+from raypool.types import Generation, Waited
+from raypool.vllm_ext.engine.connector import Loaded, RowsConnector, attach
+from raypool.vllm_ext.engine.filler import Filler
+
+BLOCK, WIDTH = 16, 2
+ROW_BYTES = 4 * WIDTH
+
+
+def image(number, cost, is_sparse=False):
+    """Its key. A sparse one has a separator after every row."""
+    return f"{number} {cost} {is_sparse:d}"
+
+
+def rows_of(key):
+    number, cost, _ = map(int, key.split())
+    return torch.arange(cost * WIDTH, dtype=torch.float32).view(cost, WIDTH) + 1000 * number
+
+
+class SlowReader(RegionReader):
+    """As on a GPU, a copy ends some steps later. Until then its source must stay as it is."""
+
+    def __init__(self, path, has_ended):
+        super().__init__(path, torch.device("cpu"))
+        self._has_ended, self._pending = has_ended, deque()
+
+    def load(self, extent):
+        self._pending.append((extent, rows := self._copy(extent)))
+        return rows
+
+    def finished(self):
+        assert all(self._copy(extent).equal(rows) for extent, rows in self._pending)
+        ended = []
+        while self._pending and self._has_ended():
+            ended.append(self._pending.popleft()[0])
+        return ended
+
+
+class Rig:
+    def __init__(self, config, *, region=200, encoder_cache=100, blocks=200, ranks=1, **options):
+        """Sizes are in rows. `options` may have any of `SchedulerConfig`'s."""
+        self.filler = Filler(region * ROW_BYTES, "float32")
+        has_ended, caches = options.pop("has_ended", lambda: True), options.pop("caches", True)
+        config = copy.copy(config)
+        for name in ("scheduler_config", "cache_config", "parallel_config", "ec_transfer_config"):
+            setattr(config, name, copy.deepcopy(getattr(config, name)))
+        vars(config.scheduler_config).update({"async_scheduling": False} | options)
+        vars(config.cache_config).update(
+            block_size=BLOCK, num_gpu_blocks=blocks, enable_prefix_caching=caches
+        )
+        config.parallel_config.world_size = ranks
+        attach(config, self.filler)
+        spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+        group = KVCacheGroup(
+            kv_cache_specs={"layer": spec}, manager_config=manager, block_size=BLOCK
+        )
+        sizes = {"hash_block_size": BLOCK, "cache_hit_alignment_tokens": BLOCK}
+        cache = KVCacheConfig(blocks, [], [group], **sizes)
+        self._depth = 2 if config.scheduler_config.async_scheduling else 1
+        kind = AsyncScheduler if self._depth > 1 else Scheduler
+        self.scheduler = kind(config, cache, StructuredOutputManager(config), BLOCK)
+        self.scheduler.encoder_cache_manager.cache_size = encoder_cache
+        self.scheduler.encoder_cache_manager.reset()
+        self._ranks = [(RowsConnector(config, ECConnectorRole.WORKER), {}) for _ in range(ranks)]
+        for rank, _ in self._ranks:
+            rank._reader = SlowReader(self.filler.region.path, has_ended)
+        init_none_hash(sha256)
+        self._steps, self._calls = deque(), {}
+        self.requests, self.wants, self.asked = {}, [], []
+        """`wants` are unanswered, each with its request's name. `asked` has every key so far."""
+        self.waited_s = Counter()
+
+    def add(self, name, *parts, max_tokens=1, priority=0, is_new=False):
+        """A part is an image, or a number of text tokens."""
+        tokens, features = [], []
+        for part in parts:
+            if isinstance(part, int):
+                tokens += [part % 97] * part
+                continue
+            _, cost, is_sparse = map(int, part.split())
+            mask = torch.tensor([True, False] * cost) if is_sparse else None
+            span = PlaceholderRange(len(tokens), cost * (1 + is_sparse), mask)
+            features.append(MultiModalFeatureSpec(None, "image", part, span))
+            tokens += [99] * span.length
+        params, stack = SamplingParams(max_tokens=max_tokens, ignore_eos=True), ExitStack()
+        new = [feature.identifier for feature in features if is_new]
+        calling = self.filler.calling(Generation(name, {}, params, {}), WIDTH, new)
+        wants = stack.enter_context(calling)
+        stack.callback(asyncio.create_task(self._listen(name, wants)).cancel)
+        self._calls[name] = stack
+        self.requests[name] = Request(
+            *(name, tokens, params, None),
+            arrival_time=len(self.requests),
+            mm_features=features,
+            priority=priority,
+            block_hasher=get_request_block_hasher(BLOCK, sha256),
+        )
+        self.scheduler.add_request(self.requests[name])
+
+    async def _listen(self, name, messages):
+        async for message in messages:
+            if isinstance(message, Waited):
+                self.waited_s[name] += message.seconds
+            else:
+                self.wants.append((name, message))
+                self.asked.append(message.key)
+
+    async def answer(self, index=0, tile=1000):
+        _, want = self.wants.pop(index)
+        await self.filler.fill(want.ticket, [*map(to_rows, rows_of(want.key).split(tile))])
+
+    def abort(self, name):
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def reset(self, preempts=True):
+        """As `pause_generation` with `clear_cache` does, or else `/reset_encoder_cache` alone."""
+        while self._steps:
+            self.scheduler.update_from_output(*self._steps.popleft())
+        if preempts:
+            self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        self.scheduler.reset_encoder_cache()
+        for _, cache in self._ranks:
+            cache.clear()
+
+    @property
+    def is_busy(self):
+        return bool(self.scheduler.has_requests() or self._steps)
+
+    async def step(self):
+        if is_scheduled := self.scheduler.has_requests():
+            self._steps.append((step := self.scheduler.schedule(), self._execute(step)))
+        if len(self._steps) >= (self._depth if is_scheduled else 1):
+            self.scheduler.update_from_output(*self._steps.popleft())
+        for name in [name for name in self._calls if self.requests[name].is_finished()]:
+            self._calls.pop(name).close()
+        self.wants = [(name, want) for name, want in self.wants if name in self._calls]
+        for _ in range(6):  # for the orders to reach the filler, and its wants their callers
+            await asyncio.sleep(0)
+
+    async def run(self, steps=3000, answers=lambda key: True):
+        """Answer wants, until all is done or the steps are used up."""
+        for _ in range(steps):
+            if not self.is_busy:
+                return
+            await self.step()
+            for index in reversed(range(len(self.wants))):
+                if answers(self.wants[index][1].key):
+                    await self.answer(index)
+
+    def _execute(self, step):
+        reports = []
+        for rank, cache in self._ranks:
+            for key in step.free_encoder_mm_hashes:
+                cache.pop(key, None)
+            rank.bind_connector_metadata(step.ec_connector_metadata)
+            rank.start_load_caches(cache)
+            reports.append(rank.build_connector_worker_meta())
+            assert cache.keys() == self.scheduler.encoder_cache_manager.cached.keys()
+            assert all(cache[key].equal(rows_of(key)) for key in self._needed(step))
+        assert not step.scheduled_encoder_inputs  # which would call the tower
+        names = [*step.num_scheduled_tokens]
+        loaded = reduce(Loaded.aggregate, filter(None, reports), Loaded([]))
+        return ModelRunnerOutput(
+            names,
+            [[] if self.requests[name].is_prefill_chunk else [7] for name in names],
+            ec_connector_output=ECConnectorOutput(ec_connector_worker_meta=loaded),
+        )
+
+    def _needed(self, step):
+        for name, count in step.num_scheduled_tokens.items():
+            end = self.requests[name].num_computed_tokens
+            for feature in self.requests[name].mm_features:
+                span = feature.mm_position
+                places = range(
+                    max(0, end - count - span.offset), min(span.length, end - span.offset)
+                )
+                if any(span.is_embed is None or span.is_embed[place] for place in places):
+                    yield feature.identifier
+
+    def assert_nothing_is_left(self):
+        connector = self.scheduler.ec_connector
+        assert not self.is_busy and not connector._prefills and not connector._staging.slots
+        assert connector._staging._space._runs == [(0, self.filler.region.nbytes)]
+        assert not self.filler._open and not self.filler._callers
+
+    async def close(self):
+        for call in self._calls.values():
+            call.close()
+        self.scheduler.ec_connector.shutdown()
+        await self.filler.close()
