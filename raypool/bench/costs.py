@@ -34,7 +34,7 @@ TABLES = {
 def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
     """The figures are there when the block has ended."""
     figures: dict[str, float] = {}
-    family = [each for root in server.processes for each in (root, *root.children(recursive=True))]
+    family = server.family()
     held, copied, sent = _held_bytes(family), _copied_bytes(server), client.sent
     seconds = _seconds(family)
     # The whole machine's, since asking each process takes the cores that are being measured.

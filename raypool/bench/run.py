@@ -30,6 +30,7 @@ _ALONE = {
     "soak": measure_soak,
     "batch-scaling": measure_batch_scaling,
 }
+_WAKE_S = 2  # for a server that was suspended to catch up with its timers
 
 
 class Bench:
@@ -151,9 +152,12 @@ class Bench:
             for each in runs.values():
                 await anext(await stack.enter_async_context(aclosing(each)))
             for _, (system, server) in product(range(self._runs), systems.items()):
-                with costs.measured(server, clients[system]) as cost:
-                    figures[system].append(await anext(runs[system]))
+                with servers.suspended(each for each in systems.values() if each is not server):
+                    await asyncio.sleep(_WAKE_S)
+                    with costs.measured(server, clients[system]) as cost:
+                        figures[system].append(await anext(runs[system]))
                 spent[system].append(cost)
+            await asyncio.sleep(_WAKE_S)
         self._results.setdefault(name, {}).update(figures)
         for system, client in clients.items():
             answers = {(name, question): ids for question, ids in client.answers.items()}

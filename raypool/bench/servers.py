@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -29,6 +30,24 @@ class Server:
     urls: list[str]
     processes: list[psutil.Process]
     is_pool: bool = False
+
+    def family(self) -> list[psutil.Process]:
+        return [each for root in self.processes for each in (root, *root.children(recursive=True))]
+
+
+@contextlib.contextmanager
+def suspended(servers: Iterable[Server]) -> Iterator[None]:
+    """Even an idle pool uses the cores, which would count against the server that is measured."""
+    with contextlib.ExitStack() as stack:
+        for process in [each for server in servers for each in server.family()]:
+            stack.callback(_signal, process, signal.SIGCONT)
+            _signal(process, signal.SIGSTOP)
+        yield
+
+
+def _signal(process: psutil.Process, number: signal.Signals) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
 
 
 @contextlib.contextmanager
@@ -98,8 +117,7 @@ def _server(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(60)
             for member in family:  # nothing may share the cores with the next server
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+                _signal(member, signal.SIGKILL)
 
 
 def _when_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> str:
