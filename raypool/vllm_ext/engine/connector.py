@@ -37,7 +37,7 @@ from raypool.vllm_ext.orphans import die_with_parent
 
 _LITTLE_TEXT = 128
 """Tokens. For fewer, a head start is not worth a place in the batch and its KV blocks."""
-_IDLE_AFTER_STEPS, _IDLE_MS = 4, 5
+_IDLE_AFTER_STEPS, _MAX_REST_MS = 4, 50
 
 
 def transfer_config() -> ECTransferConfig:
@@ -189,7 +189,9 @@ class RowsConnector(ECConnectorBase):
     def _listen(self) -> None:
         """Once a step, so that all its requests see the same slots filled."""
         while not self._has_listened and self._socket.get(zmq.EVENTS) & zmq.POLLIN:
-            self._staging.filled(self._socket.recv_json())
+            if (ticket := self._socket.recv_json()) is not None:
+                self._staging.filled(ticket)
+            self._empty_steps = 0
         self._has_listened = True
 
     def _has_rows(self, request: Request, image: MultiModalFeatureSpec) -> bool:
@@ -235,10 +237,14 @@ class RowsConnector(ECConnectorBase):
         return [(caller, now_s - before[caller]) for caller in before.keys() - waiting]
 
     def _rest_if_idle(self, step: SchedulerOutput) -> None:
-        """While requests wait for rows, the core would run a thousand empty steps a second."""
+        """While requests wait for rows, the core would run a thousand empty steps a second.
+
+        The filler ends a rest, for rows or for a new request. The first rests are short, as that
+        request may still be on its way to the core.
+        """
         self._empty_steps = 0 if step.total_num_scheduled_tokens else self._empty_steps + 1
-        if self._empty_steps > _IDLE_AFTER_STEPS and self._prefills:
-            self._socket.poll(_IDLE_MS)
+        if (rests := self._empty_steps - _IDLE_AFTER_STEPS) > 0 and self._prefills:
+            self._socket.poll(min(rests**2, _MAX_REST_MS))
 
     # In each worker
 

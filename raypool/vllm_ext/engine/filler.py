@@ -84,6 +84,8 @@ class Filler:
                 yield await caller.messages.get()
 
         self._callers[name] = caller
+        if self._open:  # so the scheduler may be resting. This wakes it.
+            self._socket.send_json(None)
         try:
             yield messages()
         finally:

@@ -36,7 +36,7 @@ def config(qwen):
         patch.setattr(zmq.asyncio.Context, "instance", lambda: context)
         patch.setattr(filler, "get_open_zmq_ipc_path", lambda: f"inproc://{uuid4()}")
         patch.setattr(connector, "die_with_parent", lambda: None)
-        patch.setattr(connector, "_IDLE_MS", 0)
+        patch.setattr(connector, "_MAX_REST_MS", 0)
         yield config
 
 
@@ -65,6 +65,24 @@ async def test_text_prefills_and_other_requests_run_while_an_image_is_missing(st
 
     await rig.run()
     assert sorted(rig.asked) == [A, B]
+    rig.assert_nothing_is_left()
+
+
+async def test_a_core_that_only_waits_rests_longer_and_longer_until_a_request_wakes_it(
+    start, monkeypatch
+):
+    rig, rests = start(), []
+    monkeypatch.setattr(connector, "_MAX_REST_MS", 20)
+    monkeypatch.setattr(zmq.Socket, "poll", lambda _, ms: rests.append(ms))
+    rig.add("first", 5, A, 5)
+    await rig.run(10, answers=lambda key: False)
+    assert rests == [1, 4, 9, 16, 20, 20]
+
+    rig.add("second", 6, B, 5)
+    assert rig.scheduler.ec_connector._socket.get(zmq.EVENTS) & zmq.POLLIN
+    await rig.run(5, answers=lambda key: False)
+    assert rests[6:] == [1]
+    await rig.run()
     rig.assert_nothing_is_left()
 
 
