@@ -53,9 +53,10 @@ def cpu_attention_with_kv_cache(
         blocks = block_table[index, : -(-length // block_size)].tolist()
         keys, values = _gather(key_cache, blocks, length), _gather(value_cache, blocks, length)
         is_causal = causal if causal_per_request is None else bool(causal_per_request[index])
-        visible = _visible(end - start, length, is_causal, window)
-        queries = query[start:end].transpose(0, 1)
-        output[start:end] = _attend(queries, keys, values, visible, scale, softcap).transpose(0, 1)
+        queries = query[start:end].flip(0).transpose(0, 1)
+        mask = _mask(end - start, length, is_causal, window, query.dtype)
+        attended = _attend(queries, keys, values, mask, scale, softcap)
+        output[start:end] = attended.transpose(0, 1).flip(0)
 
 
 def _gather(cache: Tensor, blocks: list[int], length: int) -> Tensor:
@@ -64,32 +65,40 @@ def _gather(cache: Tensor, blocks: list[int], length: int) -> Tensor:
     return (torch.cat(parts, 1) if len(parts) > 1 else parts[0])[:, :length]
 
 
-def _visible(num_queries: int, length: int, causal: bool, window: int) -> Tensor | None:
-    """`None` if every query sees every key, as in most decode steps."""
+def _mask(
+    num_queries: int, length: int, causal: bool, window: int, dtype: torch.dtype
+) -> Tensor | None:
+    """What to add to the scores, last query first. `None` if every query sees every key.
+
+    In that order each row is the one above it, shifted by one. So all are views of one vector,
+    where a matrix of its own would take gigabytes in a long context.
+    """
     if num_queries == 1 and not 0 < window < length:
         return None
-    distance = torch.arange(length - num_queries, length)[:, None] - torch.arange(length)
+    distance = torch.arange(length - 1, -num_queries, -1)
     visible = distance.abs() < (window if window > 0 else length)
-    return visible & (distance >= 0) if causal else visible
+    if causal:
+        visible &= distance >= 0
+    return torch.where(visible, 0.0, -torch.inf).to(dtype).unfold(0, length, 1)
 
 
 def _attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    visible: Tensor | None,
+    mask: Tensor | None,
     scale: float,
     softcap: float,
 ) -> Tensor:
     if not softcap:
         return scaled_dot_product_attention(
-            queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
         )[0]
     group = len(queries) // len(keys)
     scores = queries @ keys.repeat_interleave(group, 0).mT * scale
     scores = softcap * torch.tanh(scores / softcap)
-    if visible is not None:
-        scores.masked_fill_(~visible, -torch.inf)
+    if mask is not None:
+        scores += mask
     return scores.softmax(-1) @ values.repeat_interleave(group, 0)
 
 

@@ -58,6 +58,17 @@ def test_paged_attention_equals_transformers(window, softcap):
     torch.testing.assert_close(output, torch.cat(expected))
 
 
+def test_a_long_context_takes_no_memory_for_each_pair_of_tokens():
+    count, length = 2048, 16_384
+    cache, (query, output) = torch.zeros(length // 128, 1, 128, 8), torch.zeros(2, count, 1, 8)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        attention.cpu_attention_with_kv_cache(
+            *(query, cache, cache, output, torch.tensor([0, count]), torch.tensor([length])),
+            *(0.5, True, None, -1, torch.arange(len(cache))[None], 0, None, None, None),
+        )
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < count * length
+
+
 def test_attention_refuses_what_it_does_not_implement():
     arguments = [None] * 15
     arguments[8] = torch.ones(2)
