@@ -37,7 +37,7 @@ def bench(
     output: Annotated[Path, typer.Option(help="For the JSON, the chart and logs.")] = Path("bench"),
     dry_run: DryRun = False,
 ) -> None:
-    """Measure stock vLLM and raypool in turn on this machine, with the same requests."""
+    """Measure stock vLLM and raypool on this machine, taking turns at the same requests."""
     with plain_errors():
         config = read_config(words or (), context, _SMOLVLM)
         if dry_run:
