@@ -54,6 +54,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 def ingress_env(config: Config) -> dict[str, str]:
     """The variables of the front ends. vLLM's switches for its routes follow this process's."""
     env = actor_env() | LEAN_SERVE | {n: os.environ[n] for n in _VLLM_SWITCHES if n in os.environ}
+    # Bodies are parsed on many threads, and glibc would keep each thread's own peak of them.
+    env["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
     if env.get(_STORE, "0") != "0" and config.server.replicas > 1:
         raise ConfigError(
             f"{_STORE} keeps responses in one front end's memory, so server.replicas must be 1"

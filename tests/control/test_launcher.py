@@ -13,6 +13,7 @@ from raypool import Config, ConfigError, Pool
 from raypool.control.launcher import ROLES, Launcher, actor_env, place_when_possible, survey
 from raypool.core.placement import place
 from raypool.rpc.actor import call
+from raypool.serve.app import ingress_env
 from tests.support.servers import alive, wait_until
 
 pytestmark = pytest.mark.slow
@@ -102,3 +103,10 @@ def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):
     assert actor_env()["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in actor_env()
     monkeypatch.delenv("OMP_WAIT_POLICY")
     assert (actor_env()["OMP_WAIT_POLICY"], actor_env()["GOMP_SPINCOUNT"]) == ("passive", "1000")
+
+
+def test_front_ends_have_two_malloc_arenas_unless_the_user_says_otherwise(monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert ingress_env(config := Config(model="m"))["MALLOC_ARENA_MAX"] == "2"
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "8")
+    assert ingress_env(config)["MALLOC_ARENA_MAX"] == "8"
