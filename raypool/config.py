@@ -13,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    HttpUrl,
     SecretStr,
     ValidationError,
     field_validator,
@@ -173,6 +174,7 @@ class MediaConfig(_Section):
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
     max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
+    proxy: HttpUrl | None = Field(default=None, repr=False)
 
 
 class ServerConfig(_Section):
@@ -180,6 +182,7 @@ class ServerConfig(_Section):
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
     max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
+    upload_timeout_s: float = Field(default=60, gt=0)
     drain_timeout_s: float = Field(default=30, ge=0)
 
     @field_validator("api_keys")

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from http import HTTPStatus
+from typing import Any
 
 
 class RaypoolError(Exception):
@@ -19,8 +21,15 @@ class BadRequestError(RaypoolError, ValueError):
     status = 400
 
 
+class MarkerError(BadRequestError):
+    """A prompt's markers do not match its images."""
+
+
 class PassingError(BadRequestError):
-    """An image could not be read now, and perhaps can be later."""
+    """An image could not be read now, and perhaps can be later. Clients retry a 502."""
+
+    status = 502
+    retry_after_s = 0
 
 
 class UnavailableError(RaypoolError):
@@ -31,6 +40,8 @@ class UnavailableError(RaypoolError):
 
 class LostError(UnavailableError):
     """The router or a cached object is gone. The front end takes it as a miss."""
+
+    object_id: str | None = None
 
 
 class OverloadedError(RaypoolError):
@@ -72,8 +83,15 @@ class GraphError(RaypoolError):
 
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
     kinds = (BadRequestError, OverloadedError, UnsupportedError, UnavailableError, DeadlineError)
-    kind = next((kind for kind in kinds if kind.status == status), RaypoolError)
+    kind = next((kind for kind in (*kinds, PassingError) if kind.status == status), RaypoolError)
     return kind(message, status=status, param=param)
+
+
+def error_body(error: RaypoolError) -> dict[str, Any]:
+    """In OpenAI's shape, with vLLM's names for the types."""
+    kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
+    return {"error": fields}
 
 
 def about_image(index: int, error: RaypoolError) -> RaypoolError:

@@ -21,6 +21,8 @@ Modality: TypeAlias = Literal["image"]
 """As vLLM names it."""
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
+Purpose: TypeAlias = Literal["encode", "describe", "rebuild"]
+"""Why a file is prepared: for a tower, for its tokens alone, or for an admitted request's want."""
 Need: TypeAlias = Literal["layout", "rows", "pixels"]
 """What a caller must be sure of getting for an image. Pixels will do for all three."""
 Runs: TypeAlias = Sequence[tuple[int, int]]
@@ -217,6 +219,10 @@ class Resolved:
     """As the backend says of itself."""
     value_bytes: int = 4
     """Of one number in a row."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The digests of a local model's files and of a projector, which can change under a pool."""
+    alias: str | None = None
+    """Another fingerprint of the same encoder, which stored folders may hold."""
 
 
 @dataclass(frozen=True)
@@ -247,6 +253,8 @@ class Roster:
     silent: frozenset[int] = frozenset()
     """The engines that have stopped answering. They get no request, but may come back."""
     draining: bool = False
+    closing: bool = False
+    """The drain's time is up."""
 
 
 @dataclass(frozen=True)

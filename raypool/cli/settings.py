@@ -77,7 +77,7 @@ def read_config(
 def show_dry_run(config: Config, address: str | None) -> NoReturn:
     """What it prints is a config file, with the placement as comments."""
     from raypool.control import cluster
-    from raypool.control.launcher import survey, survey_without_ray
+    from raypool.control.nodes import survey, survey_without_ray
     from raypool.core.placement import place
     from raypool.vllm_ext.config.args import serve_args
 
@@ -85,6 +85,8 @@ def show_dry_run(config: Config, address: str | None) -> NoReturn:
     settings = config.model_dump(mode="json")
     if isinstance(config.engine.args.get("hf_token"), str):
         settings["engine"]["args"]["hf_token"] = _HIDDEN
+    if (proxy := config.media.proxy) and proxy.password:
+        settings["media"]["proxy"] = str(proxy).replace(f":{proxy.password}@", f":{_HIDDEN}@")
     print(yaml.safe_dump(settings, sort_keys=False), flush=True)
     if address:
         with cluster.connected(address, lambda _: None):

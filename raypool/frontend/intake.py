@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from raypool.core.keys import file_key, scoped_name, tensors_key
+from raypool.core.keys import scoped_name, tensors_key
 from raypool.errors import OverloadedError, RaypoolError, about_image
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
+from raypool.media.decode import key_of
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
@@ -41,7 +42,7 @@ class Intake:
                 file = await read(part.source, allowance)
             except RaypoolError as error:
                 raise about_image(index, error) from None
-            hashing = partial(file_key, self._fingerprint, file, part.modality)
+            hashing = partial(key_of, self._fingerprint, file, part.modality)
             key = hashing() if len(file) < SMALL_BYTES else await asyncio.to_thread(hashing)
             return Keyed(key, file, len(file), part.modality)
 

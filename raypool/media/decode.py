@@ -7,16 +7,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from io import BytesIO
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from raypool.core.keys import file_key
 from raypool.errors import BadRequestError
-from raypool.types import Modality
+from raypool.media import grey, png
+from raypool.types import Key, Modality
 
 DECODE_POLICY = 2
-"""Part of every key. Raise it when some file would decode to other pixels."""
+"""Part of every key, so raising it makes all stored rows useless. See also `key_of`."""
 
 # Pillow knows more, but some of those run other programs (EPS starts Ghostscript).
 _FORMATS = (
@@ -89,11 +90,12 @@ def load_image(
     if not data:
         raise BadRequestError("the file is empty")
     try:
-        image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
-        if max_pixels and image.width * image.height > max_pixels:  # only the header is read yet
-            raise Image.DecompressionBombError
-        image.load()
-        return as_shown(image, decoding)
+        try:
+            return _decode(data, max_pixels, decoding)
+        except (ValueError, SyntaxError, OSError):
+            if not data.startswith(png.SIGNATURE):
+                raise
+            return _decode(png.without_metadata(data), max_pixels, decoding)
     except Image.DecompressionBombError as error:
         cause = f"more pixels than media.max_image_pixels ({max_pixels:,})" if max_pixels else error
         raise BadRequestError(str(cause)) from None
@@ -105,25 +107,35 @@ def load_image(
         raise BadRequestError(f"cannot be decoded: {error}") from error
 
 
-def as_shown(image: Image.Image, decoding: Decoding = _DEFAULT) -> Image.Image:
-    """Upright, in 8 bits. The given image stays as it is."""
-    is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
+    """Deep grey files have keys apart, as format 1 holds rows of theirs that were scaled wrong."""
+    return file_key(fingerprint + ":grey" * grey.is_deep_file(file), file, modality)
+
+
+def _decode(data: bytes, max_pixels: int | None, decoding: Decoding) -> Image.Image:
+    image = Image.open(BytesIO(data), formats=_FORMATS)
+    if max_pixels and image.width * image.height > max_pixels:  # only the header is read yet
+        raise Image.DecompressionBombError
+    if image.format == "PNG" and data[24:26] == png.DEEP_GREY_WITH_ALPHA:
+        return as_shown(grey.with_alpha(image, data), decoding)
+    top = grey.declared_top(image, data) if grey.is_deep(image) else None
+    image.load()
+    return as_shown(image, decoding, top)
+
+
+def as_shown(
+    image: Image.Image, decoding: Decoding = _DEFAULT, top: int | None = None
+) -> Image.Image:
+    """Upright, in 8 bits. `top` is a deep grey file's white. The given image stays as it is."""
+    inverts = grey.is_negative(image)
     with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)
-    if is_16_bits:
-        image = _to_8_bits(image)
+    if grey.is_deep(image):
+        image = grey.to_8_bits(image, top, inverts)
     if (mode := decoding.image_mode) != "RGB" or not image.has_transparency_data:
         return image if mode in (None, image.mode) else image.convert(mode)
     image = image.convert("RGBA")
     shown = Image.new("RGB", image.size, decoding.rgba_background_color)
     shown.paste(image, mask=image)
     return shown
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips instead of scaling, which turns most of a picture white."""
-    values = np.asarray(image).astype(np.uint32)
-    if (transparent := image.info.get("transparency")) is not None:
-        values[values == transparent] = 0xFFFF
-    return Image.fromarray(((values + 128) // 257).astype(np.uint8))

@@ -1,68 +1,151 @@
 """Downloads an image, from only the hosts that `media` allows."""
 
 import asyncio
+import re
 import socket
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
+from string import punctuation
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from aiohttp import AddrInfoType
 from yarl import URL
 
+from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, PassingError
 from raypool.media.limits import Allowance
 
-_MAX_REDIRECTS = 5
+RETRY_WAITS_S = (0.2, 0.8, 2.0)
+_MAX_REDIRECTS, _MAX_HEADER_BYTES = 20, 256 << 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _NAT64 = IPv6Network("64:ff9b::/96")
+_SENDABLE = "".join(set(punctuation) - set('"<>'))
 # Some image hosts refuse a library's default agent. Images gain nothing from compression, and an
 # expanding stream could outrun the size limit.
 _HEADERS = {"User-Agent": "raypool", "Accept-Encoding": "identity"}
 
 
-async def fetch(url: str, allowance: Allowance) -> bytes:
+async def fetch(url: str, allowance: Allowance, retries: bool = True) -> bytes:
+    """A failure that may pass is tried again, while there is time."""
+    config, now = allowance.config, asyncio.get_running_loop().time
+    deadline_s, waits = now() + config.fetch_timeout_s, iter(RETRY_WAITS_S if retries else ())
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline_s):
+                return await _try(url, allowance)
+        except TimeoutError:
+            limit = f"media.fetch_timeout_s ({config.fetch_timeout_s:g})"
+            raise PassingError(f"not fetched within {limit}") from None
+        except PassingError as error:
+            wait_s = max(next(waits, config.fetch_timeout_s), error.retry_after_s)
+            if now() + wait_s >= deadline_s:
+                raise
+        await asyncio.sleep(wait_s)
+
+
+async def _try(url: str, allowance: Allowance) -> bytes:
     config = allowance.config
-    factory = None if config.allow_private_hosts else _public_socket
+    # A proxy is the operator's choice, and usually has a private address.
+    factory = None if config.allow_private_hosts or config.proxy else _public_socket
     try:
-        async with (
-            asyncio.timeout(config.fetch_timeout_s),
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(socket_factory=factory), headers=_HEADERS
-            ) as session,
-        ):
-            return await _follow(session, URL(url), allowance)
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=factory),
+            headers=_HEADERS,
+            proxy=str(config.proxy) if config.proxy else None,
+            timeout=aiohttp.ClientTimeout(),
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        ) as session:
+            return await _follow(session, url, allowance)
     except BadRequestError:
         raise
-    except TimeoutError:
-        raise PassingError(
-            f"not fetched within media.fetch_timeout_s ({config.fetch_timeout_s:g})"
-        ) from None
-    except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-        raise PassingError(f"cannot be fetched: {error}") from None
-    except (aiohttp.ClientError, ValueError) as error:
-        raise BadRequestError(f"cannot be fetched: {error}") from None
+    except aiohttp.ClientHttpProxyError as error:
+        raise _refused("media.proxy", error.status) from None
+    except aiohttp.ClientResponseError as error:  # whose own text may have the proxy's password
+        raise BadRequestError(f"cannot be fetched: a bad answer: {error.message}") from None
+    except aiohttp.ClientProxyConnectionError as error:
+        raise PassingError(f"cannot be fetched: media.proxy is down: {error.strerror}") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        kind = PassingError if _may_pass(error) else BadRequestError
+        raise kind(f"cannot be fetched: {error}") from None
 
 
-async def _follow(session: aiohttp.ClientSession, url: URL, allowance: Allowance) -> bytes:
-    domains = {domain.lower() for domain in allowance.config.allowed_domains}
+def _may_pass(error: Exception) -> bool:
+    if isinstance(cause := getattr(error, "os_error", error), socket.gaierror):
+        return cause.errno == socket.EAI_AGAIN
+    is_broken = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
+    return is_broken and not isinstance(error, aiohttp.ClientSSLError)
+
+
+async def _follow(session: aiohttp.ClientSession, given: str, allowance: Allowance) -> bytes:
     for _ in range(_MAX_REDIRECTS + 1):
-        if domains and url.host not in domains:
-            raise ValueError(f"{url.host} is not in media.allowed_domains")
+        await _check_host(url := _as_given(given), allowance.config)
         async with session.get(url, allow_redirects=False) as response:
             if response.status in _REDIRECTS and "Location" in response.headers:
-                url = url.join(URL(response.headers["Location"]))
-                continue
-            if response.status != 200:
-                passing = response.status >= 500 or response.status in (408, 429)
-                cause = f"cannot be fetched: {url.host} answered with status {response.status}"
-                raise (PassingError if passing else BadRequestError)(cause)
-            allowance.check(response.content_length or 0)
-            data = bytearray()
-            async for chunk in response.content.iter_any():
-                allowance.spend(len(chunk), len(data))
-                allowance.on_download()
-                data += chunk
-            return bytes(data)
+                given = urljoin(str(url), response.headers["Location"])
+            elif response.status in (200, 201, 203):
+                return await _download(response, allowance)
+            else:
+                who = "media.proxy" if response.status == 407 else url.host
+                raise _refused(who, response.status, response.headers.get("Retry-After", ""))
     raise ValueError(f"more than {_MAX_REDIRECTS} redirects")
+
+
+def _as_given(url: str) -> URL:
+    """A signature covers the very spelling of a path, so only what cannot be sent is quoted."""
+    parts, parsed = urlsplit(url), URL(url)
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise ValueError(f"{url!r:.80} is not an http(s) URL with a host")
+    target = parts.path + "?" * bool(parts.query) + parts.query
+    target = quote(
+        re.sub("%(?![0-9A-Fa-f]{2})", "%25", target), _SENDABLE, errors="surrogateescape"
+    )
+    return URL(f"{parsed.scheme}://{parsed.raw_authority}{target}", encoded=True)
+
+
+async def _check_host(url: URL, config: MediaConfig) -> None:
+    domains = {domain.lower() for domain in config.allowed_domains}
+    if domains and url.host not in domains:
+        raise ValueError(f"{url.host} is not in media.allowed_domains")
+    if config.proxy and not config.allow_private_hosts:  # the proxy dials, so the name is checked
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
+        except socket.gaierror as error:
+            if domains:
+                return
+            raise _unchecked(url, error) from None
+        for *_, address in found:
+            _require_public(str(address[0]))
+
+
+def _unchecked(url: URL, error: socket.gaierror) -> BadRequestError:
+    return (PassingError if _may_pass(error) else BadRequestError)(
+        f"cannot be fetched: {url.host} has no address here ({error.strerror}), so nothing shows "
+        "that it is public. If only the proxy can look it up, list it in media.allowed_domains"
+    )
+
+
+def _refused(who: str | None, status: int, retry_after: str = "") -> BadRequestError:
+    cause = f"cannot be fetched: {who} answered with status {status}"
+    if status < 500 and status not in (408, 425, 429):
+        return BadRequestError(cause)
+    error = PassingError(cause)
+    error.retry_after_s = int(retry_after[:9]) if retry_after.isdecimal() else 0
+    return error
+
+
+async def _download(response: aiohttp.ClientResponse, allowance: Allowance) -> bytes:
+    allowance.check(response.content_length or 0)
+    data = bytearray()
+    try:
+        async for chunk in response.content.iter_any():
+            allowance.spend(len(chunk), len(data))
+            allowance.on_download()
+            data += chunk
+    except aiohttp.ClientError:
+        allowance.spend(-len(data))  # the next try begins anew
+        raise
+    return bytes(data)
 
 
 def is_public(host: str) -> bool:
@@ -76,6 +159,10 @@ def is_public(host: str) -> bool:
 def _public_socket(target: AddrInfoType) -> socket.socket:
     """Checks the very address that is dialled, so no DNS answer or redirect gets around it."""
     family, kind, protocol, _, (host, *_) = target
+    _require_public(host)
+    return socket.socket(family, kind, protocol)
+
+
+def _require_public(host: str) -> None:
     if not is_public(host):
         raise ValueError(f"{host} is not a public address, and media.allow_private_hosts is off")
-    return socket.socket(family, kind, protocol)

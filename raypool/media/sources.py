@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes
 
 import numpy as np
 import pybase64
@@ -19,6 +20,7 @@ from raypool.media.decode import as_shown
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
 from raypool.media.samples import png
+from raypool.storage.urls import path_of
 from raypool.types import SMALL_BYTES
 
 ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
@@ -27,6 +29,15 @@ nothing else, so the other forms come from the program that holds the pool, and 
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _BLANKS = " \t\r\n"
+# How JPEG, PNG, GIF, WebP, BMP, TIFF, and AVIF or HEIF files begin in base64.
+_BASE64_IMAGE = re.compile(
+    r"([/_]9j[/_]|iVBORw0KGg|R0lGOD|UklGR|Qk[\w+/-]{6}AAAA|SUkqA|TU0AK|AAAA.GZ0eX)[\w+/=\s-]{32,}"
+)
+
+
+def is_bare_base64(text: str) -> bool:
+    """Whether it is an image file in base64, without `data:` before it."""
+    return bool(_BASE64_IMAGE.fullmatch(text[:1024]))
 
 
 async def read(source: ImageSource, allowance: Allowance) -> bytes:
@@ -41,6 +52,8 @@ def _read_local(source: Any, allowance: Allowance) -> bytes:
     match source:
         case str() if source[:5].lower() == "data:":
             return _read_data_uri(source, allowance)
+        case str() if is_bare_base64(source):
+            raise BadRequestError("this is base64 alone; put `data:image/jpeg;base64,` before it")
         case str() if source[:5].lower().startswith(("file:", "/")):
             return _read_file(_allowed_path(source, allowance.config), allowance)
         case os.PathLike():
@@ -87,11 +100,13 @@ def _from_base64(text: str) -> bytes:
 
 def _allowed_path(url: str, config: MediaConfig) -> Path:
     try:
-        path = Path(url if url[0] == "/" else unquote(urlsplit(url).path)).resolve()
+        path = Path(url if url[0] == "/" else path_of(url)).resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise BadRequestError(f"not a valid path: {error}") from None
     if not any(path.is_relative_to(root.expanduser().resolve()) for root in config.allowed_paths):
-        raise BadRequestError("the file is not under media.allowed_paths")
+        raise BadRequestError(
+            "the file is not under media.allowed_paths; add its folder there, or send a data: URL"
+        )
     return path
 
 

@@ -1,3 +1,5 @@
+import struct
+import zlib
 from io import BytesIO
 
 import numpy as np
@@ -6,6 +8,8 @@ from PIL import Image
 
 from raypool import BadRequestError, load_image
 from raypool.config import MediaConfig
+from raypool.core.keys import file_key
+from raypool.media.decode import key_of
 from raypool.media.limits import Allowance
 from raypool.media.samples import noise
 from raypool.media.sources import read
@@ -22,6 +26,85 @@ def test_common_formats_decode_to_rgb(format):
 def test_16_bit_grey_is_scaled():
     file = encode(Image.fromarray(np.array([[0, 0x8080, 0xFFFF]], dtype=np.uint16)))
     assert np.asarray(load_image(file))[0, :, 0].tolist() == [0, 128, 255]
+
+
+def chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def with_chunk(file, extra, at=33):
+    return file[:at] + extra + file[at:]
+
+
+def grey(values, dtype=np.uint16, format="PNG", **options):
+    return encode(Image.fromarray(np.array([values], dtype)), format, **options)
+
+
+def grey_with_alpha(*pairs):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", len(pairs), 1, 16, 4, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(b"\0" + np.array(pairs, ">u2").tobytes()))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+
+
+RAMP, DIM = [0, 128, 255], [0, 16, 64]
+DEEP = {
+    "8 bits in 16": (grey([0, 128, 255]), RAMP),
+    "10 bits": (grey([0, 513, 1023]), RAMP),
+    "12 bits": (grey([0, 2056, 4095]), RAMP),
+    "14 bits": (grey([0, 8224, 16383]), RAMP),
+    "12 bits declared": (with_chunk(grey([0, 257, 1023]), chunk(b"sBIT", b"\x0c")), DIM),
+    "declared, then scaled": (with_chunk(grey([0, 4112, 16383]), chunk(b"sBIT", b"\x0c")), DIM),
+    "with alpha": (grey_with_alpha((0, 0xFFFF), (2056, 0xFFFF), (0, 0)), RAMP),
+    "a transparent value": (grey([0, 2056, 60000], transparency=60000), RAMP),
+    "TIFF": (grey([0, 2056, 4095], format="TIFF"), RAMP),
+    "TIFF declared": (grey([0, 257, 1023], format="TIFF", tiffinfo={281: 4095}), DIM),
+    "32-bit TIFF": (grey([0, 2056, 4095], np.int32, "TIFF"), RAMP),
+    "signed": (grey([-1024, 1032, 3071], np.int32, "TIFF"), RAMP),
+    "floats": (grey([np.nan, 0.502, 1], np.float32, "TIFF"), RAMP),
+    "floats past 1": (grey([-1, 0.004, 1], np.float32, "TIFF"), RAMP),
+    "floats without data": (grey([-3.4e38, 2.51, 5], np.float32, "TIFF"), RAMP),
+    "padded": (grey([-32768, 2056, 4095], np.int32, "TIFF"), RAMP),
+    "0 is white": (grey([4095, 2039, 0], format="TIFF", tiffinfo={262: 0}), RAMP),
+    "PGM": (grey([0, 2056, 4095], format="PPM"), RAMP),
+    "PGM declared": (b"P5 3 1 4095 " + np.array([0, 25, 100], ">u2").tobytes(), [0, 2, 6]),
+    "JPEG 2000": (grey([0, 2056, 4095], format="JPEG2000"), RAMP),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_grey_is_shown_at_its_own_depth_and_has_a_new_key(name):
+    file, expected = DEEP[name]
+    assert np.asarray(load_image(file))[0, :, 0].tolist() == expected
+    assert key_of("f", file) != file_key("f", file)
+
+
+def test_deep_grey_in_heif_is_scaled_by_its_decoder():
+    file = encode(Image.fromarray(np.full((64, 64), 0x4040, np.uint16)), "HEIF")
+    assert load_image(file).getpixel((5, 5)) == pytest.approx((64, 64, 64), abs=3)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM", "JPEG2000", "JPEG"])
+def test_other_files_keep_their_released_keys(format):
+    file = grey([0, 1, 2], np.uint8, format)
+    assert key_of("f", file) == file_key("f", file)
+
+
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(1_100_000))),
+        chunk(b"iTXt", b"note\0\1\0\0\0" + zlib.compress(bytes(1_100_000))),
+        chunk(b"iCCP", b"name\0\0" + zlib.compress(bytes(1_100_000))),
+        chunk(b"tEXt", b"note\0text")[:-1] + b"?",
+        chunk(b"pHYs", b"\0"),
+        chunk(b"sBIT", b"\7\7\7")[:-1] + b"?",
+    ],
+    ids=["text", "international text", "profile", "checksum", "short", "depth"],
+)
+def test_a_pngs_metadata_never_spoils_its_pixels(extra, at):
+    file = encode(noise((8, 4)))
+    assert load_image(with_chunk(file, extra, at)).tobytes() == load_image(file).tobytes()
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,19 @@ from aiohttp.test_utils import TestServer
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
+from raypool.errors import about_image
 from raypool.media import fetch, sources
 from raypool.media.limits import Allowance
 
 FILE = bytes(range(256))
 B64 = base64.b64encode(FILE).decode()
-DEFAULT = MediaConfig()
+DEFAULT, LOCAL = MediaConfig(), MediaConfig(allow_private_hosts=True)
+SIGNED = "/echo/a%40b%7e//c%2Fd.png?sig=a%2Bb%3d&path=x%2Fy&flag"
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(fetch, "RETRY_WAITS_S", (0, 0, 0))
 
 
 def read(source, config):
@@ -46,6 +53,8 @@ async def test_data_uris_as_clients_write_them(uri):
         ("data:image/png;base64", "no comma"),
         ("data:image/png;base64,a?b!", "not valid base64"),
         ("photo.jpg", "expected a data:, http"),
+        ("/9j/" + B64, "this is base64 alone; put `data:"),
+        ("iVBORw0KGg" + B64, "this is base64 alone"),
         (5, "expected a data:, http"),
         (f"data:;base64,{B64}", r"larger than media.max_image_size \(100B\)"),
     ],
@@ -69,6 +78,14 @@ async def test_file_urls_stay_under_the_allowed_paths(tmp_path):
             await read(url, media)
 
 
+@pytest.mark.parametrize("url", ["file://./media/a.png", "file://media/a.png", "file:media/a.png"])
+async def test_a_file_url_may_be_relative(tmp_path, monkeypatch, url):
+    (tmp_path / "media").mkdir()
+    (tmp_path / "media" / "a.png").write_bytes(FILE)
+    monkeypatch.chdir(tmp_path)
+    assert await read(url, MediaConfig(allowed_paths=[tmp_path / "media"])) == FILE
+
+
 @pytest.fixture
 async def site():
     async def handle(request):
@@ -87,12 +104,32 @@ async def site():
                 while True:
                     await response.write(FILE)
                     await asyncio.sleep(0.001)
+            case "/copy":
+                return web.Response(body=FILE, status=203, headers={"X-Long": "x" * 9000})
+            case "/hops":
+                left = int(request.query["n"])
+                raise web.HTTPFound(f"/hops?n={left - 1}" if left else "/image")
+            case "/flaky" | "/cut" | "/dropped" if visits.count(request.path) > 1:
+                return web.Response(body=FILE)
+            case "/flaky" | "/down":
+                return web.Response(status=503, headers=request.query)
+            case "/cut" | "/dropped":
+                if request.path == "/cut":
+                    response = web.StreamResponse(headers={"Content-Length": str(len(FILE))})
+                    await response.prepare(request)
+                    await response.write(FILE[:200])
+                    await asyncio.sleep(0.05)
+                request.transport.close()
+            case "/signed":
+                return web.Response(status=302, headers={"Location": SIGNED})
+            case path if path.startswith("/echo"):
+                return web.Response(text=request.raw_path)
             case "/slow":
                 await asyncio.sleep(30)
         raise web.HTTPNotFound
 
     visits, app = [], web.Application()
-    app.router.add_get("/{name}", handle)
+    app.router.add_get("/{name:.*}", handle)
     async with TestServer(app, host="127.0.0.1") as server:
         server.visits, server.url = visits, f"http://127.0.0.1:{server.port}"
         yield server
@@ -116,7 +153,7 @@ async def test_allowed_domains_hold_across_redirects(site):
     ("path", "cause"),
     [
         ("/gone", "status 404"),
-        ("/redirect", "more than 5 redirects"),
+        ("/redirect", "more than 20 redirects"),
         ("/slow", "media.fetch_timeout_s"),
         ("/image", "media.max_image_size"),
         ("/huge", "media.max_image_size"),
@@ -129,6 +166,66 @@ async def test_a_failed_fetch_names_its_cause(site, path, cause):
     config = MediaConfig(allow_private_hosts=True, max_image_size=100, fetch_timeout_s=timeout_s)
     with pytest.raises(BadRequestError, match=cause):
         await read(site.url + path, config)
+
+
+async def test_a_url_goes_out_as_given(site):
+    sent = {SIGNED: SIGNED, "/signed": SIGNED, "/echo/ü 100%.png#top": "/echo/%C3%BC%20100%25.png"}
+    for given, expected in sent.items():
+        assert await read(site.url + given, LOCAL) == expected.encode()
+
+
+@pytest.mark.parametrize("path", ["/flaky", "/cut", "/dropped", "/copy", "/hops?n=10"])
+async def test_an_odd_or_briefly_failing_host_is_served(site, path):
+    config = MediaConfig(allow_private_hosts=True, max_total_size=len(FILE))
+    assert await read(site.url + path, config) == FILE
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "tries"),
+    [("/down", 502, 4), ("/down?Retry-After=3600", 502, 1), ("/gone", 400, 1)],
+)
+async def test_only_a_host_that_is_down_gets_a_status_that_clients_retry(site, path, status, tries):
+    with pytest.raises(BadRequestError) as caught:
+        await read(site.url + path, LOCAL)
+    named = about_image(0, caught.value)
+    assert isinstance(named, BadRequestError) and (named.status, len(site.visits)) == (
+        status,
+        tries,
+    )
+
+
+async def test_a_proxy_is_opt_in_and_leads_to_no_private_address(site, monkeypatch):
+    """The site stands in for the proxy, and for every host behind it."""
+
+    async def look_up(host, port):
+        if host == "unknown.test":
+            raise socket.gaierror(socket.EAI_NONAME, "not known")
+        return [(0, 0, 0, "", ("127.0.0.3" if host == "public.test" else "127.0.0.2", port))]
+
+    monkeypatch.setenv("HTTP_PROXY", site.url)
+    assert await read(f"{site.url}/echo", LOCAL) == b"/echo"
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+    monkeypatch.setattr(fetch, "is_public", lambda host: host == "127.0.0.3")
+    config = MediaConfig(proxy=site.url)
+
+    assert await read("http://public.test/echo", config) == b"http://public.test/echo"
+    for url in (
+        "http://private.test/echo",
+        "http://public.test/redirect?to=http://private.test/echo",
+    ):
+        with pytest.raises(BadRequestError, match=r"127\.0\.0\.2 is not a public address"):
+            await read(url, config)
+    with pytest.raises(BadRequestError, match=r"list it in media\.allowed_domains"):
+        await read("http://unknown.test/image", config)
+    listed = MediaConfig(proxy=site.url, allowed_domains="unknown.test")
+    assert await read("http://unknown.test/image", listed) == FILE
+    assert site.visits == ["/echo", "/echo", "/redirect", "/image"]
+
+
+async def test_a_proxy_that_refuses_is_named_without_its_password(site):
+    config = MediaConfig(proxy=site.url.replace("//", "//me:secret@"), allow_private_hosts=True)
+    with pytest.raises(BadRequestError, match=r"media\.proxy answered with status 40.$"):
+        await read("https://public.test/image", config)
 
 
 @pytest.fixture

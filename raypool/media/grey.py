@@ -1,0 +1,89 @@
+"""Grey images of more than 8 bits, such as X-rays and depth maps.
+
+Pillow's own conversion clips them, which turns most of a picture white. And 12 bits that are stored
+in 16 would be nearly black if the container's range were taken for theirs.
+"""
+
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+from PIL import Image
+from PIL.ImageFile import ImageFile
+
+from raypool.media import png
+
+_USUAL_BITS = (8, 10, 12, 14, *range(16, 33))
+_TIFF_BITS, _TIFF_COLOURS, _TIFF_MAX = 258, 262, 281
+_NO_DATA = -(2**15)
+"""This and less mark what lies outside a scan or a map."""
+_JPEG_2000_HEADER, _JPEG_2000_BITS_AT = b"\xff\x4f\xff\x51", 42
+_MAY_BE_DEEP = (b"II", b"MM", b"P2", b"P5", b"Pf", b"\xff\x4f", b"\0\0\0\x0cjP")
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def is_deep_file(data: bytes) -> bool:
+    """From the header alone."""
+    if data.startswith(png.SIGNATURE):
+        return data[24:26] in (png.DEEP_GREY, png.DEEP_GREY_WITH_ALPHA)
+    if data.startswith(_MAY_BE_DEEP):
+        with suppress(Exception):  # the decoder names what is wrong with it
+            return is_deep(Image.open(BytesIO(data), formats=("TIFF", "PPM", "JPEG2000")))
+    return False
+
+
+def declared_top(image: ImageFile, data: bytes) -> int | None:
+    """The value of white, if the file declares one. Call it before `load`."""
+    if image.format == "PNG":
+        bits = next((chunk[8] for kind, chunk in png.chunks(data) if kind == b"sBIT"), 0)
+        return 2**bits - 1 if bits else None
+    if image.format == "TIFF":
+        tags = image.getexif()
+        most = tags.get(_TIFF_MAX)  # which some writers leave at a default for 8 bits
+        is_telling = isinstance(most, int) and most > 0xFF and image.mode != "F"
+        return 4095 if tags.get(_TIFF_BITS) == 12 else most if is_telling else None
+    # Pillow scales the rest up to 16 bits.
+    if image.format == "JPEG2000":
+        return 0xFFFF if data[data.find(_JPEG_2000_HEADER) + _JPEG_2000_BITS_AT] < 15 else None
+    if image.format != "PPM":
+        return 0xFFFF
+    args = image.tile[0].args
+    return 0xFFFF if image.mode == "I" and isinstance(args, tuple) and args[1] != 0xFFFF else None
+
+
+def is_negative(image: Image.Image) -> bool:
+    """Whether 0 is white. Pillow turns such a file round only if it has 8 bits."""
+    return image.format == "TIFF" and image.getexif().get(_TIFF_COLOURS) == 0
+
+
+def to_8_bits(image: Image.Image, top: int | None = None, inverts: bool = False) -> Image.Image:
+    """Black is 0, or the least value if that is negative. Transparent pixels are white."""
+    values = np.array(image, np.float32)
+    is_clear = values == image.info.get("transparency", np.nan)
+    values[is_clear | ~np.isfinite(values) | (values <= _NO_DATA)] = np.nan
+    values = np.nan_to_num(values - np.nanmin(values, initial=0))
+    most = float(values.max())
+    if top:  # past its declared depth, a file has been scaled to fill its container
+        white = top if most <= top else max(most, 0xFFFF)
+    elif image.mode == "F" and (most <= 1 or (values % 1).any()):
+        white = max(most, 1)
+    else:
+        white = next((2**n - 1 for n in _USUAL_BITS if most < 2**n), most)
+    values *= 255 / white
+    if inverts:
+        values = 255 - values
+    values[is_clear] = 255
+    return Image.fromarray(values.round().astype(np.uint8))
+
+
+def with_alpha(image: ImageFile, data: bytes) -> Image.Image:
+    """A PNG of 16-bit grey and alpha, not yet loaded. Pillow would keep only the high bytes."""
+    image.tile = [tile._replace(args="RGBA") for tile in image.tile]  # which is 4 bytes too
+    grey, alpha = np.asarray(image).view(">u2").transpose(2, 0, 1)
+    shown = to_8_bits(Image.fromarray(grey.astype(np.uint16)), declared_top(image, data))
+    shown.putalpha(Image.fromarray((alpha >> 8).astype(np.uint8)))
+    shown.info = image.info
+    return shown

@@ -1,0 +1,27 @@
+"""A PNG file's chunks, where Pillow hides one or fails on one."""
+
+from collections.abc import Iterator
+from zlib import crc32
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+DEEP_GREY, DEEP_GREY_WITH_ALPHA = b"\x10\x00", b"\x10\x04"
+"""The header's depth and colour type."""
+_PIXELS, _HINTS = (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS"), (b"sBIT", b"eXIf")
+
+
+def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Each one's kind, and the whole of it. Its body begins at byte 8."""
+    at, view = len(SIGNATURE), memoryview(data)
+    while at < len(data):
+        end = at + 12 + int.from_bytes(view[at : at + 4])
+        yield data[at + 4 : at + 8], view[at:end]
+        at = end
+
+
+def without_metadata(data: bytes) -> bytes:
+    """Only the chunks that decide what is shown. The others may be damaged, or too large."""
+    return SIGNATURE + b"".join(
+        whole
+        for kind, whole in chunks(data)
+        if kind in _PIXELS or (kind in _HINTS and crc32(whole[4:-4]) == int.from_bytes(whole[-4:]))
+    )
