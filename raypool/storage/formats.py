@@ -14,7 +14,8 @@ from raypool.results import ImageLayout
 from raypool.storage.files import Location
 from raypool.types import Key
 
-VERSION = "1"
+VERSION = "2"
+READABLE = ("1", VERSION)
 ANSWERS = pa.schema(
     {
         "id": pa.string(),
@@ -25,6 +26,8 @@ ANSWERS = pa.schema(
         "error": pa.string(),
     }
 )
+RESPONSE = pa.field("response", pa.string())
+"""Follows the columns of `ANSWERS`, where a job asks for more than they hold."""
 _LAYOUT = {
     "cost": pa.int64(),
     "tokens": pa.list_(pa.int64()),
@@ -60,35 +63,36 @@ def rows_cell(rows: NDArray[np.float32]) -> pa.Scalar:
     return pa.LargeListArray.from_arrays([0, len(rows)], inner)[0]
 
 
-def embedding_files(name: str, fingerprint: str) -> list[Location]:
-    """The output of `raypool embed`, or one file of it, if this encoder made it."""
+def embedding_files(name: str, *fingerprints: str | None) -> dict[Location, str]:
+    """The output of `raypool embed`, or one file of it, each with which of these made it."""
     location = Location.of(name)
-    files = [location]
+    files, found = [location], {}
     try:
         if location.info().type != fs.FileType.File:
             files = [location / f.base_name for f in location.entries() if f.extension == "parquet"]
         if not files:
             raise ConfigError("holds no Parquet file")
         for location in files:
-            _check(stamp_of(pq.read_schema(location.path, filesystem=location.system)), fingerprint)
+            _check(stamp := stamp_of(pq.read_schema(location.path, filesystem=location.system)))
+            if (made_by := stamp["fingerprint"]) not in fingerprints:
+                raise ConfigError(
+                    f"was made by another encoder (fingerprint {made_by:.12}, and this pool's is "
+                    f"{fingerprints[0]:.12}). The weights, dtype, processor, backend and library "
+                    "versions must all be the same; run `raypool embed` again with this config"
+                )
+            found[location] = made_by
     except ConfigError as error:
         raise ConfigError(f"cache.preload: {location} {error}") from None
     except (OSError, pa.ArrowInvalid) as error:
         raise ConfigError(f"cache.preload: cannot read {location}: {error}") from None
-    return files
+    return found
 
 
-def _check(stamp: dict[str, str], fingerprint: str) -> None:
+def _check(stamp: dict[str, str]) -> None:
     if stamp.get("format") != "embeddings":
         raise ConfigError("was not written by `raypool embed`")
-    if stamp["format_version"] != VERSION:
+    if stamp["format_version"] not in READABLE:
         raise ConfigError(f"has format version {stamp['format_version']}; upgrade raypool")
-    if stamp["fingerprint"] != fingerprint:
-        raise ConfigError(
-            f"was made by another encoder (fingerprint {stamp['fingerprint'][:12]}, and this "
-            f"pool's is {fingerprint[:12]}). The weights, dtype, processor, backend and library "
-            "versions must all be the same; run `raypool embed` again with this config"
-        )
 
 
 def read_embeddings(location: Location) -> Iterator[tuple[Key, ImageLayout, NDArray[Any]]]:

@@ -1,8 +1,12 @@
 """What the actors that load vLLM do at start-up, before they know the model."""
 
+from importlib import import_module
+
 from raypool.config import Config
 from raypool.encoders.registry import backend_class, resolve
+from raypool.errors import StartupError
 from raypool.rpc.actor import Actor
+from raypool.storage.model_files import check_files
 from raypool.types import Resolved
 
 
@@ -13,3 +17,16 @@ class Worker(Actor):
 
     async def resolve(self, config: Config) -> Resolved:
         return await self._on_thread(resolve, config)
+
+    async def check_model(self, resolved: Resolved) -> None:
+        """Other weights would give other answers under the same keys."""
+        await self._on_thread(check_files, resolved)
+
+    async def check_gpu(self) -> None:
+        """Without its GPU, vLLM would fall back on the CPU kernels, and serve at a crawl."""
+        torch = await self._on_thread(import_module, "torch")
+        if not torch.cuda.device_count():
+            raise StartupError(
+                "it was placed on a GPU, and its process sees none. "
+                "Check `nvidia-smi` in that node's container"
+            )

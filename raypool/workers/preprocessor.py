@@ -42,15 +42,11 @@ class Preprocessor(Worker):
         reports, pixels = zip(*results, strict=True)
         return reports, *pixels
 
-    async def find_stored(self, resolved: Resolved) -> list[Any]:
-        """The files of `cache.preload`."""
-        from raypool.storage.formats import embedding_files
+    async def find_stored(self, resolved: Resolved) -> tuple[Resolved, list[Any]]:
+        """The files of `cache.preload`, and the model under the fingerprint of their keys."""
+        from raypool.encoders.preload import find_stored
 
-        def find(name: str) -> list[Any]:
-            return embedding_files(name, resolved.fingerprint)
-
-        names = resolved.config.cache.preload
-        return [file for name in names for file in await self._on_thread(find, name)]
+        return await self._on_thread(find_stored, resolved)
 
     async def stored(self, files: list[Any], width: int, room: int) -> AsyncIterator[Any]:
         """For each image, its key, layout and size, then its rows, which the router leaves shut."""

@@ -4,10 +4,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from raypool.config import Config
-from raypool.core.keys import digest, fingerprint
+from raypool.core.keys import fingerprint
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.decode import DECODE_POLICY, Decoding
 from raypool.media.rows import dtype_name
+from raypool.storage.model_files import folder_digests, local_files, projector_digest
 from raypool.types import Resolved
 from raypool.vllm_ext.config.args import model_config, serve_args
 from raypool.vllm_ext.config.support import check_parsers, check_supported
@@ -34,10 +35,12 @@ def resolve(config: Config, uses_model_processor: bool) -> Resolved:
         max_images=max_images or config.media.max_images,
         uses_model_processor=uses_model_processor,
         value_bytes=model.dtype.itemsize,
+        files=local_files(pinned),
+        alias=encoder_fingerprint(pinned, by_times=True),
     )
 
 
-def weights_fingerprint(pinned: Config) -> str:
+def weights_fingerprint(pinned: Config, by_times: bool = False) -> str:
     """Covers what decides the tower's function."""
     names = (
         "dtype",
@@ -49,23 +52,27 @@ def weights_fingerprint(pinned: Config) -> str:
     )
     prefixes = ("hf_overrides", "hf_config", "quantization", "mm_encoder_attn", "mm_encoder_fp8")
     args = {k: v for k, v in pinned.engine.args.items() if k in names or k.startswith(prefixes)}
+    content = None if by_times else folder_digests(pinned.model)
     return fingerprint(
         {
-            "model": pinned.model,
-            "files": _files(Path(pinned.model)),
+            "model": content or pinned.model,
+            "files": [] if content else _sizes_and_times(Path(pinned.model)),
             "args": args,
             "versions": [version("vllm"), version("transformers")],
         }
     )
 
 
-def encoder_fingerprint(pinned: Config) -> str:
-    """Covers everything between an image's file and its rows."""
+def encoder_fingerprint(pinned: Config, by_times: bool = False) -> str:
+    """Covers everything between an image's file and its rows.
+
+    With `by_times` it is format 1's, which knew a model folder by its path and its files' times.
+    """
     return fingerprint(
         {
-            "weights": weights_fingerprint(pinned),
+            "weights": weights_fingerprint(pinned, by_times),
             "backend": pinned.encoder.backend,
-            "options": pinned.encoder.options | _projector(pinned),
+            "options": pinned.encoder.options | projector_digest(pinned),
             "processor": pinned.processor,
             "decode": [DECODE_POLICY, version("pillow"), *_decoding(pinned)],
         }
@@ -81,13 +88,6 @@ def _decoding(config: Config) -> list[dict[str, object]]:
     return [changed] if changed else []
 
 
-def _projector(config: Config) -> dict[str, str]:
-    """Its contents in place of its path, as stored rows outlive a retraining."""
-    path = Path(str(config.encoder.options.get("projector")))
-    return {"projector": digest(path.read_bytes())} if path.is_file() else {}
-
-
-def _files(folder: Path) -> list[tuple[str, int, int]]:
-    """A local model has no revision. Sizes and times stand in, as hashing it could take minutes."""
+def _sizes_and_times(folder: Path) -> list[tuple[str, int, int]]:
     files = sorted(filter(Path.is_file, folder.iterdir())) if folder.is_dir() else []
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

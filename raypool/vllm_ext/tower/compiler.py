@@ -17,6 +17,7 @@ from vllm.utils.system_utils import kill_process_tree
 from raypool.config import Config
 from raypool.core.keys import fingerprint
 from raypool.errors import GraphError, describe
+from raypool.storage.cache import cache_root
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.config.identity import weights_fingerprint
 from raypool.vllm_ext.orphans import die_with_parent
@@ -26,11 +27,6 @@ from raypool.vllm_ext.tower.model import Tower
 from raypool.vllm_ext.tower.samples import cheapest_samples
 
 _FORMAT = 2
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "raypool"
-    return Path(os.environ.get("RAYPOOL_CACHE_DIR") or default)
 
 
 class Compiler:

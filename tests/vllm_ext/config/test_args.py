@@ -67,6 +67,21 @@ def test_new_weights_in_a_folder_change_the_fingerprint(tmp_path):
     assert encoder_fingerprint(config(str(tmp_path))) != before
 
 
+def test_a_folder_is_known_by_its_content_wherever_and_whenever_it_was_written(tmp_path):
+    for time, folder in enumerate(folders := [tmp_path / "a", tmp_path / "b"]):
+        folder.mkdir()
+        (folder / "model.safetensors").write_bytes(bytes(17 << 20))
+        (folder / "trainer_state.json").write_text(str(time))
+        os.utime(folder / "model.safetensors", (time, time))
+    configs = [config(str(folder)) for folder in folders]
+    assert len({*map(encoder_fingerprint, configs)}) == 1
+    assert len({encoder_fingerprint(each, by_times=True) for each in configs}) == 2
+
+    (folders[1] / "model.safetensors").write_bytes(b"x" * (17 << 20))
+    os.utime(folders[1] / "model.safetensors", (1, 1))  # so its size and time are as before
+    assert len({*map(encoder_fingerprint, configs)}) == 2
+
+
 @pytest.mark.slow
 def test_pinning_names_the_dtype_and_the_commit():
     args = resolve(config()).config.engine.args

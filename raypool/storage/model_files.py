@@ -1,0 +1,45 @@
+"""A local model's files, and a projector's. Unlike a hub's revision, they can change."""
+
+import re
+from pathlib import Path
+
+from raypool.config import Config
+from raypool.core.keys import digest
+from raypool.errors import ConfigError
+from raypool.storage.cache import file_digest
+from raypool.types import Resolved
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_OTHER_FILES = re.compile(r"config|token|vocab|merges|template|\.index\.json|params\.json|\.py$")
+_TRAINERS_FILES = (".", "optimizer", "scheduler", "scaler", "rng_state", "trainer_", "training_")
+
+
+def projector_digest(config: Config) -> dict[str, str]:
+    """Its contents in place of its path, as stored rows outlive a retraining."""
+    path = Path(str(config.encoder.options.get("projector")))
+    return {"projector": digest(path.read_bytes())} if path.is_file() else {}
+
+
+def check_files(resolved: Resolved) -> None:
+    """Raises unless this node has the files that the pool started with, and no more weights."""
+    then, now = resolved.files, local_files(resolved.config)
+    for name in then.keys() | {name for name in now if name.endswith(_WEIGHTS)}:
+        if then.get(name) != now.get(name):
+            raise ConfigError(
+                f"on this node, {name} is not as it was when the pool started. "
+                "Put it back as it was, or restart the pool"
+            )
+
+
+def local_files(config: Config) -> dict[str, str]:
+    files = {f"{config.model}/{name}": each for name, each in folder_digests(config.model).items()}
+    return files | {
+        str(config.encoder.options[k]): each for k, each in projector_digest(config).items()
+    }
+
+
+def folder_digests(model: str) -> dict[str, str]:
+    """A model in a folder has no revision, so the digests of its files stand in."""
+    files = filter(Path.is_file, Path(model).iterdir()) if Path(model).is_dir() else ()
+    read = (f for f in files if f.suffix in _WEIGHTS or _OTHER_FILES.search(f.name))
+    return {f.name: file_digest(f) for f in read if not f.name.startswith(_TRAINERS_FILES)}
