@@ -1,26 +1,25 @@
 """The Ray Data pipeline: readers cut the input into parts, and workers turn parts into files."""
 
 import logging
-import os
 import pickle
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, DataContext, Datasource, ExecutionResources, ReadTask
 from ray.data.block import BlockMetadata
+from ray.exceptions import RayActorError
 
-from raypool.batch.output import Tally
+from raypool.batch.parts import ImageParts, TableParts
 from raypool.batch.plan import Plan
-from raypool.batch.settings import Columns
-from raypool.batch.worker import Part, Work, Worker
+from raypool.batch.worker import Done, Work, Worker
 from raypool.control.launcher import actor_env
-from raypool.errors import JobError
 from raypool.rpc.private import block_refs
+from raypool.storage.files import Location, adopt_credentials
 
 _READERS = 4
 _READ_AHEAD_BYTES = 256 << 20
@@ -33,48 +32,53 @@ class Width:
     """Per worker."""
 
 
-def parts_of(plan: Plan, index: int, columns: Columns, todo: Mapping[str, bool]) -> Iterator[Part]:
-    """`todo` names the parts that are wanted, and says which of them are retries."""
-    input, rows = plan.inputs[index]
-    if not (remaining := sum(name in todo for name in plan.parts(index))):
-        return
-    records = ((f"{input.name}:{n}", r) for n, r in enumerate(input.records(columns), 1))
-    for name in plan.parts(index):
-        chunk = [*islice(records, plan.rows_per_part)]
-        if len(chunk) != min(rows, plan.rows_per_part):
-            raise JobError(f"{input.location} has changed since the job began")
-        rows -= len(chunk)
-        if name in todo:
-            yield Part(name, chunk, input.folder, todo[name])
-            if not (remaining := remaining - 1):
-                return
-
-
 class _Parts(Datasource):
-    def __init__(self, plan: Plan, todo: Mapping[str, bool], work: Work) -> None:
+    def __init__(self, sources: list[TableParts | ImageParts], work: Work) -> None:
         super().__init__()
-        self._plan, self._todo, self._work = plan, todo, work
+        self._sources, self._work = sources, work
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
-        inputs, unknown = len(self._plan.inputs), BlockMetadata(None, None, None, None)
-        shares = (range(first, inputs, _READERS) for first in range(min(inputs, _READERS)))
-        return [ReadTask(partial(self._read, share), unknown) for share in shares]
-
-    def _read(self, inputs: range) -> Iterator[pa.Table]:
-        os.environ.update(self._work.environment)
-        for index in inputs:
-            for part in parts_of(self._plan, index, self._work.settings.columns, self._todo):
-                # Pickled, as cells of any type and rows that are broken have no Arrow schema.
-                yield pa.table({"part": pa.array([pickle.dumps(part)], pa.large_binary())})
+        shares = (self._sources[first::_READERS] for first in range(_READERS))
+        unknown = BlockMetadata(None, None, None, None)
+        return [ReadTask(partial(_read, share, self._work), unknown) for share in shares if share]
 
 
-def run_parts(
-    plan: Plan, todo: Mapping[str, bool], work: Work, width: Width
-) -> Generator[tuple[str, Tally], None, None]:
-    """Each part's name and tally, once its file is written."""
+def _read(sources: list[TableParts | ImageParts], work: Work) -> Iterator[pa.Table]:
+    adopt_credentials(work.environment)
+    for source in sources:
+        for part in source.parts(work.settings):
+            # Pickled, as cells of any type and rows that are broken have no Arrow schema.
+            yield pa.table({"part": pa.array([pickle.dumps(part)], pa.large_binary())})
+
+
+def run_parts(plan: Plan, work: Work, width: Width) -> Generator[Done, None, None]:
+    """Yields once for each part, when its file is written.
+
+    After a worker's death or a failed read, the parts that are left get a new pipeline. Ray Data
+    could restart the worker itself, but then Ray prints an error at the start of every job.
+    """
+    left, failures = set(plan.todo), 0
+    while left:
+        rest = (_only(left, source) for source in plan.sources)
+        try:
+            for done in _pipeline([source for source in rest if source.todo], work, width):
+                left.discard(done.name)
+                failures = 0
+                yield done
+            return
+        except (RayActorError, OSError):
+            if (failures := failures + 1) >= work.resolved.config.recovery.max_tries:
+                raise
+
+
+def _only(names: set[str], source: Any) -> TableParts | ImageParts:
+    return replace(source, todo={name: each for name, each in source.todo.items() if name in names})
+
+
+def _pipeline(sources: list[TableParts | ImageParts], work: Work, width: Width) -> Iterator[Done]:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     context = DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -83,7 +87,7 @@ def run_parts(
     context.execution_options.resource_limits = limits
     # As with the pool's actors, reserved CPUs would keep the job off a small machine.
     where: dict[str, Any] = {"num_cpus": 0}
-    if not all(at.scheme for at in (work.output.folder, plan.inputs[0][0].location)):
+    if not all(at.scheme for at in (work.output.folder, Location.of(work.settings.input))):
         where["label_selector"] = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     workers = ActorPoolStrategy(
         size=width.workers,
@@ -91,12 +95,13 @@ def run_parts(
         max_concurrent_calls_per_actor=width.parts_in_flight,
         enable_true_multi_threading=True,
     )
+    # Ray Data has no other way yet to take `max_restarts`.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
     with DataContext.current(context):
-        readers = min(len(plan.inputs), _READERS)
+        readers = min(len(sources), _READERS)
         parts = ray.data.read_datasource(
-            _Parts(plan, todo, work),
+            _Parts(sources, work),
             override_num_blocks=readers,
-            ray_remote_args={"retry_exceptions": [OSError], "max_retries": 3},
             **where,
         )
         tallies = parts.map_batches(
@@ -105,10 +110,10 @@ def run_parts(
             batch_size=None,
             batch_format="pyarrow",
             compute=workers,
+            max_restarts=0,
             runtime_env={"env_vars": actor_env()},
             **where,
         )
         for refs in block_refs(tallies):
             for block in ray.get(refs):
-                for row in block.to_pylist():
-                    yield row.pop("name"), Tally(**row)
+                yield from map(pickle.loads, block["done"].to_pylist())

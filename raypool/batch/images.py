@@ -4,13 +4,31 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from blake3 import blake3
+
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, PassingError, about_image
+from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
-from raypool.media.sources import read
+from raypool.media.sources import is_bare_base64, read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
+
+# Hugging Face's struct, and the parts of OpenAI, Anthropic and chat templates.
+_FIELDS = ("bytes", "url", "path", "image", "image_url", "source", "data", "base64", "b64_json")
+
+
+def hash_of(content: bytes) -> str:
+    return blake3(content).hexdigest(12)
+
+
+def hash_of_file(file: Location) -> str:
+    """Empty if it cannot be read."""
+    try:
+        return hash_of(file.read())
+    except (OSError, ValueError):
+        return ""
 
 
 async def read_images(cells: Sequence[Any], folder: Location, media: MediaConfig) -> list[bytes]:
@@ -34,12 +52,16 @@ async def read_images(cells: Sequence[Any], folder: Location, media: MediaConfig
 
 
 async def _read(cell: Any, folder: Location, allowance: Allowance) -> bytes:
-    if isinstance(cell, Mapping):  # Hugging Face's struct, or OpenAI's
-        cell = next(filter(None, map(cell.get, ("bytes", "url", "path"))), None)
+    while isinstance(cell, Mapping) and (inner := next(filter(None, map(cell.get, _FIELDS)), None)):
+        cell = inner
     if isinstance(cell, str):
         cell = cell.strip()
-        if cell[:8].lower().startswith(("data:", "http://", "https://")):
+        if cell[:8].lower().startswith(("http://", "https://")):
+            return await fetch(cell, allowance, retries=False)  # a job is more patient
+        if cell[:5].lower() == "data:":
             return await read(cell, allowance)
+        if is_bare_base64(cell):
+            return await read(f"data:;base64,{cell}", allowance)
     if isinstance(cell, bytes):
         return await read(cell, allowance)
     if not cell or not isinstance(cell, str | Location):

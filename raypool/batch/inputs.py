@@ -1,132 +1,119 @@
-"""Finds a job's input files, and reads each as a stream of records."""
+"""Finds a job's input: tables, or else image files."""
 
-from collections import Counter
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal, TypeAlias
+from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from fsspec.utils import glob_translate
 from pyarrow import fs
 
-from raypool.batch.settings import Columns, Settings
-from raypool.batch.text_files import Record, names_of, read_csv, read_json_lines
+from raypool.batch.settings import Settings
+from raypool.batch.tables import Format, Table
+from raypool.batch.tally import Skipped
 from raypool.errors import JobError
-from raypool.storage.files import Location
+from raypool.storage.files import Entry, Location
 
-Format: TypeAlias = Literal["parquet", "jsonl", "csv", "images"]
+IMAGE_SUFFIXES = (
+    "jpg jpeg jpe jfif png webp gif avif heic heif tif tiff bmp jp2 ppm pgm safetensors"
+)
+_IMAGES = {f".{end}" for end in IMAGE_SUFFIXES.split()}
+_TABLES: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv"}
+_TABLES |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
+_WILDCARD = re.compile(r"[*?[]")
 
-_SUFFIXES: dict[Format, str] = {
-    "parquet": "parquet pq",
-    "jsonl": "jsonl ndjson",
-    "csv": "csv tsv",
-    "images": "jpg jpeg jpe jfif png webp gif avif heic heif tif tiff bmp jp2 ppm pgm safetensors",
-}
-_FORMATS = {f".{end}": format for format, ends in _SUFFIXES.items() for end in ends.split()}
+
+class ImageFile(NamedTuple):
+    name: str
+    """Its path in the input's folder, and so its id."""
+    size: int
+    mtime_ns: int
 
 
 @dataclass(frozen=True)
-class Input:
-    """One table, or one folder of images."""
-
-    location: Location
-    name: str
-    format: Format
-    output: Location
-    """Not input, even where it lies inside the folder."""
-
-    @property
-    def folder(self) -> Location:
-        """Where relative image paths begin."""
-        return self.location.parent
-
-    def images(self) -> Iterator[tuple[str, Location, int]]:
-        """Each one's relative path, location and size."""
-        if (info := self.location.info()).type == fs.FileType.File:
-            yield self.name, self.location, info.size
-            return
-        for file, size in _files(self.location, self.output):
-            if _format_of(file) == "images":
-                yield _relative(file, self.location), file, size
-
-    def records(self, columns: Columns) -> Iterator[Record]:
-        with self.reading():
-            match self.format:
-                case "images":
-                    id, image = columns.of("id")[0], columns.of("image")[0]
-                    yield from ({id: name, image: file} for name, file, _ in self.images())
-                case "parquet":
-                    yield from self._parquet_records(columns)
-                case "jsonl":
-                    yield from read_json_lines(self.location, columns)
-                case "csv":
-                    yield from read_csv(self.location, columns)
-
-    def parquet(self) -> pq.ParquetFile:
-        # With a buffer, a row group is read a page at a time, however large it is.
-        system, path = self.location.system, self.location.path
-        return pq.ParquetFile(path, filesystem=system, buffer_size=1 << 20, pre_buffer=False)
-
-    def _parquet_records(self, columns: Columns) -> Iterator[Record]:
-        with self.parquet() as file:
-            headers = file.schema_arrow.names
-            pairs = zip(names_of(headers, columns), headers, strict=True)
-            wanted = {name: header for name, header in pairs if name in columns.read}
-            for batch in file.iter_batches(32, columns=[*wanted.values()], use_threads=False):
-                for row in batch.to_pylist():
-                    yield {name: row[header] for name, header in wanted.items()}
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (JobError, pa.ArrowInvalid, UnicodeError) as error:
-            if str(error).startswith(str(self.location)):
-                raise
-            raise JobError(f"{self.location}: {error}") from None
+class Inputs:
+    folder: Location
+    tables: list[Table]
+    images: list[ImageFile]
+    is_one_file: bool = False
 
 
-def find_inputs(settings: Settings) -> tuple[list[Input], Counter[str]]:
-    """Also how many of a folder's other files there are, by suffix."""
-    root, output = Location.of(settings.input), Location.of(settings.output)
-    kind = root.info().type
-    if kind == fs.FileType.NotFound:
-        raise JobError(f"{root} does not exist")
-    if kind == fs.FileType.File:
-        return [Input(root, root.name, _format_of(root) or _sniff(root), output)], Counter()
-    tables, has_images, suffixes = [], False, Counter[str]()
-    for file, _ in _files(root, output):
-        suffixes[_suffix(file)] += 1
-        has_images |= (format := _format_of(file)) == "images"
-        if format not in (None, "images") and not file.name.startswith("_"):
-            tables.append(Input(file, _relative(file, root), format, output))
+def find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
+    given = Location.of(settings.input)
+    if (info := given.info()).type == fs.FileType.File:
+        if (suffix := _suffix(given.name)) in _IMAGES:
+            return Inputs(given.parent, [], [ImageFile(given.name, info.size, info.mtime_ns)], True)
+        table = Table(given, given.name, _TABLES.get(suffix) or _sniff(given))
+        return Inputs(given.parent, [table], [], True)
+    folder, pattern = (given, None) if info.type == fs.FileType.Directory else _split_glob(given)
+    tables, images = [], []
+    for name, entry in _files(folder, pattern, settings, skipped):
+        if (suffix := _suffix(name)) in _IMAGES:
+            images.append(ImageFile(name, entry.size, entry.mtime_ns))
+        elif suffix not in _TABLES:
+            skipped.add("file", f"not an image or a table ({suffix or 'no suffix'})", name)
+        elif entry.location.name.startswith("_"):
+            skipped.add("file", "a table whose name begins with _", name)
+        else:
+            tables.append(Table(entry.location, name, _TABLES[suffix]))
     # A table among images is the input, unless the command line says all that there is to say.
     wants_images = settings.prompt or settings.kind == "embeddings"
-    if has_images and (not tables or (wants_images and not settings.columns.named)):
-        others = {end: n for end, n in suffixes.items() if _FORMATS.get(end) != "images"}
-        return [Input(root, root.name, "images", output)], Counter(others)
+    if images and (not tables or (wants_images and not settings.columns.named)):
+        for table in tables:
+            skipped.add("file", "a table among images; name it as --input to read it", table.name)
+        return Inputs(folder, [], images)
     if not tables:
-        raise JobError(f"{root} holds no Parquet, JSON Lines, CSV or image file")
-    # The images beside tables are presumably those that they name.
-    return tables, Counter({end: n for end, n in suffixes.items() if end not in _FORMATS})
+        if not folder.entries() and folder.info().type == fs.FileType.NotFound:
+            raise JobError(f"{folder} does not exist")
+        verb = "matches" if pattern else "holds"
+        raise JobError(f"{given} {verb} no Parquet, JSON Lines, CSV or image file")
+    for image in images:
+        skipped.add("file", "an image among tables, read only if a row names it", image.name)
+    return Inputs(folder, tables, [])
 
 
-def _files(root: Location, output: Location) -> Iterator[tuple[Location, int]]:
-    return root.walk(skip=lambda f: f == output or f.name.startswith((".", "__MACOSX")))
+def _split_glob(given: Location) -> tuple[Location, str | None]:
+    """The folder before the first wildcard, and the rest. A bucket's folder may have no marker."""
+    folder = given
+    while _WILDCARD.search(folder.path) and folder.info().type != fs.FileType.Directory:
+        folder = folder.parent
+    if not folder.scheme and folder.info().type != fs.FileType.Directory:
+        raise JobError(f"{folder} does not exist")
+    return folder, _relative(given, folder) or None
 
 
-def _relative(file: Location, root: Location) -> str:
-    return file.path.removeprefix(root.path).lstrip("/")
+def _files(
+    folder: Location, pattern: str | None, settings: Settings, skipped: Skipped
+) -> Iterator[tuple[str, Entry]]:
+    """A pattern takes the files that it matches, and all that is in the folders that it matches."""
+    try:
+        matches = re.compile(glob_translate(pattern or "**")).match
+    except ValueError as error:
+        raise JobError(f"--input: {error}") from None
+    own = settings.folder, Location.of(settings.output)
+    for entry in folder.walk(lambda each: each not in own and not _is_hidden(each.name)):
+        name = _relative(entry.location, folder)
+        if any(f"{entry.location}/".startswith(f"{each}/") for each in own if each != folder):
+            continue
+        if pattern and not any(map(matches, (name, *map(str, PurePosixPath(name).parents[:-1])))):
+            continue
+        if reason := "hidden" if any(map(_is_hidden, name.split("/"))) else entry.problem:
+            skipped.add("file", reason, name)
+        else:
+            yield name, entry
 
 
-def _suffix(file: Location) -> str:
-    return PurePosixPath(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
 
 
-def _format_of(file: Location) -> Format | None:
-    return _FORMATS.get(_suffix(file))
+def _relative(file: Location, folder: Location) -> str:
+    return file.path.removeprefix(folder.path).removeprefix("/")
+
+
+def _suffix(name: str) -> str:
+    return PurePosixPath(name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
 def _sniff(file: Location) -> Format:

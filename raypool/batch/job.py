@@ -10,10 +10,13 @@ import ray
 from ray.exceptions import RayError
 
 from raypool.batch.dataset import Width, run_parts
-from raypool.batch.output import Output, Tally, config_identity, job_identity, pool_identity
+from raypool.batch.identity import config_identity, job_identity, pool_identity
+from raypool.batch.openai_file import check_free, write_openai_file
+from raypool.batch.output import NAMES, Output
 from raypool.batch.plan import Plan, make_plan
 from raypool.batch.progress import progress_bar
 from raypool.batch.settings import Settings
+from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
 from raypool.config import Config
 from raypool.control import cluster
@@ -30,20 +33,27 @@ _ROWS_PER_WORKER, _MAX_PARTS_IN_FLIGHT = 1024, 32
 @dataclass(frozen=True)
 class Summary:
     output: Location
-    rows: int
+    plan: Plan
     job: Tally
-    """Of all that the output holds."""
+    """Of the input's rows that the output holds."""
     run: Tally
     seconds: float
     failed: bool
 
     def __str__(self) -> str:
-        job, run = self.job, self.run
+        job, run, rows, gone = self.job, self.run, self.plan.rows, self.plan.gone
         lines = [
-            f"{job.rows:,} of {self.rows:,} rows are in {self.output}, {job.errors:,} with errors.",
+            f"{job.rows:,} of {rows:,} rows are in {self.output}, {job.errors:,} with errors.",
             f"This run: {run.rows:,} rows in {self.seconds:.1f} s, {run.errors:,} errors; "
             f"{run.images:,} images, {run.hits:,} cache hits.",
+            *self.plan.skipped.describe(),
         ]
+        if job.cut:
+            lines.append(f"{job.cut:,} answers were cut at --max-tokens or at the context's end.")
+        if gone:
+            lines.append(f"The output also keeps {gone:,} rows of files that have left the input.")
+        if dropped := self.plan.dropped:
+            lines.append(f"It no longer has {dropped:,} rows past the ends of tables that shrank.")
         if self.failed:
             lines.append("The job stopped: more rows failed than --max-error-rate allows.")
         if job.errors:
@@ -53,52 +63,65 @@ class Summary:
 
 def run_job(pool: Config | str, settings: Settings, address: str | None = None) -> Summary:
     """On a pool of its own, or on the running one of this name."""
-    say, plan, output = (
+    say, output, target = (
         cluster.print_progress(),
-        make_plan(settings),
-        Output(Location.of(settings.output)),
+        Output(settings.folder),
+        Location.of(settings.output),
     )
-    names = [name for index in range(len(plan.inputs)) for name in plan.parts(index)]
-    first = plan.inputs[0][0]
-    say(f"{plan.rows:,} rows ({first.format}) for {len(names):,} files")
-    if plan.skipped:
-        kinds = (f"{count:,} {end or 'without a suffix'}" for end, count in plan.skipped.items())
-        say(f"Not read: {', '.join(kinds)}")
     with _plain_errors(output), ExitStack() as stack:
-        identity = job_identity(settings, plan)
-        output.check(identity | (config_identity(pool) if isinstance(pool, Config) else {}))
+        plan = make_plan(settings)
+        say(f"{plan.rows:,} rows, with {len(plan.todo):,} files to write")
+        if plan.changed:
+            say(f"{len(plan.changed):,} files have changed, such as {plan.changed[0]!r}")
+        if settings.output_format == "openai":
+            check_free(target, has_begun=bool(plan.manifest))
+        if isinstance(pool, Config):
+            output.check(plan.manifest, config_identity(pool))
         resolved, stats = _open_pool(pool, address, say, stack)
         is_answers, config = settings.kind == "answers", resolved.config
         if not stats["engines" if is_answers else "encoders"]:
             raise JobError(f"the pool has no {'engines' if is_answers else 'encoders'}")
-        identity |= config_identity(config) | pool_identity(
-            config, resolved.fingerprint, is_answers
-        )
-        output.claim(identity)
+        identity = job_identity(settings) | config_identity(config)
+        fingerprint = resolved.fingerprint
+        if resolved.alias and plan.manifest.get("encoder fingerprint") == resolved.alias:
+            fingerprint = (
+                fingerprint if is_answers else resolved.alias
+            )  # a folder's keys must agree
+            plan.manifest["encoder fingerprint"] = fingerprint
+        identity |= pool_identity(config, fingerprint, is_answers)
+        output.check(plan.manifest, identity)
+        output.claim(plan.manifest | identity | {"input": settings.input_path, NAMES: plan.names})
+        for name in plan.stale:
+            (output.folder / name).delete()
 
-        done = output.done(plan)
-        redo = {name for name in done if settings.retry_errors and done[name].errors}
-        todo = {name: name in redo for name in names if name not in done or name in redo}
-        already = sum(tally.rows for name, tally in done.items() if name not in redo)
-        if done:
-            say(f"Resuming after {already:,} rows")
-        width, rows_in_flight = _width(settings, plan, stats, len(todo))
-        work = Work(settings, resolved, plan.schema, output, rows_in_flight, credentials())
-        run, fresh, failed, began = Tally(), Tally(), False, time.monotonic()
-        with (
-            progress_bar(plan.rows, already) as show,
-            closing(run_parts(plan, todo, work, width)) as parts,
-        ):
-            for name, tally in parts if todo else ():
-                fresh += Tally() if name in redo else tally  # retries are no fair sample
-                done[name], run = tally, run + tally
-                show(run)
-                if failed := settings.too_many_errors(fresh.errors, fresh.rows, is_final=False):
-                    break
-    job = sum(done.values(), Tally())
-    if job.rows == plan.rows:
-        failed = settings.too_many_errors(job.errors, job.rows, is_final=True)
-    return Summary(output.folder, plan.rows, job, run, time.monotonic() - began, failed)
+        width, rows_in_flight = _width(settings, plan, stats)
+        work = Work(
+            settings, resolved, fingerprint, plan.schema, output, rows_in_flight, credentials()
+        )
+        began = time.monotonic()
+        job, run, failed = _run(plan, work, width, say)
+        if job.rows == plan.rows:
+            failed = settings.too_many_errors(job.errors, job.rows, is_final=True)
+            if settings.output_format == "openai":
+                write_openai_file(output, target)
+    shown = target if job.rows == plan.rows else output.folder
+    return Summary(shown, plan, job, run, time.monotonic() - began, failed)
+
+
+def _run(plan: Plan, work: Work, width: Width, say: cluster.Progress) -> tuple[Tally, Tally, bool]:
+    """The whole job's tally and this run's, and whether too many errors stopped it."""
+    done, run, fresh, failed = dict(plan.done), Tally(), Tally(), False
+    if rows := sum(tally.rows for tally in done.values()):
+        say(f"Resuming after {rows:,} rows")
+    with progress_bar(plan.rows, rows) as show, closing(run_parts(plan, work, width)) as parts:
+        for part in parts if plan.sources else ():
+            fresh += Tally() if part.name in done else part.run  # retries are no fair sample
+            rows += part.whole.rows - done.get(part.name, Tally()).rows
+            done[part.name], run = part.whole, run + part.run
+            show(rows, run)
+            if failed := work.settings.too_many_errors(fresh.errors, fresh.rows, is_final=False):
+                break
+    return sum(done.values(), Tally()), run, failed
 
 
 def _open_pool(
@@ -114,13 +137,13 @@ def _open_pool(
     return handles.info.resolved, stats
 
 
-def _width(settings: Settings, plan: Plan, stats: dict[str, Any], parts: int) -> tuple[Width, int]:
+def _width(settings: Settings, plan: Plan, stats: dict[str, Any]) -> tuple[Width, int]:
     """Also the rows in flight for each part."""
     actors = stats["engines" if settings.kind == "answers" else "encoders"]
     on_gpus = settings.kind == "answers" and actors[0]["gpus"]
     rows = settings.concurrency or len(actors) * (_ROWS_PER_GPU if on_gpus else _ROWS_PER_CPU_ACTOR)
     per_worker = min(_ROWS_PER_WORKER, _MAX_PARTS_IN_FLIGHT * plan.rows_per_part)
-    workers = max(1, min(-(-rows // per_worker), len(actors), parts))
+    workers = max(1, min(-(-rows // per_worker), len(actors), len(plan.todo)))
     # With two or more, the tail of one part overlaps the head of the next.
     in_flight = min(rows, _MAX_PARTS_IN_FLIGHT, max(2, rows // workers // plan.rows_per_part))
     return Width(workers, in_flight), max(1, rows // workers // in_flight)

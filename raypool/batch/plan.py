@@ -1,168 +1,203 @@
-"""One pass over the input before any work: is it sound, how large is it, and which input is it?
+"""Compares a job's input with what its output holds, and finds what is left to do."""
 
-The same input always gives the same parts, and a part is one output file. So a job needs no
-record of its progress other than its output.
-"""
-
-import json
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
-from blake3 import blake3
 
-from raypool.batch.inputs import Input, find_inputs
-from raypool.batch.settings import Columns, Settings, plain_name
-from raypool.batch.text_files import Broken, names_of
-from raypool.core.keys import fingerprint
-from raypool.errors import JobError, suggestion
-from raypool.storage.formats import ANSWERS, EMBEDDINGS
+from raypool.batch.format_1 import migrate
+from raypool.batch.identity import job_identity
+from raypool.batch.images import hash_of_file
+from raypool.batch.inputs import Inputs, find_inputs
+from raypool.batch.output import MIGRATED, NAMES, Origin, Output, part_name, part_numbers
+from raypool.batch.parts import ImageParts, ImageRow, TableParts
+from raypool.batch.settings import Settings
+from raypool.batch.survey import Survey, check_columns, output_schema, survey_of
+from raypool.batch.tables import Table
+from raypool.batch.tally import FAILED, Skipped, Tally
+from raypool.errors import JobError
 
 _PARTS, _MIN_PART_ROWS = 256, 8
 _MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's rows can be 100 MB
 _MAX_PART_BYTES = 64 << 20
-_HASHED_BYTES = 128 << 20
-_LOOKS_LIKE_IMAGES = re.compile(
-    r"(^|_)(image|img|photo|picture|screenshot|url|uri|path|file(_?name|path)?)s?_?\d*$"
-)
-_JSON_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
-
-
-@dataclass(frozen=True)
-class Plan:
-    inputs: list[tuple[Input, int]]
-    """With how many rows each has."""
-    rows_per_part: int
-    schema: pa.Schema
-    digest: str
-    """Of the input. It leaves out the folder and the times, which a copy changes."""
-    skipped: Counter[str]
-    """The files of a folder that are not input, by suffix."""
-
-    @property
-    def rows(self) -> int:
-        return sum(rows for _, rows in self.inputs)
-
-    def parts(self, index: int) -> Iterator[str]:
-        """The output files of one input."""
-        count = -(-self.inputs[index][1] // self.rows_per_part)
-        return (f"part-{index:05}-{number:06}.parquet" for number in range(count))
 
 
 @dataclass
-class _Survey:
-    rows: int = 0
-    nbytes: int = 0
-    digest: str = ""
-    types: dict[str, set[pa.DataType]] = field(default_factory=lambda: defaultdict(set))
+class Plan:
+    manifest: dict[str, Any]
+    """Empty for a new job."""
+    rows: int
+    rows_per_part: int
+    """For the input that the output has nothing of."""
+    schema: pa.Schema
+    skipped: Skipped
+    sources: list[TableParts | ImageParts] = field(default_factory=list)
+    done: dict[str, Tally] = field(default_factory=dict)
+    """By part, the rows of the input that the output holds."""
+    stale: list[str] = field(default_factory=list)
+    """Parts to delete: those cut short by a kill, and those past the end of a table that shrank."""
+    changed: list[str] = field(default_factory=list)
+    """The files that differ from what the output was made from."""
+    gone: int = 0
+    """The output's rows whose files have left the input."""
+    dropped: int = 0
+    """The rows past the ends of tables that shrank."""
+    names: dict[str, str] = field(default_factory=dict)
+    """Each table's latest, by its number."""
+
+    @property
+    def todo(self) -> list[str]:
+        return [name for source in self.sources for name in source.todo]
 
 
 def make_plan(settings: Settings) -> Plan:
+    output, skipped = Output(settings.folder), Skipped()
     try:
-        inputs, skipped = find_inputs(settings)
-        surveys = [_survey(input, settings) for input in inputs]
+        inputs = find_inputs(settings, skipped)
+        surveys = {table: survey_of(table, settings, skipped) for table in inputs.tables}
     except OSError as error:
         raise JobError(f"cannot read the input: {error}") from None
-    if not (rows := sum(survey.rows for survey in surveys)):
+    if not (rows := len(inputs.images) + sum(survey.rows for survey in surveys.values())):
         raise JobError(f"{settings.input} has no rows")
-    row_bytes = max(1, sum(survey.nbytes for survey in surveys) // rows)
+    output.check(manifest := output.manifest(), job_identity(settings))
+    names = output.names()
+    if manifest.get("format version") == "1":
+        manifest = migrate(manifest, output, inputs, surveys, settings)
+    origins = output.origins(names, manifest.get(MIGRATED, {}))
+    stored = next((output.schema(name) for name in origins), None)
+    versions = {origin.version for origin in origins.values()}
+    for table, survey in surveys.items():
+        with table.reading():
+            if survey.rows:
+                check_columns(survey, settings, survey.version not in versions)
+            else:
+                skipped.add("file", "a table without rows", table.name)
+    if inputs.images:
+        check_columns(Survey(types={"image": set()}), settings, is_new=True)
+    schema = output_schema(settings, [*surveys.values()], stored and stored.remove_metadata())
+    plan = Plan(manifest, rows, _rows_per_part(settings, rows, surveys.values()), schema, skipped)
+    plan.stale += (name for name in names if name not in origins)
+    if any(bool(origin.files) != bool(inputs.images) for origin in origins.values()):
+        was, now = ("tables", "images") if inputs.images else ("images", "tables")
+        raise _other_input(output, f"it was {was}, and is now {now}")
+    if inputs.images:
+        _plan_images(plan, inputs, origins, settings)
+    else:
+        # One that is empty may be in the middle of an export, so its rows stay.
+        _plan_tables(plan, {t: s for t, s in surveys.items() if s.rows}, origins, settings)
+    if origins:
+        _check_same_input(plan, inputs, output, settings)
+    return plan
+
+
+def _rows_per_part(settings: Settings, rows: int, surveys: Iterable[Survey]) -> int:
+    row_bytes = max(1, sum(survey.size_and_time[0] for survey in surveys) // rows)
     limit = min(_MAX_PART_ROWS[settings.kind], max(1, _MAX_PART_BYTES // row_bytes))
-    pairs = [*zip(inputs, surveys, strict=True)]
-    return Plan(
-        [(input, survey.rows) for input, survey in pairs],
-        settings.rows_per_file or min(limit, max(_MIN_PART_ROWS, rows // _PARTS)),
-        _schema(settings, surveys),
-        fingerprint({"" if i.format == "images" else i.name: s.digest for i, s in pairs}),
-        skipped,
+    return settings.rows_per_file or min(limit, max(_MIN_PART_ROWS, rows // _PARTS))
+
+
+def _plan_images(
+    plan: Plan, inputs: Inputs, origins: Mapping[str, Origin], settings: Settings
+) -> None:
+    """An image keeps its place in its part. New ones fill the parts that have no file."""
+    new, todo = {file.name: file for file in inputs.images}, {}
+    # A copy changes a file's time and nothing else.
+    touched = [f.name for o in origins.values() for f in o.files if new.get(f.name, f) != f]
+    with ThreadPoolExecutor(16) as threads:
+        found = threads.map(lambda name: hash_of_file(inputs.folder / name), touched)
+        hashes = dict(zip(touched, found, strict=True))
+    for name, origin in origins.items():
+        rows, outcomes = [], ""
+        for was, hash, outcome in zip(origin.files, origin.hashes, origin.outcomes, strict=True):
+            if (file := new.pop(was.name, None)) is None:
+                rows.append(ImageRow(was, hash, is_gone=True))
+                plan.gone += 1
+            elif file == was or hashes[file.name] == hash != "":
+                rows.append(ImageRow(file, hash))
+                outcomes += outcome
+            else:
+                rows.append(ImageRow(file))
+                plan.changed.append(file.name)
+        plan.done[name] = Tally.of(outcomes)
+        if any(row.hash is None for row in rows) or (settings.retry_errors and FAILED in outcomes):
+            todo[name] = rows, True
+    files, size = [*new.values()], plan.rows_per_part
+    free = (name for number in count() if (name := part_name(0, number)) not in origins)
+    for first in range(0, len(files), size):
+        todo[next(free)] = [*map(ImageRow, files[first : first + size])], False
+    plan.sources += [ImageParts(inputs.folder, todo)] if todo else []
+
+
+def _plan_tables(
+    plan: Plan, surveys: Mapping[Table, Survey], origins: Mapping[str, Origin], settings: Settings
+) -> None:
+    """A table keeps its number and its rows for each file, so its parts stay where they are."""
+    stored: dict[int, dict[str, Origin]] = defaultdict(dict)
+    plan.names = dict(plan.manifest.get(NAMES, {}))
+    for name, origin in origins.items():
+        stored[part_numbers(name)[0]][name] = origin
+    for table, number in _numbered(surveys, stored, plan.manifest.get(NAMES, {})):
+        plan.names[str(number)] = table.name
+        survey, earlier = surveys[table], stored.pop(number, {})
+        size = next((o.rows_per_file for o in earlier.values()), None) or plan.rows_per_part
+        origin = Origin(table.name, survey.version, size)
+        if any(each.version != origin.version for each in earlier.values()):
+            plan.changed.append(table.name)
+            plan.dropped += max(0, sum(len(o.outcomes) for o in earlier.values()) - survey.rows)
+        todo: dict[str, bool | None] = {}
+        for name in (part_name(number, n) for n in range(-(-survey.rows // size))):
+            if (was := earlier.pop(name, None)) is None or was.version != origin.version:
+                todo[name] = None if was is None else False
+                continue
+            plan.done[name] = Tally.of(was.outcomes)
+            if settings.retry_errors and FAILED in was.outcomes:
+                todo[name] = True
+        plan.stale += earlier
+        if todo:
+            found = survey.rows, survey.size_and_time, survey.digest
+            plan.sources.append(TableParts(table, number, *found, origin, todo))
+    plan.gone = sum(len(origin.outcomes) for parts in stored.values() for origin in parts.values())
+
+
+def _numbered(
+    surveys: Mapping[Table, Survey],
+    stored: Mapping[int, Mapping[str, Origin]],
+    names: Mapping[str, str],
+) -> Iterable[tuple[Table, int]]:
+    """A table is known by its name, or after a renaming by its content."""
+    left, numbers = dict(stored), {}
+    for kind in ("table", "version"):
+        known = {getattr(o, kind): number for number, parts in left.items() for o in parts.values()}
+        if kind == "table":
+            known = {names.get(str(number), name): number for name, number in known.items()}
+        for table, survey in surveys.items():
+            number = known.get(table.name if kind == "table" else survey.version)
+            if table not in numbers and number is not None and number in left:
+                numbers[table] = number
+                del left[number]
+    free = (number for number in count() if number not in stored)
+    return [(table, numbers[table] if table in numbers else next(free)) for table in surveys]
+
+
+def _check_same_input(plan: Plan, inputs: Inputs, output: Output, settings: Settings) -> None:
+    """Another job's input, given by mistake, must not replace this one's rows."""
+    was = plan.manifest.get("input")
+    if was is None or was != settings.input_path:
+        if was and plan.changed:
+            raise _other_input(output, f"it was {was}, whose {plan.changed[0]} differs")
+        if not any(tally.rows for tally in plan.done.values()):
+            raise _other_input(output, f"{settings.input} has no file as it was")
+    if inputs.is_one_file and plan.changed and not settings.retry_errors:
+        cause = f"{plan.changed[0]} differs. If it was only repaired or extended, pass "
+        raise _other_input(output, f"{cause}--retry-errors to do its new, changed and failed rows")
+
+
+def _other_input(output: Output, cause: str) -> JobError:
+    return JobError(
+        f"since {output.folder} was made, the input changed: {cause}. "
+        "For other input, use another --output"
     )
-
-
-def _survey(input: Input, settings: Settings) -> _Survey:
-    survey, columns = _Survey(), settings.columns
-    with input.reading():
-        if input.format == "images":
-            hasher = blake3()
-            for name, _, size in input.images():
-                hasher.update(json.dumps([name, size]).encode())
-                survey.rows += 1
-            survey.digest, survey.types["image"] = hasher.hexdigest(), set()
-        else:
-            survey.nbytes, survey.digest = _hash(input)
-            _survey_table(input, columns, survey)
-        if survey.rows:
-            _check_columns(survey.types.keys(), settings)
-    return survey
-
-
-def _survey_table(input: Input, columns: Columns, survey: _Survey) -> None:
-    if input.format == "parquet":
-        with input.parquet() as file:
-            schema, survey.rows = file.schema_arrow, file.metadata.num_rows
-        for name, type in zip(names_of(schema.names, columns), schema.types, strict=True):
-            survey.types[name].add(type)
-        return
-    for record in input.records(columns):
-        survey.rows += 1
-        for name, value in (record.cells if isinstance(record, Broken) else record).items():
-            survey.types[name].add(_type_of(value))
-
-
-def _type_of(value: Any) -> pa.DataType:
-    if value is None:
-        return pa.null()
-    is_huge = isinstance(value, int) and abs(value) >= 2**53  # which a float would round
-    return pa.string() if is_huge else _JSON_TYPES.get(type(value), pa.string())
-
-
-def _hash(input: Input) -> tuple[int, str]:
-    """A large file by its size and its two ends, which for Parquet hold all its statistics."""
-    with input.location.system.open_input_file(input.location.path) as file:
-        size, hasher, step = file.size(), blake3(), 1 << 20
-        for start in range(0, size, step):
-            if min(start, size - start) <= _HASHED_BYTES:
-                hasher.update(file.read_at(min(step, size - start), start))
-    return size, f"{size}:{hasher.hexdigest()}"
-
-
-def _check_columns(found: Iterable[str], settings: Settings) -> None:
-    columns, names = settings.columns, set(found) - {""}
-    have = f"its columns are {', '.join(sorted(names)) or 'none'}"
-    for name in columns.named:
-        if plain_name(name) not in names:
-            raise JobError(f"no column is called {name!r}{suggestion(name, names) or '; ' + have}")
-    chat = names & {*columns.of("messages"), "body"}
-    has_images = names & {*columns.of("image")}
-    # Going on without some of the images would give fluent answers. In OpenAI's format, `url` is a
-    # route, and beside an image column it is likely a record of where that came from.
-    likely = sorted(filter(_LOOKS_LIKE_IMAGES.search, names - columns.read))
-    if has_images or "body" in names:
-        likely = [name for name in likely if name.startswith(("image", "img"))]
-    if likely and not columns.image:
-        raise JobError(
-            f"the column {likely[0]!r} would not be read. If it holds images, pass --image-column "
-            f"{likely[0]} (and again for each other one); if not, --keep {likely[0]}"
-        )
-    has_prompts = settings.kind == "answers" and names & {*columns.of("prompt")}
-    if not (chat or has_images or has_prompts):
-        raise JobError(f"no column holds images, prompts or messages; {have}")
-    asks = chat or settings.prompt or names & {*columns.of("prompt")}
-    if settings.kind == "answers" and not asks:
-        raise JobError("there is nothing to ask of the images; pass --prompt or --prompt-column")
-
-
-def _schema(settings: Settings, surveys: list[_Survey]) -> pa.Schema:
-    schema = ANSWERS if settings.kind == "answers" else EMBEDDINGS
-    for name in settings.columns.keep:
-        if name in schema.names:
-            raise JobError(f"--keep {name}: the output already has a column of that name")
-        types = {type for survey in surveys for type in survey.types[plain_name(name)]}
-        try:
-            each = [pa.schema({name: type}) for type in sorted(types, key=str)]
-            (kept,) = pa.unify_schemas(each, promote_options="permissive")
-        except (pa.ArrowInvalid, pa.ArrowTypeError):
-            kept = pa.field(name, pa.string())
-        schema = schema.append(kept)
-    return schema

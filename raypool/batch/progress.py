@@ -8,21 +8,21 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from raypool.batch.output import Tally
+from raypool.batch.tally import Tally
 
 _LINE_EVERY_S = 10
 
 
 @contextmanager
-def progress_bar(total: int, already: int) -> Iterator[Callable[[Tally], None]]:
-    """Yields the function that takes this run's tally so far."""
+def progress_bar(total: int, already: int) -> Iterator[Callable[[int, Tally], None]]:
+    """Yields the function that takes the rows that are done, and this run's tally so far."""
     console, began, printed = Console(stderr=True), time.monotonic(), 0.0
 
-    def show(tally: Tally) -> None:
+    def show(done: int, tally: Tally) -> None:
         nonlocal printed
-        done, now = already + tally.rows, time.monotonic()
+        now = time.monotonic()
         rate = tally.rows / (now - began)
-        left = timedelta(seconds=round((total - done) / rate))
+        left = timedelta(seconds=round((total - done) / rate) if rate else 0)
         line = f"{done:,}/{total:,} rows, {rate:,.2f} rows/s, {left} left, {tally.errors:,} errors"
         bar.update(task, completed=done, description=line)
         if not console.is_terminal and (done == total or now - printed >= _LINE_EVERY_S):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,11 @@ from raypool.batch.settings import Columns
 from raypool.errors import BadRequestError
 
 _IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
-_IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path")
+_IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", "bytes")
+# The pool refuses these by name, which is better than a model that reads their JSON.
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file")
+_PARTS = (*_IMAGE_PARTS, "text", "input_text", *_OTHER_MEDIA)
+_UNUSED = ("model", "stream", "stream_options")  # the job's config names the model
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,25 @@ def as_text(value: Any) -> str | None:
 
 
 def id_of(record: Mapping[str, Any], columns: Columns, default: str) -> str:
-    return (as_text(_cell(record, columns.of("id"))) or default).strip()
+    if "body" in record and not columns.id and (custom_id := as_text(record.get("custom_id"))):
+        return custom_id
+    return (as_text(_cell(record, columns.of("id"))) or "").strip() or str(as_text(default))
 
 
 def _structured(value: Any) -> Any:
     """A list in a text cell, as JSON or as pandas writes one."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, ast.literal_eval, _from_numpy):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
                 continue
     return value
+
+
+def _from_numpy(text: str) -> Any:
+    """An array of objects has no commas between them."""
+    return ast.literal_eval(re.sub(r"}\s+{", "}, {", text))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -76,14 +88,10 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
             cause = "the row has both; pass --prompt-column or --messages-column to choose"
             raise BadRequestError(f"expected a prompt or messages, but {cause}")
         messages = None
-    if messages is None and isinstance(chat := _structured(text), list):
-        # Trainers' datasets keep their messages under this name.
-        messages = (
-            chat if chat and all(isinstance(m, Mapping) and "role" in m for m in chat) else None
-        )
+    if messages is None:
+        messages = _as_messages(text)
     if messages is None and isinstance(body := _structured(record.get("body")), Mapping):
-        # The job's config names the model.
-        params = {k: v for k, v in body.items() if k not in ("model", "stream") and v is not None}
+        params = {k: v for k, v in body.items() if k not in _UNUSED and v is not None}
         if (messages := params.pop("messages", None)) is None:
             raise BadRequestError("the body has no messages; only /v1/chat/completions is served")
     if messages is None:
@@ -96,6 +104,32 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
         raise BadRequestError(f"expected a list of messages, got {messages!r:.60}")
     messages = _without_nulls(messages)
     return Request(messages, params, _place_images(messages, images))
+
+
+def _as_messages(prompt: Any) -> list[Any] | None:
+    """Trainers' datasets keep messages, or the parts of one, in their `prompt`. Else it is text."""
+    value = _without_nulls(_structured(prompt))
+    items = value if isinstance(value, list) else [value]
+    objects = [item for item in items if not isinstance(item, str)]
+    if not objects or not all(isinstance(item, Mapping) for item in objects):
+        return None
+    if all(isinstance(item, Mapping) and "role" in item for item in items):
+        # A question may well be a JSON object of one's own that has a role.
+        return items if isinstance(value, list) or "content" in value else None
+    is_plain = isinstance(prompt, str) and all(item.keys() == {"text"} for item in objects)
+    is_plain |= isinstance(prompt, str) and not isinstance(value, list) and "type" not in value
+    if is_plain or not all(map(_is_part, objects)):
+        return None
+    parts = ({"text": item} if isinstance(item, str) else item for item in items)
+    return [
+        {"role": "user", "content": [p if _is_image(p) else {"type": "text", **p} for p in parts]}
+    ]
+
+
+def _is_part(item: Mapping[str, Any]) -> bool:
+    if "type" in item:
+        return item["type"] in _PARTS
+    return item.keys() == {"text"} or "image" in item or "image_url" in item
 
 
 def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]]:
@@ -117,6 +151,8 @@ def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]
     for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
         for index, part in enumerate(parts):
             if _is_image(part):
+                if part.get("text"):
+                    raise BadRequestError("a part has both text and an image; make two of it")
                 image_urls.append(
                     {"url": next(remaining) if (own := _source(part)) is None else own}
                 )

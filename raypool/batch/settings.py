@@ -1,8 +1,11 @@
 """What a job is asked to do."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from raypool.storage.files import Location
 
 ERROR_RATE, ERROR_SAMPLE = 0.5, 50
 
@@ -10,6 +13,12 @@ ERROR_RATE, ERROR_SAMPLE = 0.5, 50
 def plain_name(header: object) -> str:
     """Letter case and spaces do not tell columns apart."""
     return re.sub(r"[\s_-]+", "_", str(header).strip("\ufeff").strip().casefold())
+
+
+def beyond_text(params: Mapping[str, Any]) -> bool:
+    """Whether a request asks for more than one text."""
+    wants = params.get("logprobs") or params.get("return_token_ids")
+    return bool(wants) or params.get("prompt_logprobs") is not None or (params.get("n") or 1) != 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,20 @@ class Settings:
     concurrency: int | None = None
     max_error_rate: float | None = None
     retry_errors: bool = False
+    header_line: int | None = None
+    output_format: Literal["parquet", "openai"] = "parquet"
+
+    @property
+    def input_path(self) -> str:
+        """Absolute, except in the copy of a working folder that Ray makes for each submit."""
+        path = str(Location.of(self.input))
+        return re.sub("^/.*/runtime_resources/working_dir_files/[^/]+", ".", path)
+
+    @property
+    def folder(self) -> Location:
+        """Of the Parquet files. OpenAI's one file is made from those at the end."""
+        output = Location.of(self.output)
+        return output.parent / f"{output.name}.parts" if self.output_format == "openai" else output
 
     def too_many_errors(self, errors: int, rows: int, is_final: bool) -> bool:
         """A rate that the user set holds for a whole job of any size."""

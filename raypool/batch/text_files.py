@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
+from raypool.batch.header import BLANKS, find_header
 from raypool.batch.settings import Columns, plain_name
+from raypool.batch.tally import Skipped
 from raypool.errors import JobError
 from raypool.storage.files import Location
 
-_DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
 
 
@@ -47,15 +48,18 @@ def _lines(location: Location) -> Iterator[Iterator[str]]:
 
 def _checked(numbered: tuple[int, str]) -> str:
     number, line = numbered
-    if "\0" in line or not (line.isascii() or line.encode(errors="ignore").decode() == line):
+    if "\0" in line:
+        raise JobError(f"line {number} has a NUL character; save the file as UTF-8 text")
+    if not (line.isascii() or line.encode(errors="ignore").decode() == line):
         raise JobError(f"line {number} is not UTF-8; save the file as UTF-8")
     return line
 
 
-def read_json_lines(location: Location, columns: Columns) -> Iterator[Record]:
+def read_json_lines(location: Location, columns: Columns, skipped: Skipped) -> Iterator[Record]:
     with _lines(location) as lines:
         for number, line in enumerate(lines, 1):
             if not (line := line.strip("\ufeff").strip()):
+                skipped.add("line", "blank", f"{location.name}:{number}")
                 continue
             if number == 1 and (line[0] == "[" or line == "{"):
                 raise JobError("this is one JSON value; JSON Lines has one object on each line")
@@ -67,46 +71,49 @@ def read_json_lines(location: Location, columns: Columns) -> Iterator[Record]:
                 yield Broken(f"line {number} is not a valid JSON row: {error}", {})
 
 
-def read_csv(location: Location, columns: Columns) -> Iterator[Record]:
+def head_of(location: Location) -> list[str]:
+    """The lines among which the header is looked for."""
+    with _lines(location) as lines:
+        return [*islice(lines, _TITLE_LINES)]
+
+
+def read_csv(
+    location: Location, columns: Columns, header_line: int | None, skipped: Skipped
+) -> Iterator[Record]:
     csv.field_size_limit(1 << 30)  # a cell may hold a data: URI
     with _lines(location) as lines:
-        head = [*islice(lines, _TITLE_LINES)]
-        start, delimiter = _find_header(head, columns)
+        head = [*islice(lines, header_line or _TITLE_LINES)]
+        if not head:
+            return
+        start, delimiter = find_header(head, columns, header_line)
+        for number, line in enumerate(head[:start], 1):
+            reason = "above the header" if line.strip(BLANKS) else "blank"
+            skipped.add("line", reason, f"{location.name}:{number}")
         # Strict, or one stray quote would swallow every row after it.
-        rows = csv.reader(chain(head[start:], lines), delimiter=delimiter, strict=True)
-        ended = 0
+        rows = csv.reader(
+            chain(head[start:], lines),
+            delimiter=delimiter,
+            skipinitialspace=f"{delimiter} " in head[start],  # as people type a table
+            strict=True,
+        )
+        end = start + 1
         try:
             names = names_of(next(rows), columns)
             for cells in rows:
-                ended, record = rows.line_num, dict(zip(names, chain(cells, [""] * len(names))))  # noqa: B905
+                end = start + rows.line_num
+                record = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
                 if any(cell.strip() for cell in cells[len(names) :]):
-                    cause = f"line {start + ended} has {len(cells)} cells for {len(names)} columns"
+                    cause = f"line {end} has {len(cells)} cells for {len(names)} columns"
                     yield Broken(f"{cause}; put quotes around a cell with {delimiter!r}", record)
-                elif not any(map(str.strip, cells)) or [*map(plain_name, cells)] == names:
-                    continue
+                elif not any(map(str.strip, cells)):
+                    skipped.add("line", "blank", f"{location.name}:{end}")
+                elif [*map(plain_name, cells)] == names:
+                    skipped.add("line", "the header again", f"{location.name}:{end}")
                 elif lacking := columns.content.intersection(names[len(cells) :]):
-                    yield Broken(f"line {start + ended} ends before its {min(lacking)}", record)
+                    yield Broken(f"line {end} ends before its {min(lacking)}", record)
                 else:
                     yield record
         except csv.Error as error:
-            line = start + max(ended, 1) + 1
-            raise JobError(f"the quotes in the row at line {line} do not match: {error}") from None
-
-
-def _find_header(head: list[str], columns: Columns) -> tuple[int, str]:
-    """The line and the delimiter that show the most known columns, and then the most columns."""
-
-    def score(choice: tuple[int, str]) -> tuple[int, int]:
-        cells = next(csv.reader([head[choice[0]]], delimiter=choice[1]), [])
-        names = {*map(plain_name, cells)} - {""}
-        return (len(names & columns.read), len(names)) if names & columns.content else (0, 0)
-
-    choices = [(index, delimiter) for index in range(len(head)) for delimiter in _DELIMITERS]
-    best = max(choices, key=score, default=None)
-    if best is None or score(best) == (0, 0):
-        first = next((line.strip() for line in head if line.strip()), "")
-        raise JobError(
-            f"no header names a column {' or '.join(sorted(columns.content - {'body'}))}; the file "
-            f"begins {first!r:.120}. --prompt-column and --image-column give other names"
-        )
-    return best
+            raise JobError(
+                f"the quotes in the row at line {end + 1} do not match: {error}"
+            ) from None

@@ -2,44 +2,65 @@
 
 import asyncio
 import json
-import os
 import pickle
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from raypool.batch.images import read_images
-from raypool.batch.output import Output, Tally
+from raypool.batch.images import hash_of, read_images
+from raypool.batch.output import Output
+from raypool.batch.parts import Part, Row
 from raypool.batch.rows import Request, as_text, id_of, request_of
-from raypool.batch.settings import Settings, plain_name
+from raypool.batch.settings import Settings, beyond_text, plain_name
+from raypool.batch.tally import FAILED, Tally, outcome_of
 from raypool.batch.text_files import Broken, Record
-from raypool.errors import BadRequestError, DeadlineError, UnavailableError, describe
+from raypool.errors import (
+    BadRequestError,
+    DeadlineError,
+    UnavailableError,
+    as_raypool_error,
+    error_body,
+)
+from raypool.media.decode import key_of
 from raypool.pool import Pool
 from raypool.rpc.actor import collect_garbage_less, gather_or_cancel
-from raypool.storage.files import Location
-from raypool.storage.formats import rows_cell
+from raypool.storage.files import Location, adopt_credentials
+from raypool.storage.formats import rows_cell, stamp_of
 from raypool.types import Resolved, Source
 
 Cells = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Part:
+class Done:
+    """A part whose file is written."""
+
     name: str
-    records: list[tuple[str, Record]]
-    """Each with the id that it has by default."""
-    folder: Location
-    is_retry: bool
-    """Its file exists, and only the rows that failed are to be done again."""
+    whole: Tally
+    """Of its rows that are in the input."""
+    run: Tally
+    """Of those that were done now."""
+
+
+@dataclass
+class _Result:
+    """Of one record. Embeddings have an output row for each of its images."""
+
+    rows: list[Cells]
+    hash: str
+    outcome: str
+    is_new: bool = False
 
 
 @dataclass(frozen=True)
 class Work:
     settings: Settings
     resolved: Resolved
+    fingerprint: str
+    """The output's, which may be the pool's alias."""
     schema: pa.Schema
     output: Output
     rows_in_flight: int
@@ -52,58 +73,77 @@ class Worker:
 
     def __init__(self, work: Work, pool: Pool | None = None) -> None:
         collect_garbage_less()
-        os.environ.update(work.environment)
+        adopt_credentials(work.environment)
         self._work, self._settings = work, work.settings
         self._pool = pool or Pool.attach(work.resolved.config.name)
 
     def __call__(self, block: pa.Table) -> pa.Table:
         parts = (pickle.loads(cell.as_buffer()) for cell in block["part"])
-        return pa.Table.from_pylist([{"name": p.name, **asdict(self.run(p))} for p in parts])
+        return pa.table({"done": [pickle.dumps(self.run(part)) for part in parts]})
 
-    def run(self, part: Part) -> Tally:
-        work = self._work
-        earlier = self._earlier(part)
+    def run(self, part: Part) -> Done:
+        work, earlier = self._work, self._earlier(part)
         sources: list[Source] = []
         room = asyncio.Semaphore(work.rows_in_flight)
 
-        async def one(index: int, default_id: str, record: Record) -> list[Cells]:
-            if index in earlier and not earlier[index][0]["error"]:
-                return earlier[index]
+        async def one(index: int, row: Row) -> _Result:
+            hash = part.origin.hashes[index] if part.origin.files else _hash_of_cells(row.record)
+            if was := earlier.get(index):
+                is_same = row.is_same or (not part.origin.files and was.hash == hash)
+                is_retried = self._settings.retry_errors and was.outcome == FAILED
+                if row.record is None or (is_same and not is_retried):
+                    return replace(was, hash=hash)
             async with room:
-                return await self._row(default_id, record, part.folder, sources)
+                rows, files = await self._row(row, part.folder, sources)
+            if part.origin.files:
+                hash = await asyncio.to_thread(hash_of, files[0]) if files else ""
+            outcome = outcome_of(rows[0]["error"], rows[0].get("finish_reason"))
+            return _Result(rows, hash, outcome, is_new=True)
 
-        async def each() -> list[list[Cells]]:
-            return await gather_or_cancel(one(i, *pair) for i, pair in enumerate(part.records))
+        async def each() -> list[_Result]:
+            return await gather_or_cancel(one(*pair) for pair in enumerate(part.rows))
 
         results = asyncio.run(each())
-        errors = sum(bool(rows[0]["error"]) for rows in results)
-        rows = [row for rows in results for row in rows]
-        columns = [
-            _column([row.get(field.name) for row in rows], field.type) for field in work.schema
-        ]
-        stamp = {"format": self._settings.kind, "fingerprint": work.resolved.fingerprint}
-        table = pa.Table.from_arrays(columns, schema=work.schema)
-        work.output.write(part.name, table, rows=len(results), errors=errors, **stamp)
-        return Tally(len(results), errors, len(sources), len(sources) - sources.count("miss"))
+        self._write(part, results)
+        present = (r for r, row in zip(results, part.rows, strict=True) if row.record is not None)
+        run = Tally.of(result.outcome for result in results if result.is_new)
+        run += Tally(images=len(sources), hits=len(sources) - sources.count("miss"))
+        return Done(part.name, Tally.of(result.outcome for result in present), run)
 
-    def _earlier(self, part: Part) -> dict[int, list[Cells]]:
-        """What the part's file holds for each record. Embeddings have a row for each image."""
-        records: list[list[Cells]] = []
-        table: Any = self._work.output.read(part.name) if part.is_retry else []
+    def _write(self, part: Part, results: list[_Result]) -> None:
+        work, rows = self._work, [row for result in results for row in result.rows]
+        columns = [_column([row.get(f.name) for row in rows], f.type) for f in work.schema]
+        table = pa.Table.from_arrays(columns, schema=work.schema)
+        outcomes = "".join(result.outcome for result in results)
+        origin = replace(part.origin, hashes=[r.hash for r in results], outcomes=outcomes)
+        stamp = {"format": self._settings.kind, "fingerprint": work.fingerprint}
+        work.output.write(part.name, table, origin, **stamp)
+
+    def _earlier(self, part: Part) -> dict[int, _Result]:
+        """What the part's file holds, by the place of its record."""
+        if not part.has_file:
+            return {}
+        table, results = self._work.output.read(part.name), list[_Result]()
+        hashes = iter(json.loads(stamp_of(table.schema).get("origin", "{}")).get("hashes", ()))
         for number in range(len(table)):
             row = {name: table[name][number] for name in self._work.schema.names}
-            if not (self._settings.kind == "embeddings" and row["index"].as_py()):
-                records.append([])
-            records[-1].append(row | {"error": row["error"].as_py()})
-        return dict(enumerate(records))
+            is_answer = self._settings.kind == "answers"
+            if is_answer or not row["index"].as_py():
+                finish_reason = row["finish_reason"].as_py() if is_answer else None
+                outcome = outcome_of(row["error"].as_py(), finish_reason)
+                results.append(_Result([], next(hashes, ""), outcome))
+            results[-1].rows.append(row)
+        return dict(enumerate(results))
 
     async def _row(
-        self, default_id: str, record: Record, folder: Location, sources: list[Source]
-    ) -> list[Cells]:
+        self, row: Row, folder: Location, sources: list[Source]
+    ) -> tuple[list[Cells], list[bytes]]:
+        """Its output rows, and its image files if they could be read."""
         settings, is_embedding = self._settings, self._settings.kind == "embeddings"
+        record, files = row.record or {}, []
         cells = record.cells if isinstance(record, Broken) else record
         common = {name: cells.get(plain_name(name)) for name in settings.columns.keep}
-        common |= {"id": id_of(cells, settings.columns, default_id), "error": None}
+        common |= {"id": id_of(cells, settings.columns, row.default_id)}
         try:
             if isinstance(record, Broken):
                 raise BadRequestError(record.cause)
@@ -115,8 +155,9 @@ class Worker:
         except (UnavailableError, DeadlineError):
             raise  # no fault of the row's
         except Exception as error:
-            results = [{"error": describe(error)}]
-        return [common | result for result in results]
+            failure = as_raypool_error(error)
+            results = [{"error": str(failure), "response": json.dumps(error_body(failure))}]
+        return [{"error": None} | result | common for result in results], files
 
     async def _persist(self, attempt: Callable[[], Awaitable[list[Cells]]]) -> list[Cells]:
         """The pool itself waits and retries. If it gives up, so does the job, after a few tries."""
@@ -131,11 +172,14 @@ class Worker:
         for image_url, file in zip(request.image_urls, files, strict=True):
             image_url["url"] = file
         params = {"temperature": 0, **self._settings.params, **request.params}
-        if params.get("n", 1) != 1:
-            raise BadRequestError("n must be 1, as a row has one text; repeat the row instead")
+        is_whole = "response" in {*self._work.schema.names} - {*self._settings.columns.keep}
+        if beyond_text(request.params) and not is_whole:
+            raise BadRequestError(
+                "the row asks for more than this output holds; use a new --output"
+            )
         answer = await self._pool.chat_async(request.messages, **params)
         sources += answer.trace.sources
-        (choice,) = answer.choices
+        choice = answer.choices[0]
         calls = [call.model_dump() for call in choice.message.tool_calls or ()]
         whole = json.dumps({"content": choice.message.content, "tool_calls": calls})
         return [
@@ -144,6 +188,7 @@ class Worker:
                 "finish_reason": choice.finish_reason,
                 "prompt_tokens": answer.usage.prompt_tokens,
                 "completion_tokens": answer.usage.completion_tokens,
+                "response": answer.model_dump_json(exclude={"trace"}) if is_whole else None,
             }
         ]
 
@@ -152,11 +197,21 @@ class Worker:
             raise BadRequestError("the row has no image")
         images: list[Any] = await self._pool.encode_async(files, return_rows=True)
         sources += [image.source for image in images]
+        keys = [image.key for image in images]
+        if (fingerprint := self._work.fingerprint) != self._work.resolved.fingerprint:
+            keys = [key_of(fingerprint, file) for file in files]
         return [
-            {"index": index, "key": image.key, "layout": asdict(image.layout)}
+            {"index": index, "key": keys[index], "layout": asdict(image.layout)}
             | {"rows": rows_cell(image.rows.float().numpy())}
             for index, image in enumerate(images)
         ]
+
+
+def _hash_of_cells(record: Record | None) -> str:
+    def plain(cell: Any) -> str:
+        return hash_of(cell) if isinstance(cell, bytes) else repr(cell)
+
+    return hash_of(json.dumps(record, default=plain).encode())
 
 
 def _column(values: list[Any], type: pa.DataType) -> pa.Array:

@@ -1,7 +1,7 @@
 """`raypool batch` and `raypool embed`."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -20,13 +20,21 @@ MaybeWords = Annotated[
     typer.Argument(help="A YAML file or a model, and flags of `vllm serve`; or --attach.", **WORDS),
 ]
 Input = Annotated[
-    str, Option(help="Parquet, JSON Lines or CSV, a folder of those, or a folder of images.")
+    str,
+    Option(help="Parquet, JSON Lines or CSV; or a folder or a quoted glob of those, or of images."),
 ]
 Output = Annotated[str, Option(help="A folder. Like --input, it may be s3:// or gs://.")]
 Column = Annotated[str | None, Option(metavar="NAME", **_COLUMNS)]
 ImageColumns = Annotated[list[str] | None, Option(metavar="NAME", help="Repeatable.", **_COLUMNS)]
 Keep = Annotated[
     list[str] | None, Option(metavar="NAME", help="Copy it to the output. Repeatable.", **_COLUMNS)
+]
+HeaderLine = Annotated[
+    int | None, Option(min=1, metavar="N", help="A CSV header's line, from 1.", **_COLUMNS)
+]
+OutputFormat = Annotated[
+    Literal["parquet", "openai"],
+    Option(help="With openai, --output is one JSON Lines file, as from `vllm run-batch`."),
 ]
 Attach = Annotated[
     str | None, Option(metavar="NAME", help="Use this running pool and its cache.", **_RUNNING)
@@ -53,12 +61,14 @@ def batch(
     input: Input,
     output: Output,
     words: MaybeWords = None,
+    output_format: OutputFormat = "parquet",
     prompt: Annotated[str | None, Option(help="For rows that have none.")] = None,
     id_column: Column = None,
     prompt_column: Column = None,
     image_column: ImageColumns = None,
     messages_column: Column = None,
     keep: Keep = None,
+    header_line: HeaderLine = None,
     max_tokens: Annotated[int | None, Option(min=1, **_SAMPLING)] = None,
     temperature: Annotated[float | None, Option(min=0, **_SAMPLING)] = None,
     top_p: Annotated[float | None, Option(min=0, max=1, **_SAMPLING)] = None,
@@ -80,8 +90,10 @@ def batch(
         sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
         images, kept = tuple(image_column or ()), tuple(keep or ())
         columns = Columns(id_column, prompt_column, images, messages_column, kept)
-        running = rows_per_file, concurrency, max_error_rate, retry_errors
-        settings = Settings("answers", input, output, columns, prompt, sampling, *running)
+        running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
+        settings = Settings(
+            "answers", input, output, columns, prompt, sampling, *running, output_format
+        )
         _run(_pool(words, attach, context), settings, address, dry_run)
 
 
@@ -94,6 +106,7 @@ def embed(
     image_column: ImageColumns = None,
     messages_column: Column = None,
     keep: Keep = None,
+    header_line: HeaderLine = None,
     max_error_rate: ErrorRate = None,
     retry_errors: Retry = False,
     rows_per_file: RowsPerFile = None,
@@ -106,7 +119,7 @@ def embed(
     with plain_errors():
         images, kept = tuple(image_column or ()), tuple(keep or ())
         columns = Columns(id_column, None, images, messages_column, kept)
-        running = rows_per_file, concurrency, max_error_rate, retry_errors
+        running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
         if isinstance(pool := _pool(words, attach, context), Config):
             # Without engines, and without the preload that this job may be about to write.
             cache = pool.cache.model_copy(update={"preload": ()})

@@ -3,20 +3,32 @@
 import errno
 import os
 import posixpath
+import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self, TypeVar
-from urllib.parse import unquote, urlsplit
+from typing import NamedTuple, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pyarrow import fs
 
 from raypool.errors import BadRequestError
+from raypool.storage.urls import path_of
 
 T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
+# The variables that name a file, each with those that mean nothing without it.
+_CREDENTIAL_FILES = {
+    "GOOGLE_APPLICATION_CREDENTIALS": (),
+    "AWS_CA_BUNDLE": (),
+    "AWS_CONFIG_FILE": ("AWS_PROFILE",),
+    "AWS_SHARED_CREDENTIALS_FILE": ("AWS_PROFILE",),
+    "AWS_WEB_IDENTITY_TOKEN_FILE": ("AWS_ROLE_ARN", "AWS_ROLE_SESSION_NAME"),
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": ("AWS_CONTAINER_CREDENTIALS_FULL_URI",),
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Location:
         if is_uri and scheme.lower() in ("s3", "gs"):
             return cls(scheme.lower(), rest.rstrip("/"))
         if name[:5].lower() == "file:":
-            return cls("", unquote(urlsplit(name).path))
+            return cls.of(path_of(name), base)
         if is_uri:
             raise BadRequestError(f"expected a path, s3:// or gs://, got {name!r:.80}")
         if base is not None and not name.startswith(("/", "~/")):
@@ -62,37 +74,84 @@ class Location:
     def info(self) -> fs.FileInfo:
         return retried(lambda: self.system.get_file_info(self.path))
 
-    def entries(self) -> list[fs.FileInfo]:
+    def entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         """Of this folder, by name. None if it does not exist."""
-        selector = fs.FileSelector(self.path, allow_not_found=True)
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         try:
             entries = retried(lambda: self.system.get_file_info(selector))
-            return sorted(entries, key=lambda entry: entry.path)
+            return sorted(entries, key=lambda entry: entry.path.split("/"))
         except UnicodeError as error:
             raise OSError(
                 errno.EILSEQ, f"a name in {self} is not UTF-8: {error.args[1]!r}"
             ) from None
 
-    def walk(self, skip: Callable[["Location"], bool]) -> Iterator[tuple["Location", int]]:
-        """Every file under this folder and its size, in an order that does not change."""
-        for entry in self.entries():
-            if skip(child := Location(self.scheme, entry.path)):
-                continue
-            if entry.type == fs.FileType.Directory:
-                yield from child.walk(skip)
-            else:
-                yield child, entry.size or 0
+    def walk(self, enters: Callable[["Location"], bool]) -> Iterator["Entry"]:
+        """Every file under this folder, by name, and on a disk each folder that is not entered."""
+        if not self.scheme:
+            return _walk_disk(self, enters, frozenset())
+        # A bucket has no folders, and a listing level by level misses those without a marker.
+        files = (info for info in self.entries(recursive=True) if info.is_file)
+        return (Entry(Location(self.scheme, f.path), f.size, f.mtime_ns or 0) for f in files)
 
-    def write(self, data: bytes) -> None:
-        """In place. A bucket shows the whole file or none; a disk may be left with a part."""
+    def read(self) -> bytes:
+        def read() -> bytes:
+            with self.system.open_input_stream(self.path, compression=None) as file:
+                return file.read()
+
+        return retried(read)
+
+    def write(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        """A file that exists is replaced whole or not at all. A kill may leave part of a new one.
+
+        New files are written in place, as a bucket that is mounted as a disk cannot rename.
+        """
+        is_replaced = not self.scheme and Path(self.path).exists()
+        target = self.parent / f".{self.name}.new" if is_replaced else self
 
         def write() -> None:
             if not self.scheme:
                 self.system.create_dir(self.parent.path)
-            with self.system.open_output_stream(self.path, compression=None) as file:
-                file.write(data)
+            with self.system.open_output_stream(target.path, compression=None) as file:
+                for piece in pieces():
+                    file.write(piece)
+            if is_replaced:
+                self.system.move(target.path, self.path)
 
         retried(write)
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError):
+            retried(lambda: self.system.delete_file(self.path))
+
+
+class Entry(NamedTuple):
+    location: Location
+    size: int = 0
+    mtime_ns: int = 0
+    problem: str | None = None
+    """Why it cannot be read as a file."""
+
+
+def _walk_disk(
+    folder: Location, enters: Callable[[Location], bool], above: frozenset[Path]
+) -> Iterator[Entry]:
+    """Arrow's own listing leaves broken links out, and follows a link to a parent in circles."""
+    if (real := Path(folder.path).resolve()) in above:
+        yield Entry(folder, problem="a link to a folder above it")
+        return
+    for name in sorted(retried(lambda: [path.name for path in real.iterdir()])):
+        try:
+            status = retried((real / name).stat)
+        except OSError as error:
+            is_link = (real / name).is_symlink()
+            yield Entry(folder / name, problem="a broken link" if is_link else error.strerror)
+            continue
+        if stat.S_ISREG(status.st_mode):
+            yield Entry(folder / name, status.st_size, status.st_mtime_ns)
+        elif stat.S_ISDIR(status.st_mode) and enters(folder / name):
+            yield from _walk_disk(folder / name, enters, above | {real})
+        else:
+            yield Entry(folder / name, problem="not a regular file")
 
 
 def is_passing(error: OSError) -> bool:
@@ -118,6 +177,13 @@ def credentials() -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
+def adopt_credentials(variables: Mapping[str, str]) -> None:
+    """Take another process's. If they name a file that this node lacks, its own account holds."""
+    absent = [n for n in _CREDENTIAL_FILES if n in variables and not Path(variables[n]).is_file()]
+    left_out = {*absent, *(other for name in absent for other in _CREDENTIAL_FILES[name])}
+    os.environ.update({name: v for name, v in variables.items() if name not in left_out})
+
+
 @cache
 def _system(scheme: str, bucket: str) -> fs.FileSystem:
     if not scheme:
@@ -126,4 +192,10 @@ def _system(scheme: str, bucket: str) -> fs.FileSystem:
     if scheme == "s3" and endpoint:  # Arrow would still ask AWS for the bucket's region
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
         return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+    if (
+        scheme == "gs"
+        and (emulator := urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))).netloc
+    ):
+        address = {"endpoint_override": emulator.netloc, "scheme": emulator.scheme}
+        return fs.GcsFileSystem(anonymous=True, **address)
     return fs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]

@@ -1,21 +1,27 @@
 """Files as people save them: each gives the clean file's rows, or a message with the cause."""
 
+import base64
 import gzip
 import json
+import os
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from raypool import BadRequestError, Config
-from raypool.batch.dataset import parts_of
-from raypool.batch.output import pool_identity
+from raypool.batch.identity import pool_identity
+from raypool.batch.images import read_images
 from raypool.batch.plan import make_plan
 from raypool.batch.rows import id_of, request_of
 from raypool.batch.settings import Columns, Settings
 from raypool.batch.text_files import Broken
+from raypool.config import MediaConfig
 from raypool.errors import JobError
+from raypool.storage.files import Location
 
 CLEAN = 'id,prompt,image\n007,"What, exactly,\nis this?",a.png\n1e3,Größe?,b.png\n'
 EXPECTED = [("007", "What, exactly,\nis this?", ["a.png"]), ("1e3", "Größe?", ["b.png"])]
@@ -34,10 +40,9 @@ def rows_of(path, **options):
     """Each row's id, last text and image cells; or its id and its error."""
     settings, rows = settings_for(path, **options), []
     plan = make_plan(settings)
-    for index in range(len(plan.inputs)):
-        todo = dict.fromkeys(plan.parts(index), False)
-        for part in parts_of(plan, index, settings.columns, todo):
-            for default, record in part.records:
+    for source in plan.sources:
+        for part in source.parts(settings):
+            for default, record, _ in part.rows:
                 if isinstance(record, Broken):
                     rows.append((id_of(record.cells, settings.columns, default), record.cause))
                     continue
@@ -63,10 +68,12 @@ SAME = {
     "cr.csv": CLEAN.replace("\n", "\r"),
     "utf16.csv": CLEAN.encode("utf-16"),
     "semicolons.csv": SEMICOLONS,
+    "typed.csv": SEMICOLONS.replace(";", ", "),
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "tabs.tsv": SEMICOLONS.replace(";", "\t"),
     "headers.CSV": CLEAN.replace("id,prompt,image", " ID , Prompt,IMAGE "),
     "blank rows.csv": "\n" + CLEAN.replace("a.png\n", "a.png\n\n,,\n  \n") + "\n\n",
+    "bare title.csv": "Images\n\n" + CLEAN,
     "title.csv": "Image,,\nExported today; by me\n,,\n" + CLEAN,
     "spare columns.csv": CLEAN.replace("image\n", "image,,\n").replace(".png", ".png,,"),
     "two files joined.csv": CLEAN.replace("1e3", "id,prompt,image\n1e3"),
@@ -92,11 +99,26 @@ REFUSED = {
     "no header.csv": ("1,Hi,a.png\n", "no header names a column .*begins '1,Hi,a.png'"),
     "photo.csv": ("prompt,Photo URL\nHi,a.png\n", "pass --image-column photo_url"),
     "metadata.csv": ("file_name,prompt\na.png,Hi\n", "pass --image-column file_name"),
-    "second.csv": ("prompt,image,image_2\nHi,a,b\n", "pass --image-column image_2"),
+    "second.csv": ("prompt,image,image_2\nHi,a,b\n", "image --image-column image_2"),
+    "third.csv": ("prompt,image,second_image\nHi,a,b\n", "image --image-column second_image"),
+    "after.csv": ("prompt,image,after\nHi,a.png,\nHi,a.png,b.JPG\n", "--image-column after"),
+    "left.jsonl": ('{"prompt": "Hi", "left": ["https://a.test/b.png?c=d"]}', "--image-column left"),
+    "two titles.csv": ("Image\nToday\n" + CLEAN, "line 1 and line 3 could each .* --header-line"),
+    "wide title.csv": ("Prompt,v2,draft\nid,prompt,label\n1,Hi,a\n", "line 1 and line 2 could"),
+    "other title.csv": ("Prompt, final\nid;prompt;label\n1;Hi;a\n", "line 1 and line 2 could"),
+    "other names.csv": ("text,kind\nHi,prompt\nHo,other\n", "line 1 and line 2 could"),
+    "numbered.csv": ("prompt,image,path2\nHi,a.png,b.png\n", "--image-column path2"),
+    "link.csv": ("prompt,image,image_b\nHi,a.png,https://a.test/1\n", "--image-column image_b"),
+    "labelled title.csv": ("Type,image,\n" + CLEAN, "line 1 and line 2 could each"),
     "chat.jsonl": ('{"messages": [], "image_path": "a"}', "pass --image-column image_path"),
     "twice.csv": ("prompt,image,Image\nHi,a,b\n", "two columns are called 'image'"),
     "no prompt.csv": ("id,image\n1,a.png\n", "pass --prompt"),
     "only a header.csv": ("prompt,image\n", "has no rows"),
+    "empty.csv": ("", "has no rows"),
+    "utf16 without a mark.csv": (
+        CLEAN.encode("utf-16-le"),
+        "NUL character; save the file as UTF-8",
+    ),
     "array.json": ('[{"prompt": "Hi"}]', "one JSON value"),
     "other.jsonl": ('{"question": "Hi"}', "its columns are question"),
     "book.xlsx": (b"PK\x03\x04....", "is a workbook"),
@@ -138,7 +160,10 @@ def test_a_folder_of_images_and_a_folder_of_tables(tmp_path):
     for name in ("b/2.JPG", "_DSC1.png", "notes.txt", ".hidden.png", "__MACOSX/._a.png"):
         saved(tmp_path / "images", name, "")
     assert [row[0] for row in rows_of(tmp_path / "images", prompt="Hi")] == ["_DSC1.png", "b/2.JPG"]
-    assert make_plan(settings_for(tmp_path / "images", prompt="Hi")).skipped == {".txt": 1}
+    assert make_plan(settings_for(tmp_path / "images", prompt="Hi")).skipped.describe() == [
+        "Skipped 2 files, such as '.hidden.png': hidden.",
+        "Skipped 1 file, 'notes.txt': not an image or a table (.txt).",
+    ]
     for name in ("x/1.csv", "2.csv"):
         saved(tmp_path / "tables", name, "prompt\nHi\n")
     assert [row[0] for row in rows_of(tmp_path / "tables")] == ["2.csv:1", "x/1.csv:1"]
@@ -188,10 +213,101 @@ def test_kept_columns_have_one_declared_type(tmp_path):
     assert schema.types[-3:] == [pa.int64(), pa.string(), pa.float64()]
 
 
-def test_the_digest_follows_the_content_and_not_the_folder(tmp_path):
-    texts = {"a": CLEAN, "b": CLEAN, "c": CLEAN.replace("007", "008")}
-    a, b, c = (make_plan(settings_for(saved(tmp_path, f"{d}/in.csv", t))) for d, t in texts.items())
-    assert a.digest == b.digest != c.digest
+@pytest.mark.parametrize(
+    "table",
+    [
+        ",image,kind\n0,a.png,photo\n1,b.png,image\n2,c.png,prompt\n3,d.png,id\n",
+        ",image\n0,a.png\n1,image\n2,c.png\n3,d.png\n",
+        'image,note\na.png,"one\nid;prompt;image;more\n"\nb.png,image\nc.png,\nd.png,\n',
+        "prompt\nHi\nHo\nimage\nid\n",
+    ],
+)
+def test_no_line_of_data_displaces_the_header(tmp_path, table):
+    assert len(rows_of(saved(tmp_path, "a.csv", table), prompt="Hi")) == 4
+
+
+def test_the_header_line_can_be_given_and_every_other_line_is_counted(tmp_path):
+    table = "Image\n\n" + CLEAN.replace("1e3", "id,prompt,image\n,,\n1e3")
+    assert rows_of(path := saved(tmp_path, "a.csv", table), header_line=3) == EXPECTED
+    assert make_plan(settings_for(path, header_line=3)).skipped.describe() == [
+        "Skipped 1 line, 'a.csv:1': above the header.",
+        "Skipped 2 lines, such as 'a.csv:2': blank.",
+        "Skipped 1 line, 'a.csv:6': the header again.",
+    ]
+
+
+def test_an_image_column_that_begins_empty_is_noticed(tmp_path):
+    cells = {"prompt": ["Hi"] * 500, "after": [None] * 499 + ["a.png"]}
+    pq.write_table(pa.table(cells), path := tmp_path / "a.parquet")
+    with pytest.raises(JobError, match="--image-column after"):
+        rows_of(path)
+
+
+def test_columns_that_only_speak_of_the_image_stop_nothing(tmp_path):
+    table = "prompt,image,url,file_name,num_images,has_image,image_id\nHi,a,a.png,a.png,1,yes,x\n"
+    assert rows_of(saved(tmp_path, "a.csv", table)) == [("a.csv:1", "Hi", ["a"])]
+
+
+PARTS = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        PARTS,
+        json.dumps(PARTS),
+        [{"image": "a.png"}, "Hi"],
+        json.dumps([{"image": "a.png", "max_pixels": 9}, {"text": "Hi"}]),
+        str(np.array(PARTS)),
+        {"role": "user", "content": PARTS},
+    ],
+)
+def test_a_prompt_may_be_a_list_of_parts(tmp_path, prompt):
+    path = saved(tmp_path, "a.jsonl", json.dumps({"prompt": prompt}))
+    assert rows_of(path) == [("a.jsonl:1", "Hi", ["a.png"])]
+
+
+@pytest.mark.parametrize("text", ['[{"type": "cat"}]', '{"text": "Hi"}', '{"role": "cook"}', "[1]"])
+def test_a_prompt_that_is_other_json_stays_text(text):
+    assert request_of({"prompt": text}, Columns(), None).messages[0]["content"] == text
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+async def test_a_cell_may_wrap_its_image_or_be_bare_base64(tmp_path, format):
+    Image.new("RGB", (8, 8)).save(path := tmp_path / "a", format)
+    text = base64.b64encode(file := path.read_bytes()).decode()
+    cells = [text, {"image": "a"}, {"image_url": {"url": "a"}}, {"source": {"data": text}}]
+    assert await read_images(cells, Location.of(tmp_path), MediaConfig()) == [file] * 4
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ids"),
+    [
+        ("*.png", ["a.png"]),
+        ("**/*.png", ["a.png", "day 1/b.png", "day 2/more/d.png", "x[1]/e.png"]),
+        ("day*", ["day 1/b.png", "day 1/c.jpg", "day 2/more/d.png"]),
+        ("day [12]/?.jpg", ["day 1/c.jpg"]),
+        ("x[1]", ["e.png"]),
+        ("x[1]/*.png", ["e.png"]),
+    ],
+)
+def test_a_glob_picks_files_and_folders(tmp_path, pattern, ids):
+    for name in ("a.png", "day 1/b.png", "day 1/c.jpg", "day 2/more/d.png", "x[1]/e.png"):
+        saved(tmp_path, name, "")
+    assert [row[0] for row in rows_of(tmp_path / pattern, prompt="Hi")] == ids
+    with pytest.raises(JobError, match=r"\*\.gif matches no"):
+        rows_of(tmp_path / "*.gif", prompt="Hi")
+
+
+def test_what_is_no_file_is_reported(tmp_path):
+    folder = saved(tmp_path, "in/a.png", "").parent
+    (folder / "broken.png").symlink_to("nothing")
+    (folder / "loop").symlink_to(folder)
+    os.mkfifo(folder / "pipe.png")
+    plan = make_plan(settings_for(folder, prompt="Hi"))
+    assert plan.rows == 1 and [reason for _, reason in plan.skipped.counts] == [
+        *("a broken link", "a link to a folder above it", "not a regular file")
+    ]
 
 
 def test_the_default_error_rate_needs_a_sizeable_sample():

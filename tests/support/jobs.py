@@ -3,7 +3,6 @@
 from typer.testing import CliRunner
 
 from raypool.batch import job
-from raypool.batch.dataset import parts_of
 from raypool.batch.worker import Worker
 from raypool.cli import app
 
@@ -11,10 +10,9 @@ from raypool.cli import app
 def job_runner(pool, monkeypatch):
     """Runs the command with its worker in this process: one of Ray Data's takes 20 s to start."""
 
-    def run_parts(plan, todo, work, width):
-        for index in range(len(plan.inputs)):
-            for part in parts_of(plan, index, work.settings.columns, todo):
-                yield part.name, Worker(work, pool).run(part)
+    def run_parts(plan, work, width):
+        for source in plan.sources:
+            yield from map(Worker(work, pool).run, source.parts(work.settings))
 
     def run(command, input, output, *flags, status=0):
         words = [command, "--attach", "default", "--input", input, "--output", output, *flags]

@@ -1,26 +1,33 @@
 """Jobs on the running pool."""
 
 import json
+import re
 import signal
 import subprocess
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
 from moto.server import ThreadedMotoServer
+from vllm.entrypoints.launchers.run_batch import BatchRequestOutput
 
 from raypool import ConfigError, Pool
+from raypool.core.keys import file_key
+from raypool.encoders.preload import find_stored
 from raypool.storage import files
 from raypool.storage.formats import ANSWERS, embedding_files
+from raypool.vllm_ext.config.identity import encoder_fingerprint
 from tests.end_to_end.qwen.conftest import ON_BLUE
 from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, data_uri, picture, user
-from tests.support.servers import BIN, wait_until
+from tests.support.servers import BIN, alive, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +117,7 @@ def test_every_kind_of_image_cell_gives_stocks_answer(run, answer, tmp_path, sit
     assert texts(tmp_path / "out") == expected
     table = pq.read_table(tmp_path / "out")
     assert table.schema.equals(ANSWERS.append(pa.field("Score", pa.float64())))
-    assert table.schema.metadata[b"raypool.format_version"] == b"1"
+    assert table.schema.metadata[b"raypool.format_version"] == b"2"
     assert set(table["Score"].to_pylist()) == {0.5} and min(table["prompt_tokens"].to_pylist()) > 6
     assert "6/6 rows" in shown and "rows/s" in shown and "left" in shown
     assert "0 errors; 8 images, 6 cache hits" in shown
@@ -130,6 +137,33 @@ def test_openais_batch_format_and_a_folder_of_images(run, answer, tmp_path):
     (folder / "b.png").write_bytes(B)
     run(folder.parent, "--prompt", ASK, output=folder.parent / "answers")
     assert texts(folder.parent / "answers") == {"2024/b.png": answer(B, ASK)}
+
+
+def test_an_openai_batch_file_gets_each_whole_response(run, stock_qwen, tmp_path):
+    body = {"messages": [user(A, ASK)], "max_tokens": 4, **json.loads(BRIEF[-1])}
+    bodies = {
+        "logprobs": body | GREEDY | {"max_tokens": 4},
+        "three": body | {"n": 3, "temperature": 1, "seed": 1},
+        "streamed": body | {"stream": True, "stream_options": {"include_usage": True}},
+        "bad": body | {"messages": [user(A[:-40])]},
+    }
+    path = lines(tmp_path / "in.jsonl", *({"custom_id": k, "body": v} for k, v in bodies.items()))
+
+    shown = run(path, "--output-format", "openai", output=(out := tmp_path / "answers.jsonl"))
+
+    written = [*map(json.loads, out.read_text().splitlines())]
+    assert [BatchRequestOutput.model_validate(line).custom_id for line in written] == [*bodies]
+    logprobs, three, streamed, bad = (line["response"] for line in written)
+    assert_same(logprobs["body"], stock_qwen.chat(**bodies["logprobs"]))
+    assert (
+        len(three["body"]["choices"]) == 3 and streamed["body"]["usage"]["completion_tokens"] == 4
+    )
+    assert (bad["status_code"], bad["body"]) == (400, None)
+    assert "cannot be decoded" in written[-1]["error"]["error"]["message"]
+    assert "1 with errors" in shown and "3 answers were cut" in shown
+    assert "this job did not write it" in run(
+        path, "--output-format", "openai", output=path, status=1
+    )
 
 
 def test_bad_rows_fail_alone_in_a_later_file_and_can_be_retried(run, answer, tmp_path, site, pool):
@@ -226,6 +260,21 @@ def test_a_job_killed_midway_and_run_again_gives_each_id_once(server, answer, tm
     assert second.returncode == 0 and "Resuming after" in second.stderr, second.stderr
     assert texts(out) == {str(n): answer((A, B)[n % 2], ASK) for n in range(120)}
     assert kept.stat().st_mtime_ns == written
+    assert not re.search("(?i)error |warning|deprecat", second.stderr.replace(" errors", ""))
+
+
+@pytest.mark.extended
+def test_a_job_outlives_its_worker(server, answer, tmp_path):
+    rows = [{"id": n, "prompt": ASK, "image": data_uri((A, B)[n % 2])} for n in range(120)]
+    command = [BIN / "raypool", "batch", "--attach", "default", *BRIEF, "--concurrency", "8"]
+    command += ["--input", lines(tmp_path / "in.jsonl", *rows), "--output", out := tmp_path / "out"]
+    with subprocess.Popen([*command, "--address", ray.get_runtime_context().gcs_address]) as job:
+        wait_until(lambda: job.poll() is not None or any(out.glob("*.parquet")))
+        ours = psutil.Process().children(recursive=True)
+        (worker,) = (each for each in alive(ours) if each.name().startswith("ray::MapWorker"))
+        worker.kill()
+    assert job.returncode == 0
+    assert texts(out) == {str(n): answer((A, B)[n % 2], ASK) for n in range(120)}
 
 
 @pytest.fixture
@@ -246,6 +295,28 @@ def test_embed_writes_keys_layouts_and_rows_that_pyarrow_reads(embedded, pool):
         assert np.array_equal(np.array(row["rows"], np.float32), image.rows.numpy())
     with pytest.raises(ConfigError, match="was made by another encoder"):
         embedding_files(str(embedded), "another fingerprint")
+
+
+def test_rows_under_a_model_folders_released_fingerprint_still_resume_and_preload(
+    run, pool, tmp_path
+):
+    resolved = pool._frontend.openai.info.resolved
+    alias = encoder_fingerprint(resolved.config, by_times=True)
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.png").write_bytes(A)
+    run(folder, command="embed")
+    (first := tmp_path / "out" / "part-00000-000000.parquet").unlink()
+    manifest = first.with_name("_job.json")
+    manifest.write_text(manifest.read_text().replace(resolved.fingerprint, alias))
+
+    run(folder, command="embed")
+
+    assert pq.read_table(first)["key"].to_pylist() == [file_key(alias, A)]
+    cache = resolved.config.cache.model_copy(update={"preload": (str(first.parent),)})
+    adopted, _ = find_stored(
+        replace(resolved, config=resolved.config.model_copy(update={"cache": cache}))
+    )
+    assert (adopted.fingerprint, adopted.alias) == (alias, resolved.fingerprint) != (alias, alias)
 
 
 @pytest.mark.extended

@@ -42,6 +42,16 @@ def test_answers_resume_to_what_the_release_wrote(resume):
     assert resumed == pq.read_table(FORMAT_1 / "batch").to_pylist()
 
 
+def test_a_released_folder_grows(pool, monkeypatch, tmp_path):
+    shutil.copytree(FORMAT_1 / "batch", out := tmp_path / "out")
+    shutil.copytree(FORMAT_1 / "images", images := tmp_path / "images", copy_function=shutil.copy)
+    (images / "0.png").write_bytes(FILES[1])
+    shown = job_runner(pool, monkeypatch)("batch", images, out, "--prompt", ASK, "--max-tokens", 8)
+    *stored, added = pq.read_table(out).to_pylist()
+    assert "This run: 1 rows" in shown and stored == pq.read_table(FORMAT_1 / "batch").to_pylist()
+    assert added == stored[1] | {"id": "0.png"}
+
+
 def test_embeddings_resume_with_todays_keys_and_layouts(resume, pool):
     stored = resume("embed")
     for row, image in zip(stored, pool.encode(FILES, return_rows=True), strict=True):

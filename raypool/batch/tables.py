@@ -1,0 +1,75 @@
+"""One table of a job's input, as a stream of records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from blake3 import blake3
+
+from raypool.batch.settings import Columns, Settings
+from raypool.batch.tally import Skipped
+from raypool.batch.text_files import Record, names_of, read_csv, read_json_lines
+from raypool.errors import JobError
+from raypool.storage.files import Location
+
+Format: TypeAlias = Literal["parquet", "jsonl", "csv"]
+_HASHED_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Table:
+    location: Location
+    name: str
+    """Its path in the input's folder."""
+    format: Format
+
+    def records(self, settings: Settings, skipped: Skipped) -> Iterator[Record]:
+        with self.reading():
+            match self.format:
+                case "parquet":
+                    yield from self._parquet_records(settings.columns)
+                case "jsonl":
+                    yield from read_json_lines(self.location, settings.columns, skipped)
+                case "csv":
+                    yield from read_csv(
+                        self.location, settings.columns, settings.header_line, skipped
+                    )
+
+    def digest(self) -> str:
+        """A large file by its size and its two ends, which for Parquet hold all its statistics."""
+        with self.location.system.open_input_file(self.location.path) as file:
+            size, hasher, step = file.size(), blake3(), 1 << 20
+            for start in range(0, size, step):
+                if min(start, size - start) <= _HASHED_BYTES:
+                    hasher.update(file.read_at(min(step, size - start), start))
+        return f"{size}:{hasher.hexdigest()}"
+
+    def size_and_time(self) -> tuple[int, int]:
+        info = self.location.info()
+        return info.size, info.mtime_ns
+
+    def parquet(self) -> pq.ParquetFile:
+        # With a buffer, a row group is read a page at a time, however large it is.
+        system, path = self.location.system, self.location.path
+        return pq.ParquetFile(path, filesystem=system, buffer_size=1 << 20, pre_buffer=False)
+
+    def _parquet_records(self, columns: Columns) -> Iterator[Record]:
+        with self.parquet() as file:
+            headers = file.schema_arrow.names
+            pairs = zip(names_of(headers, columns), headers, strict=True)
+            wanted = {name: header for name, header in pairs if name in columns.read}
+            for batch in file.iter_batches(32, columns=[*wanted.values()], use_threads=False):
+                for row in batch.to_pylist():
+                    yield {name: row[header] for name, header in wanted.items()}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (JobError, pa.ArrowInvalid, UnicodeError) as error:
+            if str(error).startswith(str(self.location)):
+                raise
+            raise JobError(f"{self.location}: {error}") from None

@@ -1,0 +1,89 @@
+"""Jobs whose input and output are in buckets, on local servers."""
+
+import os
+import subprocess
+
+import boto3
+import httpx
+import pyarrow.parquet as pq
+import pytest
+from moto.server import ThreadedMotoServer
+
+from raypool.storage import files
+from tests.support.servers import BIN, free_port
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    variables = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port())}
+    variables |= {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "us-east-1"}
+    for name, value in (variables | {"EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    (client := boto3.client("s3")).create_bucket(Bucket="bucket")
+    yield lambda key, text: client.put_object(Bucket="bucket", Key=key, Body=text)
+    httpx.post(f"{variables['ENDPOINT_URL']}/moto-api/reset")
+    server.stop()
+
+
+@pytest.fixture
+def gs(monkeypatch, tmp_path):
+    """In a process of its own, as Arrow holds the GIL during some of its requests."""
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", url := f"http://127.0.0.1:{(port := free_port())}")
+    command = [BIN / "gcp-storage-emulator", "start", "--host=127.0.0.1", f"--port={port}"]
+    command += ["--in-memory", "--default-bucket=bucket", "--quiet"]
+    http = httpx.Client(transport=httpx.HTTPTransport(retries=8), base_url=url)
+
+    def put(key, text):
+        params, kind = {"uploadType": "media", "name": key}, {"Content-Type": "image/png"}
+        sent = http.post("/upload/storage/v1/b/bucket/o", params=params, content=text, headers=kind)
+        sent.raise_for_status()
+
+    with subprocess.Popen(command, cwd=tmp_path) as server, http:
+        yield put
+        server.kill()
+
+
+@pytest.fixture(autouse=True)
+def new_connections():
+    yield
+    files._system.cache_clear()
+
+
+def stored(scheme):
+    system = files.Location.of(f"{scheme}://bucket").system
+    rows = pq.read_table("bucket/out", filesystem=system).to_pylist()
+    return {row["id"]: row["error"] or row["text"] for row in rows}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_bucket_without_folder_markers_is_read_whole_and_grows(echo, request, scheme):
+    put, job = request.getfixturevalue(scheme), (f"{scheme}://bucket/in", f"{scheme}://bucket/out")
+    for key in ("in/a.jpg", "in/sub/b.jpg", "in/sub/more/c d.jpg", "in/.x/e.jpg", "inside/f.jpg"):
+        put(key, key)
+    assert "Skipped 1 file, '.x/e.jpg': hidden" in echo.run(*job, "--prompt", "?")
+    assert stored(scheme) == {n: f"in/{n} ?" for n in ("a.jpg", "sub/b.jpg", "sub/more/c d.jpg")}
+
+    put("in/a.jpg", "changed")
+    put("in/new/g.jpg", "new")
+    echo.run(*job, "--prompt", "?")
+    assert echo.asked == ["changed ?", "new ?"] and len(stored(scheme)) == 4
+    assert "2 of 2 rows" in echo.run(f"{job[0]}/*/?.jpg", job[1], "--prompt", "?")
+
+
+def test_a_key_with_two_slashes_is_reported(echo, s3):
+    for key in ("in/a.jpg", "in/sub//b.jpg", "in//c.jpg"):
+        s3(key, "one")
+    assert "3 of 3 rows" in echo.run("s3://bucket/in", "s3://bucket/out", "--prompt", "?")
+    rows = stored("s3")
+    assert rows.pop("a.jpg") == "one ?" and [*rows] == ["/c.jpg", "sub//b.jpg"]
+    assert all("Empty path component" in cause for cause in rows.values())
+
+
+def test_a_worker_that_lacks_the_drivers_key_file_keeps_its_own_account(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", own := {"AWS_ROLE_ARN": "the node's"})
+    (present := tmp_path / "config").touch()
+    absent = {"GOOGLE_APPLICATION_CREDENTIALS": "gone", "AWS_WEB_IDENTITY_TOKEN_FILE": "gone"}
+    kept = {"AWS_CONFIG_FILE": str(present), "AWS_REGION": "here"}
+    files.adopt_credentials(absent | kept | {"AWS_ROLE_ARN": "the driver's"})
+    assert own == kept | {"AWS_ROLE_ARN": "the node's"}
