@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypool.bench.cheap import cheap_config
+from raypool.bench.hollow import hollow_config
+from raypool.bench.pictures import marked_jpeg
 from raypool.bench.report import Figures
 from raypool.bench.servers import command_for
 from raypool.config import Config
@@ -20,14 +24,25 @@ IMAGE_BYTES = 50_000
 
 
 def measure_batch_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
-    logs.mkdir(parents=True, exist_ok=True)
     config = cheap_config(scratch, {}, cache={"max_size": "4MiB", "max_pixels_size": "1MiB"})
-    rows = 200 if quick else 2000
-    return [_measure(config, scratch, logs / f"{n}.log", n) for n in (rows, 10 * rows)]
+    rows, new_file = 200 if quick else 2000, partial(os.urandom, IMAGE_BYTES)
+    return [_measure(config, scratch, logs, n, new_file) for n in (rows, 10 * rows)]
 
 
-def _measure(config: Config, folder: Path, log: Path, rows: int) -> dict[str, float]:
-    images = pa.array((os.urandom(IMAGE_BYTES) for _ in range(rows)), pa.binary())
+def measure_hollow_batch_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
+    def new_file() -> bytes:
+        return marked_jpeg(os.urandom(16))
+
+    config = hollow_config(scratch / "model", cache={"max_size": "1GiB"})
+    rows = 10 if quick else 40
+    return [_measure(config, scratch, logs, n, new_file) for n in (rows, 10 * rows)]
+
+
+def _measure(
+    config: Config, folder: Path, logs: Path, rows: int, new_file: Callable[[], bytes]
+) -> dict[str, float]:
+    logs.mkdir(parents=True, exist_ok=True)
+    images, log = pa.array((new_file() for _ in range(rows)), pa.binary()), logs / f"{rows}.log"
     # One row group, as pandas and pyarrow write by default.
     pq.write_table(pa.table({"image": images}), table := folder / "in.parquet", write_batch_size=16)
     command = [*command_for("batch", config, folder), "--prompt=Hi", "--max-tokens=1"]

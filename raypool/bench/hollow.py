@@ -5,11 +5,13 @@ a GPU leaves to its host. The weights are random, and take 15 MB.
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from raypool.config import Config
 
+SCREENSHOT_ROWS, ROW_BYTES = 2040, 32 << 10
 _TOKENS = {
     "image_token": "<|image_pad|>",
     "video_token": "<|video_pad|>",
@@ -26,7 +28,7 @@ _TEMPLATE = (
 _MAX_TOKENS = 180_000  # for 80 screenshots
 
 
-def hollow_config(folder: Path) -> Config:
+def hollow_config(folder: Path, **sections: Any) -> Config:
     """Writes the model to the folder."""
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
@@ -60,4 +62,4 @@ def hollow_config(folder: Path) -> Config:
         hf.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
     videos = hf.Qwen3VLVideoProcessor()
     hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_TEMPLATE).save_pretrained(folder)
-    return Config(model=str(folder), engine={"args": {"dtype": "float32"}})
+    return Config(model=str(folder), engine={"args": {"dtype": "float32"}}, **sections)

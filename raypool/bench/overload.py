@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
@@ -11,20 +12,26 @@ import numpy as np
 
 from raypool.bench import servers
 from raypool.bench.cheap import CHAT, cheap_config, question
+from raypool.bench.hollow import SCREENSHOT_ROWS, hollow_config
+from raypool.bench.pictures import marked_jpeg
 from raypool.bench.report import Figures
+from raypool.config import Config
 
 CAPACITY, QUEUED_IMAGES = 10, 20  # images a second, and images
+HOLLOW_RATE, HOLLOW_QUEUED_IMAGES = 1.5, 8  # about what two cores serve
 WARM_S = 6
 
 
-async def offer(url: str, per_second: float, seconds: float) -> list[tuple[int, float, float]]:
+async def offer(
+    url: str, per_second: float, seconds: float, new_file: Callable[[], bytes]
+) -> list[tuple[int, float, float]]:
     """New images at random times, whatever comes back. Each one's status, end and duration."""
     began, arrivals, requests = time.monotonic(), random.Random(0), []
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
 
         async def one() -> tuple[int, float, float]:
             sent = time.monotonic()
-            async with http.post(CHAT, json=question(os.urandom(20_000))) as response:
+            async with http.post(CHAT, json=question(new_file())) as response:
                 await response.read()
             return response.status, time.monotonic() - began, time.monotonic() - sent
 
@@ -39,16 +46,28 @@ async def offer(url: str, per_second: float, seconds: float) -> list[tuple[int, 
 def measure_overload(scratch: Path, logs: Path, quick: bool) -> Figures:
     tower = {"rows": 4, "seconds_per_image": 1 / CAPACITY}
     config = cheap_config(scratch, tower, router={"max_queued_cost": 4 * QUEUED_IMAGES})
-    seconds, figures = 5 if quick else 30, []
+    return _measure(config, logs, CAPACITY, 5 if quick else 30, lambda: os.urandom(20_000))
+
+
+def measure_hollow_overload(scratch: Path, logs: Path, quick: bool) -> Figures:
+    router = {"max_queued_cost": SCREENSHOT_ROWS * HOLLOW_QUEUED_IMAGES}
+    config, seconds = hollow_config(scratch, router=router), 15 if quick else 45
+    return _measure(config, logs, HOLLOW_RATE, seconds, lambda: marked_jpeg(os.urandom(16)))
+
+
+def _measure(
+    config: Config, logs: Path, rate: float, seconds: float, new_file: Callable[[], bytes]
+) -> Figures:
+    figures = []
     with servers.raypool(config, logs) as server:
         (url,) = server.urls
         for times in (1, 2, 10):
-            results = asyncio.run(offer(url, times * CAPACITY, seconds))
+            results = asyncio.run(offer(url, times * rate, seconds, new_file))
             good, refused = ([s for code, _, s in results if code == c] for c in (200, 429))
             p50, p99 = np.percentile(refused, [50, 99]) if refused else (None, None)
             figures.append(
                 {
-                    "offered_per_second": times * CAPACITY,
+                    "offered_per_second": times * rate,
                     "served_per_second": len(good) / seconds,
                     "served_p50_s": float(np.median(good)),
                     "refused_per_second": len(refused) / seconds,

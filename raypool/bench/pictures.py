@@ -32,6 +32,17 @@ def jpeg_screenshot(change: str) -> str:
     return f"data:image/jpeg;base64,{pybase64.b64encode_as_string(file.getvalue())}"
 
 
+def marked_jpeg(mark: bytes) -> bytes:
+    """One screenshot with bytes after its end. That gives a new key at no cost."""
+    return _jpeg() + mark
+
+
+@cache
+def _jpeg() -> bytes:
+    _page().save(file := BytesIO(), "JPEG")
+    return file.getvalue()
+
+
 def _with_field(text: str) -> Image.Image:
     draw = ImageDraw.Draw(image := _page().copy())
     draw.rectangle((600, 500, 800, 540), "lightyellow", "black")

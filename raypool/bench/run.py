@@ -12,23 +12,26 @@ import aiohttp
 import torch
 
 from raypool.bench import costs, report, servers
-from raypool.bench.batch_scaling import measure_batch_scaling
+from raypool.bench.batch_scaling import measure_batch_scaling, measure_hollow_batch_scaling
 from raypool.bench.client import Client
 from raypool.bench.hollow import hollow_config
-from raypool.bench.overload import measure_overload
+from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
-from raypool.bench.soak import measure_soak
+from raypool.bench.soak import measure_hollow_soak, measure_soak
 from raypool.bench.workloads import TENFOLD, WORKLOADS
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
 
 NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "tower", "router")
-# raypool alone, on a model that costs next to nothing. They run only if they are named.
+# raypool alone, on a model that costs next to nothing or on the hollow one. Only if named.
 _ALONE = {
     "overload": measure_overload,
     "soak": measure_soak,
     "batch-scaling": measure_batch_scaling,
+    "overload-hollow": measure_hollow_overload,
+    "soak-hollow": measure_hollow_soak,
+    "batch-scaling-hollow": measure_hollow_batch_scaling,
 }
 _WAKE_S = 2  # for a server that was suspended to catch up with its timers
 

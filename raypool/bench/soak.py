@@ -4,7 +4,8 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -14,12 +15,14 @@ import ray
 
 from raypool.bench import servers
 from raypool.bench.cheap import CHAT, WIDTH, cheap_config, question
+from raypool.bench.hollow import ROW_BYTES, SCREENSHOT_ROWS, hollow_config
+from raypool.bench.pictures import marked_jpeg
 from raypool.bench.report import Figures
+from raypool.config import Config
 from raypool.control.cluster import connected
 from raypool.rpc.private import object_store_bytes
 
-ROWS, CACHED_IMAGES, CLIENTS = 256, 100, 16  # an image's rows are large enough for the store
-CACHE_BYTES, PIXELS_BYTES = CACHED_IMAGES * (ROWS * WIDTH * 4 + 1024), 256 << 10
+ROWS = 256  # large enough for the store
 _PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "ServeReplica")
 _IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes", "ahead_bytes")
 MALFORMED = (
@@ -34,15 +37,28 @@ MALFORMED = (
 )
 
 
-async def send(url: str, requests: int, chance: random.Random) -> Counter[int | str]:
+@dataclass(frozen=True)
+class Soak:
+    config: Config
+    requests: int
+    clients: int
+    images: int
+    """Ten times as many as the cache holds."""
+    file: Callable[[random.Random], bytes]
+    patience_s: float
+    """The longest that a client who leaves will wait."""
+
+
+async def send(url: str, soak: Soak, requests: int, chance: random.Random) -> Counter[int | str]:
     outcomes: Counter[int | str] = Counter()
 
     async def client(http: aiohttp.ClientSession, numbers: Iterator[int]) -> None:
         for number in numbers:
-            image = random.Random(chance.randrange(10 * CACHED_IMAGES)).randbytes(10_000)
+            image = soak.file(random.Random(chance.randrange(soak.images)))
             body = chance.choice(MALFORMED) if number % 10 == 0 else question(image)
+            patience_s = chance.uniform(0, soak.patience_s) if number % 10 == 5 else None
             try:
-                async with asyncio.timeout(chance.uniform(0, 0.3) if number % 10 == 5 else None):
+                async with asyncio.timeout(patience_s):
                     # The cancelled ones ask for more, so that none ends before its client leaves.
                     more = {"max_tokens": 600, "ignore_eos": True} if number % 10 == 5 else {}
                     async with http.post(
@@ -55,7 +71,7 @@ async def send(url: str, requests: int, chance: random.Random) -> Counter[int | 
 
     async with aiohttp.ClientSession(url) as http:
         numbers = iter(range(requests))
-        await asyncio.gather(*(client(http, numbers) for _ in range(CLIENTS)))
+        await asyncio.gather(*(client(http, numbers) for _ in range(soak.clients)))
     return outcomes
 
 
@@ -70,17 +86,34 @@ def private_mb() -> dict[str, float]:
 
 
 def measure_soak(scratch: Path, logs: Path, quick: bool) -> Figures:
-    cache = {"max_size": CACHE_BYTES, "max_pixels_size": PIXELS_BYTES}
+    def file(chance: random.Random) -> bytes:
+        return chance.randbytes(10_000)
+
+    cache = {"max_size": 100 * (ROWS * WIDTH * 4 + 1024), "max_pixels_size": 256 << 10}
     config = cheap_config(scratch, {"rows": ROWS}, cache=cache)
-    requests, chance = 1000 if quick else 20_000, random.Random(0)
+    return _measure(Soak(config, 1000 if quick else 20_000, 16, 1000, file, 0.3), logs)
+
+
+def measure_hollow_soak(scratch: Path, logs: Path, quick: bool) -> Figures:
+    def file(chance: random.Random) -> bytes:
+        return marked_jpeg(chance.randbytes(16))
+
+    cache = {"max_size": 10 * (SCREENSHOT_ROWS + 1) * ROW_BYTES, "max_pixels_size": 64 << 20}
+    config = hollow_config(scratch, cache=cache)
+    return _measure(Soak(config, 50 if quick else 500, 4, 100, file, 1), logs)
+
+
+def _measure(soak: Soak, logs: Path) -> Figures:
+    config, requests, chance = soak.config, soak.requests, random.Random(0)
+    budget = (config.cache.max_size or 0) + (config.cache.max_pixels_size or 0)
     with (
         connected(None, lambda _: None),
         servers.raypool(config, logs, "--address", ray.get_runtime_context().gcs_address) as server,
     ):
         (url,) = server.urls
-        asyncio.run(send(url, requests // 10, chance))
+        asyncio.run(send(url, soak, requests // 10, chance))
         warm = private_mb()
-        outcomes = asyncio.run(send(url, requests, chance))
+        outcomes = asyncio.run(send(url, soak, requests, chance))
         time.sleep(3)
         stats, now = httpx.get(f"{url}/v1/pool", trust_env=False).json(), private_mb()
         store_mb = object_store_bytes() / 1e6
@@ -89,7 +122,7 @@ def measure_soak(scratch: Path, logs: Path, quick: bool) -> Figures:
     return [
         *({"what": f"ended as {outcome}", "after": n} for outcome, n in outcomes.items()),
         *({"what": f"still {name}", "after": n} for name, n in left.items()),
-        {"what": "budget of the store, MB", "after": (CACHE_BYTES + PIXELS_BYTES) / 1e6},
+        {"what": "budget of the store, MB", "after": budget / 1e6},
         {"what": "object store, MB", "after": store_mb},
         *({"what": f"{n}, MB", "after": mb, "when warm": warm.get(n)} for n, mb in now.items()),
     ]

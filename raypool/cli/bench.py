@@ -27,7 +27,8 @@ def bench(
         typer.Option(
             help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
             "On the hollow model: follow-up, rollouts, agent, forgetful-agent or new-screenshots. "
-            "Only if named: each of those five with -x10 added, overload, soak or batch-scaling."
+            "Only if named: each of those five with -x10 added; overload, soak or batch-scaling, "
+            "and each of those with -hollow added."
         ),
     ] = None,
     runs: Annotated[int | None, typer.Option(min=1, show_default="3, or 1 if quick")] = None,
