@@ -7,10 +7,18 @@ RUN apt-get update && apt-get install -y --no-install-recommends openssh-client 
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/raypool
+COPY constraints.txt ./
+# The versions of Python and of each library are the tested ones. An image's key depends on some of
+# them, and Ray refuses a client on another Python.
+ENV VIRTUAL_ENV=/opt/venv
+RUN python3 -m pip install --no-cache-dir -c constraints.txt uv \
+    && python3 -m uv venv --python 3.11 --seed $VIRTUAL_ENV
 COPY pyproject.toml README.md LICENSE ./
 COPY raypool raypool
-RUN python3 -m pip install --no-cache-dir . boto3 google-api-python-client \
+RUN python3 -m uv pip install --python $VIRTUAL_ENV --no-cache --compile-bytecode \
+        -c constraints.txt . boto3 google-api-python-client \
     && rm -r raypool
+ENV PATH=$VIRTUAL_ENV/bin:$PATH
 COPY configs configs
 
 ENTRYPOINT []

@@ -13,6 +13,9 @@ available_node_types:
       InstanceType: m7i.4xlarge
       ImageId: &image AMI_ID  # your region's Deep Learning Base GPU AMI, which has Docker
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
+      # Its role needs AmazonEC2FullAccess, your buckets, and iam:PassRole on the workers' role.
+      # The role that Ray would make lacks the last, so no worker would launch.
+      IamInstanceProfile: {Arn: HEAD_PROFILE_ARN}
   encoders:
     min_workers: 2
     max_workers: 8

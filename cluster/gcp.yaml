@@ -55,7 +55,11 @@ docker:
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
-initialization_commands: []  # put `docker login` here if the registry is private
+initialization_commands:  # put `docker login` here too if the registry is private
+  # The image installs its driver after it boots. Until then, Ray starts a container without GPUs.
+  - >-
+    if grep -qx 0x10de /sys/bus/pci/devices/*/vendor;
+    then timeout 1200 bash -c 'until nvidia-smi; do sleep 5; done'; fi
 setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []

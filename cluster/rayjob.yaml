@@ -17,10 +17,15 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          # For s3:// or gs://, bind it to a cloud role. KubeRay adds the autoscaler's rights to it.
+          serviceAccountName: raypool
+          volumes: &volumes  # downloaded weights outlive a pod on its node
+            - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
               image: &image REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
               envFrom: &secrets [{secretRef: {name: raypool}}]
+              volumeMounts: &mounts [{name: weights, mountPath: /root/.cache}]
               resources:
                 limits: {cpu: "8", memory: 32Gi}
     workerGroupSpecs:
@@ -32,11 +37,15 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's label for it
+            serviceAccountName: raypool
+            volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray-worker
                 image: *image
                 envFrom: *secrets
+                volumeMounts: *mounts
                 resources:
                   limits: {cpu: "12", memory: 48Gi, nvidia.com/gpu: "1"}
       - groupName: engines
@@ -47,10 +56,14 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+            serviceAccountName: raypool
+            volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray-worker
                 image: *image
                 envFrom: *secrets
+                volumeMounts: *mounts
                 resources:
                   limits: {cpu: "32", memory: 192Gi, nvidia.com/gpu: "4"}

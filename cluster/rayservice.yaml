@@ -5,6 +5,7 @@ metadata:
   name: raypool
 spec:
   serveConfigV2: |
+    proxy_location: HeadOnly
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: raypool
@@ -17,11 +18,17 @@ spec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata: {labels: {app: raypool-api}}
         spec:
+          # For s3:// or gs://, bind it to a cloud role. KubeRay adds the autoscaler's rights to it.
+          serviceAccountName: raypool
+          volumes: &volumes  # downloaded weights outlive a pod on its node
+            - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
               image: &image REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
               envFrom: &secrets [{secretRef: {name: raypool}}]
+              volumeMounts: &mounts [{name: weights, mountPath: /root/.cache}]
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               ports:
@@ -37,11 +44,19 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's label for it
+            serviceAccountName: raypool
+            volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray-worker
                 image: *image
                 envFrom: *secrets
+                volumeMounts: *mounts
+                # KubeRay's own probe wants a Serve proxy, which only the head has.
+                readinessProbe: &raylet
+                  httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                  timeoutSeconds: 5
                 resources:
                   limits: {cpu: "12", memory: 48Gi, nvidia.com/gpu: "1"}
       - groupName: engines
@@ -52,10 +67,24 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+            serviceAccountName: raypool
+            volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray-worker
                 image: *image
                 envFrom: *secrets
+                volumeMounts: *mounts
+                readinessProbe: *raylet
                 resources:
                   limits: {cpu: "32", memory: 192Gi, nvidia.com/gpu: "4"}
+---
+# KubeRay's own raypool-serve-svc would send requests to the workers too.
+apiVersion: v1
+kind: Service
+metadata:
+  name: raypool-api
+spec:
+  selector: {app: raypool-api, ray.io/serve: "true"}
+  ports: [{name: http, port: 8000}]

@@ -1,0 +1,25 @@
+# Prometheus rules, for a scrape job called `raypool`. docs/operations.md has that job.
+groups:
+  - name: raypool
+    rules:
+      - alert: RaypoolDown
+        expr: up{job="raypool"} == 0 or absent(up{job="raypool"})
+        for: 2m
+        annotations: {summary: "The pool does not answer, or the scrape lacks its API key."}
+      - alert: RaypoolUnhealthy
+        expr: raypool_healthy == 0
+        for: 2m
+        annotations: {summary: A role has no actor.}
+      - alert: RaypoolActorsMissing
+        expr: raypool_actors_ready < raypool_actors_wanted
+        for: 15m
+        annotations: {summary: "A replacement cannot start, or has no node. See `raypool status`."}
+      - alert: RaypoolRestarting
+        expr: increase(raypool_restarts_total[1h]) > 3
+        annotations: {summary: Something keeps killing actors.}
+      - alert: RaypoolRequestsFailing
+        expr: rate(raypool_responses_total{status=~"429|5.."}[5m]) > 0
+        annotations: {summary: Requests are refused or fail.}
+      - alert: RaypoolBlindRequests
+        expr: increase(raypool_blind_requests_total[15m]) > 0
+        annotations: {summary: A client sends image tokens without their images.}

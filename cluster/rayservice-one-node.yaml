@@ -1,0 +1,37 @@
+# kubectl apply -f cluster/rayservice-one-node.yaml, with KubeRay 1.6 or later. See docs/deploy.md.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: raypool
+spec:
+  upgradeStrategy: {type: None}  # a second cluster beside this one would need 8 more GPUs
+  serveConfigV2: |
+    proxy_location: HeadOnly
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: raypool
+        import_path: raypool.serve:build_app
+        args: {config: /opt/raypool/configs/qwen3-vl-eight-gpus.yaml}
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+          tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+          serviceAccountName: raypool
+          volumes:  # downloaded weights outlive a pod on its node
+            - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
+          containers:
+            - name: ray-head
+              image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+              envFrom: [{secretRef: {name: raypool}}]
+              volumeMounts: [{name: weights, mountPath: /root/.cache}]
+              resources:
+                limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
