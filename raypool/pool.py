@@ -69,7 +69,7 @@ class Pool:
             self._stack = stack.pop_all()
 
     def close(self) -> None:
-        """Stop the actors, and Ray too if the pool started it."""
+        """Stop the actors, and Ray too if a pool started it and this is the last."""
         self._stack.close()
 
     def __enter__(self) -> Self:

@@ -1,7 +1,10 @@
 """The files in cluster/, against Ray's own schemas and against the config that they launch."""
 
 import shlex
+import shutil
+import subprocess
 
+import kubernetes_validate
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
@@ -12,13 +15,18 @@ from raypool import Config, ConfigError
 from raypool.cli import app
 from raypool.core.placement import Node, place
 from raypool.serve import build_app
+from raypool.serve.owner import Source
 from tests.support.servers import ROOT
 
 MULTI_NODE = Config.load(ROOT / "configs" / "multi-node.yaml")
 
 
 def load(name):
-    return yaml.safe_load((ROOT / "cluster" / f"{name}.yaml").read_text())
+    return documents(name)[0]
+
+
+def documents(name):
+    return [*yaml.safe_load_all((ROOT / "cluster" / f"{name}.yaml").read_text())]
 
 
 def in_checkout(path):
@@ -67,6 +75,63 @@ def test_kuberays_worker_groups_fit_the_config(name, key):
     assert_roles_land_on_their_groups((g["labels"], gpus(g), g["replicas"]) for g in groups)
 
 
+@pytest.mark.parametrize("name", ["rayservice", "rayservice-one-node", "rayjob"])
+def test_every_pod_is_valid_and_has_its_weights_its_account_and_its_gpus(name):
+    ours, *others = documents(name)
+    cluster = ours["spec"].get("rayClusterConfig") or ours["spec"]["rayClusterSpec"]
+    workers = cluster.get("workerGroupSpecs", [])
+    pods = [group["template"] for group in (cluster["headGroupSpec"], *workers)]
+    for manifest in (*others, *({"apiVersion": "v1", "kind": "Pod", **pod} for pod in pods)):
+        kubernetes_validate.validate({"metadata": {}} | manifest, "1.33", strict=True)
+    for number, spec in enumerate(pod["spec"] for pod in pods):
+        (container,), (volume,) = spec["containers"], spec["volumes"]
+        assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/root/.cache"}]
+        assert spec["serviceAccountName"] == "raypool"
+        assert ("nodeSelector" in spec) == ("nvidia.com/gpu" in container["resources"]["limits"])
+        if number and name == "rayservice":
+            assert container["readinessProbe"]["httpGet"]["path"] == "/api/local_raylet_healthz"
+
+
+def test_one_node_of_eight_gpus_is_filled():
+    serve = yaml.safe_load(load("rayservice-one-node")["spec"]["serveConfigV2"])
+    (application,) = ServeDeploySchema.model_validate(serve).applications
+    config = Config.load(in_checkout(application.args["config"]))
+    whole = place(config, [Node("head", "head", 64, 8, 8, is_head=True)])
+    assert [placement.gpus for placement in (*whole.engines, *whole.encoders)] == [1] * 8
+
+
+def test_the_aws_head_has_a_role_of_its_own_as_its_workers_have_one():
+    kinds = load("aws")["available_node_types"].values()
+    assert all("IamInstanceProfile" in kind["node_config"] for kind in kinds)
+
+
+def test_a_gcp_node_with_a_gpu_waits_for_its_driver(tmp_path):
+    (command,) = load("gcp")["initialization_commands"]
+    (smi := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\necho >> tries; [ "$(wc -l < tries)" = 2 ]'
+    )
+    smi.chmod(0o755)
+    (vendor := tmp_path / "device" / "vendor").parent.mkdir()
+    command = command.replace("/sys/bus/pci/devices", ".").replace("sleep 5", "sleep 0")
+    for id, waits in {"0x8086": False, "0x10de": True}.items():
+        vendor.write_text(f"{id}\n")
+        subprocess.run(["bash", "-c", f"PATH=.:$PATH; {command}"], cwd=tmp_path, check=True)
+        assert (tmp_path / "tries").exists() == waits
+
+
+def test_the_image_pins_its_libraries_and_the_documented_python():
+    steps = (ROOT / "cluster" / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    installs = [step for step in steps if "pip install" in step]
+    assert installs and all("-c constraints.txt" in step for step in installs)
+    assert any("--python 3.11" in step for step in steps)
+    assert "Python 3.11" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+def test_the_alerts_fire_when_they_should():
+    subprocess.run(["promtool", "test", "rules", ROOT / "tests" / "alerts.yaml"], check=True)
+
+
 def test_the_serve_files_pass_serves_schema_and_build():
     for config in (load("serve"), yaml.safe_load(load("rayservice")["spec"]["serveConfigV2"])):
         (application,) = ServeDeploySchema.model_validate(config).applications
@@ -75,6 +140,19 @@ def test_the_serve_files_pass_serves_schema_and_build():
         assert built._bound_deployment.num_replicas == 2
     with pytest.raises(ConfigError, match="cach: unknown key"):
         build_app({"model": "m", "cach": {}})
+
+
+def test_a_replica_rereads_the_file_and_keeps_the_builders_key(tmp_path, monkeypatch):
+    (file := tmp_path / "pool.yaml").write_text("model: first")
+    with monkeypatch.context() as builder:
+        builder.chdir(tmp_path)
+        builder.setenv("RAYPOOL_API_KEY", "secret")
+        source = Source.of({"config": "pool.yaml"})
+    file.write_text("model: second")
+    edited = source.current()
+    file.unlink()
+    for model, config in {"second": edited, "first": source.current()}.items():
+        assert (config.model, config.server.api_keys[0].get_secret_value()) == (model, "secret")
 
 
 def test_the_jobs_entrypoint_parses():

@@ -18,7 +18,8 @@ from rich.text import Text
 from raypool.check.stock import Stock
 from raypool.config import Config
 from raypool.control import cluster
-from raypool.control.launcher import Launcher, survey
+from raypool.control.launcher import Launcher
+from raypool.control.nodes import survey
 from raypool.core.agreement import Agreement, agreement, tolerance_for
 from raypool.core.placement import Placement, place
 from raypool.errors import BadRequestError, ConfigError

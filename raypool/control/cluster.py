@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from raypool.config import Config
 from raypool.control.supervisor import Supervisor
 from raypool.errors import ConfigError, StartupError
 from raypool.rpc.actor import unwrap
-from raypool.rpc.private import start_embedded
+from raypool.rpc.private import join, start_embedded
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
@@ -25,6 +26,8 @@ _PATH_ARGS = (
     *("chat_template", "hf_config_path", "tokenizer"),
     *("reasoning_parser_plugin", "tool_parser_plugin"),
 )
+
+_connecting, _sharing = threading.Lock(), set[object]()
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -37,23 +40,39 @@ def print_progress() -> Progress:
 
 @contextlib.contextmanager
 def connected(address: str | None, progress: Progress) -> Iterator[None]:
-    """Use the caller's Ray, or the cluster at the address, or else an embedded one."""
-    if ray.is_initialized():
-        yield
-        return
-    address = address or os.environ.get("RAY_ADDRESS")
-    progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
+    """Use the caller's Ray, or the cluster at the address, or else an embedded one.
+
+    A process has one connection. If it was made here, the last pool to leave ends it.
+    """
+    token = object()
+    with _connecting:
+        if not ray.is_initialized():
+            _sharing.clear()
+            _connect(address or os.environ.get("RAY_ADDRESS"), progress)
+            _sharing.add(token)
+        elif _sharing:
+            _sharing.add(token)
     try:
+        yield
+    finally:
+        with _connecting:
+            if _sharing == {token}:
+                ray.shutdown()
+            _sharing.discard(token)
+
+
+def _connect(address: str | None, progress: Progress) -> None:
+    progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
+    with contextlib.ExitStack() as undo:
+        undo.callback(ray.shutdown)
         if address:
             try:
-                ray.init(address, logging_level=logging.WARNING)
+                join(address, logging_level=logging.WARNING)
             except ConnectionError as error:
                 raise StartupError(f"cannot reach Ray at {address}: {error}") from None
         else:
             start_embedded(include_dashboard=False, logging_level=logging.WARNING)
-        yield
-    finally:
-        ray.shutdown()
+        undo.pop_all()
 
 
 @contextlib.contextmanager

@@ -3,21 +3,16 @@
 import asyncio
 import contextlib
 import os
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.autoscaler.sdk import request_resources
 from ray.exceptions import ActorUnavailableError, RayError
 
-from raypool.config import Config
-from raypool.core.placement import Demand, Node, Placement, PoolPlacement, demand, place
-from raypool.errors import RaypoolError, ShortfallError, StartupError
+from raypool.core.placement import Placement, PoolPlacement
+from raypool.errors import RaypoolError, StartupError
 from raypool.router.actor import RouterActor
-from raypool.rpc import private
 from raypool.rpc.actor import Actor, call, kill_process
 from raypool.types import Process
 from raypool.workers.encoder import Encoder
@@ -56,71 +51,6 @@ def actor_env() -> dict[str, str]:
     names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
     given = {name: os.environ[name] for name in names if name in os.environ}
     return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
-
-
-def survey() -> list[Node]:
-    """The cluster's living nodes."""
-    free = private.free_resources_by_node()
-    return [
-        _node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], n.get("Labels", {}), free)
-        for n in ray.nodes()
-        if n["Alive"]
-    ]
-
-
-def survey_without_ray() -> list[Node]:
-    """This machine, as `survey` would find it under an embedded Ray."""
-    resources, labels = private.local_node()
-    return [_node("local", "127.0.0.1", resources, labels, {"local": resources})]
-
-
-def _node(
-    id: str,
-    address: str,
-    resources: dict[str, float],
-    labels: dict[str, str],
-    free_by_node: dict[str, dict[str, float]],
-) -> Node:
-    free = free_by_node.get(id, {})
-    return Node(
-        id=id,
-        address=address,
-        cpus=int(resources.get("CPU", 0)),
-        gpus=int(resources.get("GPU", 0)),
-        free_gpus=int(free.get("GPU", 0)),
-        is_head=private.HEAD_RESOURCE in resources,
-        labels=labels,
-        resources=resources,
-        resources_free=free,
-    )
-
-
-async def place_when_possible(config: Config, say: Callable[[str], None]) -> PoolPlacement:
-    """Until `wait_for_nodes_s` has passed, a shortfall is the autoscaler's to fill."""
-    deadline, said = time.monotonic() + config.wait_for_nodes_s, None
-    try:
-        while True:
-            try:
-                return place(config, survey())
-            except ShortfallError as error:
-                if time.monotonic() >= deadline:
-                    raise
-                if said is None:
-                    ask_autoscaler(demand(config))
-                if said != str(error):
-                    say(f"Waiting for nodes: {(said := str(error))}")
-            await asyncio.sleep(1)
-    finally:
-        if said is not None:
-            ask_autoscaler([])
-
-
-def ask_autoscaler(wanted: Sequence[Demand]) -> None:
-    """Replaces the cluster's standing request. Without an autoscaler, nothing comes of it."""
-    request_resources(
-        bundles=[bundle for bundle, _ in wanted],
-        bundle_label_selectors=[labels for _, labels in wanted],
-    )
 
 
 @dataclass(frozen=True)

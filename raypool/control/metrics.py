@@ -13,6 +13,7 @@ from raypool.core.events import Events
 STAGES = ("fetch", "preprocess", "queue", "encode", "first_token")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _RECENT = 1000
+_STATUSES = ("200", "400", "408", "413", "429", "500", "501", "502", "503", "504")
 _COUNTERS = {
     "cache_hits": ("Images whose rows were cached, or not needed.",),
     "cache_misses": ("Images that had to be encoded.",),
@@ -23,6 +24,7 @@ _COUNTERS = {
     "padding_rows": ("Rows by which batches fell short of their rungs.",),
     "batches": ("Batches that encoders ran.",),
     "retries": ("Generations that began again after their engine was lost.",),
+    "blind_requests": ("Requests with image tokens that no image came with.",),
     "restarts": ("Actors that were replaced.", "role"),
     "responses": ("HTTP responses to POST requests.", "status"),
 }
@@ -54,7 +56,7 @@ class Metrics:
         for name, labels in {
             "stage_seconds": STAGES,
             "restarts": roles,
-            "responses": ["200"],
+            "responses": _STATUSES,
         }.items():
             for label in labels:
                 self._own[name].labels(label)

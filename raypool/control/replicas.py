@@ -10,12 +10,13 @@ from typing import Any
 
 from ray.actor import ActorHandle
 
-from raypool.control.launcher import ROLES, Launcher, survey
+from raypool.control.launcher import ROLES, Launcher
+from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
-from raypool.core.placement import Placement, PoolPlacement, place_one
+from raypool.core.placement import Placement, PoolPlacement, demand_for_one, place_one
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
 from raypool.rpc.actor import call
 from raypool.types import Resolved, Roster
@@ -33,7 +34,7 @@ class Replicas:
     def __init__(self) -> None:
         self.by_role: dict[str, list[Replica]] = {role: [] for role in ROLES}
         self.events = Events()
-        self.draining = False
+        self.draining = self.closing = False
         self._launcher, self._roster = Launcher(), Roster()
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
 
@@ -55,7 +56,7 @@ class Replicas:
         running = [replica for replica in self.by_role["engine"] if replica.is_running]
         engines = {replica.index: replica.actor for replica in running}
         silent = frozenset(replica.index for replica in running if replica.state != "ready")
-        now = Roster(self._roster.version, router, engines, silent, self.draining)
+        now = Roster(self._roster.version, router, engines, silent, self.draining, self.closing)
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
@@ -78,9 +79,17 @@ class Replicas:
             args = [self.resolved.config, self.budgets, self.ladder, *self.workers()]
         elif replica.role == "engine":
             args.append(await self._free_gpu_share(replica))
+        if replica.placement.gpus or replica.placement.beside:
+            await step(replica, replica.actor.check_gpu.remote())
+        await self._check_model(replica)
         info = await step(replica, replica.actor.start.remote(*args))
+        await self._check_model(replica)  # which may have changed while it loaded
         replica.begin_serving()
         return info
+
+    async def _check_model(self, replica: Replica) -> None:
+        if self.resolved.files and replica.role != "router":
+            await step(replica, replica.actor.check_model.remote(self.resolved))
 
     async def check(self) -> None:
         """One that is known to be silent is left to its keeper, so that nobody waits for it."""
@@ -149,20 +158,22 @@ class Replicas:
                 await asyncio.sleep(min(_MAX_BACKOFF_S, 2**failures))
 
     async def _find_placement(self, replica: Replica) -> Placement:
-        while True:
-            nodes = await asyncio.to_thread(survey)
-            if host := self._host(replica):
-                if host.holds_devices and host.placement.node in nodes:
-                    return replace(replica.placement, node=host.placement.node)
-            else:
-                others = (s for s in self.by_role[replica.role] if s is not replica)
-                peers = [s.placement for s in others if s.state not in ("dead", "waiting")]
-                with contextlib.suppress(ShortfallError):
-                    return place_one(
-                        replica.role, self.resolved.config, nodes, replica.placement, peers
-                    )
-            replica.state = "waiting"
-            await asyncio.sleep(TICK_S)
+        config, role, like = self.resolved.config, replica.role, replica.placement
+        with contextlib.closing(NodeRequest()) as request:
+            while True:
+                nodes = await asyncio.to_thread(survey)
+                if host := self._host(replica):
+                    if host.holds_devices and host.placement.node in nodes:
+                        return replace(like, node=host.placement.node)
+                else:
+                    others = (s for s in self.by_role[role] if s is not replica)
+                    peers = [s.placement for s in others if s.state not in ("dead", "waiting")]
+                    try:
+                        return place_one(role, config, nodes, like, peers)
+                    except ShortfallError:
+                        request.renew([demand_for_one(role, config, like, nodes)])
+                replica.state = "waiting"
+                await asyncio.sleep(TICK_S)
 
     # Encoders that share an engine's GPU
 

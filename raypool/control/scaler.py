@@ -1,12 +1,10 @@
-"""Carries out the scaling policy, and tells Ray's autoscaler what the pool lacks."""
+"""Carries out the scaling policy."""
 
 import asyncio
 import time
 
-from raypool.control.launcher import ask_autoscaler
 from raypool.control.replicas import Replicas
 from raypool.core.admission import Ratio
-from raypool.core.placement import Demand, demand
 from raypool.core.scaling import Scaling
 from raypool.router.router import RouterReport
 
@@ -14,10 +12,9 @@ from raypool.router.router import RouterReport
 class Scaler:
     def __init__(self, replicas: Replicas) -> None:
         encoder, low = replicas.resolved.config.encoder, len(replicas.by_role["encoder"])
-        self._replicas, self._low = replicas, low
+        self._replicas = replicas
         self._policy = Scaling(encoder.scaling, low, encoder.max_replicas or low)
         self._served, self._reported_at = Ratio(), time.monotonic()
-        self._asked: list[Demand] = []
         self._leaving: set[asyncio.Task[None]] = set()
 
     def scale(self, report: RouterReport) -> None:
@@ -34,22 +31,3 @@ class Scaler:
         for replica in sorted(staying, key=lambda s: (s.state != "ready", s.index))[target:]:
             self._leaving.add(task := asyncio.create_task(replicas.remove_encoder(replica)))
             task.add_done_callback(self._leaving.discard)
-
-    async def ask_for_nodes(self) -> None:
-        """While the pool has grown or a replica has no node. It asks for all that it holds."""
-        replicas, wanted = self._replicas, []
-        if self._policy.target > self._low or any(
-            replica.state == "waiting" for replica in replicas
-        ):
-            placements = {
-                role: [replica.placement for replica in group]
-                for role, group in replicas.by_role.items()
-            }
-            wanted = demand(replicas.resolved.config, placements)
-        if wanted != self._asked:
-            self._asked = wanted
-            await asyncio.to_thread(ask_autoscaler, wanted)
-
-    def stop(self) -> None:
-        if self._asked:
-            ask_autoscaler([])

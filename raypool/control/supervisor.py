@@ -5,12 +5,13 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from raypool.config import Config
-from raypool.control.launcher import ROLES, place_when_possible
+from raypool.control.launcher import ROLES
 from raypool.control.metrics import Metrics
+from raypool.control.nodes import place_when_possible
 from raypool.control.replica import Replica
 from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
@@ -23,7 +24,9 @@ from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roste
 from raypool.vllm_ext.config.options import NO_EFFECT
 
 logger = logging.getLogger(__name__)
-_CALL_TIMEOUT_S = 10
+_CALL_TIMEOUT_S, _CLOSING_S = 10, 5
+_REPORT_TIMEOUT_S = 3
+"""An actor that takes longer is reported as it was last seen."""
 _FRONTEND_GONE_AFTER_S = 10
 
 
@@ -34,6 +37,7 @@ class Supervisor:
         self._covered = Counter[int]()
         """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
+        self._asking: set[asyncio.Task[None]] = set()
         self._frontends: dict[str, tuple[float, int]] = {}
         """When each last reported, and its requests in flight. One that has drained is left out."""
 
@@ -63,9 +67,10 @@ class Supervisor:
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
-        stored = config.cache.preload and await step(
-            reader, reader.actor.find_stored.remote(resolved)
-        )
+        stored = None
+        if config.cache.preload:
+            resolved, stored = await step(reader, reader.actor.find_stored.remote(resolved))
+            replicas.resolved = resolved
 
         async def start(replica: Replica) -> tuple[Replica, Any]:
             info = await replicas.start(replica)
@@ -98,18 +103,33 @@ class Supervisor:
             await asyncio.sleep(TICK_S)
             try:
                 await self._tick()
-                await self._scaler.ask_for_nodes()
             except Exception:
                 logger.exception("The supervisor's routine failed")
 
     async def _tick(self) -> None:
-        """Tell the router its workers, and hear what it has done."""
-        self._metrics.record(self._replicas.events.take())
+        """Tell the router its workers, and scale by its load."""
+        await self._collect()
         for router in self._replicas.serving("router"):
             router.actor.set_workers.remote(*self._replicas.workers())
             if report := await _ask(router, router.actor.report.remote()):
-                self._metrics.record(report.events)
                 self._scaler.scale(report)
+
+    async def _collect(self) -> None:
+        """The router hands each event over once, so a late answer is still recorded."""
+
+        async def record(router: Replica) -> None:
+            with contextlib.suppress(RaypoolError):
+                self._metrics.record(await call(router.actor.events.remote(), router.name))
+
+        self._metrics.record(self._replicas.events.take())
+        for router in self._replicas.serving("router"):
+            await self._briefly(record(router))
+
+    async def _briefly(self, asking: Coroutine[None, None, None]) -> None:
+        """If it takes long, it goes on without the caller."""
+        self._asking.add(task := asyncio.create_task(asking))
+        task.add_done_callback(self._asking.discard)
+        await asyncio.wait([task], timeout=_REPORT_TIMEOUT_S)
 
     async def handles(self) -> Handles:
         if self._info is None:
@@ -131,11 +151,24 @@ class Supervisor:
         return roster if roster.version != version else None
 
     async def drain(self) -> None:
-        """The HTTP front ends take nothing new. Returns when they are idle, or time is up."""
+        """The HTTP front ends take nothing new. When time is up, they fail what is left."""
         self._replicas.draining = True
-        deadline = time.monotonic() + self._replicas.resolved.config.server.drain_timeout_s
+        await self._until_idle(self._replicas.resolved.config.server.drain_timeout_s)
+        self._replicas.closing = True
+        await self._until_idle(_CLOSING_S)
+
+    async def _until_idle(self, limit_s: float) -> None:
+        deadline = time.monotonic() + limit_s
         while time.monotonic() < deadline and self._living_frontends():
             await asyncio.sleep(0.1)
+
+    async def ailment(self) -> str | None:
+        """Why the pool is not healthy, from what is known. No actor is asked."""
+        if (replicas := self._replicas).draining:
+            return "shutting down"
+        if all(replicas.serving(role) for role, group in replicas.by_role.items() if group):
+            return None
+        return "a role has no actor; see /v1/pool"
 
     async def load(self) -> int:
         """The HTTP requests in flight, as the front ends last reported them."""
@@ -151,20 +184,18 @@ class Supervisor:
 
     async def stats(self) -> dict[str, Any]:
         await self.handles()
-        await (replicas := self._replicas).check()
+        replicas = self._replicas
+        await self._briefly(replicas.check())
         (router,), *others = (
             [replica.describe() for replica in role] for role in replicas.by_role.values()
         )
         preprocessors, encoders, engines = others
         if cache := router.pop("cache", None):
             cache = cache | {"hits": cache["hits"] + self._covered[router["restarts"]]}
-        all_roles_serve = all(
-            replicas.serving(role) for role, group in replicas.by_role.items() if group
-        )
         return {
             "name": replicas.resolved.config.name,
             "model": replicas.resolved.config.model,
-            "healthy": all_roles_serve and not replicas.draining,
+            "healthy": await self.ailment() is None,
             "draining": replicas.draining,
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
@@ -177,11 +208,11 @@ class Supervisor:
         }
 
     async def metrics(self) -> bytes:
-        stats = await self.stats()
-        await self._tick()
         engines = self._replicas.serving("engine")
-        theirs = await asyncio.gather(
-            *(_ask(replica, replica.actor.metrics.remote()) for replica in engines)
+        stats, _, *theirs = await asyncio.gather(
+            self.stats(),
+            self._collect(),
+            *(_ask(each, each.actor.metrics.remote(), _REPORT_TIMEOUT_S) for each in engines),
         )
         by_index = {
             replica.index: each or [] for replica, each in zip(engines, theirs, strict=True)
@@ -191,7 +222,6 @@ class Supervisor:
     async def stop(self) -> None:
         if self._info is not None:
             self._ticking.cancel()
-            self._scaler.stop()
         await self._replicas.stop()
 
 
@@ -200,8 +230,8 @@ def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 
-async def _ask(replica: Replica, ref: Any) -> Any:
+async def _ask(replica: Replica, ref: Any, timeout_s: float = _CALL_TIMEOUT_S) -> Any:
     """`None` if the actor does not answer, which its keeper deals with."""
     with contextlib.suppress(RaypoolError, TimeoutError):
-        async with asyncio.timeout(_CALL_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             return await call(ref, replica.name)

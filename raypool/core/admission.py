@@ -10,7 +10,7 @@ from raypool.errors import OverloadedError
 
 _MEMORY = 0.9
 _MAX_RETRY_AFTER_S = 30
-_MAX_IMAGES = 4096
+MAX_IMAGES = 4096
 """Well under what an ingress replica holds, past which Serve would make every request wait."""
 
 
@@ -41,16 +41,16 @@ class Load:
     images: int = 0
 
 
-def refusal(load: Load, config: Config, max_bytes: int, slack: float = 1) -> OverloadedError | None:
+def refusal(load: Load, config: Config, max_bytes: int) -> OverloadedError | None:
     """A request gets in whole while there is any room, so a large one is never shut out."""
     rate = (load.rate or inf) * max(1, load.encoders)
     max_cost = config.router.max_queued_cost or rate * config.recovery.wait_timeout_s / 2
-    if load.cost >= slack * max_cost:
+    if load.cost >= max_cost:
         limit = f"router.max_queued_cost ({max_cost:.0f} rows)"
-    elif load.nbytes >= slack * max_bytes:
+    elif load.nbytes >= max_bytes:
         limit = f"router.max_queued_size ({ByteSize(max_bytes).human_readable()})"
-    elif load.images >= slack * _MAX_IMAGES:
-        limit = f"{_MAX_IMAGES} in number"
+    elif load.images >= MAX_IMAGES:
+        limit = f"{MAX_IMAGES} in number"
     else:
         return None
     error = OverloadedError(f"the images that wait for an encoder have reached {limit}; try later")

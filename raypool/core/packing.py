@@ -15,7 +15,7 @@ BATCHES_PER_WORKER = 2
 """Batches per worker: one runs while Ray moves the input of the next."""
 LOOKAHEAD = 256
 """How far into the queue a batch looks for images that fit, which bounds the work per batch."""
-_SUSPECTS = -1
+_SUSPECTS, _HURRIED = -1, 0
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,15 @@ class Packer(Generic[Worker]):
         del self._queue[bisect_left(self._queue, entry)]
         self.waiting_cost -= entry.cost
         return True
+
+    def hurry(self, key: Key) -> None:
+        """Move an image ahead of all but the suspects, unless it has left in a batch."""
+        if (entry := self._waiting.get(key)) and entry.turn > _HURRIED and self.withdraw(key):
+            self._insert(_HURRIED, key, entry.cost, entry.due_s)
+
+    @property
+    def has_hurried(self) -> bool:
+        return bool(self._queue) and self._queue[0].turn <= _HURRIED
 
     def outstanding_cost(self, worker: Worker) -> int:
         return sum(batch.cost for batch in self._running.get(worker, ()))

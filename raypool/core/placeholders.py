@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raypool.errors import BadRequestError, RaypoolError
+from raypool.errors import MarkerError, RaypoolError
 from raypool.types import Layout
 
 
@@ -27,9 +27,9 @@ def expand_markers(
     """Replace each marker with its image's tokens. Only those take rows, never the text's."""
     pieces = _split(list(token_ids), list(marker))
     if len(pieces) - 1 != len(layouts):
-        raise BadRequestError(
+        raise MarkerError(
             f"the prompt has {len(pieces) - 1} image markers for {len(layouts)} images; the chat "
-            "template may have no place for one, or the prompt was truncated",
+            "template may have no place for one",
             param="messages",
         )
     expanded, spans = pieces[0], []

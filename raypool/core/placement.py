@@ -134,24 +134,19 @@ def place_one(
     return replace(like, node=node, threads=like.threads and min(like.threads, max(1, node.cpus)))
 
 
-def demand(
-    config: Config, placements: Mapping[str, Sequence[Placement]] | None = None
-) -> list[Demand]:
-    """What to ask an autoscaler for. Before there are any placements, GPUs are assumed."""
-    if placements is None:
-        nowhere = Node("", "", 0)
-        encoders = _or(config.encoder.replicas, 1) if _encoder_gpus(config) else 0
-        placements = {
-            "engine": [Placement(nowhere, config.engine.gpus)] * _or(config.engine.replicas, 1),
-            "encoder": [Placement(nowhere, _encoder_gpus(config))] * encoders,
-        }
-    roles = {"engine": config.engine, "encoder": config.encoder}
-    return [
-        (_claim(placement) | role.resources, role.labels)
-        for name, role in roles.items()
-        for placement in placements[name]
-        if placement.beside is None
-    ]
+def demand(config: Config) -> list[Demand]:
+    """What a pool that cannot start asks an autoscaler for. It assumes GPUs."""
+    engine, encoder, share = config.engine, config.encoder, _encoder_gpus(config)
+    encoders = _or(encoder.replicas, 1) if share else 0
+    roles = [(engine, engine.gpus)] * _or(engine.replicas, 1) + [(encoder, share)] * encoders
+    return [({"GPU": gpus} | role.resources, role.labels) for role, gpus in roles]
+
+
+def demand_for_one(name: str, config: Config, like: Placement, nodes: Sequence[Node]) -> Demand:
+    """What `place_one` lacks. Actors reserve no cores, so Ray must be told that these are full."""
+    role: RoleConfig = getattr(config, name)
+    elsewhere = {"ray.io/node-id": f"!in({','.join(node.id for node in nodes)})"}
+    return _claim(like) | role.resources, role.labels | ({} if like.gpus else elsewhere)
 
 
 def _claim(placement: Placement) -> dict[str, float]:

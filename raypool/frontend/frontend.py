@@ -52,7 +52,7 @@ class Frontend:
     async def render(self, chunks: Any) -> Rendered:
         chunked = ChunkedPrompt(self._prompts, chunks)
         with new_request() as request:
-            request.need = "pixels"
+            request.need, request.purpose = "pixels", "describe"
             prompt = await self._path.render(chunked.media, chunked.fill)
             items = await self._path.processed()
         return await self._prompts.off_loop(chunked.rendered, prompt, items)
@@ -71,11 +71,12 @@ class Frontend:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
         if self.openai.info.encoder.embeddings_width:
             sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
-        images = await self._intake.read(PromptMedia([*map(Part, sources)]), RequestContext())
-        layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
-        async with aclosing(images):
-            await images.start(skips_seen=False)
-            copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
+        async with self.link.limited():
+            images = await self._intake.read(PromptMedia([*map(Part, sources)]), RequestContext())
+            layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
+            async with aclosing(images):
+                await images.start(skips_seen=False)
+                copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
         results, origins = {}, await images.settle()
         for (key, layout), source, rows in zip(
             images.layouts.items(), origins, copies, strict=True
@@ -92,6 +93,10 @@ class Frontend:
     async def stats(self) -> dict[str, Any]:
         await self.link.sync()
         return await call(self.link.supervisor.stats.remote(), "supervisor")
+
+    async def ailment(self) -> str | None:
+        await self.link.sync()  # so that what /health says holds for this front end's requests
+        return await call(self.link.supervisor.ailment.remote(), "supervisor")
 
     async def metrics(self) -> bytes:
         await self.link.sync()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from ray import ObjectRef
@@ -15,7 +16,18 @@ from raypool.frontend.link import Link
 from raypool.frontend.names import Names
 from raypool.router.client import TENSORS, RouterClient
 from raypool.rpc.actor import fetch
-from raypool.types import Encoded, Key, Keyed, Layout, Layouts, Need, Options, Prepared, Source
+from raypool.types import (
+    Encoded,
+    Key,
+    Keyed,
+    Layout,
+    Layouts,
+    Need,
+    Options,
+    Prepared,
+    Purpose,
+    Source,
+)
 
 T = TypeVar("T")
 _HIT: Source = "hit"
@@ -38,8 +50,8 @@ class RequestImages:
         """In the prompt's order, after `prepare`."""
         self.layouts: dict[Key, Layout] = {}
 
-    async def prepare(self, need: Need = "layout") -> Layouts:
-        """Find each image's layout, decoding only those that the pool does not know."""
+    async def prepare(self, need: Need = "layout", purpose: Purpose = "encode") -> Layouts:
+        """Find each image's layout, decoding only those that are new. A full pool refuses here."""
 
         async def attempt() -> None:
             router, known = self._link.router, {}
@@ -47,17 +59,17 @@ class RequestImages:
             for key, file in self._files.items():
                 if need == "layout" and file.file and (layout := self._link.layouts.use(key)):
                     known[key] = layout
-            images = await self._prepare([k for k in self._files if k not in known], need)
+            images = await self._prepare([k for k in self._files if k not in known], need, purpose)
             self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
             known |= {image.key: image.layout for image in images}
             self.layouts = {key: known[key] for key in self._files}
             await self._names.remember(router)  # only now, so that a broken file spoils no uuid
 
-        await self._link.persist(attempt, "a preprocessor")
+        await self._link.persist(attempt, "a preprocessor", is_watched=True)
         return [(key, self.layouts[key]) for key in self.keys]
 
     async def start(self, skips_seen: bool = True) -> None:
-        """Have the new images encoded, without waiting for them. A full pool refuses here."""
+        """Have the new images encoded, without waiting for them."""
 
         async def attempt() -> None:
             new = [image for image in self._held.values() if isinstance(image, Prepared)]
@@ -123,16 +135,18 @@ class RequestImages:
     async def pixels(self) -> list[Any]:
         """After `prepare("pixels")`."""
 
-        async def attempt() -> list[Any]:
-            images: list[Any] = [self._held[key] for key in self.keys]
+        async def attempt(key: Key) -> Any:
+            if key not in self._held:
+                await self._find_files(self._link.router)
+                (self._held[key],) = await self._prepare([key], "pixels", "rebuild")
+            image: Any = self._held[key]
             try:
-                return [await fetch(image.pixels) for image in images]
+                return await fetch(image.pixels)
             except LostError:
-                await self._forget({image.key: image.pixels for image in images})
-                await self.prepare("pixels")
+                await self._forget({key: image.pixels})
                 raise
 
-        return await self._link.persist(attempt, "the pixels")
+        return [await self._link.persist(partial(attempt, k), "the pixels") for k in self.keys]
 
     async def _encoded(self, key: Key) -> Encoded:
         router, is_counted = self._link.router, key in self._counted
@@ -141,7 +155,7 @@ class RequestImages:
         self._counted.add(key)
         try:
             if not (found := await router.rows(key, held, is_counted)):
-                (image,) = await self._prepare([key], "pixels", is_admitted=True)
+                (image,) = await self._prepare([key], "pixels", "rebuild")
                 found = await router.rows(key, image, is_counted)
             assert found is not None
             if isinstance(rows := found[0], RaypoolError):
@@ -153,8 +167,8 @@ class RequestImages:
         self._sources.setdefault(key, found[1])
         return rows
 
-    async def _prepare(self, keys: Sequence[Key], need: Need, is_admitted: bool = False) -> Any:
-        images = await self._link.router.prepare([self._files[k] for k in keys], need, is_admitted)
+    async def _prepare(self, keys: Sequence[Key], need: Need, purpose: Purpose) -> Any:
+        images = await self._link.router.prepare([self._files[k] for k in keys], need, purpose)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
                 raise about_image(self.keys.index(key), image)

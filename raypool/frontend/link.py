@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 from uuid import uuid4
 
@@ -19,6 +20,7 @@ from raypool.types import Layout, Roster
 T = TypeVar("T")
 SYNC_EVERY_S = 1
 _PAUSE_S = 0.1
+_CLOSING = "the server is shutting down, and this request outlasted server.drain_timeout_s"
 
 
 class Link:
@@ -35,6 +37,7 @@ class Link:
         self._id, self.waits = uuid4().hex, waits
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
+        self._limits: set[asyncio.Timeout] = set()
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     @property
@@ -49,6 +52,9 @@ class Link:
         roster = await call(self.supervisor.sync.remote(*report, check), "supervisor")
         if roster is not None and roster.version > self.roster.version:
             self.roster = roster
+            for limit in self._limits if roster.closing else ():
+                if not limit.expired():
+                    limit.reschedule(0)
 
     async def refresh(self) -> None:
         """After a failure. The requests that met the same one share a single check."""
@@ -61,19 +67,27 @@ class Link:
             self._refreshing = asyncio.create_task(check())
         await asyncio.shield(self._refreshing)
 
-    async def persist(self, step: Callable[[], Awaitable[T]], what: str) -> T:
+    async def persist(
+        self, step: Callable[[], Awaitable[T]], what: str, is_watched: bool = False
+    ) -> T:
         """Repeat the step while something that it needs is lost, until the deadline.
 
         A full pool is not stuck, so only the whole request's deadline ends a wait for room.
+        If the router `is_watched` over the step, the deadline holds only between the tries.
         """
         now, config = asyncio.get_running_loop().time, self.config
-        began_s = now()
+        began_s, lost_s = now(), 0.0
         try:
             async with asyncio.timeout(config.wait_timeout_s) as deadline:
                 while True:
                     try:
+                        if is_watched:
+                            deadline.reschedule(None)
                         return await step()
                     except LostError:
+                        if is_watched:
+                            lost_s = lost_s or now()
+                            deadline.reschedule(lost_s + config.wait_timeout_s)
                         await self.refresh()
                     except OverloadedError as error:
                         if not self.waits:
@@ -86,6 +100,27 @@ class Link:
         except TimeoutError:
             limit = f"recovery.wait_timeout_s ({config.wait_timeout_s:g})"
             raise DeadlineError(f"gave up waiting for {what} after {limit}") from None
+
+    @contextlib.asynccontextmanager
+    async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
+        """Ends with the drain's time, or at the deadline of a request that began then."""
+        limit_s = self.config.request_timeout_s
+        limit = asyncio.timeout(began_s and began_s + limit_s - time.monotonic())
+        if self.roster.closing:
+            raise UnavailableError(_CLOSING)
+        try:
+            async with limit:
+                self._limits.add(limit)
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            if self.roster.closing:
+                raise UnavailableError(_CLOSING) from None
+            cause = f"not finished within recovery.request_timeout_s ({limit_s:g})"
+            raise DeadlineError(cause) from None
+        finally:
+            self._limits.discard(limit)
 
     def close(self) -> None:
         self._syncing.cancel()

@@ -5,13 +5,14 @@ parameters, and calls `generate` through its engine client.
 """
 
 import asyncio
+import logging
 import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
-from raypool.errors import DeadlineError, RaypoolError
+from raypool.errors import RaypoolError
 from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
@@ -24,6 +25,11 @@ from raypool.vllm_ext.processor.pixels import restore
 from raypool.vllm_ext.processor.tensors import to_wire
 from raypool.vllm_ext.processor.tiles import join
 
+logger = logging.getLogger(__name__)
+_BLIND = (
+    "the prompt has image tokens that no image came with, so the model sees nothing there; "
+    "send `features` or `content_parts` with the token ids"
+)
 T = TypeVar("T")
 Outputs = AsyncGenerator[Any, None]
 
@@ -35,10 +41,11 @@ class RequestPath:
     async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """From a prompt's images to its tokens. `fill` builds the prompt around their layouts."""
         request = current_request()
-        with _timed(request, "read"):
-            images = await self._intake.read(media, request)
-        with _timed(request, "prepare"):
-            layouts = await images.prepare(self._need(request))
+        async with self._link.limited(request.began_s):
+            with _timed(request, "read"):
+                images = await self._intake.read(media, request)
+            with _timed(request, "prepare"):
+                layouts = await images.prepare(self._need(request), request.purpose)
         request.images.append(images)
         with _timed(request, "render"):
             return await fill(layouts)
@@ -48,6 +55,7 @@ class RequestPath:
         request = current_request()
         images = await self._images_of(generation, request)
         self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
+        self._warn_if_blind(generation, request)
         outputs = self._engines.generate(images, generation, request)
         async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
             with _timed(request, "encode"):
@@ -83,6 +91,13 @@ class RequestPath:
             raise RaypoolError("the prompt was not rendered by this request")
         return min(covering, key=lambda images: len(images.layouts))
 
+    def _warn_if_blind(self, generation: Generation, request: RequestContext) -> None:
+        """Stock answers such a prompt too, and just as fluently."""
+        if request.warning is None and self._prompts.lacks_images(generation):
+            request.warning = _BLIND
+            logger.warning("Request %r: %s", generation.request_id, _BLIND)
+            self._link.events.count("blind_requests")
+
     def _need(self, request: RequestContext) -> Need:
         """What other backends make of an image has no set form, so it is not handed out."""
         has_tensors = self._prompts.info.resolved.uses_model_processor
@@ -90,17 +105,13 @@ class RequestPath:
 
     async def _watched(self, outputs: Outputs, request: RequestContext) -> Outputs:
         """The same outputs, timed, and within the request's deadline."""
-        limit_s, asked_s, is_first = self._link.config.request_timeout_s, time.monotonic(), True
+        asked_s, is_first = time.monotonic(), True
         seconds = request.trace.seconds
         asked_s -= seconds["encode"]  # from here on, the wait for rows is left out of `generate`
         async with aclosing(outputs):
             while True:
-                try:
-                    async with asyncio.timeout(request.began_s + limit_s - time.monotonic()):
-                        output = await anext(outputs, None)
-                except TimeoutError:
-                    cause = f"not finished within recovery.request_timeout_s ({limit_s:g})"
-                    raise DeadlineError(cause) from None
+                async with self._link.limited(request.began_s):
+                    output = await anext(outputs, None)
                 if output is None:
                     return
                 seconds["generate"] = (now_s := time.monotonic()) - asked_s - seconds["encode"]

@@ -7,6 +7,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.core.budgets import Budgets
+from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.router.router import Router, RouterReport
 from raypool.rpc.service import Service
@@ -37,6 +38,9 @@ class RouterActor(Service):
 
     async def is_using(self, encoder: ActorHandle) -> bool:
         return self._router.is_using(encoder)
+
+    async def events(self) -> Events:
+        return self._router.events()
 
     async def report(self) -> RouterReport:
         return self._router.report()

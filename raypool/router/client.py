@@ -11,7 +11,18 @@ from ray.actor import ActorHandle
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
 from raypool.rpc.channel import Channel
-from raypool.types import SMALL_BYTES, Encoded, Key, Keyed, Layout, Need, Prepared, Seen, Source
+from raypool.types import (
+    SMALL_BYTES,
+    Encoded,
+    Key,
+    Keyed,
+    Layout,
+    Need,
+    Prepared,
+    Purpose,
+    Seen,
+    Source,
+)
 
 TENSORS = "features.kwargs_data"
 
@@ -34,7 +45,7 @@ class RouterClient:
             self._channel.close()
 
     async def prepare(
-        self, files: Sequence[Keyed], need: Need, is_admitted: bool = False
+        self, files: Sequence[Keyed], need: Need, purpose: Purpose = "encode"
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """A record for each distinct file. A large one is sent only if the router lacks it.
 
@@ -44,7 +55,7 @@ class RouterClient:
         images: dict[Key, Any] = dict.fromkeys(needs)
         # For small files, asking first would cost more than sending them.
         if any(file.file is None for file in files) or _carried_bytes(files) >= SMALL_BYTES:
-            known = await self.channel.call(Router.lookup, needs, is_admitted)
+            known = await self.channel.call(Router.lookup, needs, purpose)
             images |= zip(needs, known, strict=True)
         missing = [file for file in files if images[file.key] is None]
         if gone := [file.key for file in missing if file.file is None]:
@@ -55,7 +66,7 @@ class RouterClient:
         if missing:
             sent = await self._put(missing)
             prepared = await self.channel.call(
-                Router.prepare, sent, need, is_admitted, nbytes=_carried_bytes(sent)
+                Router.prepare, sent, need, purpose, nbytes=_carried_bytes(sent)
             )
             images |= zip((file.key for file in missing), prepared, strict=True)
         return [*images.values()]

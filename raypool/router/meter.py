@@ -19,6 +19,7 @@ _CALL_S, _MAX_FILES = 0.005, 16
 class Meter:
     def __init__(self) -> None:
         self.totals, self.events = Counter[str](), Events()
+        self.files = 0
         self.rate = Ratio()
         """Rows a second of one busy encoder."""
         self.image_cost, self.pixels_bytes, self._file_s = Ratio(), Ratio(), Ratio()
@@ -28,6 +29,7 @@ class Meter:
         self.events.count(_METRICS.get(what, what), by=by)
 
     def prepared(self, report: FileReport) -> None:
+        self.files += 1
         self.events.observe(report.seconds, "stage_seconds", "preprocess")
         self.image_cost.add(report.layout.cost, 1)
         self.pixels_bytes.add(report.nbytes, 1)

@@ -8,20 +8,20 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.core.admission import Load, refusal
+from raypool.core.admission import MAX_IMAGES, Load, refusal
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
 from raypool.core.packing import Batch, Packer
-from raypool.errors import BadRequestError, DeadlineError, RaypoolError
+from raypool.errors import BadRequestError, DeadlineError, LostError, OverloadedError, RaypoolError
 from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.meter import Meter
 from raypool.router.store import Store
@@ -36,16 +36,17 @@ from raypool.types import (
     Layout,
     Need,
     Prepared,
+    Purpose,
     Seen,
     Source,
 )
 
+T = TypeVar("T")
 _ONE_AT_A_TIME = Ladder((), max_cost=1)
 
 
 @dataclass(frozen=True)
 class RouterReport:
-    events: Events
     load: Load
     served_cost: int
     """Since the last report."""
@@ -78,46 +79,48 @@ class Router:
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
         )
         # A burst waits as files, which are a small fraction of their pixels.
-        self._preparing.is_held = lambda: packer.backlogged
+        self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
-        self._meter = Meter()
+        self._meter, self._reported_cost = Meter(), 0
 
     # For requests
 
     async def lookup(
-        self, needs: Mapping[Key, Need], is_admitted: bool = False
+        self, needs: Mapping[Key, Need], purpose: Purpose
     ) -> list[Seen | Encoded | Prepared | None]:
         """What is known of each key. If any is new and the pool is full, it refuses them all."""
         known = [self._known(key, need) for key, need in needs.items()]
-        unknown = (key for key, entry in zip(needs, known, strict=True) if entry is None)
-        if not is_admitted and any(key not in self._preparing.in_flight for key in unknown):
-            self._admit()
+        if purpose == "encode" and any(map(self._adds_work, needs, known)):
+            if refused := refusal(self._admitted(), self._config, self._budgets.queued):
+                raise refused
+        elif purpose == "describe" and None in known and len(self._preparing.unheld) >= MAX_IMAGES:
+            raise OverloadedError(f"{MAX_IMAGES} images wait for a preprocessor; try later")
         return known
 
     async def prepare(
-        self, images: Sequence[Keyed], need: Need, is_admitted: bool
+        self, images: Sequence[Keyed], need: Need, purpose: Purpose
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """Have the files decoded and processed. They are admitted together or not at all."""
-        known = await self.lookup({image.key: need for image in images}, is_admitted)
-        turn = self._preparing.packer.take_turn(len(images))
+        known = await self.lookup({image.key: need for image in images}, purpose)
+        queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
         waiters: list[Any] = [
-            resolved(entry) if entry else self._preparing.submit(i.key, i, 1, i.nbytes, turn)
+            resolved(entry) if entry else queue.submit(i.key, i, 1, i.nbytes, turn)
             for i, entry in zip(images, known, strict=True)
         ]
-        self._preparing.dispatch()
-        return await asyncio.gather(*waiters)
+        if purpose != "encode":
+            queue.unheld.update(image.key for image in images if image.key in queue.in_flight)
+        queue.dispatch()
+        return await self._while_moving(asyncio.gather(*waiters))
 
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool
     ) -> AsyncGenerator[dict[Key, Source], None]:
-        """Admit a request's images and yield once. Then keep their rows until `rows` asks."""
+        """Queue a request's images and yield once. Then keep their rows until `rows` asks."""
         images = [i for i in images if not (skips_seen and i.key in self.store.layouts)]
-        # Most were admitted as files. The slack is for those, and the bound for cached pixels.
-        if "miss" in map(self._source, images):
-            self._admit(slack=2)
         turn, sources, holds = self._turn(images), {}, []
         with ExitStack() as holding:
+            holding.callback(self._preparing.dispatch)  # files may have waited for this room
             for image in images:
                 sources[image.key] = source = self._source(image)
                 self._meter.count(source)
@@ -200,12 +203,16 @@ class Router:
         packer = self._encoding.packer
         return encoder in packer.workers or packer.outstanding_cost(encoder) > 0
 
-    def report(self) -> RouterReport:
+    def events(self) -> Events:
+        """Since the last call."""
         evictions = self.store.rows.ledger.evictions - self._meter.totals["cache_evictions"]
         self._meter.count("cache_evictions", evictions)
-        events = self._meter.events.take()
+        return self._meter.events.take()
+
+    def report(self) -> RouterReport:
+        before, self._reported_cost = self._reported_cost, self._meter.totals["rows_encoded"]
         # More encoders would not help the images that wait for an engine.
-        return RouterReport(events, self._load(), events.counts[("rows_encoded",)])
+        return RouterReport(self._load(), self._reported_cost - before)
 
     def status(self) -> dict[str, Any]:
         packer, load, totals = self._encoding.packer, self._admitted(), self._meter.totals
@@ -271,6 +278,26 @@ class Router:
                 limit = f"recovery.wait_timeout_s ({limit_s:g})"
                 raise DeadlineError(f"gave up waiting for an encoder after {limit}")
 
+    async def _while_moving(self, prepared: "asyncio.Future[T]") -> T:
+        """Files are admitted on a guess of their cost, so a long wait alone is no failure."""
+        limit_s, totals = self._config.recovery.wait_timeout_s, self._meter.totals
+        try:
+            while not prepared.done():
+                before = totals["batches"], self._meter.files
+                await asyncio.wait([prepared], timeout=limit_s)
+                has_moved = prepared.done() or before != (totals["batches"], self._meter.files)
+                # Engines that are busy with other requests have not failed.
+                if not has_moved and not (self._waits_for_engines() and not self._encoding.cost):
+                    limit = f"recovery.wait_timeout_s ({limit_s:g})"
+                    raise DeadlineError(f"gave up waiting for a preprocessor after {limit}")
+            return prepared.result()
+        finally:
+            if prepared.cancel():  # or asyncio would log that nobody read its cancellation
+                prepared.add_done_callback(lambda each: each.exception())
+
+    def _waits_for_engines(self) -> bool:
+        return self._ahead.waiting_bytes >= self._budgets.queued
+
     def _turn(self, images: Sequence[Prepared]) -> int:
         return self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
 
@@ -316,9 +343,10 @@ class Router:
         cost, nbytes = load.cost + ahead.waiting_cost, load.nbytes + ahead.waiting_bytes
         return replace(load, cost=cost, nbytes=nbytes, images=load.images + ahead.waiting)
 
-    def _admit(self, slack: float = 1) -> None:
-        if refused := refusal(self._admitted(), self._config, self._budgets.queued, slack):
-            raise refused
+    def _adds_work(self, key: Key, known: Seen | Encoded | Prepared | None) -> bool:
+        if isinstance(known, Prepared):
+            return key not in self.store.layouts and self._source(known) == "miss"
+        return known is None and key not in self._preparing.in_flight
 
     async def _prepare_files(
         self, batch: Batch[ActorHandle], jobs: list[Job[Keyed]]
@@ -348,8 +376,11 @@ class Router:
         reported, *refs = encode.remote(costs, batch.rung, tiles, *(i.pixels for i in images))
         try:
             report: BatchReport = await call(reported, "encoder")
-        except RaypoolError:  # perhaps because some of the pixels were lost
-            self.store.forget({image.key: image.pixels.hex() for image in images})
+        except LostError as error:
+            pixels = {image.key: image.pixels.hex() for image in images}
+            self.store.forget(
+                {k: id for k, id in pixels.items() if id == error.object_id} or pixels
+            )
             raise
         ladder = self._encoding.packer.ladder
         self._meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))

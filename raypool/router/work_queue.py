@@ -11,7 +11,7 @@ from ray.actor import ActorHandle
 
 from raypool.core.ledger import Ledger
 from raypool.core.packing import Batch, Packer
-from raypool.errors import LostError, RaypoolError, UnavailableError
+from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
 from raypool.router.in_flight import InFlight
 from raypool.rpc.actor import call
 from raypool.types import Key
@@ -47,6 +47,8 @@ class WorkQueue(Generic[Subject, Result]):
         self.cost = self.nbytes = 0
         """Of all that is in flight."""
         self.is_held: Callable[[], bool] = lambda: False
+        self.unheld: set[Key] = set()
+        """The images in flight that go even while the rest are held."""
         self.on_progress: Callable[[], None] = lambda: None
         self._role, self._work, self._max_tries = role, work, max_tries
         self._tasks: set[asyncio.Task[None]] = set()
@@ -69,7 +71,7 @@ class WorkQueue(Generic[Subject, Result]):
 
     def dispatch(self) -> None:
         now_s = time.monotonic()
-        while not self.is_held() and (batch := self.packer.next_batch(now_s)):
+        while self._may_go() and (batch := self.packer.next_batch(now_s)):
             # As a task of its own, work outlives the request that began it.
             self._tasks.add(task := asyncio.create_task(self._run(batch)))
             task.add_done_callback(self._tasks.discard)
@@ -77,6 +79,13 @@ class WorkQueue(Generic[Subject, Result]):
             self._timer.cancel()
         if (due_s := self.packer.due_s) is not None and due_s > now_s:
             self._timer = asyncio.get_running_loop().call_later(due_s - now_s, self._move_on)
+
+    def _may_go(self) -> bool:
+        if not self.is_held():
+            return True
+        for key in self.unheld:
+            self.packer.hurry(key)
+        return self.packer.has_hurried
 
     def _move_on(self) -> None:
         self.dispatch()
@@ -97,6 +106,9 @@ class WorkQueue(Generic[Subject, Result]):
                     self._try_again(job, batch.is_suspect, was_alive)
                 return
             outcomes = [error] * len(jobs)
+        except Exception as error:  # such as from Ray, while the call is made
+            logger.exception("A call to the %s could not be made", self._role)
+            outcomes = [as_raypool_error(error)] * len(jobs)
         finally:
             self.packer.finish(batch)
             asyncio.get_running_loop().call_soon(self._move_on)
@@ -130,6 +142,7 @@ class WorkQueue(Generic[Subject, Result]):
         return is_withdrawn
 
     def _release(self, job: Job[Subject]) -> None:
+        self.unheld.discard(job.key)
         self.cost, self.nbytes = self.cost - job.cost, self.nbytes - job.nbytes
 
 

@@ -67,7 +67,9 @@ def unwrap(error: RayError, role: str) -> RaypoolError:
     """The error that the actor raised, or one that says that it is gone."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, ObjectLostError):  # with its node or with its owner
-        return LostError(f"an object that the {role} needs was lost")
+        lost = LostError(f"an object that the {role} needs was lost")
+        lost.object_id = cause.object_ref_hex
+        return lost
     if isinstance(error, RayTaskError):
         return as_raypool_error(cause)
     if isinstance(error, TaskCancelledError):

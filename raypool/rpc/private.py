@@ -5,9 +5,11 @@ another module uses one.
 """
 
 import os
+import socket
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants, state
 
@@ -27,13 +29,29 @@ QUIET_CONFIG = {
 
 def start_embedded(**options: Any) -> None:
     """Start a Ray that no other machine joins, so that it listens on loopback alone."""
-    # Ray has only this switch for that, and has read it already in this process.
-    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    _stay_on_loopback()
     # Or Ray looks for new log files ten times a second.
     os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
     quiet = {name: v for name, v in QUIET_CONFIG.items() if f"RAY_{name}" not in os.environ}
     ray.init("local", _system_config=quiet, **options)
+
+
+def join(address: str, **options: Any) -> None:
+    """Ray would swap a loopback address for the machine's own, where an embedded Ray is not."""
+    host, _, port = address.rpartition(":")
+    if host in ("127.0.0.1", "localhost"):
+        socket.create_connection((host, int(port))).close()  # or Ray would try for many minutes
+        sockets = (each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN)
+        hosts = {each.laddr.ip for each in sockets if str(each.laddr.port) == port}
+        if hosts and all(each.endswith("127.0.0.1") for each in hosts):
+            _stay_on_loopback()
+    ray.init(address, **options)
+
+
+def _stay_on_loopback() -> None:
+    """Ray has only this switch for that, and has read it already in this process."""
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def local_node() -> tuple[dict[str, float], dict[str, str]]:

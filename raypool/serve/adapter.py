@@ -24,6 +24,7 @@ from raypool.vllm_ext.openai.context import RequestContext, current_request
 Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
 Events: TypeAlias = AsyncGenerator[Any, None]
 _GRACE_S = 0.1
+_WITHOUT_A_TOWER = ("/tokenize", "/render", "/count_tokens", "/input_tokens")
 
 
 class Adapter(APIRoute):
@@ -39,6 +40,8 @@ class Adapter(APIRoute):
             request, began = current_request(), time.perf_counter()
             body = await self._read(http) if takes_json else {}
             request.began_s = time.monotonic()
+            if self.path.endswith(_WITHOUT_A_TOWER):
+                request.purpose = "describe"
             try:
                 with translated():
                     response = await _Parsed(http.scope, body).answer(handle)

@@ -4,11 +4,9 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from ipaddress import ip_address
 from logging.handlers import MemoryHandler
 from typing import TYPE_CHECKING, Any
 
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -18,6 +16,7 @@ from raypool.control.launcher import actor_env
 from raypool.errors import ConfigError
 from raypool.rpc import private
 from raypool.rpc.actor import call, collect_garbage_less
+from raypool.serve.owner import PoolOwner, Source, keep_replica_port_on_loopback, pool_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -33,22 +32,21 @@ LEAN_SERVE = {
 # The pool dies with its owner, and requests with their ingress. So both sit on the node that Ray
 # cannot run without, and losing any other costs no request.
 _ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {private.HEAD_RESOURCE: 0.001}}
+_CHECK_EVERY_S = 2
 _STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
 _VLLM_SWITCHES = (_STORE, "VLLM_SERVER_DEV_MODE")
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     """For `serve deploy` and RayService. `args` is a config, or `{"config": PATH_OR_MODEL}`."""
-    config = Config.load(args["config"] if set(args) == {"config"} else args)
-    if tls := [name for name in config.engine.args if name.startswith("ssl_")]:
-        raise ConfigError(f"engine.args.{tls[0]}: under Serve, set it in `http_options`")
-    config = config.with_keys_from(os.environ)
+    config = (source := Source.of(args)).config
     owner = serve.deployment(
         PoolOwner,
         graceful_shutdown_timeout_s=config.server.drain_timeout_s + 45,
+        health_check_period_s=_CHECK_EVERY_S,
         ray_actor_options=_ON_HEAD,
     )
-    return ingress(config, owner.bind(config))
+    return ingress(config, owner.bind(source))
 
 
 def ingress_env(config: Config) -> dict[str, str]:
@@ -71,28 +69,12 @@ def ingress(config: Config, owner: serve.Application | None = None) -> serve.App
         num_replicas=config.server.replicas,
         max_ongoing_requests=10_000,  # the default of 5 would starve vLLM's batching
         # `raypool serve` has drained by then. Under `serve deploy`, both stop at once.
-        graceful_shutdown_timeout_s=config.server.drain_timeout_s if owner else 1,
+        graceful_shutdown_timeout_s=config.server.drain_timeout_s + 10 if owner else 1,
+        health_check_period_s=_CHECK_EVERY_S if owner else 10,
         logging_config=QUIET,
         ray_actor_options=_ON_HEAD | {"runtime_env": {"env_vars": ingress_env(config)}},
     )
     return deployment.bind(config.name, owner)
-
-
-class PoolOwner:
-    """The pool lives as long as this replica, so deleting the application frees its actors."""
-
-    def __init__(self, config: Config) -> None:
-        self._stack = contextlib.ExitStack()
-        _keep_replica_port_on_loopback()
-        running = cluster.running(config, cluster.print_progress())
-        self._supervisor = self._stack.enter_context(running)
-        self._stack.callback(cluster.drain, self._supervisor)
-
-    async def check_health(self) -> None:
-        await call(self._supervisor.handles.remote(), "supervisor")
-
-    def __del__(self) -> None:
-        self._stack.close()
 
 
 @serve.ingress()
@@ -100,7 +82,7 @@ class Ingress:
     def __init__(self, pool_name: str, owner: DeploymentHandle | None = None) -> None:
         self._pool_name, self._owner = pool_name, owner
         collect_garbage_less()
-        _keep_replica_port_on_loopback()
+        keep_replica_port_on_loopback()
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
         # Only the replica needs vLLM, not the process that deploys it.
@@ -108,9 +90,8 @@ class Ingress:
         from raypool.serve.routes import build_routes
         from raypool.vllm_ext.openai.routers import configure_logging
 
-        if self._owner is not None:
-            await self._owner.check_health.remote()  # which waits until the pool has started
-        self._supervisor = cluster.find(self._pool_name)
+        owner = self._owner
+        self._supervisor = await pool_of(owner) if owner else cluster.find(self._pool_name)
         with _keeping_serves_log():
             frontend = await Frontend.connect(self._supervisor)
             configure_logging(frontend.openai)
@@ -134,9 +115,3 @@ def _keeping_serves_log() -> Iterator[None]:
     finally:
         for buffer, file in files.items():
             buffer.setTarget(file)
-
-
-def _keep_replica_port_on_loopback() -> None:
-    """Serve is about to open an internal port on every interface, even where Ray is on loopback."""
-    if ip_address(address := ray.util.get_node_ip_address()).is_loopback:
-        private.bind_serve_replica_to(address)

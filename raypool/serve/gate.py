@@ -1,5 +1,7 @@
 """Around every POST: its context, admission by bytes, the drain, Server-Timing and the count."""
 
+import asyncio
+
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -7,8 +9,7 @@ from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
 from raypool.frontend.link import Link
 from raypool.serve.replies import error_response
-from raypool.types import Trace
-from raypool.vllm_ext.openai.context import new_request
+from raypool.vllm_ext.openai.context import RequestContext, new_request
 
 _TEXT_BYTES = 1 << 20
 """A quarter of a million tokens."""
@@ -23,49 +24,62 @@ class Gate:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         with new_request(scope.get("api_key")) as request:
-            await self._post(scope, receive, send, request.trace)
+            await self._post(scope, receive, send, request)
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send, trace: Trace) -> None:
-        declared = min(
-            int(Headers(scope=scope).get("content-length") or 0), self._config.max_body_size
-        )
-        held = received = 0
-
-        def hold(nbytes: int) -> None:
-            nonlocal held
-            self._pending_bytes, held = self._pending_bytes + nbytes - held, nbytes
+    async def _post(
+        self, scope: Scope, receive: Receive, send: Send, request: RequestContext
+    ) -> None:
+        received, is_uploading = 0, True
 
         async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            hold(max(declared, received := received + len(message.get("body", b""))))
+            """A body counts as it comes, so one that is only announced keeps nobody out."""
+            nonlocal received, is_uploading
+            if not is_uploading:
+                return await receive()
+            message = await self._next_piece(receive)
+            is_uploading, others = message.get("more_body", False), self._pending_bytes - received
+            received += (nbytes := len(message.get("body", b"")))
+            self._pending_bytes += nbytes
+            if refusal := self._overload(received, others):
+                raise refusal
             return message
 
         async def annotated(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._link.events.count("responses", str(message["status"]))
-                if timings := [f"{name};dur={s * 1000:.1f}" for name, s in trace.seconds.items()]:
-                    MutableHeaders(scope=message).append("Server-Timing", ", ".join(timings))
+                headers, seconds = MutableHeaders(scope=message), request.trace.seconds
+                if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
+                    headers.append("Server-Timing", ", ".join(timings))
+                if request.warning:
+                    headers.append("X-Raypool-Warning", request.warning)
             await send(message)
 
-        if refusal := self._refusal(scope, declared):
+        if refusal := self._refusal(scope):
             return await error_response(scope, refusal)(scope, receive, annotated)
         self._link.in_flight += 1
-        hold(declared)
         try:
             await self._app(scope, counted, annotated)
         finally:
             self._link.in_flight -= 1
-            hold(0)
+            self._pending_bytes -= received
 
-    def _refusal(self, scope: Scope, declared: int) -> RaypoolError | None:
+    async def _next_piece(self, receive: Receive) -> Message:
+        try:
+            async with self._link.limited(), asyncio.timeout(self._config.upload_timeout_s):
+                return await receive()
+        except TimeoutError:
+            limit = f"server.upload_timeout_s ({self._config.upload_timeout_s:g})"
+            raise RaypoolError(f"no more of the body came within {limit}", status=408) from None
+
+    def _refusal(self, scope: Scope) -> RaypoolError | None:
         if self._link.roster.draining:
             return UnavailableError("the server is shutting down")
-        # Small bodies, such as those of text requests, always get in.
-        is_small = "transfer-encoding" not in Headers(scope=scope) and declared < _TEXT_BYTES
-        if not is_small and self._pending_bytes >= (limit := self._config.max_pending_size):
-            cause = (
-                f"the requests being served hold server.max_pending_size ({limit.human_readable()})"
-            )
-            return OverloadedError(f"{cause}; try later")
-        return None
+        declared = int(Headers(scope=scope).get("content-length") or 0)
+        return self._overload(declared, self._pending_bytes)
+
+    def _overload(self, nbytes: int, others: int) -> OverloadedError | None:
+        """Small bodies, such as those of text requests, always get in."""
+        if nbytes < _TEXT_BYTES or others < (limit := self._config.max_pending_size):
+            return None
+        cause = f"the requests being served hold server.max_pending_size ({limit.human_readable()})"
+        return OverloadedError(f"{cause}; try later")

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-from http import HTTPStatus
 from typing import Any
 
 from fastapi import Request, Response
@@ -11,7 +10,7 @@ from pydantic import ByteSize
 from starlette._utils import get_route_path
 from starlette.types import Scope
 
-from raypool.errors import BadRequestError, OverloadedError, RaypoolError
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError, error_body
 from raypool.types import SMALL_BYTES
 from raypool.vllm_ext.openai.routers import anthropic_error
 
@@ -50,15 +49,9 @@ def _parse(chunks: list[bytes]) -> dict[str, Any]:
 
 
 def error_response(scope: Scope, error: RaypoolError) -> Response:
-    """In the shape of the route's API. OpenAI's has vLLM's names for the types."""
-    status = error.status
-    if get_route_path(scope) in _ANTHROPIC:
-        body = anthropic_error(status, str(error))
-    else:
-        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        body = {
-            "error": {"message": str(error), "type": kind, "param": error.param, "code": status}
-        }
+    """In the shape of the route's API."""
+    status, is_anthropic = error.status, get_route_path(scope) in _ANTHROPIC
+    body = anthropic_error(status, str(error)) if is_anthropic else error_body(error)
     response = Response(json.dumps(body), status, media_type="application/json")
     if isinstance(error, OverloadedError):
         response.headers["Retry-After"] = str(error.retry_after_s)

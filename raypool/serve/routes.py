@@ -102,10 +102,9 @@ def _status_routes(frontend: Frontend) -> APIRouter:
     @router.get("/ping")
     @router.post("/ping")
     async def health(http: Request) -> Response:
-        if (stats := await frontend.stats())["healthy"]:
-            return Response()
-        cause = "shutting down" if stats["draining"] else "a role has no actor; see /v1/pool"
-        return error_response(http.scope, UnavailableError(cause))
+        if cause := await frontend.ailment():
+            return error_response(http.scope, UnavailableError(cause))
+        return Response()
 
     return router
 

@@ -24,6 +24,7 @@ from raypool.errors import (
 )
 
 logger = logging.getLogger(__name__)
+HALF_A_CHARACTER = "the text has half of a character; cut it only between whole ones"
 
 
 class PoolError(GracefulHTTPError):
@@ -45,7 +46,10 @@ def _is_not_the_pools(record: logging.LogRecord) -> bool:
 
 
 def from_response(response: ErrorResponse) -> RaypoolError:
-    return error_for(response.error.code, response.error.message, response.error.param)
+    error = response.error
+    if "surrogates not allowed" in error.message:  # from whichever part first wrote it as UTF-8
+        return BadRequestError(f"{HALF_A_CHARACTER} ({error.message})", param=error.param)
+    return error_for(error.code, error.message, error.param)
 
 
 @contextmanager

@@ -1,17 +1,17 @@
 """The pool's real actors, placed on Ray with eight logical GPUs. They load nothing."""
 
 import asyncio
-import json
 
 import psutil
 import pytest
 import ray
-from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
-from ray.experimental.internal_kv import _internal_kv_get
+import torch
 
 from raypool import Config, ConfigError, Pool
-from raypool.control.launcher import ROLES, Launcher, actor_env, place_when_possible, survey
+from raypool.control.launcher import ROLES, Launcher, actor_env
+from raypool.control.nodes import place_when_possible, survey
 from raypool.core.placement import place
+from raypool.errors import StartupError
 from raypool.rpc.actor import call
 from raypool.serve.app import ingress_env
 from tests.support.servers import alive, wait_until
@@ -85,16 +85,26 @@ def test_a_config_that_does_not_fit_says_what_is_missing():
         Pool(config)
 
 
-async def test_a_pool_that_lacks_nodes_asks_the_autoscaler_for_them_while_it_waits():
+async def test_a_pool_asks_for_nodes_while_the_gpus_are_busy_and_then_takes_them():
     def asked():
-        bundles = json.loads(_internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL) or "[]")
-        return [bundle.get("resources", bundle) for bundle in bundles]
+        groups = ray.util.placement_group_table().values()
+        return [[*group["bundles"].values()] for group in groups if group["state"] == "PENDING"]
 
-    config = Config(model="none", engine={"replicas": 9}, wait_for_nodes_s=600)
+    ray.get((busy := ray.util.placement_group([{"GPU": 1}])).ready())
+    wait_until(lambda: free_gpus() == 7, 30)
+    config = Config(model="none", engine={"replicas": 8}, wait_for_nodes_s=60)
     waiting = asyncio.create_task(place_when_possible(config, print))
-    assert await asyncio.to_thread(wait_until, asked, 30) == [{"GPU": 1}] * 9
-    waiting.cancel()
-    await asyncio.to_thread(wait_until, lambda: not asked(), 30)
+    assert await asyncio.to_thread(wait_until, asked, 30) == [[{"GPU": 1}] * 8]
+    ray.util.remove_placement_group(busy)
+    assert len((await waiting).engines) == 8
+    await asyncio.to_thread(wait_until, lambda: not asked() and free_gpus() == 8, 30)
+
+
+def test_an_actor_that_sees_no_gpu_where_ray_has_some_refuses_to_start():
+    if torch.cuda.device_count():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(StartupError, match="placed on a GPU, and its process sees none"):
+        asyncio.run(ROLES["encoder"]().check_gpu())
 
 
 def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypool import Config, ConfigError
-from raypool.core.placement import Node, Placement, demand, place, place_one
+from raypool.core.placement import Node, Placement, demand, demand_for_one, place, place_one
 from raypool.errors import ShortfallError
 
 LAPTOP = Node("laptop", "laptop", cpus=2)
@@ -132,9 +132,9 @@ def test_one_more_actor_goes_where_there_is_room_or_waits():
     for placement in (half, on_cpu):
         with pytest.raises(ShortfallError, match="no node has room for another encoder"):
             place_one("encoder", config, [busy], placement, [placement])
-    assert demand(config, {"engine": [], "encoder": [half, on_cpu]}) == [
+    assert [demand_for_one("encoder", config, each, [busy, free]) for each in (half, on_cpu)] == [
         ({"GPU": 0.5}, {}),
-        ({"CPU": 4}, {}),
+        ({"CPU": 4}, {"ray.io/node-id": "!in(a,b)"}),
     ]
     with pytest.raises(ConfigError, match=r"max_replicas needs encoder\.gpus"):
         place(Config(model="m", encoder={"max_replicas": 2}), [free])

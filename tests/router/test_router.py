@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pickle
 from contextlib import aclosing
 
 import psutil
@@ -14,7 +15,7 @@ from raypool.config import RecoveryConfig
 from raypool.core.budgets import Budgets
 from raypool.core.keys import file_key
 from raypool.core.ladder import Ladder
-from raypool.errors import DeadlineError, OverloadedError
+from raypool.errors import DeadlineError, LostError, OverloadedError
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
@@ -58,10 +59,10 @@ class Rig:
             model.config, budgets, LADDER, [self.preprocessor], self.encoders[:encoders]
         )
 
-    async def prepare(self, *files, need="layout"):
+    async def prepare(self, *files, need="layout", purpose="encode"):
         files = [each if isinstance(each, Keyed) else keyed(each) for each in files]
         images = RequestImages(self.link, Names([None] * len(files), files), Options())
-        await images.prepare(need)
+        await images.prepare(need, purpose)
         return images
 
     async def admit(self, *files):
@@ -451,3 +452,48 @@ async def test_an_image_that_no_engine_has_asked_for_gives_up_only_if_encoders_s
     stuck = await rig.admit(file(3, gate=str(rig.gate)), file(4))
     with pytest.raises(DeadlineError, match=r"an encoder after recovery\.wait_timeout_s"):
         await stuck.watch_encoders()
+
+
+async def test_a_burst_that_was_admitted_on_a_wrong_guess_is_served(rig):
+    await rig.start(router={"max_queued_cost": 64}, recovery={"wait_timeout_s": 2})
+    await rig.numbers(*(file(n, 1) for n in range(30)))
+    held = file(100, 32, prepare_gate=str(rig.gate), seconds=0.2)
+    large = [held, *(file(n, 32, seconds=0.2) for n in range(101, 120))]
+    burst = asyncio.gather(*map(rig.numbers, large))
+    await rig.until(lambda status: status["preparing"] == 20)
+    rig.gate.touch()
+    assert await burst == [[n] for n in range(100, 120)]
+
+
+async def test_tokenizing_is_neither_held_nor_refused_behind_the_encoders(rig):
+    await rig.start(router={"max_queued_cost": 75})
+    busy = await rig.occupy_encoder()
+    queued = asyncio.gather(rig.numbers(file(1, 32)), rig.numbers(file(2, 32)))
+    await rig.until(lambda status: status["queued_cost"] == 64)
+    held = asyncio.create_task(rig.numbers(file(3), file(4), file(5)))
+    await rig.until(lambda status: status["preparing"] == 3)
+
+    described = await rig.prepare(file(3), file(6, 7), purpose="describe")
+
+    assert [layout.cost for layout in described.layouts.values()] == [4, 7]
+    await rig.until(lambda status: status["admitted_cost"] >= 75)
+    with pytest.raises(OverloadedError):  # though its pixels are cached now
+        await rig.numbers(file(6, 7))
+    rig.gate.touch()
+    assert await held == [3, 4, 5]
+    await asyncio.gather(busy, queued)
+
+
+async def test_only_the_image_whose_pixels_were_lost_is_prepared_again(rig, monkeypatch):
+    await rig.start()
+    images, losses = await rig.prepare(file(1), file(2), file(3), need="pixels"), [False, True]
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+
+    async def lose_the_second(ref):
+        if losses and losses.pop(0):
+            raise LostError("lost")
+        return await ref
+
+    monkeypatch.setattr("raypool.frontend.images.fetch", lose_the_second)
+    assert [pickle.loads(tiles[0])["number"] for tiles in await images.pixels()] == [1, 2, 3]
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded + 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.types import Need, Part, Trace
+from raypool.types import Need, Part, Purpose, Trace
 from raypool.vllm_ext.errors import PoolError
 
 if TYPE_CHECKING:
@@ -28,10 +28,12 @@ class RequestContext:
     """The images that were taken out of its body before vLLM read it, by their stubs' URLs."""
     need: Need = "layout"
     """A render's answer needs more: the processor's tensors, or a pool that can serve its keys."""
+    purpose: Purpose = "encode"
     images: "list[RequestImages]" = field(default_factory=list)
     """Those of each prompt that it has rendered."""
     allowance: Allowance | None = None
     """One for all its prompts."""
+    warning: str | None = None
     has_output: bool = False
     failure: RaypoolError | None = None
     """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""

@@ -18,7 +18,7 @@ from raypool.vllm_ext import private
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.processor.layouts import ProcessorSpans
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
-from raypool.vllm_ext.processor.spans import Spans
+from raypool.vllm_ext.processor.spans import Spans, ranges_of
 
 T = TypeVar("T")
 _NUMBERED_MARKERS = 64
@@ -36,6 +36,7 @@ class Prompts:
         self.spans: Spans = spans or ProcessorSpans(self.renderer.get_mm_processor())
         self.markers = Markers(self._marker_strings() if has_tower else [TEXT_MODEL_MARKER])
         self.input_processor = InputProcessor(vllm_config, self.renderer)
+        self._image_token = getattr(self.model_config.hf_config, "image_token_id", None)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spans")
 
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
@@ -84,6 +85,14 @@ class Prompts:
             if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
                 cause = f"its {cost} rows exceed the engine's encoder budget of {budget}"
                 raise about_image(index, BadRequestError(cause))
+
+    def lacks_images(self, generation: Generation) -> bool:
+        """Whether the prompt has image tokens outside the spans of its images."""
+        token_ids, token = generation.prompt["prompt_token_ids"], self._image_token
+        spans = (
+            token_ids[at.offset : at.offset + at.length] for at in ranges_of(generation.prompt)
+        )
+        return token is not None and token_ids.count(token) > sum(s.count(token) for s in spans)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -1,15 +1,19 @@
 """The first seam: vLLM's renderer, which gets layouts from the pool and never sees an image."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
+from raypool.errors import BadRequestError, MarkerError
 from raypool.types import Layouts, PromptMedia
 from raypool.vllm_ext import private
-from raypool.vllm_ext.errors import translated
+from raypool.vllm_ext.errors import HALF_A_CHARACTER, translated
 from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.messages import (
     name_images,
@@ -62,7 +66,7 @@ class PoolRenderer(BaseRenderer):
         if not self._prompts.info.resolved.has_tower:
             prompts = self._prompts.markers.escape(prompts)
         render = partial(super().render_cmpl_async, prompts, *args, **kwargs)
-        with reported():
+        with reported(), _naming_bad_text(prompts):
             return await self._path.render(PromptMedia(), lambda _: render())
 
     def warmup_mm(self) -> None:
@@ -96,4 +100,31 @@ class PoolRenderer(BaseRenderer):
         else:
             messages = write_markers(messages, TEXT_MODEL_MARKER)
         extras = extras | {"multi_modal_data": images}
-        return await super().render_chat_async([messages], params, tok_params, prompt_extras=extras)
+        with _naming_bad_text(messages, params.chat_template_kwargs), _naming_cut(tok_params):
+            return await super().render_chat_async(
+                [messages], params, tok_params, prompt_extras=extras
+            )
+
+
+@contextmanager
+def _naming_bad_text(*texts: Any) -> Iterator[None]:
+    """The tokenizer's own error for half of a character speaks only of types."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        text = json.dumps(texts, ensure_ascii=False, default=str)
+        if not (half := re.search("[\ud800-\udfff]", text)):
+            raise
+        place = text[max(0, half.start() - 20) : half.end()]
+        raise BadRequestError(f"{HALF_A_CHARACTER} (a lone surrogate ends {place!a})") from None
+
+
+@contextmanager
+def _naming_cut(params: TokenizeParams | None) -> Iterator[None]:
+    try:
+        yield
+    except MarkerError:
+        if params is None or params.truncate_prompt_tokens is None:
+            raise
+        cause = "an image has no marker left after truncate_prompt_tokens; raise it, or drop images"
+        raise BadRequestError(cause, param="truncate_prompt_tokens") from None

@@ -19,7 +19,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 from vllm.multimodal.processing.processor import ResolvedPromptUpdate
 
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, MarkerError
 from raypool.types import Key, Layout, Layouts, Modality
 from raypool.vllm_ext import private
 from raypool.vllm_ext.processor.spans import Spans, by_modality
@@ -109,7 +109,7 @@ class ProcessorSpans(Spans):
             return _apply(self._processor, token_ids, absent, keys, cache)
         except PromptUpdateMismatchError as error:
             cause = f"the chat template has no marker for one of the images ({error})"
-            raise BadRequestError(cause, param="messages") from None
+            raise MarkerError(cause, param="messages") from None
 
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:
         _, (update, *_) = unpack(layout)

@@ -110,6 +110,38 @@ def test_a_frozen_preprocessor_is_replaced(server, steady):
 
 
 @pytest.mark.extended
+def test_health_asks_no_actor_and_a_scrape_does_not_wait_a_frozen_one_out(server):
+    frozen = psutil.Process(server.stats()["preprocessors"][0]["pid"])
+    frozen.suspend()
+    try:
+        assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200] * 2
+        # Had either waited for its answer, it would have been found unresponsive by now.
+        assert server.stats()["preprocessors"][0]["state"] == "ready"
+    finally:
+        frozen.resume()
+
+
+@pytest.mark.extended
+def test_a_replacement_refuses_a_checkpoint_that_was_overwritten(server, cluster, check):
+    (weights,) = (cluster.folder / "text").glob("*.safetensors")
+    original = weights.read_bytes()
+
+    def overwrite(content):
+        weights.unlink()  # as the running engines may have it mapped
+        weights.write_bytes(content)
+
+    overwrite(original[:-4] + b"\1\2\3\4")
+    try:
+        os.kill(server.stats()["engines"][0]["pid"], signal.SIGKILL)
+        cause = "model.safetensors is not as it was"
+        wait_until(lambda: cause in str(server.stats()["engines"][0]["last_failure"]), 120)
+        check(0)
+    finally:
+        overwrite(original)
+    wait_until_whole(server)
+
+
+@pytest.mark.extended
 def test_a_reset_waits_for_an_engine_that_is_silent_for_a_while(server):
     engine = psutil.Process(server.stats()["engines"][0]["pid"])
     with ThreadPoolExecutor() as threads:

@@ -21,6 +21,7 @@ def test_a_full_queue_is_a_429_while_text_and_cached_images_are_served(server, c
 
         refused = server.post([user(new_image(2))], stream=True)
         assert server.chat([user("Hi")], max_tokens=1)["choices"]
+        assert server.call("/tokenize", messages=[user(new_image(2))])["count"] > 4
         check(0, cached)
         gate.touch()
     assert refused.status_code == 429 and int(refused.headers["retry-after"]) >= 1

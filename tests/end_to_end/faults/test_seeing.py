@@ -54,9 +54,14 @@ def test_metrics_count_what_happened_and_include_each_engines_own(server, check)
 def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(server):
     dashboard = json.loads((ROOT / "cluster" / "grafana.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    queries.append((ROOT / "docs" / "operations.md").read_text())
+    queries += ((ROOT / name).read_text() for name in ("docs/operations.md", "cluster/alerts.yaml"))
     named = {name for query in queries for name in re.findall(r"(?:raypool_|vllm:)\w+", query)}
     assert len(named) > 20 and named <= {name for name, *_ in scrape(server)}
+
+
+def test_a_status_has_a_series_before_its_first_response(server):
+    statuses = {series[-1] for series in scrape(server) if series[0] == "raypool_responses_total"}
+    assert {"429", "500", "502", "503", "504"} <= statuses
 
 
 def test_a_response_has_an_id_and_timings_and_a_failure_is_logged_under_the_id(server):

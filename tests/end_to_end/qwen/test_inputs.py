@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 import threading
 from contextlib import suppress
 from io import BytesIO
@@ -28,7 +29,7 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import file_server
+from tests.support.servers import file_server, wait_until
 from tests.support.strategies import JSON, damaged, data_uris
 from tests.support.wire import GENERATE, RENDER, events, refusal, with_features
 
@@ -58,6 +59,40 @@ def test_every_way_of_giving_an_image_gives_one_answer(server, pool, folder):
         assert_same(pool.chat(at(source), **GREEDY), expected)
     outside = (folder / "pool.yaml").as_uri()
     assert "not under media.allowed_paths" in refusal(server.post(at(outside)))
+
+
+def test_a_refusal_names_what_is_really_wrong(server):
+    def cause(path="/v1/chat/completions", **body):
+        json_type = {"Content-Type": "application/json"}
+        return refusal(server.http.post(path, content=json.dumps(body), headers=json_type))
+
+    tools = [{"type": "function", "function": {"name": "cut \ud83d"}}]
+    for body in (
+        {"messages": [user(A, "cut \ud83d")]},
+        {"messages": [user("Hi")], "tools": tools},
+        {"path": "/v1/completions", "prompt": "cut \ud83d"},
+        {"path": "/tokenize", "prompt": "cut \ud83d"},
+    ):
+        assert "half of a character" in cause(**body)
+    cut = {"truncate_prompt_tokens": 3}
+    assert "left after truncate_prompt_tokens" in cause(messages=at(data_uri(A)), **cut)
+    assert "base64 alone" in cause(messages=at(base64.b64encode(A).decode()))
+
+
+def test_image_tokens_without_their_image_are_answered_with_a_warning(server):
+    def count():
+        return float(
+            re.findall(r"\nraypool_blind_requests_total (.*)", server.http.get("/metrics").text)[0]
+        )
+
+    rendered, before = server.call(RENDER, messages=at(data_uri(A)), max_tokens=1), count()
+    whole, blind = (
+        server.http.post(GENERATE, json=body) for body in (rendered, rendered | {"features": None})
+    )
+    assert (whole.status_code, blind.status_code, count()) == (200, 200, before + 1)
+    assert "x-raypool-warning" not in whole.headers
+    assert "sees nothing" in blind.headers["x-raypool-warning"]
+    wait_until(lambda: "sees nothing" in server.log, 30)
 
 
 def test_rotated_and_transparent_files_equal_stock(server, stock_qwen):
@@ -106,7 +141,7 @@ def test_each_limit_is_refused_by_name(server):
 
 @pytest.mark.parametrize(
     ("module", "step"),
-    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "file_key")],
+    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "key_of")],
     ids=["json", "base64", "hash"],
 )
 async def test_health_and_streams_go_on_while_many_large_images_are_read(
