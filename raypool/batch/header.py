@@ -56,10 +56,23 @@ def find_header(head: list[str], columns: Columns, line: int | None) -> tuple[in
         if first.width == 1 and later.known > 1 and (is_filled_up or is_next):
             return later.index, later.delimiter
         raise _ambiguous(first.index, later.index)
+    if first.width == 1:
+        _check_lone_name(head, start, first, found)
     for index, cells in _rows(head[: first.index], start, first.delimiter):
         if first.known == 1 < first.width <= sum(map(bool, cells)):  # a header of other names
             raise _ambiguous(index, first.index)
     return first.index, first.delimiter
+
+
+def _check_lone_name(head: list[str], start: int, first: _Line, found: list[_Line]) -> None:
+    """In a table of one column, a title, the header and a row all look alike."""
+    filled = [index for index in range(start, len(head)) if head[index].strip(BLANKS)]
+    if {first.index - 2, first.index - 1} <= {*filled}:  # a header of another name, and a row
+        raise _ambiguous(filled[0], first.index)
+    below = next((index for index in filled if index > first.index), None)
+    for each in found:
+        if each.index == below and each.width == 1 and each.names[0] != first.names[0]:
+            raise _ambiguous(first.index, each.index)
 
 
 def candidates(head: list[str], start: int, columns: Columns) -> list[_Line]:

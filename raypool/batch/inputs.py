@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -92,11 +94,17 @@ def _files(
     except ValueError as error:
         raise JobError(f"--input: {error}") from None
     own = settings.folder, Location.of(settings.output)
-    for entry in folder.walk(lambda each: each not in own and not _is_hidden(each.name)):
+
+    def enters(inner: Location) -> bool:
+        may_match = _may_hold(pattern or "**", _relative(inner, folder))
+        return may_match and inner not in own and not _is_hidden(inner.name)
+
+    for entry in folder.walk(enters):
         name = _relative(entry.location, folder)
         if any(f"{entry.location}/".startswith(f"{each}/") for each in own if each != folder):
             continue
-        if pattern and not any(map(matches, (name, *map(str, PurePosixPath(name).parents[:-1])))):
+        is_wanted = any(map(matches, (name, *map(str, PurePosixPath(name).parents[:-1]))))
+        if pattern and not is_wanted and not (entry.is_shut and _may_hold(pattern, name)):
             continue
         if reason := "hidden" if any(map(_is_hidden, name.split("/"))) else entry.problem:
             skipped.add("file", reason, name)
@@ -104,8 +112,14 @@ def _files(
             yield name, entry
 
 
+def _may_hold(pattern: str, folder: str) -> bool:
+    fixed = takewhile(lambda part: part != "**", pattern.split("/"))
+    return all(map(fnmatchcase, folder.split("/"), fixed))
+
+
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
+    """The last is where Spark keeps what it has not finished writing."""
+    return name.startswith((".", "__MACOSX")) or name == "_temporary"
 
 
 def _relative(file: Location, folder: Location) -> str:

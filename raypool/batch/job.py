@@ -12,9 +12,10 @@ from ray.exceptions import RayError
 from raypool.batch.dataset import Width, run_parts
 from raypool.batch.identity import config_identity, job_identity, pool_identity
 from raypool.batch.openai_file import check_free, write_openai_file
-from raypool.batch.output import NAMES, Output
+from raypool.batch.output import Output
 from raypool.batch.plan import Plan, make_plan
 from raypool.batch.progress import progress_bar
+from raypool.batch.replaced import drop_replaced
 from raypool.batch.settings import Settings
 from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
@@ -90,7 +91,7 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
             plan.manifest["encoder fingerprint"] = fingerprint
         identity |= pool_identity(config, fingerprint, is_answers)
         output.check(plan.manifest, identity)
-        output.claim(plan.manifest | identity | {"input": settings.input_path, NAMES: plan.names})
+        output.claim(plan.manifest | identity | {"input": settings.input_path})
         for name in plan.stale:
             (output.folder / name).delete()
 
@@ -102,6 +103,7 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
         job, run, failed = _run(plan, work, width, say)
         if job.rows == plan.rows:
             failed = settings.too_many_errors(job.errors, job.rows, is_final=True)
+            plan.gone -= drop_replaced(output, plan.of_gone_tables)
             if settings.output_format == "openai":
                 write_openai_file(output, target)
     shown = target if job.rows == plan.rows else output.folder

@@ -22,7 +22,7 @@ from raypool.storage.files import Location, retried
 from raypool.storage.formats import READABLE, VERSION, stamp_of, with_stamp
 
 MANIFEST = "_job.json"  # Parquet readers skip a name that begins with an underscore
-MIGRATED, NAMES = "parts of format 1", "tables"
+MIGRATED = "parts of format 1"
 _PART = re.compile(r"part-(\d{5,})-(\d{6,})\.parquet")
 
 

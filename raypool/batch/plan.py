@@ -13,7 +13,7 @@ from raypool.batch.format_1 import migrate
 from raypool.batch.identity import job_identity
 from raypool.batch.images import hash_of_file
 from raypool.batch.inputs import Inputs, find_inputs
-from raypool.batch.output import MIGRATED, NAMES, Origin, Output, part_name, part_numbers
+from raypool.batch.output import MIGRATED, Origin, Output, part_name, part_numbers
 from raypool.batch.parts import ImageParts, ImageRow, TableParts
 from raypool.batch.settings import Settings
 from raypool.batch.survey import Survey, check_columns, output_schema, survey_of
@@ -46,8 +46,8 @@ class Plan:
     """The output's rows whose files have left the input."""
     dropped: int = 0
     """The rows past the ends of tables that shrank."""
-    names: dict[str, str] = field(default_factory=dict)
-    """Each table's latest, by its number."""
+    of_gone_tables: dict[str, Origin] = field(default_factory=dict)
+    """By part."""
 
     @property
     def todo(self) -> list[str]:
@@ -73,11 +73,11 @@ def make_plan(settings: Settings) -> Plan:
     for table, survey in surveys.items():
         with table.reading():
             if survey.rows:
-                check_columns(survey, settings, survey.version not in versions)
+                check_columns(survey, settings, survey.version not in versions, skipped)
             else:
                 skipped.add("file", "a table without rows", table.name)
     if inputs.images:
-        check_columns(Survey(types={"image": set()}), settings, is_new=True)
+        check_columns(Survey(types={"image": set()}), settings, True, skipped)
     schema = output_schema(settings, [*surveys.values()], stored and stored.remove_metadata())
     plan = Plan(manifest, rows, _rows_per_part(settings, rows, surveys.values()), schema, skipped)
     plan.stale += (name for name in names if name not in origins)
@@ -137,11 +137,9 @@ def _plan_tables(
 ) -> None:
     """A table keeps its number and its rows for each file, so its parts stay where they are."""
     stored: dict[int, dict[str, Origin]] = defaultdict(dict)
-    plan.names = dict(plan.manifest.get(NAMES, {}))
     for name, origin in origins.items():
         stored[part_numbers(name)[0]][name] = origin
-    for table, number in _numbered(surveys, stored, plan.manifest.get(NAMES, {})):
-        plan.names[str(number)] = table.name
+    for table, number in _numbered(surveys, stored):
         survey, earlier = surveys[table], stored.pop(number, {})
         size = next((o.rows_per_file for o in earlier.values()), None) or plan.rows_per_part
         origin = Origin(table.name, survey.version, size)
@@ -154,26 +152,23 @@ def _plan_tables(
                 todo[name] = None if was is None else False
                 continue
             plan.done[name] = Tally.of(was.outcomes)
-            if settings.retry_errors and FAILED in was.outcomes:
+            if was.table != table.name or (settings.retry_errors and FAILED in was.outcomes):
                 todo[name] = True
         plan.stale += earlier
         if todo:
             found = survey.rows, survey.size_and_time, survey.digest
             plan.sources.append(TableParts(table, number, *found, origin, todo))
-    plan.gone = sum(len(origin.outcomes) for parts in stored.values() for origin in parts.values())
+    plan.of_gone_tables = {name: o for parts in stored.values() for name, o in parts.items()}
+    plan.gone = sum(len(origin.outcomes) for origin in plan.of_gone_tables.values())
 
 
 def _numbered(
-    surveys: Mapping[Table, Survey],
-    stored: Mapping[int, Mapping[str, Origin]],
-    names: Mapping[str, str],
+    surveys: Mapping[Table, Survey], stored: Mapping[int, Mapping[str, Origin]]
 ) -> Iterable[tuple[Table, int]]:
     """A table is known by its name, or after a renaming by its content."""
     left, numbers = dict(stored), {}
     for kind in ("table", "version"):
         known = {getattr(o, kind): number for number, parts in left.items() for o in parts.values()}
-        if kind == "table":
-            known = {names.get(str(number), name): number for name, number in known.items()}
         for table, survey in surveys.items():
             number = known.get(table.name if kind == "table" else survey.version)
             if table not in numbers and number is not None and number in left:

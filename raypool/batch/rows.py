@@ -15,6 +15,7 @@ _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", 
 # The pool refuses these by name, which is better than a model that reads their JSON.
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file")
 _PARTS = (*_IMAGE_PARTS, "text", "input_text", *_OTHER_MEDIA)
+_QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
 _UNUSED = ("model", "stream", "stream_options")  # the job's config names the model
 
 
@@ -53,12 +54,19 @@ def id_of(record: Mapping[str, Any], columns: Columns, default: str) -> str:
 def _structured(value: Any) -> Any:
     """A list in a text cell, as JSON or as pandas writes one."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval, _from_numpy):
+        for parse in (json.loads, _from_numpy_strings, ast.literal_eval, _from_numpy):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
                 continue
     return value
+
+
+def _from_numpy_strings(text: str) -> list[str]:
+    """`['a' 'b']`, which Python would read as one string."""
+    if not re.fullmatch(rf"\[(({_QUOTED})\s*)+]", text):
+        raise ValueError(text)
+    return [*map(ast.literal_eval, re.findall(_QUOTED, text))]
 
 
 def _from_numpy(text: str) -> Any:
@@ -75,12 +83,7 @@ def _without_nulls(value: Any) -> Any:
 
 def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) -> Request:
     cells = (_structured(record.get(name)) for name in columns.of("image"))
-    images = [
-        image
-        for cell in cells
-        if not _is_blank(cell)
-        for image in (cell if isinstance(cell, list) else [cell])
-    ]
+    images = [image for cell in cells if not _is_blank(cell) for image in _listed(cell)]
     messages, params = _structured(_cell(record, columns.of("messages"))), {}
     text = _cell(record, columns.of("prompt"))
     if messages is not None and text is not None and not columns.messages:
@@ -109,24 +112,36 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
 def _as_messages(prompt: Any) -> list[Any] | None:
     """Trainers' datasets keep messages, or the parts of one, in their `prompt`. Else it is text."""
     value = _without_nulls(_structured(prompt))
-    items = value if isinstance(value, list) else [value]
-    objects = [item for item in items if not isinstance(item, str)]
-    if not objects or not all(isinstance(item, Mapping) for item in objects):
-        return None
-    if all(isinstance(item, Mapping) and "role" in item for item in items):
+    items = _listed(value)
+    objects = [item for item in items if isinstance(item, Mapping)]
+    if objects == items and all("role" in item for item in objects):
         # A question may well be a JSON object of one's own that has a role.
-        return items if isinstance(value, list) or "content" in value else None
-    is_plain = isinstance(prompt, str) and all(item.keys() == {"text"} for item in objects)
-    is_plain |= isinstance(prompt, str) and not isinstance(value, list) and "type" not in value
-    if is_plain or not all(map(_is_part, objects)):
+        return items if items and (isinstance(value, list) or "content" in value) else None
+    if isinstance(prompt, str) and _is_own_json(value, objects):
         return None
-    parts = ({"text": item} if isinstance(item, str) else item for item in items)
-    return [
-        {"role": "user", "content": [p if _is_image(p) else {"type": "text", **p} for p in parts]}
-    ]
+    if objects and all(isinstance(item, str) or _is_part(item) for item in items):
+        parts = ({"text": item} if isinstance(item, str) else item for item in items)
+        content = [part if _is_image(part) else {"type": "text", **part} for part in parts]
+        return [{"role": "user", "content": content}]
+    if isinstance(value, list):  # as JSON text, it would lose its images without a word
+        odd = next((item for item in objects if not _is_part(item)), items)
+        raise BadRequestError(
+            f"the prompt is a list, and {odd!r:.80} is no message or content part in OpenAI's form"
+        )
+    return None
 
 
-def _is_part(item: Mapping[str, Any]) -> bool:
+def _is_own_json(value: Any, objects: list[Mapping[str, Any]]) -> bool:
+    """Whether a text cell that parses is still just a question."""
+    if not isinstance(value, list):
+        return not objects or ("type" not in value and value.keys() != {"text", "image"})
+    is_chat = any(_is_part(item) or item.keys() >= {"from", "value"} for item in objects)
+    return not is_chat or all(item.keys() == {"text"} for item in objects)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
     if "type" in item:
         return item["type"] in _PARTS
     return item.keys() == {"text"} or "image" in item or "image_url" in item
@@ -134,18 +149,22 @@ def _is_part(item: Mapping[str, Any]) -> bool:
 
 def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]]:
     """The row's images fill the parts that have none. The rest open the first user message."""
+    for message in messages:
+        if own := message.pop("images", None):  # as in Ollama's API
+            _prepend(message, [{"type": "image", "image": image} for image in _listed(own)])
     lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
     empty = sum(_is_image(part) and _source(part) is None for parts in lists for part in parts)
     if empty and empty != len(images):
         raise BadRequestError(
             f"the messages have {empty} empty image parts for {len(images)} images"
         )
+    if not empty:  # a dataset may name an image both in its part and in a column
+        named = [_source(part) for parts in lists for part in parts if _is_image(part)]
+        images = [image for image in images if image not in named and {"url": image} not in named]
     if images and not empty:
         if (first := next((m for m in messages if m.get("role") == "user"), None)) is None:
             raise BadRequestError("the row has images, and no user message to put them in")
-        content = first.get("content", [])
-        rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        first["content"] = [*({"type": "image"} for _ in images), *rest]
+        _prepend(first, [{"type": "image"} for _ in images])
 
     image_urls, remaining = [], iter(images)
     for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
@@ -158,6 +177,16 @@ def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]
                 )
                 parts[index] = {"type": "image_url", "image_url": image_urls[-1]}
     return image_urls
+
+
+def _prepend(message: dict[str, Any], parts: list[Any]) -> None:
+    content = message.get("content", [])
+    rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    message["content"] = [*parts, *rest]
+
+
+def _listed(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]
 
 
 def _is_image(part: Any) -> bool:

@@ -99,7 +99,7 @@ def _looks_like_image(name: str, cell: Any) -> bool:
     return bool(_IMAGE_NAME.search(name) or _IMAGE_CELL.match(cell)) or is_bare_base64(cell)
 
 
-def check_columns(survey: Survey, settings: Settings, is_new: bool) -> None:
+def check_columns(survey: Survey, settings: Settings, is_new: bool, skipped: Skipped) -> None:
     """A table that the job has begun on has been checked for images that would go unread."""
     columns, names = settings.columns, survey.types.keys() - {""}
     have = f"its columns are {', '.join(sorted(names)) or 'none'}"
@@ -116,11 +116,15 @@ def check_columns(survey: Survey, settings: Settings, is_new: bool) -> None:
         likely = {name for name in unread & survey.with_images if not _ORIGIN_NAME.fullmatch(name)}
         likely |= {name for name in sources if name.startswith(("image", "img"))}
     if likely and is_new and not columns.image:
-        flags = " ".join(f"--image-column {name}" for name in (*sorted(has_images), min(likely)))
+        found = sorted(likely)
+        reads = " ".join(f"--image-column {name}" for name in (*sorted(has_images), *found))
+        keeps = " ".join(f"--keep {name}" for name in found)
         raise JobError(
-            f"the column {min(likely)!r} would not be read. If it holds images, pass {flags}; "
-            f"if not, --keep {min(likely)}"
+            f"{' and '.join(map(repr, found))} would not be read. For images, pass {reads}; "
+            f"otherwise {keeps}"
         )
+    for name in sorted(likely):
+        skipped.add("column", "it looks like images, and no --image-column names it", name)
     has_prompts = settings.kind == "answers" and names & {*columns.of("prompt")}
     if not (chat or has_images or has_prompts):
         raise JobError(f"no column holds images, prompts or messages; {have}")

@@ -35,12 +35,12 @@ class Tally:
 
 @dataclass
 class Skipped:
-    """The files and lines that give no row."""
+    """What a job does not read."""
 
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     examples: dict[tuple[str, str], str] = field(default_factory=dict)
 
-    def add(self, unit: Literal["file", "line"], reason: str, name: str) -> None:
+    def add(self, unit: Literal["file", "line", "column", "cell"], reason: str, name: str) -> None:
         self.counts[unit, reason] += 1
         self.examples.setdefault((unit, reason), name)
 

@@ -52,13 +52,13 @@ def _checked(numbered: tuple[int, str]) -> str:
         raise JobError(f"line {number} has a NUL character; save the file as UTF-8 text")
     if not (line.isascii() or line.encode(errors="ignore").decode() == line):
         raise JobError(f"line {number} is not UTF-8; save the file as UTF-8")
-    return line
+    return line.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
 def read_json_lines(location: Location, columns: Columns, skipped: Skipped) -> Iterator[Record]:
     with _lines(location) as lines:
         for number, line in enumerate(lines, 1):
-            if not (line := line.strip("\ufeff").strip()):
+            if not (line := line.strip()):
                 skipped.add("line", "blank", f"{location.name}:{number}")
                 continue
             if number == 1 and (line[0] == "[" or line == "{"):
@@ -99,6 +99,8 @@ def read_csv(
         end = start + 1
         try:
             names = names_of(next(rows), columns)
+            named = {*names} - {""}
+            width = max(place for place, name in enumerate(names, 1) if name)
             for cells in rows:
                 end = start + rows.line_num
                 record = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
@@ -107,13 +109,21 @@ def read_csv(
                     yield Broken(f"{cause}; put quotes around a cell with {delimiter!r}", record)
                 elif not any(map(str.strip, cells)):
                     skipped.add("line", "blank", f"{location.name}:{end}")
-                elif [*map(plain_name, cells)] == names:
+                elif (as_names := [*map(plain_name, cells)]) == names:
                     skipped.add("line", "the header again", f"{location.name}:{end}")
+                elif len(named) > 1 and {*as_names} - {""} == named:
+                    raise JobError(
+                        f"line {end} is the header in another order; keep such tables apart, "
+                        "and name their folder as --input"
+                    )
                 elif lacking := columns.content.intersection(names[len(cells) :]):
                     yield Broken(f"line {end} ends before its {min(lacking)}", record)
                 else:
+                    if any(map(str.strip, cells[width:])):
+                        skipped.add("cell", "past the last named column", f"{location.name}:{end}")
                     yield record
         except csv.Error as error:
             raise JobError(
-                f"the quotes in the row at line {end + 1} do not match: {error}"
+                f"the quotes in the row at line {end + 1} do not match: {error}. "
+                'A cell that begins with " must end with one, and have each inner one doubled'
             ) from None

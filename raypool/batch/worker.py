@@ -91,8 +91,11 @@ class Worker:
             if was := earlier.get(index):
                 is_same = row.is_same or (not part.origin.files and was.hash == hash)
                 is_retried = self._settings.retry_errors and was.outcome == FAILED
-                if row.record is None or (is_same and not is_retried):
+                if row.record is None:
                     return replace(was, hash=hash)
+                if is_same and not is_retried:  # a default id follows its table's name
+                    id = id_of(_cells_of(row.record), self._settings.columns, row.default_id)
+                    return _Result([cells | {"id": id} for cells in was.rows], hash, was.outcome)
             async with room:
                 rows, files = await self._row(row, part.folder, sources)
             if part.origin.files:
@@ -141,7 +144,7 @@ class Worker:
         """Its output rows, and its image files if they could be read."""
         settings, is_embedding = self._settings, self._settings.kind == "embeddings"
         record, files = row.record or {}, []
-        cells = record.cells if isinstance(record, Broken) else record
+        cells = _cells_of(record)
         common = {name: cells.get(plain_name(name)) for name in settings.columns.keep}
         common |= {"id": id_of(cells, settings.columns, row.default_id)}
         try:
@@ -171,7 +174,9 @@ class Worker:
     ) -> list[Cells]:
         for image_url, file in zip(request.image_urls, files, strict=True):
             image_url["url"] = file
-        params = {"temperature": 0, **self._settings.params, **request.params}
+        params = self._settings.params | request.params
+        if params.get("n") in (None, 1):  # vLLM gives no more than one greedy answer
+            params = {"temperature": 0} | params
         is_whole = "response" in {*self._work.schema.names} - {*self._settings.columns.keep}
         if beyond_text(request.params) and not is_whole:
             raise BadRequestError(
@@ -205,6 +210,10 @@ class Worker:
             | {"rows": rows_cell(image.rows.float().numpy())}
             for index, image in enumerate(images)
         ]
+
+
+def _cells_of(record: Record) -> Cells:
+    return record.cells if isinstance(record, Broken) else record
 
 
 def _hash_of_cells(record: Record | None) -> str:

@@ -46,7 +46,7 @@ class Location:
         if is_uri and scheme.lower() in ("s3", "gs"):
             return cls(scheme.lower(), rest.rstrip("/"))
         if name[:5].lower() == "file:":
-            return cls.of(path_of(name), base)
+            return cls.of(path_of(name, base.path if base and not base.scheme else "."), base)
         if is_uri:
             raise BadRequestError(f"expected a path, s3:// or gs://, got {name!r:.80}")
         if base is not None and not name.startswith(("/", "~/")):
@@ -130,6 +130,8 @@ class Entry(NamedTuple):
     mtime_ns: int = 0
     problem: str | None = None
     """Why it cannot be read as a file."""
+    is_shut: bool = False
+    """Whether it is a folder that could not be listed."""
 
 
 def _walk_disk(
@@ -139,7 +141,14 @@ def _walk_disk(
     if (real := Path(folder.path).resolve()) in above:
         yield Entry(folder, problem="a link to a folder above it")
         return
-    for name in sorted(retried(lambda: [path.name for path in real.iterdir()])):
+    try:
+        names = sorted(retried(lambda: [path.name for path in real.iterdir()]))
+    except PermissionError:
+        if not above:
+            raise
+        yield Entry(folder, problem="a folder that may not be read", is_shut=True)
+        return
+    for name in names:
         try:
             status = retried((real / name).stat)
         except OSError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 
-def path_of(file_url: str) -> str:
-    """In `file://./a.png` and `file://media/a.png`, what stands for the host is a folder."""
+def path_of(file_url: str, base: str = ".") -> str:
+    """In `file://./a.png` and `file://media/a.png`, the "host" is a folder in `base`."""
     host, path = map(unquote, urlsplit(file_url)[1:3])
-    return host + path if Path(host).is_dir() else path
+    return host + path if Path(base, host).is_dir() else path

@@ -81,6 +81,29 @@ def test_a_renamed_table_and_a_copied_folder_are_not_done_again(echo, tmp_path):
     assert stored(out) == {"1": "edited"}
 
 
+def test_a_table_that_takes_over_anothers_ids_replaces_their_rows(echo, tmp_path):
+    folder, out, flags = tmp_path / "in", tmp_path / "out", ("--rows-per-file", 2)
+    old = table((1, "one"), (2, "two"), (3, "three"), (4, "four"))
+    echo.run(save(folder / "a.csv", old).parent, out, *flags)
+    (folder / "a.csv").unlink()
+    save(folder / "a_v2.csv", table((1, "new"), (2, "two"), (3, "new")))
+    assert "also keeps 1 rows" in echo.run(folder, out, *flags)
+    assert stored(out) == {"1": "new", "2": "two", "3": "new", "4": "four"}
+
+    (folder / "a_v2.csv").unlink()
+    assert "also keeps" not in echo.run(save(folder / "a.csv", old).parent, out, *flags)
+    assert stored(out) == {"1": "one", "2": "two", "3": "three", "4": "four"}
+
+
+def test_default_ids_follow_a_renamed_table(echo, tmp_path):
+    path, out = save(tmp_path / "in" / "today.csv", "prompt\none\n"), tmp_path / "out"
+    echo.run(path.parent, out)
+    path.rename(path.with_name("monday.csv"))
+    echo.run(path.parent, out)
+    echo.run(save(path, "prompt\ntwo\n").parent, out)
+    assert echo.asked == ["two"] and stored(out) == {"monday.csv:1": "one", "today.csv:1": "two"}
+
+
 def test_a_table_that_is_emptied_keeps_its_rows_and_one_that_shrinks_says_so(echo, tmp_path):
     path, out = save(tmp_path / "in" / "a.csv", table((1, "one"), (2, "two"))), tmp_path / "out"
     echo.run(save(path.with_name("b.csv"), table((3, "three"))).parent, out)
@@ -200,7 +223,7 @@ WORDS = st.sampled_from(["one", "two", "bad", "long"])
 ROWS = st.lists(
     st.tuples(st.integers(0, 9), WORDS), min_size=1, max_size=7, unique_by=lambda r: r[0]
 )
-EDITS = st.dictionaries(NAMES, st.none() | ROWS, max_size=4)
+EDITS = st.dictionaries(NAMES, st.none() | st.just("renamed") | ROWS, max_size=4)
 RUNS = st.tuples(
     EDITS, st.sampled_from(["whole", "killed", "torn", "meanwhile"]), EDITS, st.booleans()
 )
@@ -211,12 +234,15 @@ RUNS = st.tuples(
 def test_whatever_happens_the_output_ends_with_one_current_row_for_each(
     echo_pool, is_images, runs, size, random
 ):
-    echo, files = echo_pool(), {}
+    echo, files, paths = echo_pool(), {}, {}
 
     def edit(edits):
         for name, rows in edits.items():
-            path = folder / f"{name}.{'png' if is_images else 'csv'}"
-            if rows is None:
+            path = paths.setdefault(name, folder / f"{name}.{'png' if is_images else 'csv'}")
+            if rows == "renamed":
+                if path.exists() and not is_images:
+                    paths[name] = path.rename(path.with_stem(f"{path.stem}_"))
+            elif rows is None:
                 path.unlink(missing_ok=True)
                 files.pop(name, None)
             elif is_images:

@@ -1,10 +1,12 @@
 """Files as people save them: each gives the clean file's rows, or a message with the cause."""
 
 import base64
+import errno
 import gzip
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -77,6 +79,7 @@ SAME = {
     "title.csv": "Image,,\nExported today; by me\n,,\n" + CLEAN,
     "spare columns.csv": CLEAN.replace("image\n", "image,,\n").replace(".png", ".png,,"),
     "two files joined.csv": CLEAN.replace("1e3", "id,prompt,image\n1e3"),
+    "joined with marks.csv": CLEAN.replace("1e3", '\ufeff"id","prompt","image"\n1e3'),
     "compressed.csv.gz": gzip.compress(CLEAN.encode()),
     "no suffix": CLEAN,
     "clean.jsonl": LINES,
@@ -101,6 +104,11 @@ REFUSED = {
     "metadata.csv": ("file_name,prompt\na.png,Hi\n", "pass --image-column file_name"),
     "second.csv": ("prompt,image,image_2\nHi,a,b\n", "image --image-column image_2"),
     "third.csv": ("prompt,image,second_image\nHi,a,b\n", "image --image-column second_image"),
+    "pair.csv": ("prompt,image_1,image_2\nHi,a,b\n", "column image_1 --image-column image_2;"),
+    "reordered.csv": (CLEAN + "id,image,prompt\n2,c.png,Hi\n", "line 5 is the header in another"),
+    "one other name.csv": ("question\nWhat?\nprompt\nWhy?\n", "line 1 and line 3 could"),
+    "title of one.csv": ("Images\nimage\na.png\n", "line 1 and line 2 could"),
+    "filled title.csv": ("Prompt,\n,\nimage,\na.png,\n", "line 1 and line 3 could"),
     "after.csv": ("prompt,image,after\nHi,a.png,\nHi,a.png,b.JPG\n", "--image-column after"),
     "left.jsonl": ('{"prompt": "Hi", "left": ["https://a.test/b.png?c=d"]}', "--image-column left"),
     "two titles.csv": ("Image\nToday\n" + CLEAN, "line 1 and line 3 could each .* --header-line"),
@@ -248,6 +256,45 @@ def test_columns_that_only_speak_of_the_image_stop_nothing(tmp_path):
     assert rows_of(saved(tmp_path, "a.csv", table)) == [("a.csv:1", "Hi", ["a"])]
 
 
+def test_images_and_cells_that_go_unread_are_reported(tmp_path):
+    path = saved(tmp_path, "a.csv", "before,after,prompt,\na.png,b.png,What is it, exactly?\n")
+    assert make_plan(settings_for(path, columns=Columns(image=("before",)))).skipped.describe() == [
+        "Skipped 1 cell, 'a.csv:2': past the last named column.",
+        "Skipped 1 column, 'after': it looks like images, and no --image-column names it.",
+    ]
+
+
+HI = {"type": "text", "text": "Hi"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Hi", "images": str(np.array(["a.png", "b's.png"]))},
+        {"messages": [{"role": "user", "content": "Hi", "images": ["a.png", "b's.png"]}]},
+        {"prompt": [{"image": "a.png"}, {"image": "b's.png"}, HI], "images": ["a.png", "b's.png"]},
+    ],
+)
+def test_other_spellings_of_two_images(tmp_path, record):
+    path = saved(tmp_path, "a.jsonl", json.dumps(record))
+    assert rows_of(path) == [("a.jsonl:1", "Hi", ["a.png", "b's.png"])]
+
+
+@pytest.mark.parametrize("spell", [lambda value: value, json.dumps])
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [{"type": "image_path", "image_path": "a.png"}, HI],
+        [{"inline_data": {"data": "AAAA"}}, {"text": "Hi"}],
+        [{"from": "human", "value": "<image> Hi"}],
+        {"text": "Hi", "image": "a.png"},
+    ],
+)
+def test_parts_in_an_unknown_form_fail_their_row(prompt, spell):
+    with pytest.raises(BadRequestError, match=r"no message or content part|both text and an image"):
+        request_of({"prompt": spell(prompt)}, Columns(), None)
+
+
 PARTS = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "Hi"}]
 
 
@@ -307,6 +354,33 @@ def test_what_is_no_file_is_reported(tmp_path):
     plan = make_plan(settings_for(folder, prompt="Hi"))
     assert plan.rows == 1 and [reason for _, reason in plan.skipped.counts] == [
         *("a broken link", "a link to a folder above it", "not a regular file")
+    ]
+
+
+def test_a_folder_that_may_not_be_read_is_reported_unless_the_glob_passes_it_by(
+    tmp_path, monkeypatch
+):
+    folder, listed = saved(tmp_path, "in/a.png", "").parent, Path.iterdir
+    saved(folder, "shut/b.png", "")
+
+    def iterdir(path):  # since root may read anything
+        if path.name == "shut":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return listed(path)
+
+    monkeypatch.setattr(Path, "iterdir", iterdir)
+    for pattern, count in {"": 1, "**/*.png": 1, "*.png": 0}.items():
+        plan = make_plan(Settings("answers", f"{folder}/{pattern}", f"{tmp_path}/out", prompt="Hi"))
+        assert (plan.rows, plan.skipped.counts["file", "a folder that may not be read"]) == (
+            1,
+            count,
+        )
+
+
+async def test_a_relative_file_url_begins_at_the_table(tmp_path):
+    saved(tmp_path, "media/a.png", "mine")
+    assert await read_images(["file://media/a.png"], Location.of(tmp_path), MediaConfig()) == [
+        b"mine"
     ]
 
 

@@ -143,7 +143,7 @@ def test_an_openai_batch_file_gets_each_whole_response(run, stock_qwen, tmp_path
     body = {"messages": [user(A, ASK)], "max_tokens": 4, **json.loads(BRIEF[-1])}
     bodies = {
         "logprobs": body | GREEDY | {"max_tokens": 4},
-        "three": body | {"n": 3, "temperature": 1, "seed": 1},
+        "three": body | {"n": 3, "seed": 1},
         "streamed": body | {"stream": True, "stream_options": {"include_usage": True}},
         "bad": body | {"messages": [user(A[:-40])]},
     }
