@@ -11,7 +11,7 @@ unexport IMAGE QUESTION
 export DEMO_IMAGE := $(value IMAGE)
 export DEMO_QUESTION := $(value QUESTION)
 
-.PHONY: setup compiler demo test test-models test-all test-fast lint constraints
+.PHONY: setup compiler promtool demo test test-models test-all test-fast lint constraints
 
 setup: $(READY) compiler
 
@@ -27,11 +27,18 @@ compiler:
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -q && apt-get install -qy g++; } \
 		|| echo "g++ is missing, so the tower cannot be compiled: install it, as in 'sudo apt-get install g++'"
 
+# It tests the alerts. It is only unpacked, as installing Debian's package would start a server.
+promtool: $(READY)
+	@command -v promtool >/dev/null || test -x $(BIN)/promtool \
+		|| (cd .venv && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; } \
+			&& dpkg -x prometheus_*.deb prometheus && mv prometheus/usr/bin/promtool bin/ && rm -r prometheus prometheus_*.deb) \
+		|| echo "promtool is missing, so the alerts will not be tested"
+
 demo: setup
 	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
 
 # Much of a pool's start-up uses one core. tests/conftest.py chooses the workers and the groups.
-test: setup
+test: setup promtool
 	$(BIN)/pytest -n auto --dist loadgroup --no-loadscope-reorder -m 'not extended'
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
@@ -53,4 +60,4 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 constraints: $(READY)
-	$(BIN)/uv pip compile --quiet --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate pyproject.toml -o constraints.txt

@@ -16,7 +16,7 @@ RUN python3 -m pip install --no-cache-dir -c constraints.txt uv \
 COPY pyproject.toml README.md LICENSE ./
 COPY raypool raypool
 RUN python3 -m uv pip install --python $VIRTUAL_ENV --no-cache --compile-bytecode \
-        -c constraints.txt . boto3 google-api-python-client \
+        -c constraints.txt '.[launcher]' \
     && rm -r raypool
 ENV PATH=$VIRTUAL_ENV/bin:$PATH
 COPY configs configs

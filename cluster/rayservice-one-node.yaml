@@ -11,7 +11,12 @@ spec:
     applications:
       - name: raypool
         import_path: raypool.serve:build_app
-        args: {config: /opt/raypool/configs/qwen3-vl-eight-gpus.yaml}
+        args:  # written out here, so that applying a change takes effect
+          model: Qwen/Qwen3-VL-8B-Instruct
+          encoder: {replicas: 1, gpus: 1}
+          engine: {replicas: 7, args: {max_model_len: 32768}}
+          preprocessor: {replicas: 8}
+          server: {replicas: 4}
   rayClusterConfig:
     rayVersion: "2.61.0"
     authOptions: {mode: token}

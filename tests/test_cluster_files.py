@@ -16,8 +16,9 @@ from raypool.cli import app
 from raypool.core.placement import Node, place
 from raypool.serve import build_app
 from raypool.serve.owner import Source
-from tests.support.servers import ROOT
+from tests.support.servers import BIN, ROOT
 
+PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=BIN)
 MULTI_NODE = Config.load(ROOT / "configs" / "multi-node.yaml")
 
 
@@ -95,7 +96,8 @@ def test_every_pod_is_valid_and_has_its_weights_its_account_and_its_gpus(name):
 def test_one_node_of_eight_gpus_is_filled():
     serve = yaml.safe_load(load("rayservice-one-node")["spec"]["serveConfigV2"])
     (application,) = ServeDeploySchema.model_validate(serve).applications
-    config = Config.load(in_checkout(application.args["config"]))
+    config = Config.load(application.args)
+    assert config == Config.load(ROOT / "configs" / "qwen3-vl-eight-gpus.yaml")
     whole = place(config, [Node("head", "head", 64, 8, 8, is_head=True)])
     assert [placement.gpus for placement in (*whole.engines, *whole.encoders)] == [1] * 8
 
@@ -127,9 +129,9 @@ def test_the_image_pins_its_libraries_and_the_documented_python():
     assert "Python 3.11" in (ROOT / "README.md").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+@pytest.mark.skipif(not PROMTOOL, reason="promtool is not installed")
 def test_the_alerts_fire_when_they_should():
-    subprocess.run(["promtool", "test", "rules", ROOT / "tests" / "alerts.yaml"], check=True)
+    subprocess.run([PROMTOOL, "test", "rules", ROOT / "tests" / "alerts.yaml"], check=True)
 
 
 def test_the_serve_files_pass_serves_schema_and_build():

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 from contextlib import aclosing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -497,3 +498,26 @@ async def test_only_the_image_whose_pixels_were_lost_is_prepared_again(rig, monk
     monkeypatch.setattr("raypool.frontend.images.fetch", lose_the_second)
     assert [pickle.loads(tiles[0])["number"] for tiles in await images.pixels()] == [1, 2, 3]
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded + 1
+
+
+async def test_pixels_that_an_encoder_finds_lost_evict_none_of_their_batch(rig):
+    class Owner:
+        def put(self):
+            return [ray.put(bytes(1 << 20))]
+
+    await rig.start()
+    files, router = [keyed(file(number)) for number in (1, 2, 3)], rig.link.router
+    *sound, last = await router.prepare(files, "pixels")
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+    (lost,) = await (owner := ray.remote(num_cpus=0)(Owner).remote()).put.remote()
+    ray.kill(owner)
+    with pytest.raises(ray.exceptions.RayError):
+        await owner.put.remote()
+
+    async with aclosing(router.start([*sound, broken := replace(last, pixels=lost)], False)) as s:
+        await anext(s)
+        with pytest.raises(LostError):
+            await router.rows(broken.key, broken)
+
+    await router.prepare(files[:2], "pixels")
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
