@@ -511,13 +511,15 @@ async def test_pixels_that_an_encoder_finds_lost_evict_none_of_their_batch(rig):
     decoded = (await rig.preprocessor.status.remote())["images_decoded"]
     (lost,) = await (owner := ray.remote(num_cpus=0)(Owner).remote()).put.remote()
     ray.kill(owner)
-    with pytest.raises(ray.exceptions.RayError):
-        await owner.put.remote()
+    with pytest.raises(ray.exceptions.OwnerDiedError):
+        while True:  # until the store has heard of it
+            await lost
+            await asyncio.sleep(0.1)
 
     async with aclosing(router.start([*sound, broken := replace(last, pixels=lost)], False)) as s:
         await anext(s)
-        with pytest.raises(LostError):
-            await router.rows(broken.key, broken)
+        failure, _ = await router.rows(broken.key, broken)
+    assert isinstance(failure, LostError) and failure.object_id == lost.hex()
 
     await router.prepare(files[:2], "pixels")
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
