@@ -185,7 +185,8 @@ class Supervisor:
     async def stats(self) -> dict[str, Any]:
         await self.handles()
         replicas = self._replicas
-        await self._briefly(replicas.check())
+        with contextlib.suppress(TimeoutError):  # only its keeper judges an actor's silence
+            await asyncio.wait_for(replicas.check(), _REPORT_TIMEOUT_S)
         (router,), *others = (
             [replica.describe() for replica in role] for role in replicas.by_role.values()
         )
