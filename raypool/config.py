@@ -178,7 +178,7 @@ class MediaConfig(_Section):
 
 
 class ServerConfig(_Section):
-    replicas: _Count = 1
+    replicas: AutoCount = None
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
     max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)

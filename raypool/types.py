@@ -21,6 +21,8 @@ Modality: TypeAlias = Literal["image"]
 """As vLLM names it."""
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
+Reuse: TypeAlias = Literal["covered", "cached", "encoded"]
+"""What a prompt's image took: nothing, as the engine's caches held it; rows; or the tower."""
 Purpose: TypeAlias = Literal["encode", "describe", "rebuild"]
 """Why a file is prepared: for a tower, for its tokens alone, or for an admitted request's want."""
 Need: TypeAlias = Literal["layout", "rows", "pixels"]

@@ -24,24 +24,22 @@ def serve(
         config, flags = read_command_line(words, context)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT
         from raypool.control import cluster
-        from raypool.serve.app import ingress_env
-        from raypool.serve.standalone import check_port, listening, serving, tls_files
+        from raypool.serve.environment import with_store_rule
+        from raypool.serve.listener import check_port
+        from raypool.serve.standalone import listening_at
 
-        tls = tls_files(config)
-        ingress_env(config)  # which checks vLLM's switches
+        listening = listening_at(host, port, config := with_store_rule(config))
         if dry_run:
-            show_dry_run(config, address)
+            show_dry_run(config, address, listens=True)
         if not address:
             check_port(host, port)
         say = cluster.print_progress()
         with cluster.connected(address, say):
             stop_on_signals()
-            with (
-                listening(host, port, embedded=not address, tls=tls),
-                cluster.running(config, say) as supervisor,
-            ):
-                say("Starting the HTTP server")
-                with serving(config):
-                    url = f"{'https' if tls else 'http'}://{host}:{port}/v1"
+            with cluster.running(config, say, listening) as supervisor:
+                try:
+                    url = f"{'https' if listening.tls else 'http'}://{host}:{port}/v1"
                     say(f"Serving {config.model} at {url} (Ctrl-C stops it)")
                     cluster.watch(supervisor)
+                finally:
+                    cluster.drain(supervisor)

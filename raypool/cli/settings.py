@@ -74,11 +74,11 @@ def read_config(
     return read_command_line(words, context, default, listens=False)[0]
 
 
-def show_dry_run(config: Config, address: str | None) -> NoReturn:
+def show_dry_run(config: Config, address: str | None, listens: bool = False) -> NoReturn:
     """What it prints is a config file, with the placement as comments."""
     from raypool.control import cluster
     from raypool.control.nodes import survey, survey_without_ray
-    from raypool.core.placement import place
+    from raypool.core.placement import place, with_listeners
     from raypool.vllm_ext.config.args import serve_args
 
     serve_args(config)  # which checks each value
@@ -93,7 +93,6 @@ def show_dry_run(config: Config, address: str | None) -> NoReturn:
             nodes = survey()
     else:
         nodes = survey_without_ray()
-    print(
-        "# Placement:", *(f"# {line}" for line in str(place(config, nodes)).split("\n")), sep="\n"
-    )
+    whole = with_listeners(config, place(config, nodes)) if listens else place(config, nodes)
+    print("# Placement:", *(f"# {line}" for line in str(whole).split("\n")), sep="\n")
     raise typer.Exit

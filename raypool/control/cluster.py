@@ -15,6 +15,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.config import Config
+from raypool.control.launcher import Listening
 from raypool.control.supervisor import Supervisor
 from raypool.errors import ConfigError, StartupError
 from raypool.rpc.actor import unwrap
@@ -76,7 +77,9 @@ def _connect(address: str | None, progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
+def running(
+    config: Config, progress: Progress, listening: Listening | None = None
+) -> Iterator[ActorHandle]:
     """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
     config = _with_absolute_paths(config)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -99,7 +102,7 @@ def running(config: Config, progress: Progress) -> Iterator[ActorHandle]:
         ) from None
     try:
         try:
-            for line in supervisor.start.remote(config):
+            for line in supervisor.start.remote(config, listening):
                 progress(ray.get(line))
         except RayError as error:
             raise unwrap(error, "supervisor") from None
@@ -136,7 +139,7 @@ def watch(supervisor: ActorHandle) -> NoReturn:
     while True:
         time.sleep(1)
         try:
-            ray.get(supervisor.handles.remote())
+            ray.get(supervisor.ailment.remote())
         except RayError as error:
             raise unwrap(error, "supervisor") from None
 

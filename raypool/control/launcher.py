@@ -10,7 +10,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayError
 
-from raypool.core.placement import Placement, PoolPlacement
+from raypool.core.placement import Node, Placement, PoolPlacement
 from raypool.errors import RaypoolError, StartupError
 from raypool.router.actor import RouterActor
 from raypool.rpc.actor import Actor, call, kill_process
@@ -53,6 +53,23 @@ def actor_env() -> dict[str, str]:
     return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
 
 
+def _vllms_threads(node: Node) -> dict[str, str]:
+    """Each rank loads with its share of the cores, and serves on one. Ray would set 1 for both."""
+    threads = max(1, node.cpus // node.gpus)
+    return {"OMP_NUM_THREADS": str(threads), "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
+
+
+@dataclass(frozen=True)
+class Listening:
+    """How a pool serves HTTP by itself."""
+
+    role: type[Actor]
+    host: str
+    port: int
+    tls: dict[str, Any]
+    env: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Instance:
     name: str
@@ -62,32 +79,43 @@ class Instance:
 
 @dataclass
 class Launcher:
+    listening: Listening | None = None
     router: Instance = field(init=False)
     preprocessors: list[Instance] = field(default_factory=list)
     encoders: list[Instance] = field(default_factory=list)
     engines: list[Instance] = field(default_factory=list)
+    listeners: list[Instance] = field(default_factory=list)
     _actors: dict[ActorHandle, Process | None] = field(default_factory=dict)
 
     async def create(self, whole: PoolPlacement) -> None:
         """Every actor gets its process and its devices. None has loaded anything yet."""
         self.engines = await self._create("engine", whole.engines)
-        self.encoders, self.preprocessors, (self.router,) = await asyncio.gather(
+        self.encoders, self.preprocessors, (self.router,), self.listeners = await asyncio.gather(
             self._create("encoder", whole.encoders),
             self._create("preprocessor", whole.preprocessors),
             self._create("router", (whole.router,)),
+            self._create("listener", whole.listeners),
         )
 
     async def _create(self, role: str, placements: tuple[Placement, ...]) -> list[Instance]:
-        instances = (self.launch(ROLES[role], f"{role} {i}", at) for i, at in enumerate(placements))
+        instances = (
+            self.launch(self.class_of(role), f"{role} {i}", at) for i, at in enumerate(placements)
+        )
         return await asyncio.gather(*instances)
+
+    def class_of(self, role: str) -> type[Actor]:
+        return self.listening.role if self.listening and role == "listener" else ROLES[role]
 
     async def launch(
         self, role: type[Actor], name: str, placement: Placement, host: Instance | None = None
     ) -> Instance:
         """`host` is the engine whose GPU it shares, if that is no longer the one first launched."""
-        env = actor_env()
+        listening = self.listening
+        env = {**listening.env} if listening and role is listening.role else actor_env()
         if placement.threads:
             env["OMP_NUM_THREADS"] = str(placement.threads)
+        else:
+            env |= _vllms_threads(placement.node)
         if role is Encoder:  # or page faults take a tenth of the time of a batch on CPU
             env["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
         if placement.beside is not None:

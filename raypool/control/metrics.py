@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from raypool.core.events import Events
+from raypool.core.events import MAX_NOTES, Events, Note
 
 STAGES = ("fetch", "preprocess", "queue", "encode", "first_token")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -61,6 +61,8 @@ class Metrics:
             for label in labels:
                 self._own[name].labels(label)
         self._recent = defaultdict[str, deque[float]](lambda: deque(maxlen=_RECENT))
+        self._notes = defaultdict[bool, deque[Note]](lambda: deque(maxlen=MAX_NOTES))
+        """Replacements are kept apart, or the failures that follow one would push it out."""
 
     def record(self, events: Events) -> None:
         for metric, count in events.counts.items():
@@ -68,6 +70,13 @@ class Metrics:
         for value, metric in events.observations:
             self._series(*metric).observe(value)
             self._recent[metric[-1]].append(value)
+        for note in events.notes:
+            self._notes[note.what.endswith("replaced")].append(note)
+
+    def recent(self) -> list[dict[str, Any]]:
+        """The latest first."""
+        notes = (note for kind in self._notes.values() for note in kind)
+        return [note._asdict() for note in sorted(notes, reverse=True)]
 
     def _series(self, name: str, *labels: str) -> Any:
         return self._own[name].labels(*labels) if labels else self._own[name]
@@ -99,7 +108,7 @@ def _of_now(stats: Mapping[str, Any]) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"raypool_{name}", help, (stats[section] or {}).get(key) or 0)
     ready = GaugeMetricFamily("raypool_actors_ready", "Actors that serve.", labels=["role"])
     wanted = GaugeMetricFamily("raypool_actors_wanted", "Those that should.", labels=["role"])
-    roles = {role: stats[f"{role}s"] for role in ("preprocessor", "encoder", "engine")}
+    roles = {role: stats[f"{role}s"] for role in ("preprocessor", "encoder", "engine", "listener")}
     for role, actors in (roles | {"router": [stats["router"]]}).items():
         ready.add_metric([role], sum(actor["state"] == "ready" for actor in actors))
         wanted.add_metric([role], sum(actor["state"] != "draining" for actor in actors))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ByteSize
@@ -26,8 +27,12 @@ def condition(stats: Stats) -> str:
 def sections(stats: Stats) -> list[Section]:
     router, cache = stats["router"], stats["cache"]
     actors = [
-        (name, a["state"], a["address"], str(a["pid"] or ""), str(a["restarts"]), _doing(a))
+        (name, a["state"], a["address"], str(a["pid"] or ""), str(a["restarts"]), *_doing(a))
         for name, a in _actors(stats)
+    ]
+    recent = [
+        (f"{datetime.fromtimestamp(n['time_s'], UTC):%Y-%m-%d %H:%M:%S}", n["what"], n["detail"])
+        for n in stats.get("recent", ())
     ]
     latency = [
         (stage.replace("_", " "), _time(seen["p50_s"]), _time(seen["p95_s"]), f"{seen['count']:,}")
@@ -48,29 +53,39 @@ def sections(stats: Stats) -> list[Section]:
         )
         cached = [(share, *counts, f"{_size(cache['bytes'])} of {_size(cache['max_bytes'])}")]
     return [
-        Section("Actors", ("actor", "state", "node", "pid", "restarts", ""), actors),
+        Section("Actors", ("actor", "state", "node", "pid", "restarts", "memory", ""), actors),
         Section("Queue", ("preparing", "encoding", "rows", "size", "one encoder"), queue),
         Section(
             "Cache", ("hit rate", "hits", "joined", "misses", "evicted", "images", "size"), cached
         ),
         Section("Latency", ("stage", "median", "95th percentile", "of the latest"), latency),
+        Section("Recent failures", ("UTC", "what", ""), recent),
     ]
 
 
 def _actors(stats: Stats) -> list[tuple[str, Stats]]:
-    roles = ("preprocessor", "encoder", "engine")
-    others = ((f"{role} {actor['index']}", actor) for role in roles for actor in stats[f"{role}s"])
+    roles = ("preprocessor", "encoder", "engine", "listener")
+    others = (
+        (f"{role} {actor['index']}", actor) for role in roles for actor in stats.get(f"{role}s", ())
+    )
     return [("router", stats["router"]), *others]
 
 
-def _doing(actor: Stats) -> str:
+def _doing(actor: Stats) -> tuple[str, str]:
+    return _size(actor["memory_bytes"]) if "memory_bytes" in actor else "", _work(actor)
+
+
+def _work(actor: Stats) -> str:
     if actor["state"] != "ready":
         return actor["last_failure"] or ""
     if "graph_runs" in actor:
         runs = f"{actor['graph_runs']:,} graph and {actor['eager_runs']:,} eager runs"
         return f"{runs} ({actor['eager_reason']})" if actor["eager_reason"] else runs
-    if "requests" in actor:
-        return f"{actor['running']:,} running, {actor['requests']:,} in all"
+    if "kv_cache_share" in actor:
+        queue = f"{actor['running']:,} requests, of which {actor['waiting']:,} wait"
+        return f"{queue}; KV cache {actor['kv_cache_share']:.0%} full; {actor['requests']:,} in all"
+    if "in_flight" in actor:
+        return f"{actor['in_flight']:,} requests"
     if "images_decoded" in actor:
         return f"{actor['images_decoded']:,} images"
     return f"{actor['batches']:,} batches" if "batches" in actor else ""

@@ -12,6 +12,8 @@ from raypool.rpc.actor import call
 
 State: TypeAlias = Literal["starting", "ready", "unresponsive", "dead", "waiting", "draining"]
 _STATUS_TIMEOUT_S = 10
+_LISTENER_GRACE_S = 20
+"""After its first missed answer. The kernel deals a frozen listener its share of connections."""
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Replica:
     last_failure: str | None = None
     status: dict[str, Any] = field(default_factory=dict)
     _heard_at: float = 0
+    _missed_at: float = 0
 
     @property
     def name(self) -> str:
@@ -60,6 +63,10 @@ class Replica:
         except TimeoutError:
             if time.monotonic() - self._heard_at >= stuck_after_s:
                 cause = f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
+            elif self.state == "ready":
+                self._missed_at = time.monotonic()
+            elif self.role == "listener" and time.monotonic() - self._missed_at > _LISTENER_GRACE_S:
+                cause = f"it was silent for {time.monotonic() - self._heard_at:.0f} s"
         except RaypoolError as error:
             cause = str(error)
         if self.instance is not instance or not self.is_running:  # another check has judged it

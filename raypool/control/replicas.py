@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import ray
 from ray.actor import ActorHandle
 
-from raypool.control.launcher import ROLES, Launcher
+from raypool.control.launcher import ROLES, Launcher, Listening
 from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
 from raypool.core.budgets import Budgets
@@ -32,7 +34,7 @@ class Replicas:
     ladder: Ladder
 
     def __init__(self) -> None:
-        self.by_role: dict[str, list[Replica]] = {role: [] for role in ROLES}
+        self.by_role: dict[str, list[Replica]] = {role: [] for role in (*ROLES, "listener")}
         self.events = Events()
         self.draining = self.closing = False
         self._launcher, self._roster = Launcher(), Roster()
@@ -61,13 +63,15 @@ class Replicas:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
 
-    async def create(self, whole: PoolPlacement) -> None:
-        await (launcher := self._launcher).create(whole)
+    async def create(self, whole: PoolPlacement, listening: Listening | None) -> None:
+        (launcher := self._launcher).listening = listening
+        await launcher.create(whole)
         launched = {
             "router": zip([whole.router], [launcher.router], strict=True),
             "preprocessor": zip(whole.preprocessors, launcher.preprocessors, strict=True),
             "encoder": zip(whole.encoders, launcher.encoders, strict=True),
             "engine": zip(whole.engines, launcher.engines, strict=True),
+            "listener": zip(whole.listeners, launcher.listeners, strict=True),
         }
         for role, pairs in launched.items():
             self.by_role[role] = [Replica(role, index, *pair) for index, pair in enumerate(pairs)]
@@ -79,6 +83,9 @@ class Replicas:
             args = [self.resolved.config, self.budgets, self.ladder, *self.workers()]
         elif replica.role == "engine":
             args.append(await self._free_gpu_share(replica))
+        elif replica.role == "listener":
+            is_alone = len(self.by_role["listener"]) == 1
+            args = [ray.get_runtime_context().current_actor, self._launcher.listening, is_alone]
         if replica.placement.gpus or replica.placement.beside:
             await step(replica, replica.actor.check_gpu.remote())
         await self._check_model(replica)
@@ -88,7 +95,7 @@ class Replicas:
         return info
 
     async def _check_model(self, replica: Replica) -> None:
-        if self.resolved.files and replica.role != "router":
+        if self.resolved.files and replica.role not in ("router", "listener"):
             await step(replica, replica.actor.check_model.remote(self.resolved))
 
     async def check(self) -> None:
@@ -131,6 +138,9 @@ class Replicas:
                 logger.warning("Replacing %s: %s", replica.name, replica.last_failure)
                 replica.restarts += 1
                 self.events.count("restarts", replica.role)
+                self.events.note(
+                    time.time(), f"{replica.name} replaced", replica.last_failure or ""
+                )
             if not replica.is_running:
                 await self._fill(replica)
             await asyncio.sleep(TICK_S)
@@ -145,7 +155,7 @@ class Replicas:
                 replica.state = "starting"
                 host = engine.instance if (engine := self._host(replica)) else None
                 replica.instance = await self._launcher.launch(
-                    ROLES[replica.role], replica.name, replica.placement, host
+                    self._launcher.class_of(replica.role), replica.name, replica.placement, host
                 )
                 replica.holds_devices = True
                 self._move_guests(replica)

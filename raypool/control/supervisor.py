@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from raypool.config import Config
-from raypool.control.launcher import ROLES
+from raypool.control.launcher import ROLES, Listening
 from raypool.control.metrics import Metrics
 from raypool.control.nodes import place_when_possible
 from raypool.control.replica import Replica
@@ -18,6 +18,7 @@ from raypool.control.scaler import Scaler
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
+from raypool.core.placement import with_listeners
 from raypool.errors import RaypoolError, UnavailableError
 from raypool.rpc.actor import call, gather_or_cancel
 from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
@@ -32,8 +33,9 @@ _FRONTEND_GONE_AFTER_S = 10
 
 class Supervisor:
     def __init__(self) -> None:
-        self._replicas, self._metrics = Replicas(), Metrics(ROLES)
+        self._replicas, self._metrics = Replicas(), Metrics((*ROLES, "listener"))
         self._info: PoolInfo | None = None
+        self._ticking: asyncio.Task[None] | None = None
         self._covered = Counter[int]()
         """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
@@ -41,27 +43,34 @@ class Supervisor:
         self._frontends: dict[str, tuple[float, int]] = {}
         """When each last reported, and its requests in flight. One that has drained is left out."""
 
-    async def start(self, config: Config) -> AsyncIterator[str]:
+    async def start(self, config: Config, listening: Listening | None = None) -> AsyncIterator[str]:
         """Yields progress, and ends when the pool serves."""
-        starting = asyncio.create_task(self._start(config))
+        starting = asyncio.create_task(self._start(config, listening))
         starting.add_done_callback(lambda _: self._progress.put_nowait(None))
         while line := await self._progress.get():
             yield line
         self._info = await starting
+        if listening:
+            await self._check_listening(listening)  # again, as loading took a while
+            await gather_or_cancel(map(self._replicas.start, self._replicas.by_role["listener"]))
         self._replicas.keep_all()
         self._scaler = Scaler(self._replicas)
         self._ticking = asyncio.create_task(self._keep_ticking())
 
-    async def _start(self, config: Config) -> PoolInfo:
+    async def _start(self, config: Config, listening: Listening | None) -> PoolInfo:
         replicas, say = self._replicas, self._progress.put_nowait
         whole = await place_when_possible(config, say)
+        whole = with_listeners(config, whole) if listening else whole
         say(f"Placement:\n{whole}")
-        await replicas.create(whole)
-        (router,), preprocessors, encoders, engines = replicas.by_role.values()
+        await replicas.create(whole, listening)
+        (router,), preprocessors, encoders, engines, listeners = replicas.by_role.values()
+        if listening:
+            await self._check_listening(listening)
 
         say(f"Reading {config.model}")
         first, *others = *encoders, *preprocessors, *engines
-        for replica in others:
+        # An engine's core starts last and takes longest, so what it waits for has the cores first.
+        for replica in engines or others:
             replica.actor.import_early.remote(config)
         resolved: Resolved = await step(first, first.actor.resolve.remote(config))
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
@@ -77,6 +86,8 @@ class Supervisor:
             say(f"{replica.name} is ready")
             return replica, info
 
+        for replica in listeners:
+            replica.actor.import_early.remote(config)
         if encoders:
             say(f"Loading weights in {config.engine.args['dtype']} (the first run downloads them)")
         infos = dict(await gather_or_cancel(map(start, (first, *others))))
@@ -97,6 +108,10 @@ class Supervisor:
             count = await step(router, router.actor.warm.remote(stored, encoder.width))
             say(f"Preloaded {count} images")
         return PoolInfo(resolved, encoder, engine)
+
+    async def _check_listening(self, listening: Listening) -> None:
+        first = self._replicas.by_role["listener"][0]
+        await call(first.actor.check.remote(listening), first.name)
 
     async def _keep_ticking(self) -> None:
         while True:
@@ -166,7 +181,7 @@ class Supervisor:
         """Why the pool is not healthy, from what is known. No actor is asked."""
         if (replicas := self._replicas).draining:
             return "shutting down"
-        if all(replicas.serving(role) for role, group in replicas.by_role.items() if group):
+        if all(replicas.serving(role) for role in ROLES if replicas.by_role[role]):
             return None
         return "a role has no actor; see /v1/pool"
 
@@ -190,7 +205,7 @@ class Supervisor:
         (router,), *others = (
             [replica.describe() for replica in role] for role in replicas.by_role.values()
         )
-        preprocessors, encoders, engines = others
+        preprocessors, encoders, engines, listeners = others
         if cache := router.pop("cache", None):
             cache = cache | {"hits": cache["hits"] + self._covered[router["restarts"]]}
         return {
@@ -206,6 +221,8 @@ class Supervisor:
             "preprocessors": preprocessors,
             "encoders": encoders,
             "engines": engines,
+            "listeners": listeners,
+            "recent": self._metrics.recent(),
         }
 
     async def metrics(self) -> bytes:
@@ -221,7 +238,7 @@ class Supervisor:
         return self._metrics.exposition(stats, by_index)
 
     async def stop(self) -> None:
-        if self._info is not None:
+        if self._ticking is not None:
             self._ticking.cancel()
         await self._replicas.stop()
 

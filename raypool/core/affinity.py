@@ -1,48 +1,81 @@
 """Which engine takes a request: the one that holds its prefix, unless that is much the busier."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count, takewhile
+from typing import Self
 
+from raypool.core.keys import digest
 from raypool.core.ledger import Ledger
 from raypool.types import Key
 
 BLOCK = 32
 PREFIX_WORTH = 4
 """An engine that holds a whole prompt is worth this many more requests of load, plus a quarter."""
-_REMEMBERED_BLOCKS = 1 << 15  # a million tokens an engine, about what a large GPU's cache holds
+ROWS_WORTH = 1
+"""One that holds the rows of all its images, which spares only their copy, is worth this many."""
+_REMEMBERED_TOKENS = 1 << 20  # about what a large GPU's KV cache holds
+_REMEMBERED_IMAGES = 64
+_GROWTH = 16
+"""Each stretch of a prompt is up to this fraction of all before it, so a long one has few."""
 
 
-def prefix_blocks(tokens: Sequence[int], images: Mapping[int, Key], salt: str | None) -> list[int]:
-    """A hash for each whole block, of all that leads up to its end."""
-    inside: dict[int, list[Key]] = {}
-    for offset, key in images.items():
-        inside.setdefault(offset // BLOCK, []).append(key)
-    blocks = [hash(salt)]
-    for index in range(len(tokens) // BLOCK):
-        block = tokens[index * BLOCK : (index + 1) * BLOCK]
-        blocks.append(hash((blocks[-1], *block, *inside.get(index, ()))))
-    return blocks[1:]
+@dataclass(frozen=True)
+class Outline:
+    """What the choice needs of a prompt."""
+
+    stretches: tuple[tuple[str, int], ...] = ()
+    """A hash of all that leads up to each one's end, and its own tokens."""
+    images: tuple[Key, ...] = ()
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], images: Mapping[int, Key], salt: str | None) -> Self:
+        """`images` are by their offsets."""
+        stretches, name, start = [], repr(salt), 0
+        while (end := start + BLOCK * max(1, start // BLOCK // _GROWTH)) <= len(tokens):
+            inside = [key for offset, key in images.items() if start <= offset < end]
+            # Python's hash of whole numbers is the same in every process, and that of text is not.
+            name = digest(repr((name, hash(tuple(tokens[start:end])), inside)).encode())[:16]
+            stretches.append((name, end - start))
+            start = end
+        return cls(tuple(stretches), tuple(dict.fromkeys(images.values())))
 
 
 class Affinity:
-    """It remembers what it sent, and asks no engine. A wrong guess costs only a prefill."""
+    """It remembers what was sent, and asks no engine. A wrong guess costs only a prefill."""
 
-    def __init__(self, engines: int) -> None:
-        self.load = dict.fromkeys(range(engines), 0)
-        self._sent = [Ledger[bool](_REMEMBERED_BLOCKS) for _ in range(engines)]
-        self._chosen_at, self._clock = [0] * engines, count(1)
+    def __init__(self) -> None:
+        self.load = Counter[int]()
+        self._prefixes = defaultdict[int, Ledger[bool]](lambda: Ledger(_REMEMBERED_TOKENS))
+        self._images = defaultdict[int, Ledger[bool]](lambda: Ledger(_REMEMBERED_IMAGES))
+        self._chosen_at, self._clock = Counter[int](), count(1)
 
-    def choose(self, engines: Sequence[int], blocks: Sequence[int]) -> int:
-        names = [*map(str, blocks)]
+    def choose(self, engines: Sequence[int], prompt: Outline) -> int:
         worth = PREFIX_WORTH + min(self.load[engine] for engine in engines) / 4
+        tokens = sum(length for _, length in prompt.stretches)
 
         def rank(engine: int) -> tuple[float, int]:
-            held = sum(1 for _ in takewhile(self._sent[engine].__contains__, names))
-            # Ties take turns.
-            return self.load[engine] - worth * held / max(1, len(names)), self._chosen_at[engine]
+            held = takewhile(lambda each: each[0] in self._prefixes[engine], prompt.stretches)
+            prefix = sum(length for _, length in held) / max(1, tokens)
+            rows = sum(key in self._images[engine] for key in prompt.images)
+            gain = worth * prefix + ROWS_WORTH * rows / max(1, len(prompt.images))
+            return self.load[engine] - gain, self._chosen_at[engine]  # ties take turns
 
         engine = min(engines, key=rank)
         self._chosen_at[engine] = next(self._clock)
-        for name in reversed(names):  # so that a prefix outlasts what follows it
-            self._sent[engine].put(name, True, 1)
+        for name, length in reversed(prompt.stretches):  # so a prefix outlasts what follows it
+            self._prefixes[engine].put(name, True, length)
+        for key in prompt.images:
+            self._images[engine].put(key, True, 1)
         return engine
+
+    @contextmanager
+    def assigned(self, engines: Sequence[int], prompt: Outline) -> Iterator[int]:
+        """The request counts as that engine's load until the block ends."""
+        self.load[engine := self.choose(engines, prompt)] += 1
+        try:
+            yield engine
+        finally:
+            self.load[engine] -= 1

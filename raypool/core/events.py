@@ -1,9 +1,18 @@
 """What a process has counted and timed since it last told the supervisor."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-_MAX_OBSERVATIONS = 100_000
+_MAX_OBSERVATIONS, MAX_NOTES = 100_000, 10
+
+
+class Note(NamedTuple):
+    """A failure, for an operator to see."""
+
+    time_s: float
+    what: str
+    detail: str
 
 
 @dataclass
@@ -13,6 +22,7 @@ class Events:
     observations: deque[tuple[float, tuple[str, ...]]] = field(
         default_factory=lambda: deque(maxlen=_MAX_OBSERVATIONS)
     )
+    notes: deque[Note] = field(default_factory=lambda: deque(maxlen=MAX_NOTES))
 
     def count(self, *metric: str, by: int = 1) -> None:
         self.counts[metric] += by
@@ -20,7 +30,10 @@ class Events:
     def observe(self, value: float, *metric: str) -> None:
         self.observations.append((value, metric))
 
+    def note(self, time_s: float, what: str, detail: str) -> None:
+        self.notes.append(Note(time_s, what, detail))
+
     def take(self) -> "Events":
-        taken, empty = Events(self.counts, self.observations), Events()
-        self.counts, self.observations = empty.counts, empty.observations
+        taken, empty = replace(self), Events()
+        self.counts, self.observations, self.notes = empty.counts, empty.observations, empty.notes
         return taken

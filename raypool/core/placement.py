@@ -8,10 +8,7 @@ from typing import TypeAlias
 from raypool.config import Config, RoleConfig
 from raypool.errors import ConfigError, ShortfallError
 
-GPU_HEADROOM = 0.1
-"""The share of a GPU left free: vLLM's usual margin, and its encoder cache, which it does not
-measure in an engine without a tower."""
-_CPUS_PER_PREPROCESSOR = 4
+_CPUS_PER_PREPROCESSOR = _CPUS_PER_LISTENER = 4
 _GPU_ENCODER_THREADS = 4
 
 Demand: TypeAlias = tuple[dict[str, float], dict[str, str]]
@@ -57,6 +54,7 @@ class PoolPlacement:
     encoders: tuple[Placement, ...]
     preprocessors: tuple[Placement, ...]
     router: Placement
+    listeners: tuple[Placement, ...] = ()
 
     def __str__(self) -> str:
         roles = {
@@ -64,6 +62,7 @@ class PoolPlacement:
             "encoder": self.encoders,
             "preprocessor": self.preprocessors,
             "router": [self.router],
+            "listener": self.listeners,
         }
         return "\n".join(
             f"  {f'{role} {index}':<17}{placement}"
@@ -96,6 +95,14 @@ def place(config: Config, nodes: Sequence[Node]) -> PoolPlacement:
     )
 
 
+def with_listeners(config: Config, whole: PoolPlacement) -> PoolPlacement:
+    """For `raypool serve`. They share a port, and so the router's node."""
+    busiest = whole.engines or whole.encoders or whole.preprocessors
+    affordable = whole.router.node.cpus // _CPUS_PER_LISTENER
+    count = config.server.replicas or max(1, min(2 * len(busiest), affordable))
+    return replace(whole, listeners=(whole.router,) * count)
+
+
 def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
     chosen = [
         node
@@ -114,7 +121,7 @@ def place_one(
     name: str, config: Config, nodes: Sequence[Node], like: Placement, peers: Sequence[Placement]
 ) -> Placement:
     """For a replacement or one more actor: a placement like this one, given the role's others."""
-    if name == "router":
+    if name in ("router", "listener"):
         return replace(like, node=next((node for node in nodes if node.is_head), like.node))
     role: RoleConfig = getattr(config, name)
     chosen, taken = select(name, role, nodes), Counter(placement.node.id for placement in peers)
@@ -227,9 +234,10 @@ def _on_gpus(
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
     else:
+        # One on every GPU. The rank with the least room sizes the KV cache, so the rest cost none.
         encoders = [
             Placement(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
-            for index in range(config.encoder.replicas or wanted)
+            for index in range(config.encoder.replicas or wanted * span)
         ]
     return engines, [replace(placement, threads=_GPU_ENCODER_THREADS) for placement in encoders]
 

@@ -2,6 +2,7 @@
 
 Normalizing maps each channel's 256 levels to 256 floats, so a plane is bytes and a palette. No
 family's formula is assumed: a tensor that this does not restore bit for bit travels as it is.
+The Qwen family makes a video of two equal frames of an image, and one of those travels.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 
 _LEVELS, _PATTERNS = 1 << 8, 1 << 16
 _MIN_PLANE = 64 * 64
+_CHANNELS, _FRAMES = 3, 2
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -23,15 +25,25 @@ class _Indexed:
     shape: torch.Size
 
 
+@dataclass(frozen=True)
+class _OneFrame:
+    patches: torch.Tensor
+    """`[patches, channels, 1, values]`."""
+
+
 def expanded(data: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Undo `indexed`. `move` brings a tensor to its device, so only the bytes cross the bus."""
     if isinstance(data, _Indexed):
         return move(data.palettes).gather(1, move(data.codes).long()).view(data.shape)
+    if isinstance(data, _OneFrame):
+        return move(data.patches).repeat(1, 1, _FRAMES, 1).flatten(1)
     return move(data) if isinstance(data, torch.Tensor) else data
 
 
 def indexed(data: Any) -> Any:
-    """A tensor of pixels as bytes and palettes. Anything else comes back as it is."""
+    """A tensor of pixels in its small form. Anything else comes back as it is."""
+    if isinstance(data, torch.Tensor) and data.ndim == 2:
+        return _without_repeats(data)
     if not (isinstance(data, torch.Tensor) and data.ndim >= 3 and data.itemsize in _BITS):
         return data
     if data.shape[-2:].numel() < _MIN_PLANE or not data.numel():
@@ -54,3 +66,13 @@ def indexed(data: Any) -> Any:
             return data
     typed = torch.from_numpy(palettes).view(data.dtype)
     return _Indexed(torch.from_numpy(codes), typed, data.shape)
+
+
+def _without_repeats(patches: torch.Tensor) -> torch.Tensor | _OneFrame:
+    if patches.numel() < _MIN_PLANE or patches.shape[1] % (_CHANNELS * _FRAMES):
+        return patches
+    frames = patches.contiguous().view(len(patches), _CHANNELS, _FRAMES, -1)
+    bits = frames.view(torch.uint8).numpy()  # numpy compares bytes several times as fast
+    if not np.array_equal(bits[:, :, 0], bits[:, :, 1]):
+        return patches
+    return _OneFrame(frames[:, :, :1].contiguous())

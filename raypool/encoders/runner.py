@@ -16,6 +16,8 @@ from raypool.errors import RaypoolError, describe
 from raypool.types import GraphStatus, Resolved, Rows
 
 logger = logging.getLogger(__name__)
+_UNMEASURED_SHARE = 0.1
+"""Of a shared GPU, for the batches of a backend whose largest image is not known."""
 
 
 class BatchRunner:
@@ -26,6 +28,17 @@ class BatchRunner:
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
         self.backend, self.info = build_backend(resolved)
+        self._has_room = self.backend.uses_model_processor  # that one has run its worst batch
+
+    def free_gpu_share(self) -> float:
+        """How much of this process's GPU it leaves to an engine. 1 if it uses none."""
+        if not torch.cuda.is_initialized():
+            return 1.0
+        free, total = torch.cuda.mem_get_info()
+        if not self._has_room:
+            self._has_room, nbytes = True, int(min(_UNMEASURED_SHARE * total, free / 2))
+            torch.empty(nbytes, dtype=torch.uint8, device="cuda")  # which torch keeps for later
+        return torch.cuda.mem_get_info()[0] / total
 
     def graph_status(self) -> GraphStatus:
         """The backend's own word. Failing that, a batch with a rung counts as graphed."""
@@ -92,11 +105,3 @@ def _watching_the_device() -> Iterator[None]:
             raise
         logger.exception("The encoder's device has failed")
         os._exit(1)
-
-
-def free_gpu_share() -> float:
-    """How much of this process's GPU nobody holds. 1 if it uses none."""
-    if not torch.cuda.is_initialized():
-        return 1.0
-    free, total = torch.cuda.mem_get_info()
-    return free / total

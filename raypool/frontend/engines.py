@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
 
-from raypool.core.affinity import Affinity, prefix_blocks
+from raypool.core.affinity import Affinity, Outline
 from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
@@ -23,26 +23,30 @@ from raypool.workers.engine import Engine
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_CHOICE_TIMEOUT_S = 1
+_ALONE_S = 10
+"""How long a front end chooses by itself once the router has missed that."""
 
 
 class Engines:
     def __init__(self, link: Link, count: int, width: int) -> None:
         """`width` is that of a row, as the encoders measured it."""
-        self._link, self._width = link, width
-        self._affinity = Affinity(count)
-        self._channels: dict[int, Channel] = {}
+        self._link, self._count, self._width = link, count, width
+        self._own_view, self._alone_until_s = Affinity(), 0.0
+        self._channels: dict[tuple[int, bool], Channel] = {}
 
     async def generate(
         self, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
-        blocks = prefix_blocks(*generation.prefix) if len(self._affinity.load) > 1 else []
         while True:
-            index = await link.persist(lambda: self._choose(generation.engine, blocks), "an engine")
+            choices = await link.persist(lambda: self._choices(generation.engine), "an engine")
             try:
-                run = self._run(index, images, generation, request)
-                async with contextlib.aclosing(run):
+                async with (
+                    self._assigned(choices, generation) as index,
+                    contextlib.aclosing(self._run(index, images, generation, request)) as run,
+                ):
                     async for output in run:
                         has_output = True
                         yield output
@@ -60,32 +64,43 @@ class Engines:
                 link.events.count("retries")
                 await link.refresh()
 
-    async def _choose(self, wanted: int | None, blocks: Sequence[int]) -> int:
-        if wanted is not None and wanted not in self._affinity.load:
-            count = len(self._affinity.load)
-            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {count})")
+    async def _choices(self, wanted: int | None) -> list[int]:
+        if wanted is not None and wanted not in range(self._count):
+            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self._count})")
         serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
         if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
-        return self._affinity.choose(choices, blocks)
+        return choices
 
-    async def _run(
+    @contextlib.asynccontextmanager
+    async def _assigned(self, choices: list[int], generation: Generation) -> AsyncIterator[int]:
+        """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
+        if self._count == 1:
+            yield choices[0]
+            return
+        prompt, index = Outline.of(*generation.prefix), None
+        async with contextlib.AsyncExitStack() as stack:
+            if time.monotonic() >= self._alone_until_s:
+                try:
+                    async with asyncio.timeout(_CHOICE_TIMEOUT_S):
+                        held = contextlib.aclosing(self._link.router.assign(choices, prompt))
+                        index = await anext(await stack.enter_async_context(held))
+                except (UnavailableError, TimeoutError):
+                    self._alone_until_s = time.monotonic() + _ALONE_S
+            yield stack.enter_context(
+                self._own_view.assigned(choices if index is None else [index], prompt)
+            )
+
+    def _run(
         self, index: int, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - request.began_s
-        engine = self._channel(index)
-        outputs = engine.stream(
+        outputs = self._channel(index, is_plain=True).stream(
             Engine.generate, pickled, self._width, images.new, age_s, nbytes=len(pickled)
         )
         if generation.keys:
-            outputs = Supply(images, engine, request.trace).outputs(outputs)
-        self._affinity.load[index] += 1
-        try:
-            async with contextlib.aclosing(outputs):
-                async for output in outputs:
-                    yield output
-        finally:
-            self._affinity.load[index] -= 1
+            return Supply(images, self._channel(index), request.trace).outputs(outputs)
+        return outputs
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         """End these requests, or all, whichever front end has them. Returns how many ran."""
@@ -119,9 +134,9 @@ class Engines:
         answers = await gather_or_cancel(asked)
         return [answer for each in answers for answer in each]
 
-    def _channel(self, index: int) -> Channel:
+    def _channel(self, index: int, is_plain: bool = False) -> Channel:
         if (engine := self._link.roster.engines.get(index)) is None:
             raise LostError("the engine has stopped serving")
-        if index not in self._channels or self._channels[index].actor != engine:
-            self._channels[index] = Channel(engine, "engine")
-        return self._channels[index]
+        if (key := (index, is_plain)) not in self._channels or self._channels[key].actor != engine:
+            self._channels[key] = Channel(engine, "engine", is_plain)
+        return self._channels[key]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,11 +27,18 @@ from raypool.types import (
     Options,
     Prepared,
     Purpose,
+    Reuse,
     Source,
 )
 
 T = TypeVar("T")
 _HIT: Source = "hit"
+_REUSE: dict[Source | None, Reuse] = {
+    None: "covered",
+    "hit": "cached",
+    "joined": "cached",
+    "miss": "encoded",
+}
 
 
 class RequestImages:
@@ -104,12 +112,14 @@ class RequestImages:
             ):
                 raise end
 
-    async def settle(self) -> list[Source]:
+    async def settle(self, reuse: Counter[Reuse] | None = None) -> list[Source]:
         """Once the prompt has been read: where each image's rows came from.
 
         One that nobody asked for was covered by the engine's caches, and counts as a hit.
         """
         if self._settled is None:
+            if reuse is not None:
+                reuse.update(_REUSE[self._sources.get(key)] for key in self.layouts)
             for key, layout in self.layouts.items():
                 self._link.layouts.put(key, layout, entry_bytes(layout))
             self._link.events.count("cache_hits", by=len(self.layouts) - len(self._sources))

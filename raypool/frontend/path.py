@@ -17,6 +17,7 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
+from raypool.frontend.tracing import stage_span
 from raypool.types import Generation, Layouts, Need, PromptMedia
 from raypool.vllm_ext.openai.client import decoding_s, is_aborted
 from raypool.vllm_ext.openai.context import RequestContext, current_request
@@ -58,11 +59,11 @@ class RequestPath:
         self._warn_if_blind(generation, request)
         outputs = self._engines.generate(images, generation, request)
         async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
-            with _timed(request, "encode"):
+            with _timed(request, "encode", span="start"):
                 await images.start()  # the new ones, which nobody waits for until an engine does
             async for output in watched:
                 if not is_aborted(output):
-                    request.trace.sources = await images.settle()
+                    request.trace.sources = await images.settle(request.reuse)
                 yield output
 
     async def processed(self) -> list[Any]:
@@ -122,7 +123,8 @@ class RequestPath:
 
 
 @contextmanager
-def _timed(request: RequestContext, stage: str) -> Iterator[None]:
+def _timed(request: RequestContext, stage: str, span: str | None = None) -> Iterator[None]:
     began, seconds = time.perf_counter(), request.trace.seconds
-    yield
+    with stage_span(span or stage):
+        yield
     seconds[stage] = seconds.get(stage, 0) + time.perf_counter() - began

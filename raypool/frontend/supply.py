@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from raypool.frontend.images import RequestImages
+from raypool.frontend.tracing import stage_span
 from raypool.rpc.channel import Channel
 from raypool.rpc.streams import Merged
 from raypool.types import Encoded, Trace, Waited, Want
@@ -37,6 +38,8 @@ class Supply:
 
     async def _answer(self, want: Want) -> None:
         async def send(image: Encoded) -> None:
-            await self._engine.call(Engine.supply, want.ticket, image.rows)
+            with stage_span("copy"):
+                await self._engine.call(Engine.supply, want.ticket, image.rows)
 
-        await self._images.use(want.key, send)
+        with stage_span("supply"):
+            await self._images.use(want.key, send)

@@ -46,4 +46,4 @@ class RouterActor(Service):
         return self._router.report()
 
     async def status(self) -> dict[str, Any]:
-        return self._router.status()
+        return await super().status() | self._router.status()

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
+from raypool.core.affinity import Outline
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
 from raypool.rpc.channel import Channel
@@ -83,6 +84,10 @@ class RouterClient:
     ) -> tuple[Encoded | RaypoolError, Source] | None:
         nbytes = pixels.layout.nbytes if pixels else 0
         return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
+
+    def assign(self, engines: Sequence[int], prompt: Outline) -> AsyncGenerator[int, None]:
+        """Yields one of these engines, as whose load the request counts until this is closed."""
+        return self.channel.stream(Router.assign, engines, prompt)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})

@@ -16,6 +16,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.core.admission import MAX_IMAGES, Load, refusal
+from raypool.core.affinity import Affinity, Outline
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -83,6 +84,7 @@ class Router:
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
         self._meter, self._reported_cost = Meter(), 0
+        self._affinity = Affinity()
 
     # For requests
 
@@ -143,6 +145,12 @@ class Router:
             return image, source
         rows = self._ahead.take(key) if hold else self._queue(image, self._turn([image]))
         return await rows, source
+
+    async def assign(self, engines: Sequence[int], prompt: Outline) -> AsyncGenerator[int, None]:
+        """Yields the engine for a request, which counts as its load until the stream is closed."""
+        with self._affinity.assigned(engines, prompt) as engine:
+            yield engine
+            await asyncio.Event().wait()
 
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
@@ -52,10 +53,20 @@ class Actor:
     async def status(self) -> dict[str, Any]:
         """`busy_s` is the age of the step in progress, which shows a stuck actor."""
         now = time.monotonic()
-        return {"busy_s": round(now - min([now, *self._busy_since]), 1)}
+        busy_s = round(now - min([now, *self._busy_since]), 1)
+        return {"busy_s": busy_s, "memory_bytes": own_bytes([psutil.Process()])}
 
     async def close(self) -> None:
         """Called before the actor is killed, to end its child processes in order."""
+
+
+def own_bytes(processes: Iterable[psutil.Process]) -> int:
+    """Their memory, without the object store's pages and the libraries'."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += (used := process.memory_info()).rss - used.shared
+    return total
 
 
 def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:

@@ -17,6 +17,7 @@ from ray.exceptions import RayError
 from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.rpc.actor import unwrap
 from raypool.rpc.service import Calls, Message
+from raypool.rpc.wire import Wire
 from raypool.types import SMALL_BYTES
 
 T = TypeVar("T")
@@ -58,8 +59,10 @@ class _Inbox:
 class Channel:
     """It belongs to one event loop. Leaving a call or a stream early cancels it in the actor."""
 
-    def __init__(self, actor: ActorHandle, role: str) -> None:
+    def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
+        """If it `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
         self.actor, self._role = actor, role
+        self._wire = Wire(actor.wire_address.remote(), role) if is_plain else None
         self._name, self._numbers = uuid4().hex, count()
         self._unsent: Calls = {}
         self._unsent_bytes = 0
@@ -95,6 +98,8 @@ class Channel:
         """Fail every open call and stream, and every later one."""
         self._closed = UnavailableError("the pool is closed")
         self._start_afresh(self._closed)
+        if self._wire:
+            self._wire.close()
 
     def _open(self, method: str, args: tuple[Any, ...], nbytes: int) -> _Inbox:
         if self._closed:
@@ -123,7 +128,9 @@ class Channel:
         if not calls and (self._exchanges or not self._running):
             return
         try:
-            reply = self.actor.exchange.remote(self._name, calls)
+            wire = self._wire
+            exchange = wire.ask if wire and wire.is_open else self.actor.exchange.remote
+            reply = exchange(self._name, calls)
         except Exception as error:  # such as an argument that does not pickle
             for number in calls or self._running:
                 self._inboxes[number].fail(as_raypool_error(error))

@@ -15,7 +15,6 @@ from ray._private import ray_constants, state
 
 HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has it."""
-SERVE_CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
 
 # On a CPU, whatever Ray does while idle holds up every thread of an engine. An embedded Ray has no
 # dashboard to read its metrics and events.
@@ -24,6 +23,9 @@ QUIET_CONFIG = {
     "event_stats": False,
     "task_events_report_interval_ms": 0,
     "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # At Ray's 15, every other process of the machine would come before the pool's.
+    "worker_niceness": 0,
 }
 
 

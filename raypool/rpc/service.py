@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from raypool.core.ledger import Ledger
 from raypool.errors import LostError, UnavailableError, as_raypool_error
 from raypool.rpc.actor import Actor
+from raypool.rpc.wire import WireServer
 
 Calls: TypeAlias = dict[int, tuple[str, tuple[Any, ...]]]
 """By number: a method's name and its arguments."""
@@ -42,6 +43,7 @@ class Service(Actor):
         self._channels: dict[str, _Channel] = {}
         self._expired = Ledger[bool](_REMEMBERED)
         self._cancelled_early = Ledger[bool](_REMEMBERED)
+        self._wire: WireServer | None = None
 
     @property
     def served(self) -> object:
@@ -59,6 +61,10 @@ class Service(Actor):
             if f"{name} {number}" not in self._cancelled_early:
                 channel.start(number, partial(self._invoke, method, args))
         return await channel.take()
+
+    async def wire_address(self) -> str:
+        self._wire = self._wire or WireServer(self.exchange)
+        return self._wire.address
 
     async def cancel(self, name: str, numbers: list[int]) -> None:
         channel = self._channels.get(name)

@@ -58,7 +58,7 @@ class Adapter(APIRoute):
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
         if "messages" in body and not self.path.startswith("/v1/messages"):
             body["messages"] = frontend.openai.hold_images(body["messages"])
-        if "request_id" in body:  # vLLM prefers the header, which Serve adds to every request
+        if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")
             del MutableHeaders(scope=http.scope)["x-request-id"]
         return body
@@ -79,7 +79,7 @@ class _Parsed(Request):
         return self._parsed
 
     async def answer(self, handle: Handler) -> Response:
-        """Serve tells that a client has left by cancelling this. vLLM expects a message.
+        """A client that leaves has this cancelled. vLLM expects a message.
 
         Most of its routes answer in a task of their own, which a cancellation would leave running.
         """

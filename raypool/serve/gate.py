@@ -1,6 +1,8 @@
-"""Around every POST: its context, admission by bytes, the drain, Server-Timing and the count."""
+"""Around every POST: its context, admission by bytes, the drain, its headers and the count."""
 
 import asyncio
+import time
+from typing import get_args
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,7 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
 from raypool.frontend.link import Link
-from raypool.serve.replies import error_response
+from raypool.frontend.tracing import note_status, request_span
+from raypool.serve.replies import error_response, request_id
+from raypool.types import Reuse
 from raypool.vllm_ext.openai.context import RequestContext, new_request
 
 _TEXT_BYTES = 1 << 20
@@ -16,14 +20,17 @@ _TEXT_BYTES = 1 << 20
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, link: Link, config: ServerConfig) -> None:
+    def __init__(
+        self, app: ASGIApp, link: Link, config: ServerConfig, tells_reuse: bool = False
+    ) -> None:
         self._app, self._link, self._config = app, link, config
+        self._tells_reuse = tells_reuse
         self._pending_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        with new_request(scope.get("api_key")) as request:
+        with new_request(scope.get("api_key")) as request, request_span(scope):
             await self._post(scope, receive, send, request)
 
     async def _post(
@@ -46,12 +53,15 @@ class Gate:
 
         async def annotated(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._link.events.count("responses", str(message["status"]))
+                self._record(scope, message["status"])
                 headers, seconds = MutableHeaders(scope=message), request.trace.seconds
                 if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
                     headers.append("Server-Timing", ", ".join(timings))
                 if request.warning:
                     headers.append("X-Raypool-Warning", request.warning)
+                if self._tells_reuse and request.has_output:
+                    counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
+                    headers.append("X-Raypool-Images", ", ".join(counts))
             await send(message)
 
         if refusal := self._refusal(scope):
@@ -62,6 +72,14 @@ class Gate:
         finally:
             self._link.in_flight -= 1
             self._pending_bytes -= received
+
+    def _record(self, scope: Scope, status: int) -> None:
+        """The cause stays in the log, as it may quote what a client sent."""
+        self._link.events.count("responses", str(status))
+        note_status(status)
+        if status >= 500:
+            detail = f"{scope['path']:.80}, request {request_id(scope)!s:.80}"
+            self._link.events.note(time.time(), f"status {status}", detail)
 
     async def _next_piece(self, receive: Receive) -> Message:
         try:

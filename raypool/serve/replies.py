@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import ByteSize
 from starlette._utils import get_route_path
+from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, error_body
@@ -40,7 +41,8 @@ async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
 
 def _parse(chunks: list[bytes]) -> dict[str, Any]:
     try:
-        body = json.loads(b"".join(chunks))
+        # A hook in Python lets the event loop run between any two objects, such as two images.
+        body = json.loads(b"".join(chunks), object_hook=lambda each: each)
     except (ValueError, RecursionError) as error:
         raise BadRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
@@ -58,7 +60,11 @@ def error_response(scope: Scope, error: RaypoolError) -> Response:
     return response
 
 
+def request_id(scope: Scope) -> str | None:
+    return scope.get("given_id") or Headers(scope=scope).get("x-request-id")
+
+
 def log_failure(http: Request, status: int, cause: str) -> None:
     if status != 429:  # of which there may be thousands a second
-        id = http.scope.get("given_id") or http.headers.get("x-request-id")
+        id = request_id(http.scope)
         logger.warning("Request %r to %r failed with %d: %.500r", id, http.url.path, status, cause)

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
+from ray.actor import ActorHandle
 from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
@@ -17,12 +18,26 @@ from raypool.serve.gate import Gate
 from raypool.serve.page import status_page
 from raypool.serve.refused import refusal
 from raypool.serve.replies import error_response, log_failure
-from raypool.vllm_ext.openai.routers import add_vllm_middleware, is_dev_mode, new_app, vllm_routes
+from raypool.vllm_ext.openai.routers import (
+    add_vllm_middleware,
+    configure_logging,
+    configure_tracing,
+    is_dev_mode,
+    new_app,
+    vllm_routes,
+)
 
 
 class AbortRequest(BaseModel):
     request_ids: str | list[str] | None = None
     """Without any, every request."""
+
+
+async def connect_routes(supervisor: ActorHandle) -> FastAPI:
+    frontend = await Frontend.connect(supervisor)
+    configure_logging(frontend.openai)
+    configure_tracing(frontend.openai)
+    return build_routes(frontend)
 
 
 def build_routes(frontend: Frontend) -> FastAPI:
@@ -45,7 +60,12 @@ def build_routes(frontend: Frontend) -> FastAPI:
         app.add_exception_handler(kind, _refuse)
 
     # The last to be added is the first to see a request.
-    app.add_middleware(Gate, link=frontend.link, config=server)
+    app.add_middleware(
+        Gate,
+        link=frontend.link,
+        config=server,
+        tells_reuse=frontend.openai.args.enable_prompt_tokens_details,
+    )
     add_vllm_middleware(app, frontend.openai)
     if server.api_keys:
         app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in server.api_keys])

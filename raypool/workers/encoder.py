@@ -35,9 +35,8 @@ class Encoder(Worker):
         return await self._on_thread(audit, self._runner.backend, ladder, file)
 
     async def free_gpu_share(self) -> float:
-        from raypool.encoders.runner import free_gpu_share
-
-        return await self._on_thread(free_gpu_share)
+        assert self._runner is not None
+        return await self._on_thread(self._runner.free_gpu_share)
 
     async def encode(
         self, costs: Sequence[int], rung: int | None, tiles: Sequence[int], *pixels: Any

@@ -8,10 +8,11 @@ from contextlib import aclosing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import psutil
 from ray import ObjectRef
 
 from raypool.config import Config
-from raypool.rpc.actor import fetch
+from raypool.rpc.actor import fetch, own_bytes
 from raypool.rpc.service import Service
 from raypool.rpc.streams import Merged
 from raypool.types import EngineCache, EngineInfo, Generation, Key, Resolved
@@ -35,6 +36,7 @@ class Engine(Worker, Service):
             return Llm(resolved, free_gpu_share)
 
         self._llm = await self._on_thread(load)
+        self._family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self._info = await self._llm.describe()
         return self._info
 
@@ -86,8 +88,11 @@ class Engine(Worker, Service):
             "busy_s": round(self._llm.unanswered_s(), 1),
             "requests": self._served,
             "running": self._running,
-            "tokens": self._llm.counter("vllm:generation_tokens"),
-            "preemptions": self._llm.counter("vllm:num_preemptions"),
+            "waiting": int(self._llm.reading("vllm:num_requests_waiting")),
+            "kv_cache_share": self._llm.reading("vllm:kv_cache_usage_perc"),
+            "memory_bytes": own_bytes(self._family),
+            "tokens": int(self._llm.reading("vllm:generation_tokens_total")),
+            "preemptions": int(self._llm.reading("vllm:num_preemptions_total")),
             "images_copied": self._llm.filler.images,
             "bytes_copied": self._llm.filler.nbytes,
             "region_bytes": self._info.region_bytes,

@@ -124,7 +124,7 @@ def test_every_refused_and_unknown_flag_is_named_at_once(run, command):
     assert sorted(lines) == [
         "--enable-lora: raypool does not support it",
         "--nnodes: an engine runs on one node",
-        "--uds: Ray Serve, which is the HTTP server, does not have it",
+        "--uds: raypool's HTTP server does not have it",
         "unrecognized arguments: --dry-rn; did you mean '--dry-run'?",
         "unrecognized arguments: --max-model-lenn; did you mean '--max-model-len'?",
     ]

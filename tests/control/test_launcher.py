@@ -13,7 +13,7 @@ from raypool.control.nodes import place_when_possible, survey
 from raypool.core.placement import place
 from raypool.errors import StartupError
 from raypool.rpc.actor import call
-from raypool.serve.app import ingress_env
+from raypool.serve.environment import frontend_env
 from tests.support.servers import alive, wait_until
 
 pytestmark = pytest.mark.slow
@@ -48,12 +48,12 @@ async def launch():
     wait_until(lambda: free_gpus() == 8, 60)
 
 
-@pytest.mark.parametrize("span", [8, 4, pytest.param(1, marks=pytest.mark.extended)])
-async def test_engines_fill_the_gpus_and_each_has_an_encoder_beside_it(launch, span):
+@pytest.mark.parametrize("span", [4, pytest.param(1, marks=pytest.mark.extended)])
+async def test_engines_fill_the_gpus_and_each_gpu_has_an_encoder(launch, span):
     engines, encoders = await launch(engine={"args": {"tensor_parallel_size": span}})
     assert [len(gpus) for gpus in engines] == [span] * (8 // span)
     assert sorted(gpu for gpus in engines for gpu in gpus) == ALL
-    assert encoders == [gpus[:1] for gpus in engines]
+    assert encoders == [(gpus[rank],) for rank in range(span) for gpus in engines]
 
 
 async def test_six_engines_and_two_dedicated_encoders(launch):
@@ -117,6 +117,6 @@ def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):
 
 def test_front_ends_have_two_malloc_arenas_unless_the_user_says_otherwise(monkeypatch):
     monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
-    assert ingress_env(config := Config(model="m"))["MALLOC_ARENA_MAX"] == "2"
+    assert frontend_env(config := Config(model="m"))["MALLOC_ARENA_MAX"] == "2"
     monkeypatch.setenv("MALLOC_ARENA_MAX", "8")
-    assert ingress_env(config)["MALLOC_ARENA_MAX"] == "8"
+    assert frontend_env(config)["MALLOC_ARENA_MAX"] == "8"

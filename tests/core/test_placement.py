@@ -3,7 +3,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypool import Config, ConfigError
-from raypool.core.placement import Node, Placement, demand, demand_for_one, place, place_one
+from raypool.core.placement import (
+    Node,
+    Placement,
+    demand,
+    demand_for_one,
+    place,
+    place_one,
+    with_listeners,
+)
 from raypool.errors import ShortfallError
 
 LAPTOP = Node("laptop", "laptop", cpus=2)
@@ -41,9 +49,21 @@ def test_one_gpu_is_shared_and_the_head_holds_only_the_router():
     assert whole.router.node == HEAD
 
 
-def test_extra_sharing_encoders_spread_over_an_engines_gpus():
-    encoders = plan([box("a", 4)], span=2, replicas=4).encoders
-    assert sorted(placement.beside for placement in encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+def test_encoders_and_preprocessors_grow_with_an_engines_gpus():
+    whole = plan([box("a", 4)], span=2)
+    assert sorted(each.beside for each in whole.encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert len(whole.preprocessors) == 8
+    assert [each.beside for each in plan([box("a", 4)], 2, replicas=2).encoders] == [(0, 0), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "given", "count"),
+    [(2, 0, None, 1), (64, 1, None, 2), (16, 8, None, 4), (2, 0, 3, 3)],
+)
+def test_listeners_grow_with_the_cores_and_the_engines(cpus, gpus, given, count):
+    config = Config(model="m", server={"replicas": given})
+    whole = place(config, [Node("head", "head", cpus, gpus, gpus, is_head=True)])
+    assert len(with_listeners(config, whole).listeners) == count
 
 
 def test_dedicated_encoders_take_the_gpus_that_engines_cannot_use():

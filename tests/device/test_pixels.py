@@ -38,6 +38,14 @@ def test_pixels_and_masks_travel_in_a_byte_each_and_arrive_bit_for_bit(tensor, d
     assert size < 1.2 * tensor.numel()
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_patches_of_two_equal_frames_travel_as_one(dtype, device):
+    patches = LEVELS.view(-1, 3, 1, 256).expand(-1, -1, 2, -1).flatten(1).to(dtype)
+    arrived, size = travel(patches, device)
+    assert same_bits(arrived, patches)
+    assert size < 0.51 * patches.nbytes
+
+
 @pytest.mark.parametrize(
     "tensor",
     [
@@ -47,6 +55,8 @@ def test_pixels_and_masks_travel_in_a_byte_each_and_arrive_bit_for_bit(tensor, d
         LEVELS.to(torch.uint8),
         LEVELS > 99,
         NORMALIZED[:0],
+        LEVELS.view(-1, 6 * 16).to(torch.uint8),  # patches of two frames that differ
+        torch.tensor([0.0, -0.0]).repeat(1024, 3),
         torch.tensor([1, 28, 28]),
     ],
 )

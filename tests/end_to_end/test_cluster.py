@@ -12,7 +12,7 @@ import yaml
 from tests.support.cluster import Cluster
 from tests.support.oracle import greedy_text
 from tests.support.prompts import picture, user
-from tests.support.servers import ROOT, free_port, wait_until
+from tests.support.servers import ROOT, alive, free_port, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
@@ -105,6 +105,18 @@ def test_two_nodes_and_two_ingress_replicas_give_one_nodes_answers(cluster, http
 def test_a_job_attaches_to_the_deployed_pool_and_shares_its_cache(cluster, http, on_one_node):
     log, answers = submit(cluster, ["--attach", "default"], "attached")
     assert answers == on_one_node[1] and "4 images, 4 cache hits" in log
+
+
+def test_serves_controller_restarts_and_keeps_the_front_ends(cluster, http):
+    def named(title):
+        return [each for each in cluster.processes(cluster.head) if title in each.cmdline()[0]]
+
+    (controller,), front_ends = named("ServeController"), named("ServeReplica")
+    controller.kill()
+    wait_until(lambda: not alive([controller]) and named("ServeController"), 60)
+    assert http.get("/health").status_code == 200
+    wait_until(lambda: cluster.application("raypool")["status"] == "RUNNING", 90)
+    assert front_ends and named("ServeReplica") == front_ends
 
 
 def test_deleting_the_application_frees_every_actor(cluster, http):

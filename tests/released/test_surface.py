@@ -44,6 +44,7 @@ def test_config_keys_and_their_defaults():
     # These take the values that they took, but by default follow the size of the object store.
     sized = ("cache.max_size", "cache.max_pixels_size", "cache.max_files_size")
     expected = RELEASED["config keys"] | dict.fromkeys((*sized, "router.max_queued_size"))
+    expected["server.replicas"] = None  # and this one the cores and the engines
     assert {key: now[key] for key in expected} == expected
 
 

@@ -7,7 +7,7 @@ import grpc
 import psutil
 import ray
 from ray._private import log_monitor, ray_constants
-from ray.serve._private import constants, replica
+from ray.serve._private import replica
 
 from raypool.rpc import private
 from tests.support.private_names import MODULES, private_imports
@@ -46,11 +46,6 @@ def test_the_blocks_of_a_data_set():
 
     assert [*inspect.signature(Dataset.iter_internal_ref_bundles).parameters] == ["self"]
     assert isinstance(RefBundle.block_refs, property)
-
-
-def test_serves_controller_has_this_name():
-    named = {"name": constants.SERVE_CONTROLLER_NAME, "namespace": constants.SERVE_NAMESPACE}
-    assert named == private.SERVE_CONTROLLER
 
 
 def test_a_serve_replica_opens_its_port_through_the_function_that_is_patched(monkeypatch):

@@ -6,9 +6,19 @@ import pytest
 import ray
 
 from raypool import BadRequestError, RaypoolError
-from raypool.errors import LostError, UnavailableError
+from raypool.errors import UnavailableError
 from raypool.rpc.channel import Channel
 from tests.rpc.callee import Callee
+
+
+@pytest.fixture(params=["by Ray", "by wire"])
+async def channel(callee, request):
+    channel = Channel(callee, "engine", is_plain=request.param == "by wire")
+    async with asyncio.timeout(60):
+        while channel._wire and not channel._wire.is_open:
+            await asyncio.sleep(0.01)
+    yield channel
+    channel.close()
 
 
 def streams(channel, names, length=9):
@@ -69,7 +79,7 @@ async def test_every_stream_hears_of_the_actors_death(callee, channel):
     await step(callee, "ab", each := streams(channel, "ab"))
     ray.kill(callee)
     for stream in each:
-        with pytest.raises(LostError, match="the router is unavailable"):
+        with pytest.raises(UnavailableError, match="the engine is unavailable"):
             await asyncio.wait_for(anext(stream), 30)
 
 

@@ -43,7 +43,7 @@ USES = {
 }
 # These belong to argparse, torch and Python.
 NOT_VLLMS = {"_actions", "_option_string_actions", "_inductor", "_reorder_linear_weight"}
-NOT_VLLMS |= {"_linear_pointwise", "_exit", "_replace", "_dynamo", "_aoti", "_C"}
+NOT_VLLMS |= {"_linear_pointwise", "_exit", "_replace", "_asdict", "_dynamo", "_aoti", "_C"}
 
 
 @pytest.mark.parametrize("path", SIGNATURES)

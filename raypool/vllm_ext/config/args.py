@@ -23,6 +23,7 @@ from raypool.vllm_ext.config.options import NO_EFFECT, refusal
 
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
     *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
+    *("spec_method", "spec_model", "spec_tokens"),
 }
 _MIN_TOWER_BATCH = 2048
 _CPU_DEFAULTS = {

@@ -15,8 +15,9 @@ NO_EFFECT = _by_name(
         "engines never run a tower": "skip_mm_profiling",
         "raypool places the engines": "distributed_executor_backend data_parallel_backend",
         "it is always on": "enable_request_id_headers enable_server_load_tracking",
-        "Ray Serve is the HTTP server": (
-            "api_server_count disable_access_log_for_endpoints "
+        "set server.replicas": "api_server_count",
+        "raypool sets up its own HTTP server": (
+            "disable_access_log_for_endpoints "
             "disable_uvicorn_access_log uvicorn_log_level "
             "h11_max_header_count h11_max_incomplete_event_size"
         ),
@@ -26,7 +27,7 @@ NO_EFFECT = _by_name(
 
 REFUSED = _by_name(
     {
-        "Ray Serve, which is the HTTP server, does not have it": (
+        "raypool's HTTP server does not have it": (
             "enable_ssl_refresh grpc grpc_port headless ssl_cert_reqs ssl_ciphers uds"
         ),
         "raypool sets it, to pass rows to the engine": (

@@ -61,6 +61,11 @@ def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
         return "it reads its input by cross-attention, so its prompt has no place for rows"
     if model.runner_type != "generate":
         return "it does not generate text"
+    if model.is_multimodal_model and model.using_transformers_backend():
+        return (
+            "vLLM would run it through its Transformers backend (model_impl), "
+            "whose tower cannot be loaded apart from its language model"
+        )
     if uses_model_processor and model.architecture in _DEPEND_ON_IMAGE_COUNT:
         return "how it processes an image depends on the prompt's other images"
     if is_mistral_tokenizer(cached_tokenizer_from_config(model)):

@@ -48,13 +48,14 @@ def transfer_config() -> ECTransferConfig:
     )
 
 
-def attach(vllm_config: VllmConfig, filler: Filler) -> None:
+def attach(vllm_config: VllmConfig, filler: Filler, ballast_bytes: int = 0) -> None:
     """Make an engine with `transfer_config` take its rows from this filler."""
     own = vllm_config.ec_manager_config
     vllm_config.ec_transfer_config.ec_connector_extra_config = {
         "address": filler.address,
         "region": filler.region.path,
         "nbytes": filler.region.nbytes,
+        "ballast_bytes": ballast_bytes,
         "manager": own.encoder_cache_manager_cls,
     }
     gate = f"{__name__}.{Gate.__name__}"

@@ -12,20 +12,18 @@ from prometheus_client import REGISTRY
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.outputs import RequestOutput
-from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.core.aborts import Aborts
 from raypool.core.budgets import region_bytes
-from raypool.core.placement import GPU_HEADROOM
 from raypool.device.region import free_shared_bytes
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
-from raypool.vllm_ext.config.args import engine_config, model_config
-from raypool.vllm_ext.engine.connector import attach, transfer_config
+from raypool.vllm_ext.engine.config import towerless_config
+from raypool.vllm_ext.engine.connector import attach
 from raypool.vllm_ext.engine.filler import Filler
-from raypool.vllm_ext.engine.text_model import class_overrides
+from raypool.vllm_ext.engine.memory import ballast_bytes
 from raypool.vllm_ext.errors import translated
 
 _SHUTDOWN_TIMEOUT_S = 5
@@ -45,19 +43,7 @@ class Llm:
     def __init__(self, resolved: Resolved, free_gpu_share: float) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
         config = resolved.config
-        overrides: dict[str, Any] = {}
-        if not resolved.has_tower:
-            overrides["model_class_overrides"] = class_overrides(model_config(config))
-        if "gpu_memory_utilization" not in config.engine.args and not current_platform.is_cpu():
-            overrides["gpu_memory_utilization"] = free_gpu_share - GPU_HEADROOM
-        vllm_config = engine_config(
-            config,
-            worker_cls="raypool.vllm_ext.engine.worker.TowerlessWorker",
-            ec_transfer_config=transfer_config(),
-            skip_mm_profiling=True,
-            **overrides,
-        )
-        vllm_config.compilation_config.cudagraph_mm_encoder = False
+        vllm_config = towerless_config(resolved, free_gpu_share)
         self._budget = budget = MultiModalBudget(
             vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
         )
@@ -67,10 +53,12 @@ class Llm:
         )
         at_once = budget.get_encoder_budget() if is_chunked else budget.encoder_cache_size
         self._most_rows = min(at_once, model.max_model_len)
-        least = self._most_rows * resolved.width * model.dtype.itemsize
+        row_bytes = resolved.width * model.dtype.itemsize
+        least = self._most_rows * row_bytes
         nbytes = region_bytes(config.engine.region_size, least, free_shared_bytes())
         self.filler = Filler(nbytes, dtype_name(model.dtype))
-        attach(vllm_config, self.filler)
+        ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
+        attach(vllm_config, self.filler, ballast)
         self._probe: asyncio.Task[None] | None = None
         self._aborts = Aborts()
         self._running = Counter[str]()
@@ -110,10 +98,10 @@ class Llm:
     def metrics(self) -> list[Any]:
         return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
 
-    def counter(self, name: str) -> int:
-        """One of vLLM's own Prometheus counters, read without its many histograms."""
-        families = REGISTRY.restricted_registry([f"{name}_total"]).collect()
-        return int(sum(sample.value for family in families for sample in family.samples))
+    def reading(self, name: str) -> float:
+        """One of vLLM's own Prometheus counters or gauges, read without its many histograms."""
+        families = REGISTRY.restricted_registry([name]).collect()
+        return sum(sample.value for family in families for sample in family.samples)
 
     async def generate(
         self, generation: Generation, began_s: float
@@ -128,7 +116,9 @@ class Llm:
                     generation.prompt, generation.params, request_id, **generation.options
                 )
                 async with aclosing(outputs):  # closing it aborts the request
+                    yield await anext(outputs)
                     async for output in outputs:
+                        output.prompt = output.prompt_token_ids = None  # the first one had them
                         yield output
         finally:
             self._running[request_id] -= 1

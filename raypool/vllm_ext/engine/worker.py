@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 
 # The CPU worker patches torch as it is imported, so it comes first, and only on CPU.
@@ -13,6 +14,7 @@ else:
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from raypool.vllm_ext import private
+from raypool.vllm_ext.engine.memory import fit_beside_encoder
 from raypool.vllm_ext.weights import unload, weight_bytes
 
 
@@ -28,6 +30,23 @@ class TowerlessWorker(Worker):
             model, [n for n, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
         )
         self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
+        # Held for as long as vLLM sizes its KV cache, which so leaves room for rows.
+        nbytes = self.vllm_config.ec_transfer_config.ec_connector_extra_config["ballast_bytes"]
+        self._ballast = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        del self._ballast
+        if self.device.type == "cuda":  # or torch keeps it for this stream, and rows use another
+            torch.cuda.empty_cache()
+        return times
+
+    def disable_extensible_kv_cache(self) -> None:
+        """vLLM calls this where the driver turns out to lack virtual memory."""
+        self.cache_config.enable_extensible_kv_cache = False
+        at_start = self.init_snapshot
+        fit_beside_encoder(self.cache_config, at_start.free_memory / at_start.total_memory)
+        super().disable_extensible_kv_cache()
 
     def weight_bytes(self) -> int:
         return weight_bytes(self.get_model())

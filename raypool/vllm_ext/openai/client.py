@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry import propagate, trace
 from vllm.outputs import RequestOutput
 
 from raypool.types import Generation
@@ -31,11 +32,16 @@ class PoolEngineClient:
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
         request, engine = current_request(), options.pop("data_parallel_rank", None)
+        if trace.get_current_span().is_recording():  # vLLM's span then stands beside the pool's
+            options["trace_headers"] = {}
+            propagate.inject(options["trace_headers"])
         outputs = self._path.generate(Generation(request_id, prompt, params, options, engine))
         with reported():
             async with aclosing(outputs):
+                first = None
                 async for output in outputs:
-                    request.has_output = True
+                    first, request.has_output = first or output, True
+                    output.prompt, output.prompt_token_ids = first.prompt, first.prompt_token_ids
                     yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

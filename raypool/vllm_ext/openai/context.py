@@ -1,6 +1,7 @@
 """What the two seams share: the request that is being served."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.types import Need, Part, Purpose, Trace
+from raypool.types import Need, Part, Purpose, Reuse, Trace
 from raypool.vllm_ext.errors import PoolError
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class RequestContext:
     """Those of each prompt that it has rendered."""
     allowance: Allowance | None = None
     """One for all its prompts."""
+    reuse: Counter[Reuse] = field(default_factory=Counter)
     warning: str | None = None
     has_output: bool = False
     failure: RaypoolError | None = None

@@ -22,6 +22,7 @@ from vllm.entrypoints.serve.middleware.register import init_entrypoints_middlewa
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.logger import configure_logging_from_args
+from vllm.tracing import init_tracer
 
 from raypool.vllm_ext.errors import hide_pool_tracebacks
 from raypool.vllm_ext.openai.layer import OpenAILayer
@@ -39,6 +40,11 @@ def configure_logging(layer: OpenAILayer) -> None:
     """Make vLLM log as its flags say. A `Pool` does not, as it runs in its user's program."""
     configure_logging_from_args(layer.args)
     hide_pool_tracebacks()
+
+
+def configure_tracing(layer: OpenAILayer) -> None:
+    if endpoint := layer.args.otlp_traces_endpoint:
+        init_tracer("raypool", endpoint)
 
 
 def new_app(layer: OpenAILayer) -> FastAPI:

@@ -17,13 +17,6 @@ from tests.support.prompts import data_uri, user
 from tests.support.servers import alive, wait_until
 
 pytestmark = pytest.mark.slow
-# `serve status` needs a dashboard.
-STATES = """
-import ray, sys
-from ray import serve
-ray.init(sys.argv[1], log_to_driver=False)
-print(*serve.status().applications["raypool"].deployments["Ingress"].replica_states)
-"""
 
 
 @contextmanager
@@ -81,18 +74,6 @@ def test_a_dead_router_restarts_empty_and_its_callers_retry(server, steady):
     kill(server, server.stats()["router"]["pid"])
     assert source(image) == "miss"
     assert server.http.get("/health").status_code == 200
-
-
-@pytest.mark.extended
-def test_serves_controller_restarts_and_keeps_the_front_end(server, cluster, steady):
-    def named(title):
-        return [each for each in cluster.processes(cluster.head) if title in each.cmdline()[0]]
-
-    (controller,), front_ends = named("ServeController"), named("ServeReplica")
-    controller.kill()
-    wait_until(lambda: not alive([controller]) and named("ServeController"), 60)
-    wait_until(lambda: "RUNNING" in cluster.run("python", "-c", STATES, cluster.address), 90)
-    assert front_ends and named("ServeReplica") == front_ends and set(steady) == {200}
 
 
 def test_a_stuck_encoder_is_replaced_and_its_work_moves(server, check, tmp_path):

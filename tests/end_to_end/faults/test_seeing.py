@@ -74,12 +74,24 @@ def test_a_response_has_an_id_and_timings_and_a_failure_is_logged_under_the_id(s
     failed = server.post([user(new_image(0, raises="boom"))])
     line = f"Request '{failed.headers['x-request-id']}' to '/v1/chat/completions' failed with 500"
     wait_until(lambda: line in server.log, 30)
+    latest = server.stats()["recent"][0]
+    assert latest["what"] == "status 500" and failed.headers["x-request-id"] in latest["detail"]
+    assert "x-raypool-images" not in response.headers  # which would tell of other clients
 
 
 def test_status_shows_actors_queue_cache_and_latency(server, cluster):
     shown = CliRunner().invoke(app, ["status", "--url", server.url], env={"COLUMNS": "160"})
     assert shown.exit_code == 0 and "healthy" in shown.output
-    for text in ("encoder 1", "engine 0", "Queue", "hit rate", "first token"):
+    for text in (
+        "encoder 1",
+        "engine 0",
+        "Queue",
+        "hit rate",
+        "first token",
+        "listener 0",
+        "MiB",
+        "KV cache",
+    ):
         assert text in shown.output
     stats = json.loads(cluster.run("raypool", "status", "--address", cluster.address, "--json"))
     assert stats["router"]["pid"] == server.stats()["router"]["pid"]
@@ -105,8 +117,14 @@ def test_the_page_in_a_browser(server, tmp_path):
     command += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     command += ["--dump-dom", f"--screenshot={tmp_path / 'page.png'}", server.url]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert "<title>raypool: healthy</title>" in dom and dom.count('<td class="ready">') == 7
-    assert re.findall("<h2>(.*?)</h2>", dom) == ["Actors", "Queue", "Cache", "Latency"]
+    assert "<title>raypool: healthy</title>" in dom and dom.count('<td class="ready">') == 8
+    assert re.findall("<h2>(.*?)</h2>", dom) == [
+        "Actors",
+        "Queue",
+        "Cache",
+        "Latency",
+        "Recent failures",
+    ]
     colours = {
         colour for _, colour in Image.open(tmp_path / "page.png").convert("RGB").getcolors(10**6)
     }

@@ -4,7 +4,15 @@ import pytest
 
 from raypool.control import cluster
 from raypool.frontend.frontend import Frontend
-from tests.support.prompts import GREEDY, assert_same, assert_samples_equal, outcome, picture, user
+from tests.support.prompts import (
+    GREEDY,
+    assert_same,
+    assert_samples_equal,
+    data_uri,
+    outcome,
+    picture,
+    user,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +87,17 @@ def test_the_samples_of_a_request_share_one_copy(server, stock_qwen):
     answer, cost = ask(server, messages, n=4, temperature=1, top_k=1)
     assert cost == [2, 2, 2]
     assert_samples_equal(answer, stock_qwen.chat(messages, **GREEDY), 4)
+
+
+def test_a_response_tells_what_its_images_took(server):
+    def told(*messages, **params):
+        body, headers = {"messages": messages, "max_tokens": 1}, {"X-data-parallel-rank": "0"}
+        response = server.http.post("/v1/chat/completions", json=body | params, headers=headers)
+        return response.headers["x-raypool-images"]
+
+    server.call("/v1/encode", images=[data_uri(image(491))])
+    first = user(image(490), TEXT)
+    assert told(first) == "covered=0, cached=0, encoded=1"
+    assert (
+        told(first, user(image(491), image(492)), stream=True) == "covered=1, cached=1, encoded=1"
+    )

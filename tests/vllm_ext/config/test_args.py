@@ -35,7 +35,7 @@ def test_values_mean_what_they_mean_to_vllm_serve():
         ({"max_model_length": 5}, "max_model_length: not an option.*did you mean 'max_model_len'"),
         ({"dtype": "float31"}, "--dtype: invalid choice: 'float31'.*did you mean 'float32'"),
         ({"max_num_seqs": "many"}, "--max-num-seqs: invalid"),
-        ({"ssl_cert_reqs": 2}, "ssl_cert_reqs: Ray Serve, which is the HTTP server, does not"),
+        ({"ssl_cert_reqs": 2}, "ssl_cert_reqs: raypool's HTTP server does not"),
         ({"data_parallel_rank": 0}, "use `engine.replicas`"),
         ({"enable_lora": True}, "enable_lora: raypool does not support it"),
         ({"enable_sleep_mode": True}, "enable_sleep_mode: raypool does not support it"),

@@ -38,6 +38,11 @@ def test_a_mistral_format_tokenizer(tmp_path):
     assert_refused(tmp_path, "Mistral-format tokenizer", tokenizer_mode="mistral")
 
 
+@pytest.mark.extended
+def test_vllms_transformers_backend():
+    assert_refused(SMOLVLM, "Transformers backend .model_impl.", model_impl="transformers")
+
+
 @pytest.mark.extended  # vLLM takes 10 s to inspect each new architecture
 def test_cross_attention(tmp_path):
     hf.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)

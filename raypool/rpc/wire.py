@@ -1,0 +1,114 @@
+"""Exchanges between two processes of one machine, over a Unix socket in place of Ray's calls.
+
+An engine answers each front end at every step, and those Ray calls are a quarter of a token's cost.
+Object refs must not travel here, as Ray would lose count of them.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import struct
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing, suppress
+from contextvars import Context
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+from ray.exceptions import RayError
+
+from raypool.errors import UnavailableError, as_raypool_error
+
+_LENGTH, _CREDENTIALS = struct.Struct("Q"), struct.Struct("iII")
+
+
+class WireServer:
+    """The actor's end. Its address names no file, so it ends with the process."""
+
+    def __init__(self, answer: Callable[..., Awaitable[Any]]) -> None:
+        self.address, self._answer = f"\0raypool-{uuid4().hex}", answer
+        self._answering: set[asyncio.Task[None]] = set()
+        listening = socket.create_server(self.address, family=socket.AF_UNIX)
+        self._server = asyncio.create_task(asyncio.start_unix_server(self._serve, sock=listening))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            async for number, args in _frames(reader, writer):
+                self._answering.add(task := asyncio.create_task(self._reply(writer, number, args)))
+                task.add_done_callback(self._answering.discard)
+
+    async def _reply(self, writer: asyncio.StreamWriter, number: int, args: Any) -> None:
+        try:
+            frame = _frame(number, await self._answer(*args))
+        except Exception as error:
+            frame = _frame(number, as_raypool_error(error))
+        if not writer.is_closing():
+            writer.write(frame)
+
+
+class Wire:
+    """The caller's end. It never opens if the actor is on another machine."""
+
+    def __init__(self, address: Awaitable[str], role: str) -> None:
+        self._writer: asyncio.StreamWriter | None = None
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = count()
+        self._reading = asyncio.create_task(self._read(address, role), context=Context())
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None and not self._writer.is_closing()
+
+    def ask(self, *args: Any) -> Awaitable[Any]:
+        assert self._writer is not None
+        self._writer.write(_frame(number := next(self._numbers), args))
+        self._replies[number] = reply = asyncio.get_running_loop().create_future()
+        return reply
+
+    def close(self) -> None:
+        self._reading.cancel()
+
+    async def _read(self, address: Awaitable[str], role: str) -> None:
+        try:
+            connection = _connect(await address)
+        except (OSError, RayError):
+            return
+        reader, self._writer = await asyncio.open_unix_connection(sock=connection)
+        try:
+            async for number, value in _frames(reader, self._writer):
+                _settle(self._replies.pop(number), value)
+        finally:
+            self._writer.close()
+            for reply in self._replies.values():
+                _settle(reply, UnavailableError(f"the {role} is unavailable: its process ended"))
+
+
+def _connect(address: str) -> socket.socket:
+    """uvloop's own connect fails on an address that names no file."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        connection.connect(address)
+        return connection.dup()
+
+
+def _settle(reply: asyncio.Future[Any], value: Any) -> None:
+    if not reply.cancelled():
+        (reply.set_exception if isinstance(value, Exception) else reply.set_result)(value)
+
+
+def _frame(number: int, value: Any) -> bytes:
+    pickled = pickle.dumps((number, value), pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(pickled)) + pickled
+
+
+async def _frames(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> AsyncIterator[Any]:
+    """None from another user's process, since a pickle can run code."""
+    peer = writer.get_extra_info("socket")
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        return
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+            yield pickle.loads(await reader.readexactly(length))
