@@ -3,8 +3,10 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
+from io import BytesIO
 from itertools import cycle, pairwise
 from typing import Any, TypeAlias
 
@@ -13,11 +15,16 @@ from pydantic_core import to_json
 
 from raypool.errors import RaypoolError
 
+_JSON = "application/json"
 Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
 """Nothing, once it is set up. Then the figures of one run after another.
 
-A name that ends in `_s` is a time, and less is better.
+Where a name ends in `_s` or `_mb`, less is better.
 """
+
+
+def as_payload(body: bytes) -> aiohttp.Payload:
+    return aiohttp.BytesPayload(body, content_type=_JSON)
 
 
 def user(text: str, *images: str) -> dict[str, Any]:
@@ -48,7 +55,8 @@ class Client:
 
     def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str]) -> None:
         self._http, self._urls = http, cycle(urls)
-        self.sent = 0
+        self.done = Counter[str]()
+        """Requests and tokens."""
         self.answers: dict[str, list[int]] = {}
         """By question, for comparing one server with another."""
 
@@ -62,13 +70,12 @@ class Client:
         self, question: str, messages: list[Any], tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
         """`question` names the request."""
-        self.sent += 1
+        self.done["request"] += 1
         body = {"messages": messages, "stream": True, "return_token_ids": True}
         body |= {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
         timing = timing or Timing()
         url = f"{next(self._urls)}/v1/chat/completions"
-        data = aiohttp.BytesPayload(to_json(body), content_type="application/json")
-        async with self._http.post(url, data=data) as reply:
+        async with self._http.post(url, data=as_payload(to_json(body))) as reply:
             if reply.status != 200:
                 raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
             async for line in reply.content:
@@ -79,7 +86,18 @@ class Client:
                         timing.tokens_s.append(time.perf_counter())
                         timing.token_ids += ids
         self.answers[question], timing.is_done = timing.token_ids, True
+        self.done["token"] += len(timing.token_ids)
         return timing
+
+    async def tokenize(self, body: bytes) -> None:
+        url = f"{next(self._urls)}/tokenize"
+        async with self._http.post(
+            url, data=BytesIO(body), headers={"Content-Type": _JSON}
+        ) as reply:
+            if reply.status != 200:
+                raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
+            await reply.read()
+        self.done["request"] += 1
 
     async def per_second(
         self, requests: Sequence[Sequence[str]], tokens: int, clients: int

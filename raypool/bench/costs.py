@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -15,10 +15,9 @@ from raypool.bench.servers import Server
 _SAMPLE_EVERY_S = 0.02
 # By a process's title. The others are mostly Ray's own.
 _KINDS = {
-    "front end": r"ServeReplica|vllm serve",
+    "front end": r"ray::Listener|vllm serve",
     "engine cores": r"VLLM::",
     "engine actors": r"ray::Engine",
-    "proxy": r"ProxyActor",
     "router": r"ray::Router",
     "preprocessors": r"ray::Preprocessor",
     "encoders": r"ray::Encoder",
@@ -35,7 +34,7 @@ def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
     """The figures are there when the block has ended."""
     figures: dict[str, float] = {}
     family = server.family()
-    held, copied, sent = _held_bytes(family), _copied_bytes(server), client.sent
+    held, copied, sent = held_bytes(family), _copied_bytes(server), client.done["request"]
     seconds = _seconds(family)
     # The whole machine's, since asking each process takes the cores that are being measured.
     free, done = [psutil.virtual_memory().available], threading.Event()
@@ -55,7 +54,11 @@ def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
     figures |= {"peak": (held + added) / 1e6, "added": added / 1e6}
     if server.is_pool:
         copied = _copied_bytes(server) - copied
-        figures["copied for a request"] = copied / (client.sent - sent) / 1e6
+        figures["copied for a request"] = copied / (client.done["request"] - sent) / 1e6
+
+
+def outside_the_core_s(figures: Mapping[str, float]) -> float:
+    return sum(figures.get(kind, 0) for kind in _KINDS if kind != "engine cores")
 
 
 def _seconds(family: list[psutil.Process]) -> Counter[str]:
@@ -68,7 +71,7 @@ def _seconds(family: list[psutil.Process]) -> Counter[str]:
     return seconds
 
 
-def _held_bytes(family: list[psutil.Process]) -> int:
+def held_bytes(family: list[psutil.Process]) -> int:
     """Pages that processes share count once."""
     total = 0
     for process in family:

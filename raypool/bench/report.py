@@ -28,18 +28,24 @@ class Row:
     system: str
     runs: list[float]
     median: float
-    raypool_is: float
-    """How many times better than this system raypool is."""
+    raypool_is: float | None
+    """How many times better than this system raypool is, unless either figure is 0."""
 
 
 def rows_of(results: dict[str, Sides]) -> list[Row]:
     rows = []
     for workload, sides in results.items():
+        runs_of_all = [run for runs in sides.values() for run in runs]
         for figure in sides["raypool"][0] if "raypool" in sides else ():
+            if not all(figure in run for run in runs_of_all):
+                continue
             values = {system: [run[figure] for run in runs] for system, runs in sides.items()}
             ours = median(values["raypool"])
             for system, runs in values.items():
-                ratio = median(runs) / ours if figure.endswith("_s") else ours / median(runs)
+                pair = (
+                    (median(runs), ours) if figure.endswith(("_s", "_mb")) else (ours, median(runs))
+                )
+                ratio = pair[0] / pair[1] if all(pair) else None
                 rows.append(Row(workload, figure, system, runs, median(runs), ratio))
     return rows
 
@@ -56,10 +62,11 @@ def write(folder: Path, rows: list[Row], about: dict[str, Any]) -> None:
 
 def chart(rows: list[Row]) -> Figure:
     others = [row for row in rows if row.system != "raypool" and "share" not in row.figure]
+    others = [row for row in others if row.raypool_is]
     figure = Figure((9, 1 + 0.32 * len(others)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{row.workload}, {row.figure.replace('_', ' ')}; vs {row.system}" for row in others]
-    gains = [row.raypool_is - 1 for row in others]
+    gains = [(row.raypool_is or 1) - 1 for row in others]
     bars = axes.barh(labels, gains, left=1, color=["C0" if gain >= 0 else "C1" for gain in gains])
     axes.bar_label(bars, [f" {row.raypool_is:.2f}x " for row in others])
     axes.set(xscale="log", xlabel="how many times better raypool is (median of the runs)")
@@ -75,7 +82,7 @@ def show(rows: list[Row]) -> None:
     table = Table(*headers, box=None)
     for row in rows:
         spread = f"{min(row.runs):.4g} to {max(row.runs):.4g}"
-        ratio = "" if row.system == "raypool" else f"{row.raypool_is:.2f}x"
+        ratio = f"{row.raypool_is:.2f}x" if row.raypool_is and row.system != "raypool" else ""
         table.add_row(row.workload, row.figure, row.system, f"{row.median:.4g}", spread, ratio)
     Console(width=_TABLE_WIDTH).print(table)  # or a narrow terminal would cut figures short
 

@@ -2,19 +2,19 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager
 from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import aiohttp
-import torch
 
 from raypool.bench import costs, report, servers
 from raypool.bench.batch_scaling import measure_batch_scaling, measure_hollow_batch_scaling
 from raypool.bench.client import Client
 from raypool.bench.hollow import hollow_config
+from raypool.bench.host import measure_start
 from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_hollow_soak, measure_soak
@@ -23,7 +23,7 @@ from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
 
-NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "tower", "router")
+NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "start", "tower", "router")
 # raypool alone, on a model that costs next to nothing or on the hollow one. Only if named.
 _ALONE = {
     "overload": measure_overload,
@@ -33,14 +33,11 @@ _ALONE = {
     "soak-hollow": measure_hollow_soak,
     "batch-scaling-hollow": measure_hollow_batch_scaling,
 }
-_WAKE_S = 2  # for a server that was suspended to catch up with its timers
 
 
 class Bench:
     def __init__(self, config: Config, folder: Path, runs: int, quick: bool) -> None:
-        plain = {k: v for k, v in config.engine.args.items() if not k.startswith("ssl_")}
-        engine = config.engine.model_copy(update={"args": plain})  # both serve HTTP, on loopback
-        self._config = config.model_copy(update={"engine": engine})
+        self._config = servers.without_tls(config)
         self._folder, self._runs, self._quick = folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
@@ -63,6 +60,19 @@ class Bench:
             with self._attempt(name), TemporaryDirectory() as scratch:
                 logs = self._folder / "logs" / name
                 self._alone[name] = _ALONE[name](Path(scratch), logs, self._quick)
+                self._save()
+        if "start" in names:
+            self._say("Starting each in turn")
+            with self._attempt("start"):
+                hollow, logs = (
+                    hollow_config(self._folder.absolute() / "hollow"),
+                    self._folder / "logs",
+                )
+                systems = {
+                    "stock": lambda: servers.stock(hollow, (), logs / "start" / "stock"),
+                    "raypool": lambda: servers.raypool(hollow, logs / "start" / "raypool"),
+                }
+                self._results["start"] = measure_start(systems, self._runs)
                 self._save()
         if "router" in names:
             from raypool.bench.router import measure_router
@@ -101,17 +111,9 @@ class Bench:
         logs = self._folder / "logs" / setup.replace(" ", "-")
         if setup == "hollow":
             config = hollow_config(self._folder.absolute() / "hollow")
-        both = {
-            "stock": servers.stock(config, (), logs / "stock"),
-            "raypool": servers.raypool(config, logs / "raypool"),
-        }
-        if torch.cuda.device_count():  # each fills the GPUs
-            for system, starting in both.items():
-                with starting as server:
-                    asyncio.run(self._measure({system: server}, names))
-        else:
-            with both["stock"] as stock, both["raypool"] as pool:
-                asyncio.run(self._measure({"stock": stock, "raypool": pool}, names))
+        with closing(servers.compared(config, logs)) as groups:
+            for systems in groups:
+                asyncio.run(self._measure(systems, names))
         for name in () if self._quick else names:
             for tuning, flags in WORKLOADS[name].tuned.items():
                 system, folder = f"stock, {tuning}", logs / tuning.replace(" ", "-")
@@ -156,11 +158,15 @@ class Bench:
                 await anext(await stack.enter_async_context(aclosing(each)))
             for _, (system, server) in product(range(self._runs), systems.items()):
                 with servers.suspended(each for each in systems.values() if each is not server):
-                    await asyncio.sleep(_WAKE_S)
+                    await asyncio.sleep(servers.WAKE_S)
+                    before = clients[system].done.copy()
                     with costs.measured(server, clients[system]) as cost:
-                        figures[system].append(await anext(runs[system]))
+                        figures[system].append(run := await anext(runs[system]))
+                if unit := WORKLOADS[name].host_time_for:
+                    done = clients[system].done[unit] - before[unit]
+                    run[f"host_time_for_a_{unit}_s"] = costs.outside_the_core_s(cost) / done
                 spent[system].append(cost)
-            await asyncio.sleep(_WAKE_S)
+            await asyncio.sleep(servers.WAKE_S)
         self._results.setdefault(name, {}).update(figures)
         for system, client in clients.items():
             answers = {(name, question): ids for question, ids in client.answers.items()}

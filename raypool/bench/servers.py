@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from raypool.vllm_ext.config.args import stock_flags
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600
+WAKE_S = 2  # for a server that was suspended to catch up with its timers
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Server:
     urls: list[str]
     processes: list[psutil.Process]
     is_pool: bool = False
+    ready_at_s: float = field(default_factory=time.monotonic)
 
     def family(self) -> list[psutil.Process]:
         return [each for root in self.processes for each in (root, *root.children(recursive=True))]
@@ -43,6 +45,23 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
             stack.callback(_signal, process, signal.SIGCONT)
             _signal(process, signal.SIGSTOP)
         yield
+
+
+def compared(config: Config, logs: Path) -> Generator[dict[str, Server], None, None]:
+    """Both at once, so that they can take turns. On GPUs, which each fills, one after the other."""
+    both = {
+        "stock": stock(config, (), logs / "stock"),
+        "raypool": raypool(config, logs / "raypool"),
+    }
+    for names in (["stock"], ["raypool"]) if torch.cuda.device_count() else ([*both],):
+        with contextlib.ExitStack() as stack:
+            yield {name: stack.enter_context(both[name]) for name in names}
+
+
+def without_tls(config: Config) -> Config:
+    """Both serve HTTP, on loopback."""
+    plain = {k: v for k, v in config.engine.args.items() if not k.startswith("ssl_")}
+    return config.model_copy(update={"engine": config.engine.model_copy(update={"args": plain})})
 
 
 def _signal(process: psutil.Process, number: signal.Signals) -> None:
@@ -61,6 +80,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
     if gpus and replicas * span > len(gpus):
         raise StartupError(f"it needs {replicas * span} GPUs, and this machine has {len(gpus)}")
     command = [str(_BIN / "vllm"), "serve", config.model, *stock_flags(config), *flags]
+    command += [f"--allowed-local-media-path={path}" for path in config.media.allowed_paths[:1]]
     with contextlib.ExitStack() as stack:
         started = []
         for index in range(replicas):
@@ -80,9 +100,10 @@ def raypool(config: Config, logs: Path, *flags: str) -> Iterator[Server]:
     log = logs / "0.log"
     with _server([*command_for("serve", settings, logs), *flags], {}, log) as server:
         url = _when_ready(*server, log)
+        started = Server([url], [psutil.Process(server[0].pid)], is_pool=True)
         while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):
             time.sleep(2)
-        yield Server([url], [psutil.Process(server[0].pid)], is_pool=True)
+        yield started
 
 
 def command_for(name: str, config: Config, folder: Path) -> list[str]:
@@ -126,7 +147,7 @@ def _when_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> str:
         with contextlib.suppress(httpx.TransportError):
             if _get(url, "health").status_code == 200:
                 return url
-        time.sleep(1)
+        time.sleep(0.5)
     raise StartupError(f"a server failed to start; see {log}")
 
 

@@ -23,7 +23,7 @@ from raypool.control.cluster import connected
 from raypool.rpc.private import object_store_bytes
 
 ROWS = 256  # large enough for the store
-_PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "ServeReplica")
+_PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "Listener")
 _IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes", "ahead_bytes")
 MALFORMED = (
     question(b"bad image"),

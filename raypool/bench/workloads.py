@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from raypool.bench import conversations
+from raypool.bench import conversations, host
 from raypool.bench.client import Client, Runs, Timing
 from raypool.bench.pictures import photo, screenshot
 
@@ -93,6 +93,8 @@ class Workload:
     setup: Literal["as configured", "default tiling", "two engines", "hollow"] = "as configured"
     tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By name, the flags that may help stock vLLM here."""
+    host_time_for: Literal["request", "token"] | None = None
+    """Adds a figure: the processor time outside the engine's core, for each of these."""
 
 
 _CONNECTOR = {
@@ -124,3 +126,8 @@ _HOLLOW = {
 TENFOLD = {f"{n}-x10": Workload(partial(runs, times=10), "hollow") for n, runs in _HOLLOW.items()}
 """They run only if they are named."""
 WORKLOADS |= {name: Workload(runs, "hollow") for name, runs in _HOLLOW.items()} | TENFOLD
+WORKLOADS |= {
+    "short-text": Workload(host.short_text, "hollow", host_time_for="request"),
+    "streams": Workload(host.streams, "hollow", host_time_for="token"),
+    "large-body": Workload(host.large_body, "hollow"),
+}

@@ -7,6 +7,7 @@ import typer
 
 from raypool.cli.common import plain_errors
 from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
+from raypool.errors import ConfigError
 
 _SMOLVLM = {
     "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -26,14 +27,31 @@ def bench(
         list[str] | None,
         typer.Option(
             help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
-            "On the hollow model: follow-up, rollouts, agent, forgetful-agent or new-screenshots. "
-            "Only if named: each of those five with -x10 added; overload, soak or batch-scaling, "
-            "and each of those with -hollow added."
+            "On the hollow model: short-text, streams, large-body, start, follow-up, rollouts, "
+            "agent, forgetful-agent or new-screenshots. Only if named: each of the last five "
+            "with -x10 added; overload, soak or batch-scaling, and each of those with -hollow."
         ),
     ] = None,
-    runs: Annotated[int | None, typer.Option(min=1, show_default="3, or 1 if quick")] = None,
+    runs: Annotated[
+        int | None, typer.Option(min=1, show_default="3, or 1 for --quick and --replay")
+    ] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="The first four workloads, with few requests.")
+    ] = False,
+    replay: Annotated[
+        Path | None,
+        typer.Option(help="Your own requests, in OpenAI's batch format, in place of workloads."),
+    ] = None,
+    goodput: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeatable, for --replay: a limit, as ttft:MS, tpot:MS or e2el:MS."),
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="For --replay of a file without times: requests at once.")
+    ] = 16,
+    cache_sizes: Annotated[
+        bool,
+        typer.Option("--cache-sizes", help="For --replay: start no model, and size the cache."),
     ] = False,
     output: Annotated[Path, typer.Option(help="For the JSON, the chart and logs.")] = Path("bench"),
     dry_run: DryRun = False,
@@ -41,9 +59,25 @@ def bench(
     """Measure stock vLLM and raypool on this machine, taking turns at the same requests."""
     with plain_errors():
         config = read_config(words or (), context, _SMOLVLM)
+        if replay and (workload or quick):
+            raise ConfigError("--replay takes the place of --workload and --quick")
+        if not replay and (goodput or cache_sizes):
+            raise ConfigError("--goodput and --cache-sizes need --replay FILE")
         if dry_run:
             show_dry_run(config, None)
-        from raypool.bench.run import NAMES, Bench
+        if replay is None:
+            from raypool.bench.run import NAMES, Bench
 
-        names = workload or (_QUICK if quick else NAMES)
-        Bench(config, output, runs or (1 if quick else 3), quick).run(names)
+            names = workload or (_QUICK if quick else NAMES)
+            return Bench(config, output, runs or (1 if quick else 3), quick).run(names)
+        from raypool.bench.replay import limits_of
+        from raypool.bench.traffic import Traffic
+
+        limits_s, traffic = limits_of(goodput or ()), Traffic(replay)
+        if cache_sizes:
+            from raypool.bench.cache_sizes import size_cache
+
+            return size_cache(traffic, config, output)
+        from raypool.bench.replay_run import Replay
+
+        return Replay(traffic, limits_s, concurrency, runs or 1).run(config, output)

@@ -48,6 +48,28 @@ def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qw
     assert [row["system"] for row in rows if row["median"] > 0] == ["stock", "raypool"] * 2
 
 
+def test_bench_replays_a_users_requests_on_both_servers(qwen, tmp_path):
+    (file := tmp_path / "pool.yaml").write_text(f"model: {qwen}\nencoder: {{graphs: off}}")
+    chats = [user(f"{n}", picture(n % 2)) for n in range(4)] + [user(picture(3)[:-40])]
+    lines = (
+        {"body": {"model": "any", "messages": [chat], "max_tokens": 3}, "arrival_s": n / 2}
+        for n, chat in enumerate(chats)
+    )
+    (requests := tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = f"--replay={requests}", "--goodput=ttft:60000", f"--output={tmp_path}"
+
+    assert "1 requests failed on raypool, such as line 5" in run(
+        BIN / "raypool", "bench", file, *flags
+    )
+
+    written = json.loads((tmp_path / "results.json").read_text())
+    figures = {(row["figure"], row["system"]): row["runs"] for row in written["results"]}
+    for system in ("stock", "raypool"):
+        assert figures["goodput_per_second", system] == figures["requests_per_second", system]
+        assert min(figures["first_token_p95_s", system]) > 0
+    assert [row.get("images_encoded") for row in written["reuse"]] == [None, 2]
+
+
 def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path):
     (authority := trustme.CA()).issue_cert(
         "127.0.0.1"
@@ -58,7 +80,7 @@ def test_a_render_server_behind_https_a_root_path_and_middleware(qwen, tmp_path)
     command = [BIN / "raypool", "serve", "pool.yaml", "--root-path", "/vlm"]
     command += ["--ssl-keyfile", "both.pem", "--ssl-certfile", "both.pem"]
     command += ["--middleware", "starlette.middleware.gzip.GZipMiddleware"]
-    silent = socket.create_server(("127.0.0.1", 0))  # the machine's proxy, which Serve must not use
+    silent = socket.create_server(("127.0.0.1", 0))  # the machine's proxy, which no actor may use
     proxied = os.environ | {"http_proxy": f"http://127.0.0.1:{silent.getsockname()[1]}"}
     with silent, Server(command, tmp_path, proxied) as server:
         server.http = httpx.Client(base_url=f"https://127.0.0.1:{server.port}/vlm", verify=trust)
