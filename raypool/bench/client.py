@@ -23,6 +23,12 @@ Where a name ends in `_s` or `_mb`, less is better.
 """
 
 
+def session() -> aiohttp.ClientSession:
+    """Without a limit on time or connections, and with room for a prompt's ids on one line."""
+    patient, many = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
+
+
 def as_payload(body: bytes) -> aiohttp.Payload:
     return aiohttp.BytesPayload(body, content_type=_JSON)
 

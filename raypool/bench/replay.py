@@ -13,7 +13,7 @@ import aiohttp
 import numpy as np
 from pydantic_core import to_json
 
-from raypool.bench.client import as_payload
+from raypool.bench.client import as_payload, session
 from raypool.bench.traffic import Line, Traffic
 from raypool.errors import ConfigError
 
@@ -53,13 +53,12 @@ async def replay(
     traffic: Traffic, urls: Sequence[str], concurrency: int
 ) -> tuple[list[Outcome], float]:
     """Each at its time, whatever has come back. Without times, this many at once."""
-    patient, many = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
     room, next_url = (
         asyncio.Semaphore(len(traffic) if traffic.is_timed else concurrency),
         cycle(urls),
     )
     lines, sent, began = iter(traffic), [], time.perf_counter()
-    async with aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22) as http:
+    async with session() as http:
         while each := await asyncio.to_thread(next, lines, None):
             number, line = each
             await room.acquire()

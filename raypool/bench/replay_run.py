@@ -8,10 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import aiohttp
-
 from raypool.bench import report, servers
-from raypool.bench.client import Client
+from raypool.bench.client import Client, session
 from raypool.bench.pictures import photo
 from raypool.bench.replay import replay, reuse_of, speed_of
 from raypool.bench.traffic import Traffic
@@ -60,6 +58,6 @@ class Replay:
 
 
 async def _warm_up(server: servers.Server) -> None:
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as http:
+    async with session() as http:
         for url in server.urls:
             await Client(http, [url]).ask("Warm up.", photo("warming"), tokens=2)

@@ -12,7 +12,7 @@ import aiohttp
 
 from raypool.bench import costs, report, servers
 from raypool.bench.batch_scaling import measure_batch_scaling, measure_hollow_batch_scaling
-from raypool.bench.client import Client
+from raypool.bench.client import Client, session
 from raypool.bench.hollow import hollow_config
 from raypool.bench.host import measure_start
 from raypool.bench.overload import measure_hollow_overload, measure_overload
@@ -134,9 +134,7 @@ class Bench:
             self._save()
 
     async def _measure(self, systems: Mapping[str, servers.Server], names: list[str]) -> None:
-        patient, many = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
-        session = aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
-        async with session as http:
+        async with session() as http:
             for server, number in product(systems.values(), range(2)):
                 shown = [] if names == ["screenshots"] else [photo(f"warming {number}")]
                 await Client(http, server.urls).ask(f"{number}: Warm up.", *shown, tokens=2)
