@@ -17,7 +17,8 @@ from ray.exceptions import RayActorError
 from raypool.batch.parts import ImageParts, TableParts
 from raypool.batch.plan import Plan
 from raypool.batch.worker import Done, Work, Worker
-from raypool.control.launcher import actor_env
+from raypool.control import cluster
+from raypool.control.environment import actor_env, runtime_env
 from raypool.rpc.private import block_refs
 from raypool.storage.files import Location, adopt_credentials
 
@@ -111,7 +112,7 @@ def _pipeline(sources: list[TableParts | ImageParts], work: Work, width: Width) 
             batch_format="pyarrow",
             compute=workers,
             max_restarts=0,
-            runtime_env={"env_vars": actor_env()},
+            runtime_env=runtime_env(actor_env(), cluster.forks()),
             **where,
         )
         for refs in block_refs(tallies):

@@ -59,7 +59,7 @@ class _Bare(Actor):
 
 
 def measure_router(runs: int) -> dict[str, Results]:
-    with cluster.connected(None, lambda _: None):
+    with cluster.connected(None, lambda _: None, is_for_pool=False):
         return asyncio.run(_measure(runs))
 
 

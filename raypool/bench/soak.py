@@ -107,7 +107,7 @@ def _measure(soak: Soak, logs: Path) -> Figures:
     config, requests, chance = soak.config, soak.requests, random.Random(0)
     budget = (config.cache.max_size or 0) + (config.cache.max_pixels_size or 0)
     with (
-        connected(None, lambda _: None),
+        connected(None, lambda _: None, is_for_pool=False),
         servers.raypool(config, logs, "--address", ray.get_runtime_context().gcs_address) as server,
     ):
         (url,) = server.urls

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -15,11 +16,12 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.config import Config
+from raypool.control.environment import Forks, fork_server
 from raypool.control.launcher import Listening
 from raypool.control.supervisor import Supervisor
 from raypool.errors import ConfigError, StartupError
 from raypool.rpc.actor import unwrap
-from raypool.rpc.private import join, start_embedded
+from raypool.rpc.private import join, start_embedded, stay_on_loopback
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
@@ -28,9 +30,42 @@ _PATH_ARGS = (
     *("reasoning_parser_plugin", "tool_parser_plugin"),
 )
 
-_connecting, _sharing = threading.Lock(), set[object]()
-
 Progress: TypeAlias = Callable[[str], None]
+
+
+@dataclass
+class _Connection:
+    """This process's connection to Ray, if it was made here."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: set[object] = field(default_factory=set)
+    ending: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    forks: Forks | None = None
+
+    def open(self, address: str | None, progress: Progress, is_for_pool: bool) -> None:
+        progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
+        with contextlib.ExitStack() as stack:
+            forks = None
+            if not address and is_for_pool:  # it imports vLLM while Ray starts
+                stay_on_loopback()
+                forks = stack.enter_context(fork_server())
+            stack.callback(ray.shutdown)
+            if address:
+                try:
+                    join(address, logging_level=logging.WARNING)
+                except ConnectionError as error:
+                    raise StartupError(f"cannot reach Ray at {address}: {error}") from None
+            else:
+                start_embedded(include_dashboard=False, logging_level=logging.WARNING)
+            self.forks, self.ending = forks, stack.pop_all()
+
+    def close(self) -> None:
+        self.users.clear()
+        self.forks = None
+        self.ending.close()
+
+
+_connection = _Connection()
 
 
 def print_progress() -> Progress:
@@ -40,40 +75,31 @@ def print_progress() -> Progress:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, progress: Progress) -> Iterator[None]:
+def connected(address: str | None, progress: Progress, is_for_pool: bool = True) -> Iterator[None]:
     """Use the caller's Ray, or the cluster at the address, or else an embedded one.
 
     A process has one connection. If it was made here, the last pool to leave ends it.
     """
     token = object()
-    with _connecting:
+    with _connection.lock:
         if not ray.is_initialized():
-            _sharing.clear()
-            _connect(address or os.environ.get("RAY_ADDRESS"), progress)
-            _sharing.add(token)
-        elif _sharing:
-            _sharing.add(token)
+            _connection.close()  # the caller may have ended it
+            _connection.open(address or os.environ.get("RAY_ADDRESS"), progress, is_for_pool)
+            _connection.users.add(token)
+        elif _connection.users:
+            _connection.users.add(token)
     try:
         yield
     finally:
-        with _connecting:
-            if _sharing == {token}:
-                ray.shutdown()
-            _sharing.discard(token)
+        with _connection.lock:
+            if _connection.users == {token}:
+                _connection.close()
+            _connection.users.discard(token)
 
 
-def _connect(address: str | None, progress: Progress) -> None:
-    progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
-    with contextlib.ExitStack() as undo:
-        undo.callback(ray.shutdown)
-        if address:
-            try:
-                join(address, logging_level=logging.WARNING)
-            except ConnectionError as error:
-                raise StartupError(f"cannot reach Ray at {address}: {error}") from None
-        else:
-            start_embedded(include_dashboard=False, logging_level=logging.WARNING)
-        undo.pop_all()
+def forks() -> Forks | None:
+    """Only an embedded Ray has a fork server, as only its workers have this process's Python."""
+    return _connection.forks
 
 
 @contextlib.contextmanager
@@ -102,7 +128,7 @@ def running(
         ) from None
     try:
         try:
-            for line in supervisor.start.remote(config, listening):
+            for line in supervisor.start.remote(config, listening, forks()):
                 progress(ray.get(line))
         except RayError as error:
             raise unwrap(error, "supervisor") from None

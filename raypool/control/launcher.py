@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,8 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayError
 
+from raypool.config import Config
+from raypool.control.environment import Forks, actor_env, runtime_env, tower_env
 from raypool.core.placement import Node, Placement, PoolPlacement
 from raypool.errors import RaypoolError, StartupError
 from raypool.router.actor import RouterActor
@@ -34,23 +35,6 @@ ACTOR_OPTIONS: dict[str, Any] = {
     # Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
     "max_concurrency": 100_000,
 }
-# By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
-# beside a tower. Some microseconds still carry it from one of a step's operators to the next.
-_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
-_ENV_DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "WARNING",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # An engine never spans nodes, so its processes need no outside address.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-
-
-def actor_env() -> dict[str, str]:
-    """The defaults, except where the user has set the variable."""
-    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
-    given = {name: os.environ[name] for name in names if name in os.environ}
-    return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
 
 
 def _vllms_threads(node: Node) -> dict[str, str]:
@@ -80,6 +64,7 @@ class Instance:
 @dataclass
 class Launcher:
     listening: Listening | None = None
+    forks: Forks | None = None
     router: Instance = field(init=False)
     preprocessors: list[Instance] = field(default_factory=list)
     encoders: list[Instance] = field(default_factory=list)
@@ -87,11 +72,20 @@ class Launcher:
     listeners: list[Instance] = field(default_factory=list)
     _actors: dict[ActorHandle, Process | None] = field(default_factory=dict)
 
-    async def create(self, whole: PoolPlacement) -> None:
-        """Every actor gets its process and its devices. None has loaded anything yet."""
-        self.engines = await self._create("engine", whole.engines)
-        self.encoders, self.preprocessors, (self.router,), self.listeners = await asyncio.gather(
-            self._create("encoder", whole.encoders),
+    async def create(self, whole: PoolPlacement, config: Config | None = None) -> None:
+        """Every actor gets its process and its devices. None has loaded anything yet.
+
+        With the config, those that hold the model begin their imports, as they take longest.
+        """
+
+        async def with_the_model() -> None:
+            self.engines = await self._create("engine", whole.engines)
+            self.encoders = await self._create("encoder", whole.encoders)
+            for instance in (*self.engines, *self.encoders) if config else ():
+                instance.actor.import_early.remote(config)
+
+        _, self.preprocessors, (self.router,), self.listeners = await asyncio.gather(
+            with_the_model(),
             self._create("preprocessor", whole.preprocessors),
             self._create("router", (whole.router,)),
             self._create("listener", whole.listeners),
@@ -116,17 +110,19 @@ class Launcher:
             env["OMP_NUM_THREADS"] = str(placement.threads)
         else:
             env |= _vllms_threads(placement.node)
-        if role is Encoder:  # or page faults take a tenth of the time of a batch on CPU
-            env["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
+        if role is Encoder:
+            env |= tower_env()
         if placement.beside is not None:
             # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
             engine, gpu = placement.beside
             env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        # vLLM looks at the GPUs as it is imported, so an actor with its own imports it afresh.
+        is_forked = role is not RouterActor and not placement.gpus and placement.beside is None
         actor = ray.remote(
             num_gpus=placement.gpus,
             label_selector={"ray.io/node-id": placement.node.id},
-            runtime_env={"env_vars": env},
+            runtime_env=runtime_env(env, self.forks if is_forked else None),
             **ACTOR_OPTIONS,
         )(role).remote()
         self._actors[actor] = None

@@ -12,7 +12,8 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raypool.control.launcher import ROLES, Launcher, Listening
+from raypool.config import Config
+from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
 from raypool.core.budgets import Budgets
@@ -63,9 +64,9 @@ class Replicas:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
 
-    async def create(self, whole: PoolPlacement, listening: Listening | None) -> None:
-        (launcher := self._launcher).listening = listening
-        await launcher.create(whole)
+    async def create(self, launcher: Launcher, whole: PoolPlacement, config: Config) -> None:
+        self._launcher = launcher
+        await launcher.create(whole, config)
         launched = {
             "router": zip([whole.router], [launcher.router], strict=True),
             "preprocessor": zip(whole.preprocessors, launcher.preprocessors, strict=True),

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from raypool.config import Config
-from raypool.control.launcher import ROLES, Listening
+from raypool.control.environment import Forks
+from raypool.control.launcher import ROLES, Launcher, Listening
 from raypool.control.metrics import Metrics
 from raypool.control.nodes import place_when_possible
 from raypool.control.replica import Replica
@@ -43,9 +44,11 @@ class Supervisor:
         self._frontends: dict[str, tuple[float, int]] = {}
         """When each last reported, and its requests in flight. One that has drained is left out."""
 
-    async def start(self, config: Config, listening: Listening | None = None) -> AsyncIterator[str]:
+    async def start(
+        self, config: Config, listening: Listening | None, forks: Forks | None
+    ) -> AsyncIterator[str]:
         """Yields progress, and ends when the pool serves."""
-        starting = asyncio.create_task(self._start(config, listening))
+        starting = asyncio.create_task(self._start(config, listening, forks))
         starting.add_done_callback(lambda _: self._progress.put_nowait(None))
         while line := await self._progress.get():
             yield line
@@ -57,12 +60,14 @@ class Supervisor:
         self._scaler = Scaler(self._replicas)
         self._ticking = asyncio.create_task(self._keep_ticking())
 
-    async def _start(self, config: Config, listening: Listening | None) -> PoolInfo:
+    async def _start(
+        self, config: Config, listening: Listening | None, forks: Forks | None
+    ) -> PoolInfo:
         replicas, say = self._replicas, self._progress.put_nowait
         whole = await place_when_possible(config, say)
         whole = with_listeners(config, whole) if listening else whole
         say(f"Placement:\n{whole}")
-        await replicas.create(whole, listening)
+        await replicas.create(Launcher(listening, forks), whole, config)
         (router,), preprocessors, encoders, engines, listeners = replicas.by_role.values()
         if listening:
             await self._check_listening(listening)
@@ -70,7 +75,7 @@ class Supervisor:
         say(f"Reading {config.model}")
         first, *others = *encoders, *preprocessors, *engines
         # An engine's core starts last and takes longest, so what it waits for has the cores first.
-        for replica in engines or others:
+        for replica in () if engines else preprocessors:
             replica.actor.import_early.remote(config)
         resolved: Resolved = await step(first, first.actor.resolve.remote(config))
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]

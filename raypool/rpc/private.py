@@ -31,7 +31,7 @@ QUIET_CONFIG = {
 
 def start_embedded(**options: Any) -> None:
     """Start a Ray that no other machine joins, so that it listens on loopback alone."""
-    _stay_on_loopback()
+    stay_on_loopback()
     # Or Ray looks for new log files ten times a second.
     os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
     quiet = {name: v for name, v in QUIET_CONFIG.items() if f"RAY_{name}" not in os.environ}
@@ -46,11 +46,11 @@ def join(address: str, **options: Any) -> None:
         sockets = (each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN)
         hosts = {each.laddr.ip for each in sockets if str(each.laddr.port) == port}
         if hosts and all(each.endswith("127.0.0.1") for each in hosts):
-            _stay_on_loopback()
+            stay_on_loopback()
     ray.init(address, **options)
 
 
-def _stay_on_loopback() -> None:
+def stay_on_loopback() -> None:
     """Ray has only this switch for that, and has read it already in this process."""
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False

@@ -5,7 +5,6 @@ Object refs must not travel here, as Ray would lose count of them.
 """
 
 import asyncio
-import os
 import pickle
 import socket
 import struct
@@ -19,8 +18,9 @@ from uuid import uuid4
 from ray.exceptions import RayError
 
 from raypool.errors import UnavailableError, as_raypool_error
+from raypool.rpc.stand_in import is_same_user
 
-_LENGTH, _CREDENTIALS = struct.Struct("Q"), struct.Struct("iII")
+_LENGTH = struct.Struct("Q")
 
 
 class WireServer:
@@ -104,9 +104,7 @@ def _frame(number: int, value: Any) -> bytes:
 
 async def _frames(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> AsyncIterator[Any]:
     """None from another user's process, since a pickle can run code."""
-    peer = writer.get_extra_info("socket")
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+    if not is_same_user(writer.get_extra_info("socket")):
         return
     with suppress(asyncio.IncompleteReadError, ConnectionError):
         while True:

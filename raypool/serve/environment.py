@@ -3,7 +3,7 @@
 import os
 
 from raypool.config import Config
-from raypool.control.launcher import actor_env
+from raypool.control.environment import actor_env
 from raypool.errors import ConfigError
 
 _STORE = "VLLM_ENABLE_RESPONSES_API_STORE"

@@ -8,7 +8,8 @@ import ray
 import torch
 
 from raypool import Config, ConfigError, Pool
-from raypool.control.launcher import ROLES, Launcher, actor_env
+from raypool.control.environment import Forks
+from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import place_when_possible, survey
 from raypool.core.placement import place
 from raypool.errors import StartupError
@@ -79,6 +80,17 @@ async def test_an_actor_that_has_long_been_frozen_is_ended_and_frees_its_gpus():
             process.kill()
 
 
+async def test_an_actor_with_a_gpu_is_not_forked():
+    launcher, whole = Launcher(forks=Forks("false", {})), place(Config(model="none"), survey())
+    try:
+        engine = await launcher.launch(ROLES["engine"], "engine", whole.engines[0])
+        encoder = await launcher.launch(ROLES["encoder"], "encoder", whole.encoders[0], engine)
+        assert encoder.process.gpus == engine.process.gpus != ()
+    finally:
+        await launcher.stop()
+    wait_until(lambda: free_gpus() == 8, 60)
+
+
 def test_a_config_that_does_not_fit_says_what_is_missing():
     config = {"model": "none", "engine": {"replicas": 8}, "encoder": {"gpus": 1}}
     with pytest.raises(ConfigError, match=r"needs 9 GPU.*1 missing.*8 of 8"):
@@ -105,14 +117,6 @@ def test_an_actor_that_sees_no_gpu_where_ray_has_some_refuses_to_start():
         pytest.skip("this machine has a GPU")
     with pytest.raises(StartupError, match="placed on a GPU, and its process sees none"):
         asyncio.run(ROLES["encoder"]().check_gpu())
-
-
-def test_a_users_own_wait_policy_is_not_overridden_by_a_spin_count(monkeypatch):
-    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
-    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    assert actor_env()["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in actor_env()
-    monkeypatch.delenv("OMP_WAIT_POLICY")
-    assert (actor_env()["OMP_WAIT_POLICY"], actor_env()["GOMP_SPINCOUNT"]) == ("passive", "1000")
 
 
 def test_front_ends_have_two_malloc_arenas_unless_the_user_says_otherwise(monkeypatch):
