@@ -60,7 +60,7 @@ def fork_server() -> Iterator[Forks | None]:
         yield None
         return
     name, env = f"raypool-{uuid4().hex}", actor_env()
-    own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024) as listening:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "raypool.workers.fork_server", str(listening.fileno())],

@@ -65,6 +65,7 @@ class Instance:
 class Launcher:
     listening: Listening | None = None
     forks: Forks | None = None
+    has_users_tower: bool = False
     router: Instance = field(init=False)
     preprocessors: list[Instance] = field(default_factory=list)
     encoders: list[Instance] = field(default_factory=list)
@@ -117,12 +118,10 @@ class Launcher:
             engine, gpu = placement.beside
             env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-        # vLLM looks at the GPUs as it is imported, so an actor with its own imports it afresh.
-        is_forked = role is not RouterActor and not placement.gpus and placement.beside is None
         actor = ray.remote(
             num_gpus=placement.gpus,
             label_selector={"ray.io/node-id": placement.node.id},
-            runtime_env=runtime_env(env, self.forks if is_forked else None),
+            runtime_env=runtime_env(env, self._forks_for(role, placement)),
             **ACTOR_OPTIONS,
         )(role).remote()
         self._actors[actor] = None
@@ -138,6 +137,13 @@ class Launcher:
                 f"Ray did not schedule {name} ({placement}) within {_SCHEDULING_TIMEOUT_S} s; "
                 "another job may have taken those resources, see `ray status`"
             ) from None
+
+    def _forks_for(self, role: type[Actor], placement: Placement) -> Forks | None:
+        if placement.gpus or placement.beside is not None:  # vLLM looks at them as it is imported
+            return None
+        if role is Encoder and self.has_users_tower:  # NumPy would keep the server's one thread
+            return None
+        return None if role is RouterActor else self.forks
 
     def kill(self, actor: ActorHandle) -> None:
         self._actors.pop(actor, None)

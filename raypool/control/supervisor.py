@@ -20,6 +20,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import with_listeners
+from raypool.encoders.registry import is_built_in
 from raypool.errors import RaypoolError, UnavailableError
 from raypool.rpc.actor import call, gather_or_cancel
 from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
@@ -67,7 +68,8 @@ class Supervisor:
         whole = await place_when_possible(config, say)
         whole = with_listeners(config, whole) if listening else whole
         say(f"Placement:\n{whole}")
-        await replicas.create(Launcher(listening, forks), whole, config)
+        launcher = Launcher(listening, forks, not is_built_in(config))
+        await replicas.create(launcher, whole, config)
         (router,), preprocessors, encoders, engines, listeners = replicas.by_role.values()
         if listening:
             await self._check_listening(listening)

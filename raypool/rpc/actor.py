@@ -18,6 +18,7 @@ from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool
 from raypool.types import Process
 
 T = TypeVar("T")
+_inherited_bytes: dict[int, int] = {}
 
 
 def collect_garbage_less() -> None:
@@ -61,12 +62,18 @@ class Actor:
 
 
 def own_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Their memory, without the object store's pages and the libraries'."""
+    """Their memory, without the object store's pages, the libraries' and the fork server's."""
     total = 0
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             total += (used := process.memory_info()).rss - used.shared
-    return total
+            total -= _inherited_bytes.get(process.pid, 0)
+    return max(total, 0)
+
+
+def forget_inherited_memory() -> None:
+    """In a process that has just been forked."""
+    _inherited_bytes[os.getpid()] = own_bytes([psutil.Process()])
 
 
 def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:

@@ -9,6 +9,7 @@ import pickle
 import socket
 import struct
 import sys
+from itertools import dropwhile
 from pathlib import Path
 
 FORKED = b"f"
@@ -35,7 +36,8 @@ def _run_forked(name: str, argv: list[str]) -> bool:
             return False
         server.settimeout(None)
         socket.send_fds(server, [FORKED], STANDARD_FILES)
-        server.sendall(pickle.dumps((argv, dict(os.environ), Path.cwd())))
+        script = [*dropwhile(lambda word: word.startswith("-"), argv)]  # Ray may pass Python's -s
+        server.sendall(pickle.dumps((script, dict(os.environ), Path.cwd())))
         server.recv(1)  # which returns when the worker has ended
         return True
 

@@ -13,10 +13,14 @@ import select
 import signal
 import socket
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+from raypool.rpc.actor import forget_inherited_memory
 from raypool.rpc.stand_in import FORKED, STANDARD_FILES, is_same_user
 
 _M_ARENA_MAX = -8
+_OOM_SCORE = 1000
 
 
 def main() -> None:
@@ -65,6 +69,9 @@ def _take_over(files: list[int], env: dict[str, str], folder: str) -> None:
     for file, standard in zip(files, STANDARD_FILES, strict=True):
         os.dup2(file, standard)
         os.close(file)
+    with suppress(OSError):  # as Ray does, so that the kernel ends the largest worker first
+        Path("/proc/self/oom_score_adj").write_text(str(_OOM_SCORE))
+    forget_inherited_memory()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

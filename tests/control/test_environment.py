@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import ray
 
 from raypool.control import cluster
 from raypool.control.environment import Forks, actor_env, fork_server, runtime_env
+from raypool.rpc.actor import own_bytes
 from tests.support.servers import alive, wait_until
 
 
@@ -30,6 +32,8 @@ class Probe:
             "set by vLLM": os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"),
             "the server's own": os.environ.get("THP_MEM_ALLOC_ENABLE"),
             "exit status": subprocess.run(["false"], check=False).returncode,
+            "killed first": Path("/proc/self/oom_score_adj").read_text().strip() == "1000",
+            "is small": 0 < own_bytes([psutil.Process()]) < 200e6,
             "random": (np.random.random(), torch.rand(1).item()),
         }
 
@@ -53,6 +57,9 @@ def running(script):
 @pytest.fixture(scope="module")
 def embedded():
     with ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr("ray._private.services._no_user_site", lambda: True)  # as under `python -s`
+        patch.setattr(sys, "path", [*sys.path, Path("not-a-string")])
         stack.enter_context(cluster.connected(None, print))
         wait_until(lambda: ray.get(probe().is_forked.remote()), 300)  # once it has imported
         yield stack
@@ -85,6 +92,7 @@ def test_a_forked_worker_is_the_process_that_ray_meant_to_start(embedded):
     assert all(ray.get([actor.is_forked.remote() for actor in actors]))
     assert all(a != b for a, b in zip(one.pop("random"), two.pop("random"), strict=True))
     same = {"set by vLLM": "1", "the server's own": None, "exit status": 1}
+    same |= {"killed first": True, "is small": True}
     assert (one, two) == (same | {"threads": 1, "mine": "1"}, same | {"threads": 2, "mine": "2"})
 
 

@@ -48,6 +48,16 @@ def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qw
     assert [row["system"] for row in rows if row["median"] > 0] == ["stock", "raypool"] * 2
 
 
+def test_bench_measures_the_host_with_a_stream_that_goes_on_beside_a_large_body(tmp_path):
+    names = "short-text", "streams", "large-body"
+    flags = [f"--workload={name}" for name in names]
+    run(BIN / "raypool", "bench", "--quick", *flags, f"--output={tmp_path}")
+    written = json.loads((tmp_path / "results.json").read_text())
+    assert written["answers_equal"] == written["answers_compared"] > 0
+    measured = {(row["workload"], row["system"]) for row in written["results"] if row["median"] > 0}
+    assert measured == {(name, system) for name in names for system in ("stock", "raypool")}
+
+
 def test_bench_replays_a_users_requests_on_both_servers(qwen, tmp_path):
     (file := tmp_path / "pool.yaml").write_text(f"model: {qwen}\nencoder: {{graphs: off}}")
     chats = [user(f"{n}", picture(n % 2)) for n in range(4)] + [user(picture(3)[:-40])]
