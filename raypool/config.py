@@ -150,11 +150,10 @@ class EngineConfig(RoleConfig):
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
         return args
 
-    @property
-    def image_io(self) -> Any:
-        """What `--media-io-kwargs` says of images."""
+    def media_io(self, modality: str) -> Any:
+        """What `--media-io-kwargs` says of it."""
         settings = self.args.get("media_io_kwargs") or {}
-        return (json.loads(settings) if isinstance(settings, str) else settings).get("image") or {}
+        return (json.loads(settings) if isinstance(settings, str) else settings).get(modality) or {}
 
     @property
     def gpus(self) -> int:
@@ -172,6 +171,10 @@ class MediaConfig(_Section):
     max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
+    max_clip_s: float = Field(default=4 * 3600, gt=0)
+    max_video_frames: _Count = 2048
+    max_decoded_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
     max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
     proxy: HttpUrl | None = Field(default=None, repr=False)

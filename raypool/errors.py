@@ -1,6 +1,6 @@
 """Errors that name their cause and carry their HTTP status. All of them pickle."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from http import HTTPStatus
 from typing import Any
@@ -94,11 +94,16 @@ def error_body(error: RaypoolError) -> dict[str, Any]:
     return {"error": fields}
 
 
-def about_image(index: int, error: RaypoolError) -> RaypoolError:
-    """The same error, naming the request's image at this index if that can be at fault."""
+def about_item(index: int, error: RaypoolError, modalities: Sequence[str] = ()) -> RaypoolError:
+    """The same error, naming the request's item at this index if that can be at fault.
+
+    The items are images unless their `modalities` are given. Each modality is counted from 1.
+    """
     if isinstance(error, LostError | OverloadedError):
         return error
-    return error_for(error.status, f"image {index + 1}: {error}", error.param or "messages")
+    *_, kind = so_far = modalities[: index + 1] or ["image"] * (index + 1)
+    message = f"{kind} {so_far.count(kind)}: {error}"
+    return error_for(error.status, message, error.param or "messages")
 
 
 def describe(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from raypool.config import Config, ConfigSource
 from raypool.control import cluster
 from raypool.errors import BadRequestError, UnavailableError
 from raypool.results import EncodedImage, Generated, Rendered
+from raypool.types import Modality
 
 if TYPE_CHECKING:
     from raypool.vllm_ext.openai.layer import ChatAnswer
@@ -93,7 +94,7 @@ class Pool:
         """The token ids, spans and processor tensors of a prompt. It needs no tower or engine.
 
         A chunk is `{"type": "encoded_text", "tokens": ...}`, `{"type": "image", "data": ...}` or
-        `{"type": "image_asset_pointer", "location": ...}`.
+        `{"type": "image_asset_pointer", "location": ...}`. `video` or `audio` may replace `image`.
         """
         return self._wait(self._frontend.render(chunks))
 
@@ -107,12 +108,16 @@ class Pool:
     async def generate_async(self, chunks: Any, **params: Any) -> Generated:
         return await asyncio.wrap_future(self._submit(self._frontend.generate(chunks, params)))
 
-    def encode(self, images: Any, *, return_rows: bool = False) -> list[EncodedImage]:
-        """Put a list of images, or one, in the cache, and tell their keys and layouts."""
-        return self._wait(self._encode(images, return_rows))
+    def encode(
+        self, images: Any, *, modality: Modality = "image", return_rows: bool = False
+    ) -> list[EncodedImage]:
+        """Put a list of images or clips, or one, in the cache, and tell their keys and layouts."""
+        return self._wait(self._encode(images, modality, return_rows))
 
-    async def encode_async(self, images: Any, *, return_rows: bool = False) -> list[EncodedImage]:
-        return await asyncio.wrap_future(self._submit(self._encode(images, return_rows)))
+    async def encode_async(
+        self, images: Any, *, modality: Modality = "image", return_rows: bool = False
+    ) -> list[EncodedImage]:
+        return await asyncio.wrap_future(self._submit(self._encode(images, modality, return_rows)))
 
     def reset_cache(self) -> None:
         """Drop the pool's cache and the engines'. Running requests go on."""
@@ -133,9 +138,9 @@ class Pool:
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
         return await self._frontend.chat(messages, params)
 
-    async def _encode(self, images: Any, return_rows: bool) -> list[EncodedImage]:
-        many = isinstance(images, list | tuple | Iterator)
-        return await self._frontend.encode([*images] if many else [images], return_rows)
+    async def _encode(self, given: Any, modality: Modality, with_rows: bool) -> list[EncodedImage]:
+        many = isinstance(given, list | tuple | Iterator)
+        return await self._frontend.encode({modality: [*given] if many else [given]}, with_rows)
 
     def _submit(self, work: Coroutine[None, None, T]) -> Future[T]:
         if self._loop.is_closed():

@@ -64,7 +64,7 @@ class ImageLayout:
     """The image's span."""
     mask: list[bool]
     grid: list[int] | None
-    """`image_grid_thw`, on a model that has one."""
+    """`image_grid_thw` or `video_grid_thw`, on a model that has one."""
     metadata: str
     """What else the language model needs of the image. Only raypool reads it."""
 

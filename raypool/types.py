@@ -17,8 +17,9 @@ SMALL_BYTES = 64 << 10
 """Up to this size, handling data on the spot costs less than a thread or the object store."""
 
 Key: TypeAlias = str
-Modality: TypeAlias = Literal["image"]
-"""As vLLM names it."""
+Modality: TypeAlias = Literal["image", "video", "audio"]
+"""As vLLM names them. Past its decoding, the pool treats a clip as it does an image."""
+MODALITIES: tuple[Modality, ...] = ("image", "video", "audio")
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
 Reuse: TypeAlias = Literal["covered", "cached", "encoded"]
@@ -72,6 +73,7 @@ class Tensors:
     span: tuple[int, ...]
     layout: Layout | None = None
     """Known if this pool rendered these very tensors."""
+    modality: Modality = "image"
 
     def __len__(self) -> int:
         return len(self.data)
@@ -105,7 +107,7 @@ class Options:
     processor: Mapping[str, Any] = field(default_factory=dict)
     """vLLM's `mm_processor_kwargs`."""
     decoding: Mapping[str, Any] = field(default_factory=dict)
-    """vLLM's `media_io_kwargs` for this modality."""
+    """vLLM's `media_io_kwargs` for this modality. For a clip, all of them, if any differs."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class PromptMedia:
     """The images of one prompt, and what the request says about them."""
 
     parts: Sequence[Part] = ()
-    options: Options = field(default_factory=Options)
+    options: Mapping[Modality, Options] = field(default_factory=dict)
     cache_salt: str | None = None
 
 
@@ -147,7 +149,9 @@ class Prepared:
     """A list with one pickled item, or with one for each tile, in the form that travels."""
     nbytes: int = 0
     tiles: tuple[Key, ...] = ()
-    """If its tiles encode apart: their keys, which are hashes of their pixels."""
+    """If its tiles or frames encode apart: their keys, which are hashes of their pixels."""
+    tile_costs: tuple[int, ...] = ()
+    """Unless they are all equal."""
 
 
 @dataclass(frozen=True)
@@ -215,8 +219,11 @@ class Resolved:
     vocab_size: int
     needs_grid: bool
     max_model_len: int = 0
-    max_images: int = 0
-    """Both are the model's own limits, which an engine may lower."""
+    """The model's own limit, which an engine may lower."""
+    max_items: dict[Modality, int] = field(default_factory=dict)
+    """In one prompt, for each modality that the pool serves."""
+    decoders: str = ""
+    """In clips' keys, beside the fingerprint: the decoders' versions and the pool's settings."""
     uses_model_processor: bool = False
     """As the backend says of itself."""
     value_bytes: int = 4
@@ -225,6 +232,9 @@ class Resolved:
     """The digests of a local model's files and of a projector, which can change under a pool."""
     alias: str | None = None
     """Another fingerprint of the same encoder, which stored folders may hold."""
+
+    def fingerprint_for(self, modality: Modality) -> str:
+        return self.fingerprint + ("" if modality == "image" else self.decoders)
 
 
 @dataclass(frozen=True)
@@ -240,9 +250,10 @@ class PoolInfo:
     def max_model_len(self) -> int:
         return (self.engine or self.resolved).max_model_len
 
-    @property
-    def max_images(self) -> int:
-        return (self.engine or self.resolved).max_images
+    def max_items(self, modality: Modality) -> int:
+        """Only its engines know how many images a text model takes."""
+        own = self.resolved.max_items[modality]
+        return self.engine.max_images if self.engine and modality == "image" else own
 
 
 @dataclass(frozen=True)
@@ -314,6 +325,7 @@ class FileReport:
     tiles: tuple[Key, ...]
     nbytes: int
     seconds: float
+    tile_costs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -329,13 +341,13 @@ class EngineInfo:
 
     max_model_len: int
     encoder_budget: int
-    """The most rows that one image may have."""
+    """The most rows that one item may have."""
     max_images: int
     max_num_seqs: int
     weight_bytes: int
     region_bytes: int
     largest_image: int
-    """The most rows that the model makes of one image."""
+    """The most rows that the model makes of one image, or of one clip if it takes no images."""
 
 
 @dataclass

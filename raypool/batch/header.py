@@ -80,7 +80,9 @@ def candidates(head: list[str], start: int, columns: Columns) -> list[_Line]:
     found = []
     for delimiter in _DELIMITERS:
         for index, cells in _rows(head, start, delimiter):
-            if columns.content.intersection(names := [*map(plain_name, cells)]):
+            names = [*map(plain_name, cells)]
+            # Further down, `video` or `audio` is more likely a value than a name.
+            if (columns.content | (columns.clips if index == start else set())).intersection(names):
                 found.append(_Line(index, delimiter, names, len(columns.read.intersection(names))))
     return sorted(found, key=lambda each: (each.index, -each.known, -each.width, -len(each.names)))
 

@@ -21,9 +21,13 @@ _FREE_ARGS = (
 
 
 def job_identity(settings: Settings) -> dict[str, Any]:
+    # Older folders have no entries for clips.
+    columns = {
+        k: v for k, v in asdict(settings.columns).items() if v or k not in ("video", "audio")
+    }
     return {
         "command": settings.kind,
-        "columns": asdict(settings.columns),
+        "columns": columns,
         "prompt": settings.prompt,
         "sampling parameters": settings.params,
     }

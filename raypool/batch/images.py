@@ -1,81 +1,153 @@
-"""Reads the image in a cell. A job may read whatever its input names."""
+"""Reads the image, the page or the clip in a cell. A job may read whatever its input names."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+import shutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from io import BytesIO
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, NamedTuple
 
 from blake3 import blake3
 
+from raypool.batch.suffixes import is_pdf_name
 from raypool.config import MediaConfig
-from raypool.errors import BadRequestError, PassingError, about_image
+from raypool.errors import BadRequestError, PassingError, about_item
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
-from raypool.media.sources import is_bare_base64, read
+from raypool.media.pages import is_pdf, page_image
+from raypool.media.sources import is_bare_base64, is_long_base64, read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
+from raypool.types import Modality
 
 # Hugging Face's struct, and the parts of OpenAI, Anthropic and chat templates.
 _FIELDS = ("bytes", "url", "path", "image", "image_url", "source", "data", "base64", "b64_json")
+_CLIP_FIELDS = ("video", "video_url", "audio", "audio_url")
+_PAGE = re.compile(r"#page=(\d+)$")
+_HASH_BYTES, _BLOCK_BYTES = 12, 8 << 20
+_COPIES, _copying = 32, threading.Lock()
 
 
 def hash_of(content: bytes) -> str:
-    return blake3(content).hexdigest(12)
+    return blake3(content).hexdigest(_HASH_BYTES)
+
+
+class Page(NamedTuple):
+    document: Location | str
+    number: int | None
+    """`None` for the only one."""
 
 
 def hash_of_file(file: Location) -> str:
     """Empty if it cannot be read."""
+
+    def attempt() -> str:
+        hasher = blake3()
+        with file.system.open_input_file(file.path) as stream:
+            while block := stream.read(_BLOCK_BYTES):
+                hasher.update(block)
+        return hasher.hexdigest(_HASH_BYTES)
+
     try:
-        return hash_of(file.read())
+        return files.retried(attempt)
     except (OSError, ValueError):
         return ""
 
 
-async def read_images(cells: Sequence[Any], folder: Location, media: MediaConfig) -> list[bytes]:
+async def read_files(
+    cells: Sequence[tuple[Modality, Any]], folder: Location, media: MediaConfig, dpi: int
+) -> list[bytes]:
     allowance = Allowance(
         media.model_copy(update={"allow_private_hosts": True, "allowed_domains": ()})
     )
-    allowance.count(len(cells))
+    allowance.count(len(modalities := [modality for modality, _ in cells]))
 
-    async def one(index: int, cell: Any) -> bytes:
+    async def one(index: int, modality: Modality, cell: Any) -> bytes:
         try:
             for wait_s in files.RETRY_WAITS_S:
                 try:
-                    return await _read(cell, folder, allowance)
+                    return await _read(cell, folder, allowance.of(modality), dpi)
                 except PassingError:
                     await asyncio.sleep(wait_s)
-            return await _read(cell, folder, allowance)
+            return await _read(cell, folder, allowance.of(modality), dpi)
         except BadRequestError as error:
-            raise about_image(index, error) from None
+            raise about_item(index, error, modalities) from None
 
-    return await gather_or_cancel(one(*pair) for pair in enumerate(cells))
+    return await gather_or_cancel(one(index, *cell) for index, cell in enumerate(cells))
 
 
-async def _read(cell: Any, folder: Location, allowance: Allowance) -> bytes:
-    while isinstance(cell, Mapping) and (inner := next(filter(None, map(cell.get, _FIELDS)), None)):
+async def _read(cell: Any, folder: Location, allowance: Allowance, dpi: int) -> bytes:
+    fields = _FIELDS if allowance.modality == "image" else (*_FIELDS, *_CLIP_FIELDS)
+    while isinstance(cell, Mapping) and (inner := next(filter(None, map(cell.get, fields)), None)):
         cell = inner
+    cell, number = cell.strip() if isinstance(cell, str) else cell, None
+    if is_page := isinstance(cell, Page):
+        cell, number = cell
+    elif isinstance(cell, str) and (named := _PAGE.search(cell[-32:])):
+        cell, number = cell.removesuffix(named[0]), int(named[1])
+
+    def as_image(file: IO[bytes]) -> bytes:
+        return page_image(file, number, dpi, allowance.config.max_image_pixels)
+
+    def read_named(location: Location) -> bytes:
+        if is_page or number is not None or is_pdf_name(location.name):
+            with _on_a_disk(location) as document:  # of any size, as only a page is read
+                return as_image(document)
+        with location.system.open_input_file(location.path) as file:
+            allowance.spend(file.size())
+            return file.read()
+
+    if (content := await _content(cell, allowance)) is None:
+        return await asyncio.to_thread(_opening, cell, folder, read_named)
+    if number is not None or is_pdf(content[:1024]):
+        return await asyncio.to_thread(as_image, BytesIO(content))
+    return content
+
+
+async def _content(cell: Any, allowance: Allowance) -> bytes | None:
+    """`None` if the cell names a file."""
     if isinstance(cell, str):
-        cell = cell.strip()
         if cell[:8].lower().startswith(("http://", "https://")):
             return await fetch(cell, allowance, retries=False)  # a job is more patient
         if cell[:5].lower() == "data:":
             return await read(cell, allowance)
-        if is_bare_base64(cell):
+        if is_bare_base64(cell) or (allowance.modality != "image" and is_long_base64(cell)):
             return await read(f"data:;base64,{cell}", allowance)
     if isinstance(cell, bytes):
         return await read(cell, allowance)
     if not cell or not isinstance(cell, str | Location):
         raise BadRequestError(f"expected bytes, a path or a URL, got {cell!r:.60}")
-    return await asyncio.to_thread(_read_file, cell, folder, allowance)
+    return None
 
 
-def _read_file(name: str | Location, folder: Location, allowance: Allowance) -> bytes:
+def _on_a_disk(document: Location) -> IO[bytes]:
+    """One in a bucket is copied, once for all its pages."""
+    if not document.scheme:
+        return Path(document.path).open("rb")
+    with _copying:
+        return Path(_copy_of(document, document.info().mtime_ns).name).open("rb")
+
+
+@lru_cache(_COPIES)
+def _copy_of(document: Location, mtime_ns: int) -> IO[bytes]:
+    """The file goes when the cache drops it."""
+    copy = NamedTemporaryFile()  # noqa: SIM115
+    with document.system.open_input_file(document.path) as source:
+        shutil.copyfileobj(source, copy, _BLOCK_BYTES)
+    copy.flush()
+    return copy
+
+
+def _opening(name: str | Location, folder: Location, use: Callable[[Location], bytes]) -> bytes:
     try:
         if isinstance(name, str):  # a path from Windows has only backslashes
             name = Location.of(name if "/" in name else name.replace("\\", "/"), folder)
-        with name.system.open_input_file(name.path) as file:
-            allowance.spend(file.size())
-            return file.read()
+        return use(name)
     except BadRequestError:
         raise
     except FileNotFoundError:

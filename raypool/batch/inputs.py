@@ -1,4 +1,4 @@
-"""Finds a job's input: tables, or else image files."""
+"""Finds a job's input: tables, or else images, documents and clips."""
 
 import re
 from collections.abc import Iterator
@@ -12,25 +12,43 @@ from fsspec.utils import glob_translate
 from pyarrow import fs
 
 from raypool.batch.settings import Settings
+from raypool.batch.suffixes import IMAGES, OTHER_KINDS, suffix_of
 from raypool.batch.tables import Format, Table
 from raypool.batch.tally import Skipped
 from raypool.errors import JobError
 from raypool.storage.files import Entry, Location
 
-IMAGE_SUFFIXES = (
-    "jpg jpeg jpe jfif png webp gif avif heic heif tif tiff bmp jp2 ppm pgm safetensors"
-)
-_IMAGES = {f".{end}" for end in IMAGE_SUFFIXES.split()}
 _TABLES: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv"}
 _TABLES |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
 _WILDCARD = re.compile(r"[*?[]")
 
 
+UNCOUNTED = -1
+"""The page of a document that did not open."""
+
+
 class ImageFile(NamedTuple):
+    """An image, a clip, or one page of a document."""
+
     name: str
-    """Its path in the input's folder, and so its id."""
+    """Its path in the input's folder."""
     size: int
     mtime_ns: int
+    page: int = 0
+    """From 1, if it is one."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}#page={self.page}" if self.page > 0 else self.name
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """The row of a whole file becomes that of its first page, once it has pages."""
+        return self.name, max(self.page, 1)
+
+    def within(self, folder: Location) -> Location:
+        """Joined as text, since a key in a bucket may hold what a path would lose."""
+        return Location(folder.scheme, f"{folder.path}/{self.name}")
 
 
 @dataclass(frozen=True)
@@ -40,25 +58,35 @@ class Inputs:
     images: list[ImageFile]
     is_one_file: bool = False
 
+    @property
+    def has_other_kinds(self) -> bool:
+        return any(suffix_of(file.name) in OTHER_KINDS for file in self.images)
+
 
 def find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
     given = Location.of(settings.input)
     if (info := given.info()).type == fs.FileType.File:
-        if (suffix := _suffix(given.name)) in _IMAGES:
+        if (suffix := suffix_of(given.name)) in IMAGES | OTHER_KINDS:
             return Inputs(given.parent, [], [ImageFile(given.name, info.size, info.mtime_ns)], True)
         table = Table(given, given.name, _TABLES.get(suffix) or _sniff(given))
         return Inputs(given.parent, [table], [], True)
     folder, pattern = (given, None) if info.type == fs.FileType.Directory else _split_glob(given)
-    tables, images = [], []
+    tables, files = [], []
     for name, entry in _files(folder, pattern, settings, skipped):
-        if (suffix := _suffix(name)) in _IMAGES:
-            images.append(ImageFile(name, entry.size, entry.mtime_ns))
+        if (suffix := suffix_of(name)) in IMAGES | OTHER_KINDS:
+            files.append(ImageFile(name, entry.size, entry.mtime_ns))
         elif suffix not in _TABLES:
             skipped.add("file", f"not an image or a table ({suffix or 'no suffix'})", name)
         elif entry.location.name.startswith("_"):
             skipped.add("file", "a table whose name begins with _", name)
         else:
             tables.append(Table(entry.location, name, _TABLES[suffix]))
+    # A folder of photos often has a few clips, and a dataset its paper.
+    images = [file for file in files if suffix_of(file.name) in IMAGES]
+    if settings.all_kinds or not (images or tables):
+        images = files
+    for file in sorted({*files} - {*images}):
+        skipped.add("file", "a document or a clip among others; --all-kinds reads it", file.name)
     # A table among images is the input, unless the command line says all that there is to say.
     wants_images = settings.prompt or settings.kind == "embeddings"
     if images and (not tables or (wants_images and not settings.columns.named)):
@@ -69,7 +97,9 @@ def find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
         if not folder.entries() and folder.info().type == fs.FileType.NotFound:
             raise JobError(f"{folder} does not exist")
         verb = "matches" if pattern else "holds"
-        raise JobError(f"{given} {verb} no Parquet, JSON Lines, CSV or image file")
+        raise JobError(
+            f"{given} {verb} no Parquet, JSON Lines, CSV, image, PDF, video or audio file"
+        )
     for image in images:
         skipped.add("file", "an image among tables, read only if a row names it", image.name)
     return Inputs(folder, tables, [])
@@ -124,10 +154,6 @@ def _is_hidden(name: str) -> bool:
 
 def _relative(file: Location, folder: Location) -> str:
     return file.path.removeprefix(folder.path).removeprefix("/")
-
-
-def _suffix(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
 def _sniff(file: Location) -> Format:

@@ -91,7 +91,7 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
             plan.manifest["encoder fingerprint"] = fingerprint
         identity |= pool_identity(config, fingerprint, is_answers)
         output.check(plan.manifest, identity)
-        output.claim(plan.manifest | identity | {"input": settings.input_path})
+        output.claim(plan.manifest | identity | plan.notes | {"input": settings.input_path})
         for name in plan.stale:
             (output.folder / name).delete()
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from raypool.batch.images import Page
 from raypool.batch.inputs import ImageFile
 from raypool.batch.output import Origin, part_name
 from raypool.batch.settings import Settings
+from raypool.batch.suffixes import modality_of
 from raypool.batch.tables import Table
 from raypool.batch.tally import Skipped
 from raypool.batch.text_files import Record
@@ -83,14 +85,14 @@ class ImageParts:
     """For each part: its images, and whether it has a file."""
 
     def parts(self, settings: Settings) -> Iterator[Part]:
-        column = settings.columns.of("image")[0]
         for name, (images, has_file) in self.todo.items():
             rows = []
             for file, hash, is_gone in images:
-                # Joined as text, since a key in a bucket may hold what a path would lose.
-                location = Location(self.folder.scheme, f"{self.folder.path}/{file.name}")
-                rows.append(
-                    Row(file.name, None if is_gone else {column: location}, hash is not None)
+                column, at = (
+                    settings.columns.of(modality_of(file.name))[0],
+                    file.within(self.folder),
                 )
+                cell = Page(at, file.page if file.page > 0 else None) if file.page else at
+                rows.append(Row(file.id, None if is_gone else {column: cell}, hash is not None))
             origin = Origin(files=[i.file for i in images], hashes=[i.hash or "" for i in images])
             yield Part(name, rows, self.folder, origin, has_file)

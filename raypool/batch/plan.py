@@ -3,24 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 import pyarrow as pa
 
+from raypool.batch.documents import with_pages
 from raypool.batch.format_1 import migrate
 from raypool.batch.identity import job_identity
 from raypool.batch.images import hash_of_file
-from raypool.batch.inputs import Inputs, find_inputs
+from raypool.batch.inputs import ImageFile, Inputs, find_inputs
 from raypool.batch.output import MIGRATED, Origin, Output, part_name, part_numbers
 from raypool.batch.parts import ImageParts, ImageRow, TableParts
 from raypool.batch.settings import Settings
+from raypool.batch.suffixes import is_pdf_name
 from raypool.batch.survey import Survey, check_columns, output_schema, survey_of
 from raypool.batch.tables import Table
 from raypool.batch.tally import FAILED, Skipped, Tally
 from raypool.errors import JobError
 
+ALL_KINDS = "all kinds"
 _PARTS, _MIN_PART_ROWS = 256, 8
 _MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's rows can be 100 MB
 _MAX_PART_BYTES = 64 << 20
@@ -35,6 +38,8 @@ class Plan:
     """For the input that the output has nothing of."""
     schema: pa.Schema
     skipped: Skipped
+    notes: dict[str, Any] = field(default_factory=dict)
+    """For the manifest, where the input has documents or clips."""
     sources: list[TableParts | ImageParts] = field(default_factory=list)
     done: dict[str, Tally] = field(default_factory=dict)
     """By part, the rows of the input that the output holds."""
@@ -56,17 +61,24 @@ class Plan:
 
 def make_plan(settings: Settings) -> Plan:
     output, skipped = Output(settings.folder), Skipped()
+    manifest = output.manifest()
+    settings = replace(settings, all_kinds=settings.all_kinds or ALL_KINDS in manifest)
     try:
-        inputs = find_inputs(settings, skipped)
+        whole = find_inputs(settings, skipped)
+        inputs = replace(whole, images=with_pages(whole.folder, whole.images))
         surveys = {table: survey_of(table, settings, skipped) for table in inputs.tables}
     except OSError as error:
         raise JobError(f"cannot read the input: {error}") from None
     if not (rows := len(inputs.images) + sum(survey.rows for survey in surveys.values())):
         raise JobError(f"{settings.input} has no rows")
-    output.check(manifest := output.manifest(), job_identity(settings))
+    output.check(manifest, job_identity(settings))
+    notes: dict[str, Any] = {ALL_KINDS: True} if inputs.has_other_kinds else {}
+    if any(is_pdf_name(file.name) for file in inputs.images):
+        output.check({"dpi": manifest.get("dpi", settings.dpi)}, {"dpi": settings.dpi})
+        notes["dpi"] = settings.dpi
     names = output.names()
     if manifest.get("format version") == "1":
-        manifest = migrate(manifest, output, inputs, surveys, settings)
+        manifest = migrate(manifest, output, whole, surveys, settings)
     origins = output.origins(names, manifest.get(MIGRATED, {}))
     stored = next((output.schema(name) for name in origins), None)
     versions = {origin.version for origin in origins.values()}
@@ -78,8 +90,12 @@ def make_plan(settings: Settings) -> Plan:
                 skipped.add("file", "a table without rows", table.name)
     if inputs.images:
         check_columns(Survey(types={"image": set()}), settings, True, skipped)
-    schema = output_schema(settings, [*surveys.values()], stored and stored.remove_metadata())
+    has_pages = any(file.page for file in inputs.images)
+    schema = output_schema(
+        settings, [*surveys.values()], stored and stored.remove_metadata(), has_pages
+    )
     plan = Plan(manifest, rows, _rows_per_part(settings, rows, surveys.values()), schema, skipped)
+    plan.notes = notes
     plan.stale += (name for name in names if name not in origins)
     if any(bool(origin.files) != bool(inputs.images) for origin in origins.values()):
         was, now = ("tables", "images") if inputs.images else ("images", "tables")
@@ -104,24 +120,25 @@ def _plan_images(
     plan: Plan, inputs: Inputs, origins: Mapping[str, Origin], settings: Settings
 ) -> None:
     """An image keeps its place in its part. New ones fill the parts that have no file."""
-    new, todo = {file.name: file for file in inputs.images}, {}
+    new, todo = {file.place: file for file in inputs.images}, {}
     # A copy changes a file's time and nothing else.
-    touched = [f.name for o in origins.values() for f in o.files if new.get(f.name, f) != f]
+    stored = (file for origin in origins.values() for file in origin.files)
+    touched = {file.name for file in stored if not _is_untouched(file, new.get(file.place, file))}
     with ThreadPoolExecutor(16) as threads:
         found = threads.map(lambda name: hash_of_file(inputs.folder / name), touched)
         hashes = dict(zip(touched, found, strict=True))
     for name, origin in origins.items():
         rows, outcomes = [], ""
         for was, hash, outcome in zip(origin.files, origin.hashes, origin.outcomes, strict=True):
-            if (file := new.pop(was.name, None)) is None:
+            if (file := new.pop(was.place, None)) is None:
                 rows.append(ImageRow(was, hash, is_gone=True))
                 plan.gone += 1
-            elif file == was or hashes[file.name] == hash != "":
+            elif _is_untouched(was, file) or hashes[file.name] == hash != "":
                 rows.append(ImageRow(file, hash))
                 outcomes += outcome
             else:
                 rows.append(ImageRow(file))
-                plan.changed.append(file.name)
+                plan.changed += [file.name] * (file.page < 2)
         plan.done[name] = Tally.of(outcomes)
         if any(row.hash is None for row in rows) or (settings.retry_errors and FAILED in outcomes):
             todo[name] = rows, True
@@ -130,6 +147,10 @@ def _plan_images(
     for first in range(0, len(files), size):
         todo[next(free)] = [*map(ImageRow, files[first : first + size])], False
     plan.sources += [ImageParts(inputs.folder, todo)] if todo else []
+
+
+def _is_untouched(was: ImageFile, file: ImageFile) -> bool:
+    return (was.size, was.mtime_ns) == (file.size, file.mtime_ns)
 
 
 def _plan_tables(

@@ -1,30 +1,38 @@
-"""From a record, however its file spelt it, to a chat request whose images are not yet read."""
+"""From a record, however its file spelt it, to a chat request whose files are not yet read."""
 
 import ast
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from raypool.batch.settings import Columns
+from raypool.batch.settings import Columns, plain_name
 from raypool.errors import BadRequestError
+from raypool.media.sources import is_long_base64
+from raypool.storage.files import Location
+from raypool.types import MODALITIES, Modality
 
 _IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
 _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", "bytes")
-# The pool refuses these by name, which is better than a model that reads their JSON.
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file")
-_PARTS = (*_IMAGE_PARTS, "text", "input_text", *_OTHER_MEDIA)
+_CLIP_PARTS: dict[str, Modality] = {"video": "video", "video_url": "video"}
+_CLIP_PARTS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
+# The pool refuses a `file` by name, which is better than a model that reads its JSON.
+_PARTS = (*_IMAGE_PARTS, *_CLIP_PARTS, "text", "input_text", "file")
+_FILE_NAME = re.compile(r"^\s*(data:|\w+://)|\.\w?[a-z]\w{1,2}\s*$", re.I)
 _QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
 _UNUSED = ("model", "stream", "stream_options")  # the job's config names the model
+_A = {"image": "an image", "video": "a video", "audio": "audio"}
+
+Holder: TypeAlias = tuple[Modality, dict[str, Any]]
+"""An item's `image_url` or the like, in the messages. Its `url` is still the input's cell."""
 
 
 @dataclass(frozen=True)
 class Request:
     messages: list[Any]
     params: dict[str, Any]
-    image_urls: list[dict[str, Any]]
-    """The `image_url` of each image in the messages. Its `url` is still the input's cell."""
+    holders: list[Holder]
 
 
 def _is_blank(value: Any) -> bool:
@@ -84,6 +92,9 @@ def _without_nulls(value: Any) -> Any:
 def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) -> Request:
     cells = (_structured(record.get(name)) for name in columns.of("image"))
     images = [image for cell in cells if not _is_blank(cell) for image in _listed(cell)]
+    files = {
+        kind: images if kind == "image" else _clips_of(record, columns, kind) for kind in MODALITIES
+    }
     messages, params = _structured(_cell(record, columns.of("messages"))), {}
     text = _cell(record, columns.of("prompt"))
     if messages is not None and text is not None and not columns.messages:
@@ -100,13 +111,18 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
     if messages is None:
         if text is None and prompt is None:
             raise BadRequestError("the row has no prompt and no messages")
-        if text is None and not images:
+        if text is None and not any(files.values()):
             raise BadRequestError("the row has no image")
         messages = [{"role": "user", "content": as_text(text) or prompt}]
     if not isinstance(messages, list) or not all(isinstance(m, Mapping) for m in messages):
         raise BadRequestError(f"expected a list of messages, got {messages!r:.60}")
     messages = _without_nulls(messages)
-    return Request(messages, params, _place_images(messages, images))
+    parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
+    if any(map(_is_image, parts)) or any(message.get("images") for message in messages):
+        # Then a column that no flag names just says where the images are from.
+        awaited = {_modality(part) for part in parts if _modality(part) and _source(part) is None}
+        files |= {k: [] for k in MODALITIES[1:] if not getattr(columns, k) and k not in awaited}
+    return Request(messages, params, _place_files(messages, files))
 
 
 def _as_messages(prompt: Any) -> list[Any] | None:
@@ -147,36 +163,56 @@ def _is_part(item: Any) -> bool:
     return item.keys() == {"text"} or "image" in item or "image_url" in item
 
 
-def _place_images(messages: list[Any], images: list[Any]) -> list[dict[str, Any]]:
-    """The row's images fill the parts that have none. The rest open the first user message."""
+def _clips_of(record: Mapping[str, Any], columns: Columns, modality: Modality) -> list[Any]:
+    """A column that no flag names may hold something else, such as a clip's id."""
+
+    def is_file(cell: Any) -> bool:
+        if not isinstance(cell, str):
+            return isinstance(cell, bytes | Mapping | Location)
+        return is_long_base64(cell) or bool(_FILE_NAME.search(cell[:4096]))
+
+    is_named, kept = getattr(columns, modality), {*map(plain_name, columns.keep)}
+    unread = set() if is_named else kept | columns.unread_clips(record.keys())
+    names = (name for name in columns.of(modality) if name not in unread)
+    cells = (_structured(record.get(name)) for name in names)
+    clips = (clip for cell in cells if not _is_blank(cell) for clip in _listed(cell))
+    return [clip for clip in clips if is_named or is_file(clip)]
+
+
+def _place_files(messages: list[Any], files: Mapping[Modality, list[Any]]) -> list[Holder]:
+    """The row's files fill the parts that have none. The rest open the first user message."""
     for message in messages:
         if own := message.pop("images", None):  # as in Ollama's API
             _prepend(message, [{"type": "image", "image": image} for image in _listed(own)])
-    lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
-    empty = sum(_is_image(part) and _source(part) is None for parts in lists for part in parts)
-    if empty and empty != len(images):
-        raise BadRequestError(
-            f"the messages have {empty} empty image parts for {len(images)} images"
-        )
-    if not empty:  # a dataset may name an image both in its part and in a column
-        named = [_source(part) for parts in lists for part in parts if _is_image(part)]
-        images = [image for image in images if image not in named and {"url": image} not in named]
-    if images and not empty:
-        if (first := next((m for m in messages if m.get("role") == "user"), None)) is None:
-            raise BadRequestError("the row has images, and no user message to put them in")
-        _prepend(first, [{"type": "image"} for _ in images])
-
-    image_urls, remaining = [], iter(images)
+    remaining = {kind: iter(_make_room(messages, kind, files[kind])) for kind in MODALITIES[::-1]}
+    holders = []
     for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
         for index, part in enumerate(parts):
-            if _is_image(part):
+            if kind := _modality(part):
                 if part.get("text"):
-                    raise BadRequestError("a part has both text and an image; make two of it")
-                image_urls.append(
-                    {"url": next(remaining) if (own := _source(part)) is None else own}
-                )
-                parts[index] = {"type": "image_url", "image_url": image_urls[-1]}
-    return image_urls
+                    raise BadRequestError(f"a part has both text and {_A[kind]}; make two of it")
+                url = {"url": next(remaining[kind]) if (own := _source(part)) is None else own}
+                holders.append((kind, url))
+                parts[index] = {"type": f"{kind}_url", f"{kind}_url": url}
+    return holders
+
+
+def _make_room(messages: list[Any], kind: Modality, files: list[Any]) -> list[Any]:
+    """Returns those of the files that the messages now have an empty part for."""
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    sources = [_source(part) for parts in lists for part in parts if _modality(part) == kind]
+    if empty := sum(source is None for source in sources):
+        if empty != len(files):
+            plural = "images" if kind == "image" else "clips"
+            cause = f"the messages have {empty} empty {kind} parts for {len(files)} {plural}"
+            raise BadRequestError(cause)
+        return files
+    # A dataset may name a file both in its part and in a column.
+    if files := [file for file in files if file not in sources and {"url": file} not in sources]:
+        if (first := next((m for m in messages if m.get("role") == "user"), None)) is None:
+            raise BadRequestError(f"the row has {_A[kind]}, and no user message to put it in")
+        _prepend(first, [{"type": kind} for _ in files])
+    return files
 
 
 def _prepend(message: dict[str, Any], parts: list[Any]) -> None:
@@ -195,8 +231,17 @@ def _is_image(part: Any) -> bool:
     return part["type"] in _IMAGE_PARTS if "type" in part else _source(part) is not None
 
 
+def _modality(part: Any) -> Modality | None:
+    if _is_image(part):
+        return "image"
+    return _CLIP_PARTS.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+
+
 def _source(part: Mapping[str, Any]) -> Any:
+    is_clip = str(part.get("type")) in _CLIP_PARTS
+    fields = (*_CLIP_PARTS, *_IMAGE_FIELDS) if is_clip else _IMAGE_FIELDS
     # A struct of nulls is left empty.
-    return next(
-        (part[name] for name in _IMAGE_FIELDS if part.get(name) not in (None, {}, "")), None
-    )
+    source = next((part[name] for name in fields if part.get(name) not in (None, {}, "")), None)
+    if part.get("type") == "input_audio" and isinstance(source, Mapping):
+        return f"data:;base64,{data}" if isinstance(data := source.get("data"), str) else data
+    return source

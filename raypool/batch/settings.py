@@ -1,13 +1,20 @@
 """What a job is asked to do."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raypool.storage.files import Location
 
+DPI = 144
 ERROR_RATE, ERROR_SAMPLE = 0.5, 50
+_USUAL_NAMES = {
+    "id": ("id", "custom_id"),
+    "image": ("image", "images"),
+    "video": ("video", "videos"),
+    "audio": ("audio", "audios"),
+}
 
 
 def plain_name(header: object) -> str:
@@ -30,24 +37,37 @@ class Columns:
     image: tuple[str, ...] = ()
     messages: str | None = None
     keep: tuple[str, ...] = ()
+    video: tuple[str, ...] = ()
+    audio: tuple[str, ...] = ()
 
     def of(self, role: str) -> tuple[str, ...]:
-        usual = {"id": ("id", "custom_id"), "image": ("image", "images")}.get(role, (role,))
+        usual = _USUAL_NAMES.get(role, (role,))
         named = getattr(self, role)
         return tuple(map(plain_name, [named] if isinstance(named, str) else named or usual))
 
     @property
     def content(self) -> set[str]:
         """A row needs one of these. `body` is that of OpenAI's batch format."""
-        return {*self.of("prompt"), *self.of("image"), *self.of("messages"), "body"}
+        named_clips = map(plain_name, (*self.video, *self.audio))
+        return {*self.of("prompt"), *self.of("image"), *self.of("messages"), "body", *named_clips}
+
+    @property
+    def clips(self) -> set[str]:
+        return {*self.of("video"), *self.of("audio")}
+
+    def unread_clips(self, names: Collection[str]) -> set[str]:
+        """Beside an image, a clip's column often just says where that is from."""
+        has_images = any(name in names for name in self.of("image"))
+        return (self.clips & {*names}) - {*map(plain_name, self.named)} if has_images else set()
 
     @property
     def named(self) -> list[str]:
-        return [*filter(None, (self.id, self.prompt, *self.image, self.messages, *self.keep))]
+        files = *self.image, *self.video, *self.audio
+        return [*filter(None, (self.id, self.prompt, *files, self.messages, *self.keep))]
 
     @property
     def read(self) -> set[str]:
-        return self.content | {*self.of("id"), *map(plain_name, self.keep)}
+        return self.content | self.clips | {*self.of("id"), *map(plain_name, self.keep)}
 
 
 @dataclass(frozen=True)
@@ -64,6 +84,9 @@ class Settings:
     retry_errors: bool = False
     header_line: int | None = None
     output_format: Literal["parquet", "openai"] = "parquet"
+    dpi: int = DPI
+    all_kinds: bool = False
+    """Whether a folder's documents and clips are read beside its images."""
 
     @property
     def input_path(self) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypool.batch.inputs import IMAGE_SUFFIXES
 from raypool.batch.settings import Settings, beyond_text, plain_name
+from raypool.batch.suffixes import IMAGE_SUFFIXES
 from raypool.batch.tables import Table
 from raypool.batch.tally import Skipped
 from raypool.batch.text_files import Broken, names_of
 from raypool.errors import JobError, suggestion
 from raypool.media.sources import is_bare_base64
-from raypool.storage.formats import ANSWERS, EMBEDDINGS, RESPONSE
+from raypool.storage.formats import ANSWERS, EMBEDDINGS, PAGE, RESPONSE
 
 _SAMPLE_CELLS = 32
 _IMAGE_WORD = r"(^|_)(image|img|photo|picture|screenshot)s?"
@@ -125,20 +125,23 @@ def check_columns(survey: Survey, settings: Settings, is_new: bool, skipped: Ski
         )
     for name in sorted(likely):
         skipped.add("column", "it looks like images, and no --image-column names it", name)
+    for name in sorted(columns.unread_clips(names)):
+        skipped.add("column", "beside an image, it needs --video-column or --audio-column", name)
     has_prompts = settings.kind == "answers" and names & {*columns.of("prompt")}
-    if not (chat or has_images or has_prompts):
+    if not (chat or has_images or has_prompts or names & columns.clips):
         raise JobError(f"no column holds images, prompts or messages; {have}")
     if settings.kind == "answers" and not (chat or settings.prompt or has_prompts):
         raise JobError("there is nothing to ask of the images; pass --prompt or --prompt-column")
 
 
 def output_schema(
-    settings: Settings, surveys: Sequence[Survey], stored: pa.Schema | None
+    settings: Settings, surveys: Sequence[Survey], stored: pa.Schema | None, has_pages: bool
 ) -> pa.Schema:
     """All the files of a folder have one schema, so the `stored` one holds if there is one."""
     schema = EMBEDDINGS if settings.kind == "embeddings" else ANSWERS
     if settings.kind == "answers" and _asks_for_more(settings, surveys):
         schema = schema.append(RESPONSE)
+    schema = schema.append(PAGE) if has_pages else schema
     for name in settings.columns.keep:
         types = {type for survey in surveys for type in survey.types[plain_name(name)]}
         if stored is not None:

@@ -59,8 +59,9 @@ class Table:
     def _parquet_records(self, columns: Columns) -> Iterator[Record]:
         with self.parquet() as file:
             headers = file.schema_arrow.names
-            pairs = zip(names_of(headers, columns), headers, strict=True)
-            wanted = {name: header for name, header in pairs if name in columns.read}
+            pairs = zip(names := names_of(headers, columns), headers, strict=True)
+            read = columns.read - columns.unread_clips(names)
+            wanted = {name: header for name, header in pairs if name in read}
             for batch in file.iter_batches(32, columns=[*wanted.values()], use_threads=False):
                 for row in batch.to_pylist():
                     yield {name: row[header] for name, header in wanted.items()}

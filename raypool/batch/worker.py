@@ -3,14 +3,16 @@
 import asyncio
 import json
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
-from raypool.batch.images import hash_of, read_images
+from raypool.batch.images import hash_of, hash_of_file, read_files
+from raypool.batch.inputs import ImageFile
 from raypool.batch.output import Output
 from raypool.batch.parts import Part, Row
 from raypool.batch.rows import Request, as_text, id_of, request_of
@@ -29,7 +31,7 @@ from raypool.pool import Pool
 from raypool.rpc.actor import collect_garbage_less, gather_or_cancel
 from raypool.storage.files import Location, adopt_credentials
 from raypool.storage.formats import rows_cell, stamp_of
-from raypool.types import Resolved, Source
+from raypool.types import Modality, Resolved, Source
 
 Cells = dict[str, Any]
 
@@ -87,7 +89,8 @@ class Worker:
         room = asyncio.Semaphore(work.rows_in_flight)
 
         async def one(index: int, row: Row) -> _Result:
-            hash = part.origin.hashes[index] if part.origin.files else _hash_of_cells(row.record)
+            file = part.origin.files[index] if part.origin.files else None
+            hash = part.origin.hashes[index] if file else _hash_of_cells(row.record)
             if was := earlier.get(index):
                 is_same = row.is_same or (not part.origin.files and was.hash == hash)
                 is_retried = self._settings.retry_errors and was.outcome == FAILED
@@ -98,7 +101,12 @@ class Worker:
                     return _Result([cells | {"id": id} for cells in was.rows], hash, was.outcome)
             async with room:
                 rows, files = await self._row(row, part.folder, sources)
-            if part.origin.files:
+            if file and file.page:
+                hash = await asyncio.to_thread(
+                    _hash_of_document, file._replace(page=0), part.folder
+                )
+                rows = [cells | {"page": file.page if file.page > 0 else None} for cells in rows]
+            elif file:
                 hash = await asyncio.to_thread(hash_of, files[0]) if files else ""
             outcome = outcome_of(rows[0]["error"], rows[0].get("finish_reason"))
             return _Result(rows, hash, outcome, is_new=True)
@@ -151,8 +159,8 @@ class Worker:
             if isinstance(record, Broken):
                 raise BadRequestError(record.cause)
             request = request_of(record, settings.columns, "" if is_embedding else settings.prompt)
-            urls = [image_url["url"] for image_url in request.image_urls]
-            files = await read_images(urls, folder, self._work.resolved.config.media)
+            given = [(modality, holder["url"]) for modality, holder in request.holders]
+            files = await read_files(given, folder, self._work.resolved.config.media, settings.dpi)
             handle = self._embed if is_embedding else self._answer
             results = await self._persist(lambda: handle(request, files, sources))
         except (UnavailableError, DeadlineError):
@@ -172,8 +180,8 @@ class Worker:
     async def _answer(
         self, request: Request, files: list[bytes], sources: list[Source]
     ) -> list[Cells]:
-        for image_url, file in zip(request.image_urls, files, strict=True):
-            image_url["url"] = file
+        for (_, holder), file in zip(request.holders, files, strict=True):
+            holder["url"] = file
         params = self._settings.params | request.params
         if params.get("n") in (None, 1):  # vLLM gives no more than one greedy answer
             params = {"temperature": 0} | params
@@ -197,14 +205,25 @@ class Worker:
             }
         ]
 
-    async def _embed(self, _: Request, files: list[bytes], sources: list[Source]) -> list[Cells]:
+    async def _embed(
+        self, request: Request, files: list[bytes], sources: list[Source]
+    ) -> list[Cells]:
         if not files:
             raise BadRequestError("the row has no image")
-        images: list[Any] = await self._pool.encode_async(files, return_rows=True)
+        kinds = [modality for modality, _ in request.holders]
+        found: dict[Modality, Iterator[Any]] = {}
+        for modality in dict.fromkeys(kinds):
+            own = [file for file, kind in zip(files, kinds, strict=True) if kind == modality]
+            encoded = await self._pool.encode_async(own, modality=modality, return_rows=True)
+            found[modality] = iter(encoded)
+        images = [next(found[kind]) for kind in kinds]
         sources += [image.source for image in images]
         keys = [image.key for image in images]
         if (fingerprint := self._work.fingerprint) != self._work.resolved.fingerprint:
-            keys = [key_of(fingerprint, file) for file in files]
+            keys = [
+                key_of(fingerprint + self._work.resolved.decoders * (kind != "image"), file, kind)
+                for file, kind in zip(files, kinds, strict=True)
+            ]
         return [
             {"index": index, "key": keys[index], "layout": asdict(image.layout)}
             | {"rows": rows_cell(image.rows.float().numpy())}
@@ -214,6 +233,12 @@ class Worker:
 
 def _cells_of(record: Record) -> Cells:
     return record.cells if isinstance(record, Broken) else record
+
+
+@lru_cache(256)
+def _hash_of_document(file: ImageFile, folder: Location) -> str:
+    """Once for all its pages."""
+    return hash_of_file(file.within(folder))
 
 
 def _hash_of_cells(record: Record | None) -> str:

@@ -17,11 +17,11 @@ from raypool.core.keys import digest
 from raypool.core.ledger import Ledger, entry_bytes
 from raypool.encoders.registry import create_backend, resolve
 from raypool.errors import BadRequestError, RaypoolError
-from raypool.media.decode import Decoding, Media, key_of, limit_pillow
+from raypool.media.decode import Media, key_of, limit_pillow
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
-from raypool.types import Key, Part
-from raypool.vllm_ext.openai.messages import take_images
+from raypool.types import Key, Options, Part
+from raypool.vllm_ext.openai.messages import take_media
 
 _NEARLY_ALL = 0.95
 _MIB = 1 << 20
@@ -89,7 +89,7 @@ class _Reader:
         found: dict[Key, Use] = {}
         allowance, prefixes = Allowance(self._media), []
         for message in body.get("messages") or ():
-            stubbed, parts = take_images([message], bool(self._backend.embeddings_width))
+            stubbed, parts = take_media([message], bool(self._backend.embeddings_width))
             keys = [await self._key(part, allowance) for part in parts.values()]
             prefixes.append(prefix := digest(json.dumps([prefix, stubbed, keys]).encode()))
             found |= {key: Use(key, self._sizes[key], prefix in self._prefixes) for key in keys}
@@ -101,10 +101,11 @@ class _Reader:
             if part.uuid not in self._named:
                 raise BadRequestError(f"no earlier image has the uuid {part.uuid!r}")
             return self._named[part.uuid]
-        key = key_of(self._resolved.fingerprint, file := await read(part.source, allowance))
-        if key not in self._sizes:
-            decoding = Decoding.of(self._resolved.config.engine.image_io)
-            media = Media(file, self._media.max_image_pixels, decoding=decoding)
+        file, resolved = await read(part.source, allowance.of(part.modality)), self._resolved
+        if part.modality not in resolved.max_items:
+            raise BadRequestError(f"the model takes no {part.modality}")
+        if (key := key_of(resolved.fingerprint, file, part.modality)) not in self._sizes:
+            media = Media.of(file, resolved.config, part.modality, Options())
             layout = self._backend.preprocess(media).layout
             row_bytes = self._resolved.width * self._resolved.value_bytes
             self._sizes[key] = entry_bytes(layout, layout.cost * row_bytes)

@@ -34,7 +34,9 @@ def as_payload(body: bytes) -> aiohttp.Payload:
 
 
 def user(text: str, *images: str) -> dict[str, Any]:
-    parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+    """An image may be a video, if its URI says so."""
+    kinds = ("video_url" if url.startswith("data:video/") else "image_url" for url in images)
+    parts = [{"type": kind, kind: {"url": url}} for kind, url in zip(kinds, images, strict=True)]
     return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
 
 

@@ -15,12 +15,17 @@ def _uri(image: Image.Image) -> str:
 
 
 def photo(seed: str) -> str:
+    return _uri(scene(seed, (512, 384)))
+
+
+def scene(seed: str, size: tuple[int, int]) -> Image.Image:
     chance = random.Random(seed)
-    image = Image.new("RGB", (512, 384), tuple(chance.choices(range(256), k=3)))
+    image = Image.new("RGB", size, tuple(chance.choices(range(256), k=3)))
     for _ in range(6):
-        x, y, colour = chance.randrange(384), chance.randrange(256), chance.choices(range(256), k=3)
-        ImageDraw.Draw(image).ellipse((x, y, x + 128, y + 128), tuple(colour))
-    return _uri(image)
+        x, y = (chance.randrange(side - 128) for side in size)
+        colour = tuple(chance.choices(range(256), k=3))
+        ImageDraw.Draw(image).ellipse((x, y, x + 128, y + 128), colour)
+    return image
 
 
 def screenshot(change: str) -> str:

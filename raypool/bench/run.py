@@ -18,6 +18,7 @@ from raypool.bench.host import measure_start
 from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_hollow_soak, measure_soak
+from raypool.bench.videos import video_config
 from raypool.bench.workloads import TENFOLD, WORKLOADS
 from raypool.config import Config
 from raypool.control import cluster
@@ -111,6 +112,8 @@ class Bench:
         logs = self._folder / "logs" / setup.replace(" ", "-")
         if setup == "hollow":
             config = hollow_config(self._folder.absolute() / "hollow")
+        elif setup == "video":
+            config = video_config(self._folder.absolute() / "video")
         with closing(servers.compared(config, logs)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))

@@ -3,25 +3,38 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
 from statistics import median
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from raypool.bench import conversations, host
+from raypool.bench import conversations, host, videos
 from raypool.bench.client import Client, Runs, Timing
 from raypool.bench.pictures import photo, screenshot
 
 _TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
+_BUSY_CLIPS = 6
 
 
-async def interference(client: Client, quick: bool) -> Runs:
+def _photos(run: int) -> Iterable[list[str]]:
+    return ([photo(f"interference {run} {turn} {n}") for n in range(4)] for turn in count())
+
+
+def _clips(run: int) -> Iterable[list[str]]:
+    """Made beforehand, as that takes the client a while."""
+    return [[videos.clip(f"interference {run} {turn}")] for turn in range(_BUSY_CLIPS)]
+
+
+async def interference(
+    client: Client, quick: bool, media: Callable[[int], Iterable[list[str]]] = _photos
+) -> Runs:
     yield {}
     for run in count():
+        turns = enumerate(media(run))
         # It is cut off when the images are done.
         stream = asyncio.create_task(
             client.ask(f"{run}: Count.", tokens=1500, timing=(gaps := Timing()))
@@ -29,11 +42,10 @@ async def interference(client: Client, quick: bool) -> Runs:
         while not gaps.tokens_s and not stream.done():
             await asyncio.sleep(0.01)
 
-        async def images(run: int = run) -> None:
+        async def images(run: int = run, turns: Iterable[tuple[int, list[str]]] = turns) -> None:
             until = time.monotonic() + (1 if quick else _BUSY_S)
-            for turn in takewhile(lambda _: time.monotonic() < until, count()):
-                photos = (photo(f"interference {run} {turn} {n}") for n in range(4))
-                await client.ask(f"{run}.{turn}: Compare these.", *photos)
+            for turn, shown in takewhile(lambda _: time.monotonic() < until, turns):
+                await client.ask(f"{run}.{turn}: Compare these.", *shown)
 
         busy, probes = asyncio.create_task(images()), list[asyncio.Task[Timing]]()
         while not busy.done():
@@ -87,10 +99,13 @@ async def text_only(client: Client, quick: bool) -> Runs:
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
 
 
+Setup: TypeAlias = Literal["as configured", "default tiling", "two engines", "hollow", "video"]
+
+
 @dataclass(frozen=True)
 class Workload:
     runs: Callable[[Client, bool], Runs]
-    setup: Literal["as configured", "default tiling", "two engines", "hollow"] = "as configured"
+    setup: Setup = "as configured"
     tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By name, the flags that may help stock vLLM here."""
     host_time_for: Literal["request", "token"] | None = None
@@ -130,4 +145,8 @@ WORKLOADS |= {
     "short-text": Workload(host.short_text, "hollow", host_time_for="request"),
     "streams": Workload(host.streams, "hollow", host_time_for="token"),
     "large-body": Workload(host.large_body, "hollow"),
+    "clips-again": Workload(videos.clips_again, "video"),
+    "sliding-window": Workload(videos.sliding_window, "video"),
+    "beside-video": Workload(partial(interference, media=_clips), "video"),
+    "new-clips": Workload(videos.new_clips, "video"),
 }

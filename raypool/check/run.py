@@ -24,10 +24,11 @@ from raypool.core.agreement import Agreement, agreement, tolerance_for
 from raypool.core.placement import Placement, place
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
-from raypool.media.samples import noise, png
+from raypool.media.samples import frames_uri, noise, png, wav
+from raypool.media.sources import FRAMES
 from raypool.pool import Pool
 from raypool.rpc.actor import call, unwrap
-from raypool.types import Audit, PoolInfo
+from raypool.types import Audit, Modality, PoolInfo
 
 _GREEDY = {
     "temperature": 0,
@@ -56,10 +57,10 @@ class Report:
         )
 
 
-def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
+def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str | None) -> Report:
     """The pool runs first and stock vLLM after it, so that each has the same devices to itself."""
     try:
-        own = {str(path): path.read_bytes() for path in paths}
+        own = {kind: {str(p): p.read_bytes() for p in each} for kind, each in paths.items() if each}
     except OSError as error:
         raise BadRequestError(f"{error.filename}: {error.strerror}") from None
     if config.engine.replicas == 0:
@@ -70,13 +71,15 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
         with Pool(config, progress=say) as pool:
             supervisor = cluster.find(config.name)
             info: PoolInfo = ray.get(supervisor.handles.remote()).info
-            files = own or _samples(info)
-            prompts = _prompts(files, info.max_images)
+            for kind in own.keys() - info.resolved.max_items.keys():
+                raise BadRequestError(f"--{kind}: this pool takes no {kind}")
+            files = own or {kind: _samples(info, kind) for kind in info.resolved.max_items}
+            prompts, images = _prompts(files, info), files.get("image", {})
             _wait_for_graphs(pool, say)
             say("Asking the pool")
             ours = {name: pool.chat(**body).model_dump() for name, body in prompts.items()}
             try:
-                audits = {name: ray.get(supervisor.audit.remote(f)) for name, f in files.items()}
+                audits = {name: ray.get(supervisor.audit.remote(f)) for name, f in images.items()}
             except RayError as error:
                 raise unwrap(error, "encoder") from None
             encoders = pool.stats()["encoders"]
@@ -95,23 +98,37 @@ def check(config: Config, paths: Sequence[Path], address: str | None) -> Report:
     return Report(answers, audits, reason, failed, tolerance)
 
 
-def _samples(info: PoolInfo) -> dict[str, bytes]:
+def _samples(info: PoolInfo, modality: Modality) -> dict[str, bytes]:
+    if modality == "video":
+        return {"a video": frames_uri((224, 128), 6).encode()}
+    if modality == "audio":
+        return {"a sound": wav(2)}
     if width := info.encoder.embeddings_width:
         return {f"{rows} rows": embeddings_file(torch.randn(rows, width)) for rows in (4, 16)}
     return {f"{w}x{h}": png(noise((w, h))) for w, h in ((448, 160), (192, 384))}
 
 
-def _prompts(files: Mapping[str, bytes], max_images: int) -> dict[str, dict[str, Any]]:
-    def ask(*shown: bytes) -> dict[str, Any]:
-        urls = [f"data:image/png;base64,{pybase64.b64encode(file).decode()}" for file in shown]
-        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        content = [*images, {"type": "text", "text": "Describe what you see."}]
+def _prompts(
+    files: Mapping[Modality, Mapping[str, bytes]], info: PoolInfo
+) -> dict[str, dict[str, Any]]:
+    def ask(*parts: dict[str, Any]) -> dict[str, Any]:
+        content = [*parts, {"type": "text", "text": "Describe what you see."}]
         return {"messages": [{"role": "user", "content": content}], **_GREEDY}
 
-    prompts = {"text only": ask()} | {name: ask(file) for name, file in files.items()}
-    return prompts | (
-        {"two images": ask(*[*files.values()][:2])} if min(len(files), max_images) > 1 else {}
-    )
+    prompts = {"text only": ask()}
+    for kind, each in files.items():
+        prompts |= {name: ask(_part(kind, file)) for name, file in each.items()}
+    if len(images := [*files.get("image", {}).values()]) > 1 and info.max_items("image") > 1:
+        prompts["two images"] = ask(*(_part("image", file) for file in images[:2]))
+    if len(files) > 1:
+        prompts["one of each"] = ask(*(_part(k, next(iter(f.values()))) for k, f in files.items()))
+    return prompts
+
+
+def _part(modality: Modality, file: bytes) -> dict[str, Any]:
+    url = f"data:{modality}/any;base64,{pybase64.b64encode_as_string(file)}"
+    url = file.decode() if file.startswith(FRAMES) else url
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
 
 
 def _stock_has_the_same_tower(info: PoolInfo) -> bool:

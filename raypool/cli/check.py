@@ -15,6 +15,8 @@ def check(
     image: Annotated[
         list[Path] | None, typer.Option(help="Use this image, not generated ones. Repeatable.")
     ] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="Likewise.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="Likewise.")] = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -25,6 +27,8 @@ def check(
             show_dry_run(config, address)
         from raypool.check import run
 
-        report = run.check(config, image or [], address)
+        report = run.check(
+            config, {"image": image or [], "video": video or [], "audio": audio or []}, address
+        )
         run.show(report)
     raise typer.Exit(0 if report.passed else 1)

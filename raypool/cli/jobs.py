@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
-from raypool.batch.settings import ERROR_RATE, ERROR_SAMPLE, Columns, Settings
+from raypool.batch.settings import DPI, ERROR_RATE, ERROR_SAMPLE, Columns, Settings
 from raypool.cli.common import AddressOption, plain_errors
 from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 from raypool.config import Config
@@ -21,7 +21,10 @@ MaybeWords = Annotated[
 ]
 Input = Annotated[
     str,
-    Option(help="Parquet, JSON Lines or CSV; or a folder or a quoted glob of those, or of images."),
+    Option(
+        help="Parquet, JSON Lines or CSV; or a folder or a quoted glob of those, or of images, "
+        "PDFs, video or audio."
+    ),
 ]
 Output = Annotated[str, Option(help="A folder. Like --input, it may be s3:// or gs://.")]
 Column = Annotated[str | None, Option(metavar="NAME", **_COLUMNS)]
@@ -32,6 +35,10 @@ Keep = Annotated[
 HeaderLine = Annotated[
     int | None, Option(min=1, metavar="N", help="A CSV header's line, from 1.", **_COLUMNS)
 ]
+AllKinds = Annotated[
+    bool, Option("--all-kinds", help="Read a folder's PDFs, video and audio beside its images.")
+]
+Dpi = Annotated[int, Option(min=1, help="The resolution of a PDF's pages.")]
 OutputFormat = Annotated[
     Literal["parquet", "openai"],
     Option(help="With openai, --output is one JSON Lines file, as from `vllm run-batch`."),
@@ -66,9 +73,13 @@ def batch(
     id_column: Column = None,
     prompt_column: Column = None,
     image_column: ImageColumns = None,
+    video_column: ImageColumns = None,
+    audio_column: ImageColumns = None,
     messages_column: Column = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
+    all_kinds: AllKinds = False,
+    dpi: Dpi = DPI,
     max_tokens: Annotated[int | None, Option(min=1, **_SAMPLING)] = None,
     temperature: Annotated[float | None, Option(min=0, **_SAMPLING)] = None,
     top_p: Annotated[float | None, Option(min=0, max=1, **_SAMPLING)] = None,
@@ -89,10 +100,20 @@ def batch(
         flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
         sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
         images, kept = tuple(image_column or ()), tuple(keep or ())
-        columns = Columns(id_column, prompt_column, images, messages_column, kept)
+        clips = tuple(video_column or ()), tuple(audio_column or ())
+        columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
         running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
         settings = Settings(
-            "answers", input, output, columns, prompt, sampling, *running, output_format
+            "answers",
+            input,
+            output,
+            columns,
+            prompt,
+            sampling,
+            *running,
+            output_format,
+            dpi,
+            all_kinds,
         )
         _run(_pool(words, attach, context), settings, address, dry_run)
 
@@ -104,9 +125,13 @@ def embed(
     words: MaybeWords = None,
     id_column: Column = None,
     image_column: ImageColumns = None,
+    video_column: ImageColumns = None,
+    audio_column: ImageColumns = None,
     messages_column: Column = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
+    all_kinds: AllKinds = False,
+    dpi: Dpi = DPI,
     max_error_rate: ErrorRate = None,
     retry_errors: Retry = False,
     rows_per_file: RowsPerFile = None,
@@ -115,10 +140,11 @@ def embed(
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Encode every image of the input, into Parquet that `cache.preload` reads."""
+    """Encode every image, page and clip of the input, into Parquet that `cache.preload` reads."""
     with plain_errors():
         images, kept = tuple(image_column or ()), tuple(keep or ())
-        columns = Columns(id_column, None, images, messages_column, kept)
+        clips = tuple(video_column or ()), tuple(audio_column or ())
+        columns = Columns(id_column, None, images, messages_column, kept, *clips)
         running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
         if isinstance(pool := _pool(words, attach, context), Config):
             # Without engines, and without the preload that this job may be about to write.
@@ -126,7 +152,17 @@ def embed(
             pool = pool.with_options({"data_parallel_size": 0}).model_copy(update={"cache": cache})
         _run(
             pool,
-            Settings("embeddings", input, output, columns, None, {}, *running),
+            Settings(
+                "embeddings",
+                input,
+                output,
+                columns,
+                None,
+                {},
+                *running,
+                dpi=dpi,
+                all_kinds=all_kinds,
+            ),
             address,
             dry_run,
         )

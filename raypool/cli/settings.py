@@ -59,7 +59,7 @@ def read_command_line(
         from raypool.media.decode import Decoding
 
         try:
-            Decoding.of(config.engine.image_io)
+            Decoding.of(config.engine.media_io("image"))
         except BadRequestError as error:
             complaints.append(str(error))
     if complaints:

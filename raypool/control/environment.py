@@ -60,7 +60,9 @@ def fork_server() -> Iterator[Forks | None]:
         yield None
         return
     name, env = f"raypool-{uuid4().hex}", actor_env()
-    own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    # As Ray's workers have it. The variable may have been set since this process began.
+    paths = *sys.path[:1], *filter(None, [os.environ.get("PYTHONPATH")]), *sys.path[1:]
+    own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024) as listening:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "raypool.workers.fork_server", str(listening.fileno())],

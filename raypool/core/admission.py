@@ -7,8 +7,10 @@ from pydantic import ByteSize
 
 from raypool.config import Config
 from raypool.errors import OverloadedError
+from raypool.types import Modality
 
 _MEMORY = 0.9
+_CLIPS_IN_A_FULL_QUEUE = 4
 _MAX_RETRY_AFTER_S = 30
 MAX_IMAGES = 4096
 """Well under what an ingress replica holds, past which Serve would make every request wait."""
@@ -39,6 +41,11 @@ class Load:
     rate: float | None
     """Rows a second of one busy encoder, once it has been measured."""
     images: int = 0
+
+
+def counted_bytes(nbytes: int, modality: Modality, max_bytes: int) -> int:
+    """What an item counts for in the queue. One long clip must not shut out every image."""
+    return nbytes if modality == "image" else min(nbytes, max_bytes // _CLIPS_IN_A_FULL_QUEUE)
 
 
 def refusal(load: Load, config: Config, max_bytes: int) -> OverloadedError | None:

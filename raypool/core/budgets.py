@@ -65,12 +65,15 @@ def _readable(nbytes: float) -> str:
     return ByteSize(nbytes).human_readable()
 
 
-def region_bytes(given: int | None, least: int, free_shared_bytes: int) -> int:
-    """The size of an engine's region. `least` is the most that one step needs for one prompt."""
+def region_bytes(given: int | None, least: int, free_shared_bytes: int, longest: int = 0) -> int:
+    """The size of an engine's region. `least` is the most that one step needs for one prompt.
+
+    `longest` is the largest clip's size. By default it fits too, with an image beside it.
+    """
     if given is not None and given < least:
         raise ConfigError(
             f"engine.region_size is {given:,} bytes, but one image, or without chunked prefill one "
             f"prompt's images, can have {least:,} bytes of rows. Raise it, or leave it out"
         )
-    ample = max(_REGION_IMAGES * least, _MIN_REGION_BYTES)
+    ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
     return int(given or max(least, min(ample, _REGION_SHARE * free_shared_bytes)))

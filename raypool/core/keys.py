@@ -41,9 +41,11 @@ def tile_key(encoder_fingerprint: str, pixels_hash: str) -> Key:
     return digest(b"tile", encoder_fingerprint.encode(), pixels_hash.encode())
 
 
-def scoped_name(uuid: str, api_key: str | None, cache_salt: str | None) -> str:
+def scoped_name(
+    uuid: str, api_key: str | None, cache_salt: str | None, modality: Modality = "image"
+) -> str:
     """What the pool calls a client's uuid. Other keys and salts cannot reach or spoil it."""
-    return digest(json.dumps([uuid, api_key, cache_salt]).encode())
+    return digest(json.dumps([uuid, api_key, cache_salt, modality]).encode())
 
 
 def tensors_key(encoder_fingerprint: str, data: str, span: Sequence[int]) -> Key:

@@ -26,6 +26,8 @@ class Batch(Generic[Worker]):
     rung: int | None
     is_suspect: bool = False
     """One image with the worker to itself, so that if the worker dies, the cause is known."""
+    is_long: bool = False
+    """One item that may take minutes. A worker has one such at most, and others go past it."""
 
 
 class _Waiting(NamedTuple):
@@ -34,6 +36,7 @@ class _Waiting(NamedTuple):
     key: Key
     cost: int
     due_s: float
+    is_long: bool = False
 
 
 class Packer(Generic[Worker]):
@@ -61,16 +64,18 @@ class Packer(Generic[Worker]):
         self._requests += 1
         return self._requests + images
 
-    def add(self, key: Key, cost: int, now_s: float, turn: int | None = None) -> None:
-        self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s)
+    def add(
+        self, key: Key, cost: int, now_s: float, turn: int | None = None, is_long: bool = False
+    ) -> None:
+        self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s, is_long)
 
     def add_suspect(self, key: Key, cost: int) -> None:
         """An image whose worker died. It goes first, and alone."""
         self._insert(_SUSPECTS, key, cost, 0)
 
-    def _insert(self, turn: int, key: Key, cost: int, due_s: float) -> None:
+    def _insert(self, turn: int, key: Key, cost: int, due_s: float, is_long: bool = False) -> None:
         assert key not in self._waiting, "a key in flight is joined, not queued again"
-        self._waiting[key] = entry = _Waiting(turn, next(self._arrivals), key, cost, due_s)
+        self._waiting[key] = entry = _Waiting(turn, next(self._arrivals), key, cost, due_s, is_long)
         insort(self._queue, entry)
         self.waiting_cost += cost
 
@@ -85,7 +90,7 @@ class Packer(Generic[Worker]):
     def hurry(self, key: Key) -> None:
         """Move an image ahead of all but the suspects, unless it has left in a batch."""
         if (entry := self._waiting.get(key)) and entry.turn > _HURRIED and self.withdraw(key):
-            self._insert(_HURRIED, key, entry.cost, entry.due_s)
+            self._insert(_HURRIED, key, entry.cost, entry.due_s, entry.is_long)
 
     @property
     def has_hurried(self) -> bool:
@@ -116,11 +121,15 @@ class Packer(Generic[Worker]):
         is_suspect = first.turn == _SUSPECTS
         if not (free := [worker for worker in self.workers if self._takes(worker, is_suspect)]):
             return None
-        keys, cost = ([first.key], first.cost) if is_suspect else self._pack(self._budget())
+        without_long = [w for w in free if not any(b.is_long for b in self._running.get(w, ()))]
+        is_long = first.is_long and bool(without_long)
+        keys, cost = ([first.key], first.cost) if is_suspect or is_long else self._pack()
+        if not keys:
+            return None
         for key in keys:
             self.withdraw(key)
-        worker = min(free, key=self.outstanding_cost)
-        batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect)
+        worker = min(without_long or free, key=self.outstanding_cost)
+        batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect, is_long)
         self._running.setdefault(worker, []).append(batch)
         return batch
 
@@ -144,11 +153,11 @@ class Packer(Generic[Worker]):
         idle = max(1, sum(worker not in self._running for worker in self.workers))
         return min(self.ladder.max_cost, -(-self.waiting_cost // idle))
 
-    def _pack(self, budget: int) -> tuple[list[Key], int]:
+    def _pack(self) -> tuple[list[Key], int]:
         """First fit. The first image always goes, alone if it is over budget, so none starves."""
         keys: list[Key] = []
-        total = 0
-        for entry in islice(self._queue, LOOKAHEAD):
+        total, budget = 0, self._budget()
+        for entry in islice((each for each in self._queue if not each.is_long), LOOKAHEAD):
             if not keys or total + entry.cost <= budget:
                 keys.append(entry.key)
                 total += entry.cost

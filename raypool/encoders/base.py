@@ -51,9 +51,11 @@ class Packed:
     """An item in the form in which it is cached and travels to an encoder."""
 
     pieces: Sequence[Any]
-    """One, or one for each tile, if tiles of equal cost encode on their own."""
+    """One, or one for each tile, if tiles encode on their own."""
     tile_hashes: Sequence[str] = ()
     """Of each tile's pixels. Images that share a tile then share its rows."""
+    tile_costs: Sequence[int] = ()
+    """The rows of each tile, unless they are all equal."""
 
 
 class EncoderBackend(ABC):

@@ -9,11 +9,14 @@ import torch
 
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
+from raypool.errors import ConfigError
 from raypool.media.decode import Media
 from raypool.results import ImageLayout
-from raypool.types import GraphStatus, Layout, Tensors
+from raypool.types import GraphStatus, Layout, Modality, Tensors
 from raypool.vllm_ext.config.args import model_config
-from raypool.vllm_ext.processor.layouts import ImageProcessor
+from raypool.vllm_ext.processor.decoders import Decoders
+from raypool.vllm_ext.processor.frames import split_video
+from raypool.vllm_ext.processor.layouts import MediaProcessor, from_stored
 from raypool.vllm_ext.processor.pixels import shrink
 from raypool.vllm_ext.processor.supplied import SuppliedTensors
 from raypool.vllm_ext.processor.tensors import from_wire
@@ -36,36 +39,57 @@ class VllmBackend(EncoderBackend):
         super().__init__(model_id)
         self._config = config
         self._model = model_config(config)
-        self._processor = ImageProcessor(self._model)
+        self._processor = MediaProcessor(self._model)
         self._compiler: Compiler | None = None
+        self._learned: dict[Modality, SuppliedTensors] = {}
 
     @classmethod
     def arguments_from_pool(cls, config: Config, width: int) -> dict[str, Any]:
         return {"config": config}
 
     def preprocess(self, media: Media) -> Preprocessed:
-        item, layout = self._processor(media.image(), media.processor_kwargs)
+        """A clip may be given on another thread, while this one has an image."""
+        decoded = media.image() if media.modality == "image" else self._decoders(media)
+        processor = self._processor_for(media.modality)
+        item, layout = processor(decoded, media.processor_kwargs, media.modality)
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
 
     def preprocess_tensors(self, tensors: Tensors) -> tuple[Item, Layout]:
         if tensors.layout is not None:
             return from_wire(tensors.data), tensors.layout
-        return self._supplied(tensors)
+        return self._supplied(tensors.modality)(tensors)
 
     def pack_item(self, item: Item, cost: int) -> Packed:
-        tiles = split(item, cost, self._model)
-        pieces = [tile for _, tile in tiles] or [item]
-        return Packed([*map(shrink, pieces)], [pixels_hash for pixels_hash, _ in tiles])
+        tiles = split(item, cost, self._model) or split_video(item, cost, self._model)
+        if not tiles:
+            return Packed([shrink(item)])
+        hashes, pieces, costs = zip(*tiles, strict=True)
+        return Packed([*map(shrink, pieces)], hashes, costs if len({*costs}) > 1 else ())
 
     def unpack_items(self, pieces: Sequence[Item]) -> list[Item]:
         return self._tower.to_device(pieces)
 
     def restore_layout(self, stored: ImageLayout) -> Layout:
-        return self._supplied.layout(from_wire(stored.metadata), stored.tokens)
+        modality, metadata = from_stored(stored.metadata)
+        if modality not in self._processor.modalities:
+            raise ConfigError(f"cache.preload holds {modality}, which this pool does not take")
+        return self._supplied(modality).layout(metadata, stored.tokens)
+
+    def _processor_for(self, modality: Modality) -> MediaProcessor:
+        return self._processor if modality == "image" else self._clips_processor
 
     @cached_property
-    def _supplied(self) -> SuppliedTensors:
-        return SuppliedTensors(self._processor)
+    def _clips_processor(self) -> MediaProcessor:
+        return MediaProcessor(self._model, has_own_tokenizer=True)
+
+    @cached_property
+    def _decoders(self) -> Decoders:
+        return Decoders(self._clips_processor.processor.info, self._config.media)
+
+    def _supplied(self, modality: Modality) -> SuppliedTensors:
+        if modality not in self._learned:
+            self._learned[modality] = SuppliedTensors(self._processor_for(modality), modality)
+        return self._learned[modality]
 
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config)
@@ -82,7 +106,7 @@ class VllmBackend(EncoderBackend):
                 self._graphed.stay_eager(str(reason))
             except Exception as error:
                 self._graphed.give_up(error)
-        budget = _CPU_BATCH_COST if tower.on_cpu else tower.budget.get_encoder_budget()
+        budget = _CPU_BATCH_COST if tower.on_cpu else tower.max_batch_cost
         self.max_batch_cost = min(budget, max(self.buckets, default=budget))
         if not tower.on_cpu:
             tower.reserve_memory()  # last, because a capture empties torch's cache

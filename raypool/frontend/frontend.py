@@ -16,7 +16,7 @@ from raypool.frontend.path import RequestPath
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call, fetch, gather_or_cancel
-from raypool.types import Encoded, Handles, Part, PromptMedia
+from raypool.types import Encoded, Handles, Modality, Part, PromptMedia
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
 from raypool.vllm_ext.openai.context import RequestContext, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
@@ -66,13 +66,19 @@ class Frontend:
                 *_, final = [output async for output in outputs]
         return generated(prompt, final, request.trace)
 
-    async def encode(self, sources: Sequence[Any], with_rows: bool) -> list[EncodedImage]:
+    async def encode(
+        self, sources: Mapping[Modality, Sequence[Any]], with_rows: bool
+    ) -> list[EncodedImage]:
         if self.config.encoder.replicas == 0:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
+        parts = [Part(source, None, kind) for kind, each in sources.items() for source in each]
+        self._prompts.check_served(parts)
         if self.openai.info.encoder.embeddings_width:
-            sources = [embeddings_source(s, "image_embeds", i) for i, s in enumerate(sources)]
+            parts = [
+                Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
+            ]
         async with self.link.limited():
-            images = await self._intake.read(PromptMedia([*map(Part, sources)]), RequestContext())
+            images = await self._intake.read(PromptMedia(parts), RequestContext())
             layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
             async with aclosing(images):
                 await images.start(skips_seen=False)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from ray import ObjectRef
 
 from raypool.core.keys import key_with_options
 from raypool.core.ledger import entry_bytes
-from raypool.errors import BadRequestError, DeadlineError, LostError, RaypoolError, about_image
+from raypool.errors import BadRequestError, DeadlineError, LostError, RaypoolError, about_item
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
 from raypool.router.client import TENSORS, RouterClient
@@ -23,6 +23,7 @@ from raypool.types import (
     Keyed,
     Layout,
     Layouts,
+    Modality,
     Need,
     Options,
     Prepared,
@@ -44,7 +45,7 @@ _REUSE: dict[Source | None, Reuse] = {
 class RequestImages:
     """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
 
-    def __init__(self, link: Link, names: Names, options: Options) -> None:
+    def __init__(self, link: Link, names: Names, options: Mapping[Modality, Options]) -> None:
         self._link, self._names, self._options = link, names, options
         self._files: dict[Key, Keyed] = {}
         self._held: dict[Key, Encoded | Prepared] = {}
@@ -71,6 +72,9 @@ class RequestImages:
             self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
             known |= {image.key: image.layout for image in images}
             self.layouts = {key: known[key] for key in self._files}
+            for key, file in self._files.items():  # a client may name any key
+                if (actual := known[key].modality) != file.modality:
+                    raise self._about(key, BadRequestError(f"its key is that of {actual}"))
             await self._names.remember(router)  # only now, so that a broken file spoils no uuid
 
         await self._link.persist(attempt, "a preprocessor", is_watched=True)
@@ -181,12 +185,14 @@ class RequestImages:
         images = await self._link.router.prepare([self._files[k] for k in keys], need, purpose)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
-                raise about_image(self.keys.index(key), image)
+                raise about_item(self.keys.index(key), image, self._names.modalities)
         return images
 
     async def _find_files(self, router: RouterClient) -> list[Keyed]:
-        options, found = self._options, await self._names.files(router)
-        files = [replace(f, key=key_with_options(f.key, options), options=options) for f in found]
+        files = []
+        for file in await self._names.files(router):
+            options = self._options.get(file.modality, file.options)
+            files.append(replace(file, key=key_with_options(file.key, options), options=options))
         self._files = {file.key: file for file in files}
         self._files |= {file.key: file for file in files if file.file is not None}
         return files
@@ -201,7 +207,7 @@ class RequestImages:
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the rows of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
-        return about_image(self.keys.index(key), failure)
+        return about_item(self.keys.index(key), failure, self._names.modalities)
 
 
 async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:

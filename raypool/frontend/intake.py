@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from raypool.core.keys import scoped_name, tensors_key
-from raypool.errors import OverloadedError, RaypoolError, about_image
+from raypool.errors import OverloadedError, RaypoolError, about_item
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
@@ -15,13 +15,24 @@ from raypool.media.decode import key_of
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
-from raypool.types import SMALL_BYTES, Cached, Key, Keyed, Part, PromptMedia, Resolved, Tensors
+from raypool.types import (
+    SMALL_BYTES,
+    Cached,
+    Key,
+    Keyed,
+    Layouts,
+    Part,
+    PromptMedia,
+    Resolved,
+    Tensors,
+)
 from raypool.vllm_ext.openai.context import RequestContext
 
 
 class Intake:
     def __init__(self, resolved: Resolved, link: Link) -> None:
-        self._media, self._fingerprint = resolved.config.media, resolved.fingerprint
+        self._resolved, self._media = resolved, resolved.config.media
+        self._fingerprint = resolved.fingerprint
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
         self._reading: set[Allowance] = set()
 
@@ -29,7 +40,7 @@ class Intake:
         """Fetch and hash every image of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
-        allowance.count(len(media.parts))
+        allowance.count(len(modalities := [part.modality for part in media.parts]))
 
         async def one(index: int, part: Part) -> Keyed | None:
             if part.source is None and part.uuid is not None:
@@ -39,10 +50,11 @@ class Intake:
             if isinstance(part.source, Tensors):
                 return Keyed(*await self._identify(part.source), len(part.source), part.modality)
             try:
-                file = await read(part.source, allowance)
+                file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
-                raise about_image(index, error) from None
-            hashing = partial(key_of, self._fingerprint, file, part.modality)
+                raise about_item(index, error, modalities) from None
+            fingerprint = self._resolved.fingerprint_for(part.modality)
+            hashing = partial(key_of, fingerprint, file, part.modality)
             key = hashing() if len(file) < SMALL_BYTES else await asyncio.to_thread(hashing)
             return Keyed(key, file, len(file), part.modality)
 
@@ -54,11 +66,12 @@ class Intake:
             self._reading.discard(allowance)
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
+        scope = request.api_key, media.cache_salt
         names = [
-            None if part.uuid is None else scoped_name(part.uuid, request.api_key, media.cache_salt)
+            None if part.uuid is None else scoped_name(part.uuid, *scope, part.modality)
             for part in media.parts
         ]
-        return RequestImages(self._link, Names(names, files), media.options)
+        return RequestImages(self._link, Names(names, files, modalities), media.options)
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""
@@ -73,10 +86,9 @@ class Intake:
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def remember_rendered(
-        self, images: RequestImages, tensors: Sequence[str], spans: Sequence[Sequence[int]]
+        self, layouts: Layouts, tensors: Sequence[str], spans: Sequence[Sequence[int]]
     ) -> None:
         """Remember that the pool rendered these tensors from these images."""
-        layouts = [(key, images.layouts[key]) for key in images.keys]
 
         def keys() -> Iterator[Key]:
             for data, span in zip(tensors, spans, strict=True):

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
-from raypool.errors import BadRequestError, about_image
+from raypool.errors import BadRequestError, about_item
 from raypool.router.client import RouterClient
-from raypool.types import Keyed
+from raypool.types import Keyed, Modality
 
 
 class Names:
-    def __init__(self, names: Sequence[str | None], sent: Sequence[Keyed | None]) -> None:
+    def __init__(
+        self,
+        names: Sequence[str | None],
+        sent: Sequence[Keyed | None],
+        modalities: Sequence[Modality] = (),
+    ) -> None:
         """For each image: its scoped uuid if it has one, and its file if that was sent."""
+        self.modalities = modalities
         self._images = [*zip(names, sent, strict=True)]
         self._with_content = [(name, file) for name, file in self._images if name and file]
 
@@ -24,7 +30,7 @@ class Names:
         files = []
         for index, (name, sent) in enumerate(self._images):
             if isinstance(file := sent or found[name], BadRequestError):
-                raise about_image(index, file)
+                raise about_item(index, file, self.modalities)
             files.append(file)
         return files
 

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import pickle
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
@@ -18,11 +18,13 @@ from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
 from raypool.frontend.tracing import stage_span
-from raypool.types import Generation, Layouts, Need, PromptMedia
+from raypool.types import Generation, Key, Layouts, Modality, Need, PromptMedia
 from raypool.vllm_ext.openai.client import decoding_s, is_aborted
 from raypool.vllm_ext.openai.context import RequestContext, current_request
 from raypool.vllm_ext.openai.prompts import Prompts
+from raypool.vllm_ext.processor.frames import join_video
 from raypool.vllm_ext.processor.pixels import restore
+from raypool.vllm_ext.processor.spans import by_modality, modalities_of
 from raypool.vllm_ext.processor.tensors import to_wire
 from raypool.vllm_ext.processor.tiles import join
 
@@ -70,18 +72,33 @@ class RequestPath:
         """The processor's output for each image of the prompt that the request rendered last."""
         if self._need(request := current_request()) != "pixels":
             return []
-        model, pixels = self._prompts.model_config, await request.images[-1].pixels()
-        items = (join([restore(pickle.loads(tile)) for tile in tiles], model) for tiles in pixels)
-        return await asyncio.to_thread(list, items) if pixels else []
+        images, model = request.images[-1], self._prompts.model_config
 
-    async def export_tensors(self, spans: Sequence[Sequence[int]]) -> list[str]:
+        def whole(key: Key, pickles: Sequence[Any]) -> Any:
+            pieces, layout = [restore(pickle.loads(each)) for each in pickles], images.layouts[key]
+            if layout.modality == "video" and len(pieces) > 1:
+                return join_video(pieces, self._prompts.spans.metadata(layout))
+            return join(pieces, model)
+
+        pixels = await images.pixels()
+        return await asyncio.to_thread(list, map(whole, images.keys, pixels)) if pixels else []
+
+    async def export_tensors(
+        self, spans: Mapping[Modality, Sequence[Sequence[int]]]
+    ) -> dict[Modality, list[str]]:
         """`processed`, in vLLM's wire format. Sent back with these spans, they are their images."""
         if not (items := await self.processed()):
-            return []
-        tensors = await asyncio.to_thread(list, map(to_wire, items))
-        if len(spans) == len(tensors):
-            await self._intake.remember_rendered(current_request().images[-1], tensors, spans)
-        return tensors
+            return {}
+        tensors, images = (
+            await asyncio.to_thread(list, map(to_wire, items)),
+            current_request().images[-1],
+        )
+        layouts = [(key, images.layouts[key]) for key in images.keys]
+        if sum(map(len, spans.values())) == len(tensors):
+            left = {modality: iter(each) for modality, each in spans.items()}
+            own = [next(left[modality]) for modality in modalities_of(layouts)]
+            await self._intake.remember_rendered(layouts, tensors, own)
+        return by_modality(layouts, tensors)
 
     async def _images_of(self, generation: Generation, request: RequestContext) -> RequestImages:
         """Only keys that this request's own rendering gave reach an engine, never a client's."""

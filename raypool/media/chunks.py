@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, Valid
 
 from raypool.errors import BadRequestError
 from raypool.media.sources import ImageSource
+from raypool.types import MODALITIES, Modality
 
 
 class _Chunk(BaseModel):
@@ -23,10 +24,15 @@ class _ImageChunk(_Chunk):
     format: str | None = None
     """Not relied on: the bytes tell the format."""
     expected_tokens: StrictInt | None = None
+    type: str
+
+    @property
+    def modality(self) -> Modality:
+        return next(each for each in MODALITIES if self.type.startswith(each))
 
 
 class ImageChunk(_ImageChunk):
-    type: Literal["image"]
+    type: Literal["image", "video", "audio"]
     data: Any
 
     @property
@@ -37,7 +43,7 @@ class ImageChunk(_ImageChunk):
 
 
 class PointerChunk(_ImageChunk):
-    type: Literal["image_asset_pointer"]
+    type: Literal["image_asset_pointer", "video_asset_pointer", "audio_asset_pointer"]
     location: str | os.PathLike[str]
 
     @property

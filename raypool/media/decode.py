@@ -11,10 +11,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from raypool.config import Config
 from raypool.core.keys import file_key
 from raypool.errors import BadRequestError
 from raypool.media import grey, png
-from raypool.types import Key, Modality
+from raypool.types import Key, Modality, Options
 
 DECODE_POLICY = 2
 """Part of every key, so raising it makes all stored rows useless. See also `key_of`."""
@@ -69,6 +70,21 @@ class Media:
     decoding: Decoding = _DEFAULT
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """The request's own. Only a backend that `uses_model_processor` is given any."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """For a clip, which only the `vllm` backend is given: vLLM's `media_io_kwargs`."""
+
+    @classmethod
+    def of(cls, data: bytes, config: Config, modality: Modality, options: Options) -> Self:
+        """With the pool's settings, where a request has none of its own."""
+        is_image, pools = modality == "image", config.engine.media_io
+        return cls(
+            data,
+            config.media.max_image_pixels,
+            modality=modality,
+            decoding=Decoding.of(pools("image"), options.decoding if is_image else {}),
+            processor_kwargs=options.processor,
+            sampling={} if is_image else options.decoding or pools(modality),
+        )
 
     def image(self) -> Image.Image:
         return load_image(self.data, self.max_pixels, decoding=self.decoding)
@@ -109,7 +125,8 @@ def load_image(
 
 def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
     """Deep grey files have keys apart, as format 1 holds rows of theirs that were scaled wrong."""
-    return file_key(fingerprint + ":grey" * grey.is_deep_file(file), file, modality)
+    is_grey = modality == "image" and grey.is_deep_file(file)
+    return file_key(fingerprint + ":grey" * is_grey, file, modality)
 
 
 def _decode(data: bytes, max_pixels: int | None, decoding: Decoding) -> Image.Image:

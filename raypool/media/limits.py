@@ -1,36 +1,62 @@
 """Counts a request's images and bytes against `media`'s limits, before they are allocated."""
 
+import copy
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
+from raypool.types import Modality
+
+
+@dataclass
+class _Totals:
+    items: int = 0
+    nbytes: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Allowance:
-    """Shared by the images of one request, which are read at once and on several threads."""
+    """Shared by the files of one request, which are read at once and on several threads."""
 
     def __init__(self, config: MediaConfig, on_download: Callable[[], None] = lambda: None) -> None:
         """`on_download` hears of each piece that is fetched, and may refuse to go on."""
         self.config, self.on_download = config, on_download
-        self.spent = self._images = 0
-        self._lock = threading.Lock()
+        self.modality: Modality = "image"
+        self._totals = _Totals()
 
-    def count(self, images: int) -> None:
-        self._images += images
-        if self._images > (limit := self.config.max_images):
-            raise BadRequestError(f"{self._images} images, but media.max_images is {limit}")
+    def of(self, modality: Modality) -> Self:
+        """The same totals, with this modality's limit on one file."""
+        (view := copy.copy(self)).modality = modality
+        return view
 
-    def check(self, image_bytes: int) -> None:
-        if image_bytes > (limit := self.config.max_image_size):
-            raise BadRequestError(f"larger than media.max_image_size ({limit.human_readable()})")
+    @property
+    def spent(self) -> int:
+        return self._totals.nbytes
+
+    @property
+    def max_file_size(self) -> int:
+        return self.config.max_image_size if self.modality == "image" else self.config.max_clip_size
+
+    def count(self, items: int) -> None:
+        self._totals.items += items
+        if self._totals.items > (limit := self.config.max_images):
+            raise BadRequestError(f"{self._totals.items} images, but media.max_images is {limit}")
+
+    def check(self, file_bytes: int) -> None:
+        if file_bytes > self.max_file_size:
+            name = "max_image_size" if self.modality == "image" else "max_clip_size"
+            limit = getattr(self.config, name).human_readable()
+            raise BadRequestError(f"larger than media.{name} ({limit})")
 
     def spend(self, nbytes: int, so_far: int = 0) -> None:
-        """Take `nbytes` more for an image that has `so_far` already."""
+        """Take `nbytes` more for a file that has `so_far` already."""
         self.check(so_far + nbytes)
-        with self._lock:
-            self.spent += nbytes
+        with self._totals.lock:
+            self._totals.nbytes += nbytes
         if self.spent > (limit := self.config.max_total_size):
             raise BadRequestError(
-                f"the request's images exceed media.max_total_size ({limit.human_readable()})"
+                f"the request's files exceed media.max_total_size ({limit.human_readable()})"
             )

@@ -1,8 +1,10 @@
-"""A picture to test with."""
+"""A picture, a video and a sound to test with."""
 
+import wave
 from io import BytesIO
 
 import numpy as np
+import pybase64
 from PIL import Image
 
 
@@ -15,4 +17,20 @@ def noise(size: tuple[int, int]) -> Image.Image:
 
 def png(image: Image.Image) -> bytes:
     image.save(file := BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def frames_uri(size: tuple[int, int], count: int) -> str:
+    """A video, as vLLM's list of frames."""
+    frames = (png(noise(size).rotate(360 * n / count)) for n in range(count))
+    return f"data:video/jpeg;base64,{','.join(map(pybase64.b64encode_as_string, frames))}"
+
+
+def wav(seconds: float, rate: int = 16_000) -> bytes:
+    """A rising tone."""
+    times = np.arange(int(seconds * rate)) / rate
+    samples = 8000 * np.sin(2 * np.pi * (200 + 1000 * times / seconds) * times)
+    with wave.open(file := BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, rate, 0, "NONE", ""))
+        sound.writeframes(samples.astype("<i2").tobytes())
     return file.getvalue()

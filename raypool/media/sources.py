@@ -1,4 +1,4 @@
-"""From an image as a request gives it to the bytes of its file."""
+"""From an image or a clip as a request gives it to the bytes of its file."""
 
 import asyncio
 import os
@@ -27,6 +27,8 @@ ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
 """A string is a URL or an absolute path, and `media` limits what it may name. JSON can carry
 nothing else, so the other forms come from the program that holds the pool, and are trusted."""
 
+FRAMES = b"data:video/jpeg;base64,"
+"""How vLLM's list of frames begins. Its URI, with a comma between any two, stands for a file."""
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _BLANKS = " \t\r\n"
 # How JPEG, PNG, GIF, WebP, BMP, TIFF, and AVIF or HEIF files begin in base64.
@@ -38,6 +40,11 @@ _BASE64_IMAGE = re.compile(
 def is_bare_base64(text: str) -> bool:
     """Whether it is an image file in base64, without `data:` before it."""
     return bool(_BASE64_IMAGE.fullmatch(text[:1024]))
+
+
+def is_long_base64(text: str) -> bool:
+    """Whether it is any file in base64. No path is so long without a dot."""
+    return bool(re.fullmatch(r"[\w+/=\s-]{1024}", text[:1024]))
 
 
 async def read(source: ImageSource, allowance: Allowance) -> bytes:
@@ -60,6 +67,11 @@ def _read_local(source: Any, allowance: Allowance) -> bytes:
             return _read_file(Path(source), allowance)
         case bytes() | bytearray() | memoryview():
             data = bytes(source)
+        case _ if allowance.modality != "image":
+            raise BadRequestError(
+                "expected a data:, http(s): or file: URL (in Python also a pathlib.Path or bytes), "
+                f"got {source!r:.60}"
+            )
         case Image.Image():
             data = _as_file(source)
         case _ if hasattr(source, "__array__"):
@@ -77,20 +89,23 @@ def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
     """The media type is ignored, as clients often get it wrong. The bytes tell the format."""
     if not (start := uri.find(",") + 1):
         raise BadRequestError("the data: URI has no comma before its data")
+    if allowance.modality == "video" and uri[:start].lower().startswith("data:video/jpeg;"):
+        allowance.spend((len(uri) - start) * 3 // 4)
+        return FRAMES + uri[start:].encode(errors="replace")
     is_base64 = uri[: start - 1].strip().lower().endswith("base64")
     size = len(uri) - start
-    if size > allowance.config.max_image_size:  # else it is not worth a closer look
+    if size > allowance.max_file_size:  # else it is not worth a closer look
         size -= 2 * uri.count("%", start) + is_base64 * sum(uri.count(c, start) for c in _BLANKS)
     allowance.spend(max(0, size - uri[-8:].count("=")) * 3 // 4 if is_base64 else size)
     try:
-        data = _from_base64(uri[start:]) if is_base64 else unquote_to_bytes(uri[start:])
+        data = from_base64(uri[start:]) if is_base64 else unquote_to_bytes(uri[start:])
     except ValueError as error:
         raise BadRequestError(f"the data: URI is not valid base64: {error}") from None
     allowance.check(len(data))
     return data
 
 
-def _from_base64(text: str) -> bytes:
+def from_base64(text: str) -> bytes:
     """It may be quoted, wrapped, URL-safe or unpadded. Mending that costs ten times the decode."""
     with suppress(ValueError):
         return pybase64.b64decode(text, validate=True)

@@ -31,9 +31,10 @@ class Meter:
     def prepared(self, report: FileReport) -> None:
         self.files += 1
         self.events.observe(report.seconds, "stage_seconds", "preprocess")
-        self.image_cost.add(report.layout.cost, 1)
-        self.pixels_bytes.add(report.nbytes, 1)
-        self._file_s.add(report.seconds, 1)
+        if report.layout.modality == "image":  # a clip says nothing of the files to come
+            self.image_cost.add(report.layout.cost, 1)
+            self.pixels_bytes.add(report.nbytes, 1)
+            self._file_s.add(report.seconds, 1)
 
     @property
     def files_per_call(self) -> int:

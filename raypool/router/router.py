@@ -15,7 +15,7 @@ from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.core.admission import MAX_IMAGES, Load, refusal
+from raypool.core.admission import MAX_IMAGES, Load, counted_bytes, refusal
 from raypool.core.affinity import Affinity, Outline
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
@@ -107,8 +107,8 @@ class Router:
         known = await self.lookup({image.key: need for image in images}, purpose)
         queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
         waiters: list[Any] = [
-            resolved(entry) if entry else queue.submit(i.key, i, 1, i.nbytes, turn)
-            for i, entry in zip(images, known, strict=True)
+            resolved(entry) if entry else self._submit_file(image, turn)
+            for image, entry in zip(images, known, strict=True)
         ]
         if purpose != "encode":
             queue.unheld.update(image.key for image in images if image.key in queue.in_flight)
@@ -256,6 +256,10 @@ class Router:
         job = self._encoding.in_flight.get(key)
         return self.store.pixels.use(key) or (job.subject.image if job else None)
 
+    def _submit_file(self, file: Keyed, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
+        nbytes = counted_bytes(file.nbytes, file.modality, self._budgets.queued)
+        return self._preparing.submit(file.key, file, 1, nbytes, turn, file.modality != "image")
+
     def _is_new(self, key: Key) -> bool:
         return key not in self.store.rows.ledger and key not in self._encoding.in_flight
 
@@ -313,8 +317,10 @@ class Router:
         """Queue what the cache lacks of an image. Cancelling the result withdraws that."""
         keys, waiters = self._pieces(image), []
         first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
-        share = image.layout.cost // len(keys), image.nbytes // len(keys)
+        equal = [image.layout.cost // len(keys)] * len(keys)
+        costs = image.tile_costs if image.tile_costs and len(keys) > 1 else equal
         for index, key in enumerate(keys):
+            share = costs[index], image.nbytes // len(keys)
             piece, cached = _Piece(image, index, index == first), self.store.rows.use(key)
             waiters.append(
                 resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
@@ -369,7 +375,10 @@ class Router:
                 results.append(report)
                 continue
             self._meter.prepared(report)
-            image = Prepared(job.key, report.layout, pixels, report.nbytes, report.tiles)
+            nbytes = counted_bytes(report.nbytes, report.layout.modality, self._budgets.queued)
+            image = Prepared(
+                job.key, report.layout, pixels, nbytes, report.tiles, report.tile_costs
+            )
             self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
             results.append(image)
         self._preparing.packer.ladder = Ladder((), self._meter.files_per_call)

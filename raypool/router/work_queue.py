@@ -55,7 +55,7 @@ class WorkQueue(Generic[Subject, Result]):
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(
-        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int
+        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int, is_long: bool = False
     ) -> "asyncio.Future[Result | RaypoolError]":
         """Queue an image, or join those who wait for it. `dispatch` then sends what it can."""
         if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
@@ -65,7 +65,7 @@ class WorkQueue(Generic[Subject, Result]):
             if deaths:
                 self.packer.add_suspect(key, cost)
             else:
-                self.packer.add(key, cost, job.queued_at, turn)
+                self.packer.add(key, cost, job.queued_at, turn, is_long)
             self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
         return self.in_flight.join(key)
 

@@ -57,7 +57,7 @@ class Adapter(APIRoute):
             require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
         if "messages" in body and not self.path.startswith("/v1/messages"):
-            body["messages"] = frontend.openai.hold_images(body["messages"])
+            body["messages"] = frontend.openai.hold_media(body["messages"])
         if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")
             del MutableHeaders(scope=http.scope)["x-request-id"]

@@ -1,23 +1,36 @@
 """The wire format of POST /v1/encode."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import pybase64
 from fastapi import Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import to_json
 
 from raypool.media.embeddings import embeddings_file
 from raypool.results import EncodedImage
+from raypool.types import Modality
 
 
 class EncodeRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    images: list[str] = Field(min_length=1)
+    images: list[str] = []
+    videos: list[str] = []
+    audio: list[str] = []
     return_rows: bool = False
     model: str | None = None
+
+    @model_validator(mode="after")
+    def _has_any(self) -> Self:
+        if not (self.images or self.videos or self.audio):
+            raise ValueError("images, videos or audio must have at least 1 item")
+        return self
+
+    @property
+    def sources(self) -> dict[Modality, list[str]]:
+        return {"image": self.images, "video": self.videos, "audio": self.audio}
 
 
 def encode_response(images: list[EncodedImage]) -> Response:

@@ -77,9 +77,9 @@ def _work_routes(frontend: Frontend) -> APIRouter:
 
     @router.post("/v1/encode")
     async def encode(request: EncodeRequest) -> Response:
-        """Encode images into the cache, and tell their keys and layouts."""
+        """Encode images and clips into the cache, and tell their keys and layouts."""
         await frontend.openai.check_model(request.model)
-        images = await frontend.encode(request.images, request.return_rows)
+        images = await frontend.encode(request.sources, request.return_rows)
         return await asyncio.to_thread(encode_response, images)
 
     @router.post("/v1/pool/reset_cache")

@@ -28,6 +28,8 @@ ANSWERS = pa.schema(
 )
 RESPONSE = pa.field("response", pa.string())
 """Follows the columns of `ANSWERS`, where a job asks for more than they hold."""
+PAGE = pa.field("page", pa.int64())
+"""Follows those, where a job began with a document among its files."""
 _LAYOUT = {
     "cost": pa.int64(),
     "tokens": pa.list_(pa.int64()),

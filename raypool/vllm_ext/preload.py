@@ -5,7 +5,14 @@ from importlib import import_module
 import torch
 from vllm.utils.platform_utils import cuda_is_in_bad_fork
 
-_MODULES = ("config.identity", "engine.llm", "openai.layer", "openai.routers", "tower.model")
+_MODULES = (
+    "config.identity",
+    "engine.llm",
+    "openai.layer",
+    "openai.routers",
+    "processor.decoders",
+    "tower.model",
+)
 
 
 def preload() -> None:

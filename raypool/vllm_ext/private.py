@@ -45,6 +45,13 @@ def renumbered(processor: Any, update: Any, index: int) -> Any:
     return processor._recompute_cached_prompt_update(update, index)
 
 
+def span_of(processor: Any, modality: str, items: Any) -> list[int]:
+    """The tokens that the processor puts in a prompt for the one item that it made these of."""
+    absent = processor.info.parse_mm_data({modality: [None]})
+    ((update, *_),) = processor._get_mm_prompt_updates(absent, {}, items)[modality]
+    return [*update.content.full]
+
+
 def norm_params(model_config: Any) -> tuple[list[float], list[float], float]:
     """The mean, deviation and scale with which the tower normalizes its pixels."""
     from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params

@@ -1,6 +1,8 @@
-"""Turns an image's file into its layout and its pixels."""
+"""Turns an image's or a clip's file into its layout and its pixels."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +11,10 @@ import numpy as np
 
 from raypool.core.keys import tile_key
 from raypool.core.ledger import entry_bytes
-from raypool.encoders.base import EncoderBackend
+from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
-from raypool.media.decode import Decoding, Media, limit_pillow
+from raypool.media.decode import Media, limit_pillow
 from raypool.rpc.actor import stopwatch
 from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 from raypool.workers.base import Worker
@@ -25,9 +27,9 @@ class Preprocessor(Worker):
     async def start(self, resolved: Resolved) -> EncoderInfo:
         """What the backend tells before it is built, which is all that rendering needs."""
         self._resolved, self._vocab_size = resolved, resolved.vocab_size
-        self._max_pixels = resolved.config.media.max_image_pixels
+        self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
         self._backend = backend = await self._on_thread(create_backend, resolved)
-        limit_pillow(self._max_pixels)
+        limit_pillow(resolved.config.media.max_image_pixels)
         return EncoderInfo(
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
@@ -38,7 +40,11 @@ class Preprocessor(Worker):
         The files are arguments of their own, so that Ray fetches them before the call.
         """
         self._decoded += sum(not isinstance(file, Tensors) for file in files)
-        results: list[Any] = await self._on_thread(list, map(self._prepare, images, files))
+        # A clip, which comes alone, may take minutes. Images go on beside it.
+        thread = self._thread if images[0].modality == "image" else self._clips_thread
+        results: list[Any] = await asyncio.get_running_loop().run_in_executor(
+            thread, self._watched, list, map(self._prepare, images, files)
+        )
         reports, pixels = zip(*results, strict=True)
         return reports, *pixels
 
@@ -66,36 +72,30 @@ class Preprocessor(Worker):
 
     def _prepare(self, image: Keyed, file: File) -> tuple[FileReport | RaypoolError, Any]:
         try:
-            (layout, tiles, pickles), seconds = stopwatch(self._preprocess, image, file)
+            (layout, packed, pickles), seconds = stopwatch(self._preprocess, image, file)
         except Exception as error:
             return as_raypool_error(error), None
-        arrays = [np.frombuffer(each, np.uint8) for each in pickles]  # which Ray shares uncopied
-        return FileReport(layout, tiles, sum(map(len, pickles)), seconds), arrays
+        tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
+        report = FileReport(layout, tiles, sum(map(len, pickles)), seconds, (*packed.tile_costs,))
+        return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
 
-    def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, tuple[Key, ...], list[bytes]]:
+    def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
         try:
             if isinstance(file, Tensors):
                 item, layout = self._backend.preprocess_tensors(file)
             else:
-                result = self._backend.preprocess(self._media(image, file))
+                config = self._resolved.config
+                result = self._backend.preprocess(
+                    Media.of(file, config, image.modality, image.options)
+                )
                 item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
         packed = self._backend.pack_item(item, layout.cost)
-        tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
         layout = replace(layout, modality=image.modality)
-        return layout, tiles, [*map(cloudpickle.dumps, packed.pieces)]
-
-    def _media(self, image: Keyed, file: bytes) -> Media:
-        return Media(
-            file,
-            self._max_pixels,
-            modality=image.modality,
-            decoding=Decoding.of(self._resolved.config.engine.image_io, image.options.decoding),
-            processor_kwargs=image.options.processor,
-        )
+        return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
 
     async def status(self) -> dict[str, Any]:
         return await super().status() | {"images_decoded": self._decoded}

@@ -23,11 +23,16 @@ class Echo:
         self.asked = []
         self.after_part = lambda: None
         self.order = list
+        self.look = bytes.decode
+
+    def _said(self, part):
+        kind = part["type"].removesuffix("_url")
+        return f"{kind} {self.look(part[part['type']]['url'])}".removeprefix("image ")
 
     async def chat_async(self, messages, **params):
         content = messages[0]["content"]
         parts = [{"text": content}] if isinstance(content, str) else content
-        text = " ".join(p.get("text") or p["image_url"]["url"].decode() for p in parts)
+        text = " ".join(p.get("text") or self._said(p) for p in parts)
         self.asked.append(text)
         if "bad" in text:
             raise BadRequestError(text)

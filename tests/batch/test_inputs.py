@@ -16,7 +16,7 @@ from PIL import Image
 
 from raypool import BadRequestError, Config
 from raypool.batch.identity import pool_identity
-from raypool.batch.images import read_images
+from raypool.batch.images import read_files
 from raypool.batch.plan import make_plan
 from raypool.batch.rows import id_of, request_of
 from raypool.batch.settings import Columns, Settings
@@ -32,6 +32,10 @@ LINES = "".join(
     json.dumps({"id": id, "prompt": prompt, "images": images}) + "\n"
     for id, prompt, images in EXPECTED
 )
+
+
+def read_images(cells, folder, media):
+    return read_files([("image", cell) for cell in cells], folder, media, 72)
 
 
 def settings_for(path, **options):
@@ -51,7 +55,7 @@ def rows_of(path, **options):
                 request = request_of(record, settings.columns, settings.prompt)
                 content = request.messages[-1]["content"]
                 text = content if isinstance(content, str) else content[-1]["text"]
-                urls = [image_url["url"] for image_url in request.image_urls]
+                urls = [holder["url"] for _, holder in request.holders]
                 rows.append((id_of(record, settings.columns, default), text, urls))
     assert len(rows) == plan.rows
     return rows
@@ -197,7 +201,9 @@ def test_messages_as_arrow_structs_with_null_fields_skip_no_image(tmp_path):
 
 def test_a_prompt_may_be_messages_but_not_stand_beside_them():
     messages = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
-    assert request_of({"prompt": messages}, Columns(), None).image_urls == [{"url": "a.png"}]
+    assert request_of({"prompt": messages}, Columns(), None).holders == [
+        ("image", {"url": "a.png"})
+    ]
     with pytest.raises(BadRequestError, match="the row has both"):
         request_of({"prompt": "Hi", "messages": messages}, Columns(), None)
 

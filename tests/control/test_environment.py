@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -32,6 +32,7 @@ class Probe:
             "set by vLLM": os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"),
             "the server's own": os.environ.get("THP_MEM_ALLOC_ENABLE"),
             "exit status": subprocess.run(["false"], check=False).returncode,
+            "has the path": "/set/later" in sys.path,
             "killed first": Path("/proc/self/oom_score_adj").read_text().strip() == "1000",
             "is small": 0 < own_bytes([psutil.Process()]) < 200e6,
             "random": (np.random.random(), torch.rand(1).item()),
@@ -50,8 +51,11 @@ def probe(**env):
 
 
 def running(script):
-    family = psutil.Process().children(recursive=True)
-    return [each for each in alive(family) if script in " ".join(each.cmdline())]
+    def runs_it(process):
+        with suppress(psutil.NoSuchProcess):
+            return script in " ".join(process.cmdline())
+
+    return [*filter(runs_it, alive(psutil.Process().children(recursive=True)))]
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +63,7 @@ def embedded():
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr("ray._private.services._no_user_site", lambda: True)  # as under `python -s`
+        patch.setenv("PYTHONPATH", "/set/later", prepend=os.pathsep)
         patch.setattr(sys, "path", [*sys.path, Path("not-a-string")])
         stack.enter_context(cluster.connected(None, print))
         wait_until(lambda: ray.get(probe().is_forked.remote()), 300)  # once it has imported
@@ -92,7 +97,7 @@ def test_a_forked_worker_is_the_process_that_ray_meant_to_start(embedded):
     assert all(ray.get([actor.is_forked.remote() for actor in actors]))
     assert all(a != b for a, b in zip(one.pop("random"), two.pop("random"), strict=True))
     same = {"set by vLLM": "1", "the server's own": None, "exit status": 1}
-    same |= {"killed first": True, "is small": True}
+    same |= {"has the path": True, "killed first": True, "is small": True}
     assert (one, two) == (same | {"threads": 1, "mine": "1"}, same | {"threads": 2, "mine": "2"})
 
 

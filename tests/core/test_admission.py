@@ -1,5 +1,5 @@
 from raypool import Config
-from raypool.core.admission import Load, refusal
+from raypool.core.admission import Load, counted_bytes, refusal
 
 
 def test_cost_and_bytes_each_bound_the_queue_and_are_named():
@@ -19,3 +19,7 @@ def test_by_default_it_admits_what_the_encoders_do_in_half_the_deadline():
     assert refusal(Load(999, 0, 2, 50), config, 1024) is None
     assert refusal(Load(1000, 0, 2, 50), config, 1024) is not None
     assert refusal(Load(10**9, 0, 2, None), config, 1024) is None
+
+
+def test_one_clip_cannot_fill_the_queue():
+    assert [counted_bytes(1000, kind, 100) for kind in ("image", "video")] == [1000, 25]

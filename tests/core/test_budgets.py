@@ -42,3 +42,9 @@ def test_a_region_follows_the_model_and_the_shared_memory(given, least, free, ex
 def test_a_region_must_hold_one_image():
     with pytest.raises(ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of rows"):
         region_bytes(9, 10, GB)
+
+
+def test_a_region_has_room_for_the_longest_clip_unless_it_is_given_less():
+    assert region_bytes(None, GB, 100 * GB, longest=9 * GB) == 10 * GB
+    assert region_bytes(None, GB, 8 * GB, longest=9 * GB) == 2 * GB
+    assert region_bytes(GB, GB, 100 * GB, longest=9 * GB) == GB

@@ -138,3 +138,14 @@ def test_a_suspect_goes_first_and_has_a_worker_to_itself():
     assert (alone.keys, alone.is_suspect, packer.next_batch(0)) == (("suspect",), True, None)
     packer.finish(alone)
     assert serve(packer) == ("1", "2")
+
+
+def test_a_worker_has_one_long_item_at_most_and_short_ones_go_past_the_rest():
+    packer = Packer(Ladder((), 4), ["a", "b"])
+    for key in ("film 1", "film 2", "film 3", "photo 1", "photo 2"):
+        packer.add(key, 1, 0, is_long="film" in key)
+    batches = [*iter(lambda: packer.next_batch(0), None)]
+    assert [batch.keys for batch in batches] == [("film 1",), ("film 2",), ("photo 1", "photo 2")]
+    assert {batch.worker for batch in batches[:2]} == {"a", "b"}
+    packer.finish(batches[1])
+    assert packer.next_batch(0).keys == ("film 3",)

@@ -12,7 +12,7 @@ from raypool import Config, Media
 from raypool.encoders.registry import resolve
 from raypool.encoders.vllm_backend import VllmBackend
 from raypool.errors import GraphError
-from raypool.vllm_ext.processor.layouts import ImageProcessor
+from raypool.vllm_ext.processor.layouts import MediaProcessor
 from raypool.vllm_ext.tower.compiler import Compiler
 from raypool.vllm_ext.tower.graphs import GraphedTower, Graphs
 from raypool.vllm_ext.tower.model import Tower
@@ -37,7 +37,7 @@ def tower(config):
 
 @pytest.fixture(scope="module")
 def item(tower):
-    processor = ImageProcessor(tower.vllm_config.model_config)
+    processor = MediaProcessor(tower.vllm_config.model_config)
 
     def item(cost, seed=0):
         result, layout = processor(Media(picture(seed, SIZES[cost])).image())

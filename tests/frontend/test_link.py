@@ -9,7 +9,7 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.types import Generation, Keyed, Options, Roster
+from raypool.types import Generation, Keyed, Roster
 from raypool.vllm_ext.openai.context import RequestContext
 
 
@@ -25,7 +25,7 @@ def supervisor(local_ray):
 
 async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(supervisor):
     link = Link(supervisor, Roster(), RecoveryConfig(wait_timeout_s=0.5), waits=False)
-    images = RequestImages(link, Names([None], [Keyed("key", b"file")]), Options())
+    images = RequestImages(link, Names([None], [Keyed("key", b"file")]), {})
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):

@@ -13,7 +13,7 @@ from aiohttp.test_utils import TestServer
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
-from raypool.errors import about_image
+from raypool.errors import about_item
 from raypool.media import fetch, sources
 from raypool.media.limits import Allowance
 
@@ -187,7 +187,7 @@ async def test_an_odd_or_briefly_failing_host_is_served(site, path):
 async def test_only_a_host_that_is_down_gets_a_status_that_clients_retry(site, path, status, tries):
     with pytest.raises(BadRequestError) as caught:
         await read(site.url + path, LOCAL)
-    named = about_image(0, caught.value)
+    named = about_item(0, caught.value)
     assert isinstance(named, BadRequestError) and (named.status, len(site.visits)) == (
         status,
         tries,

@@ -25,7 +25,7 @@ from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.rpc.actor import gather_or_cancel
 from raypool.rpc.private import object_store_bytes
-from raypool.types import SMALL_BYTES, Keyed, Options, Roster
+from raypool.types import SMALL_BYTES, Keyed, Roster
 from raypool.workers.encoder import Encoder
 from raypool.workers.preprocessor import Preprocessor
 from tests.support.backends import WIDTH, file, resolved
@@ -62,7 +62,7 @@ class Rig:
 
     async def prepare(self, *files, need="layout", purpose="encode"):
         files = [each if isinstance(each, Keyed) else keyed(each) for each in files]
-        images = RequestImages(self.link, Names([None] * len(files), files), Options())
+        images = RequestImages(self.link, Names([None] * len(files), files), {})
         await images.prepare(need, purpose)
         return images
 

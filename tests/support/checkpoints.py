@@ -31,14 +31,29 @@ VISION = {
 SQUARE = {"height": 112, "width": 112}
 
 
-def chat_template(marker):
+def chat_template(marker, **clips):
+    others = "".join(f"{{% elif p.type == '{kind}' %}}{text}" for kind, text in clips.items())
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-        "{% if p.type == 'image' %}" + marker + "{% else %}{{ p.text }}{% endif %}"
+        "{% if p.type == 'image' %}" + marker + others + "{% else %}{{ p.text }}{% endif %}"
         "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
+
+
+QWEN_TEMPLATE = chat_template(
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    video="<|vision_start|><|video_pad|><|vision_end|>",
+)
+VIDEO_SIZE = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
+SOUND = {"d_model": 64, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 128}
+HEARD = "<|audio_bos|><|AUDIO|><|audio_eos|>"
+SOUND_TOKENS = {
+    "audio_token": "<|AUDIO|>",
+    "audio_bos_token": "<|audio_bos|>",
+    "audio_eos_token": "<|audio_eos|>",
+}
 
 
 def tokenizer_with(**special):
@@ -67,19 +82,20 @@ def qwen(config_class, vision, **rope):
     )
     size = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
     images = hf.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size, size=size)
-    template = chat_template("<|vision_start|><|image_pad|><|vision_end|>")
-    return config, images, tokenizer, template
+    return config, images, tokenizer, QWEN_TEMPLATE
 
 
 def qwen3_vl():
     vision = {"num_position_embeddings": 256, "deepstack_visual_indexes": [0, 1]}
     config, *parts, template = qwen(hf.Qwen3VLConfig, vision, mrope_interleaved=True)
-    return config, hf.Qwen3VLProcessor(*parts, hf.Qwen3VLVideoProcessor(), chat_template=template)
+    return config, hf.Qwen3VLProcessor(
+        *parts, hf.Qwen3VLVideoProcessor(size=VIDEO_SIZE), chat_template=template
+    )
 
 
 def qwen2_5_vl():
     config, *parts, template = qwen(hf.Qwen2_5_VLConfig, {"fullatt_block_indexes": [2]})
-    videos = hf.Qwen2VLVideoProcessor()
+    videos = hf.Qwen2VLVideoProcessor(size=VIDEO_SIZE)
     return config, hf.Qwen2_5_VLProcessor(*parts, videos, chat_template=template)
 
 
@@ -152,7 +168,7 @@ def internvl():
         tokenizer,
         hf.InternVLVideoProcessor(size=SQUARE),
         image_seq_length=16,
-        chat_template=chat_template("<IMG_CONTEXT>"),
+        chat_template=chat_template("<IMG_CONTEXT>", video="<video>"),
     )
     return config, processor
 
@@ -179,22 +195,102 @@ def mistral3():
     return config, processor
 
 
+def llava_onevision():
+    tokenizer, ids, text = tokenizer_with(image_token="<image>", video_token="<video>")
+    tiling = {"image_grid_pinpoints": [[112, 224], [224, 112], [224, 224]]}
+    config = hf.LlavaOnevisionConfig(
+        vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
+        text_config=hf.Qwen2Config(**text),
+        **{f"{name}_index": value for name, value in ids.items()},
+        **tiling,
+    )
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=SQUARE, **tiling),
+        tokenizer,
+        hf.LlavaOnevisionVideoProcessor(size=SQUARE),
+        num_image_tokens=64,
+        vision_feature_select_strategy="full",
+        chat_template=chat_template("<image>", video="<video>"),
+    )
+    return config, processor
+
+
+def qwen2_audio():
+    tokenizer, ids, text = tokenizer_with(**SOUND_TOKENS)
+    config = hf.Qwen2AudioConfig(
+        audio_config=SOUND | INIT,
+        text_config=hf.Qwen2Config(**text),
+        audio_token_index=ids["audio_token"],
+    )
+    features, template = hf.WhisperFeatureExtractor(128), chat_template("", audio=HEARD)
+    return config, hf.Qwen2AudioProcessor(features, tokenizer, chat_template=template)
+
+
+def qwen2_5_omni():
+    """Its thinker, which has both towers."""
+    tokenizer, ids, text = tokenizer_with(
+        image_token="<|IMAGE|>",
+        video_token="<|VIDEO|>",
+        vision_bos_token="<|vision_bos|>",
+        vision_eos_token="<|vision_eos|>",
+        **SOUND_TOKENS,
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    sizes = {"depth": 2, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
+    thinker = hf.Qwen2_5OmniThinkerConfig(
+        audio_config=SOUND | INIT | {"output_dim": 128},
+        vision_config=sizes | INIT | {"out_hidden_size": 128, "fullatt_block_indexes": [1]},
+        text_config=text | {"rope_parameters": rope},
+        **{f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("image", "video", "audio")},
+        **{
+            f"{kind}_{edge}_token_id": ids[f"{kind}_{token}_token"]
+            for kind in ("audio", "vision")
+            for edge, token in (("start", "bos"), ("end", "eos"))
+        },
+    )
+    seen = "<|vision_bos|><|{}|><|vision_eos|>".format
+    processor = hf.Qwen2_5OmniProcessor(
+        hf.Qwen2VLImageProcessor(size=VIDEO_SIZE),
+        hf.Qwen2VLVideoProcessor(size=VIDEO_SIZE),
+        hf.WhisperFeatureExtractor(128),
+        tokenizer,
+        chat_template=chat_template(seen("IMAGE"), video=seen("VIDEO"), audio=HEARD),
+    )
+    return hf.Qwen2_5OmniConfig(
+        thinker_config=thinker.to_dict(), enable_audio_output=False
+    ), processor
+
+
+WITH_SOUND = {
+    "qwen2_audio": (qwen2_audio, "Qwen2AudioForConditionalGeneration"),
+    "qwen2_5_omni": (qwen2_5_omni, "Qwen2_5OmniForConditionalGeneration"),
+}
 FAMILIES = {
     family.__name__: family
-    for family in (qwen3_vl, qwen2_5_vl, llava, llava_next, gemma3, internvl, mistral3)
+    for family in (
+        qwen3_vl,
+        qwen2_5_vl,
+        llava,
+        llava_next,
+        llava_onevision,
+        gemma3,
+        internvl,
+        mistral3,
+    )
 }
 
 
 def build(family, parent):
     torch.manual_seed(0)
-    config, processor = FAMILIES[family]()
-    model = hf.AutoModelForImageTextToText.from_config(config)
+    make, kind = WITH_SOUND.get(family) or (FAMILIES[family], None)
+    config, processor = make()
+    model = (getattr(hf, kind) if kind else hf.AutoModelForImageTextToText.from_config)(config)
     for weight in model.parameters():
         if weight.ndim > 1 and not weight.any():  # Gemma's projector starts at zero
             torch.nn.init.normal_(weight, std=0.1)
     for component in (model, processor):
         component.save_pretrained(parent / family)
-    if family in ("llava", "llava_next", "gemma3"):
+    if family in ("llava", "llava_next", "llava_onevision", "gemma3"):
         name_tower_as_published(parent / family / "model.safetensors")
     return str(parent / family)
 

@@ -18,6 +18,9 @@ SIGNATURES = {
     "multimodal.processing:BaseMultiModalProcessor._recompute_cached_prompt_update": (
         "self cached_update new_item_idx"
     ),
+    "multimodal.processing:BaseMultiModalProcessor._get_mm_prompt_updates": (
+        "self mm_items hf_processor_mm_kwargs out_mm_kwargs"
+    ),
     "model_executor.layers.fusion.mm_input_norm:_load_norm_params": "model_config",
     "model_executor.models.utils:_merge_multimodal_embeddings": (
         "inputs_embeds multimodal_embeddings is_multimodal"

@@ -76,8 +76,8 @@ def serve_args(config: Config) -> Namespace:
     args.model = config.model
     args.mm_processor_kwargs = config.processor or None
     args.mm_processor_cache_gb = 0
-    # The image limit stays above 0: at 0, some models quietly change their language side too.
-    args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
+    if config.encoder.backend != "vllm":  # the others take only images
+        args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
     return args
 
 

@@ -3,6 +3,8 @@
 from importlib.metadata import version
 from pathlib import Path
 
+from vllm import envs
+
 from raypool.config import Config
 from raypool.core.keys import fingerprint
 from raypool.errors import BadRequestError, ConfigError
@@ -11,28 +13,26 @@ from raypool.media.rows import dtype_name
 from raypool.storage.model_files import folder_digests, local_files, projector_digest
 from raypool.types import Resolved
 from raypool.vllm_ext.config.args import model_config, serve_args
-from raypool.vllm_ext.config.support import check_parsers, check_supported
+from raypool.vllm_ext.config.support import check_parsers, check_supported, deepstack_levels
 
 
 def resolve(config: Config, uses_model_processor: bool) -> Resolved:
     """Pins this machine's dtype and today's revision. Call it where the tower runs."""
     model = model_config(config)
-    max_images = check_supported(model, uses_model_processor)
+    max_items = check_supported(model, uses_model_processor)
     check_parsers(serve_args(config))
     revision = getattr(model.revision, "resolved", model.revision)
     pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
-    # With deepstack, a row also carries what is added to the first few layers.
-    vision = getattr(model.hf_config, "vision_config", None)
-    levels = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
     return Resolved(
         config=pinned,
         fingerprint=encoder_fingerprint(pinned),
         has_tower=model.is_multimodal_model,
-        width=model.get_inputs_embeds_size() * levels,
+        width=model.get_inputs_embeds_size() * (1 + deepstack_levels(model)),
         vocab_size=model.get_vocab_size(),
         needs_grid=model.uses_mrope and model.is_multimodal_model,
         max_model_len=model.max_model_len,
-        max_images=max_images or config.media.max_images,
+        max_items=max_items or {"image": config.media.max_images},
+        decoders=_decoders(config),
         uses_model_processor=uses_model_processor,
         value_bytes=model.dtype.itemsize,
         files=local_files(pinned),
@@ -79,10 +79,17 @@ def encoder_fingerprint(pinned: Config, by_times: bool = False) -> str:
     )
 
 
+def _decoders(config: Config) -> str:
+    """Apart from the encoder's fingerprint, so that these leave the keys of images alone."""
+    libraries = ("av", "opencv-python-headless", "soundfile", "soxr")
+    found = {name: version(name) for name in libraries} | {"loader": envs.VLLM_VIDEO_LOADER_BACKEND}
+    return fingerprint(found | {each: config.engine.media_io(each) for each in ("video", "audio")})
+
+
 def _decoding(config: Config) -> list[dict[str, object]]:
     """Nothing for the defaults, whose fingerprint stored embeddings hold."""
     try:
-        changed = Decoding.of(config.engine.image_io).model_dump(exclude_defaults=True)
+        changed = Decoding.of(config.engine.media_io("image")).model_dump(exclude_defaults=True)
     except BadRequestError as error:
         raise ConfigError(f"engine.args.{error}") from None
     return [changed] if changed else []

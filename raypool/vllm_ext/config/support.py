@@ -1,4 +1,4 @@
-"""Refuses, with the reason, a model whose images cannot be encoded apart from its prompts."""
+"""Refuses, with the reason, a model whose media cannot be encoded apart from its prompts."""
 
 from argparse import Namespace
 
@@ -6,26 +6,53 @@ from vllm.config import ModelConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import BaseProcessingInfo
+from vllm.multimodal.utils import get_load_audio_from_video
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from raypool.errors import ConfigError, suggestion
+from raypool.types import MODALITIES, Modality
 
+AUDIO_IN_VIDEO = (
+    "use_audio_in_video and load_audio_from_video are not supported, as they weave two items into "
+    "one span; send the file again as an audio part"
+)
 _DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "UnlimitedOCRForCausalLM")
 
 
-def check_supported(model: ModelConfig, uses_model_processor: bool) -> int | None:
-    """Returns how many images one prompt may have, if the model has a say in that."""
+def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Modality, int]:
+    """Returns how many of each modality one prompt may have. Nothing for a text model."""
     if reason := _obstacle(model, uses_model_processor):
         raise _refusal(model, reason)
     if not model.is_multimodal_model:
-        return None
+        return {}
     info = MULTIMODAL_REGISTRY.create_processor(model).info
-    if not info.allowed_mm_limits.get("image"):
-        raise _refusal(model, "vLLM gives it no `image` input, or engine.args limits that to 0")
-    if uses_model_processor and (settings := model.multimodal_config.mm_processor_kwargs):
+    limits = {each: n for each in MODALITIES if (n := info.allowed_mm_limits.get(each))}
+    if deepstack_levels(model):  # its sounds have narrower rows than its pictures
+        limits.pop("audio", None)
+    if not limits:
+        cause = (
+            "vLLM gives it no `image`, `video` or `audio` input, or engine.args limits that to 0"
+        )
+        raise _refusal(model, cause)
+    settings = model.multimodal_config.mm_processor_kwargs or {}
+    if uses_model_processor and settings:
         _check_processor_keys(info, set(settings))
-    return info.allowed_mm_limits["image"]
+    if "video" in info.supported_mm_limits and model.multimodal_config.get_video_pruning_spec():
+        raise ConfigError(
+            "engine.args.video_pruning_rate: raypool does not support it, as it changes the width "
+            "of every row and the positions of a video's tokens"
+        )
+    if "video" in limits and get_load_audio_from_video(settings):
+        raise ConfigError(f"processor: {AUDIO_IN_VIDEO}")
+    return limits
+
+
+def deepstack_levels(model: ModelConfig) -> int:
+    """With deepstack, a row also carries what is added to this many of the first layers."""
+    config = getattr(model.hf_config, "thinker_config", model.hf_config)
+    vision = getattr(config, "vision_config", None)
+    return len(getattr(vision, "deepstack_visual_indexes", None) or ())
 
 
 def check_parsers(args: Namespace) -> None:

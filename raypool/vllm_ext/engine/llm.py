@@ -54,8 +54,15 @@ class Llm:
         at_once = budget.get_encoder_budget() if is_chunked else budget.encoder_cache_size
         self._most_rows = min(at_once, model.max_model_len)
         row_bytes = resolved.width * model.dtype.itemsize
-        least = self._most_rows * row_bytes
-        nbytes = region_bytes(config.engine.region_size, least, free_shared_bytes())
+        largest = budget.mm_max_toks_per_item
+        self._largest_image = min(largest.get("image") or max(largest.values()), self._most_rows)
+        least = self._most_rows
+        if is_chunked and len(largest) > 1:  # a region without room for the longest clip will do
+            in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
+            least = min(least, max(self._largest_image, in_a_step))
+        sizes = least * row_bytes, free_shared_bytes(), self._most_rows * row_bytes
+        nbytes = region_bytes(config.engine.region_size, *sizes)
+        self._fitting_rows = nbytes // row_bytes
         self.filler = Filler(nbytes, dtype_name(model.dtype))
         ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
         attach(vllm_config, self.filler, ballast)
@@ -73,12 +80,12 @@ class Llm:
         weights, budget = await self._llm.collective_rpc("weight_bytes"), self._budget
         return EngineInfo(
             max_model_len=self._llm.model_config.max_model_len,
-            encoder_budget=budget.get_encoder_budget(),
-            max_images=budget.mm_limits["image"],
+            encoder_budget=min(budget.get_encoder_budget(), self._fitting_rows),
+            max_images=budget.mm_limits.get("image", 0),
             max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
             weight_bytes=sum(weights),
             region_bytes=self.filler.region.nbytes,
-            largest_image=min(budget.mm_max_toks_per_item["image"], self._most_rows),
+            largest_image=self._largest_image,
         )
 
     @property

@@ -8,13 +8,19 @@ from vllm.inputs import EngineInput
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from raypool.errors import BadRequestError, about_image, suggestion
+from raypool.errors import BadRequestError, about_item, suggestion
 from raypool.media.chunks import TextChunk, parse_chunks
 from raypool.results import Generated, Placeholder, Rendered, Sample
 from raypool.types import Generation, Layouts, Part, PromptMedia, Trace
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.openai.prompts import Prompts
-from raypool.vllm_ext.processor.spans import Place, ranges_of
+from raypool.vllm_ext.processor.spans import (
+    Place,
+    by_modality,
+    modalities_of,
+    numbers_of,
+    ranges_of,
+)
 from raypool.vllm_ext.processor.tensors import joined
 
 _REQUEST_FIELDS = ("cache_salt", "priority")
@@ -23,25 +29,28 @@ _REQUEST_FIELDS = ("cache_salt", "priority")
 class ChunkedPrompt:
     def __init__(self, prompts: Prompts, chunks: Any) -> None:
         self._prompts, self._chunks = prompts, parse_chunks(chunks)
-        parts = [Part(chunk.source) for chunk in self._chunks if not isinstance(chunk, TextChunk)]
-        prompts.check_count(len(parts))
+        parts = [
+            Part(c.source, None, c.modality) for c in self._chunks if not isinstance(c, TextChunk)
+        ]
+        prompts.check_count(parts)
         self.media = PromptMedia(parts)
 
     async def fill(self, images: Layouts) -> EngineInput:
+        self._images = images
         return await self._prompts.off_loop(self._assemble, images)
 
     def _assemble(self, images: Layouts) -> EngineInput:
-        spans = self._prompts.spans
+        spans, numbers = self._prompts.spans, numbers_of(modalities := modalities_of(images))
         token_ids: list[int] = []
         places: list[Place] = []
         for chunk in self._chunks:
             if isinstance(chunk, TextChunk):
                 token_ids += chunk.tokens
                 continue
-            span = spans.tokens(images[index := len(places)][1], index)
+            span = spans.tokens(images[index := len(places)][1], numbers[index])
             if chunk.expected_tokens not in (None, len(span)):
                 cause = f"expected_tokens is {chunk.expected_tokens}, but its span has {len(span)}"
-                raise about_image(index, BadRequestError(cause, param="chunks"))
+                raise about_item(index, BadRequestError(cause, param="chunks"), modalities)
             places.append(Place(len(token_ids), len(span)))
             token_ids += span
         self._prompts.check_tokens(token_ids)
@@ -57,8 +66,8 @@ class ChunkedPrompt:
             )
             for at in ranges_of(prompt)
         ]
-        keys = [key for keys in prompt.get("mm_hashes", {}).values() for key in keys]
-        tensors = joined(items, self._prompts.model_config) if items else {}
+        keys, model = [key for key, _ in self._images], self._prompts.model_config
+        tensors = joined(by_modality(self._images, items), model) if items else {}
         return Rendered(prompt["prompt_token_ids"], placeholders, keys, tensors)
 
 

@@ -19,7 +19,7 @@ from raypool.vllm_ext.config.args import frontend_config, serve_args
 from raypool.vllm_ext.errors import checked, translated
 from raypool.vllm_ext.openai.client import PoolEngineClient
 from raypool.vllm_ext.openai.context import current_request
-from raypool.vllm_ext.openai.messages import take_images
+from raypool.vllm_ext.openai.messages import take_media
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.openai.renderer import PoolRenderer
 from raypool.vllm_ext.openai.responses import PoolResponses
@@ -75,20 +75,20 @@ class OpenAILayer:
             body["features"] = {k: v for k, v in features.items() if k != "mm_metadata"}
         return body
 
-    def hold_images(self, messages: Any) -> list[Any]:
-        """Chat messages with stubs for their images, which the renderer finds again.
+    def hold_media(self, messages: Any) -> list[Any]:
+        """Chat messages with stubs for their images and clips, which the renderer finds again.
 
         vLLM's request classes would refuse bytes, paths and some spellings that the pool takes.
         """
         if not isinstance(messages, list | tuple) or not messages:
             raise BadRequestError("messages must be a non-empty list", param="messages")
         takes_embeddings = bool(self.info.encoder.embeddings_width)
-        stubbed, current_request().held = take_images(messages, takes_embeddings)
+        stubbed, current_request().held = take_media(messages, takes_embeddings)
         return stubbed
 
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
         """What /v1/chat/completions does, without HTTP."""
-        body = self.screen(params) | {"messages": self.hold_images(messages)}
+        body = self.screen(params) | {"messages": self.hold_media(messages)}
         with translated():
             request = ChatCompletionRequest.model_validate(body)
         return await checked(self.state.openai_serving_chat.create_chat_completion(request))

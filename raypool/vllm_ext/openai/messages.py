@@ -1,30 +1,27 @@
-"""Takes the images out of chat messages, so that vLLM never fetches or decodes one."""
+"""Takes the images and clips out of chat messages, so that vLLM never fetches or decodes one."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from raypool.errors import BadRequestError, about_image
+from raypool.errors import BadRequestError, about_item
 from raypool.media.decode import EMBEDDINGS_ARE_OFF
 from raypool.media.sources import ImageSource
-from raypool.types import Part
+from raypool.types import MODALITIES, Modality, Part
 
-# A part's type, and the field that holds its image.
-_IMAGE_TYPES = {
-    "image_url": "image_url",
-    "input_image": "image_url",
-    "image_pil": "image_pil",
-    "image_embeds": "image_embeds",
+# A part's type, the field that holds its file, and its modality.
+_TYPES: dict[str, tuple[str, Modality]] = {
+    "image_url": ("image_url", "image"),
+    "input_image": ("image_url", "image"),
+    "image_pil": ("image_pil", "image"),
+    "image_embeds": ("image_embeds", "image"),
+    "video_url": ("video_url", "video"),
+    "audio_url": ("audio_url", "audio"),
+    "input_audio": ("input_audio", "audio"),
 }
-_OTHER_MEDIA = (
-    "audio_embeds",
-    "audio_url",
-    "input_audio",
-    "prompt_embeds",
-    "video_embeds",
-    "video_url",
-)
+_REFUSED = ("audio_embeds", "prompt_embeds", "video_embeds")
+_STUBS = tuple(f"{modality}_url" for modality in MODALITIES)
 
 
 def _has_parts(message: object) -> bool:
@@ -41,10 +38,10 @@ def with_listed_parts(message: Any) -> Any:
     return _with_parts([message], iter)[0]
 
 
-def take_images(
+def take_media(
     messages: Iterable[Any], embeddings: bool = False, held: Mapping[str, Part] | None = None
 ) -> tuple[list[Any], dict[str, Part]]:
-    """The messages with a well-formed stub for each image, and the images by their stubs' URLs.
+    """The messages with a well-formed stub for each item, and the items by their stubs' URLs.
 
     With `embeddings`, the images are a client's rows. `held` is what an earlier call took from
     the same messages.
@@ -52,40 +49,53 @@ def take_images(
     parts: dict[str, Part] = {}
 
     def read(part: Mapping[str, Any], kind: str) -> Part:
-        source, uuid = part.get(_IMAGE_TYPES[kind]), part.get("uuid")
-        source = source.get("url") if isinstance(source, Mapping) else source
+        (field, modality), uuid = _TYPES[kind], part.get("uuid")
+        source = _source(part.get(field), kind)
         if held and isinstance(source, str) and source in held:
             return held[source]
         if uuid is not None and isinstance(source, str) and not source:
             source = None
         if source is None and uuid is None:
-            raise BadRequestError(f"image {len(parts) + 1} has no url", param="messages")
-        if embeddings:
+            number = 1 + sum(each.modality == modality for each in parts.values())
+            lacks = "data" if kind == "input_audio" else "url"
+            raise BadRequestError(f"{modality} {number} has no {lacks}", param="messages")
+        if embeddings and modality == "image":
             source = embeddings_source(source, kind, len(parts))
         elif kind == "image_embeds":
-            raise about_image(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
-        return Part(source, None if uuid is None else str(uuid))
+            raise about_item(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
+        return Part(source, None if uuid is None else str(uuid), modality)
 
     def stub(part: Any) -> Any:
         if not isinstance(part, Mapping):
             return part
         # vLLM lets a part omit its type, and ignores the type of a part that has a uuid.
-        present = (name for name in (*_IMAGE_TYPES, *_OTHER_MEDIA) if part.get(name) is not None)
-        named = (name for name in _IMAGE_TYPES if name in part and part.get("uuid") is not None)
+        present = (name for name in (*_TYPES, *_REFUSED) if part.get(name) is not None)
+        named = (name for name in _TYPES if name in part and part.get("uuid") is not None)
         kind = str(part.get("type") or next(chain(present, named), ""))
         if not kind:
             raise BadRequestError("a content part has no 'type'", param="messages")
-        if kind in _OTHER_MEDIA:
-            raise BadRequestError(f"{kind} parts are not supported, only images", param="messages")
-        # vLLM never sees a client's uuid, which it would trust as the image's key.
-        rest = {name: value for name, value in part.items() if name not in ("uuid", *_IMAGE_TYPES)}
-        if kind not in _IMAGE_TYPES:
+        if kind in _REFUSED:
+            raise BadRequestError(f"{kind} parts are not supported", param="messages")
+        # vLLM never sees a client's uuid, which it would trust as the item's key.
+        rest = {name: value for name, value in part.items() if name not in ("uuid", *_TYPES)}
+        if kind not in _TYPES:
             return rest
         url = f"raypool:{len(parts)}"
         parts[url] = read(part, kind)
-        return {**rest, "type": "image_url", "image_url": {"url": url}}
+        field = f"{parts[url].modality}_url"
+        return {**rest, "type": field, field: {"url": url}}
 
     return _with_parts(messages, partial(map, stub)), parts
+
+
+def _source(held: Any, kind: str) -> Any:
+    if not isinstance(held, Mapping):
+        return held
+    if kind != "input_audio":
+        return held.get("url")
+    data = held.get("data")  # whose `format` is ignored, as the bytes tell it
+    is_bare = isinstance(data, str) and data and data[:5].lower() != "data:"
+    return f"data:;base64,{data}" if is_bare else data
 
 
 def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
@@ -94,11 +104,11 @@ def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
     if kind == "image_embeds" and ":" not in source:  # bare base64, as vLLM's clients send it
         return f"data:;base64,{source}"
     cause = f"this pool takes embeddings in a data: URI and fetches nothing, got {source!r:.60}"
-    raise about_image(index, BadRequestError(cause))
+    raise about_item(index, BadRequestError(cause))
 
 
 def _is_stub(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "image_url"
+    return isinstance(part, Mapping) and part.get("type") in _STUBS
 
 
 def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
@@ -124,11 +134,11 @@ def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
     return _with_parts(messages, glued)
 
 
-def name_images(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
-    """Turn each stub into the form in which vLLM takes an image that it has seen before."""
+def name_media(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
+    """Turn each stub into the form in which vLLM takes an item that it has seen before."""
     remaining = iter(keys)
 
     def name(part: Any) -> Any:
-        return {**part, "image_url": None, "uuid": next(remaining)} if _is_stub(part) else part
+        return {**part, part["type"]: None, "uuid": next(remaining)} if _is_stub(part) else part
 
     return _with_parts(messages, partial(map, name))

@@ -1,27 +1,42 @@
 """The model's tokenizer and processor in a front end, and the checks that every prompt passes."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_cls
+from vllm.multimodal.utils import get_load_audio_from_video
 from vllm.renderers import renderer_from_config
 from vllm.v1.engine.input_processor import InputProcessor
 
 from raypool.core.markers import Markers
-from raypool.errors import BadRequestError, UnsupportedError, about_image
+from raypool.errors import BadRequestError, UnsupportedError, about_item
 from raypool.media.decode import Decoding
-from raypool.types import EngineInfo, Generation, Key, Layout, Options, PoolInfo
+from raypool.types import (
+    MODALITIES,
+    EngineInfo,
+    Generation,
+    Key,
+    Layout,
+    Modality,
+    Options,
+    Part,
+    PoolInfo,
+)
 from raypool.vllm_ext import private
+from raypool.vllm_ext.config.support import AUDIO_IN_VIDEO
 from raypool.vllm_ext.errors import translated
+from raypool.vllm_ext.processor.frames import check_times
 from raypool.vllm_ext.processor.layouts import ProcessorSpans
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
 from raypool.vllm_ext.processor.spans import Spans, ranges_of
 
 T = TypeVar("T")
 _NUMBERED_MARKERS = 64
+_PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 
 
 class Prompts:
@@ -43,25 +58,43 @@ class Prompts:
         """Run it on the one thread that may use `spans`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
-    def options(self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None) -> Options:
+    def options(
+        self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None
+    ) -> dict[Modality, Options]:
         """A request's `mm_processor_kwargs` and `media_io_kwargs`, less what the pool has too."""
         config = self.info.resolved.config
         own = {k: v for k, v in (processor or {}).items() if (k, v) not in config.processor.items()}
         if own and not self.info.resolved.uses_model_processor:
             cause = f"the {config.encoder.backend} backend takes no mm_processor_kwargs per request"
             raise BadRequestError(cause, param="mm_processor_kwargs")
-        if not (asked := (io or {}).get("image")):
-            return Options(own)
-        pools = Decoding.of(config.engine.image_io)
-        wanted = Decoding.of(config.engine.image_io, asked)
-        return Options(own, {name: v for name, v in wanted if v != getattr(pools, name)})
+        if "video" in self.info.resolved.max_items and get_load_audio_from_video(own):
+            raise BadRequestError(AUDIO_IN_VIDEO, param="mm_processor_kwargs")
+        return {m: Options(own, self._decoding(m, (io or {}).get(m))) for m in MODALITIES}
 
-    def check_count(self, images: int) -> None:
-        if images > self.info.max_images:
+    def _decoding(self, modality: Modality, asked: Any) -> dict[str, Any]:
+        if not asked:
+            return {}
+        pools = self.info.resolved.config.engine.media_io(modality)
+        if modality != "image":  # vLLM has merged them with the pool's, by rules of its own
+            return {} if asked == pools else dict(asked)
+        usual, wanted = Decoding.of(pools), Decoding.of(pools, asked)
+        return {name: value for name, value in wanted if value != getattr(usual, name)}
+
+    def check_served(self, parts: Iterable[Part]) -> None:
+        for modality in {part.modality for part in parts} - self.info.resolved.max_items.keys():
             raise BadRequestError(
-                f"{images} images, but one prompt may have at most {self.info.max_images} "
-                "(the model's limit, or limit_mm_per_prompt)"
+                f"this pool takes no {modality}, only {' and '.join(self.info.resolved.max_items)} "
+                "(by its model, its encoder backend, or limit_mm_per_prompt)"
             )
+
+    def check_count(self, parts: Collection[Part]) -> None:
+        self.check_served(parts)
+        for modality, count in Counter(part.modality for part in parts).items():
+            if count > (limit := self.info.max_items(modality)):
+                raise BadRequestError(
+                    f"{count} {_PLURALS[modality]}, but one prompt may have at most {limit} "
+                    "(the model's limit, or limit_mm_per_prompt)"
+                )
 
     def check_tokens(self, token_ids: list[int]) -> None:
         with translated():
@@ -81,10 +114,13 @@ class Prompts:
         # The engine makes this check too, but there a text model counts as a vision model, which
         # has some tokens beyond its table. It would die on one.
         self.check_tokens(token_ids)
+        check_times(generation.prompt.get("mm_kwargs", {}).get("video", ()), self.model_config)
         for index, key in enumerate(generation.keys):
             if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
                 cause = f"its {cost} rows exceed the engine's encoder budget of {budget}"
-                raise about_image(index, BadRequestError(cause))
+                cause += ", which engine.region_size bounds too"
+                modalities = [layouts[each].modality for each in generation.keys]
+                raise about_item(index, BadRequestError(cause), modalities)
 
     def lacks_images(self, generation: Generation) -> bool:
         """Whether the prompt has image tokens outside the spans of its images."""
@@ -102,8 +138,10 @@ class Prompts:
         """The model's placeholder, and each special token within it."""
         model = get_model_cls(self.model_config)
         # A few families number their placeholders.
-        whole = {model.get_placeholder_str("image", n) for n in range(1, _NUMBERED_MARKERS + 1)}
-        whole.add(self.renderer.get_mm_processor().dummy_inputs.get_dummy_text({"image": 1}))
+        served, numbers = self.info.resolved.max_items, range(1, _NUMBERED_MARKERS + 1)
+        whole = {model.get_placeholder_str(each, n) for each in served for n in numbers}
+        dummy = self.renderer.get_mm_processor().dummy_inputs
+        whole.update(dummy.get_dummy_text({each: 1}) for each in served)
         placeholders = {text.strip() for text in whole if text}
         special = filter(str.strip, self.renderer.get_tokenizer().get_added_vocab())
         return placeholders | {token for token in special if any(token in p for p in placeholders)}

@@ -16,8 +16,8 @@ from raypool.vllm_ext import private
 from raypool.vllm_ext.errors import HALF_A_CHARACTER, translated
 from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.messages import (
-    name_images,
-    take_images,
+    name_media,
+    take_media,
     with_listed_parts,
     write_markers,
 )
@@ -80,8 +80,8 @@ class PoolRenderer(BaseRenderer):
         for number, message in enumerate(messages):
             with translated(f"messages.{number}.content"):
                 checked.append(with_listed_parts(message))
-        stubbed, parts = take_images(checked, takes_embeddings, current_request().held)
-        self._prompts.check_count(len(parts))
+        stubbed, parts = take_media(checked, takes_embeddings, current_request().held)
+        self._prompts.check_count(parts.values())
         options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
         return stubbed, PromptMedia([*parts.values()], options, extras.get("cache_salt"))
 
@@ -96,7 +96,7 @@ class PoolRenderer(BaseRenderer):
         """vLLM's own rendering. The layouts take the place of the prompt's media."""
         messages = self._prompts.markers.escape(messages)
         if self._prompts.info.resolved.has_tower:
-            messages = name_images(messages, [key for key, _ in images])
+            messages = name_media(messages, [key for key, _ in images])
         else:
             messages = write_markers(messages, TEXT_MODEL_MARKER)
         extras = extras | {"multi_modal_data": images}

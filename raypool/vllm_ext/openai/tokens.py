@@ -4,7 +4,7 @@ vLLM's generate handler builds its prompt without the renderer, and trusts a cli
 render handler exports what the renderer saw, which here is no pixel.
 """
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,10 @@ from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 from vllm.inputs import EngineInput
 
 from raypool.errors import BadRequestError
-from raypool.types import Cached, Layouts, Part, PromptMedia, Tensors
+from raypool.types import MODALITIES, Cached, Layouts, Part, PromptMedia, Tensors
 from raypool.vllm_ext import private
 from raypool.vllm_ext.openai.context import current_request, reported
-from raypool.vllm_ext.openai.messages import take_images
+from raypool.vllm_ext.openai.messages import take_media
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.processor.spans import Place
 
@@ -40,7 +40,7 @@ class PoolTokens(ServingTokens):
             self._prompts.check_tokens(request.token_ids)
             features = [*self._features(request)]
             parts = [*(part for _, part in features), *self._content_parts(request)]
-            self._prompts.check_count(len(parts))
+            self._prompts.check_count(parts)
             places = [place for place, _ in features]
             fill = partial(self._prompts.off_loop, self._assemble, request, places)
             return await self._path.render(PromptMedia(parts, cache_salt=request.cache_salt), fill)
@@ -49,43 +49,51 @@ class PoolTokens(ServingTokens):
         """Tensors leave their `mm_hashes` behind, and are keyed by their own hash."""
         if (features := request.features) is None:
             return
-        if any(hashes for modality, hashes in features.mm_hashes.items() if modality != "image"):
-            raise BadRequestError("only `image` features are supported", param="features")
+        if any(hashes for kind, hashes in features.mm_hashes.items() if kind not in MODALITIES):
+            cause = "only `image`, `video` and `audio` features are supported"
+            raise BadRequestError(cause, param="features")
         if any(any(refs) for refs in (features.kwargs_refs or {}).values()):
             cause = "kwargs_refs are not supported; send kwargs_data"
             raise BadRequestError(cause, param="features")
-        keys, resolved = features.mm_hashes.get("image", []), self._prompts.info.resolved
-        supplied = (features.kwargs_data or {}).get("image", [None] * len(keys))
-        if any(supplied) and not resolved.uses_model_processor:
+        resolved, data = self._prompts.info.resolved, features.kwargs_data or {}
+        if any(map(any, data.values())) and not resolved.uses_model_processor:
             backend = resolved.config.encoder.backend
             cause = f"the {backend} backend takes no kwargs_data; send content_parts"
             raise BadRequestError(cause, param="features")
-        ranges = features.mm_placeholders.get("image", [])
-        for key, data, at in zip(keys, supplied, ranges, strict=True):
-            span = tuple(request.token_ids[at.offset : at.offset + at.length])
-            source = Tensors(data, span) if data else Cached(key)
-            yield Place(at.offset, at.length, at.is_embed), Part(source)
+        for modality in MODALITIES:
+            keys = features.mm_hashes.get(modality, [])
+            ranges = features.mm_placeholders.get(modality, [])
+            supplied = data.get(modality, [None] * len(keys))
+            for key, tensors, at in zip(keys, supplied, ranges, strict=True):
+                span = tuple(request.token_ids[at.offset : at.offset + at.length])
+                source = Tensors(tensors, span, None, modality) if tensors else Cached(key)
+                yield Place(at.offset, at.length, at.is_embed), Part(source, None, modality)
 
     def _content_parts(self, request: GenerateRequest) -> list[Part]:
         # Here vLLM puts a part's URL at its top.
-        given = [{"image_url": part.get("url"), **part} for part in request.content_parts or ()]
+        given = [{_field_of(part): part.get("url"), **part} for part in request.content_parts or ()]
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
-        _, parts = take_images([{"content": given}], takes_embeddings)
+        _, parts = take_media([{"content": given}], takes_embeddings)
         if len(parts) != len(given):
-            raise BadRequestError("content_parts may hold only images", param="content_parts")
+            cause = "content_parts may hold only images, video and audio"
+            raise BadRequestError(cause, param="content_parts")
         return [*parts.values()]
 
     def _assemble(self, request: GenerateRequest, places: list[Place], images: Layouts) -> Any:
         spans, token_ids = self._prompts.spans, request.token_ids
         if loose := images[len(places) :]:  # which, as in vLLM, follow the last of the features
             start = max((place.offset + place.length for place in places), default=0)
-            tail, found = spans.locate(token_ids[start:], loose, len(places))
+            tail, found = spans.locate(token_ids[start:], loose, images[: len(places)])
             token_ids = token_ids[:start] + tail
             places = places + [replace(place, offset=start + place.offset) for place in found]
         prompt = spans.assemble(token_ids, images, places)
         if request.cache_salt:
             prompt["cache_salt"] = request.cache_salt
         return prompt
+
+
+def _field_of(part: Mapping[str, Any]) -> str:
+    return part["type"] if part.get("type") in ("video_url", "audio_url") else "image_url"
 
 
 class PoolRender(ServingRender):
@@ -109,9 +117,10 @@ class PoolRender(ServingRender):
         current_request().need = "pixels" if request.mm_payload == "tensors" else "rows"
         rendered = await rendering
         if features := getattr(rendered, "features", None):  # an error has none
-            places = features.mm_placeholders["image"]
-            spans = [rendered.token_ids[at.offset : at.offset + at.length] for at in places]
+            spans = {
+                modality: [rendered.token_ids[at.offset : at.offset + at.length] for at in places]
+                for modality, places in features.mm_placeholders.items()
+            }
             with reported():
-                tensors = await self._path.export_tensors(spans)
-            features.kwargs_data = {"image": tensors} if tensors else None
+                features.kwargs_data = await self._path.export_tensors(spans) or None
         return rendered

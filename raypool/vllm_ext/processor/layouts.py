@@ -4,26 +4,27 @@ Both halves run the model's own processor and meet in its cache interface. The f
 the processor would cache for an image; the second offers that back as a cache hit.
 """
 
+import copy
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
-from PIL import Image
 from vllm.config import ModelConfig
-from vllm.exceptions import PromptUpdateMismatchError
+from vllm.exceptions import PromptUpdateMismatchError, VLLMValidationError
 from vllm.inputs import MultiModalInput
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache
 from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 from vllm.multimodal.processing.processor import ResolvedPromptUpdate
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from raypool.errors import BadRequestError, MarkerError
-from raypool.types import Key, Layout, Layouts, Modality
+from raypool.types import MODALITIES, Key, Layout, Layouts, Modality
 from raypool.vllm_ext import private
 from raypool.vllm_ext.processor.spans import Spans, by_modality
-from raypool.vllm_ext.processor.tensors import to_wire
+from raypool.vllm_ext.processor.tensors import from_wire, to_wire
 
 
 class _Handover(BaseMultiModalProcessorCache):
@@ -52,7 +53,7 @@ class _Handover(BaseMultiModalProcessorCache):
 def _apply(
     processor: BaseMultiModalProcessor,
     token_ids: list[int],
-    media: Mapping[Modality, Sequence[Image.Image | None]],
+    media: Mapping[Modality, Sequence[Any]],
     keys: Mapping[Modality, Sequence[Key]],
     cache: _Handover,
     settings: Mapping[str, Any] | None = None,
@@ -67,31 +68,35 @@ def _apply(
     return processor.apply(inputs, TimingContext(enabled=False))
 
 
-class ImageProcessor:
-    def __init__(self, model: ModelConfig) -> None:
-        self.processor = MULTIMODAL_REGISTRY.create_processor(model)
-        marker = self.processor.dummy_inputs.get_dummy_text({"image": 1})
-        self._prompt = self.processor.info.get_tokenizer().encode(marker)
+class MediaProcessor:
+    def __init__(self, model: ModelConfig, has_own_tokenizer: bool = False) -> None:
+        """Two threads must not share a tokenizer."""
+        tokenizer = cached_tokenizer_from_config(model)
+        tokenizer = copy.deepcopy(tokenizer) if has_own_tokenizer else tokenizer
+        self.processor = MULTIMODAL_REGISTRY.create_processor(model, tokenizer=tokenizer)
+        self.modalities = [m for m in MODALITIES if self.processor.info.allowed_mm_limits.get(m)]
+        marker = self.processor.dummy_inputs.get_dummy_text
+        self._prompts = {each: tokenizer.encode(marker({each: 1})) for each in self.modalities}
 
     def __call__(
-        self, image: Image.Image, settings: Mapping[str, Any] | None = None
+        self, decoded: Any, settings: Mapping[str, Any] | None = None, modality: Modality = "image"
     ) -> tuple[MultiModalKwargsItem, Layout]:
-        """The tower's input, and the image's layout. `settings` override the pool's."""
-        cache, tokens = _Handover({}), [*self._prompt]
+        """The tower's input, and the item's layout. `settings` override the pool's."""
+        cache, tokens = _Handover({}), [*self._prompts[modality]]
         try:
             prompt = _apply(
-                self.processor, tokens, {"image": [image]}, {"image": ["image"]}, cache, settings
+                self.processor, tokens, {modality: [decoded]}, {modality: ["it"]}, cache, settings
             )
         except Exception as error:
-            if not (settings or isinstance(error, ValueError)):
+            if not (settings or isinstance(error, ValueError | VLLMValidationError)):
                 raise
             # vLLM buries the processor's words under all its arguments.
             raise BadRequestError(str(error.__cause__ or error)) from error
-        if "image" not in cache.entries:
-            raise RuntimeError("this model's processor cannot treat an image apart from its prompt")
-        item, updates = cache.entries["image"]
-        cost = prompt["mm_placeholders"]["image"][0].get_num_embeds()
-        return item, Layout(cost, pack(item, updates))
+        if "it" not in cache.entries:
+            raise RuntimeError("this model's processor cannot treat an item apart from its prompt")
+        item, updates = cache.entries["it"]
+        cost = prompt["mm_placeholders"][modality][0].get_num_embeds()
+        return item, Layout(cost, pack(item, updates), modality=modality)
 
 
 class ProcessorSpans(Spans):
@@ -108,7 +113,7 @@ class ProcessorSpans(Spans):
         try:
             return _apply(self._processor, token_ids, absent, keys, cache)
         except PromptUpdateMismatchError as error:
-            cause = f"the chat template has no marker for one of the images ({error})"
+            cause = f"the chat template has no marker for one of the images or clips ({error})"
             raise MarkerError(cause, param="messages") from None
 
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:
@@ -123,7 +128,14 @@ class ProcessorSpans(Spans):
         return unpack(layout)[0]
 
     def stored_metadata(self, layout: Layout) -> str:
-        return to_wire(self.metadata(layout))
+        tag = "" if layout.modality == "image" else f"{layout.modality}:"
+        return tag + to_wire(self.metadata(layout))
+
+
+def from_stored(metadata: str) -> tuple[Modality, MultiModalKwargsItem]:
+    """Undoes `stored_metadata`."""
+    tag, _, wire = metadata.rpartition(":")
+    return next((each for each in MODALITIES if each == tag), "image"), from_wire(wire)
 
 
 def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) -> bytes:

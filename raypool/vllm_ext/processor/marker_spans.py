@@ -19,7 +19,7 @@ from raypool.core.placeholders import expand_markers
 from raypool.errors import ConfigError, RaypoolError
 from raypool.media.samples import noise
 from raypool.types import Layout, Layouts
-from raypool.vllm_ext.processor.layouts import ImageProcessor, unpack
+from raypool.vllm_ext.processor.layouts import MediaProcessor, unpack
 from raypool.vllm_ext.processor.spans import Place, Spans
 
 TEXT_MODEL_MARKER = "<|raypool_image|>"
@@ -50,7 +50,7 @@ class MarkerSpans(Spans):
     @classmethod
     def of_vision_model(cls, model: ModelConfig, image_token_id: int | None) -> Self:
         """Learns the marker and the image token from how the model's processor treats an image."""
-        _, layout = ImageProcessor(model)(noise((224, 224)))
+        _, layout = MediaProcessor(model)(noise((224, 224)))
         _, (update, *_) = unpack(layout)
         if not isinstance(update.target, list):
             raise ConfigError(f"{model.model} has no image marker, so it needs the vllm backend")

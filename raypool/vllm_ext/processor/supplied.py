@@ -15,23 +15,24 @@ from vllm.multimodal.processing import PromptUpdateDetails
 from vllm.utils.jsontree import json_iter_leaves
 
 from raypool.errors import BadRequestError, describe
-from raypool.media.samples import noise
-from raypool.types import Layout, Tensors
-from raypool.vllm_ext.processor.layouts import ImageProcessor, mask_of, pack, unpack
+from raypool.types import Layout, Modality, Tensors
+from raypool.vllm_ext import private
+from raypool.vllm_ext.processor.layouts import MediaProcessor, mask_of, pack, unpack
+from raypool.vllm_ext.processor.samples import decoded_samples
 from raypool.vllm_ext.processor.tensors import from_wire
 
-_SIZES = ((224, 224), (1120, 336), (448, 1344))
-_GRID = "image_grid_thw"
 _SLACK = 4
 
 
 class SuppliedTensors:
-    """Learns what the processor's outputs look like from a few images."""
+    """Learns what the processor's outputs look like from a few items of one modality."""
 
-    def __init__(self, processor: ImageProcessor) -> None:
-        self._processor = processor.processor
-        self._samples, layouts = zip(*(processor(noise(size)) for size in _SIZES), strict=True)
-        self._cost, (_, (self._update, *_)) = layouts[0].cost, unpack(layouts[0])
+    def __init__(self, processor: MediaProcessor, modality: Modality = "image") -> None:
+        self._processor, self._modality = processor.processor, modality
+        self._grid = f"{modality}_grid_thw"
+        processed = (processor(each, None, modality) for each in decoded_samples(modality))
+        self._samples, layouts = zip(*processed, strict=True)
+        self._cost, (_, self._updates) = layouts[0].cost, unpack(layouts[0])
         sizes = [*map(_size, self._samples)]
         self._largest = max(sizes)
         self._per_row = max(size / layout.cost for size, layout in zip(sizes, layouts, strict=True))
@@ -43,8 +44,7 @@ class SuppliedTensors:
             raise BadRequestError(f"expected the tensors {names}, got {[*given]!r:.200}")
         item = MultiModalKwargsItem({name: self._field(name, given[name].data) for name in names})
         try:
-            batch = MultiModalKwargsItems({"image": [item]}).get_data()
-            (_,) = self._processor.build_mm_kwargs_from_processed_tensors(batch)["image"]
+            self._check_together(item, [*tensors.span])
         except Exception as error:
             raise BadRequestError(f"the tensors contradict each other: {describe(error)}") from None
 
@@ -54,13 +54,20 @@ class SuppliedTensors:
             raise BadRequestError(f"its tensors are too large for a span of {layout.cost} rows")
         return item, replace(layout, claimed=True)
 
+    def _check_together(self, item: MultiModalKwargsItem, span: list[int]) -> None:
+        processor, items = self._processor, MultiModalKwargsItems({self._modality: [item]})
+        (_,) = processor.build_mm_kwargs_from_processed_tensors(items.get_data())[self._modality]
+        if self._modality != "image" and span != private.span_of(processor, self._modality, items):
+            raise ValueError("they do not render to this span")
+
     def layout(self, item: MultiModalKwargsItem, span: list[int]) -> Layout:
-        if not (cost := sum(mask_of(self._update, span))):
-            raise BadRequestError("its span holds no image token")
-        if _GRID in item:
-            self._check_grid(item[_GRID].data.tolist(), cost)
-        update = self._update.with_content(PromptUpdateDetails(span, self._update.content.is_embed))
-        return Layout(cost, pack(item, [update]))
+        if not (cost := sum(mask_of(self._updates[0], span))):
+            raise BadRequestError(f"its span holds no {self._modality} token")
+        if self._grid in item:
+            self._check_grid(item[self._grid].data.tolist(), cost)
+        content = PromptUpdateDetails(span, self._updates[0].content.is_embed)
+        updates = [update.with_content(content) for update in self._updates]
+        return Layout(cost, pack(item, updates), modality=self._modality)
 
     def _field(self, name: str, data: Any) -> MultiModalFieldElem:
         """Only the values are the client's. How they are batched is the processor's."""
@@ -89,11 +96,16 @@ class SuppliedTensors:
 
     def _check_grid(self, grid: list[int], cost: int) -> None:
         """The engine reads it too, for M-RoPE."""
-        own = self._samples[0][_GRID].data.tolist()
+        own = self._samples[0][self._grid].data.tolist()
         vision = getattr(self._processor.info.get_hf_config(), "vision_config", None)
         side = getattr(vision, "spatial_merge_size", 1)
-        if len(grid) != 3 or grid[0] != own[0] or any(n < 1 or n % side for n in grid[1:]):
-            raise BadRequestError(f"{_GRID} is {grid}, which is no grid of one image")
+        has_frames = len(grid) == 3 and (
+            grid[0] == own[0] or (self._modality == "video" and grid[0] > 0)
+        )
+        if not has_frames or any(n < 1 or n % side for n in grid[1:]):
+            raise BadRequestError(
+                f"{self._grid} is {grid}, which is no grid of one {self._modality}"
+            )
         is_dense = prod(own) == self._cost * side**2  # some families add rows between the lines
         if is_dense and (rows := prod(grid) // side**2) != cost:
             raise BadRequestError(f"it has {rows} rows, but its span has places for {cost}")

@@ -1,6 +1,6 @@
 """The processor's tensors outside the pool: on vLLM's wire, and in a trainer's hands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import pybase64
@@ -28,13 +28,12 @@ def from_wire(data: str) -> MultiModalKwargsItem:
         raise BadRequestError(f"not tensors in vLLM's format: {describe(error):.200}") from None
 
 
-def joined(items: Sequence[MultiModalKwargsItem], model: ModelConfig) -> dict[str, Any]:
-    """What the model's processor in transformers gives for these images together."""
-    tensors = MultiModalKwargsItems({"image": [*items]}).get_data()
-    if model.multimodal_config.mm_device_do_normalize and "pixel_values" in tensors:
-        tensors["pixel_values"] = json_map_leaves(
-            lambda pixels: _normalized(pixels, model), tensors["pixel_values"]
-        )
+def joined(items: Mapping[Any, list[MultiModalKwargsItem]], model: ModelConfig) -> dict[str, Any]:
+    """What the model's processor in transformers gives for these items, by modality, together."""
+    tensors = MultiModalKwargsItems(items).get_data()
+    for name in tensors.keys() & {"pixel_values", "pixel_values_videos"}:
+        if model.multimodal_config.mm_device_do_normalize:
+            tensors[name] = json_map_leaves(lambda each: _normalized(each, model), tensors[name])
     return tensors
 
 

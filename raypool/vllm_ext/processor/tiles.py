@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from vllm.config import ModelConfig
-from vllm.multimodal.inputs import MultiModalKwargsItem
+from vllm.multimodal.inputs import MultiModalFieldElem, MultiModalKwargsItem
 
 from raypool.core.keys import digest
 
@@ -25,20 +26,37 @@ _FAMILIES = {
 }
 
 
-def split(
-    item: MultiModalKwargsItem, cost: int, model: ModelConfig
-) -> list[tuple[str, MultiModalKwargsItem]]:
-    """Each tile's hash, and the tile as an image. Nothing if the image stays whole."""
+class Tile(NamedTuple):
+    pixels_hash: str
+    item: MultiModalKwargsItem
+    cost: int
+
+
+def split(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> list[Tile]:
+    """Each tile as an image. Nothing if the image stays whole."""
     family = _FAMILIES.get(model.architecture)
-    if family is None or (count := int(item[family.count].data)) < 2 or cost % count:
+    if family is None or family.count not in item:
+        return []
+    if (count := int(item[family.count].data)) < 2 or cost % count:
         return []
     tiles = []
     for index in range(count):
         own = {name: item[name].data[index : index + 1].clone() for name in family.tensors}
-        shapes = repr([cost // count, *((t.dtype, t.shape) for t in own.values())])
-        pixels = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in own.values())
-        tiles.append((digest(shapes.encode(), *pixels), _with(item, own, family, 1)))
+        pixels_hash = _hash_of([*own.values()], cost // count)
+        tiles.append(Tile(pixels_hash, _with(item, own, family, 1), cost // count))
     return tiles
+
+
+def tile_of(elements: dict[str, MultiModalFieldElem], cost: int) -> Tile:
+    """One whose rows depend on all of these."""
+    pixels_hash = _hash_of([element.data for element in elements.values()], cost)
+    return Tile(pixels_hash, MultiModalKwargsItem(elements), cost)
+
+
+def _hash_of(tensors: Sequence[torch.Tensor], cost: int) -> str:
+    shapes = repr([cost, *((tensor.dtype, tensor.shape) for tensor in tensors)])
+    pixels = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors)
+    return digest(shapes.encode(), *pixels)
 
 
 def join(tiles: Sequence[MultiModalKwargsItem], model: ModelConfig) -> MultiModalKwargsItem:

@@ -45,7 +45,7 @@ class _Forward(torch.nn.Module):
 
 class CompiledGraphs(Graphs):
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
-        top = max(tower.budget.mm_max_toks_per_item["image"], DEFAULT_BATCH_COST)
+        top = max(tower.budget.mm_max_toks_per_item.get("image", 0), DEFAULT_BATCH_COST)
         super().__init__(tower, buckets or doubling(64, top))
         if list(self.config.paths) != ["default"] or self.config.capture_axes:
             raise NoGraphsError("the tower takes several graphs per rung, which only CUDA supports")

@@ -21,7 +21,7 @@ from raypool.storage.cache import cache_root
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.config.identity import weights_fingerprint
 from raypool.vllm_ext.orphans import die_with_parent
-from raypool.vllm_ext.processor.layouts import ImageProcessor
+from raypool.vllm_ext.processor.layouts import MediaProcessor
 from raypool.vllm_ext.tower.compiled import CompiledGraphs
 from raypool.vllm_ext.tower.model import Tower
 from raypool.vllm_ext.tower.samples import cheapest_samples
@@ -92,7 +92,7 @@ class Compiler:
 def _compile_and_check(config: Config, folder: Path) -> None:
     tower = Tower(config)
     graphs = CompiledGraphs(tower, None)
-    (pair,) = tower.batches(cheapest_samples(ImageProcessor(model_config(config))))
+    (pair,) = tower.batches(cheapest_samples(MediaProcessor(model_config(config))))
     graphs.compile(pair, folder)
     graphs.load(folder)
     graphs.verify(pair, tower.forward(pair))

@@ -28,6 +28,8 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
     """vLLM's manager, which pads a batch to a rung, replays its CUDA graph and slices."""
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
+        if "image" not in tower.budget.mm_max_toks_per_item:
+            raise NoGraphsError("only a tower for images is graphed")
         if not supports_encoder_cudagraph(tower.model):
             raise NoGraphsError(
                 f"vLLM has no graphable form of {type(tower.model).__name__}'s tower"
@@ -38,6 +40,7 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
             super().__init__(tower.vllm_config, tower.device, tower.dtype, tower.model)
         if not self.supports_modality("image"):
             raise NoGraphsError("vLLM does not graph this tower on this device with these options")
+        self.max_frames_per_batch = 0  # only images are replayed, and room for frames pads a graph
         self._replayed: set[Hashable] = set()
 
     @torch.inference_mode()
@@ -76,6 +79,8 @@ class GraphedTower:
         self._tower = tower
         self._graphs: Graphs | None = None
         self._trusted: set[Hashable] = set()
+        self._tensors: set[str] = set()
+        """The names in a batch of images. Any other batch runs eagerly."""
         self._state = GraphStatus()
         self._graph_runs = self._eager_runs = 0
 
@@ -89,7 +94,7 @@ class GraphedTower:
     def adopt(self, graphs: Graphs, sample: Item, eager_rows: torch.Tensor) -> None:
         """Serve from these graphs if they reproduce the sample. Any thread may call this."""
         (inputs,) = self._tower.batches([sample])
-        used = graphs.verify(inputs, [eager_rows])
+        used, self._tensors = graphs.verify(inputs, [eager_rows]), {*inputs}
         self._trusted, self._graphs, self._state = used, graphs, GraphStatus(graphs="ready")
 
     def stay_eager(self, reason: str) -> None:
@@ -109,7 +114,7 @@ class GraphedTower:
         return rows
 
     def _graphed(self, inputs: Inputs) -> list[torch.Tensor]:
-        if (graphs := self._graphs) is None:
+        if (graphs := self._graphs) is None or inputs.keys() != self._tensors:
             return self._eager(inputs)
         try:
             rows, used = graphs.run(inputs)

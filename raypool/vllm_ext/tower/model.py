@@ -1,4 +1,4 @@
-"""A model's own vision tower, loaded by vLLM without the language model."""
+"""A model's own towers, loaded by vLLM without the language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from raypool.config import Config
 from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import tower_config
+from raypool.vllm_ext.processor.frames import KEPT_ROWS, as_image, splits_video
 from raypool.vllm_ext.processor.pixels import restore, shrink
 from raypool.vllm_ext.weights import unload
 
@@ -48,6 +49,13 @@ class Tower:
         heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
         unload(self.model, heads)
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+
+    @property
+    def max_batch_cost(self) -> int:
+        """vLLM's budget, but for what a long clip adds to that. Such a clip runs alone."""
+        image = self.budget.mm_max_toks_per_item.get("image", 0)
+        in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
+        return min(self.budget.get_encoder_budget(), max(image, in_a_step))
 
     def _join_a_group_of_one(self) -> None:
         """vLLM's layers need process groups, though nothing is ever sent in them."""
@@ -78,7 +86,8 @@ class Tower:
 
     def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
         """In order. Items that cannot share a batch, which is rare, are split over several."""
-        tagged = [("image", item) for item in items]
+        # vLLM batches only items with the same tensors, so their modality need not be known.
+        tagged = [("any", as_image(item, self.vllm_config.model_config)) for item in items]
         for *_, inputs in group_and_batch_mm_kwargs(
             tagged, device=self.device, pin_memory=PIN_MEMORY
         ):
@@ -87,18 +96,31 @@ class Tower:
     @torch.inference_mode()
     def forward(self, inputs: Inputs) -> list[torch.Tensor]:
         """The very call that a stock engine makes."""
-        return list(self.model.embed_multimodal(**inputs))
+        inputs = {**inputs}
+        kept, rows = inputs.pop(KEPT_ROWS, None), self.model.embed_multimodal(**inputs)
+        if kept is None:
+            return list(rows)
+        return [each.narrow(0, *own) for each, own in zip(rows, kept.tolist(), strict=True)]
 
     def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
 
     def reserve_memory(self) -> None:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
-        many = self.budget.get_dummy_encoder_profile_inputs("image")
-        for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
+        for batch in self._worst_batches():
             # torch keeps memory per stream, and one batch is copied while another runs.
-            shrunk = [shrink(item) for _, item in batch]
+            shrunk = [*map(shrink, batch)]
             running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
             # `Download` copies a batch's rows, and the last batch's may still be leaving.
             if rows := self.encode(running):
                 _leaving = [torch.cat(rows) for _ in range(2)]
+
+    def _worst_batches(self) -> Iterator[list[Item]]:
+        modalities = [*self.budget.mm_max_toks_per_item]
+        if {"image", "video"} <= {*modalities} and splits_video(self.vllm_config.model_config):
+            modalities.remove("video")  # whose frames come in batches no larger than images do
+        for modality in modalities:
+            fitting = max(1, self.max_batch_cost // self.budget.mm_max_toks_per_item[modality])
+            many = self.budget.get_dummy_encoder_profile_inputs(modality)[:fitting]
+            for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
+                yield [item for _, item in batch]

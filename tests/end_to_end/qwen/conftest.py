@@ -13,7 +13,7 @@ import ray
 from raypool import Pool
 from raypool.control import cluster
 from raypool.rpc.private import start_embedded
-from tests.support.checkpoints import chat_template
+from tests.support.checkpoints import QWEN_TEMPLATE
 from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm
 
 CHUNK = 48
@@ -22,7 +22,7 @@ SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 ON_BLUE = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 255]}}}
 TEMPLATE = (
     "{% if tools %}Tools:{% for t in tools %} {{ t.function.name }}{% endfor %}\n{% endif %}"
-    "{{ greeting }}" + chat_template("<|vision_start|><|image_pad|><|vision_end|>")
+    "{{ greeting }}" + QWEN_TEMPLATE
 )
 FLAGS = [
     *("--served-model-name", "tiny", "alias", "--max_model_len", "256"),

@@ -113,7 +113,7 @@ VIDEO = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}
         ([b""], "image 1: the file is empty"),
         ([" word" * 400], "maximum context length is 384"),
         ([picture(1, WIDE), " word" * 300], r"exceeds model's maximum context length \(384"),
-        ([VIDEO], "video_url parts are not supported"),
+        ([VIDEO], "takes no video, only image"),
         ([{"type": "text"}], "messages.0.content.0.text: Field required"),
     ],
     ids=["html", "truncated", "empty", "long text", "long with its image", "video", "no text"],

@@ -1,5 +1,23 @@
-"""On the path of every process that the tests start. It takes a third off each import of vLLM."""
+"""On the path of every process that the tests start."""
 
 import gc
+import os
 
-gc.set_threshold(50_000)
+gc.set_threshold(50_000)  # which takes a third off each import of vLLM
+
+if began := os.environ.get("FAULTY_DECODER"):
+    import time
+    from pathlib import Path
+
+    import av
+
+    def faulty_open(file, *args, sound_open=av.open, **kwargs):
+        """By a file's last bytes."""
+        if file.getvalue().endswith(b"hang"):
+            Path(began).touch()
+            time.sleep(3600)
+        if file.getvalue().endswith(b"crash"):
+            os.abort()
+        return sound_open(file, *args, **kwargs)
+
+    av.open = faulty_open

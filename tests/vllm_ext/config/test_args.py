@@ -26,7 +26,7 @@ def test_values_mean_what_they_mean_to_vllm_serve():
     )
     assert (args.max_model_len, args.served_model_name) == (2000, ["a", "b"])
     assert args.enable_prefix_caching is args.enforce_eager is False
-    assert args.limit_mm_per_prompt == {"image": 3, "video": 0, "audio": 0}
+    assert args.limit_mm_per_prompt == {"image": 3}
 
 
 @pytest.mark.parametrize(

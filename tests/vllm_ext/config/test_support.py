@@ -28,7 +28,9 @@ def test_a_misspelt_processor_key():
 
 
 def test_an_image_limit_of_0():
-    assert_refused(SMOLVLM, "no `image` input", limit_mm_per_prompt={"image": 0})
+    assert_refused(
+        SMOLVLM, "no `image`, `video` or `audio` input", limit_mm_per_prompt={"image": 0}
+    )
 
 
 def test_a_mistral_format_tokenizer(tmp_path):

@@ -8,7 +8,7 @@ from raypool import Config
 from raypool.media.samples import noise
 from raypool.types import Tensors
 from raypool.vllm_ext.config.args import model_config
-from raypool.vllm_ext.processor.layouts import ImageProcessor, ProcessorSpans
+from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans
 from raypool.vllm_ext.processor.supplied import SuppliedTensors
 from raypool.vllm_ext.processor.tensors import joined, to_wire
 from tests.support.checkpoints import FAMILIES, build
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.extended]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tensors_survive_the_wire_and_equal_the_processors_in_transformers(family, tmp_path):
     model = model_config(Config(model=build(family, tmp_path)))
-    processor, image = ImageProcessor(model), noise((300, 130))
+    processor, image = MediaProcessor(model), noise((300, 130))
     item, layout = processor(image)
     spans = ProcessorSpans(processor.processor)
 
@@ -30,4 +30,6 @@ def test_tensors_survive_the_wire_and_equal_the_processors_in_transformers(famil
     assert sum(spans.describe(layout).mask) == layout.cost
     marker = processor.processor.dummy_inputs.get_dummy_text({"image": 1})
     theirs = AutoProcessor.from_pretrained(model.model)([image], marker, return_tensors="pt")
-    torch.testing.assert_close(joined([item], model)["pixel_values"], theirs["pixel_values"])
+    torch.testing.assert_close(
+        joined({"image": [item]}, model)["pixel_values"], theirs["pixel_values"]
+    )

@@ -1,0 +1,80 @@
+"""Requests with video, and a Qwen3-VL for them whose tower does a real model's share of the work.
+
+It is Qwen3-VL-2B at a quarter of its width and depth, with random weights. For each token of a
+video, the tower's matrices take 25 million multiplications, and the language model's 22 million.
+"""
+
+from io import BytesIO
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+import av
+from PIL import Image
+from pybase64 import b64encode_as_string
+
+from raypool.bench.client import Client, Runs
+from raypool.bench.hollow import write_qwen
+from raypool.bench.pictures import scene
+from raypool.config import Config
+
+_SIZE, _SECONDS, _FPS = (640, 360), 8, 30
+_WINDOW, _STEP, _CLIPS, _TOKENS = 16, 2, 4, 16
+
+
+def video_config(folder: Path) -> Config:
+    """Writes the model to the folder."""
+    text = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 7}
+    text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 8192}
+    vision = {"depth": 6, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4}
+    write_qwen(folder, text, vision | {"deepstack_visual_indexes": [1, 2, 4]}, 1 << 21, 1 << 22)
+    return Config(model=str(folder), engine={"args": {"dtype": "float32"}})
+
+
+def _frame(seed: str, number: int) -> Image.Image:
+    return scene(seed, _SIZE).rotate(number)
+
+
+def clip(seed: str) -> str:
+    """An MP4 in H.264, as a `data:` URI. The model samples 16 of its frames."""
+    with av.open(file := BytesIO(), "w", "mp4") as container:
+        track = container.add_stream("h264", _FPS, {"preset": "veryfast", "threads": "1"})
+        track.width, track.height = _SIZE
+        for number in range(_SECONDS * _FPS):
+            container.mux(track.encode(av.VideoFrame.from_image(_frame(seed, number))))
+        container.mux(track.encode())
+    return f"data:video/mp4;base64,{b64encode_as_string(file.getvalue())}"
+
+
+async def clips_again(client: Client, quick: bool) -> Runs:
+    """They are more than the engine's encoder cache holds."""
+    clips = [clip(f"again {n}") for n in range(2 if quick else _CLIPS)]
+    for run in count(-1):  # the first pass is not measured
+        waits = [await client.ask(f"{run}.{n}: What happens?", c) for n, c in enumerate(clips)]
+        yield {"first_token_s": median(t.first_token_s for t in waits)} if run >= 0 else {}
+
+
+async def sliding_window(client: Client, quick: bool) -> Runs:
+    def jpeg(number: int) -> str:
+        _frame("window", number).save(file := BytesIO(), "JPEG")
+        return b64encode_as_string(file.getvalue())
+
+    async def wait_s(step: int) -> float:
+        window = ",".join(map(jpeg, range(step * _STEP, step * _STEP + _WINDOW)))
+        timing = await client.ask(f"{step}: What now?", f"data:video/jpeg;base64,{window}")
+        return timing.first_token_s
+
+    await wait_s(next(steps := count()))
+    yield {}
+    while True:
+        yield {
+            "first_token_s": median([await wait_s(next(steps)) for _ in range(1 if quick else 4)])
+        }
+
+
+async def new_clips(client: Client, quick: bool) -> Runs:
+    yield {}
+    for run in count():
+        names = [f"{run}.{n}" for n in range(2 if quick else _CLIPS)]
+        requests = [(f"{name}: What is new?", clip(f"new {name}")) for name in names]
+        yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIPS)}

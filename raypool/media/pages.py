@@ -1,0 +1,102 @@
+"""The pages of a PDF or a TIFF, each as an image. Only the page that is asked for is read."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from math import ceil
+from typing import IO
+
+import pypdfium2 as pdfium
+from PIL import Image, ImageSequence, TiffImagePlugin
+
+from raypool.errors import BadRequestError
+from raypool.media.decode import as_shown
+from raypool.media.samples import png
+
+_POINTS_PER_INCH = 72
+_REDUCED, _SUBFILE_TYPE = 1, 254
+_pdfium = threading.Lock()
+"""It may serve only one thread at a time, even on different files."""
+
+
+def is_pdf(start: bytes) -> bool:
+    return start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
+
+
+def is_tiff(start: bytes) -> bool:
+    return start.startswith(tuple(TiffImagePlugin.PREFIXES))
+
+
+def count_pages(file: IO[bytes]) -> int:
+    with _opened(file) as document:
+        return sum(1 for _ in _pages(document))
+
+
+def page_image(file: IO[bytes], number: int | None, dpi: int, max_pixels: int) -> bytes:
+    """A PNG of the page with this number, from 1, or of the only one. A TIFF keeps its size.
+
+    Unless the file is on a disk, Pillow reads the whole of a compressed TIFF.
+    """
+    with _opened(file) as document:
+        pages = [*islice(_pages(document), number or None)]
+        if number is None and len(pages) > 1:
+            cause = "name one, as in FILE#page=1, or give the file or its folder as --input"
+            raise BadRequestError(f"the document has {len(pages):,} pages; {cause}")
+        if len(pages) != (number := 1 if number is None else number):
+            raise BadRequestError(f"the document has {len(pages):,} pages, and no page {number}")
+        if isinstance(document, Image.Image):
+            document.seek(pages[-1])
+            _check_size(*document.size, max_pixels)
+            document.load()
+            image = as_shown(document).copy()
+        else:
+            image = _rendered(document, pages[-1], dpi / _POINTS_PER_INCH, max_pixels)
+    return png(image)
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
+    start = file.read(1024)
+    file.seek(0)
+    try:
+        if is_tiff(start):
+            yield TiffImagePlugin.TiffImageFile(file)
+        else:
+            with _pdfium, closing(pdfium.PdfDocument(file)) as document:
+                yield document
+    except pdfium.PdfiumError as error:
+        is_locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
+        cause = "is encrypted, and needs a password" if is_locked else f"is damaged: {error}"
+        raise BadRequestError(f"the document {cause}") from None
+    except BadRequestError:
+        raise
+    except Exception as error:  # Pillow raises many kinds for a damaged file
+        if isinstance(error, OSError) and error.errno:  # the disk's or the bucket's
+            raise
+        raise BadRequestError(f"the document is damaged: {error}") from error
+
+
+def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
+    """Their indices. A TIFF's other frames are thumbnails, or the levels of a pyramid."""
+    if not isinstance(document, TiffImagePlugin.TiffImageFile):
+        yield from range(len(document))  # type: ignore[arg-type]
+        return
+    for index, _ in enumerate(ImageSequence.Iterator(document)):
+        if not (index and document.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED):
+            yield index
+
+
+def _rendered(pdf: pdfium.PdfDocument, index: int, scale: float, max_pixels: int) -> Image.Image:
+    pdf.init_forms()  # or what was typed into a form stays blank
+    with closing(pdf[index]) as page:
+        width, height = (ceil(side * scale) for side in page.get_size())
+        _check_size(width, height, max_pixels)
+        with closing(page.render(scale)) as bitmap:
+            return bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        limit = f"media.max_image_pixels ({max_pixels:,})"
+        raise BadRequestError(f"the page has {width:,} x {height:,} pixels, more than {limit}")

@@ -1,0 +1,135 @@
+"""Video, wherever images go."""
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoProcessor
+
+from raypool import BadRequestError
+from tests.support.clips import (
+    assert_frames_are_reused,
+    assert_video_parity,
+    audio_part,
+    frames,
+    sound,
+    video,
+    video_part,
+)
+from tests.support.jobs import job_runner
+from tests.support.prompts import GREEDY, assert_same, outcome, picture, user
+from tests.support.servers import file_server
+
+pytestmark = pytest.mark.slow
+GENERATE, RENDER = "/inference/v1/generate", "/v1/chat/completions/render"
+SAMPLING = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+
+
+def clip(seed):
+    return video(frames(range(seed, seed + 4)))
+
+
+def at(url, **fields):
+    return {"type": "video_url", "video_url": {"url": url}, **fields}
+
+
+def test_answers_equal_stocks(server, stock_qwen):
+    assert_video_parity(server.chat, stock_qwen)
+
+
+def test_a_window_and_a_still_scene_encode_only_their_new_frames(server, stock_qwen):
+    assert_frames_are_reused(
+        server.chat, stock_qwen, lambda: server.stats()["router"]["rows_encoded"]
+    )
+
+
+def test_a_clip_is_decoded_once_however_it_comes_unless_it_is_sampled_otherwise(server, folder):
+    (path := folder / "allowed" / "clip.mkv").write_bytes(file := video(frames(range(20, 28))))
+    before = server.stats()["images_decoded"]
+    first = server.chat([user(video_part(file) | {"uuid": "clip"}, "?")], **GREEDY)
+    with file_server(path.parent) as site:
+        for part in (at(path.as_uri()), at(f"{site}/clip.mkv"), at(None, uuid="clip")):
+            assert_same(server.chat([user(part, "?")], **GREEDY), first)
+    assert server.stats()["images_decoded"] == before + 1
+    slower = {"media_io_kwargs": {"video": {"fps": 1}}}
+    fewer = server.chat([user(video_part(file), "?")], **GREEDY, **slower)
+    assert len(outcome(fewer)[0]) < len(outcome(first)[0])
+
+
+def test_a_bad_clip_is_a_400_that_names_it(server):
+    def refusal(*contents, **params):
+        response = server.post([user(*contents)], **params)
+        assert response.status_code == 400, response.text
+        return response.json()["error"]["message"]
+
+    good, cut = video_part(clip(30)), video_part(clip(40)[:-2000])
+    assert "video 2: the file is cut short" in refusal(picture(1), good, cut)
+    assert "video 1: the file has no video track" in refusal(video_part(sound(1)))
+    assert "takes no audio, only image and video" in refusal(audio_part(sound(1)))
+    assert "use_audio_in_video" in refusal(good, mm_processor_kwargs={"use_audio_in_video": True})
+
+
+def test_the_token_routes_equal_stocks_by_tensors_key_or_url(server, stock_qwen):
+    def generate(on, **body):
+        answer = on.call(GENERATE, **body | {"sampling_params": SAMPLING})
+        return answer["choices"][0]["token_ids"]
+
+    messages = [user(part := video_part(clip(50)), "and", picture(51, (64, 64)))]
+    expected = outcome(stock_qwen.chat(messages, **GREEDY))[1]
+    theirs, ours = (each.call(RENDER, messages=messages) for each in (stock_qwen, server))
+    assert ours["token_ids"] == theirs["token_ids"]
+    assert ours["features"]["mm_placeholders"] == theirs["features"]["mm_placeholders"]
+    assert generate(server, **theirs) == generate(stock_qwen, **ours) == expected
+    by_key = ours | {"features": ours["features"] | {"kwargs_data": None}}
+    assert generate(server, **ours) == generate(server, **by_key) == expected
+
+    alone = server.call("/tokenize", messages=[user(part)])["tokens"]
+    parts = [{"type": "video_url", "url": part["video_url"]["url"]}]
+    expected = outcome(stock_qwen.chat([user(part)], **GREEDY))[1]
+    assert generate(server, token_ids=alone, content_parts=parts) == expected
+
+    # An engine would die looking for the frames of this span.
+    start = by_key["features"]["mm_placeholders"]["video"][0]["offset"]
+    marks = [*by_key["token_ids"]]
+    marks[start : start + 7] = [marks[0]] * 7
+    response = server.http.post(GENERATE, json=by_key | {"token_ids": marks, "sampling_params": {}})
+    assert response.status_code == 400 and "video 1: " in response.text
+
+
+def test_the_pool_encodes_renders_and_generates(pool, server, qwen):
+    shown = frames(range(60, 64))
+    (moving,) = pool.encode(file := video(shown), modality="video", return_rows=True)
+    assert (moving.layout.grid[0], len(moving.rows)) == (2, moving.layout.cost)
+    (entry,) = server.call("/v1/encode", videos=[video_part(file)["video_url"]["url"]])["data"]
+    assert (entry["key"], entry["source"]) == (moving.key, "hit")
+
+    rendered = pool.render(chunks := [{"type": "video", "data": file}])
+    assert (rendered.prompt_ids, rendered.keys) == (moving.layout.tokens, [moving.key])
+    processor = AutoProcessor.from_pretrained(qwen)
+    # vLLM's tower normalizes frames as it does images. Published checkpoints have both alike.
+    norm = {name: getattr(processor.image_processor, name) for name in ("image_mean", "image_std")}
+    expected = processor.video_processor(
+        [shown], do_sample_frames=False, return_tensors="pt", **norm
+    )
+    for name in ("pixel_values_videos", "video_grid_thw"):
+        torch.testing.assert_close(rendered.tensors[name], expected[name])
+    assert pool.generate(chunks, max_tokens=1).trace.sources == ["hit"]
+    with pytest.raises(BadRequestError, match="video 1: expected a data:"):
+        pool.encode(shown[0], modality="video")
+
+
+def test_jobs_answer_and_embed_a_folder_of_clips(pool, stock_qwen, tmp_path, monkeypatch):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.mkv").write_bytes(file := clip(70))
+    (folder / "b.mp4").write_bytes(b"not a video")
+    run = job_runner(pool, monkeypatch)
+    run("batch", folder, tmp_path / "answers", "--prompt", "?", "--max-tokens", 8)
+    good, bad = pq.read_table(tmp_path / "answers").to_pylist()
+    expected = stock_qwen.chat([user(video_part(file), "?")], temperature=0, max_tokens=8)
+    assert good["text"] == (expected["choices"][0]["message"]["content"] or "")
+    assert bad["error"].startswith("video 1: ")
+    run("embed", folder, tmp_path / "rows")
+    row, _ = pq.read_table(tmp_path / "rows").to_pylist()
+    assert (
+        row["key"] == pool.encode(file, modality="video")[0].key
+        and len(row["rows"]) == row["layout"]["cost"]
+    )

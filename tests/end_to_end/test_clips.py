@@ -1,0 +1,112 @@
+"""Video and audio in each family of docs/models.md, against stock vLLM."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+from PIL import Image, ImageDraw
+
+from raypool import BadRequestError, Pool
+from tests.support.checkpoints import build
+from tests.support.clips import (
+    assert_audio_parity,
+    assert_frames_are_reused,
+    assert_video_parity,
+    audio_part,
+    document,
+    frames,
+    sound,
+    video,
+    video_part,
+)
+from tests.support.prompts import GREEDY, assert_same, picture, user
+from tests.support.servers import BIN, ROOT, stock_vllm, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def config_of(model, **sections):
+    return {
+        "model": model,
+        "engine": {"args": {"max_model_len": 2048, "trust_request_mm_kwargs": True}},
+    } | sections
+
+
+def test_a_model_with_both_towers_serves_audio_and_mixes_all_three(tmp_path):
+    config = config_of(build("qwen2_5_omni", tmp_path), encoder={"graphs": "off"})
+    with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
+        assert_audio_parity(pool.chat, stock)
+        parts = audio_part(sound(7)), picture(7), video_part(video(frames(range(6))))
+        for messages in ([user(*parts, "?")], [user(*parts[::-1], parts[0], "?")]):
+            assert_same(pool.chat(messages, **GREEDY), stock.chat(messages, **GREEDY))
+
+
+@pytest.mark.extended
+def test_a_model_without_images_serves_audio(tmp_path):
+    model = build("qwen2_audio", tmp_path)
+    with stock_vllm(model, tmp_path) as stock, Pool(config_of(model)) as pool:
+        assert_audio_parity(pool.chat, stock)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl", "llava_onevision"])
+def test_video_equals_stock_and_its_frames_are_reused_and_spread(family, tmp_path):
+    config = config_of(build(family, tmp_path), encoder={"replicas": 2, "graphs": "off"})
+    with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
+        pool.encode(video(frames(range(50, 58))), modality="video")
+        assert all(encoder["eager_runs"] for encoder in pool.stats()["encoders"])
+        assert_video_parity(pool.chat, stock)
+        assert_frames_are_reused(pool.chat, stock, lambda: pool.stats()["router"]["rows_encoded"])
+        if family == "qwen2_5_vl":  # whose positions follow the time
+            with pytest.raises(BadRequestError, match="the model has positions for"):
+                pool.chat([user(video_part(video(frames(range(4)), fps=Fraction(1, 3000))))])
+
+
+@pytest.mark.extended
+def test_stored_clips_preload_and_the_check_passes(tmp_path):
+    model = build("qwen2_5_omni", tmp_path)
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.mkv").write_bytes(moving := video(frames(range(4))))
+    (folder / "b.wav").write_bytes(heard := sound(1))
+    command = [BIN / "raypool", "embed", model, "--input", folder, "--output", tmp_path / "rows"]
+    subprocess.run(command, check=True)
+    messages = [user(video_part(moving), audio_part(heard), "?")]
+    config = config_of(model, cache={"preload": tmp_path / "rows"})
+    with stock_vllm(model, tmp_path) as stock, Pool(config) as pool:
+        assert_same(pool.chat(messages, **GREEDY), stock.chat(messages, **GREEDY))
+        assert (pool.stats()["images_decoded"], pool.stats()["images_encoded"]) == (0, 0)
+    command = [BIN / "raypool", "check", model, "--max-model-len=2048"]
+    shown = subprocess.check_output(command, text=True)
+    assert all(name in shown for name in ("a video", "a sound", "one of each", "check passed"))
+
+
+@pytest.mark.extended
+def test_a_decoder_that_hangs_or_crashes_fails_its_clip_alone(qwen, tmp_path, monkeypatch):
+    """An image passes it on the same preprocessor."""
+    monkeypatch.setenv("FAULTY_DECODER", str(began := tmp_path / "began"))
+    config = {"model": qwen, "engine": {"replicas": 0}, "preprocessor": {"replicas": 1}}
+    config |= {"encoder": {"graphs": "off"}, "recovery": {"stuck_after_s": 10, "max_tries": 2}}
+    with Pool(config) as pool, ThreadPoolExecutor(1) as thread:
+        hanging = thread.submit(pool.encode, video(frames([1])) + b"hang", modality="video")
+        wait_until(began.exists, 60)
+        assert pool.encode(picture(1)) and pool.stats()["preprocessors"][0]["restarts"] == 0
+        assert "video 1: 2 preprocessors died or stuck on it" in str(hanging.exception())
+        crashing = thread.submit(pool.encode, video(frames([2])) + b"crash", modality="video")
+        assert pool.encode(picture(2)) and pool.encode(video(frames([3])), modality="video")
+        assert "video 1: 2 preprocessors died or stuck on it" in str(crashing.exception())
+
+
+@pytest.mark.extended
+def test_the_example_turns_a_pdf_into_markdown(tmp_path):
+    lines = "The harbour opens at nine.", "Ferries leave every hour."
+    pages = [Image.new("RGB", (900, 300), "white") for _ in lines]
+    for page, line in zip(pages, lines, strict=True):
+        ImageDraw.Draw(page).text((60, 100), line, "black", font_size=40)
+    (folder := tmp_path / "pdfs").mkdir()
+    (folder / "notice.pdf").write_bytes(document(pages, resolution=144))
+    example = [sys.executable, ROOT / "examples" / "pdfs_to_markdown.py", folder, tmp_path / "out"]
+    subprocess.run([*example, "--max-tokens=64"], check=True)
+    text = (tmp_path / "out" / "notice.md").read_text()
+    assert 0 <= text.find(lines[0]) < text.find(lines[1]) and "<" not in text
