@@ -94,7 +94,7 @@ def test_a_decoder_that_hangs_or_crashes_fails_its_clip_alone(qwen, tmp_path, mo
         assert pool.encode(picture(1)) and pool.stats()["preprocessors"][0]["restarts"] == 0
         assert "video 1: 2 preprocessors died or stuck on it" in str(hanging.exception())
         crashing = thread.submit(pool.encode, video(frames([2])) + b"crash", modality="video")
-        assert pool.encode(picture(2)) and pool.encode(video(frames([3])), modality="video")
+        assert pool.encode(picture(2)) and pool.encode(video(frames([3, 4])), modality="video")
         assert "video 1: 2 preprocessors died or stuck on it" in str(crashing.exception())
 
 
