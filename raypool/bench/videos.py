@@ -4,6 +4,7 @@ It is Qwen3-VL-2B at a quarter of its width and depth, with random weights. For 
 video, the tower's matrices take 25 million multiplications, and the language model's 22 million.
 """
 
+import asyncio
 from io import BytesIO
 from itertools import count
 from pathlib import Path
@@ -35,7 +36,12 @@ def _frame(seed: str, number: int) -> Image.Image:
     return scene(seed, _SIZE).rotate(number)
 
 
-def clip(seed: str) -> str:
+async def clip(seed: str) -> str:
+    """On a thread, or the client would not notice that a server has closed its idle connection."""
+    return await asyncio.to_thread(_clip, seed)
+
+
+def _clip(seed: str) -> str:
     """An MP4 in H.264, as a `data:` URI. The model samples 16 of its frames."""
     with av.open(file := BytesIO(), "w", "mp4") as container:
         track = container.add_stream("h264", _FPS, {"preset": "veryfast", "threads": "1"})
@@ -48,7 +54,7 @@ def clip(seed: str) -> str:
 
 async def clips_again(client: Client, quick: bool) -> Runs:
     """They are more than the engine's encoder cache holds."""
-    clips = [clip(f"again {n}") for n in range(2 if quick else _CLIPS)]
+    clips = [await clip(f"again {n}") for n in range(2 if quick else _CLIPS)]
     for run in count(-1):  # the first pass is not measured
         waits = [await client.ask(f"{run}.{n}: What happens?", c) for n, c in enumerate(clips)]
         yield {"first_token_s": median(t.first_token_s for t in waits)} if run >= 0 else {}
@@ -76,5 +82,5 @@ async def new_clips(client: Client, quick: bool) -> Runs:
     yield {}
     for run in count():
         names = [f"{run}.{n}" for n in range(2 if quick else _CLIPS)]
-        requests = [(f"{name}: What is new?", clip(f"new {name}")) for name in names]
+        requests = [(f"{name}: What is new?", await clip(f"new {name}")) for name in names]
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIPS)}

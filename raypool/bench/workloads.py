@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
@@ -20,21 +20,21 @@ _TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
 _BUSY_CLIPS = 6
 
 
-def _photos(run: int) -> Iterable[list[str]]:
+async def _photos(run: int) -> Iterable[list[str]]:
     return ([photo(f"interference {run} {turn} {n}") for n in range(4)] for turn in count())
 
 
-def _clips(run: int) -> Iterable[list[str]]:
+async def _clips(run: int) -> Iterable[list[str]]:
     """Made beforehand, as that takes the client a while."""
-    return [[videos.clip(f"interference {run} {turn}")] for turn in range(_BUSY_CLIPS)]
+    return [[await videos.clip(f"interference {run} {turn}")] for turn in range(_BUSY_CLIPS)]
 
 
 async def interference(
-    client: Client, quick: bool, media: Callable[[int], Iterable[list[str]]] = _photos
+    client: Client, quick: bool, media: Callable[[int], Awaitable[Iterable[list[str]]]] = _photos
 ) -> Runs:
     yield {}
     for run in count():
-        turns = enumerate(media(run))
+        turns = enumerate(await media(run))
         # It is cut off when the images are done.
         stream = asyncio.create_task(
             client.ask(f"{run}: Count.", tokens=1500, timing=(gaps := Timing()))
