@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from raypool.config import Config
+from raypool.config import BUILTIN_BACKENDS, Config
 from raypool.control.environment import Forks
 from raypool.control.launcher import ROLES, Launcher, Listening
 from raypool.control.metrics import Metrics
@@ -20,7 +20,6 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import with_listeners
-from raypool.encoders.registry import is_built_in
 from raypool.errors import RaypoolError, UnavailableError
 from raypool.rpc.actor import call, gather_or_cancel
 from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
@@ -68,7 +67,7 @@ class Supervisor:
         whole = await place_when_possible(config, say)
         whole = with_listeners(config, whole) if listening else whole
         say(f"Placement:\n{whole}")
-        launcher = Launcher(listening, forks, not is_built_in(config))
+        launcher = Launcher(listening, forks, config.encoder.backend not in BUILTIN_BACKENDS)
         await replicas.create(launcher, whole, config)
         (router,), preprocessors, encoders, engines, listeners = replicas.by_role.values()
         if listening:

@@ -16,10 +16,6 @@ _BUILTIN = {
 }
 
 
-def is_built_in(config: Config) -> bool:
-    return config.encoder.backend in _BUILTIN
-
-
 def resolve(config: Config) -> Resolved:
     """The model as this machine sees it, under the config's backend."""
     from raypool.vllm_ext.config import identity
