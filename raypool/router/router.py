@@ -1,7 +1,7 @@
 """The one authority on what is cached, what is in flight and what is admitted.
 
-It makes every preprocessor and encoder call, so it owns their results, and the cache outlives any
-of them. It handles keys, costs and refs, and never opens a tensor.
+Its process makes every preprocessor and encoder call (`calls.py`), so it owns their results, and
+the cache outlives any of them. It handles keys, costs and refs, and never opens a tensor.
 """
 
 import asyncio
@@ -21,17 +21,13 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
-from raypool.core.packing import Batch, Packer
-from raypool.errors import BadRequestError, DeadlineError, LostError, OverloadedError, RaypoolError
+from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError
 from raypool.router.ahead import Ahead, Encoding, Hold
-from raypool.router.meter import Meter
-from raypool.router.store import Store
-from raypool.router.work_queue import Job, WorkQueue, resolved
+from raypool.router.calls import Calls, Piece
+from raypool.router.work_queue import resolved
 from raypool.rpc.actor import call, fetch
 from raypool.types import (
-    BatchReport,
     Encoded,
-    FileReport,
     Key,
     Keyed,
     Layout,
@@ -43,7 +39,6 @@ from raypool.types import (
 )
 
 T = TypeVar("T")
-_ONE_AT_A_TIME = Ladder((), max_cost=1)
 
 
 @dataclass(frozen=True)
@@ -51,16 +46,6 @@ class RouterReport:
     load: Load
     served_cost: int
     """Since the last report."""
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """What a tower encodes: an image, or one of its tiles."""
-
-    image: Prepared
-    index: int
-    is_first: bool
-    """Of those that the image's request found missing."""
 
 
 class Router:
@@ -72,19 +57,16 @@ class Router:
         preprocessors: Sequence[ActorHandle],
         encoders: Sequence[ActorHandle],
     ) -> None:
-        self._config, self._budgets, tries = config, budgets, config.recovery.max_tries
-        self.store = Store(budgets)
-        packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
-        self._encoding = WorkQueue[_Piece, Encoded]("encoder", packer, self._encode_batch, tries)
-        self._preparing = WorkQueue[Keyed, Prepared](
-            "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
-        )
+        self._config, self._budgets = config, budgets
+        calls = Calls(config, budgets, ladder, preprocessors, encoders)
+        self.store, self._meter = calls.store, calls.meter
+        self._preparing, self._encoding = calls.preparing, calls.encoding
+        packer = self._encoding.packer
         # A burst waits as files, which are a small fraction of their pixels.
         self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
-        self._meter, self._reported_cost = Meter(), 0
-        self._affinity = Affinity()
+        self._affinity, self._reported_cost = Affinity(), 0
 
     # For requests
 
@@ -321,7 +303,7 @@ class Router:
         costs = image.tile_costs if image.tile_costs and len(keys) > 1 else equal
         for index, key in enumerate(keys):
             share = costs[index], image.nbytes // len(keys)
-            piece, cached = _Piece(image, index, index == first), self.store.rows.use(key)
+            piece, cached = Piece(image, index, index == first), self.store.rows.use(key)
             waiters.append(
                 resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
             )
@@ -361,54 +343,3 @@ class Router:
         if isinstance(known, Prepared):
             return key not in self.store.layouts and self._source(known) == "miss"
         return known is None and key not in self._preparing.in_flight
-
-    async def _prepare_files(
-        self, batch: Batch[ActorHandle], jobs: list[Job[Keyed]]
-    ) -> list[Prepared | RaypoolError]:
-        prepare = batch.worker.prepare.options(num_returns=1 + len(jobs))
-        described = [replace(job.subject, file=None) for job in jobs]
-        reported, *refs = prepare.remote(described, *(job.subject.file for job in jobs))
-        reports: list[FileReport | RaypoolError] = await call(reported, "preprocessor")
-        results: list[Prepared | RaypoolError] = []
-        for job, pixels, report in zip(jobs, refs, reports, strict=True):
-            if isinstance(report, RaypoolError):
-                results.append(report)
-                continue
-            self._meter.prepared(report)
-            nbytes = counted_bytes(report.nbytes, report.layout.modality, self._budgets.queued)
-            image = Prepared(
-                job.key, report.layout, pixels, nbytes, report.tiles, report.tile_costs
-            )
-            self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
-            results.append(image)
-        self._preparing.packer.ladder = Ladder((), self._meter.files_per_call)
-        return results
-
-    async def _encode_batch(
-        self, batch: Batch[ActorHandle], jobs: list[Job[_Piece]]
-    ) -> list[Encoded | RaypoolError]:
-        encode = batch.worker.encode.options(num_returns=1 + len(jobs))
-        images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
-        costs = [job.cost for job in jobs]
-        reported, *refs = encode.remote(costs, batch.rung, tiles, *(i.pixels for i in images))
-        try:
-            report: BatchReport = await call(reported, "encoder")
-        except LostError as error:
-            pixels = {image.key: image.pixels.hex() for image in images}
-            self.store.forget(
-                {k: id for k, id in pixels.items() if id == error.object_id} or pixels
-            )
-            raise
-        ladder = self._encoding.packer.ladder
-        self._meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
-        self._meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
-        results: list[Encoded | RaypoolError] = []
-        for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
-            if isinstance(outcome, RaypoolError):
-                self.store.pixels.discard(image.key)
-                results.append(outcome)
-            else:
-                layout = Layout(job.cost) if image.tiles else image.layout
-                results.append(piece := Encoded(job.key, layout, (rows,)))
-                self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
-        return results
