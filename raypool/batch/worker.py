@@ -220,8 +220,9 @@ class Worker:
         sources += [image.source for image in images]
         keys = [image.key for image in images]
         if (fingerprint := self._work.fingerprint) != self._work.resolved.fingerprint:
+            stored = replace(self._work.resolved, fingerprint=fingerprint)
             keys = [
-                key_of(fingerprint + self._work.resolved.decoders * (kind != "image"), file, kind)
+                key_of(stored.fingerprint_for(kind), file, kind)
                 for file, kind in zip(files, kinds, strict=True)
             ]
         return [
