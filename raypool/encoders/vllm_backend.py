@@ -14,7 +14,7 @@ from raypool.media.decode import Media
 from raypool.results import ImageLayout
 from raypool.types import GraphStatus, Layout, Modality, Tensors
 from raypool.vllm_ext.config.args import model_config
-from raypool.vllm_ext.processor.decoders import Decoders
+from raypool.vllm_ext.processor.clips import ClipProcessor
 from raypool.vllm_ext.processor.frames import split_video
 from raypool.vllm_ext.processor.layouts import MediaProcessor, from_stored
 from raypool.vllm_ext.processor.pixels import shrink
@@ -49,9 +49,10 @@ class VllmBackend(EncoderBackend):
 
     def preprocess(self, media: Media) -> Preprocessed:
         """A clip may be given on another thread, while this one has an image."""
-        decoded = media.image() if media.modality == "image" else self._decoders(media)
-        processor = self._processor_for(media.modality)
-        item, layout = processor(decoded, media.processor_kwargs, media.modality)
+        if media.modality == "image":
+            item, layout = self._processor(media.image(), media.processor_kwargs)
+        else:
+            item, layout = self._clips(media)
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
 
     def preprocess_tensors(self, tensors: Tensors) -> tuple[Item, Layout]:
@@ -75,20 +76,14 @@ class VllmBackend(EncoderBackend):
             raise ConfigError(f"cache.preload holds {modality}, which this pool does not take")
         return self._supplied(modality).layout(metadata, stored.tokens)
 
-    def _processor_for(self, modality: Modality) -> MediaProcessor:
-        return self._processor if modality == "image" else self._clips_processor
-
     @cached_property
-    def _clips_processor(self) -> MediaProcessor:
-        return MediaProcessor(self._model, has_own_tokenizer=True)
-
-    @cached_property
-    def _decoders(self) -> Decoders:
-        return Decoders(self._clips_processor.processor.info, self._config.media)
+    def _clips(self) -> ClipProcessor:
+        return ClipProcessor(self._model, self._config.media)
 
     def _supplied(self, modality: Modality) -> SuppliedTensors:
         if modality not in self._learned:
-            self._learned[modality] = SuppliedTensors(self._processor_for(modality), modality)
+            processor = self._processor if modality == "image" else self._clips.processor
+            self._learned[modality] = SuppliedTensors(processor, modality)
         return self._learned[modality]
 
     def build(self, model_id: str) -> None:

@@ -2,14 +2,17 @@
 
 import os
 import subprocess
+from io import BytesIO
 
 import boto3
 import httpx
 import pyarrow.parquet as pq
 import pytest
 from moto.server import ThreadedMotoServer
+from PIL import Image
 
 from raypool.storage import files
+from tests.support.clips import document
 from tests.support.servers import BIN, free_port
 
 
@@ -69,6 +72,19 @@ def test_a_bucket_without_folder_markers_is_read_whole_and_grows(echo, request, 
     echo.run(*job, "--prompt", "?")
     assert echo.asked == ["changed ?", "new ?"] and len(stored(scheme)) == 4
     assert "2 of 2 rows" in echo.run(f"{job[0]}/*/?.jpg", job[1], "--prompt", "?")
+
+
+def test_a_documents_pages_are_read_from_a_bucket(echo, s3):
+    for key, format in {"in/a.pdf": "PDF", "in/b.tif": "TIFF"}.items():
+        s3(key, document([Image.new("L", (width, 36)) for width in (36, 72)], format))
+    echo.look = lambda file: Image.open(BytesIO(file)).width
+    echo.run("s3://bucket/in", "s3://bucket/out", "--prompt", "?", "--all-kinds")
+    assert stored("s3") == {
+        "a.pdf#page=1": "72 ?",
+        "a.pdf#page=2": "144 ?",
+        "b.tif#page=1": "36 ?",
+        "b.tif#page=2": "72 ?",
+    }
 
 
 def test_a_key_with_two_slashes_is_reported(echo, s3):

@@ -7,6 +7,8 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -37,6 +39,22 @@ def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
         assert re.search(rf"{prompt} .* equal .* ok", shown)
     assert "eager ms" in shown and "vLLM has no graphable form" in shown
     assert "The check passed." in shown
+
+
+def test_a_job_that_starts_its_own_pool_forks_its_worker(qwen, tmp_path):
+    def worker_parents():
+        with suppress(psutil.NoSuchProcess):
+            ours = alive(job.children(recursive=True))
+            return [each.parent().cmdline() for each in ours if "ray::MapWorker" in each.name()]
+
+    config = {"model": qwen, "encoder": {"graphs": "off"}}
+    (file := tmp_path / "pool.yaml").write_text(yaml.safe_dump(config))
+    (photo := tmp_path / "a.png").write_bytes(picture(1))
+    flags = "--prompt=?", "--max-tokens=200", f"--input={photo}", f"--output={tmp_path / 'out'}"
+    with psutil.Popen([BIN / "raypool", "batch", file, *flags]) as job:
+        while job.poll() is None and not (parents := worker_parents()):
+            time.sleep(0.05)
+    assert job.returncode == 0 and "raypool.workers.fork_server" in parents[0]
 
 
 def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qwen, tmp_path):

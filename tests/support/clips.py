@@ -26,12 +26,15 @@ def frames(seeds, size=SIZE):
     return [Image.open(BytesIO(picture(seed, size))) for seed in seeds]
 
 
-def video(images, format="matroska", codec="ffv1", fps=2, times=None, rotation=0, **options):
+def video(
+    images, format="matroska", codec="ffv1", fps=2, times=None, rotation=0, timecode=None, **options
+):
     """By default without loss. `times` are in milliseconds."""
     with NamedTemporaryFile() as file:  # FFmpeg moves an index to the front by the name
-        _write(
-            av.open(file.name, "w", format, options=options), images, codec, fps, times, rotation
-        )
+        container = av.open(file.name, "w", format, options=options)
+        if timecode:
+            container.metadata["timecode"] = timecode
+        _write(container, images, codec, fps, times, rotation)
         return file.read()
 
 

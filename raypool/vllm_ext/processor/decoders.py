@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from io import BytesIO
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
 from vllm.multimodal.media.audio import load_audio
 from vllm.multimodal.processing import BaseProcessingInfo
-from vllm.multimodal.video import get_video_loader_backend_for_processor
+from vllm.multimodal.video import VideoBackend, get_video_loader_backend_for_processor
 from vllm.transformers_utils.processor import get_video_processor_cls_name
 
 from raypool.config import MediaConfig
@@ -15,6 +15,7 @@ from raypool.errors import BadRequestError, describe
 from raypool.media.clips import Clip, confine_opencv, inspect_clip
 from raypool.media.decode import Media, load_image
 from raypool.media.sources import FRAMES, from_base64
+from raypool.vllm_ext.processor.shrinking import Shrinker
 
 _MISSING_SHARE = 0.25
 """Headers often count a frame too many, and vLLM then goes on without the last that it sampled."""
@@ -27,9 +28,16 @@ class _Frames:
         self._media, self._limits, self._frame_bytes = media, limits, 3 * frame_pixels
         self.decoded_budget = self
         self.nbytes = self.count = 0
+        self.are_shrunk = False
+        """Then the loader charges more bytes than it holds, and the shrinker checks those."""
 
     def charge(self, nbytes: int) -> None:
-        self._spend(nbytes // self._frame_bytes if self._frame_bytes else 0, nbytes)
+        frames = nbytes // self._frame_bytes if self._frame_bytes else 0
+        self._spend(frames, 0 if self.are_shrunk else nbytes)
+
+    def check_bytes(self, nbytes: int) -> None:
+        if nbytes > (limit := self._limits.max_decoded_size):
+            self._refuse(f"media.max_decoded_size ({limit.human_readable()})")
 
     def load_base64(self, media_type: str, text: str) -> MediaWithBytes:
         """One of a list of frames."""
@@ -42,13 +50,12 @@ class _Frames:
         return MediaWithBytes(image, file)
 
     def _spend(self, frames: int, nbytes: int) -> None:
-        self.count, self.nbytes, limits = self.count + frames, self.nbytes + nbytes, self._limits
-        if self.count > limits.max_video_frames:
-            limit = f"media.max_video_frames ({limits.max_video_frames:,})"
-        elif self.nbytes > limits.max_decoded_size:
-            limit = f"media.max_decoded_size ({limits.max_decoded_size.human_readable()})"
-        else:
-            return
+        self.count, self.nbytes = self.count + frames, self.nbytes + nbytes
+        if self.count > (limit := self._limits.max_video_frames):
+            self._refuse(f"media.max_video_frames ({limit:,})")
+        self.check_bytes(self.nbytes)
+
+    def _refuse(self, limit: str) -> NoReturn:
         raise BadRequestError(f"its {self.count:,} sampled frames exceed {limit}; sample fewer")
 
 
@@ -61,16 +68,16 @@ class Decoders:
             loader = {"video_backend": get_video_loader_backend_for_processor(name)}
             self._video_defaults = info.get_video_frame_limits() | loader
 
-    def __call__(self, media: Media) -> Any:
+    def __call__(self, media: Media, shrinker: Shrinker | None = None) -> Any:
         try:
-            return self._video(media) if media.modality == "video" else self._audio(media)
+            return self._video(media, shrinker) if media.modality == "video" else self._audio(media)
         except BadRequestError:
             raise
         except Exception as error:  # the loaders trust neither the file nor the settings
             cause = error if isinstance(error, ValueError) else describe(error)
             raise BadRequestError(f"cannot be decoded: {cause}") from error
 
-    def _video(self, media: Media) -> Any:
+    def _video(self, media: Media, shrinker: Shrinker | None) -> Any:
         settings = self._video_defaults | {**media.sampling}
         if media.data.startswith(FRAMES):
             loader = VideoMediaIO(_Frames(media, self._limits), **settings)
@@ -80,9 +87,12 @@ class Decoders:
             raise BadRequestError(
                 f"a frame has more pixels than media.max_image_pixels ({limit:,})"
             )
-        video = VideoMediaIO(
-            sampled := _Frames(media, self._limits, pixels), **settings
-        ).load_bytes(media.data)
+        loader = VideoMediaIO(sampled := _Frames(media, self._limits, pixels), **settings)
+        is_opencv = settings.get("backend", "opencv") == "opencv"
+        if shrinker and is_opencv and isinstance(loader.video_loader, VideoBackend):
+            loader.video_loader = shrinker.loader(loader.video_loader, sampled.check_bytes)
+            sampled.are_shrunk = True
+        video = loader.load_bytes(media.data)
         _check_whole(len(video.media[0]), sampled.count, settings)
         return video
 

@@ -5,10 +5,12 @@ Timestamps and positions are in the layout, so a frame's rows depend on its pixe
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem
+from vllm.multimodal.media import MediaWithBytes
 
 from raypool.errors import BadRequestError
 from raypool.vllm_ext.processor.tiles import Tile, tile_of
@@ -17,11 +19,13 @@ KEPT_ROWS = "raypool_kept_rows"
 """In a frame's item: the first of the tower's rows that are its own, and their number."""
 _PIXELS, _GRID, _COUNT = "pixel_values_videos", "video_grid_thw", "video_num_patches"
 _SECONDS, _MOST_POSITIONS_A_SECOND = "second_per_grid_ts", 25
-_QWEN = (
-    *("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
+_QWEN3 = (
     *("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"),
     *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
-    "Qwen2_5OmniThinkerForConditionalGeneration",
+)
+_QWEN = (
+    *("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
+    *("Qwen2_5OmniThinkerForConditionalGeneration", *_QWEN3),
 )
 _INTERNVL = "InternVLForConditionalGeneration"
 _ONEVISION = "LlavaOnevisionForConditionalGeneration"
@@ -29,6 +33,15 @@ _ONEVISION = "LlavaOnevisionForConditionalGeneration"
 
 def splits_video(model: ModelConfig) -> bool:
     return model.architecture in (*_QWEN, _INTERNVL, _ONEVISION)
+
+
+def with_enough_frames(video: MediaWithBytes, model: ModelConfig) -> Any:
+    """Qwen3's processor fills up its last pair by repeating a frame, but refuses a lone one."""
+    frames, metadata = video.media
+    if len(frames) > 1 or model.architecture not in _QWEN3:
+        return video
+    twice = {"frames_indices": [*metadata["frames_indices"]] * 2, "do_sample_frames": False}
+    return frames[[0, 0]], metadata | twice
 
 
 def split_video(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> list[Tile]:

@@ -1,5 +1,7 @@
 """Video, wherever images go."""
 
+import json
+
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.support.clips import (
 )
 from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, outcome, picture, user
+from tests.support.routes import BATCH, RESPONSES, body_for, gist
 from tests.support.servers import file_server
 
 pytestmark = pytest.mark.slow
@@ -34,6 +37,38 @@ def at(url, **fields):
 
 def test_answers_equal_stocks(server, stock_qwen):
     assert_video_parity(server.chat, stock_qwen)
+
+
+@pytest.mark.parametrize("route", [BATCH, "/invocations", "/tokenize", RESPONSES])
+def test_the_other_chat_routes_equal_stocks(server, stock_qwen, route):
+    messages = [user(video_part(clip(80)), "?")]
+    field = "input" if route == RESPONSES else "messages"
+    body = body_for(route) | {field: [messages] if route == BATCH else messages}
+    server.wait(), stock_qwen.wait()
+    ours, theirs = (gist(each.http.post(route, json=body)) for each in (server, stock_qwen))
+    assert ours == theirs
+
+
+def test_a_stream_equals_stocks_answer(server, stock_qwen):
+    messages = [user(video_part(clip(90)), "?")]
+    lines = server.post(messages, **GREEDY, stream=True).text.splitlines()
+    events = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+    tokens = [token for event in events for token in event.get("token_ids") or ()]
+    assert tokens == outcome(stock_qwen.chat(messages, **GREEDY))[1]
+
+
+def test_frames_that_shrink_as_they_are_decoded_give_stocks_answer(server, stock_qwen):
+    messages = [user(video_part(video(frames(range(7), (640, 360)), "mp4", "h264")), "?")]
+    small = {"mm_processor_kwargs": {"size": {"shortest_edge": 4096, "longest_edge": 100_000}}}
+    assert_same(*(each.chat(messages, **GREEDY, **small) for each in (server, stock_qwen)))
+
+
+def test_a_lone_frame_is_repeated_as_the_last_of_an_odd_number_is(server, stock_qwen):
+    twice = {"media_io_kwargs": {"video": {"frames_indices": [0, 0]}}}
+    expected = stock_qwen.chat([user(video_part(frames([95, 95])), "?")], **GREEDY, **twice)
+    assert_same(server.chat([user(video_part(frames([95])), "?")], **GREEDY), expected)
+    in_a_file = server.chat([user(video_part(video(frames([95]))), "?")], **GREEDY)
+    assert outcome(in_a_file)[0] == outcome(expected)[0]
 
 
 def test_a_window_and_a_still_scene_encode_only_their_new_frames(server, stock_qwen):

@@ -23,6 +23,8 @@ VIDEOS = {
     "MP4 in fragments": H264 | {"movflags": "frag_keyframe+empty_moov"},
     "MP4, with its index first": H264 | {"movflags": "faststart"},
     "MOV": H264 | {"format": "mov"},
+    "MOV with a timecode": H264
+    | {"format": "mov", "movflags": "faststart", "timecode": "01:00:00:00"},
     "a phone's rotated clip": H264 | {"format": "mov", "rotation": 90},
     "a variable frame rate": H264 | {"times": [0, 40, 80, 500, 540, 1500, 1540, 1580, 3000]},
     "WebM": {"format": "webm", "codec": "libvpx-vp9"},
@@ -83,7 +85,9 @@ def test_a_sound_gives_stocks_samples(kind):
     assert len(samples) / rate == pytest.approx(2, abs=0.1)
 
 
-@pytest.mark.parametrize("kind", ["MOV", "WebM", "MKV", "AVI", "MP4, with its index first"])
+@pytest.mark.parametrize(
+    "kind", ["MOV", "MOV with a timecode", "WebM", "MKV", "AVI", "MP4, with its index first"]
+)
 def test_a_cut_video_is_refused(kind):
     file = video(frames(range(40)), **VIDEOS[kind])
     with pytest.raises(BadRequestError, match="cut short"):

@@ -1,0 +1,84 @@
+"""Frames that are resized as they are decoded, against those that the processor resizes itself."""
+
+import tracemalloc
+
+import pytest
+
+from raypool import BadRequestError, Config, Media
+from raypool.config import MediaConfig
+from raypool.vllm_ext.config.args import model_config
+from raypool.vllm_ext.processor.clips import ClipProcessor
+from raypool.vllm_ext.processor.decoders import Decoders
+from raypool.vllm_ext.processor.layouts import ProcessorSpans
+from tests.support.checkpoints import build
+from tests.support.clips import frames, video
+
+pytestmark = pytest.mark.slow
+LARGE = (1000, 600)
+FRAME_BYTES = 3 * LARGE[0] * LARGE[1]
+H264 = {"format": "mov", "codec": "h264"}
+OTHERS = ("qwen2_5_vl", "internvl", "llava_onevision", "qwen2_5_omni")
+
+
+@pytest.fixture(
+    scope="module",
+    params=["qwen3_vl", *(pytest.param(each, marks=pytest.mark.extended) for each in OTHERS)],
+)
+def model(request, tmp_path_factory):
+    return model_config(Config(model=build(request.param, tmp_path_factory.mktemp("models"))))
+
+
+@pytest.fixture(scope="module")
+def qwen3(qwen):
+    return model_config(Config(model=qwen))
+
+
+def media(file, pixels=None, **sampling):
+    size = {"size": {"shortest_edge": 4096, "longest_edge": pixels}} if pixels else {}
+    return Media(file, modality="video", sampling=sampling, processor_kwargs=size)
+
+
+def assert_as_from_whole_frames(model, clip):
+    """Under a limit that three whole frames would pass."""
+    processor = ClipProcessor(model, MediaConfig(max_decoded_size=3 * FRAME_BYTES - 1))
+    whole = Decoders(processor.processor.processor.info, MediaConfig())(clip)
+    assert len(whole.media[0]) >= 3
+    item, layout = processor(clip)
+    expected, expected_layout = processor.processor(whole, clip.processor_kwargs, "video")
+    describe = ProcessorSpans(processor.processor.processor).describe
+    assert item == expected and describe(layout) == describe(expected_layout)
+    return whole.media[0]
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"fps": 6}, {"rotation": 90}], ids=["every frame", "sampled", "rotated"]
+)
+def test_the_pixels_and_the_layout_are_the_same_bit_for_bit(model, kind):
+    file = video(frames(range(13), LARGE), **H264, **kind)
+    assert_as_from_whole_frames(model, media(file, 100_000 * ("Qwen" in model.architecture)))
+
+
+def test_a_header_that_counts_too_many_frames_does_not_leave_the_others_too_small(qwen3):
+    file = video(frames(range(13), LARGE), format="avi", codec="mjpeg")
+    count_at = file.index(b"vidsMJPG") + 32
+    file = file[:count_at] + (14).to_bytes(4, "little") + file[count_at + 4 :]
+    assert len(assert_as_from_whole_frames(qwen3, media(file, 1_200_000))) == 13
+
+
+def test_a_long_clip_holds_one_frame_at_its_full_size(qwen3):
+    processor = ClipProcessor(qwen3, MediaConfig())
+    clip = media(video(frames([0], LARGE) * 100, **H264), 500_000)
+    processor(clip)  # which loads what it needs
+    tracemalloc.start()
+    try:
+        processor(clip)
+        assert FRAME_BYTES < tracemalloc.get_traced_memory()[1] < 5 * FRAME_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+def test_frames_that_stay_too_large_are_refused_before_one_is_read(qwen3, monkeypatch):
+    monkeypatch.setattr("vllm.multimodal.video.VideoLoader.read_frames", None)
+    processor = ClipProcessor(qwen3, MediaConfig(max_decoded_size=100_000))
+    with pytest.raises(BadRequestError, match=r"4 sampled frames exceed media\.max_decoded_size"):
+        processor(media(video(frames(range(4), LARGE), **H264), 500_000))
