@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -14,39 +15,54 @@ import pyarrow.parquet as pq
 
 from raypool.bench.cheap import cheap_config
 from raypool.bench.hollow import hollow_config
-from raypool.bench.pictures import marked_jpeg
+from raypool.bench.pictures import marked_jpeg, scene
 from raypool.bench.report import Figures
 from raypool.bench.servers import command_for
 from raypool.config import Config
 from raypool.errors import RaypoolError
 
 IMAGE_BYTES = 50_000
+_SMALL_CACHE = {"max_size": "4MiB", "max_pixels_size": "1MiB"}
 
 
 def measure_batch_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
-    config = cheap_config(scratch, {}, cache={"max_size": "4MiB", "max_pixels_size": "1MiB"})
-    rows, new_file = 200 if quick else 2000, partial(os.urandom, IMAGE_BYTES)
-    return [_measure(config, scratch, logs, n, new_file) for n in (rows, 10 * rows)]
+    config = cheap_config(scratch, {}, cache=_SMALL_CACHE)
+    rows, write = 200 if quick else 2000, partial(_table, partial(os.urandom, IMAGE_BYTES))
+    return [_measure(config, scratch, logs, n, write) for n in (rows, 10 * rows)]
 
 
 def measure_hollow_batch_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
-    def new_file() -> bytes:
-        return marked_jpeg(os.urandom(16))
-
     config = hollow_config(scratch / "model", cache={"max_size": "1GiB"})
-    rows = 10 if quick else 40
-    return [_measure(config, scratch, logs, n, new_file) for n in (rows, 10 * rows)]
+    rows, write = 10 if quick else 40, partial(_table, lambda: marked_jpeg(os.urandom(16)))
+    return [_measure(config, scratch, logs, n, write) for n in (rows, 10 * rows)]
+
+
+def measure_pages_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
+    config, rows = cheap_config(scratch, {}, cache=_SMALL_CACHE), 10 if quick else 100
+    return [_measure(config, scratch, logs, n, _book) for n in (rows, 10 * rows)]
+
+
+def _table(new_file: Callable[[], bytes], folder: Path, rows: int) -> Path:
+    images = pa.array((new_file() for _ in range(rows)), pa.binary())
+    # One row group, as pandas and pyarrow write by default.
+    pq.write_table(pa.table({"image": images}), table := folder / "in.parquet", write_batch_size=16)
+    return table
+
+
+def _book(folder: Path, pages: int) -> Path:
+    """Ten scans of US Letter at 144 dpi, each stored anew wherever it recurs."""
+    first, *rest = islice(cycle(scene(f"page {n}", (1224, 1584)) for n in range(10)), pages)
+    first.save(book := folder / "in.pdf", save_all=True, append_images=rest, resolution=144)
+    return book
 
 
 def _measure(
-    config: Config, folder: Path, logs: Path, rows: int, new_file: Callable[[], bytes]
+    config: Config, folder: Path, logs: Path, rows: int, write: Callable[[Path, int], Path]
 ) -> dict[str, float]:
     logs.mkdir(parents=True, exist_ok=True)
-    images, log = pa.array((new_file() for _ in range(rows)), pa.binary()), logs / f"{rows}.log"
-    # One row group, as pandas and pyarrow write by default.
-    pq.write_table(pa.table({"image": images}), table := folder / "in.parquet", write_batch_size=16)
+    log = logs / f"{rows}.log"
     command = [*command_for("batch", config, folder), "--prompt=Hi", "--max-tokens=1"]
-    command += ["--input", str(table), "--output", str(folder / str(rows))]
+    command += ["--input", str(write(folder, rows)), "--output", str(folder / str(rows))]
     began, peak, job_peak = time.monotonic(), 0, 0
     with log.open("w") as file:
         job = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)

@@ -11,7 +11,11 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from raypool.bench import costs, report, servers
-from raypool.bench.batch_scaling import measure_batch_scaling, measure_hollow_batch_scaling
+from raypool.bench.batch_scaling import (
+    measure_batch_scaling,
+    measure_hollow_batch_scaling,
+    measure_pages_scaling,
+)
 from raypool.bench.client import Client, session
 from raypool.bench.hollow import hollow_config
 from raypool.bench.host import measure_start
@@ -30,6 +34,7 @@ _ALONE = {
     "overload": measure_overload,
     "soak": measure_soak,
     "batch-scaling": measure_batch_scaling,
+    "pages-scaling": measure_pages_scaling,
     "overload-hollow": measure_hollow_overload,
     "soak-hollow": measure_hollow_soak,
     "batch-scaling-hollow": measure_hollow_batch_scaling,
@@ -114,6 +119,10 @@ class Bench:
             config = hollow_config(self._folder.absolute() / "hollow")
         elif setup == "video":
             config = video_config(self._folder.absolute() / "video")
+        elif setup == "video in short steps":
+            config = video_config(
+                self._folder.absolute() / "video", long_prefill_token_threshold=64
+            )
         with closing(servers.compared(config, logs)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))

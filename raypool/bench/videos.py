@@ -5,6 +5,7 @@ video, the tower's matrices take 25 million multiplications, and the language mo
 """
 
 import asyncio
+from functools import lru_cache
 from io import BytesIO
 from itertools import count
 from pathlib import Path
@@ -16,24 +17,26 @@ from pybase64 import b64encode_as_string
 
 from raypool.bench.client import Client, Runs
 from raypool.bench.hollow import write_qwen
-from raypool.bench.pictures import scene
+from raypool.bench.pictures import photo, scene
 from raypool.config import Config
 
 _SIZE, _SECONDS, _FPS = (640, 360), 8, 30
+_LONG = (1920, 1080), 150, 2
+"""At the rate at which the model samples, so every frame is one that it sees."""
 _WINDOW, _STEP, _CLIPS, _TOKENS = 16, 2, 4, 16
 
 
-def video_config(folder: Path) -> Config:
+def video_config(folder: Path, **args: int) -> Config:
     """Writes the model to the folder."""
     text = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 7}
     text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 8192}
     vision = {"depth": 6, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4}
     write_qwen(folder, text, vision | {"deepstack_visual_indexes": [1, 2, 4]}, 1 << 21, 1 << 22)
-    return Config(model=str(folder), engine={"args": {"dtype": "float32"}})
+    return Config(model=str(folder), engine={"args": {"dtype": "float32", **args}})
 
 
-def _frame(seed: str, number: int) -> Image.Image:
-    return scene(seed, _SIZE).rotate(number)
+def _frame(seed: str, number: int, size: tuple[int, int] = _SIZE) -> Image.Image:
+    return scene(seed, size).rotate(number)
 
 
 async def clip(seed: str) -> str:
@@ -41,13 +44,16 @@ async def clip(seed: str) -> str:
     return await asyncio.to_thread(_clip, seed)
 
 
-def _clip(seed: str) -> str:
-    """An MP4 in H.264, as a `data:` URI. The model samples 16 of its frames."""
+@lru_cache(2 * _CLIPS)  # as each server is sent the same
+def _clip(
+    seed: str, size: tuple[int, int] = _SIZE, seconds: int = _SECONDS, fps: int = _FPS
+) -> str:
+    """An MP4 in H.264, as a `data:` URI. The model samples two frames of each second."""
     with av.open(file := BytesIO(), "w", "mp4") as container:
-        track = container.add_stream("h264", _FPS, {"preset": "veryfast", "threads": "1"})
-        track.width, track.height = _SIZE
-        for number in range(_SECONDS * _FPS):
-            container.mux(track.encode(av.VideoFrame.from_image(_frame(seed, number))))
+        track = container.add_stream("h264", fps, {"preset": "veryfast", "threads": "1"})
+        track.width, track.height = size
+        for number in range(seconds * fps):
+            container.mux(track.encode(av.VideoFrame.from_image(_frame(seed, number, size))))
         container.mux(track.encode())
     return f"data:video/mp4;base64,{b64encode_as_string(file.getvalue())}"
 
@@ -84,3 +90,19 @@ async def new_clips(client: Client, quick: bool) -> Runs:
         names = [f"{run}.{n}" for n in range(2 if quick else _CLIPS)]
         requests = [(f"{name}: What is new?", await clip(f"new {name}")) for name in names]
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIPS)}
+
+
+async def long_clip(client: Client, quick: bool) -> Runs:
+    """A new photo follows it by a second. Then the clip comes again, with another question."""
+    size, seconds, fps = _LONG
+    yield {}
+    for run in count():
+        film = await asyncio.to_thread(_clip, f"long {run}", size, 10 if quick else seconds, fps)
+        first = asyncio.create_task(client.ask(f"{run}: What happens?", film))
+        await asyncio.sleep(1)
+        beside = await client.ask(f"{run}: What is this?", photo(f"beside {run}"))
+        yield {
+            "first_token_s": (await first).first_token_s,
+            "photo_first_token_s": beside.first_token_s,
+            "again_first_token_s": (await client.ask(f"{run}: And then?", film)).first_token_s,
+        }

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, takewhile
 from statistics import median
@@ -99,7 +99,9 @@ async def text_only(client: Client, quick: bool) -> Runs:
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
 
 
-Setup: TypeAlias = Literal["as configured", "default tiling", "two engines", "hollow", "video"]
+Setup: TypeAlias = Literal[
+    "as configured", "default tiling", "two engines", "hollow", "video", "video in short steps"
+]
 
 
 @dataclass(frozen=True)
@@ -149,4 +151,9 @@ WORKLOADS |= {
     "sliding-window": Workload(videos.sliding_window, "video"),
     "beside-video": Workload(partial(interference, media=_clips), "video"),
     "new-clips": Workload(videos.new_clips, "video"),
+    "long-clip": Workload(videos.long_clip, "video"),
+}
+WORKLOADS |= {
+    f"{name}-short-steps": replace(WORKLOADS[name], setup="video in short steps")
+    for name in ("beside-video", "new-clips")
 }
