@@ -87,6 +87,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
             own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * span : (index + 1) * span])}
             if not gpus:
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
+            own["VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"] = "0"  # or it would refuse a long clip
             log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
         urls = [_when_ready(*server) for server in started]

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from io import BytesIO
 from typing import Annotated, Any, Literal, Self
@@ -59,6 +59,10 @@ class Decoding(BaseModel):
 _DEFAULT = Decoding()
 
 
+def _nothing() -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Media:
     """What a backend's `preprocess` receives."""
@@ -72,6 +76,8 @@ class Media:
     """The request's own. Only a backend that `uses_model_processor` is given any."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """For a clip, which only the `vllm` backend is given: vLLM's `media_io_kwargs`."""
+    on_frame: Callable[[], None] = field(default=_nothing, compare=False, repr=False)
+    """A video's decoder calls it, to show that it has not hung."""
 
     @classmethod
     def of(cls, data: bytes, config: Config, modality: Modality, options: Options) -> Self:

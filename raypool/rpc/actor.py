@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,7 @@ class Actor:
     def __init__(self) -> None:
         collect_garbage_less()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
-        self._busy_since: list[float] = []
+        self._busy_since: dict[int, float] = {}  # by thread
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(
@@ -41,11 +42,15 @@ class Actor:
 
     def _watched(self, work: Callable[..., T], *args: Any) -> T:
         """`status` reports how long it has been running."""
-        self._busy_since.append(began := time.monotonic())
+        self._next_step()
         try:
             return work(*args)
         finally:
-            self._busy_since.remove(began)
+            del self._busy_since[threading.get_ident()]
+
+    def _next_step(self) -> None:
+        """Long work that calls this as it goes on is not taken for stuck."""
+        self._busy_since[threading.get_ident()] = time.monotonic()
 
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
@@ -54,7 +59,7 @@ class Actor:
     async def status(self) -> dict[str, Any]:
         """`busy_s` is the age of the step in progress, which shows a stuck actor."""
         now = time.monotonic()
-        busy_s = round(now - min([now, *self._busy_since]), 1)
+        busy_s = round(now - min([now, *self._busy_since.values()]), 1)
         return {"busy_s": busy_s, "memory_bytes": own_bytes([psutil.Process()])}
 
     async def close(self) -> None:

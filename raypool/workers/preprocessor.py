@@ -84,10 +84,10 @@ class Preprocessor(Worker):
             if isinstance(file, Tensors):
                 item, layout = self._backend.preprocess_tensors(file)
             else:
-                config = self._resolved.config
-                result = self._backend.preprocess(
-                    Media.of(file, config, image.modality, image.options)
-                )
+                media = Media.of(file, self._resolved.config, image.modality, image.options)
+                if image.modality == "video":
+                    media = replace(media, on_frame=self._next_step)
+                result = self._backend.preprocess(media)
                 item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None

@@ -89,6 +89,9 @@ def test_a_decoder_that_hangs_or_crashes_fails_its_clip_alone(qwen, tmp_path, mo
     config = {"model": qwen, "engine": {"replicas": 0}, "preprocessor": {"replicas": 1}}
     config |= {"encoder": {"graphs": "off"}, "recovery": {"stuck_after_s": 10, "max_tries": 2}}
     with Pool(config) as pool, ThreadPoolExecutor(1) as thread:
+        (slow := tmp_path / "slow").touch()  # 2 s for each frame, which is no hang
+        assert pool.encode(video(frames(range(8))), modality="video")
+        slow.unlink()
         hanging = thread.submit(pool.encode, video(frames([1])) + b"hang", modality="video")
         wait_until(began.exists, 60)
         assert pool.encode(picture(1)) and pool.stats()["preprocessors"][0]["restarts"] == 0

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
 from vllm.multimodal.media.audio import load_audio
 from vllm.multimodal.processing import BaseProcessingInfo
-from vllm.multimodal.video import VideoBackend, get_video_loader_backend_for_processor
+from vllm.multimodal.video import get_video_loader_backend_for_processor
 from vllm.transformers_utils.processor import get_video_processor_cls_name
 
 from raypool.config import MediaConfig
@@ -16,6 +16,7 @@ from raypool.media.clips import Clip, confine_opencv, inspect_clip
 from raypool.media.decode import Media, load_image
 from raypool.media.sources import FRAMES, from_base64
 from raypool.vllm_ext.processor.shrinking import Shrinker
+from raypool.vllm_ext.processor.video_loader import is_plain, watched
 
 _MISSING_SHARE = 0.25
 """Headers often count a frame too many, and vLLM then goes on without the last that it sampled."""
@@ -28,12 +29,12 @@ class _Frames:
         self._media, self._limits, self._frame_bytes = media, limits, 3 * frame_pixels
         self.decoded_budget = self
         self.nbytes = self.count = 0
-        self.are_shrunk = False
-        """Then the loader charges more bytes than it holds, and the shrinker checks those."""
+        self.is_watched = False
+        """Then the frames may shrink, and the loader calls `check_bytes` once it knows."""
 
     def charge(self, nbytes: int) -> None:
         frames = nbytes // self._frame_bytes if self._frame_bytes else 0
-        self._spend(frames, 0 if self.are_shrunk else nbytes)
+        self._spend(frames, 0 if self.is_watched else nbytes)
 
     def check_bytes(self, nbytes: int) -> None:
         if nbytes > (limit := self._limits.max_decoded_size):
@@ -80,18 +81,20 @@ class Decoders:
     def _video(self, media: Media, shrinker: Shrinker | None) -> Any:
         settings = self._video_defaults | {**media.sampling}
         if media.data.startswith(FRAMES):
-            loader = VideoMediaIO(_Frames(media, self._limits), **settings)
-            return loader.load_base64("video/jpeg", media.data[len(FRAMES) :].decode())
+            loader = VideoMediaIO(listed := _Frames(media, self._limits), **settings)
+            video = loader.load_base64("video/jpeg", media.data[len(FRAMES) :].decode())
+            if shrinker:
+                listed.check_bytes(shrinker.plan(video.media[0].shape, video.media[1]).nbytes)
+            return video
         pixels = self._inspected(media).frame_pixels
         if pixels > (limit := self._limits.max_image_pixels):
             raise BadRequestError(
                 f"a frame has more pixels than media.max_image_pixels ({limit:,})"
             )
         loader = VideoMediaIO(sampled := _Frames(media, self._limits, pixels), **settings)
-        is_opencv = settings.get("backend", "opencv") == "opencv"
-        if shrinker and is_opencv and isinstance(loader.video_loader, VideoBackend):
-            loader.video_loader = shrinker.loader(loader.video_loader, sampled.check_bytes)
-            sampled.are_shrunk = True
+        if is_plain(plain := loader.video_loader, settings):
+            loader.video_loader = watched(plain, shrinker, sampled.check_bytes, media.on_frame)
+            sampled.is_watched = True
         video = loader.load_bytes(media.data)
         _check_whole(len(video.media[0]), sampled.count, settings)
         return video

@@ -19,13 +19,11 @@ KEPT_ROWS = "raypool_kept_rows"
 """In a frame's item: the first of the tower's rows that are its own, and their number."""
 _PIXELS, _GRID, _COUNT = "pixel_values_videos", "video_grid_thw", "video_num_patches"
 _SECONDS, _MOST_POSITIONS_A_SECOND = "second_per_grid_ts", 25
-_QWEN3 = (
-    *("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"),
-    *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
-)
 _QWEN = (
     *("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
-    *("Qwen2_5OmniThinkerForConditionalGeneration", *_QWEN3),
+    *("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"),
+    *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+    "Qwen2_5OmniThinkerForConditionalGeneration",
 )
 _INTERNVL = "InternVLForConditionalGeneration"
 _ONEVISION = "LlavaOnevisionForConditionalGeneration"
@@ -36,9 +34,9 @@ def splits_video(model: ModelConfig) -> bool:
 
 
 def with_enough_frames(video: MediaWithBytes, model: ModelConfig) -> Any:
-    """Qwen3's processor fills up its last pair by repeating a frame, but refuses a lone one."""
+    """Qwen's processors fill up the last pair by repeating a frame, but may refuse a lone one."""
     frames, metadata = video.media
-    if len(frames) > 1 or model.architecture not in _QWEN3:
+    if len(frames) > 1 or model.architecture not in _QWEN:
         return video
     twice = {"frames_indices": [*metadata["frames_indices"]] * 2, "do_sample_frames": False}
     return frames[[0, 0]], metadata | twice

@@ -10,6 +10,7 @@ if began := os.environ.get("FAULTY_DECODER"):
     from pathlib import Path
 
     import av
+    import cv2
 
     def faulty_open(file, *args, sound_open=av.open, **kwargs):
         """By a file's last bytes."""
@@ -20,4 +21,8 @@ if began := os.environ.get("FAULTY_DECODER"):
             os.abort()
         return sound_open(file, *args, **kwargs)
 
-    av.open = faulty_open
+    def slow_convert(*args, convert=cv2.cvtColor):
+        time.sleep(2 * Path(began).with_name("slow").exists())
+        return convert(*args)
+
+    av.open, cv2.cvtColor = faulty_open, slow_convert

@@ -137,7 +137,7 @@ def test_a_wrong_file_is_refused_with_the_cause(file, modality, cause):
     ids=lambda limit: next(iter(limit)),
 )
 def test_past_a_limit_no_frame_is_read(limit, monkeypatch):
-    monkeypatch.delattr("vllm.multimodal.video.VideoLoader.read_frames")
+    monkeypatch.setattr("vllm.multimodal.video.VideoLoader.read_frames", None)
     with pytest.raises(BadRequestError, match=f"media.{next(iter(limit))}"):
         decode(video(SHOWN), **limit)
 

@@ -9,9 +9,9 @@ from raypool.config import MediaConfig
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.clips import ClipProcessor
 from raypool.vllm_ext.processor.decoders import Decoders
-from raypool.vllm_ext.processor.layouts import ProcessorSpans
+from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans
 from tests.support.checkpoints import build
-from tests.support.clips import frames, video
+from tests.support.clips import frames, video, video_part
 
 pytestmark = pytest.mark.slow
 LARGE = (1000, 600)
@@ -33,16 +33,15 @@ def qwen3(qwen):
     return model_config(Config(model=qwen))
 
 
-def media(file, pixels=None, **sampling):
+def media(file, pixels=None, sampling=(), **settings):
     size = {"size": {"shortest_edge": 4096, "longest_edge": pixels}} if pixels else {}
-    return Media(file, modality="video", sampling=sampling, processor_kwargs=size)
+    return Media(file, modality="video", sampling=dict(sampling), processor_kwargs=size | settings)
 
 
 def assert_as_from_whole_frames(model, clip):
-    """Under a limit that three whole frames would pass."""
-    processor = ClipProcessor(model, MediaConfig(max_decoded_size=3 * FRAME_BYTES - 1))
-    whole = Decoders(processor.processor.processor.info, MediaConfig())(clip)
-    assert len(whole.media[0]) >= 3
+    """Under a limit that those would pass."""
+    whole = Decoders(MediaProcessor(model).processor.info, MediaConfig())(clip)
+    processor = ClipProcessor(model, MediaConfig(max_decoded_size=whole.media[0].nbytes - 1))
     item, layout = processor(clip)
     expected, expected_layout = processor.processor(whole, clip.processor_kwargs, "video")
     describe = ProcessorSpans(processor.processor.processor).describe
@@ -56,6 +55,32 @@ def assert_as_from_whole_frames(model, clip):
 def test_the_pixels_and_the_layout_are_the_same_bit_for_bit(model, kind):
     file = video(frames(range(13), LARGE), **H264, **kind)
     assert_as_from_whole_frames(model, media(file, 100_000 * ("Qwen" in model.architecture)))
+
+
+@pytest.mark.parametrize("settings", [{"resample": 1}, {"videos_kwargs": None}], ids=str)
+def test_a_requests_own_settings_hold(qwen3, settings):
+    assert_as_from_whole_frames(
+        qwen3, media(video(frames(range(4), LARGE), **H264), 100_000, **settings)
+    )
+
+
+def test_a_file_of_one_frame_is_served(model):
+    processor = ClipProcessor(model, MediaConfig())
+    lone, layout = processor(media(video(frames([1]))))
+    still, _ = processor(media(video(frames([1, 1]))))
+    pixels = lone["pixel_values_videos"].data
+    assert layout.cost and pixels.equal(still["pixel_values_videos"].data[: len(pixels)])
+
+
+def test_frames_that_the_processor_would_enlarge_past_the_limit_are_refused(qwen3):
+    processor = ClipProcessor(qwen3, MediaConfig(max_decoded_size=1_000_000))
+    for file in (
+        video(frames(range(4))),
+        video_part(frames(range(4)))["video_url"]["url"].encode(),
+    ):
+        assert processor(media(file))[1].cost
+        with pytest.raises(BadRequestError, match=r"media\.max_decoded_size"):
+            processor(media(file, size={"shortest_edge": 10**6, "longest_edge": 10**7}))
 
 
 def test_a_header_that_counts_too_many_frames_does_not_leave_the_others_too_small(qwen3):
