@@ -25,7 +25,9 @@ Where a name ends in `_s` or `_mb`, less is better.
 
 def session() -> aiohttp.ClientSession:
     """Without a limit on time or connections, and with room for a prompt's ids on one line."""
-    patient, many = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
+    patient = aiohttp.ClientTimeout(total=None)
+    # Both servers close a connection after 5 idle seconds, and would fail a request sent just then.
+    many = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
     return aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
 
 
