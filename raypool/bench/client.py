@@ -26,7 +26,7 @@ Where a name ends in `_s` or `_mb`, less is better.
 def session() -> aiohttp.ClientSession:
     """Without a limit on time or connections, and with room for a prompt's ids on one line."""
     patient = aiohttp.ClientTimeout(total=None)
-    # Both servers close a connection after 5 idle seconds, and would fail a request sent just then.
+    # Stock closes a connection after 5 idle seconds, and would fail a request sent just then.
     many = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
     return aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
 
