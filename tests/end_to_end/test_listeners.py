@@ -64,6 +64,14 @@ def ask(server, *messages, **options):
         return next(each.pid for each in psutil.net_connections() if each.raddr == ours)
 
 
+def has_closed_its_files(process):
+    """It shows as a zombie once its first thread has ended, but listens until the last has."""
+    try:
+        return not alive([process]) and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 def served(server):
     return [engine["requests"] for engine in server.stats()["engines"]]
 
@@ -117,7 +125,7 @@ def test_text_is_served_while_the_router_is_frozen(server):
 def test_a_listener_is_ended_and_the_other_serves_until_it_is_replaced(server, how):
     lost, other = (psutil.Process(each["pid"]) for each in server.stats()["listeners"])
     os.kill(lost.pid, how)
-    wait_until(lambda: not alive([lost]), 90)
+    wait_until(lambda: has_closed_its_files(lost), 90)
     assert ask(server, user("Hi")) == other.pid
     new = wait_until(lambda: {ask(server, user("Hi"))} - {other.pid}, 120)
     server.http = httpx.Client(base_url=server.url, timeout=60)
