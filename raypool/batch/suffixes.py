@@ -19,13 +19,9 @@ def suffix_of(name: str) -> str:
 
 def modality_of(name: str) -> Modality:
     """By its suffix. A document's pages are images."""
-    return (
-        "video"
-        if suffix_of(name) in _VIDEOS
-        else "audio"
-        if suffix_of(name) in _SOUNDS
-        else "image"
-    )
+    if (suffix := suffix_of(name)) in _VIDEOS:
+        return "video"
+    return "audio" if suffix in _SOUNDS else "image"
 
 
 def is_pdf_name(name: str) -> bool:

@@ -27,10 +27,12 @@ def bench(
         list[str] | None,
         typer.Option(
             help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
-            "With video: clips-again, sliding-window, beside-video or new-clips. "
+            "With video: clips-again, sliding-window, beside-video, new-clips, long-clip, "
+            "beside-video-short-steps or new-clips-short-steps. "
             "On the hollow model: short-text, streams, large-body, start, follow-up, rollouts, "
             "agent, forgetful-agent or new-screenshots. Only if named: each of the last five "
-            "with -x10 added; overload, soak or batch-scaling, and each of those with -hollow."
+            "with -x10 added; overload, soak or batch-scaling, and each of those with -hollow; "
+            "pages-scaling."
         ),
     ] = None,
     runs: Annotated[
