@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from raypool.errors import ConfigError, suggestion
+from raypool.types import Adapter
 
 MAX_IMAGE_PIXELS = 210_000_000
 """Above the 200 megapixels of the largest phone cameras."""
@@ -138,6 +139,7 @@ class EngineConfig(RoleConfig):
     replicas: Replicas = None
     threads: AutoCount = None
     region_size: PositiveAutoSize = None
+    updatable: Annotated[Annotated[bool, Field(strict=True)] | None, _Auto] = None
     args: dict[str, Any] = {}
 
     @field_validator("args")
@@ -148,6 +150,9 @@ class EngineConfig(RoleConfig):
         for name in _PARALLEL_ARGS:
             if type(size := args.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        if modules := args.get("lora_modules"):
+            listed = modules if isinstance(modules, list | tuple) else [modules]
+            args["lora_modules"] = [_lora_module(each) for each in listed if each]
         return args
 
     def media_io(self, modality: str) -> Any:
@@ -272,6 +277,21 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 def api_key_in(environment: Mapping[str, str]) -> str | None:
     """vLLM's variable counts too, so that no server opens up unseen on moving to raypool."""
     return environment.get("RAYPOOL_API_KEY") or environment.get("VLLM_API_KEY")
+
+
+def _lora_module(given: Any) -> dict[str, Any]:
+    """Each of the forms that `--lora-modules` takes, as its fields."""
+    try:
+        fields = given
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            fields = json.loads(given)
+        elif isinstance(given, str):
+            fields = dict(zip(("name", "path"), given.split("=", 1), strict=True))
+        Adapter(**fields)
+        return {**fields, "path": os.fspath(fields["path"])}
+    except (TypeError, ValueError):
+        cause = f"lora_modules takes NAME=PATH, or the fields name and path; got {given!r}"
+        raise ValueError(cause) from None
 
 
 def _option_name(spelling: object) -> str:

@@ -44,6 +44,20 @@ class LostError(UnavailableError):
     object_id: str | None = None
 
 
+class StaleError(LostError):
+    """The rows are those of another version of the tower. The front end asks again."""
+
+
+class PausedError(RaypoolError):
+    """The engine takes no request until a trainer has resumed it, or sent its weights again."""
+
+    status = 503
+
+
+class WakeError(RaypoolError):
+    """An engine could not take its memory back, and still sleeps."""
+
+
 class OverloadedError(RaypoolError):
     """The pool has more work than it admits."""
 

@@ -3,28 +3,29 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from ray.actor import ActorHandle
 
 from raypool.config import Config, ConfigSource
 from raypool.control import cluster
-from raypool.errors import BadRequestError, UnavailableError
+from raypool.errors import BadRequestError
+from raypool.frontend.controls import Controls
 from raypool.results import EncodedImage, Generated, Rendered
+from raypool.trainer_calls import TrainerCalls
 from raypool.types import Modality
 
 if TYPE_CHECKING:
     from raypool.vllm_ext.openai.layer import ChatAnswer
 
-T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 
 
-class Pool:
+class Pool(TrainerCalls):
     """A running pool. Safe to share between threads and event loops.
 
     with Pool("HuggingFaceTB/SmolVLM-256M-Instruct") as pool:
@@ -67,7 +68,7 @@ class Pool:
             self._loop = stack.enter_context(_background_loop())
             self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
             stack.callback(lambda: self._wait(self._frontend.close()))
-            self._stack = stack.pop_all()
+            self._controls, self._stack = Controls(self._frontend), stack.pop_all()
 
     def close(self) -> None:
         """Stop the actors, and Ray too if a pool started it and this is the last."""
@@ -102,7 +103,10 @@ class Pool:
         return await asyncio.wrap_future(self._submit(self._frontend.render(chunks)))
 
     def generate(self, chunks: Any, **params: Any) -> Generated:
-        """Continue a prompt given as for `render`. `params` are vLLM's `SamplingParams`."""
+        """Continue a prompt given as for `render`. `params` are vLLM's `SamplingParams`.
+
+        `model` may name an adapter.
+        """
         return self._wait(self._frontend.generate(chunks, params))
 
     async def generate_async(self, chunks: Any, **params: Any) -> Generated:
@@ -118,6 +122,10 @@ class Pool:
         self, images: Any, *, modality: Modality = "image", return_rows: bool = False
     ) -> list[EncodedImage]:
         return await asyncio.wrap_future(self._submit(self._encode(images, modality, return_rows)))
+
+    def engine(self, index: int) -> TrainerCalls:
+        """A trainer's calls, to this engine alone. It ranks its workers as a server of its own."""
+        return TrainerCalls(Controls(self._frontend, index), self._loop)
 
     def reset_cache(self) -> None:
         """Drop the pool's cache and the engines'. Running requests go on."""
@@ -141,19 +149,6 @@ class Pool:
     async def _encode(self, given: Any, modality: Modality, with_rows: bool) -> list[EncodedImage]:
         many = isinstance(given, list | tuple | Iterator)
         return await self._frontend.encode({modality: [*given] if many else [given]}, with_rows)
-
-    def _submit(self, work: Coroutine[None, None, T]) -> Future[T]:
-        if self._loop.is_closed():
-            work.close()
-            raise UnavailableError("the pool is closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _wait(self, work: Coroutine[None, None, T]) -> T:
-        future = self._submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, this frees the request's work
 
 
 @contextmanager

@@ -75,3 +75,5 @@ class EncodedImage:
     layout: ImageLayout
     source: Source
     rows: "Tensor | None" = None
+    tower: str | None = None
+    """The checksum of the tower that made the rows, if a trainer has changed it."""

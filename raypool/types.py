@@ -28,6 +28,8 @@ Purpose: TypeAlias = Literal["encode", "describe", "rebuild"]
 """Why a file is prepared: for a tower, for its tokens alone, or for an admitted request's want."""
 Need: TypeAlias = Literal["layout", "rows", "pixels"]
 """What a caller must be sure of getting for an image. Pixels will do for all three."""
+TowerVersion: TypeAlias = str
+"""Empty for the weights that the pool started with. For any others, their checksum."""
 Runs: TypeAlias = Sequence[tuple[int, int]]
 """Stretches of an engine's region, each an offset and a length in bytes."""
 
@@ -163,6 +165,7 @@ class Encoded:
     rows: "tuple[ObjectRef, ...]"
     """In one piece, or in one for each tile."""
     tiles: tuple[Key, ...] = ()
+    tower: TowerVersion = ""
 
 
 @dataclass(frozen=True)
@@ -196,14 +199,36 @@ class Generation:
         return [key for keys in self.prompt.get("mm_hashes", {}).values() for key in keys]
 
     @property
+    def adapter(self) -> str | None:
+        return getattr(self.options.get("lora_request"), "lora_name", None)
+
+    @property
     def prefix(self) -> tuple[list[int], dict[int, Key], str | None]:
-        """What an engine's prefix cache goes by: tokens, the keys by offset, and the salt."""
+        """What an engine's prefix cache goes by: tokens, the keys by offset, and a salt."""
         images = {
             span.offset: key
             for modality, keys in self.prompt.get("mm_hashes", {}).items()
             for span, key in zip(self.prompt["mm_placeholders"][modality], keys, strict=True)
         }
-        return self.prompt["prompt_token_ids"], images, self.prompt.get("cache_salt")
+        salt = self.prompt.get("cache_salt")
+        salt = repr((self.adapter, salt)) if self.adapter else salt
+        return self.prompt["prompt_token_ids"], images, salt
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. The first four fields are those of `--lora-modules`."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+    id: int = 0
+    """vLLM's, which the supervisor assigns."""
+    digest: str = ""
+    """Of its files."""
+    load: int = 0
+    """Tells it from every earlier adapter, of this name or another."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +293,10 @@ class Roster:
     draining: bool = False
     closing: bool = False
     """The drain's time is up."""
+    paused: frozenset[int] = frozenset()
+    is_asleep: bool = False
+    """Whether any encoder is, so that a long wait for rows is no failure."""
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -305,6 +334,9 @@ class EncoderInfo:
     image_token_id: int | None = None
     embeddings_width: int | None = None
     weight_bytes: int | None = None
+    tower_names: tuple[str, ...] | None = None
+    """The model's tensors that it holds, if it can follow their updates."""
+    tower_checksum: str = ""
 
 
 @dataclass(frozen=True)
@@ -348,6 +380,7 @@ class EngineInfo:
     region_bytes: int
     largest_image: int
     """The most rows that the model makes of one image, or of one clip if it takes no images."""
+    world_size: int = 1
 
 
 @dataclass

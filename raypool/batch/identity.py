@@ -8,6 +8,7 @@ from typing import Any
 from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.core.keys import digest
+from raypool.storage.model_files import folder_digests
 from raypool.vllm_ext.config.options import NO_EFFECT
 
 # These do not change the answers, and may differ when a job resumes.
@@ -36,6 +37,8 @@ def job_identity(settings: Settings) -> dict[str, Any]:
 def pool_identity(config: Config, fingerprint: str, answers: bool) -> dict[str, Any]:
     """From a started pool, whose dtype and revision are pinned."""
     args = {k: _portable(v) for k, v in config.engine.args.items() if not k.startswith(_FREE_ARGS)}
+    if modules := args.get("lora_modules"):
+        args["lora_modules"] = {m["name"]: folder_digests(m["path"]) or m["path"] for m in modules}
     return {"encoder fingerprint": fingerprint, "engine.args": args if answers else {}}
 
 

@@ -24,7 +24,7 @@ from raypool.types import MODALITIES, Modality
 
 _FILE_NAME = re.compile(r"^\s*(data:|\w+://)|\.\w?[a-z]\w{1,2}\s*$", re.I)
 _QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
-_UNUSED = ("model", "stream", "stream_options")  # the job's config names the model
+_UNUSED = ("stream", "stream_options")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from raypool.errors import (
     BadRequestError,
     DeadlineError,
     UnavailableError,
+    UnsupportedError,
     as_raypool_error,
     error_body,
 )
@@ -182,7 +183,10 @@ class Worker:
     ) -> list[Cells]:
         for (_, holder), file in zip(request.holders, files, strict=True):
             holder["url"] = file
-        params = self._settings.params | request.params
+        own = {**request.params}
+        if not self._work.resolved.config.engine.args.get("enable_lora"):
+            own.pop("model", None)  # the job's config names the only one
+        params = self._settings.params | own
         if params.get("n") in (None, 1):  # vLLM gives no more than one greedy answer
             params = {"temperature": 0} | params
         is_whole = "response" in {*self._work.schema.names} - {*self._settings.columns.keep}
@@ -217,6 +221,11 @@ class Worker:
             encoded = await self._pool.encode_async(own, modality=modality, return_rows=True)
             found[modality] = iter(encoded)
         images = [next(found[kind]) for kind in kinds]
+        if any(image.tower for image in images):
+            raise UnsupportedError(
+                "a trainer has changed this pool's tower, and stored rows are keyed by the model "
+                "that it started with; start a pool on the new weights"
+            )
         sources += [image.source for image in images]
         keys = [image.key for image in images]
         if (fingerprint := self._work.fingerprint) != self._work.resolved.fingerprint:

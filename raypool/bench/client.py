@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from io import BytesIO
 from itertools import cycle, pairwise
 from typing import Any, TypeAlias
+from zlib import crc32
 
 import aiohttp
 from pydantic_core import to_json
@@ -63,8 +64,8 @@ class Timing:
 class Client:
     """Over several replicas, it takes them in turn."""
 
-    def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str]) -> None:
-        self._http, self._urls = http, cycle(urls)
+    def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str], system: str = "") -> None:
+        self._http, self._all, self._urls, self.system = http, urls, cycle(urls), system
         self.done = Counter[str]()
         """Requests and tokens."""
         self.answers: dict[str, list[int]] = {}
@@ -98,6 +99,24 @@ class Client:
         self.answers[question], timing.is_done = timing.token_ids, True
         self.done["token"] += len(timing.token_ids)
         return timing
+
+    async def sample(self, question: str, messages: list[Any], n: int, tokens: int) -> None:
+        """Several answers to one prompt, seeded by the question."""
+        body = {"messages": messages, "n": n, "seed": crc32(question.encode()), "temperature": 1}
+        body |= {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
+        answer = await self._post(f"{next(self._urls)}/v1/chat/completions", body)
+        self.done.update(request=1, token=n * tokens)
+        for choice in json.loads(answer)["choices"]:
+            self.answers[f"{question} {choice['index']}"] = choice["token_ids"]
+
+    async def tell_all(self, route: str, **body: Any) -> None:
+        await asyncio.gather(*(self._post(f"{url}/{route}", body) for url in self._all))
+
+    async def _post(self, url: str, body: dict[str, Any]) -> bytes:
+        async with self._http.post(url, data=as_payload(to_json(body))) as reply:
+            if reply.status != 200:
+                raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
+            return await reply.read()
 
     async def tokenize(self, body: bytes) -> None:
         url = f"{next(self._urls)}/tokenize"

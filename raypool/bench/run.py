@@ -22,6 +22,7 @@ from raypool.bench.host import measure_start
 from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_hollow_soak, measure_soak
+from raypool.bench.training import training_config
 from raypool.bench.videos import video_config
 from raypool.bench.workloads import TENFOLD, WORKLOADS
 from raypool.config import Config
@@ -114,6 +115,8 @@ class Bench:
             config = config.model_copy(update={"processor": {}})
         elif setup == "two engines":
             config = config.with_options({"data_parallel_size": 2})
+        elif setup == "training":
+            config = training_config(config)
         logs = self._folder / "logs" / setup.replace(" ", "-")
         if setup == "hollow":
             config = hollow_config(self._folder.absolute() / "hollow")
@@ -123,7 +126,8 @@ class Bench:
             config = video_config(
                 self._folder.absolute() / "video", long_prefill_token_threshold=64
             )
-        with closing(servers.compared(config, logs)) as groups:
+        beside = {k: v for name in names for k, v in WORKLOADS[name].tuned_beside.items()}
+        with closing(servers.compared(config, logs, beside)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))
         for name in () if self._quick else names:
@@ -159,7 +163,7 @@ class Bench:
         self, name: str, systems: Mapping[str, servers.Server], http: aiohttp.ClientSession
     ) -> None:
         """Run by run, as a machine's speed drifts within minutes."""
-        clients = {system: Client(http, server.urls) for system, server in systems.items()}
+        clients = {system: Client(http, server.urls, system) for system, server in systems.items()}
         figures: report.Sides = {system: [] for system in systems}
         spent: report.Sides = {system: [] for system in systems}
         async with AsyncExitStack() as stack:

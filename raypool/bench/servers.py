@@ -47,21 +47,33 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
         yield
 
 
-def compared(config: Config, logs: Path) -> Generator[dict[str, Server], None, None]:
-    """Both at once, so that they can take turns. On GPUs, which each fills, one after the other."""
-    both = {
+def compared(
+    config: Config, logs: Path, tuned: Mapping[str, Sequence[str]] | None = None
+) -> Generator[dict[str, Server], None, None]:
+    """All at once, so that they can take turns. On GPUs, which each fills, one after the other.
+
+    `tuned` has the flags of further stock servers, by name.
+    """
+    each = {
         "stock": stock(config, (), logs / "stock"),
         "raypool": raypool(config, logs / "raypool"),
     }
-    for names in (["stock"], ["raypool"]) if torch.cuda.device_count() else ([*both],):
+    for name, flags in (tuned or {}).items():
+        each[f"stock, {name}"] = stock(config, flags, logs / name.replace(" ", "-"))
+    for names in [[name] for name in each] if torch.cuda.device_count() else [[*each]]:
         with contextlib.ExitStack() as stack:
-            yield {name: stack.enter_context(both[name]) for name in names}
+            yield {name: stack.enter_context(each[name]) for name in names}
 
 
 def without_tls(config: Config) -> Config:
     """Both serve HTTP, on loopback."""
     plain = {k: v for k, v in config.engine.args.items() if not k.startswith("ssl_")}
     return config.model_copy(update={"engine": config.engine.model_copy(update={"args": plain})})
+
+
+def _switches(config: Config) -> dict[str, str]:
+    """A transport is of use only with the routes for trainers."""
+    return {"VLLM_SERVER_DEV_MODE": "1"} if config.engine.args.get("weight_transfer_config") else {}
 
 
 def _signal(process: psutil.Process, number: signal.Signals) -> None:
@@ -87,6 +99,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
             own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * span : (index + 1) * span])}
             if not gpus:
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
+            own |= _switches(config)
             own["VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"] = "0"  # or it would refuse a long clip
             log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
@@ -99,7 +112,7 @@ def raypool(config: Config, logs: Path, *flags: str) -> Iterator[Server]:
     logs.mkdir(parents=True, exist_ok=True)
     settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
     log = logs / "0.log"
-    with _server([*command_for("serve", settings, logs), *flags], {}, log) as server:
+    with _server([*command_for("serve", settings, logs), *flags], _switches(config), log) as server:
         url = _when_ready(*server, log)
         started = Server([url], [psutil.Process(server[0].pid)], is_pool=True)
         while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):

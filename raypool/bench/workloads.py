@@ -15,6 +15,7 @@ import numpy as np
 from raypool.bench import conversations, host, videos
 from raypool.bench.client import Client, Runs, Timing
 from raypool.bench.pictures import photo, screenshot
+from raypool.bench.training import KEEPING, training
 
 _TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
 _BUSY_CLIPS = 6
@@ -100,7 +101,13 @@ async def text_only(client: Client, quick: bool) -> Runs:
 
 
 Setup: TypeAlias = Literal[
-    "as configured", "default tiling", "two engines", "hollow", "video", "video in short steps"
+    "as configured",
+    "default tiling",
+    "two engines",
+    "hollow",
+    "video",
+    "video in short steps",
+    "training",
 ]
 
 
@@ -110,6 +117,8 @@ class Workload:
     setup: Setup = "as configured"
     tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By name, the flags that may help stock vLLM here."""
+    tuned_beside: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The same, for servers that take turns with the other two."""
     host_time_for: Literal["request", "token"] | None = None
     """Adds a figure: the processor time outside the engine's core, for each of these."""
 
@@ -132,6 +141,7 @@ WORKLOADS = {
     "second-pass": Workload(second_pass, tuned=_CACHES),
     "screenshots": Workload(screenshots, "default tiling"),
     "two-engines": Workload(two_engines, "two engines"),
+    "training": Workload(training, "training", tuned_beside={KEEPING: _CACHES["large cache"]}),
 }
 _HOLLOW = {
     "follow-up": conversations.follow_up,

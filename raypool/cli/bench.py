@@ -26,7 +26,8 @@ def bench(
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, tower or router. "
+            help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, training, "
+            "tower or router. "
             "With video: clips-again, sliding-window, beside-video, new-clips, long-clip, "
             "beside-video-short-steps or new-clips-short-steps. "
             "On the hollow model: short-text, streams, large-body, start, follow-up, rollouts, "

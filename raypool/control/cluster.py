@@ -16,12 +16,13 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.config import Config
-from raypool.control.environment import Forks, fork_server
+from raypool.control.environment import Forks, fork_server, passing_on
 from raypool.control.launcher import Listening
 from raypool.control.supervisor import Supervisor
 from raypool.errors import ConfigError, StartupError
 from raypool.rpc.actor import unwrap
 from raypool.rpc.private import join, start_embedded, stay_on_loopback
+from raypool.storage.model_files import local_or_hub
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
@@ -29,6 +30,7 @@ _PATH_ARGS = (
     *("chat_template", "hf_config_path", "tokenizer"),
     *("reasoning_parser_plugin", "tool_parser_plugin"),
 )
+_TRAINERS_ARGS = ("enable_sleep_mode", "weight_transfer_config", "worker_extension_cls")
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -107,7 +109,7 @@ def running(
     config: Config, progress: Progress, listening: Listening | None = None
 ) -> Iterator[ActorHandle]:
     """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
-    config = _with_absolute_paths(config)
+    config = _with_absolute_paths(_with_update_rule(config))
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
         supervisor = (
@@ -118,6 +120,7 @@ def running(
                 num_cpus=0,
                 label_selector=here,
                 enable_task_events=False,
+                **passing_on(),
             )
             .remote()
         )
@@ -139,6 +142,17 @@ def running(
         ray.kill(supervisor)
 
 
+def _with_update_rule(config: Config) -> Config:
+    """Unless the config says, a pool is updatable if it has any of vLLM's switches for trainers."""
+    if config.engine.updatable is not None:
+        return config
+    is_dev_mode = os.environ.get("VLLM_SERVER_DEV_MODE", "0") != "0"
+    updatable = is_dev_mode or any(map(config.engine.args.get, _TRAINERS_ARGS))
+    return config.model_copy(
+        update={"engine": config.engine.model_copy(update={"updatable": updatable})}
+    )
+
+
 def _with_absolute_paths(config: Config) -> Config:
     """Actors may have another working folder."""
     args = config.engine.args
@@ -147,6 +161,8 @@ def _with_absolute_paths(config: Config) -> Config:
     for name, path in paths.items():
         with contextlib.suppress(OSError):  # a template's text may be too long for a path
             found[name] = str(Path(path).absolute()) if Path(path).exists() else path
+    if modules := args.get("lora_modules"):
+        found["lora_modules"] = [each | {"path": local_or_hub(each["path"])} for each in modules]
     if (folder := Path(config.model).expanduser()).is_dir():
         names = [*dict.fromkeys((config.model, str(folder.resolve())))]
         found["served_model_name"] = args.get("served_model_name") or names

@@ -29,7 +29,19 @@ def actor_env() -> dict[str, str]:
     """The defaults, except where the user has set the variable."""
     names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
     given = {name: os.environ[name] for name in names if name in os.environ}
-    return _ENV_DEFAULTS | ({} if given.keys() & _WAITING.keys() else _WAITING) | given
+    waiting = {} if given.keys() & _WAITING.keys() else _WAITING
+    return _ENV_DEFAULTS | waiting | given | trainers_env()
+
+
+def trainers_env() -> dict[str, str]:
+    """vLLM's variables that weight updates need, for a process on whichever node."""
+    names = ("VLLM_ALLOW_INSECURE_SERIALIZATION", "VLLM_RELOAD_MODE", "VLLM_SERVER_DEV_MODE")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def passing_on() -> dict[str, Any]:
+    """Ray's options for an actor that starts others, and needs no other variable itself."""
+    return {"runtime_env": {"env_vars": env}} if (env := trainers_env()) else {}
 
 
 def tower_env() -> dict[str, str]:

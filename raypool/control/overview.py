@@ -21,7 +21,15 @@ def condition(stats: Stats) -> str:
     if not stats["healthy"]:
         return "draining" if stats["draining"] else "down"
     whole = all(actor["state"] in ("ready", "draining") for _, actor in _actors(stats))
-    return "healthy" if whole else "degraded"
+    return "healthy" if whole and not _weights(stats, "failed") else "degraded"
+
+
+def _weights(stats: Stats, *states: str) -> list[tuple[str, ...]]:
+    """A row, if they are in one of these states."""
+    weights = stats.get("weights", {})
+    if weights.get("state") not in states:
+        return []
+    return [(weights["state"], weights["version"], weights["detail"])]
 
 
 def sections(stats: Stats) -> list[Section]:
@@ -38,6 +46,7 @@ def sections(stats: Stats) -> list[Section]:
         (stage.replace("_", " "), _time(seen["p50_s"]), _time(seen["p95_s"]), f"{seen['count']:,}")
         for stage, seen in stats["latency"].items()
     ]
+    unsettled = _weights(stats, "updating", "failed")
     queue: list[tuple[str, ...]] = []
     cached: list[tuple[str, ...]] = []
     if cache is not None:  # there is none while the router restarts
@@ -54,6 +63,7 @@ def sections(stats: Stats) -> list[Section]:
         cached = [(share, *counts, f"{_size(cache['bytes'])} of {_size(cache['max_bytes'])}")]
     return [
         Section("Actors", ("actor", "state", "node", "pid", "restarts", "memory", ""), actors),
+        *([Section("Weights", ("state", "version", ""), unsettled)] if unsettled else []),
         Section("Queue", ("preparing", "encoding", "rows", "size", "one encoder"), queue),
         Section(
             "Cache", ("hit rate", "hits", "joined", "misses", "evicted", "images", "size"), cached
@@ -77,7 +87,9 @@ def _doing(actor: Stats) -> tuple[str, str]:
 
 def _work(actor: Stats) -> str:
     if actor["state"] != "ready":
-        return actor["last_failure"] or ""
+        return actor.get("behind") or actor["last_failure"] or ""
+    if actor.get("asleep") or actor.get("paused"):
+        return "asleep" if actor["asleep"] else "paused"
     if "graph_runs" in actor:
         runs = f"{actor['graph_runs']:,} graph and {actor['eager_runs']:,} eager runs"
         return f"{runs} ({actor['eager_reason']})" if actor["eager_reason"] else runs

@@ -1,6 +1,7 @@
 """One replica of a role, which outlives its actors, and the health of its latest one."""
 
 import asyncio
+import logging
 import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,7 @@ from raypool.core.placement import Placement
 from raypool.errors import RaypoolError
 from raypool.rpc.actor import call
 
+logger = logging.getLogger(__name__)
 State: TypeAlias = Literal["starting", "ready", "unresponsive", "dead", "waiting", "draining"]
 _STATUS_TIMEOUT_S = 10
 _LISTENER_GRACE_S = 20
@@ -29,6 +31,11 @@ class Replica:
     restarts: int = 0
     last_failure: str | None = None
     status: dict[str, Any] = field(default_factory=dict)
+    info: Any = None
+    """What its latest actor reported on starting."""
+    behind: str | None = None
+    """Why it is not in the roster, though it runs: what it lacks of the desired state."""
+    is_asleep: bool = False
     _heard_at: float = 0
     _missed_at: float = 0
 
@@ -48,9 +55,14 @@ class Replica:
     def begin_serving(self) -> None:
         self.state, self._heard_at = "ready", time.monotonic()
 
+    def fall_behind(self, cause: str) -> None:
+        if cause != self.behind:
+            logger.warning("%s stays out of the roster: %s", self.name.capitalize(), cause)
+        self.behind = cause
+
     def fail(self, cause: str) -> None:
         self.state, self.last_failure, self.status = "dead", cause, {}
-        self.holds_devices = False
+        self.holds_devices = self.is_asleep = False
 
     async def check(self, stuck_after_s: float) -> None:
         """Ask the actor for its status, and judge it."""
@@ -87,5 +99,7 @@ class Replica:
         process = asdict(self.instance.process) if self.instance else {"pid": None, "node": None}
         gpus = self.instance.process.gpus if self.instance else ()
         where = {"gpus": [*gpus], "address": self.placement.node.address}
-        health = {"state": self.state, "restarts": self.restarts, "last_failure": self.last_failure}
-        return {"index": self.index} | process | where | health | self.status
+        behind = self.behind if self.state == "ready" else None
+        state = {"state": "behind" if behind else self.state, "behind": behind}
+        health = {"restarts": self.restarts, "last_failure": self.last_failure}
+        return {"index": self.index} | process | where | state | health | self.status

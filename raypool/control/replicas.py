@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -17,9 +17,11 @@ from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
 from raypool.core.budgets import Budgets
+from raypool.core.desired import Desired
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import Placement, PoolPlacement, demand_for_one, place_one
+from raypool.core.rest import WEIGHTS
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
 from raypool.rpc.actor import call
 from raypool.types import Resolved, Roster
@@ -38,6 +40,8 @@ class Replicas:
         self.by_role: dict[str, list[Replica]] = {role: [] for role in (*ROLES, "listener")}
         self.events = Events()
         self.draining = self.closing = False
+        self.desired = Desired()
+        self.on_replaced: Callable[[], object] = lambda: None
         self._launcher, self._roster = Launcher(), Roster()
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
 
@@ -49,7 +53,16 @@ class Replicas:
 
     def workers(self) -> list[list[ActorHandle]]:
         """The router's: preprocessors and encoders."""
-        return [[s.actor for s in self.serving(role)] for role in ("preprocessor", "encoder")]
+        roles = map(self.serving, ("preprocessor", "encoder"))
+        return [[s.actor for s in role if not (s.behind or s.is_asleep)] for role in roles]
+
+    @property
+    def is_asleep(self) -> bool:
+        return any(replica.is_asleep for replica in self.by_role["encoder"])
+
+    def tell_router(self, router: Replica) -> Any:
+        tower = self.desired.weights.tower
+        return router.actor.set_workers.remote(*self.workers(), tower, self.is_asleep)
 
     @property
     def roster(self) -> Roster:
@@ -57,9 +70,20 @@ class Replicas:
             (replica.actor for replica in self.by_role["router"] if replica.is_running), None
         )
         running = [replica for replica in self.by_role["engine"] if replica.is_running]
+        running = [replica for replica in running if not replica.behind]
         engines = {replica.index: replica.actor for replica in running}
         silent = frozenset(replica.index for replica in running if replica.state != "ready")
-        now = Roster(self._roster.version, router, engines, silent, self.draining, self.closing)
+        now = Roster(
+            self._roster.version,
+            router,
+            engines,
+            silent,
+            self.draining,
+            self.closing,
+            paused=frozenset(i for i, rest in self.desired.rests.items() if rest.is_resting),
+            is_asleep=self.is_asleep,
+            adapters=tuple(self.desired.adapters.values()),
+        )
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
@@ -92,12 +116,17 @@ class Replicas:
         await self._check_model(replica)
         info = await step(replica, replica.actor.start.remote(*args))
         await self._check_model(replica)  # which may have changed while it loaded
+        replica.info = info
+        if replica.role in ("encoder", "engine"):
+            replica.behind = "it is being brought up to date"
         replica.begin_serving()
         return info
 
     async def _check_model(self, replica: Replica) -> None:
         if self.resolved.files and replica.role not in ("router", "listener"):
-            await step(replica, replica.actor.check_model.remote(self.resolved))
+            # A trainer may write over the files. Checksums then tell what each actor has loaded.
+            with_weights = not (self.desired.weights.updates and self.resolved.uses_model_processor)
+            await step(replica, replica.actor.check_model.remote(self.resolved, with_weights))
 
     async def check(self) -> None:
         """One that is known to be silent is left to its keeper, so that nobody waits for it."""
@@ -152,6 +181,9 @@ class Replicas:
             if replica.instance is not None:
                 await self._launcher.dismiss(replica.actor)
             try:
+                while self._gpu_is_lent(replica):
+                    replica.state = "waiting"
+                    await asyncio.sleep(TICK_S)
                 replica.placement = await self._find_placement(replica)
                 replica.state = "starting"
                 host = engine.instance if (engine := self._host(replica)) else None
@@ -162,6 +194,7 @@ class Replicas:
                 self._move_guests(replica)
                 async with asyncio.timeout(self.resolved.config.recovery.start_timeout_s):
                     await self.start(replica)
+                self.on_replaced()
                 return
             except Exception as error:
                 replica.fail(str(error) or "it did not start within recovery.start_timeout_s")
@@ -185,6 +218,20 @@ class Replicas:
                         request.renew([demand_for_one(role, config, like, nodes)])
                 replica.state = "waiting"
                 await asyncio.sleep(TICK_S)
+
+    def _gpu_is_lent(self, replica: Replica) -> bool:
+        """Starting on it would take the memory that a trainer is using."""
+        if not (replica.placement.gpus or replica.placement.beside):
+            return False
+        if replica.role == "engine":
+            return bool(self.desired.rests[replica.index].asleep)
+        return self.should_sleep(replica)
+
+    def should_sleep(self, encoder: Replica) -> bool:
+        """With its engine, if it shares that one's GPU. Without a whole GPU, with the last one."""
+        engines = [host] if (host := self._host(encoder)) else self.by_role["engine"]
+        asleep = [WEIGHTS in self.desired.rests[engine.index].asleep for engine in engines]
+        return encoder.placement.gpus < 1 and any(asleep) and all(asleep)
 
     # Encoders that share an engine's GPU
 

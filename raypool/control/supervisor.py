@@ -6,26 +6,29 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from raypool.config import BUILTIN_BACKENDS, Config
 from raypool.control.environment import Forks
 from raypool.control.launcher import ROLES, Launcher, Listening
 from raypool.control.metrics import Metrics
 from raypool.control.nodes import place_when_possible
+from raypool.control.reconciler import Reconciler
 from raypool.control.replica import Replica
 from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
+from raypool.control.training import Training
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import with_listeners
-from raypool.errors import RaypoolError, UnavailableError
+from raypool.errors import ConfigError, RaypoolError, UnavailableError
 from raypool.rpc.actor import call, gather_or_cancel
-from raypool.types import Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
+from raypool.types import Adapter, Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
 from raypool.vllm_ext.config.options import NO_EFFECT
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 _CALL_TIMEOUT_S, _CLOSING_S = 10, 5
 _REPORT_TIMEOUT_S = 3
 """An actor that takes longer is reported as it was last seen."""
@@ -40,7 +43,7 @@ class Supervisor:
         self._covered = Counter[int]()
         """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
-        self._asking: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._frontends: dict[str, tuple[float, int]] = {}
         """When each last reported, and its requests in flight. One that has drained is left out."""
 
@@ -56,6 +59,7 @@ class Supervisor:
         if listening:
             await self._check_listening(listening)  # again, as loading took a while
             await gather_or_cancel(map(self._replicas.start, self._replicas.by_role["listener"]))
+        self._replicas.on_replaced = self._reconcile
         self._replicas.keep_all()
         self._scaler = Scaler(self._replicas)
         self._ticking = asyncio.create_task(self._keep_ticking())
@@ -113,6 +117,14 @@ class Supervisor:
         if stored:
             count = await step(router, router.actor.warm.remote(stored, encoder.width))
             say(f"Preloaded {count} images")
+        self._reconciler = Reconciler(replicas)
+        self._training = Training(replicas, self._reconciler)
+        await self._reconciler.start()
+        for fields in config.engine.args.get("lora_modules") or () if engines else ():
+            try:
+                await self._training.load_adapter(Adapter(**fields), False, False)
+            except RaypoolError as error:
+                raise ConfigError(f"engine.args.lora_modules: {error}") from None
         return PoolInfo(resolved, encoder, engine)
 
     async def _check_listening(self, listening: Listening) -> None:
@@ -129,11 +141,22 @@ class Supervisor:
 
     async def _tick(self) -> None:
         """Tell the router its workers, and scale by its load."""
+        if not self._reconciler.lock.locked():
+            self._reconcile()
         await self._collect()
         for router in self._replicas.serving("router"):
-            router.actor.set_workers.remote(*self._replicas.workers())
-            if report := await _ask(router, router.actor.report.remote()):
+            self._replicas.tell_router(router)
+            report = await _ask(router, router.actor.report.remote())
+            if report and not self._replicas.is_asleep:
                 self._scaler.scale(report)
+
+    def _reconcile(self) -> None:
+        self._in_background(self._reconciler.run())
+
+    def _in_background(self, work: Coroutine[None, None, T]) -> "asyncio.Task[T]":
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _collect(self) -> None:
         """The router hands each event over once, so a late answer is still recorded."""
@@ -148,9 +171,12 @@ class Supervisor:
 
     async def _briefly(self, asking: Coroutine[None, None, None]) -> None:
         """If it takes long, it goes on without the caller."""
-        self._asking.add(task := asyncio.create_task(asking))
-        task.add_done_callback(self._asking.discard)
-        await asyncio.wait([task], timeout=_REPORT_TIMEOUT_S)
+        await asyncio.wait([self._in_background(asking)], timeout=_REPORT_TIMEOUT_S)
+
+    async def train(self, method: str, *args: Any) -> Any:
+        """A method of `Training`. It runs to its end even if its caller leaves."""
+        await self.handles()
+        return await asyncio.shield(self._in_background(getattr(self._training, method)(*args)))
 
     async def handles(self) -> Handles:
         if self._info is None:
@@ -212,6 +238,12 @@ class Supervisor:
             [replica.describe() for replica in role] for role in replicas.by_role.values()
         )
         preprocessors, encoders, engines, listeners = others
+        weights = replicas.desired.weights
+        for status, replica in zip(encoders, replicas.by_role["encoder"], strict=True):
+            status["asleep"] = replica.is_asleep
+        for status in engines:
+            rest = replicas.desired.rests[status["index"]]
+            status |= {"paused": rest.is_resting, "asleep": bool(rest.asleep)}
         if cache := router.pop("cache", None):
             cache = cache | {"hits": cache["hits"] + self._covered[router["restarts"]]}
         return {
@@ -222,6 +254,14 @@ class Supervisor:
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
             "cache": cache,
+            "weights": {
+                "state": weights.state,
+                "detail": weights.detail,
+                "version": weights.version,
+                "updates": weights.updates,
+                "tower": weights.tower or None,
+            },
+            "adapters": [*replicas.desired.adapters],
             "latency": self._metrics.latency(),
             "router": router,
             "preprocessors": preprocessors,

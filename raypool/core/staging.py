@@ -29,6 +29,7 @@ class Slot:
     caller: str
     runs: Runs
     is_filled: bool = False
+    is_spoiled: bool = False
     readers: int = 0
 
     @property
@@ -65,9 +66,13 @@ class Staging:
 
     def has(self, key: Key, nbytes: int) -> bool:
         """Whether rows of this size can be read now."""
-        return (
-            (slot := self.slots.get(key)) is not None and slot.is_filled and slot.nbytes == nbytes
-        )
+        slot = self.slots.get(key)
+        return bool(slot and slot.is_filled and not slot.is_spoiled and slot.nbytes == nbytes)
+
+    def spoil_all(self) -> None:
+        """What the slots hold, or are about to, is not to be used. Their images are asked anew."""
+        for slot in self.slots.values():
+            slot.is_spoiled = True
 
     def filled(self, ticket: int) -> None:
         if slot := self._by_ticket.get(ticket):
@@ -143,7 +148,7 @@ class Staging:
 
 def _is_spare(slot: Slot, want: _Want | None) -> bool:
     """A caller that has left will never fill its slot, so another must be asked."""
-    if want is None or want.nbytes != slot.nbytes:
+    if want is None or want.nbytes != slot.nbytes or slot.is_spoiled:
         return not slot.readers
     return not (slot.is_filled or slot.caller in want.callers)
 

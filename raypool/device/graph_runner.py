@@ -57,7 +57,7 @@ class GraphRunner:
                 # Ending a broken capture raises too, and hides the error that broke it.
                 cause = describe(error.__context__ or error)
                 logger.warning("The tower runs eagerly: %s", cause)
-                self._replays, self._input = {}, self._input[:1].clone()
+                self.give_up_memory()
                 self.status = GraphStatus(graphs="failed", eager_reason=cause)
 
     @property
@@ -80,6 +80,10 @@ class GraphRunner:
         else:
             raise ValueError(f"no graph holds {sum(costs)} rows at {target_bucket}: {self.buckets}")
         return list(output.flatten(0, 1).split(costs))
+
+    def give_up_memory(self) -> None:
+        """Drop the graphs and their buffer. What it still runs, it runs eagerly."""
+        self._replays, self._input = {}, self._input[:1].clone()
 
     def _replay(self, images: Sequence[Tensor], rung: int) -> Tensor:
         used = 0

@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -126,6 +127,23 @@ class EncoderBackend(ABC):
     def weight_bytes(self) -> int | None:
         """Shown by `GET /v1/pool`."""
         return None
+
+    def model_tensors(self) -> "Mapping[str, torch.Tensor] | None":
+        """The served model's tensors that it runs, as vLLM names and holds them, if it does so.
+
+        A weight update overwrites them in place, within `updating_tensors`.
+        """
+        return None
+
+    def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
+        """On leaving, renew what was derived from them. The flag tells of the new values."""
+        return nullcontext()
+
+    def give_up_memory(self) -> None:  # noqa: B027
+        """The pool goes to sleep. Move off the GPU, which a trainer is about to use."""
+
+    def take_back_memory(self) -> None:  # noqa: B027
+        """The pool wakes. No batch has run since `give_up_memory`."""
 
     def close(self) -> None:  # noqa: B027
         """Release what `build` took."""

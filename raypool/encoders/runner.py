@@ -1,5 +1,6 @@
 """Runs a backend's batches so that a bad image fails alone and bad rows go nowhere."""
 
+import gc
 import logging
 import os
 import pickle
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from raypool.device.download import Download
+from raypool.device.weights import checksum, overwrite_tensors
 from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
 from raypool.types import GraphStatus, Resolved, Rows
@@ -39,6 +41,26 @@ class BatchRunner:
             self._has_room, nbytes = True, int(min(_UNMEASURED_SHARE * total, free / 2))
             torch.empty(nbytes, dtype=torch.uint8, device="cuda")  # which torch keeps for later
         return torch.cuda.mem_get_info()[0] / total
+
+    def load_tower(self, written: memoryview, expected: str) -> None:
+        """Take the weights that an engine has written, whose checksum that is."""
+        tensors, first = self.backend.model_tensors() or {}, self.info.tower_checksum
+        with _watching_the_device(), self.backend.updating_tensors(expected == first):
+            overwrite_tensors(tensors, written)
+            if checksum(tensors) != expected:
+                raise RaypoolError("the tower's weights did not arrive as the engines have them")
+
+    def sleep(self) -> None:
+        self.backend.give_up_memory()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self.backend.take_back_memory()
+        if self._has_room and not self.backend.uses_model_processor:
+            self._has_room = False
+            self.free_gpu_share()
 
     def graph_status(self) -> GraphStatus:
         """The backend's own word. Failing that, a batch with a rung counts as graphed."""

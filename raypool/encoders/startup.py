@@ -3,6 +3,7 @@
 import torch
 
 from raypool.core.ladder import Ladder
+from raypool.device.weights import checksum
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.registry import create_backend
 from raypool.errors import ConfigError
@@ -18,6 +19,7 @@ def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
         backend.buckets = wanted
     try:
         backend.build(config.model)
+        tensors = backend.model_tensors() if config.engine.updatable else None
         info = EncoderInfo(
             buckets=() if wanted == () else tuple(backend.buckets or ()),
             max_batch_cost=backend.max_batch_cost,
@@ -26,6 +28,8 @@ def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
             image_token_id=backend.image_token_id,
             embeddings_width=backend.embeddings_width,
             weight_bytes=backend.weight_bytes(),
+            tower_names=tuple(tensors) if tensors else None,
+            tower_checksum=checksum(tensors) if tensors else "",
         )
         if wanted and info.buckets and set(wanted) != set(info.buckets):
             raise ConfigError(f"router.buckets: the backend has its own, {[*info.buckets]}")

@@ -124,6 +124,18 @@ class TransformersBackend(EncoderBackend):
     def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
         return self.runner.run(items, target_bucket)
 
+    def give_up_memory(self) -> None:
+        if torch.cuda.is_available():
+            self.runner.give_up_memory()
+            self.tower.to("cpu")
+
+    def take_back_memory(self) -> None:
+        if torch.cuda.is_available():
+            self.tower.to(default_device())
+            self.runner = GraphRunner(
+                self.tower, self.tile_shape, buckets=self.buckets, dtype=self._dtype
+            )
+
     def graph_status(self) -> GraphStatus:
         return self.runner.status
 

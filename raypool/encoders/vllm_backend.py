@@ -1,7 +1,7 @@
 """The default backend: the model's own processor and tower, as vLLM implements them."""
 
-import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -21,9 +21,7 @@ from raypool.vllm_ext.processor.pixels import shrink
 from raypool.vllm_ext.processor.supplied import SuppliedTensors
 from raypool.vllm_ext.processor.tensors import from_wire
 from raypool.vllm_ext.processor.tiles import split
-from raypool.vllm_ext.tower.compiled import CompiledGraphs
-from raypool.vllm_ext.tower.compiler import Compiler
-from raypool.vllm_ext.tower.graphs import GraphedTower, Graphs, NoGraphsError
+from raypool.vllm_ext.tower.life import TowerLife
 from raypool.vllm_ext.tower.model import Item, Tower
 from raypool.vllm_ext.tower.samples import cheapest_samples
 from raypool.vllm_ext.weights import weight_bytes
@@ -40,7 +38,6 @@ class VllmBackend(EncoderBackend):
         self._config = config
         self._model = model_config(config)
         self._processor = MediaProcessor(self._model)
-        self._compiler: Compiler | None = None
         self._learned: dict[Modality, SuppliedTensors] = {}
 
     @classmethod
@@ -88,56 +85,35 @@ class VllmBackend(EncoderBackend):
 
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config)
-        self._graphed = GraphedTower(tower)
-        self._sample = cheapest_samples(self._processor)[0]
-        (self._sample_rows,) = tower.encode([self._sample])
-        self.width = self._sample_rows.shape[-1]
-
-        wanted, self.buckets = self.buckets, ()
-        if wanted != ():
-            try:
-                self._start_graphs(wanted)
-            except NoGraphsError as reason:
-                self._graphed.stay_eager(str(reason))
-            except Exception as error:
-                self._graphed.give_up(error)
+        self._life = TowerLife(tower, cheapest_samples(self._processor)[0], self._config)
+        self._life.start(self.buckets)
+        self.width, self.buckets = self._life.width, self._life.buckets
+        self.max_batch_items = self._life.max_batch_items
         budget = _CPU_BATCH_COST if tower.on_cpu else tower.max_batch_cost
         self.max_batch_cost = min(budget, max(self.buckets, default=budget))
-        if not tower.on_cpu:
-            tower.reserve_memory()  # last, because a capture empties torch's cache
-
-    def _start_graphs(self, buckets: Sequence[int] | None) -> None:
-        kind = CompiledGraphs if self._tower.on_cpu else Graphs
-        graphs = kind(self._tower, buckets)
-        if isinstance(graphs, CompiledGraphs):
-            self._compiler = Compiler(self._config)
-            self._graphed.wait_for_compiler()
-            args = graphs, self._compiler
-            threading.Thread(target=self._adopt_when_compiled, args=args, daemon=True).start()
-        else:
-            graphs.capture_all()
-            self._graphed.adopt(graphs, self._sample, self._sample_rows)
-        self.buckets, self.max_batch_items = graphs.token_budgets, graphs.max_batch_size
-
-    def _adopt_when_compiled(self, graphs: CompiledGraphs, compiler: Compiler) -> None:
-        try:
-            graphs.load(compiler.ensure())
-            self._graphed.adopt(graphs, self._sample, self._sample_rows)
-        except Exception as error:
-            if not compiler.cancelled:
-                compiler.discard()  # if the cached program is damaged, the next start replaces it
-                self._graphed.give_up(error)
 
     def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
         # vLLM's manager rounds up to the same rung from the same ladder.
-        return self._graphed.encode(items, graphed=target_bucket is not None)
+        return self._life.graphed.encode(items, graphed=target_bucket is not None)
 
     def graph_status(self) -> GraphStatus:
-        return self._graphed.status
+        return self._life.graphed.status
 
     def weight_bytes(self) -> int:
         return weight_bytes(self._tower.model)
 
+    def model_tensors(self) -> dict[str, torch.Tensor]:
+        return self._tower.tensors()
+
+    def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
+        return self._life.updating(is_as_built)
+
+    def give_up_memory(self) -> None:
+        self._life.sleep()
+
+    def take_back_memory(self) -> None:
+        self._life.wake()
+
     def close(self) -> None:
-        if self._compiler is not None:
-            self._compiler.cancel()
+        if hasattr(self, "_life"):  # unless it was never built
+            self._life.close()

@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from raypool.core.affinity import Affinity, Outline
-from raypool.errors import BadRequestError, LostError, OverloadedError, UnavailableError
+from raypool.errors import (
+    BadRequestError,
+    LostError,
+    OverloadedError,
+    PausedError,
+    UnavailableError,
+)
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.supply import Supply
@@ -31,7 +37,7 @@ _ALONE_S = 10
 class Engines:
     def __init__(self, link: Link, count: int, width: int) -> None:
         """`width` is that of a row, as the encoders measured it."""
-        self._link, self._count, self._width = link, count, width
+        self._link, self.count, self._width = link, count, width
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[tuple[int, bool], Channel] = {}
 
@@ -40,8 +46,9 @@ class Engines:
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
+        choose = partial(link.persist, partial(self._choices, generation.engine), "an engine")
         while True:
-            choices = await link.persist(lambda: self._choices(generation.engine), "an engine")
+            choices = await choose()
             try:
                 async with (
                     self._assigned(choices, generation) as index,
@@ -55,6 +62,10 @@ class Engines:
                 if not link.waits:
                     raise
                 await asyncio.sleep(error.retry_after_s)
+            except PausedError:  # unless this front end had not heard that only it is
+                await link.sync()
+                if index in await choose():
+                    raise
             except UnavailableError as error:
                 deaths += not isinstance(error, LostError)
                 if has_output or deaths >= link.config.max_tries:
@@ -65,17 +76,17 @@ class Engines:
                 await link.refresh()
 
     async def _choices(self, wanted: int | None) -> list[int]:
-        if wanted is not None and wanted not in range(self._count):
-            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self._count})")
+        if wanted is not None and wanted not in range(self.count):
+            raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
         serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
         if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
-        return choices
+        return [index for index in choices if index not in self._link.roster.paused] or choices
 
     @contextlib.asynccontextmanager
     async def _assigned(self, choices: list[int], generation: Generation) -> AsyncIterator[int]:
         """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
-        if self._count == 1:
+        if self.count == 1:
             yield choices[0]
             return
         prompt, index = Outline.of(*generation.prefix), None
@@ -102,13 +113,13 @@ class Engines:
             return Supply(images, self._channel(index), request.trace).outputs(outputs)
         return outputs
 
-    async def abort(self, request_ids: Sequence[str] | None) -> int:
+    async def abort(self, request_ids: Sequence[str] | None, only: int | None = None) -> int:
         """End these requests, or all, whichever front end has them. Returns how many ran."""
-        return sum(await self._on_all(lambda engine: engine.call(Engine.abort, request_ids)))
+        return sum(await self._on_all(lambda engine: engine.call(Engine.abort, request_ids), only))
 
-    async def reset(self, cache: EngineCache, *flags: bool) -> bool:
+    async def reset(self, cache: EngineCache, *flags: bool, only: int | None = None) -> bool:
         """Whether every engine has cleared this cache."""
-        return all(await self._on_all(lambda engine: engine.call(Engine.reset, cache, flags)))
+        return all(await self._on_all(lambda engine: engine.call(Engine.reset, cache, flags), only))
 
     async def reset_all(self) -> None:
         await self._on_all(lambda engine: engine.call(Engine.reset_all))
@@ -117,7 +128,9 @@ class Engines:
         for channel in self._channels.values():
             channel.close()
 
-    async def _on_all(self, ask: Callable[[Channel], Awaitable[T]]) -> list[T]:
+    async def _on_all(
+        self, ask: Callable[[Channel], Awaitable[T]], only: int | None = None
+    ) -> list[T]:
         """Waits until each engine has answered or is dead, as a silent one may serve again."""
         link = self._link
 
@@ -130,7 +143,8 @@ class Engines:
                 raise LostError(str(error)) from None
 
         await link.sync()
-        asked = (link.persist(partial(one, i), f"engine {i}") for i in link.roster.engines)
+        indices = [index for index in link.roster.engines if only in (None, index)]
+        asked = (link.persist(partial(one, index), f"engine {index}") for index in indices)
         answers = await gather_or_cancel(asked)
         return [answer for each in answers for answer in each]
 

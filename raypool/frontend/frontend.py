@@ -9,6 +9,7 @@ import torch
 from ray.actor import ActorHandle
 
 from raypool.errors import UnsupportedError
+from raypool.frontend.controls import Controls
 from raypool.frontend.engines import Engines
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
@@ -40,10 +41,19 @@ class Frontend:
         openai = await OpenAILayer.load(handles.info)
         link = Link(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
         frontend = cls(link, handles, openai)
-        await openai.connect(frontend._path, frontend.engines)
+        await openai.connect(frontend._path, frontend)
         return frontend
 
+    def controls(self, engine: int | None = None) -> Controls:
+        return Controls(self, engine)
+
+    async def hear_of(self, model: object) -> None:
+        """Before a request's model is looked up. Another front end may just have loaded it."""
+        if model and self.config.engine.args.get("enable_lora") and not self.openai.knows(model):
+            await self.link.sync()
+
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
+        await self.hear_of(params.get("model"))
         with new_request() as request:
             answer = await self.openai.chat(messages, params)
         answer.trace = request.trace
@@ -60,9 +70,12 @@ class Frontend:
     async def generate(self, chunks: Any, params: Mapping[str, Any]) -> Generated:
         self._prompts.require_engine()
         chunked, sampling = ChunkedPrompt(self._prompts, chunks), Sampling(params)
+        await self.hear_of(sampling.model)
+        adapter = await self.openai.adapter(sampling.model)
         with new_request() as request:
             prompt = await self._path.render(chunked.media, chunked.fill)
-            async with aclosing(self._path.generate(sampling.generation(prompt))) as outputs:
+            generation = sampling.generation(prompt, adapter)
+            async with aclosing(self._path.generate(generation)) as outputs:
                 *_, final = [output async for output in outputs]
         return generated(prompt, final, request.trace)
 
@@ -84,11 +97,11 @@ class Frontend:
                 await images.start(skips_seen=False)
                 copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
         results, origins = {}, await images.settle()
-        for (key, layout), source, rows in zip(
+        for (key, layout), source, copy in zip(
             images.layouts.items(), origins, copies, strict=True
         ):
             described = await self._prompts.off_loop(self._prompts.spans.describe, layout)
-            results[key] = EncodedImage(key, described, source, rows)
+            results[key] = EncodedImage(key, described, source, *copy)
         return [results[key] for key, _ in layouts]
 
     async def reset_cache(self) -> int:
@@ -118,11 +131,11 @@ class Frontend:
         self._prompts.close()
 
 
-async def _own_copy(image: Encoded) -> torch.Tensor | None:
+async def _own_copy(image: Encoded) -> tuple[torch.Tensor | None, str | None]:
     """The store's memory is read-only."""
     pieces = await fetch(asyncio.gather(*image.rows))
-    return await asyncio.to_thread(torch.cat, [*map(to_tensor, pieces)])
+    return await asyncio.to_thread(torch.cat, [*map(to_tensor, pieces)]), image.tower or None
 
 
-async def _nothing(image: Encoded) -> torch.Tensor | None:
-    return None
+async def _nothing(image: Encoded) -> tuple[torch.Tensor | None, str | None]:
+    return None, image.tower or None

@@ -12,7 +12,14 @@ from ray import ObjectRef
 
 from raypool.core.keys import key_with_options
 from raypool.core.ledger import entry_bytes
-from raypool.errors import BadRequestError, DeadlineError, LostError, RaypoolError, about_item
+from raypool.errors import (
+    BadRequestError,
+    DeadlineError,
+    LostError,
+    RaypoolError,
+    StaleError,
+    about_item,
+)
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
 from raypool.router.client import TENSORS, RouterClient
@@ -139,6 +146,9 @@ class RequestImages:
             image = await self._encoded(key)
             try:
                 return await using(image)
+            except StaleError:  # the router drops such rows itself, or the engine is yet to follow
+                self._held.pop(key, None)
+                raise
             except LostError:
                 pieces = zip(image.tiles, image.rows, strict=False)
                 await self._forget({key: image.rows[0], **dict(pieces)})

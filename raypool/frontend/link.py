@@ -38,6 +38,7 @@ class Link:
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
         self._limits: set[asyncio.Timeout] = set()
+        self._waits: set[asyncio.Timeout] = set()
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     @property
@@ -78,7 +79,7 @@ class Link:
         now, config = asyncio.get_running_loop().time, self.config
         began_s, lost_s = now(), 0.0
         try:
-            async with asyncio.timeout(config.wait_timeout_s) as deadline:
+            async with self._patience() as deadline:
                 while True:
                     try:
                         if is_watched:
@@ -100,6 +101,22 @@ class Link:
         except TimeoutError:
             limit = f"recovery.wait_timeout_s ({config.wait_timeout_s:g})"
             raise DeadlineError(f"gave up waiting for {what} after {limit}") from None
+
+    @contextlib.asynccontextmanager
+    async def _patience(self) -> AsyncIterator[asyncio.Timeout]:
+        async with asyncio.timeout(self.config.wait_timeout_s) as deadline:
+            self._waits.add(deadline)
+            try:
+                yield deadline
+            finally:
+                self._waits.discard(deadline)
+
+    def _wait_out_sleep(self) -> None:
+        """While encoders sleep, waiting for them is no failure."""
+        later_s = asyncio.get_running_loop().time() + self.config.wait_timeout_s + SYNC_EVERY_S
+        for deadline in self._waits if self.roster.is_asleep else ():
+            if deadline.when() is not None and not deadline.expired():
+                deadline.reschedule(later_s)
 
     @contextlib.asynccontextmanager
     async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
@@ -130,4 +147,5 @@ class Link:
         while True:
             with contextlib.suppress(UnavailableError):  # each request finds that out for itself
                 await self.sync()
+            self._wait_out_sleep()
             await asyncio.sleep(SYNC_EVERY_S)

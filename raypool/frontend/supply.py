@@ -39,7 +39,7 @@ class Supply:
     async def _answer(self, want: Want) -> None:
         async def send(image: Encoded) -> None:
             with stage_span("copy"):
-                await self._engine.call(Engine.supply, want.ticket, image.rows)
+                await self._engine.call(Engine.supply, want.ticket, image.rows, image.tower)
 
         with stage_span("supply"):
             await self._images.use(want.key, send)

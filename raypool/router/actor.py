@@ -11,6 +11,7 @@ from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.router.router import Router, RouterReport
 from raypool.rpc.service import Service
+from raypool.types import TowerVersion
 
 Actors = Sequence[ActorHandle]
 
@@ -33,7 +34,16 @@ class RouterActor(Service):
     async def warm(self, files: list[Any], width: int) -> int:
         return await self._router.warm(files, width)
 
-    async def set_workers(self, preprocessors: Actors, encoders: Actors) -> None:
+    async def set_workers(
+        self,
+        preprocessors: Actors,
+        encoders: Actors,
+        tower: TowerVersion = "",
+        is_asleep: bool = False,
+    ) -> None:
+        """The encoders are those that are awake and have this version of the tower."""
+        self._router.store.set_tower(tower)
+        self._router.is_asleep = is_asleep
         self._router.set_workers(preprocessors, encoders)
 
     async def is_using(self, encoder: ActorHandle) -> bool:

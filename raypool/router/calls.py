@@ -11,7 +11,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
 from raypool.core.packing import Batch, Packer
-from raypool.errors import LostError, RaypoolError
+from raypool.errors import LostError, RaypoolError, StaleError
 from raypool.router.meter import Meter
 from raypool.router.store import Store
 from raypool.router.work_queue import Job, WorkQueue
@@ -77,10 +77,14 @@ class Calls:
     ) -> list[Encoded | RaypoolError]:
         encode = batch.worker.encode.options(num_returns=1 + len(jobs))
         images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
-        costs = [job.cost for job in jobs]
-        reported, *refs = encode.remote(costs, batch.rung, tiles, *(i.pixels for i in images))
+        costs, tower = [job.cost for job in jobs], self.store.tower
+        reported, *refs = encode.remote(
+            tower, costs, batch.rung, tiles, *(i.pixels for i in images)
+        )
         try:
             report: BatchReport = await call(reported, "encoder")
+        except StaleError:
+            raise
         except LostError as error:
             pixels = {image.key: image.pixels.hex() for image in images}
             self.store.forget(
@@ -90,6 +94,8 @@ class Calls:
         ladder = self.encoding.packer.ladder
         self.meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
         self.meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
+        if tower != self.store.tower:
+            raise StaleError("the tower has changed since its batch began")
         results: list[Encoded | RaypoolError] = []
         for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
             if isinstance(outcome, RaypoolError):
@@ -97,6 +103,6 @@ class Calls:
                 results.append(outcome)
             else:
                 layout = Layout(job.cost) if image.tiles else image.layout
-                results.append(piece := Encoded(job.key, layout, (rows,)))
+                results.append(piece := Encoded(job.key, layout, (rows,), tower=tower))
                 self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
         return results

@@ -21,7 +21,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
-from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError
+from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
 from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.calls import Calls, Piece
 from raypool.router.work_queue import resolved
@@ -39,6 +39,7 @@ from raypool.types import (
 )
 
 T = TypeVar("T")
+_OLD_TOWER = "the tower has changed since the image was encoded"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Router:
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
         self._affinity, self._reported_cost = Affinity(), 0
+        self.is_asleep = False
+        """Whether any encoder is. Then it is no failure that they stand still."""
 
     # For requests
 
@@ -126,7 +129,9 @@ class Router:
         if isinstance(image, Encoded):
             return image, source
         rows = self._ahead.take(key) if hold else self._queue(image, self._turn([image]))
-        return await rows, source
+        if isinstance(made := await rows, Encoded) and made.tower != self.store.tower:
+            return StaleError(_OLD_TOWER), source
+        return made, source
 
     async def assign(self, engines: Sequence[int], prompt: Outline) -> AsyncGenerator[int, None]:
         """Yields the engine for a request, which counts as its load until the stream is closed."""
@@ -268,7 +273,8 @@ class Router:
                 async with asyncio.timeout(limit_s):
                     await hold.is_over.wait()
             is_made = hold.is_over.is_set() or (hold.rows and hold.rows.done())
-            if was_busy and not is_made and batches == self._meter.totals["batches"]:
+            has_moved = self.is_asleep or batches != self._meter.totals["batches"]
+            if was_busy and not is_made and not has_moved:
                 limit = f"recovery.wait_timeout_s ({limit_s:g})"
                 raise DeadlineError(f"gave up waiting for an encoder after {limit}")
 
@@ -281,7 +287,10 @@ class Router:
                 await asyncio.wait([prepared], timeout=limit_s)
                 has_moved = prepared.done() or before != (totals["batches"], self._meter.files)
                 # Engines that are busy with other requests have not failed.
-                if not has_moved and not (self._waits_for_engines() and not self._encoding.cost):
+                is_excused = self.is_asleep or (
+                    self._waits_for_engines() and not self._encoding.cost
+                )
+                if not has_moved and not is_excused:
                     limit = f"recovery.wait_timeout_s ({limit_s:g})"
                     raise DeadlineError(f"gave up waiting for a preprocessor after {limit}")
             return prepared.result()
@@ -317,10 +326,13 @@ class Router:
         pieces = [await waiter for waiter in waiters]
         if failure := next((piece for piece in pieces if isinstance(piece, RaypoolError)), None):
             return failure
+        if any(piece.tower != self.store.tower for piece in pieces):
+            return StaleError(_OLD_TOWER)
         self.store.note_encoded(image.key, image.layout)
         if len(pieces) == 1:
             return pieces[0]
-        whole = Encoded(image.key, image.layout, tuple(p.rows[0] for p in pieces), image.tiles)
+        rows = tuple(piece.rows[0] for piece in pieces)
+        whole = Encoded(image.key, image.layout, rows, image.tiles, self.store.tower)
         self.store.rows.put_tiled(whole)
         return whole
 

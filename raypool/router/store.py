@@ -6,7 +6,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.cache import RowsCache
 from raypool.core.ledger import LAYOUTS_BYTES, Ledger, entry_bytes
 from raypool.core.names import NamedFiles
-from raypool.types import Key, Layout, Prepared
+from raypool.types import Key, Layout, Prepared, TowerVersion
 
 _RENDERED_BYTES = 64 << 20
 
@@ -14,6 +14,8 @@ _RENDERED_BYTES = 64 << 20
 class Store:
     def __init__(self, budgets: Budgets) -> None:
         self.rows = RowsCache(budgets.rows)
+        self.tower: TowerVersion = ""
+        """That of all its rows."""
         self.layouts = Ledger[Layout](LAYOUTS_BYTES)
         """Of the images that a tower has had. They never change, so they outlive a reset too."""
         self.pixels = Ledger[Prepared](budgets.pixels)
@@ -31,6 +33,11 @@ class Store:
                 self.rows.ledger.discard(key)
             if (prepared := self.pixels.peek(key)) and prepared.pixels.hex() == object_id:
                 self.pixels.discard(key)
+
+    def set_tower(self, tower: TowerVersion) -> None:
+        if tower != self.tower:
+            self.tower = tower
+            self.rows.ledger.clear()
 
     def clear(self) -> None:
         """Drop every object."""

@@ -24,6 +24,8 @@ from raypool.vllm_ext.openai.context import RequestContext, current_request
 Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
 Events: TypeAlias = AsyncGenerator[Any, None]
 _GRACE_S = 0.1
+_OF_ANY_TYPE = ("/abort_requests", "/collective_rpc")
+"""vLLM takes their bodies whatever the Content-Type."""
 _WITHOUT_A_TOWER = ("/tokenize", "/render", "/count_tokens", "/input_tokens")
 
 
@@ -31,14 +33,14 @@ class Adapter(APIRoute):
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
         # Those with a schema for their body, and those that read it by hand.
-        takes_json = self.body_field or self.path.endswith(("/invocations", "/abort_requests"))
+        takes_json = self.body_field or self.path.endswith(("/invocations", *_OF_ANY_TYPE))
 
         async def adapted(http: Request) -> Response:
             if http.method != "POST":
                 with translated():
                     return await handle(http)
             request, began = current_request(), time.perf_counter()
-            body = await self._read(http) if takes_json else {}
+            body = await self._read(http) if takes_json and not self._is_bare(http) else None
             request.began_s = time.monotonic()
             if self.path.endswith(_WITHOUT_A_TOWER):
                 request.purpose = "describe"
@@ -51,11 +53,17 @@ class Adapter(APIRoute):
 
         return adapted
 
+    def _is_bare(self, http: Request) -> bool:
+        """Whether it has no body, and needs none."""
+        has_body = int(http.headers.get("content-length") or "transfer-encoding" in http.headers)
+        return self.path == "/finish_weight_update" and not has_body
+
     async def _read(self, http: Request) -> dict[str, Any]:
         frontend: Frontend = http.app.state.frontend
-        if not self.path.endswith("/abort_requests"):  # which vLLM takes as any type
+        if not self.path.endswith(_OF_ANY_TYPE):
             require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
+        await frontend.hear_of(body.get("model"))
         if "messages" in body and not self.path.startswith("/v1/messages"):
             body["messages"] = frontend.openai.hold_media(body["messages"])
         if "request_id" in body:  # vLLM prefers the header, which every request is given
@@ -67,16 +75,16 @@ class Adapter(APIRoute):
 class _Parsed(Request):
     """A request whose body has been read."""
 
-    def __init__(self, scope: Scope, body: dict[str, Any]) -> None:
+    def __init__(self, scope: Scope, body: dict[str, Any] | None) -> None:
         super().__init__(scope, self._disconnect)
         self._parsed, self._has_left = body, asyncio.Event()
 
     async def body(self) -> bytes:
         """FastAPI asks for `json` unless this is empty."""
-        return b"{}"
+        return b"" if self._parsed is None else b"{}"
 
     async def json(self) -> Any:
-        return self._parsed
+        return self._parsed or {}
 
     async def answer(self, handle: Handler) -> Response:
         """A client that leaves has this cancelled. vLLM expects a message.

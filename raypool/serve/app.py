@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from raypool.control.environment import passing_on
 from raypool.rpc import private
 from raypool.rpc.actor import call, collect_garbage_less
 from raypool.serve.environment import frontend_env, with_store_rule
@@ -38,7 +39,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         PoolOwner,
         graceful_shutdown_timeout_s=config.server.drain_timeout_s + 45,
         health_check_period_s=_CHECK_EVERY_S,
-        ray_actor_options=_ON_HEAD,
+        ray_actor_options=_ON_HEAD | passing_on(),
     )
     ingress = serve.deployment(
         Ingress,

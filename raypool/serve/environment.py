@@ -7,7 +7,7 @@ from raypool.control.environment import actor_env
 from raypool.errors import ConfigError
 
 _STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
-_VLLM_SWITCHES = (_STORE, "VLLM_SERVER_DEV_MODE")
+_VLLM_SWITCHES = (_STORE, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
 
 def frontend_env(config: Config) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The HTTP application: vLLM's routes and the pool's own, over a `Frontend`."""
 
 import asyncio
+from typing import Literal
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -12,12 +13,14 @@ from starlette.exceptions import HTTPException
 from raypool.errors import RaypoolError, UnavailableError, UnsupportedError, as_raypool_error
 from raypool.frontend.frontend import Frontend
 from raypool.serve.adapter import Adapter
+from raypool.serve.addressing import Addressing
 from raypool.serve.auth import RequireKey
 from raypool.serve.encode import EncodeRequest, encode_response
 from raypool.serve.gate import Gate
 from raypool.serve.page import status_page
 from raypool.serve.refused import refusal
 from raypool.serve.replies import error_response, log_failure
+from raypool.vllm_ext.openai.context import addressed_engine
 from raypool.vllm_ext.openai.routers import (
     add_vllm_middleware,
     configure_logging,
@@ -69,6 +72,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
     add_vllm_middleware(app, frontend.openai)
     if server.api_keys:
         app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in server.api_keys])
+    app.add_middleware(Addressing, engines=frontend.engines.count)
     return app
 
 
@@ -78,7 +82,7 @@ def _work_routes(frontend: Frontend) -> APIRouter:
     @router.post("/v1/encode")
     async def encode(request: EncodeRequest) -> Response:
         """Encode images and clips into the cache, and tell their keys and layouts."""
-        await frontend.openai.check_model(request.model)
+        await frontend.openai.adapter(request.model)
         images = await frontend.encode(request.sources, request.return_rows)
         return await asyncio.to_thread(encode_response, images)
 
@@ -93,8 +97,18 @@ def _work_routes(frontend: Frontend) -> APIRouter:
         async def abort_requests(http: Request) -> Response:
             given = AbortRequest.model_validate(await http.json()).request_ids or None
             ids = [given] if isinstance(given, str) else given
-            running = await frontend.engines.abort(ids)
+            running = await frontend.engines.abort(ids, addressed_engine.get())
             return JSONResponse({"status": "aborted", "aborted": len(ids) if ids else running})
+
+        @router.get("/get_world_size")
+        async def get_world_size(include_dp: bool = True) -> Response:
+            size = await frontend.controls(addressed_engine.get()).get_world_size(include_dp)
+            return JSONResponse({"world_size": size})
+
+        @router.get("/server_info")
+        async def server_info(config_format: Literal["text", "json"] = "text") -> Response:
+            info = await frontend.controls(addressed_engine.get()).server_info(config_format)
+            return Response(info, media_type="application/json")
 
     return router
 

@@ -20,11 +20,16 @@ def projector_digest(config: Config) -> dict[str, str]:
     return {"projector": digest(path.read_bytes())} if path.is_file() else {}
 
 
-def check_files(resolved: Resolved) -> None:
+def local_or_hub(name: str) -> str:
+    """A folder's absolute path, as actors may have another working folder. Else the same name."""
+    return str(path.absolute()) if name and (path := Path(name).expanduser()).exists() else name
+
+
+def check_files(resolved: Resolved, with_weights: bool = True) -> None:
     """Raises unless this node has the files that the pool started with, and no more weights."""
     then, now = resolved.files, local_files(resolved.config)
     for name in then.keys() | {name for name in now if name.endswith(_WEIGHTS)}:
-        if then.get(name) != now.get(name):
+        if then.get(name) != now.get(name) and (with_weights or not name.endswith(_WEIGHTS)):
             raise ConfigError(
                 f"on this node, {name} is not as it was when the pool started. "
                 "Put it back as it was, or restart the pool"

@@ -77,6 +77,17 @@ def tower_names(model: Any) -> tuple[str, ...]:
     return model._tower_model_names
 
 
+def end_weight_update(worker: Any) -> None:
+    """Close a transfer that was never finished, after which vLLM would start no other."""
+    if worker._weight_update_active:
+        worker._end_weight_update(refresh=False)
+
+
+def read_adapter(lora_manager: Any, request: Any) -> Any:
+    """An adapter's checked weights, which the model does not get."""
+    return lora_manager._load_adapter(request)
+
+
 def merge_rows(embeddings: T, rows: Sequence[Any], is_multimodal: Any) -> T:
     from vllm.model_executor.models.utils import _merge_multimodal_embeddings
 

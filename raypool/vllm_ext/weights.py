@@ -1,10 +1,19 @@
-"""Counting and dropping a model's weights."""
+"""Finding, counting and dropping a model's weights."""
 
 import gc
 from collections.abc import Iterable
 
 import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import StageMissingLayer
+
+from raypool.vllm_ext import private
+
+
+def tower_modules(model: torch.nn.Module) -> list[str]:
+    # Phi-3-vision counts its token embeddings as part of the tower, and still uses them.
+    parts = {name: model.get_submodule(name) for name in private.tower_names(model)}
+    return [name for name, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

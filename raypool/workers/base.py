@@ -18,9 +18,9 @@ class Worker(Actor):
     async def resolve(self, config: Config) -> Resolved:
         return await self._on_thread(resolve, config)
 
-    async def check_model(self, resolved: Resolved) -> None:
+    async def check_model(self, resolved: Resolved, with_weights: bool) -> None:
         """Other weights would give other answers under the same keys."""
-        await self._on_thread(check_files, resolved)
+        await self._on_thread(check_files, resolved, with_weights)
 
     async def check_gpu(self) -> None:
         """Without its GPU, vLLM would fall back on the CPU kernels, and serve at a crawl."""

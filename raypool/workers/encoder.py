@@ -7,9 +7,9 @@ from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 from raypool.core.ladder import Ladder
-from raypool.errors import RaypoolError
+from raypool.errors import RaypoolError, StaleError
 from raypool.rpc.actor import stopwatch
-from raypool.types import Audit, BatchReport, EncoderInfo, Resolved
+from raypool.types import Audit, BatchReport, EncoderInfo, Resolved, TowerVersion
 from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 class Encoder(Worker):
     _runner: "BatchRunner | None" = None
+    _tower: TowerVersion | None = ""
+    """`None` while its weights are neither one version nor the next."""
+    _is_asleep = False
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
         def build() -> "BatchRunner":
@@ -39,22 +42,56 @@ class Encoder(Worker):
         return await self._on_thread(self._runner.free_gpu_share)
 
     async def encode(
-        self, costs: Sequence[int], rung: int | None, tiles: Sequence[int], *pixels: Any
+        self,
+        tower: TowerVersion,
+        costs: Sequence[int],
+        rung: int | None,
+        tiles: Sequence[int],
+        *pixels: Any,
     ) -> tuple[Any, ...]:
         """A report, then one return value per image or tile. `tiles` picks from each of `pixels`.
 
         Each is then an object of its own, which the router owns and can evict alone.
         """
-        assert self._runner is not None
+        runner = self._runner
+        assert runner is not None
+
+        def run() -> Any:
+            self._check(tower)  # again, on the thread that changes the weights
+            return runner.run(items, costs, rung)
+
+        self._check(tower)
         # Off the tower's thread, so while the batch before this one runs.
         pickles = [*map(getitem, pixels, tiles)]
-        items = await asyncio.to_thread(self._watched, self._runner.unpack, pickles)
-        outcomes, seconds = await self._on_thread(stopwatch, self._runner.run, items, costs, rung)
+        items = await asyncio.to_thread(self._watched, runner.unpack, pickles)
+        outcomes, seconds = await self._on_thread(stopwatch, run)
         # Off it again, so while the next batch runs.
-        results = await asyncio.to_thread(self._watched, self._runner.collect, outcomes)
+        results = await asyncio.to_thread(self._watched, runner.collect, outcomes)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)
         return BatchReport(sizes, seconds), *rows
+
+    def _check(self, tower: TowerVersion) -> None:
+        if self._is_asleep or tower != self._tower:
+            raise StaleError("the encoder is asleep, or has another version of the tower")
+
+    async def load_tower(self, tower: TowerVersion, checksum: str, written: Any) -> None:
+        """Without `written`, it has those weights already."""
+
+        def load() -> None:
+            assert self._runner is not None
+            self._tower = None
+            if written is not None:
+                self._runner.load_tower(memoryview(written), checksum)
+            self._tower = tower
+
+        await self._on_thread(load)
+
+    async def set_asleep(self, is_asleep: bool) -> None:
+        assert self._runner is not None
+        self._is_asleep = True
+        await self._on_thread(self._runner.sleep if is_asleep else self._runner.wake)
+        self._is_asleep = is_asleep
 
     async def status(self) -> dict[str, Any]:
         assert self._runner is not None

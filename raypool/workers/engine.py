@@ -12,10 +12,13 @@ import psutil
 from ray import ObjectRef
 
 from raypool.config import Config
+from raypool.core.desired import Order
+from raypool.core.rest import Change
+from raypool.core.weights import Checksums, WorkerCall
 from raypool.rpc.actor import fetch, own_bytes
 from raypool.rpc.service import Service
 from raypool.rpc.streams import Merged
-from raypool.types import EngineCache, EngineInfo, Generation, Key, Resolved
+from raypool.types import Adapter, EngineCache, EngineInfo, Generation, Key, Resolved, TowerVersion
 from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
@@ -63,11 +66,11 @@ class Engine(Worker, Service):
         finally:
             self._running -= 1
 
-    async def supply(self, ticket: int, rows: Sequence[ObjectRef]) -> None:
+    async def supply(self, ticket: int, rows: Sequence[ObjectRef], tower: TowerVersion) -> None:
         """The answer to a `Want`. The rows are read in place in the object store."""
         assert self._llm is not None
         if self._llm.filler.is_open(ticket):
-            await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)))
+            await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         assert self._llm is not None
@@ -79,7 +82,45 @@ class Engine(Worker, Service):
 
     async def reset_all(self) -> None:
         assert self._llm is not None
-        await asyncio.shield(self._llm.reset_all())  # or it might stay paused
+        await asyncio.shield(self._llm.follower.reset_all())  # or it might stay paused
+
+    async def server_info(self, config_format: str) -> bytes:
+        assert self._llm is not None
+        return await self._llm.server_info(config_format)
+
+    # For the supervisor
+
+    async def rest(self, change: Change) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.follower.rest(change))
+
+    async def follow(self, order: Order) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.follower.follow(order))
+
+    async def call_workers(self, call: WorkerCall, place: int) -> list[Any]:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.call(call, place))
+
+    async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.checksums(tower_names))
+
+    async def tower(self, tower_names: Sequence[str]) -> Any:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.tower(tower_names))
+
+    async def inspect_adapter(self, adapter: Adapter) -> str:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.adapters.inspect(adapter))
+
+    async def add_adapter(self, adapter: Adapter) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.adapters.add(adapter))
+
+    async def remove_adapter(self, name: str) -> None:
+        assert self._llm is not None
+        self._llm.adapters.remove(name)
 
     async def status(self) -> dict[str, Any]:
         assert self._llm is not None

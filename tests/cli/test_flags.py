@@ -119,10 +119,10 @@ def run(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_refused_and_unknown_flag_is_named_at_once(run, command):
-    line = "m --enable-lora --max-model-lenn 5 --nnodes 2 --seed 1 --uds /s --dry-rn"
+    line = "m --enable-mm-embeds --max-model-lenn 5 --nnodes 2 --seed 1 --uds /s --dry-rn"
     lines = run(command, line, status=1).stderr.removeprefix("error: ").splitlines()
     assert sorted(lines) == [
-        "--enable-lora: raypool does not support it",
+        "--enable-mm-embeds: raypool does not support it",
         "--nnodes: an engine runs on one node",
         "--uds: raypool's HTTP server does not have it",
         "unrecognized arguments: --dry-rn; did you mean '--dry-run'?",
@@ -131,16 +131,16 @@ def test_every_refused_and_unknown_flag_is_named_at_once(run, command):
 
 
 def test_so_are_a_port_without_a_server_and_an_image_option_that_the_pool_lacks(run):
-    line = "m --port 1 --enable-lora --media-io-kwargs.image.colour 1"
+    line = "m --port 1 --enable-mm-embeds --media-io-kwargs.image.colour 1"
     port, lora, colour = run("batch", line, status=1).stderr.splitlines()
-    assert "--port" in port and "--enable-lora" in lora and "image.colour" in colour
+    assert "--port" in port and "--enable-mm-embeds" in lora and "image.colour" in colour
 
 
 def test_refused_keys_of_a_file_are_named_at_once_too(run, tmp_path_factory):
     file = tmp_path_factory.mktemp("config") / "pool.yaml"
-    file.write_text("model: m\nengine: {args: {enable_lora: true, nnodes: 1, grpc: true}}")
+    file.write_text("model: m\nengine: {args: {enable_mm_embeds: true, nnodes: 1, grpc: true}}")
     assert re.findall(r"engine\.args\.(\w+)", run("serve", str(file), 1).stderr) == [
-        "enable_lora",
+        "enable_mm_embeds",
         "grpc",
     ]
 
@@ -179,3 +179,9 @@ def test_stored_responses_need_one_front_end(run, monkeypatch, tmp_path_factory)
     run("serve", f"{file} --dry-run")
     monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
     assert "server.replicas must be 1" in run("serve", str(file), status=1).stderr
+
+
+def test_adapters_are_read_in_each_of_vllms_forms(run):
+    line = """m --enable-lora --lora-modules a=/x=y '{"name":"b","path":"/z"}' --dry-run"""
+    modules = yaml.safe_load(run("serve", line).stdout)["engine"]["args"]["lora_modules"]
+    assert [(each["name"], each["path"]) for each in modules] == [("a", "/x=y"), ("b", "/z")]

@@ -25,3 +25,18 @@ def test_every_tower_is_captured_in_cuda_graphs(family, dtype, tmp_path):
     graphed = backend.forward_batch(images, 4 * backend.runner.tile_cost)
     compare(graphed, [backend.forward_batch([image], None)[0] for image in images])
     assert backend.graph_status().graph_runs == 1
+
+
+@pytest.mark.cuda
+def test_a_tower_that_sleeps_leaves_the_gpu_and_wakes_with_its_graphs(tmp_path):
+    save("vit", tmp_path)
+    (backend := TransformersBackend(str(tmp_path))).build("")
+    images, rung = [torch.randn(1, *backend.tile_shape)], backend.runner.tile_cost
+    before, held = backend.forward_batch(images, rung), torch.cuda.memory_allocated()
+
+    backend.give_up_memory()
+    assert torch.cuda.memory_allocated() <= held - backend.weight_bytes()
+    backend.take_back_memory()
+
+    compare(backend.forward_batch(images, rung), before)
+    assert backend.graph_status().graph_runs == 1

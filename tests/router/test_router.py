@@ -128,6 +128,50 @@ async def rig(actors, tmp_path):
     rig.link.close()
 
 
+async def test_rows_of_the_old_tower_are_never_handed_out_again(rig):
+    """They are cached, held for a request, in an encoder, and queued."""
+
+    async def set_tower(tower):
+        await rig.router.set_workers.remote([rig.preprocessor], rig.encoders[:1], tower)
+
+    await rig.start()
+    await rig.encode(file(1))
+    held = await rig.admit(file(2))
+    await rig.until(lambda status: status["images_encoded"] == 2)
+    running = [asyncio.create_task(rig.encode(file(n, gate=str(rig.gate)))) for n in (3, 4, 5)]
+    await rig.until(lambda status: status["encoding"] == 3)
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+
+    try:
+        await set_tower("new")
+        rig.gate.touch()
+        done, _ = await asyncio.wait(running, timeout=1)
+        assert not done  # as the encoder refuses them
+        await rig.encoders[0].load_tower.remote("new", "", None)
+
+        images = [image for (each,) in await asyncio.gather(*running) for image in each[:1]]
+        images += [(await rig.encode(file(1)))[0][0], await held.use(held.keys[0], itself)]
+    finally:
+        await rig.encoders[0].load_tower.remote("", "", None)
+    assert [image.tower for image in images] == ["new"] * 5
+    assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
+
+
+async def test_waiting_for_encoders_that_sleep_is_no_failure(rig):
+    await rig.start(recovery={"wait_timeout_s": 1.5})
+    rig.link.config = RecoveryConfig(wait_timeout_s=1.5)
+    rig.link.roster = replace(rig.link.roster, is_asleep=True)
+    await rig.router.set_workers.remote([rig.preprocessor], [], "", True)
+    images = await rig.admit(file(1))
+    watching = asyncio.create_task(images.watch_encoders())
+    wanted = asyncio.create_task(images.use(images.keys[0], itself))
+
+    assert not (await asyncio.wait([watching, wanted], timeout=4))[0]
+    await rig.router.set_workers.remote([rig.preprocessor], rig.encoders)
+
+    assert await number_in(await wanted) == 1 and await watching is None
+
+
 async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig):
     await rig.start()
     busy = await rig.occupy_encoder()

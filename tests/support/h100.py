@@ -27,6 +27,7 @@ def pretend():
         "device_count": 4,
         "is_pin_memory_available": False,
         "is_fully_connected": True,
+        "is_cumem_allocator_available": True,
     }
     methods = {k: staticmethod(lambda *_, v=v, **__: v) for k, v in answers.items()}
     platforms._current_platform = type("H100", (NonNvmlCudaPlatform,), methods)()
@@ -51,6 +52,8 @@ def describe(settings, free_gpu_share):
             "draft_tokens": speculation and speculation.num_speculative_tokens,
             "is_eager": config.model_config.enforce_eager,
             "share": round(config.cache_config.resolved_gpu_memory_utilization, 3),
+            "sleeps": config.model_config.enable_sleep_mode,
+            "tower_split": config.model_config.multimodal_config.mm_encoder_tp_mode,
             "step_tokens": config.scheduler_config.max_num_batched_tokens,
         }
 

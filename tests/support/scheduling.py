@@ -134,7 +134,8 @@ class Rig:
 
     async def answer(self, index=0, tile=1000):
         _, want = self.wants.pop(index)
-        await self.filler.fill(want.ticket, [*map(to_rows, rows_of(want.key).split(tile))])
+        pieces = [*map(to_rows, rows_of(want.key).split(tile))]
+        await self.filler.fill(want.ticket, pieces, self.filler.tower)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)

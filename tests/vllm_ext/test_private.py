@@ -26,6 +26,8 @@ SIGNATURES = {
         "inputs_embeds multimodal_embeddings is_multimodal"
     ),
     "distributed.ec_transfer.ec_connector.base:ECConnectorBase._get_connector_metadata": "self",
+    "v1.worker.gpu_worker:Worker._end_weight_update": "self refresh",
+    "lora.worker_manager:WorkerLoRAManager._load_adapter": "self lora_request",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager._run_budget_graph": (
         "self mm_kwargs token_budget path axis_keys"
     ),
@@ -42,6 +44,10 @@ USES = {
     "v1.core.sched.scheduler:Scheduler.__init__": (
         "bind_encoder_cache_query(\n                self.encoder_cache_manager.get_cached_num_"
     ),
+    "v1.worker.gpu_worker:Worker._start_weight_update": "if self._weight_update_active:",
+    "v1.worker.gpu_worker:Worker.update_weights": "parallel_config.data_parallel_index",
+    "distributed.weight_transfer.nccl_common:_worker_group_rank": ".data_parallel_index",
+    "entrypoints.serve.engine.serving": "self.models.lora_requests[request.model]",
     "v1.engine.async_llm:AsyncLLM.generate": "self.add_request(",
 }
 # These belong to argparse, torch and Python.
@@ -86,12 +92,13 @@ def test_vllm_still_asks_for_each_kernel():
         "tokens:PoolTokens",
         "tokens:PoolRender",
         "responses:PoolResponses",
+        "models:PoolModels",
     ],
 )
 def test_each_public_method_of_an_extension_overrides_one_of_vllms(path):
     ours = resolve_name(f"raypool.vllm_ext.openai.{path}")
     (theirs,) = ours.__bases__
-    methods = {name for name in vars(ours) if name[0] != "_"} - {"install"}
+    methods = {name for name in vars(ours) if name[0] != "_"} - {"install", "lora_requests"}
     assert methods and methods <= {*dir(theirs)}
     # And none of its own helpers replaces one of vLLM's by chance.
     own = {*filter(is_private, [*vars(ours), *ours.__annotations__])} - {"_abc_impl"}

@@ -13,17 +13,20 @@ from vllm.entrypoints.common.cli_args import (
     make_arg_parser,
     validate_parsed_serve_args,
 )
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from raypool.config import Config
 from raypool.errors import ConfigError, suggestion
+from raypool.types import Adapter
 from raypool.vllm_ext.config.options import NO_EFFECT, refusal
 
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
     *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
     *("spec_method", "spec_model", "spec_tokens"),
+    *("enable_lora", "lora_modules", "enable_sleep_mode", "weight_transfer_config"),
 }
 _MIN_TOWER_BATCH = 2048
 _CPU_DEFAULTS = {
@@ -73,12 +76,25 @@ def serve_args(config: Config) -> Namespace:
         validate_parsed_serve_args(args)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"engine.args: {error}") from None
+    _check_training(args)
+    if not current_platform.is_sleep_mode_available():  # as in a front end on a node without a GPU
+        args.enable_sleep_mode = False
     args.model = config.model
     args.mm_processor_kwargs = config.processor or None
     args.mm_processor_cache_gb = 0
     if config.encoder.backend != "vllm":  # the others take only images
         args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
     return args
+
+
+def _check_training(args: Namespace) -> None:
+    if args.lora_modules and not args.enable_lora:
+        raise ConfigError("engine.args.lora_modules: it needs enable_lora")
+    if getattr(args.weight_transfer_config, "backend", None) == "sharded_rdt":
+        raise ConfigError(
+            "engine.args.weight_transfer_config: sharded_rdt needs vLLM's workers to be Ray "
+            "actors, and a pool's are not; use nccl, ipc or sparse_disk"
+        )
 
 
 def stock_flags(config: Config) -> list[str]:
@@ -100,7 +116,7 @@ def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[st
     elif value is True and actions[f"--{flag}"].nargs == "?":
         yield f"--{flag}"
     elif isinstance(value, list) and actions[f"--{flag}"].nargs in ("+", "*"):
-        yield from (f"--{flag}", *map(str, value))
+        yield from (f"--{flag}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in value))
     elif isinstance(value, list) and isinstance(actions[f"--{flag}"], _AppendAction):
         yield from (f"--{flag}={item}" for item in value)
     elif value is not None:
@@ -110,6 +126,16 @@ def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[st
 def model_config(config: Config) -> ModelConfig:
     """Enough for tokenizers and processors, on any machine."""
     return AsyncEngineArgs.from_cli_args(serve_args(config)).create_model_config()
+
+
+def lora_request(adapter: Adapter) -> LoRARequest:
+    return LoRARequest(
+        adapter.name,
+        adapter.id,
+        adapter.path,
+        adapter.base_model_name,
+        is_3d_lora_weight=adapter.is_3d_lora_weight,
+    )
 
 
 def frontend_config(args: Namespace) -> VllmConfig:

@@ -3,10 +3,12 @@
 import json
 from argparse import SUPPRESS, Namespace
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import yaml
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 
 from raypool.errors import ConfigError, suggestion
 from raypool.vllm_ext.config.args import serve_parser
@@ -46,6 +48,8 @@ def parse_flags(
 
 
 def _value(word: Any) -> Any:
+    if isinstance(word, list):  # `--lora-modules` builds its records even so
+        return [asdict(each) if isinstance(each, LoRAModulePath) else each for each in word]
     try:
         value = json.loads(word)
     except (TypeError, ValueError):

@@ -34,10 +34,11 @@ REFUSED = _by_name(
             "ec_transfer_config language_model_only mm_encoder_only worker_cls"
         ),
         "raypool does not support it": (
-            "default_mm_loras enable_elastic_ep enable_fault_tolerance enable_lora "
-            "enable_mm_embeds enable_prompt_embeds enable_sleep_mode "
-            "lora_modules mm_tensor_refs_config skip_tokenizer_init tokens_only "
-            "weight_transfer_config"
+            "enable_elastic_ep enable_fault_tolerance enable_mm_embeds enable_prompt_embeds "
+            "mm_tensor_refs_config skip_tokenizer_init tokens_only"
+        ),
+        "adapters may change only the language model, and a request must name its own": (
+            "default_mm_loras enable_tower_connector_lora"
         ),
         "an engine runs on one node": "nnodes node_rank",
         "it is a flag of `raypool serve`, not a key": "config host port",

@@ -10,12 +10,15 @@ from raypool.vllm_ext.engine.text_model import class_overrides
 
 
 def towerless_config(resolved: Resolved, free_gpu_share: float) -> VllmConfig:
-    config, overrides = resolved.config, {}
+    config, overrides = resolved.config, dict[str, object]()
+    worker = "UpdatableWorker" if config.engine.updatable else "TowerlessWorker"
     if not resolved.has_tower:
         overrides["model_class_overrides"] = class_overrides(model_config(config))
+    if config.engine.updatable and config.engine.gpus > 1:
+        overrides["mm_encoder_tp_mode"] = "data"  # so that one rank has the whole tower
     vllm_config = engine_config(
         config,
-        worker_cls="raypool.vllm_ext.engine.worker.TowerlessWorker",
+        worker_cls=f"raypool.vllm_ext.engine.worker.{worker}",
         ec_transfer_config=transfer_config(),
         skip_mm_profiling=True,
         **overrides,

@@ -183,6 +183,11 @@ class RowsConnector(ECConnectorBase):
         """Ranks report only in a step, so the core must go on until their slots are free."""
         return any(slot.readers or not self._prefills for slot in self._staging.slots.values())
 
+    def reset(self) -> None:
+        """The encoder cache was emptied, perhaps for a new tower, so the region is too."""
+        if self.role == ECConnectorRole.SCHEDULER:
+            self._staging.spoil_all()
+
     def request_finished(self, request: Request) -> tuple[bool, None]:
         self._prefills.pop(request.request_id, None)
         return False, None

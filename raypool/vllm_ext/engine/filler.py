@@ -14,8 +14,8 @@ import zmq.asyncio
 from vllm.utils.network_utils import get_open_zmq_ipc_path
 
 from raypool.device.region import Region
-from raypool.errors import RaypoolError
-from raypool.types import Generation, Key, Rows, Runs, Waited, Want
+from raypool.errors import RaypoolError, StaleError
+from raypool.types import Generation, Key, Rows, Runs, TowerVersion, Waited, Want
 from raypool.vllm_ext.processor.spans import ranges_of
 
 CALLER = "raypool_caller"
@@ -57,6 +57,7 @@ class Filler:
         self.address = get_open_zmq_ipc_path()
         self.images = self.nbytes = 0
         """What it has written so far."""
+        self.tower: TowerVersion = ""
         self._socket = open_socket(zmq.asyncio.Context.instance())
         self._socket.bind(self.address)
         self._callers: dict[str, _Caller] = {}
@@ -94,10 +95,12 @@ class Filler:
     def is_open(self, ticket: int) -> bool:
         return ticket in self._open
 
-    async def fill(self, ticket: int, pieces: Sequence[Rows]) -> None:
+    async def fill(self, ticket: int, pieces: Sequence[Rows], tower: TowerVersion = "") -> None:
         """Unless it was withdrawn. Rows are checked here, as a wrong shape kills vLLM's core."""
         if ticket not in self._open:
             return
+        if tower != self.tower:
+            raise StaleError("the engine takes the rows of another version of the tower")
         caller, runs = self._open[ticket]
         nbytes = sum(length for _, length in runs)
         is_alike = all((p.shape[1:], p.dtype) == ((caller.width,), self._dtype) for p in pieces)

@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from prometheus_client import REGISTRY
+from vllm.entrypoints.serve.dev.server_info.api_router import show_server_info
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.outputs import RequestOutput
@@ -20,12 +22,16 @@ from raypool.core.budgets import region_bytes
 from raypool.device.region import free_shared_bytes
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
+from raypool.vllm_ext.engine.adapters import Adapters
 from raypool.vllm_ext.engine.config import towerless_config
 from raypool.vllm_ext.engine.connector import attach
 from raypool.vllm_ext.engine.filler import Filler
+from raypool.vllm_ext.engine.follower import Follower
 from raypool.vllm_ext.engine.memory import ballast_bytes
+from raypool.vllm_ext.engine.weights import EngineWeights
 from raypool.vllm_ext.errors import translated
 
+T = TypeVar("T")
 _SHUTDOWN_TIMEOUT_S = 5
 _is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
 
@@ -69,15 +75,16 @@ class Llm:
         self._probe: asyncio.Task[None] | None = None
         self._aborts = Aborts()
         self._running = Counter[str]()
-        self._resetting = asyncio.Lock()
         self._llm = _AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
         )
+        self.follower = Follower(self._llm, self.filler)
+        self.weights, self.adapters = EngineWeights(self._llm), Adapters(self._llm)
 
     async def describe(self) -> EngineInfo:
-        weights, budget = await self._llm.collective_rpc("weight_bytes"), self._budget
+        weights, budget = await self._llm.collective_rpc("raypool_weight_bytes"), self._budget
         return EngineInfo(
             max_model_len=self._llm.model_config.max_model_len,
             encoder_budget=min(budget.get_encoder_budget(), self._fitting_rows),
@@ -86,7 +93,19 @@ class Llm:
             weight_bytes=sum(weights),
             region_bytes=self.filler.region.nbytes,
             largest_image=self._largest_image,
+            world_size=self._llm.vllm_config.parallel_config.world_size,
         )
+
+    async def server_info(self, config_format: str) -> bytes:
+        """What vLLM's route of that name answers, which reads nothing else of its request."""
+        state = SimpleNamespace(vllm_config=self._llm.vllm_config)
+        request = SimpleNamespace(app=SimpleNamespace(state=state))
+        return (await show_server_info(request, config_format)).body
+
+    async def checked(self, work: Awaitable[T]) -> T:
+        """With vLLM's errors as raypool's."""
+        with translated(is_dead=lambda: not self.alive):
+            return await work
 
     @property
     def alive(self) -> bool:
@@ -114,7 +133,8 @@ class Llm:
         self, generation: Generation, began_s: float
     ) -> AsyncGenerator[RequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
-        request_id = generation.request_id
+        self.follower.check_open()
+        request_id, generation = generation.request_id, self.adapters.applied(generation)
         _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
         self._running[request_id] += 1
         try:
@@ -137,8 +157,7 @@ class Llm:
         self._aborts.add(request_ids, time.monotonic())
         named = self._running if request_ids is None else request_ids
         running = [request_id for request_id in named if request_id in self._running]
-        with translated(is_dead=lambda: not self.alive):
-            await self._llm.abort(running)
+        await self.checked(self._llm.abort(running))
         return len(running)
 
     async def reset(self, cache: EngineCache, *args: bool) -> bool:
@@ -148,16 +167,7 @@ class Llm:
             "mm": self._llm.reset_mm_cache,
             "encoder": self._llm.reset_encoder_cache,
         }
-        with translated(is_dead=lambda: not self.alive):
-            return await resets[cache](*args) is not False
-
-    async def reset_all(self) -> None:
-        """Running requests are preempted, and go on from nothing, asking for their rows again."""
-        async with self._resetting:
-            try:
-                await self._llm.pause_generation(mode="keep", clear_cache=True)
-            finally:
-                await self._llm.resume_generation()
+        return await self.checked(resets[cache](*args)) is not False
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)

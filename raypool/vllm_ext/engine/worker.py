@@ -11,25 +11,24 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
-from raypool.vllm_ext import private
+from raypool.vllm_ext.engine.adapters import inspect_adapter
 from raypool.vllm_ext.engine.memory import fit_beside_encoder
-from raypool.vllm_ext.weights import unload, weight_bytes
+from raypool.vllm_ext.engine.updates import TakesUpdates
+from raypool.vllm_ext.weights import tower_modules, unload, weight_bytes
 
 
 class TowerlessWorker(Worker):
+    """Its own methods have a prefix, as a worker extension may share no name with it."""
+
+    raypool_keeps_tower = False
+
     def load_model(self, **kwargs: Any) -> None:
         # vLLM skips a tower only when the image limit is 0, and that changes some language models.
         super().load_model(**kwargs)
-        model = self.get_model()
-        loaded = weight_bytes(model)
-        # Phi-3-vision counts its token embeddings as part of the tower, and still uses them.
-        parts = {name: model.get_submodule(name) for name in private.tower_names(model)}
-        unload(
-            model, [n for n, part in parts.items() if not isinstance(part, VocabParallelEmbedding)]
-        )
-        self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
+        if not self.raypool_keeps_tower:
+            loaded = weight_bytes(model := self.get_model())
+            unload(model, tower_modules(model))
+            self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
         # Held for as long as vLLM sizes its KV cache, which so leaves room for rows.
         nbytes = self.vllm_config.ec_transfer_config.ec_connector_extra_config["ballast_bytes"]
         self._ballast = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
@@ -48,5 +47,14 @@ class TowerlessWorker(Worker):
         fit_beside_encoder(self.cache_config, at_start.free_memory / at_start.total_memory)
         super().disable_extensible_kv_cache()
 
-    def weight_bytes(self) -> int:
+    def raypool_weight_bytes(self) -> int:
         return weight_bytes(self.get_model())
+
+    def raypool_inspect_adapter(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return inspect_adapter(self.model_runner, fields)
+
+
+class UpdatableWorker(TakesUpdates, TowerlessWorker):
+    """It keeps the tower, which it never runs, so that any update lands there as in stock vLLM."""
+
+    raypool_keeps_tower = True

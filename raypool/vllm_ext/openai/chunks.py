@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.inputs import EngineInput
+from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -23,7 +24,7 @@ from raypool.vllm_ext.processor.spans import (
 )
 from raypool.vllm_ext.processor.tensors import joined
 
-_REQUEST_FIELDS = ("cache_salt", "priority")
+_REQUEST_FIELDS = ("cache_salt", "model", "priority")
 
 
 class ChunkedPrompt:
@@ -88,11 +89,15 @@ class Sampling:
             )
         self._request.sampling_params.output_kind = RequestOutputKind.FINAL_ONLY
 
-    def generation(self, prompt: EngineInput) -> Generation:
+    @property
+    def model(self) -> str | None:
+        return self._request.model
+
+    def generation(self, prompt: EngineInput, adapter: LoRARequest | None) -> Generation:
         request = self._request
         if request.cache_salt:
             prompt = prompt | {"cache_salt": request.cache_salt}
-        options = {"priority": request.priority}
+        options = {"priority": request.priority, "lora_request": adapter}
         return Generation(request.request_id, prompt, request.sampling_params, options)
 
 

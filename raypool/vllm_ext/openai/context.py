@@ -43,6 +43,8 @@ class RequestContext:
 
 _current: ContextVar[RequestContext] = ContextVar("request")
 current_request = _current.get
+addressed_engine: ContextVar[int | None] = ContextVar("addressed_engine", default=None)
+"""The one that the URL names, as in /engines/1/pause."""
 
 
 @contextmanager
@@ -58,9 +60,9 @@ def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
 @contextmanager
 def reported() -> Iterator[None]:
     """Around a seam's work: note its error, and raise that in the form that vLLM understands."""
-    request = current_request()
     try:
         yield
     except RaypoolError as error:
-        request.failure = request.failure or error
+        if request := current_request(None):  # a GET has none
+            request.failure = request.failure or error
         raise PoolError(error) from None

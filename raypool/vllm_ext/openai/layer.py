@@ -11,6 +11,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
     ChatCompletionResponse,
 )
+from vllm.lora.request import LoRARequest
 
 from raypool.errors import BadRequestError
 from raypool.types import PoolInfo
@@ -20,13 +21,14 @@ from raypool.vllm_ext.errors import checked, translated
 from raypool.vllm_ext.openai.client import PoolEngineClient
 from raypool.vllm_ext.openai.context import current_request
 from raypool.vllm_ext.openai.messages import take_media
+from raypool.vllm_ext.openai.models import PoolModels
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.openai.renderer import PoolRenderer
 from raypool.vllm_ext.openai.responses import PoolResponses
 from raypool.vllm_ext.openai.tokens import PoolRender, PoolTokens
 
 if TYPE_CHECKING:
-    from raypool.frontend.engines import Engines
+    from raypool.frontend.frontend import Frontend
     from raypool.frontend.path import RequestPath
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
@@ -38,6 +40,7 @@ class OpenAILayer:
         self.info = info
         self.args = args = serve_args(info.resolved.config)
         args.max_model_len = info.max_model_len
+        args.lora_modules = None  # which the supervisor has loaded
         init_parser_plugin(args)
         vllm_config = frontend_config(args)
         args.structured_outputs_config = vllm_config.structured_outputs_config
@@ -51,11 +54,12 @@ class OpenAILayer:
     async def load(cls, info: PoolInfo) -> Self:
         return await asyncio.to_thread(cls, info)
 
-    async def connect(self, path: "RequestPath", engines: "Engines") -> None:
+    async def connect(self, path: "RequestPath", frontend: "Frontend") -> None:
         """Have vLLM build its handlers, over this pool."""
         PoolRenderer.install(self.prompts, path)
-        client = PoolEngineClient(self.prompts, path, engines)
+        client = PoolEngineClient(self.prompts, path, frontend)
         await init_app_state(client, self.state, self.args, ("generate",))
+        PoolModels.install(self.state.openai_serving_models, frontend.link)
         PoolTokens.install(self.state.serving_tokens, self.prompts, path)
         PoolRender.install(self.state.serving_render, self.prompts, path)
         private.extend(self.state.openai_serving_responses, PoolResponses)
@@ -93,5 +97,13 @@ class OpenAILayer:
             request = ChatCompletionRequest.model_validate(body)
         return await checked(self.state.openai_serving_chat.create_chat_completion(request))
 
-    async def check_model(self, name: str | None) -> None:
-        await checked(self.state.openai_serving_models.registry.check_model(name))
+    def knows(self, model: object) -> bool:
+        models = self.state.openai_serving_models
+        return models.is_base_model(model) or str(model) in models.lora_requests
+
+    async def adapter(self, model: str | None) -> LoRARequest | None:
+        """`None` for the base model. Any other name is an error."""
+        models = self.state.openai_serving_models
+        if (adapter := models.lora_requests.get(model)) is None:
+            await checked(models.registry.check_model(model))
+        return adapter

@@ -13,11 +13,15 @@ from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
 from vllm.entrypoints.openai.models import api_router as models
 from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.rl.online import api_router as rl
 from vllm.entrypoints.scale_out.derender import api_router as derender
 from vllm.entrypoints.scale_out.render import api_router as render
 from vllm.entrypoints.scale_out.token_in_token_out import api_router as tokens
 from vllm.entrypoints.serve.dev.cache import api_router as resets
+from vllm.entrypoints.serve.dev.rpc import api_router as rpc
+from vllm.entrypoints.serve.dev.sleep import api_router as sleep
 from vllm.entrypoints.serve.instrumentator import basic, offline_docs
+from vllm.entrypoints.serve.lora import api_router as lora
 from vllm.entrypoints.serve.middleware.register import init_entrypoints_middleware
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
@@ -28,8 +32,9 @@ from raypool.vllm_ext.errors import hide_pool_tracebacks
 from raypool.vllm_ext.openai.layer import OpenAILayer
 
 _ROUTERS = (chat, completions, responses, messages, tokens, render, derender, models, basic)
+_DEV_ROUTERS = (resets, rl, rpc, sleep)
 # vLLM answers these for one engine or one process.
-_NOT_VLLMS = {"/ping", "/load", "/kv_event_sources"}
+_NOT_VLLMS = {"/ping", "/load", "/kv_event_sources", "/abort_requests", "/get_world_size"}
 
 
 def is_dev_mode() -> bool:
@@ -65,11 +70,12 @@ def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
     """Those that `vllm serve` would have with the same switches. The token routes need none."""
     gathered = FastAPI(openapi_url=None)
     gathered.state = layer.state
-    for module in (*_ROUTERS, resets) if is_dev_mode() else _ROUTERS:
+    for module in (*_ROUTERS, *_DEV_ROUTERS) if is_dev_mode() else _ROUTERS:
         gathered.include_router(module.router)
     tokenize.attach_router(gathered)
     level = logging.root.level
     sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
+    lora.attach_router(gathered)  # after that, which would add routes of its own for adapters
     logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
     switches = {
         "/inference/v1/abort_requests": layer.args.enable_scale_out,

@@ -33,9 +33,10 @@ class Compiler:
     def __init__(self, config: Config) -> None:
         # The program holds the weights, and instructions that another CPU may lack.
         instructions = [name for name, has in torch.cpu.get_capabilities().items() if has is True]
+        self._weights = weights_fingerprint(config)
         name = fingerprint(
             {
-                "weights": weights_fingerprint(config),
+                "weights": self._weights,
                 "cpu": sorted(instructions),
                 "versions": [_FORMAT, torch.__version__],
             }
@@ -83,6 +84,8 @@ class Compiler:
             if status := self._process.returncode:
                 cause = (said.decode(errors="replace").splitlines() or [""])[-1]
                 raise GraphError(f"compiling failed with status {status}: {cause} (see {log})")
+            if weights_fingerprint(self._config) != self._weights:
+                raise GraphError("the model's files were overwritten while it was compiled")
             (work / "program").rename(self.folder)
             log.unlink()
         finally:

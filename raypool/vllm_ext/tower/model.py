@@ -8,6 +8,9 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+from vllm.model_executor.utils import weights_already_processed
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -104,6 +107,19 @@ class Tower:
 
     def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that a checkpoint gives it, which may be more than the model marks as its towers."""
+        return {name: tensor for name, tensor in loadable_tensors(self.model) if not tensor.is_meta}
+
+    def renew_derived_tensors(self) -> None:
+        """As vLLM does after a reload in the kernels' own format."""
+        with set_current_vllm_config(self.vllm_config), weights_already_processed():
+            finalize_model_weights(self.model)
+
+    def move_to(self, device: torch.device | str) -> None:
+        for tensor in self.tensors().values():
+            tensor.data = tensor.data.to(device)
 
     def reserve_memory(self) -> None:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""

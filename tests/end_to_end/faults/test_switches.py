@@ -16,6 +16,9 @@ pytestmark = pytest.mark.slow
         ("/reset_prefix_cache", "VLLM_SERVER_DEV_MODE=1"),
         ("/reset_mm_cache", "VLLM_SERVER_DEV_MODE=1"),
         ("/reset_encoder_cache", "VLLM_SERVER_DEV_MODE=1"),
+        ("/pause", "VLLM_SERVER_DEV_MODE=1"),
+        ("/engines/1/collective_rpc", "VLLM_SERVER_DEV_MODE=1"),
+        ("/v1/load_lora_adapter", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ("/inference/v1/abort_requests", "--enable-scale-out"),
     ],
 )

@@ -207,13 +207,16 @@ def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(serve
     manual = (ROOT / "docs" / "migrating.md").read_text()
     assert len(routes) > 60
     served = server.http.get("/openapi.json").json()["paths"].keys() | {"/docs"}
+    # These would stop a server that other tests share, or need a trainer. See ../rl.
+    trainers = {path for _, path in routes if re.match("/(pause|sleep|release|.*_weight_)", path)}
+    assert trainers <= served
     for method, path in routes:
-        response = server.http.request(method, path, json={})
+        response = None if path in trainers else server.http.request(method, path, json={})
         if path not in served:
             assert refusal(response, 501) == refused_route(path)
         elif "{response_id}" in path:
             assert "not found" in refusal(response, 404)
-        else:
+        elif response is not None:
             assert response.status_code in (200, 400), path
         prefixes = ("/".join(path.split("/")[:n]) for n in (2, 3))
         assert f"`{path}`" in manual or any(f"`{p}/*`" in manual for p in prefixes), path

@@ -13,6 +13,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched import scheduler
 
 from raypool import Config, RaypoolError
+from raypool.errors import StaleError
 from raypool.media.rows import to_rows
 from raypool.vllm_ext.config.args import engine_config
 from raypool.vllm_ext.engine import connector, filler
@@ -50,6 +51,26 @@ async def start(config):
 
 def finished(rig):
     return [name for name, request in rig.requests.items() if request.is_finished()]
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+async def test_after_a_reset_for_a_new_tower_the_region_holds_nothing_of_the_old(start, is_filled):
+    rig, old = start(), [to_rows(torch.zeros(40, WIDTH))]
+    rig.add("kept", 5, A, 5)
+    await rig.run(3, answers=lambda key: False)
+    ((_, want),), rig.wants = rig.wants, []
+    if is_filled:
+        await rig.filler.fill(want.ticket, old)
+
+    rig.filler.tower = "new"
+    rig.reset()
+    if not is_filled:
+        with pytest.raises(StaleError):
+            await rig.filler.fill(want.ticket, old)
+    await rig.run()
+
+    assert rig.asked == [A, A] and finished(rig) == ["kept"]  # and each step has checked its rows
+    rig.assert_nothing_is_left()
 
 
 async def test_text_prefills_and_other_requests_run_while_an_image_is_missing(start):

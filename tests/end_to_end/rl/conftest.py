@@ -1,0 +1,154 @@
+"""The tiny Qwen3-VL in four versions, what fresh stock servers say on each, and pools to train."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file, save_file
+
+from raypool.rpc.private import start_embedded
+from tests.support.prompts import GREEDY, assert_same, picture, user
+from tests.support.servers import raypool_serve, stock_vllm, wait_until
+
+SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+IMAGES = [picture(seed, (192, 160)) for seed in range(3)]
+# Long enough for the prefix cache to cover their images.
+QUESTIONS = [[user(image, "Look closely. " * 40)] for image in IMAGES] + [[user("Name a colour.")]]
+FLAGS = ["--served-model-name", "tiny", "--max-model-len=512", "--block-size=32"]
+LAYER = "base_model.model.model.language_model.layers.0.self_attn.q_proj"
+
+
+def weights_of(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+@pytest.fixture(scope="package")
+def versions(qwen, tmp_path_factory):
+    """Folders, by what differs from the base."""
+    base, parent = weights_of(qwen), tmp_path_factory.mktemp("versions")
+    torch.manual_seed(1)
+    noisy = {name: weight + 0.03 * torch.randn_like(weight) for name, weight in base.items()}
+    changes = {"language": (False,), "tower": (True,), "both": (False, True)}
+    for version, parts in changes.items():
+        shutil.copytree(qwen, parent / version)
+        changed = {name: w for name, w in noisy.items() if ("visual" in name) in parts}
+        save_file(base | changed, parent / version / "model.safetensors")
+    return {"base": qwen} | {version: str(parent / version) for version in changes}
+
+
+def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
+    """In PEFT's format."""
+    folder.mkdir(exist_ok=True)
+    rng, tensors = torch.Generator().manual_seed(seed), {}
+    for layer in (*layers, *zero):
+        scale = 0 if layer in zero else 0.3
+        tensors[f"{layer}.lora_A.weight"] = 0.3 * torch.randn(rank, 128, generator=rng)
+        tensors[f"{layer}.lora_B.weight"] = scale * torch.randn(128, rank, generator=rng)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+@pytest.fixture(scope="package")
+def adapters(tmp_path_factory):
+    parent = tmp_path_factory.mktemp("adapters")
+    return {name: write_adapter(parent / name, seed) for seed, name in enumerate(("red", "blue"))}
+
+
+@pytest.fixture(scope="package")
+def stock(versions, adapters, tmp_path_factory):
+    """The answers of a server that was started on a version. The base's has the adapters too."""
+
+    @cache
+    def answers(version):
+        models, flags = ["tiny"], FLAGS
+        if version == "base":
+            models += adapters
+            flags = [*flags, "--enable-lora", "--lora-modules", *map("=".join, adapters.items())]
+        with stock_vllm(versions[version], tmp_path_factory.mktemp("stock"), flags=flags) as server:
+            return {m: [server.chat(q, model=m, **GREEDY) for q in QUESTIONS] for m in models}
+
+    return lambda name: answers("base")[name] if name in adapters else answers(name)["tiny"]
+
+
+@contextmanager
+def training_pool(model, folder, *flags, graphs="off"):
+    """Two engines, two encoders and two listeners, on a Ray that a `Pool` can attach to."""
+    config = {
+        "model": model,
+        "encoder": {"replicas": 2, "graphs": graphs},
+        "server": {"replicas": 2},
+    }
+    config["engine"] = {"replicas": 2, "args": {"kv_cache_memory_bytes": "64M"}}
+    config["preprocessor"] = {"replicas": 1}
+    start_embedded(include_dashboard=False)
+    flags += ("--worker-extension-cls=tests.support.trainer.Extension", "--enable-sleep-mode")
+    flags += (*FLAGS, "--address", ray.get_runtime_context().gcs_address)
+    try:
+        with raypool_serve(config, folder, env=os.environ | SWITCHES, flags=flags) as server:
+            yield server
+    finally:
+        ray.shutdown()
+
+
+def ask(server, question=0, engine=None, **fields):
+    prefix = "" if engine is None else f"/engines/{engine}"
+    body = {"messages": QUESTIONS[question], **GREEDY, **fields}
+    return server.http.post(f"{prefix}/v1/chat/completions", json=body)
+
+
+def assert_serves(server, expected, engines=(0, 1), **fields):
+    for engine in engines:
+        for question, answer in enumerate(expected):
+            response = ask(server, question, engine, **fields)
+            assert response.status_code == 200, response.text
+            assert_same(response.json(), answer)
+
+
+def post(server, path, status=200, **body):
+    response = server.http.post(path, json=body or None)
+    assert response.status_code == status, response.text
+    return response
+
+
+def rpc(server, method, *args, engine=None, status=200, **kwargs):
+    path = "/collective_rpc" if engine is None else f"/engines/{engine}/collective_rpc"
+    return post(server, path, status, method=method, args=args, kwargs=kwargs).json()
+
+
+def reload(server, folder, **options):
+    return rpc(server, "reload_weights", weights_path=str(folder), **options)
+
+
+@contextmanager
+def counting(server, encoded, decoded=0):
+    before = server.stats()
+    yield
+    after = server.stats()
+    counts = [after[name] - before[name] for name in ("images_encoded", "images_decoded")]
+    assert counts == [encoded, decoded]
+
+
+def kill(server, role, index):
+    """Returns what waits until its replacement has a state."""
+    before = server.stats()[role][index]
+    psutil.Process(before["pid"]).kill()
+
+    def replaced(state="ready"):
+        def now():
+            actor = server.stats()[role][index]
+            is_new = actor["restarts"] > before["restarts"] and actor["pid"] != before["pid"]
+            is_judged = "being brought" not in (actor["behind"] or "")
+            return is_new and is_judged and actor["state"] == state and actor
+
+        return wait_until(now, 200, f"the new one of the {role} to be {state}")
+
+    return replaced
