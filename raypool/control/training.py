@@ -23,10 +23,8 @@ _NOT_RUNNING = "no engine that this call is for is running; see /v1/pool"
 class Training:
     def __init__(self, replicas: Replicas, reconciler: Reconciler) -> None:
         self._reconciler, self._desired = reconciler, replicas.desired
-        self._args, self._count = (
-            replicas.resolved.config.engine.args,
-            len(replicas.by_role["engine"]),
-        )
+        self._args = replicas.resolved.config.engine.args
+        self._count = len(replicas.by_role["engine"])
 
     async def rests(self, engine: int | None) -> list[Rest]:
         return [self._desired.rests[index] for index in self._indices(engine)]

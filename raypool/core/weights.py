@@ -106,10 +106,8 @@ class Copy:
         """Without a cause, the call never reached the weights."""
         self.writing -= 1
         if cause is not None:
-            self.fault, self.remains = (
-                self.fault or Fault(call.method, cause, self.last_method),
-                None,
-            )
+            self.fault = self.fault or Fault(call.method, cause, self.last_method)
+            self.remains = None
             if call.method in {*_TRANSFER, RELOAD}:
                 self.opened, self.is_whole = [], False
 
