@@ -10,6 +10,10 @@ groups:
         expr: raypool_healthy == 0
         for: 2m
         annotations: {summary: A role has no actor.}
+      - alert: RaypoolWeightsFailed
+        expr: raypool_weights_failed == 1
+        for: 2m
+        annotations: {summary: "A weight update failed, and nothing is served until it is sent again."}
       - alert: RaypoolActorsMissing
         expr: raypool_actors_ready < raypool_actors_wanted
         for: 15m

@@ -6,6 +6,7 @@ tests:
     input_series:
       - {series: 'up{job="raypool"}', values: 1+0x30}
       - {series: raypool_healthy, values: 1 0 1+0x28}
+      - {series: raypool_weights_failed, values: 0 1 0+0x28}
       - {series: 'raypool_actors_ready{role="engine"}', values: 2 1+0x9 2+0x19}
       - {series: 'raypool_actors_wanted{role="engine"}', values: 2+0x30}
       - {series: 'raypool_restarts_total{role="engine"}', values: 0 1+0x29}
@@ -31,6 +32,7 @@ tests:
     input_series:
       - {series: 'up{job="raypool"}', values: 1+0x30}
       - {series: raypool_healthy, values: 0+0x30}
+      - {series: raypool_weights_failed, values: 1+0x30}
       - {series: 'raypool_actors_ready{role="engine"}', values: 0+0x30}
       - {series: 'raypool_actors_wanted{role="engine"}', values: 2+0x30}
       - {series: 'raypool_restarts_total{role="engine"}', values: 0+1x30}
@@ -41,6 +43,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="RaypoolUnhealthy"}', value: 1}
+          - {labels: '{alertname="RaypoolWeightsFailed"}', value: 1}
           - {labels: '{alertname="RaypoolActorsMissing"}', value: 1}
           - {labels: '{alertname="RaypoolRestarting"}', value: 1}
           - {labels: '{alertname="RaypoolRequestsFailing"}', value: 1}

@@ -103,7 +103,9 @@ class _Families(list[Metric]):
 
 
 def _of_now(stats: Mapping[str, Any]) -> Iterator[Metric]:
-    yield GaugeMetricFamily("raypool_healthy", "1 if a request would be served.", stats["healthy"])
+    yield GaugeMetricFamily("raypool_healthy", "1 if every role has an actor.", stats["healthy"])
+    has_failed = stats["weights"]["state"] == "failed"
+    yield GaugeMetricFamily("raypool_weights_failed", "1 after a failed update.", has_failed)
     for name, (section, key, help) in _GAUGES.items():
         yield GaugeMetricFamily(f"raypool_{name}", help, (stats[section] or {}).get(key) or 0)
     ready = GaugeMetricFamily("raypool_actors_ready", "Actors that serve.", labels=["role"])

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -80,11 +81,11 @@ def stock(versions, adapters, tmp_path_factory):
 
 
 @contextmanager
-def training_pool(model, folder, *flags, graphs="off"):
+def training_pool(model, folder, *flags, **encoder):
     """Two engines, two encoders and two listeners, on a Ray that a `Pool` can attach to."""
     config = {
         "model": model,
-        "encoder": {"replicas": 2, "graphs": graphs},
+        "encoder": {"replicas": 2, "graphs": "off", **encoder},
         "server": {"replicas": 2},
     }
     config["engine"] = {"replicas": 2, "args": {"kv_cache_memory_bytes": "64M"}}
@@ -122,6 +123,16 @@ def post(server, path, status=200, **body):
 def rpc(server, method, *args, engine=None, status=200, **kwargs):
     path = "/collective_rpc" if engine is None else f"/engines/{engine}/collective_rpc"
     return post(server, path, status, method=method, args=args, kwargs=kwargs).json()
+
+
+def fields_of(weights):
+    shapes = [[*weight.shape] for weight in weights.values()]
+    return {"names": [*weights], "dtype_names": ["float32"] * len(weights), "shapes": shapes}
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return [each.result() for each in [threads.submit(call) for call in calls]]
 
 
 def reload(server, folder, **options):

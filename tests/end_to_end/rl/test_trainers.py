@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 
 import httpx
@@ -19,10 +18,12 @@ from tests.end_to_end.rl.conftest import (
     ask,
     assert_serves,
     counting,
+    fields_of,
     kill,
     post,
     reload,
     rpc,
+    together,
     training_pool,
     weights_of,
     write_adapter,
@@ -57,16 +58,6 @@ def on_the_base(server, versions, stock):
     post(server, "/wake_up")
     reload(server, versions["base"])
     assert_serves(server, stock("base"), engines=[None])
-
-
-def fields_of(weights):
-    shapes = [[*weight.shape] for weight in weights.values()]
-    return {"names": [*weights], "dtype_names": ["float32"] * len(weights), "shapes": shapes}
-
-
-def together(*calls):
-    with ThreadPoolExecutor(len(calls)) as threads:
-        return [each.result() for each in [threads.submit(call) for call in calls]]
 
 
 def job(command, *words):

@@ -368,8 +368,10 @@ def test_an_update_that_fails_half_way_stops_the_pool_until_it_comes_again(
             refused = ask(server, engine=engine)
             assert refused.status_code == 503 and "sent again" in refused.text
         assert server.http.get("/health").status_code == 200 and not waiting.done()
+        assert "raypool_weights_failed 1" in server.http.get("/metrics").text
         reload(server, versions["both"])
 
+    assert "raypool_weights_failed 0" in server.http.get("/metrics").text
     assert_same(waiting.result().json(), stock("both")[0])
     assert_serves(server, stock("both"))
 

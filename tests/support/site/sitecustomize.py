@@ -26,3 +26,13 @@ if began := os.environ.get("FAULTY_DECODER"):
         return convert(*args)
 
     av.open, cv2.cvtColor = faulty_open, slow_convert
+
+if os.environ.get("RANKS_ON_CPU"):
+    # A pool refuses that, as it is a GPU's config on the wrong cluster. vLLM runs it, over Gloo.
+    from raypool.core import placement
+
+    def on_cpus(config, *nodes, place=placement._on_cpus):
+        one_rank = config.engine.model_copy(update={"args": {}})
+        return place(config.model_copy(update={"engine": one_rank}), *nodes)
+
+    placement._on_cpus = on_cpus
