@@ -35,7 +35,7 @@ GROUPS = {
         *("tests/end_to_end/qwen/", "tests/end_to_end/smolvlm/"),
         *("tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
     ),
-    "faults": ("tests/end_to_end/faults/", "tests/end_to_end/rl/"),
+    "faults": ("tests/end_to_end/faults/",),
 }
 
 

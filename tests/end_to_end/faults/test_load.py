@@ -54,6 +54,9 @@ def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(serv
     def encoders():
         return [encoder["state"] for encoder in server.stats()["encoders"]]
 
+    # A file is admitted at the cost of recent images, and another test's were large.
+    for number in range(20):
+        check(number % 4)
     with load(lambda n: check(n % 4, seconds=0.1), clients=1):
         with load(lambda n: check(n % 4, seconds=0.5), clients=10, pause_s=0):
             wait_until(lambda: encoders() == ["ready"] * 3, 120)

@@ -32,7 +32,7 @@ from tests.support.prompts import GREEDY, assert_same, assert_same_check_fails, 
 from tests.support.servers import BIN, free_port
 from tests.support.trainer import Group
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 TOWER_LAYER = "base_model.model.model.visual.blocks.0.attn.proj"
 
@@ -223,7 +223,6 @@ def test_a_bad_adapter_is_refused_by_its_cause_and_the_old_one_stays(server, sto
     assert_serves(server, stock("red"), model="harmless")
 
 
-@pytest.mark.extended
 def test_a_new_engine_serves_only_once_it_has_the_adapters(server, adapters, stock, tmp_path):
     shutil.copytree(adapters["blue"], tmp_path, dirs_exist_ok=True)
     post(server, LOAD, lora_name="policy", lora_path=str(tmp_path))
@@ -239,7 +238,6 @@ def test_a_new_engine_serves_only_once_it_has_the_adapters(server, adapters, sto
         assert_serves(server, stock("red"), model=name)
 
 
-@pytest.mark.extended
 def test_each_row_of_a_job_may_name_an_adapter(server, stock, tmp_path):
     bodies = {
         name: {"model": name, "messages": QUESTIONS[0], **GREEDY} for name in ("red", "tiny", "rde")
@@ -256,7 +254,6 @@ def test_each_row_of_a_job_may_name_an_adapter(server, stock, tmp_path):
     assert "`rde` does not exist" in rows["rde"]["error"]
 
 
-@pytest.mark.extended
 def test_rows_of_a_trained_tower_are_not_stored_under_the_first_ones_keys(server, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "1.png").write_bytes(IMAGES[0])
