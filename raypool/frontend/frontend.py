@@ -115,7 +115,9 @@ class Frontend:
 
     async def ailment(self) -> str | None:
         await self.link.sync()  # so that what /health says holds for this front end's requests
-        return await call(self.link.supervisor.ailment.remote(), "supervisor")
+        if cause := await call(self.link.supervisor.ailment.remote(), "supervisor"):
+            await self.link.sync()  # as a drain may have begun between the two calls
+        return cause
 
     async def metrics(self) -> bytes:
         await self.link.sync()
