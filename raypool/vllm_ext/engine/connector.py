@@ -74,9 +74,9 @@ class Gate(EncoderCacheManager):
             cls = type(cls.__name__, (cls, resolve_name(name)), {})
         return super().create_manager(cache_size=cache_size, vllm_config=vllm_config)
 
-    def can_allocate(self, request: Request, input_id: int, *args: int) -> bool:
+    def can_allocate(self, request: Request, input_id: int, *args: int, **kwargs: Any) -> bool:
         has_rows = self.has_rows(request, request.mm_features[input_id])
-        return has_rows and super().can_allocate(request, input_id, *args)
+        return has_rows and super().can_allocate(request, input_id, *args, **kwargs)
 
 
 @dataclass
