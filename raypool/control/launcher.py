@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from raypool.config import Config
 from raypool.control.environment import Forks, actor_env, runtime_env, tower_env
-from raypool.core.placement import Node, Placement, PoolPlacement
+from raypool.core.placement import Placement, PoolPlacement
 from raypool.errors import RaypoolError, StartupError
 from raypool.router.actor import RouterActor
 from raypool.rpc.actor import Actor, call, kill_process
@@ -35,12 +36,6 @@ ACTOR_OPTIONS: dict[str, Any] = {
     # Ray admits 1,000 calls by default, and waiting requests would then shut out status calls.
     "max_concurrency": 100_000,
 }
-
-
-def _vllms_threads(node: Node) -> dict[str, str]:
-    """Each rank loads with its share of the cores, and serves on one. Ray would set 1 for both."""
-    threads = max(1, node.cpus // node.gpus)
-    return {"OMP_NUM_THREADS": str(threads), "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
 
 
 @dataclass(frozen=True)
@@ -72,12 +67,16 @@ class Launcher:
     engines: list[Instance] = field(default_factory=list)
     listeners: list[Instance] = field(default_factory=list)
     _actors: dict[ActorHandle, Process | None] = field(default_factory=dict)
+    _engines_have_peers: bool = False
+    """Whether programs on other nodes connect to the engines, for KV transfer or KV events."""
 
     async def create(self, whole: PoolPlacement, config: Config | None = None) -> None:
         """Every actor gets its process and its devices. None has loaded anything yet.
 
         With the config, those that hold the model begin their imports, as they take longest.
         """
+        args = config.engine.args if config else {}
+        self._engines_have_peers = any(map(args.get, ("kv_transfer_config", "kv_events_config")))
 
         async def with_the_model() -> None:
             self.engines = await self._create("engine", whole.engines)
@@ -107,10 +106,11 @@ class Launcher:
         """`host` is the engine whose GPU it shares, if that is no longer the one first launched."""
         listening = self.listening
         env = {**listening.env} if listening and role is listening.role else actor_env()
-        if placement.threads:
-            env["OMP_NUM_THREADS"] = str(placement.threads)
-        else:
-            env |= _vllms_threads(placement.node)
+        # Each of an engine's ranks loads with its GPU's share of the cores. Ray would give it one.
+        threads = placement.threads or max(1, placement.node.cpus // placement.node.gpus)
+        env["OMP_NUM_THREADS"] = str(threads)
+        if role is Engine and self._engines_have_peers and "VLLM_HOST_IP" not in os.environ:
+            del env["VLLM_HOST_IP"]  # so vLLM advertises the node's address, and not loopback
         if role is Encoder:
             env |= tower_env()
         if placement.beside is not None:

@@ -20,6 +20,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.desired import Desired
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
+from raypool.core.neighbours import GpuShares, Neighbours
 from raypool.core.placement import Placement, PoolPlacement, demand_for_one, place_one
 from raypool.core.rest import WEIGHTS
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
@@ -29,6 +30,11 @@ from raypool.types import Resolved, Roster
 logger = logging.getLogger(__name__)
 TICK_S = 1
 _MAX_BACKOFF_S = 60
+_EXCLUSIVE_GPU = (
+    "Several of the pool's actors share a GPU, but that GPU is in EXCLUSIVE_PROCESS mode, which "
+    "admits one process. Give each encoder a GPU of its own with `encoder.gpus: 1`, start NVIDIA's "
+    "MPS, or run `nvidia-smi -c DEFAULT`."
+)
 
 
 class Replicas:
@@ -62,7 +68,9 @@ class Replicas:
 
     def tell_router(self, router: Replica) -> Any:
         tower = self.desired.weights.tower
-        return router.actor.set_workers.remote(*self.workers(), tower, self.is_asleep)
+        encoders = self.serving("encoder")
+        hosts = {each.actor: host.index for each in encoders if (host := self._host(each))}
+        return router.actor.set_workers.remote(*self.workers(), tower, self.is_asleep, hosts)
 
     @property
     def roster(self) -> Roster:
@@ -107,14 +115,19 @@ class Replicas:
         if replica.role == "router":
             args = [self.resolved.config, self.budgets, self.ladder, *self.workers()]
         elif replica.role == "engine":
-            args.append(await self._free_gpu_share(replica))
+            args.append(await self._neighbours(replica))
         elif replica.role == "listener":
             is_alone = len(self.by_role["listener"]) == 1
             args = [ray.get_runtime_context().current_actor, self._launcher.listening, is_alone]
         if replica.placement.gpus or replica.placement.beside:
             await step(replica, replica.actor.check_gpu.remote())
         await self._check_model(replica)
-        info = await step(replica, replica.actor.start.remote(*args))
+        try:
+            info = await step(replica, replica.actor.start.remote(*args))
+        except StartupError as error:
+            if await self._shares_an_exclusive_gpu(replica):
+                raise StartupError(f"{_EXCLUSIVE_GPU}\n{error}") from None
+            raise
         await self._check_model(replica)  # which may have changed while it loaded
         replica.info = info
         if replica.role in ("encoder", "engine"):
@@ -257,17 +270,32 @@ class Replicas:
             if not is_beside and guest.state != "dead":
                 self._launcher.kill(guest.actor)
 
-    async def _free_gpu_share(self, engine: Replica) -> float:
-        """The engine takes what its guests leave, and vLLM's profiling fails if they still load."""
-        shares = [1.0]
-        for guest in self._guests(engine):
-            while True:
-                if guest.state == "ready":
-                    with contextlib.suppress(RaypoolError):
-                        shares.append(await call(guest.actor.free_gpu_share.remote(), guest.name))
-                        break
-                await asyncio.sleep(TICK_S)
-        return min(shares)
+    async def _neighbours(self, engine: Replica) -> Neighbours:
+        engines, node = self.by_role["engine"], engine.placement.node
+        return Neighbours(
+            index=engine.index,
+            random_stream=engine.index + engine.restarts * len(engines),
+            engines_on_node=sum(other.placement.node.id == node.id for other in engines),
+            store_bytes=int(node.resources["object_store_memory"]),
+            gpu=GpuShares.tightest([await self._gpu_shares(g) for g in self._guests(engine)]),
+        )
+
+    async def _gpu_shares(self, guest: Replica) -> tuple[int, GpuShares]:
+        """It waits until the guest is ready, as vLLM's profiling fails beside one that loads."""
+        assert guest.placement.beside is not None
+        while True:
+            if guest.state == "ready":
+                with contextlib.suppress(RaypoolError):
+                    shares = await call(guest.actor.gpu_shares.remote(), guest.name)
+                    return guest.placement.beside[1], shares
+            await asyncio.sleep(TICK_S)
+
+    async def _shares_an_exclusive_gpu(self, replica: Replica) -> bool:
+        """It is asked only after a failure, since MPS lets processes share such a GPU."""
+        if self._guests(replica) or replica.placement.beside or 0 < replica.placement.gpus < 1:
+            with contextlib.suppress(RaypoolError):
+                return await call(replica.actor.has_exclusive_gpu.remote(), replica.name)
+        return False
 
 
 async def step(replica: Replica, ref: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pydantic import ByteSize
 
 from raypool.config import Config
+from raypool.core.neighbours import Neighbours
 from raypool.errors import ConfigError
 from raypool.types import EngineInfo
 
@@ -65,10 +66,13 @@ def _readable(nbytes: float) -> str:
     return ByteSize(nbytes).human_readable()
 
 
-def region_bytes(given: int | None, least: int, free_shared_bytes: int, longest: int = 0) -> int:
+def region_bytes(
+    given: int | None, least: int, longest: int, shared_bytes: int, neighbours: Neighbours
+) -> int:
     """The size of an engine's region. `least` is the most that one step needs for one prompt.
 
     `longest` is the largest clip's size. By default it fits too, with an image beside it.
+    `shared_bytes` is the size of /dev/shm, which the node's engines share with Ray's object store.
     """
     if given is not None and given < least:
         raise ConfigError(
@@ -76,4 +80,16 @@ def region_bytes(given: int | None, least: int, free_shared_bytes: int, longest:
             f"prompt's images, can have {least:,} bytes of rows. Raise it, or leave it out"
         )
     ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
-    return int(given or max(least, min(ample, _REGION_SHARE * free_shared_bytes)))
+    engines, store = neighbours.engines_on_node, neighbours.store_bytes
+    nbytes = int(given or max(least, min(ample, _REGION_SHARE * shared_bytes / engines)))
+    # Ray keeps a store that does not fit elsewhere. It may size one to nearly all of /dev/shm, but
+    # takes pages only as it fills, and the pool's caches leave out what the regions take.
+    room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
+    if engines * nbytes > room:
+        raise ConfigError(
+            f"the regions of the {engines} engine(s) on this node need {_readable(nbytes)} each, "
+            f"but /dev/shm has {_readable(shared_bytes)}, of which Ray's object store leaves them "
+            f"{_readable(room)}. Enlarge it with Docker's --shm-size, or on Kubernetes with an "
+            f"emptyDir of medium Memory{', or lower engine.region_size' if given else ''}"
+        )
+    return nbytes

@@ -1,7 +1,8 @@
 """Which waiting images form the next batch, and which worker gets it."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
 from typing import Generic, NamedTuple, TypeVar
@@ -49,7 +50,12 @@ class Packer(Generic[Worker]):
         self.ladder = ladder
         self.workers = [*workers]
         """Those that take new batches. It may change at any time."""
+        self.hosts: Mapping[Worker, int] = {}
+        """For each worker that shares an engine's GPU, the index of that engine."""
+        self.engine_load = Counter[int]()
+        """How many requests each engine has."""
         self.waiting_cost = 0
+        self._last_turn, self._turns = Counter[Worker](), count(1)
         self._running: dict[Worker, list[Batch[Worker]]] = {}
         self._max_wait_s = max_wait_s
         self._queue: list[_Waiting] = []
@@ -128,7 +134,9 @@ class Packer(Generic[Worker]):
             return None
         for key in keys:
             self.withdraw(key)
-        worker = min(without_long or free, key=self.outstanding_cost)
+        worker = min(without_long or free, key=self._rank)
+        if worker in self.hosts:
+            self._last_turn[worker] = next(self._turns)
         batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect, is_long)
         self._running.setdefault(worker, []).append(batch)
         return batch
@@ -137,6 +145,11 @@ class Packer(Generic[Worker]):
         self._running[batch.worker].remove(batch)
         if not self._running[batch.worker]:
             del self._running[batch.worker]
+
+    def _rank(self, worker: Worker) -> tuple[int, int, int]:
+        """A tower slows the engine on its GPU, so a tie goes to the least busy one, in turns."""
+        stalled = self.engine_load[self.hosts[worker]] if worker in self.hosts else 0
+        return self.outstanding_cost(worker), stalled, self._last_turn[worker]
 
     def _takes(self, worker: Worker, suspect: bool) -> bool:
         running = self._running.get(worker)

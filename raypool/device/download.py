@@ -8,6 +8,10 @@ import torch
 from raypool.media.rows import as_rows
 from raypool.types import Rows
 
+_AT_ONCE = 2
+"""One batch goes into the object store while the next leaves the GPU."""
+_LEAST_RESERVED_BYTES = 64 << 10
+
 
 class Download:
     """One batch on its way to the host. Make it on the tower's thread, and wait on any other.
@@ -42,6 +46,17 @@ class Download:
         if self._arrived is not None:
             self._arrived.synchronize()
         return [as_rows(rows) for rows in self._host.split(self._costs)]
+
+
+def reserve_pinned_memory(most_bytes: int) -> None:
+    """Fill torch's cache for batches up to this size, as pinning stalls the GPU for milliseconds.
+
+    torch rounds each request up to a power of two, and reuses a buffer only for that same size.
+    """
+    nbytes = _LEAST_RESERVED_BYTES
+    while nbytes < 2 * most_bytes:
+        _held = [torch.empty(nbytes, dtype=torch.uint8, pin_memory=True) for _ in range(_AT_ONCE)]
+        nbytes *= 2
 
 
 @cache

@@ -4,6 +4,8 @@ One process writes rows into the region. Every rank of an engine maps it, pins i
 it to its own device. Which bytes are free is the caller's to know.
 """
 
+import ctypes
+import logging
 import mmap
 import os
 import shutil
@@ -20,6 +22,7 @@ import torch
 from raypool.errors import ConfigError
 from raypool.types import Rows, Runs
 
+logger = logging.getLogger(__name__)
 _FOLDER = "/dev/shm"
 
 
@@ -32,8 +35,8 @@ class Extent:
     dtype: str
 
 
-def free_shared_bytes() -> int:
-    return shutil.disk_usage(_FOLDER).free
+def shared_memory_bytes() -> int:
+    return shutil.disk_usage(_FOLDER).total
 
 
 class Region:
@@ -87,10 +90,17 @@ class RegionReader:
         self._copies: deque[tuple[Extent, torch.cuda.Event | None]] = deque()
         self._unpin = None if self._stream is None else self._pin(self._stream)
 
-    def _pin(self, stream: torch.cuda.Stream) -> Callable[[], object]:
+    def _pin(self, stream: torch.cuda.Stream) -> Callable[[], object] | None:
+        """Returns what unpins it. Where the driver refuses, copies still work, but are slower."""
         memory, cuda = self._bytes, torch.cuda.cudart()
         with torch.cuda.device(self._device):
-            torch.cuda.check_error(cuda.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+            result = cuda.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)
+        if result != cuda.cudaError.success:
+            # torch's next kernel would raise the error, and torch has no call that clears it.
+            ctypes.CDLL(None).cudaGetLastError()
+            cause = cuda.cudaGetErrorString(result)
+            logger.warning("CUDA cannot pin the region (%s), so rows are copied slowly", cause)
+            return None
 
         def unpin() -> None:
             stream.synchronize()

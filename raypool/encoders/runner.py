@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from raypool.core.neighbours import GpuShares
 from raypool.device.download import Download
 from raypool.device.weights import checksum, overwrite_tensors
 from raypool.encoders.startup import build_backend
@@ -20,6 +21,8 @@ from raypool.types import GraphStatus, Resolved, Rows
 logger = logging.getLogger(__name__)
 _UNMEASURED_SHARE = 0.1
 """Of a shared GPU, for the batches of a backend whose largest image is not known."""
+_MOST_CONTEXT_BYTES = 1 << 30
+"""What CUDA takes beside torch's memory. In a container, it cannot be told from other programs'."""
 
 
 class BatchRunner:
@@ -32,15 +35,17 @@ class BatchRunner:
         self.backend, self.info = build_backend(resolved)
         self._has_room = self.backend.uses_model_processor  # that one has run its worst batch
 
-    def free_gpu_share(self) -> float:
-        """How much of this process's GPU it leaves to an engine. 1 if it uses none."""
+    def gpu_shares(self) -> GpuShares:
+        """How much of its GPU this process holds, and how much it leaves to an engine."""
         if not torch.cuda.is_initialized():
-            return 1.0
+            return GpuShares()
         free, total = torch.cuda.mem_get_info()
         if not self._has_room:
             self._has_room, nbytes = True, int(min(_UNMEASURED_SHARE * total, free / 2))
             torch.empty(nbytes, dtype=torch.uint8, device="cuda")  # which torch keeps for later
-        return torch.cuda.mem_get_info()[0] / total
+            free, _ = torch.cuda.mem_get_info()
+        own = min(total - free, torch.cuda.memory_reserved() + _MOST_CONTEXT_BYTES)
+        return GpuShares(free / total, own / total)
 
     def load_tower(self, written: memoryview, expected: str) -> None:
         """Take the weights that an engine has written, whose checksum that is."""
@@ -60,7 +65,7 @@ class BatchRunner:
         self.backend.take_back_memory()
         if self._has_room and not self.backend.uses_model_processor:
             self._has_room = False
-            self.free_gpu_share()
+            self.gpu_shares()
 
     def graph_status(self) -> GraphStatus:
         """The backend's own word. Failing that, a batch with a rung counts as graphed."""

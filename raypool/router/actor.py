@@ -1,6 +1,6 @@
 """The router's process. Front ends call the `Router` by channel, and the supervisor calls these."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray.actor import ActorHandle
@@ -40,11 +40,15 @@ class RouterActor(Service):
         encoders: Actors,
         tower: TowerVersion = "",
         is_asleep: bool = False,
+        hosts: Mapping[ActorHandle, int] | None = None,
     ) -> None:
-        """The encoders are those that are awake and have this version of the tower."""
+        """The encoders are those that are awake and have this version of the tower.
+
+        `hosts` has, for each encoder that shares an engine's GPU, the index of that engine.
+        """
         self._router.store.set_tower(tower)
         self._router.is_asleep = is_asleep
-        self._router.set_workers(preprocessors, encoders)
+        self._router.set_workers(preprocessors, encoders, hosts or {})
 
     async def is_using(self, encoder: ActorHandle) -> bool:
         return self._router.is_using(encoder)

@@ -68,6 +68,7 @@ class Router:
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
         self._affinity, self._reported_cost = Affinity(), 0
+        packer.engine_load = self._affinity.load
         self.is_asleep = False
         """Whether any encoder is. Then it is no failure that they stand still."""
 
@@ -187,9 +188,13 @@ class Router:
         return len(self.store.rows.ledger)
 
     def set_workers(
-        self, preprocessors: Sequence[ActorHandle], encoders: Sequence[ActorHandle]
+        self,
+        preprocessors: Sequence[ActorHandle],
+        encoders: Sequence[ActorHandle],
+        hosts: Mapping[ActorHandle, int],
     ) -> None:
         """One that is left out finishes what it has, and gets no more."""
+        self._encoding.packer.hosts = hosts
         for queue, workers in ((self._encoding, encoders), (self._preparing, preprocessors)):
             queue.packer.workers = [*workers]
             queue.dispatch()

@@ -30,3 +30,8 @@ class Worker(Actor):
                 "it was placed on a GPU, and its process sees none. "
                 "Check `nvidia-smi` in that node's container"
             )
+
+    async def has_exclusive_gpu(self) -> bool:
+        from raypool.vllm_ext.gpus import has_exclusive_gpu
+
+        return await self._on_thread(has_exclusive_gpu)

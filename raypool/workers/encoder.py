@@ -7,6 +7,7 @@ from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 from raypool.core.ladder import Ladder
+from raypool.core.neighbours import GpuShares
 from raypool.errors import RaypoolError, StaleError
 from raypool.rpc.actor import stopwatch
 from raypool.types import Audit, BatchReport, EncoderInfo, Resolved, TowerVersion
@@ -37,9 +38,9 @@ class Encoder(Worker):
         assert self._runner is not None
         return await self._on_thread(audit, self._runner.backend, ladder, file)
 
-    async def free_gpu_share(self) -> float:
+    async def gpu_shares(self) -> GpuShares:
         assert self._runner is not None
-        return await self._on_thread(self._runner.free_gpu_share)
+        return await self._on_thread(self._runner.gpu_shares)
 
     async def encode(
         self,

@@ -13,6 +13,7 @@ from ray import ObjectRef
 
 from raypool.config import Config
 from raypool.core.desired import Order
+from raypool.core.neighbours import Neighbours
 from raypool.core.rest import Change
 from raypool.core.weights import Checksums, WorkerCall
 from raypool.rpc.actor import fetch, own_bytes
@@ -32,13 +33,14 @@ class Engine(Worker, Service):
     async def import_early(self, config: Config) -> None:
         await self._on_thread(import_module, "raypool.vllm_ext.engine.llm")
 
-    async def start(self, resolved: Resolved, free_gpu_share: float) -> EngineInfo:
+    async def start(self, resolved: Resolved, neighbours: Neighbours) -> EngineInfo:
         def load() -> "Llm":
             from raypool.vllm_ext.engine.llm import Llm
 
-            return Llm(resolved, free_gpu_share)
+            return Llm(resolved, neighbours)
 
         self._llm = await self._on_thread(load)
+        await self._llm.choose_random_stream(neighbours.random_stream)
         self._family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self._info = await self._llm.describe()
         return self._info

@@ -8,7 +8,7 @@ import ray
 import torch
 
 from raypool import Config, ConfigError, Pool
-from raypool.control.environment import Forks
+from raypool.control.environment import Forks, runtime_env
 from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import place_when_possible, survey
 from raypool.core.placement import place
@@ -89,6 +89,26 @@ async def test_an_actor_with_a_gpu_is_not_forked():
     finally:
         await launcher.stop()
     wait_until(lambda: free_gpus() == 8, 60)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("args", [{}, {"kv_transfer_config": {"kv_connector": "Mooncake"}}])
+async def test_only_an_engine_with_peers_may_advertise_its_node(monkeypatch, args):
+    monkeypatch.delenv("VLLM_HOST_IP")
+    asked, config = [], Config(model="none", engine={"replicas": 1, "args": args})
+
+    def noting(env, forks):
+        asked.append(env)
+        return runtime_env(env, forks)
+
+    monkeypatch.setattr("raypool.control.launcher.runtime_env", noting)
+    launcher = Launcher()
+    try:
+        await launcher.create(place(config, survey()), config)
+    finally:
+        await launcher.stop()
+    assert sum("VLLM_HOST_IP" not in env for env in asked) == (1 if args else 0)
+    await asyncio.to_thread(wait_until, lambda: free_gpus() == 8, 60)
 
 
 def test_a_config_that_does_not_fit_says_what_is_missing():

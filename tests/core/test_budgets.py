@@ -2,6 +2,7 @@ import pytest
 
 from raypool import Config, ConfigError
 from raypool.core.budgets import Budgets, region_bytes
+from raypool.core.neighbours import Neighbours
 from raypool.types import EngineInfo
 
 MB, GB = 1 << 20, 1 << 30
@@ -25,26 +26,46 @@ def test_a_size_that_is_given_stands_and_may_earn_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("given", "least", "free", "expected"),
+    ("given", "least", "shared", "expected"),
     [
         (None, 512 * MB, 100 * GB, 2 * GB),
         (None, 512 * MB, 4 * GB, GB),
-        (None, 512 * MB, 64 * MB, 512 * MB),  # which the region then refuses, with the remedy
         (None, MB, 100 * GB, 128 * MB),
         (None, MB, 64 * MB, 16 * MB),
         (3 * MB, MB, 100 * GB, 3 * MB),
     ],
 )
-def test_a_region_follows_the_model_and_the_shared_memory(given, least, free, expected):
-    assert region_bytes(given, least, free) == expected
+def test_a_region_follows_the_model_and_the_shared_memory(given, least, shared, expected):
+    assert region_bytes(given, least, 0, shared, Neighbours()) == expected
+
+
+@pytest.mark.parametrize("store", [5 * GB, 15 * GB])
+def test_the_engines_of_a_node_share_a_quarter_of_its_shared_memory(store):
+    eight = Neighbours(engines_on_node=8, store_bytes=store)
+    assert 8 * region_bytes(None, 256 * MB, 4 * GB, 16 * GB, eight) == 4 * GB
+
+
+@pytest.mark.parametrize(
+    ("given", "least", "shared", "engines", "store"),
+    [
+        (None, 512 * MB, 64 * MB, 1, GB),
+        (None, 2 * GB, 16 * GB, 8, 5 * GB),
+        (2 * GB, 512 * MB, 16 * GB, 8, 5 * GB),
+        (GB + 1, 512 * MB, 16 * GB, 8, 15 * GB),
+    ],
+)
+def test_regions_that_do_not_fit_together_are_refused(given, least, shared, engines, store):
+    neighbours = Neighbours(engines_on_node=engines, store_bytes=store)
+    with pytest.raises(ConfigError, match=f"the {engines} engine.*/dev/shm has.*--shm-size"):
+        region_bytes(given, least, 0, shared, neighbours)
 
 
 def test_a_region_must_hold_one_image():
     with pytest.raises(ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of rows"):
-        region_bytes(9, 10, GB)
+        region_bytes(9, 10, 0, GB, Neighbours())
 
 
 def test_a_region_has_room_for_the_longest_clip_unless_it_is_given_less():
-    assert region_bytes(None, GB, 100 * GB, longest=9 * GB) == 10 * GB
-    assert region_bytes(None, GB, 8 * GB, longest=9 * GB) == 2 * GB
-    assert region_bytes(GB, GB, 100 * GB, longest=9 * GB) == GB
+    assert region_bytes(None, GB, 9 * GB, 100 * GB, Neighbours()) == 10 * GB
+    assert region_bytes(None, GB, 9 * GB, 8 * GB, Neighbours()) == 2 * GB
+    assert region_bytes(GB, GB, 9 * GB, 100 * GB, Neighbours()) == GB

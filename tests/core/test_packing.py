@@ -149,3 +149,29 @@ def test_a_worker_has_one_long_item_at_most_and_short_ones_go_past_the_rest():
     assert {batch.worker for batch in batches[:2]} == {"a", "b"}
     packer.finish(batches[1])
     assert packer.next_batch(0).keys == ("film 3",)
+
+
+def under_light_load(packer, images):
+    """The worker of each image, when each is done before the next one comes."""
+    chosen = []
+    for number in range(images):
+        packer.add(str(number), 1, 0)
+        packer.finish(batch := packer.next_batch(0))
+        chosen.append(batch.worker)
+    return chosen
+
+
+def test_an_idle_encoder_beside_the_least_busy_engine_is_chosen_and_equals_take_turns():
+    packer = Packer(Ladder((), 8), "abcd")
+    packer.hosts = {"a": 0, "b": 1, "c": 2, "d": 3}
+    assert under_light_load(packer, 8) == [*"abcdabcd"]
+    packer.engine_load.update({0: 5, 1: 2, 2: 3, 3: 2})
+    assert under_light_load(packer, 4) == [*"bdbd"]
+
+
+def test_an_image_does_not_wait_for_a_busy_encoder_to_spare_an_engine():
+    packer = Packer(Ladder((), 8), "ab")
+    packer.hosts = {"a": 0, "b": 1}
+    packer.engine_load[1] = 100
+    packer.add("running", 1, 0)
+    assert packer.next_batch(0).worker == "a" and under_light_load(packer, 1) == ["b"]

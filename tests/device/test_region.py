@@ -122,6 +122,18 @@ def test_rows_that_the_model_still_reads_are_not_overwritten_by_the_next_load(re
 
 
 @pytest.mark.cuda
+def test_a_region_that_cannot_be_pinned_still_loads(region, monkeypatch, caplog):
+    image = torch.randn(8, 8)
+    extent = write(region, 0, image)
+    with closing(RegionReader(region.path, CUDA)) as first:
+        # CUDA refuses to pin the same memory twice.
+        monkeypatch.setattr("raypool.device.region._mapped", lambda _: first._bytes)
+        with closing(RegionReader(region.path, CUDA)) as second:
+            assert (second.load(extent) + 0).cpu().equal(image)
+    assert "cannot pin the region" in caplog.text
+
+
+@pytest.mark.cuda
 def test_a_reader_pins_the_region_until_it_is_closed_or_dropped(region):
     closed, dropped = RegionReader(region.path, CUDA), RegionReader(region.path, CUDA)
     mappings = closed._bytes, dropped._bytes

@@ -35,8 +35,9 @@ def pretend():
         setattr(torch.ops._C, f"cutlass_{name}", lambda _: True)
 
 
-def describe(settings, free_gpu_share):
+def describe(settings, free_share, encoders_share):
     from raypool import Config
+    from raypool.core.neighbours import GpuShares, Neighbours
     from raypool.encoders.registry import resolve
     from raypool.vllm_ext.config.args import tower_config
     from raypool.vllm_ext.engine.config import towerless_config
@@ -58,7 +59,7 @@ def describe(settings, free_gpu_share):
         }
 
     resolved = resolve(Config(**settings))
-    engine = towerless_config(resolved, free_gpu_share)
+    engine = towerless_config(resolved, Neighbours(gpu=GpuShares(free_share, encoders_share)))
     ballast = ballast_bytes(engine, cached_rows=16384, row_bytes=32 << 10)  # Qwen3-VL-8B's
     return {
         "engine": facts(engine),

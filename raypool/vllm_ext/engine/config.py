@@ -1,15 +1,21 @@
 """vLLM's config for an engine without a tower."""
 
-from vllm.config import VllmConfig
+import os
 
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
+
+from raypool.core.neighbours import Neighbours
 from raypool.types import Resolved
 from raypool.vllm_ext.config.args import engine_config, model_config
 from raypool.vllm_ext.engine.connector import transfer_config
 from raypool.vllm_ext.engine.memory import fit_beside_encoder
+from raypool.vllm_ext.engine.ports import offset_ports
 from raypool.vllm_ext.engine.text_model import class_overrides
 
 
-def towerless_config(resolved: Resolved, free_gpu_share: float) -> VllmConfig:
+def towerless_config(resolved: Resolved, neighbours: Neighbours) -> VllmConfig:
     config, overrides = resolved.config, dict[str, object]()
     worker = "UpdatableWorker" if config.engine.updatable else "TowerlessWorker"
     if not resolved.has_tower:
@@ -24,5 +30,10 @@ def towerless_config(resolved: Resolved, free_gpu_share: float) -> VllmConfig:
         **overrides,
     )
     vllm_config.compilation_config.cudagraph_mm_encoder = False
-    fit_beside_encoder(vllm_config.cache_config, free_gpu_share)
+    fit_beside_encoder(vllm_config.cache_config, neighbours.gpu)
+    offset_ports(vllm_config, neighbours.index)
+    if config.engine.threads is None and not current_platform.is_cpu():
+        # Each rank then loads with the threads that the launcher gave it, and serves on one. This
+        # is set only now, as building the config warns of it as an unknown variable.
+        os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
     return vllm_config

@@ -19,7 +19,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.core.aborts import Aborts
 from raypool.core.budgets import region_bytes
-from raypool.device.region import free_shared_bytes
+from raypool.core.neighbours import Neighbours
+from raypool.device.region import shared_memory_bytes
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_ext.engine.adapters import Adapters
@@ -46,10 +47,10 @@ class _AsyncLLM(AsyncLLM):
 
 
 class Llm:
-    def __init__(self, resolved: Resolved, free_gpu_share: float) -> None:
+    def __init__(self, resolved: Resolved, neighbours: Neighbours) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
         config = resolved.config
-        vllm_config = towerless_config(resolved, free_gpu_share)
+        vllm_config = towerless_config(resolved, neighbours)
         self._budget = budget = MultiModalBudget(
             vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
         )
@@ -66,8 +67,8 @@ class Llm:
         if is_chunked and len(largest) > 1:  # a region without room for the longest clip will do
             in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
             least = min(least, max(self._largest_image, in_a_step))
-        sizes = least * row_bytes, free_shared_bytes(), self._most_rows * row_bytes
-        nbytes = region_bytes(config.engine.region_size, *sizes)
+        sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory_bytes()
+        nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
         self._fitting_rows = nbytes // row_bytes
         self.filler = Filler(nbytes, dtype_name(model.dtype))
         ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
@@ -82,6 +83,9 @@ class Llm:
         )
         self.follower = Follower(self._llm, self.filler)
         self.weights, self.adapters = EngineWeights(self._llm), Adapters(self._llm)
+
+    async def choose_random_stream(self, stream: int) -> None:
+        await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
 
     async def describe(self) -> EngineInfo:
         weights, budget = await self._llm.collective_rpc("raypool_weight_bytes"), self._budget

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
 
 # The CPU worker patches torch as it is imported, so it comes first, and only on CPU.
 if current_platform.is_cpu():
@@ -12,7 +13,7 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 from raypool.vllm_ext.engine.adapters import inspect_adapter
-from raypool.vllm_ext.engine.memory import fit_beside_encoder
+from raypool.vllm_ext.engine.memory import fit_default_share
 from raypool.vllm_ext.engine.updates import TakesUpdates
 from raypool.vllm_ext.weights import tower_modules, unload, weight_bytes
 
@@ -44,8 +45,12 @@ class TowerlessWorker(Worker):
         """vLLM calls this where the driver turns out to lack virtual memory."""
         self.cache_config.enable_extensible_kv_cache = False
         at_start = self.init_snapshot
-        fit_beside_encoder(self.cache_config, at_start.free_memory / at_start.total_memory)
+        fit_default_share(self.cache_config, at_start.free_memory / at_start.total_memory)
         super().disable_extensible_kv_cache()
+
+    def raypool_choose_random_stream(self, stream: int) -> None:
+        """Sample as vLLM's data-parallel engine of this index would. Seeded requests ignore it."""
+        set_random_seed(self.model_config.seed, stream)
 
     def raypool_weight_bytes(self) -> int:
         return weight_bytes(self.get_model())

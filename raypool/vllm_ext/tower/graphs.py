@@ -16,6 +16,7 @@ from raypool.media.rows import compare
 from raypool.types import GraphStatus
 from raypool.vllm_ext import private
 from raypool.vllm_ext.tower.model import Inputs, Item, Tower
+from raypool.vllm_ext.tower.padding import pads_images, without_padding
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
             raise NoGraphsError("vLLM does not graph this tower on this device with these options")
         self.max_frames_per_batch = 0  # only images are replayed, and room for frames pads a graph
         self._replayed: set[Hashable] = set()
+        self._tower = tower
 
     @torch.inference_mode()
     def capture_all(self) -> None:
@@ -53,7 +55,19 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
     def run(self, inputs: Inputs) -> tuple[list[torch.Tensor], set[Hashable]]:
         """The rows, and the graphs that made them: none if the manager fell back to eager."""
         self._replayed = set()
-        return self.execute(inputs), self._replayed
+        if not pads_images(self.model):
+            return self.execute(inputs), self._replayed
+        # When the manager runs these eagerly, it still slices the result as if it were padded.
+        if self._fits_a_graph(inputs):
+            rows = self.execute(inputs)
+            if self._replayed:
+                return without_padding(rows, inputs), self._replayed
+        return self._tower.forward(inputs), set()
+
+    def _fits_a_graph(self, inputs: Inputs) -> bool:
+        items = self.model.get_encoder_cudagraph_item_specs(inputs)
+        rows = sum(item.get_path_output_tokens("default") for item in items)
+        return len(items) <= self.max_batch_size and rows <= self.token_budgets[-1]
 
     def verify(self, inputs: Inputs, eager: Sequence[torch.Tensor]) -> set[Hashable]:
         """The graphs that reproduced these rows. Raises if they did not, or were never used."""

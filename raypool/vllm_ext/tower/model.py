@@ -21,6 +21,7 @@ from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from raypool.config import Config
+from raypool.device.download import reserve_pinned_memory
 from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import tower_config
 from raypool.vllm_ext.processor.frames import KEPT_ROWS, as_image, splits_video
@@ -51,6 +52,7 @@ class Tower:
         modules = self.model.named_modules()
         heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
         unload(self.model, heads)
+        self._drop_step_buffers()
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
 
     @property
@@ -59,6 +61,25 @@ class Tower:
         image = self.budget.mm_max_toks_per_item.get("image", 0)
         in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
         return min(self.budget.get_encoder_budget(), max(image, in_a_step))
+
+    def _drop_step_buffers(self) -> None:
+        """Free the buffers in which a model passes a step's tokens to its language model.
+
+        Qwen3-VL has them for deepstack, and Gemma 4 for its per-layer embeddings. They are plain
+        attributes with a row for each token of a step, so vLLM makes them even for a tower alone.
+        """
+        tokens = self.vllm_config.scheduler_config.max_num_batched_tokens
+
+        def dropped(value: object) -> object:
+            is_buffer = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == tokens
+            return torch.empty_like(value, device="meta") if is_buffer else value
+
+        attributes = vars(self.model)
+        for name, value in attributes.items():
+            if isinstance(value, list):
+                value[:] = map(dropped, value)
+            else:
+                attributes[name] = dropped(value)
 
     def _join_a_group_of_one(self) -> None:
         """vLLM's layers need process groups, though nothing is ever sent in them."""
@@ -123,6 +144,7 @@ class Tower:
 
     def reserve_memory(self) -> None:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
+        most_bytes = 0
         for batch in self._worst_batches():
             # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [*map(shrink, batch)]
@@ -130,6 +152,9 @@ class Tower:
             # `Download` copies a batch's rows, and the last batch's may still be leaving.
             if rows := self.encode(running):
                 _leaving = [torch.cat(rows) for _ in range(2)]
+                most_bytes = max(most_bytes, _leaving[0].nbytes)
+            torch.accelerator.synchronize()  # before the copying stream gets `running` back
+        reserve_pinned_memory(most_bytes)
 
     def _worst_batches(self) -> Iterator[list[Item]]:
         modalities = [*self.budget.mm_max_toks_per_item]

@@ -11,7 +11,8 @@ from raypool.core.placement import Node, place
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
-BESIDE_AN_ENCODER = 0.9
+SHARES = 0.9, 0.08
+"""Of the GPU: what is free, and what the encoder holds. Another program has the rest."""
 ARGS = {
     "one GPU": {},
     "tensor parallel": {"tensor_parallel_size": 2},
@@ -31,7 +32,7 @@ ARGS = {
 @pytest.fixture(scope="module")
 def built(qwen):
     cases = {
-        name: [{"model": qwen, "engine": {"args": {"dtype": "bfloat16"} | args}}, BESIDE_AN_ENCODER]
+        name: [{"model": qwen, "engine": {"args": {"dtype": "bfloat16"} | args}}, *SHARES]
         for name, args in ARGS.items()
     }
     cases["training"][0]["engine"]["updatable"] = True
@@ -65,14 +66,5 @@ def test_an_engine_that_trains_sleeps_and_holds_the_whole_tower_on_each_rank(bui
 
 def test_an_engine_takes_all_that_is_free_but_for_what_rows_need(built):
     shares = [built[name]["engine"]["share"] for name in ("one GPU", "fixed cache", "own share")]
-    assert shares == [1, 0.82, 0.5]
+    assert shares == [1, 0.82, 0.42]
     assert 0.5 < built["one GPU"]["ballast"] / 2**30 < 2.5
-
-
-def test_vllm_knows_the_variable_that_lets_it_lower_the_threads():
-    from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
-
-    from raypool.control.launcher import _vllms_threads
-
-    variables = _vllms_threads(Node("a", "a", cpus=64, gpus=8))
-    assert variables == {"OMP_NUM_THREADS": "8", OMP_NUM_THREADS_SET_BY_VLLM: "1"}

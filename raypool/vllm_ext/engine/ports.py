@@ -1,0 +1,32 @@
+"""Gives each engine ports of its own for KV transfer and KV events.
+
+vLLM's data parallelism offsets these ports by an engine's index. A pool's engines are independent,
+so vLLM takes each for index 0, and raypool applies the same offsets itself.
+"""
+
+import os
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed.kv_events import ZmqEventPublisher
+
+
+def offset_ports(vllm_config: VllmConfig, index: int) -> None:
+    """Call it once, in the engine's actor, whose children inherit the variables that it sets."""
+    if events := vllm_config.kv_events_config:
+        offset = ZmqEventPublisher.offset_endpoint_port
+        events.endpoint = offset(events.endpoint, index)
+        events.replay_endpoint = offset(events.replay_endpoint, index)
+    if transfer := vllm_config.kv_transfer_config:
+        transfer.engine_id = f"{transfer.engine_id}_dp{index}"
+        # Mooncake's store names a Unix socket by this.
+        extra = transfer.kv_connector_extra_config
+        if transfer.kv_connector == "MooncakeStoreConnector":
+            extra["lookup_rpc_port"] = f"{extra.get('lookup_rpc_port', 0)}_dp{index}"
+        steps = {
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": 1,
+            "VLLM_P2P_SIDE_CHANNEL_PORT": 1,
+            "VLLM_MOONCAKE_BOOTSTRAP_PORT": vllm_config.parallel_config.tensor_parallel_size,
+        }
+        for name, step in steps.items():
+            os.environ[name] = str(getattr(envs, name) + index * step)
