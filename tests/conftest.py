@@ -15,10 +15,13 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 
 import shutil
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.simulated_gpu.machine import FOLDER_VARIABLE, Machine
 from tests.support.servers import ROOT, SITE, SMOLVLM, SMOLVLM_REVISION, stock_vllm, wait_until
 
 # Actors import the backends in tests/support.
@@ -27,6 +30,7 @@ os.environ["PYTHONPATH"] = f"{ROOT}:{SITE}"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+OWN_MACHINE = [Machine(Path(os.environ[FOLDER_VARIABLE]))] if FOLDER_VARIABLE in os.environ else []
 
 # By the start of their paths. The tests of a group share servers. Qwen's and SmolVLM's do not fit
 # in memory together, so one group has both, one after the other.
@@ -67,7 +71,17 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("no GPU")
+            pytest.skip("no GPU; tests/gpu/test_device.py runs it on a simulated one")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test fails on any finding of a simulated machine that it uses, or that pytest runs on."""
+    machines = [value for value in item.funcargs.values() if isinstance(value, Machine)]
+    with ExitStack() as checks:
+        for machine in (*machines, *OWN_MACHINE):
+            checks.enter_context(machine.checked())
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Every `cuda` test is in this folder, which needs no Ray, vLLM or network."""
+"""The tests in this folder need no Ray, vLLM or network."""
 
 import pytest
 import torch

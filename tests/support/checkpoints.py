@@ -3,6 +3,7 @@
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.servers import TEXT_MODEL
 
@@ -56,16 +57,17 @@ SOUND_TOKENS = {
 }
 
 
-def tokenizer_with(**special):
-    """SmolLM2's tokenizer and the family's special tokens; their ids; and the text config."""
-    tokenizer = hf.AutoTokenizer.from_pretrained(TEXT_MODEL, extra_special_tokens=special)
+def tokenizer_with(words=TEXT_MODEL, **special):
+    """The tokenizer of `words`, with these special tokens; their ids; and the text config."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(words, extra_special_tokens=special)
     ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in special.items()}
     ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     return tokenizer, ids, {**TEXT, **ends, "vocab_size": len(tokenizer)}
 
 
-def qwen(config_class, vision, **rope):
+def qwen(words, config_class, vision, **rope):
     tokenizer, ids, text = tokenizer_with(
+        words,
         image_token="<|image_pad|>",
         video_token="<|video_pad|>",
         vision_start_token="<|vision_start|>",
@@ -85,22 +87,22 @@ def qwen(config_class, vision, **rope):
     return config, images, tokenizer, QWEN_TEMPLATE
 
 
-def qwen3_vl():
+def qwen3_vl(words):
     vision = {"num_position_embeddings": 256, "deepstack_visual_indexes": [0, 1]}
-    config, *parts, template = qwen(hf.Qwen3VLConfig, vision, mrope_interleaved=True)
+    config, *parts, template = qwen(words, hf.Qwen3VLConfig, vision, mrope_interleaved=True)
     return config, hf.Qwen3VLProcessor(
         *parts, hf.Qwen3VLVideoProcessor(size=VIDEO_SIZE), chat_template=template
     )
 
 
-def qwen2_5_vl():
-    config, *parts, template = qwen(hf.Qwen2_5_VLConfig, {"fullatt_block_indexes": [2]})
+def qwen2_5_vl(words):
+    config, *parts, template = qwen(words, hf.Qwen2_5_VLConfig, {"fullatt_block_indexes": [2]})
     videos = hf.Qwen2VLVideoProcessor(size=VIDEO_SIZE)
     return config, hf.Qwen2_5_VLProcessor(*parts, videos, chat_template=template)
 
 
-def llava_like(config_class, processor_class, images_class, **tiling):
-    tokenizer, ids, text = tokenizer_with(image_token="<image>")
+def llava_like(words, config_class, processor_class, images_class, **tiling):
+    tokenizer, ids, text = tokenizer_with(words, image_token="<image>")
     config = config_class(
         vision_config=hf.CLIPVisionConfig(**VISION),
         text_config=hf.LlamaConfig(**text),
@@ -119,18 +121,21 @@ def llava_like(config_class, processor_class, images_class, **tiling):
     return config, processor
 
 
-def llava():
-    return llava_like(hf.LlavaConfig, hf.LlavaProcessor, hf.CLIPImageProcessor)
+def llava(words):
+    return llava_like(words, hf.LlavaConfig, hf.LlavaProcessor, hf.CLIPImageProcessor)
 
 
-def llava_next():
+def llava_next(words):
     classes = hf.LlavaNextConfig, hf.LlavaNextProcessor, hf.LlavaNextImageProcessor
-    return llava_like(*classes, image_grid_pinpoints=[[112, 224], [224, 112], [224, 224]])
+    return llava_like(words, *classes, image_grid_pinpoints=[[112, 224], [224, 112], [224, 224]])
 
 
-def gemma3():
+def gemma3(words):
     tokenizer, ids, text = tokenizer_with(
-        image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
+        words,
+        image_token="<image_soft_token>",
+        boi_token="<start_of_image>",
+        eoi_token="<end_of_image>",
     )
     # Gemma's processor merges the newlines around an image into these tokens.
     tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)])
@@ -150,8 +155,42 @@ def gemma3():
     return config, processor
 
 
-def internvl():
+def gemma4(words):
     tokenizer, ids, text = tokenizer_with(
+        words,
+        image_token="<|image|>",
+        boi_token="<|image>",
+        eoi_token="<image|>",
+        audio_token="<|audio|>",
+        boa_token="<|audio>",
+        eoa_token="<audio|>",
+        video_token="<|video|>",
+    )
+    text |= {"vocab_size_per_layer_input": len(tokenizer), "hidden_size_per_layer_input": 16}
+    text |= {"global_head_dim": 64, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    vision = {name: size for name, size in TEXT.items() if name != "max_position_embeddings"}
+    vision |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "position_embedding_size": 1024}
+    config = hf.Gemma4Config(
+        text_config=text,
+        vision_config=vision | {"default_output_length": 70},
+        vision_soft_tokens_per_image=70,
+        eoa_token_index=ids.pop("eoa_token"),
+        **{f"{name}_id": value for name, value in ids.items()},
+    )
+    processor = hf.Gemma4Processor(
+        hf.Gemma4AudioFeatureExtractor(),
+        hf.Gemma4ImageProcessor(max_soft_tokens=70),
+        tokenizer,
+        hf.Gemma4VideoProcessor(),
+        chat_template=chat_template("<|image|>"),
+        image_seq_length=70,
+    )
+    return config, processor
+
+
+def internvl(words):
+    tokenizer, ids, text = tokenizer_with(
+        words,
         start_image_token="<img>",
         end_image_token="</img>",
         context_image_token="<IMG_CONTEXT>",
@@ -173,9 +212,9 @@ def internvl():
     return config, processor
 
 
-def mistral3():
+def mistral3(words):
     tokenizer, ids, text = tokenizer_with(
-        image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"
+        words, image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"
     )
     config = hf.Mistral3Config(
         vision_config=hf.PixtralVisionConfig(**VISION | {"image_size": 224}),
@@ -195,8 +234,8 @@ def mistral3():
     return config, processor
 
 
-def llava_onevision():
-    tokenizer, ids, text = tokenizer_with(image_token="<image>", video_token="<video>")
+def llava_onevision(words):
+    tokenizer, ids, text = tokenizer_with(words, image_token="<image>", video_token="<video>")
     tiling = {"image_grid_pinpoints": [[112, 224], [224, 112], [224, 224]]}
     config = hf.LlavaOnevisionConfig(
         vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
@@ -215,8 +254,8 @@ def llava_onevision():
     return config, processor
 
 
-def qwen2_audio():
-    tokenizer, ids, text = tokenizer_with(**SOUND_TOKENS)
+def qwen2_audio(words):
+    tokenizer, ids, text = tokenizer_with(words, **SOUND_TOKENS)
     config = hf.Qwen2AudioConfig(
         audio_config=SOUND | INIT,
         text_config=hf.Qwen2Config(**text),
@@ -226,9 +265,10 @@ def qwen2_audio():
     return config, hf.Qwen2AudioProcessor(features, tokenizer, chat_template=template)
 
 
-def qwen2_5_omni():
+def qwen2_5_omni(words):
     """Its thinker, which has both towers."""
     tokenizer, ids, text = tokenizer_with(
+        words,
         image_token="<|IMAGE|>",
         video_token="<|VIDEO|>",
         vision_bos_token="<|vision_bos|>",
@@ -280,15 +320,30 @@ FAMILIES = {
 }
 
 
-def build(family, parent):
+TOWER_ONLY = {"gemma4": gemma4}
+"""Only their towers' graphs are tested."""
+
+
+def byte_tokenizer(folder):
+    """One token for each byte. Triton's interpreter is slow to sample from a real vocabulary."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens = [*special, *sorted(ByteLevel.alphabet())]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = hf.GPT2Tokenizer(vocabulary, [], bos_token=special[1], eos_token=special[2])
+    tokenizer.pad_token = special[0]
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def build(family, parent, words=TEXT_MODEL, dtype=torch.float32):
     torch.manual_seed(0)
-    make, kind = WITH_SOUND.get(family) or (FAMILIES[family], None)
-    config, processor = make()
+    make, kind = WITH_SOUND.get(family) or ((FAMILIES | TOWER_ONLY)[family], None)
+    config, processor = make(words)
     model = (getattr(hf, kind) if kind else hf.AutoModelForImageTextToText.from_config)(config)
     for weight in model.parameters():
         if weight.ndim > 1 and not weight.any():  # Gemma's projector starts at zero
             torch.nn.init.normal_(weight, std=0.1)
-    for component in (model, processor):
+    for component in (model.to(dtype), processor):
         component.save_pretrained(parent / family)
     if family in ("llava", "llava_next", "llava_onevision", "gemma3"):
         name_tower_as_published(parent / family / "model.safetensors")

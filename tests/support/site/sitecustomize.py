@@ -36,3 +36,8 @@ if os.environ.get("RANKS_ON_CPU"):
         return place(config.model_copy(update={"engine": one_rank}), *nodes)
 
     placement._on_cpus = on_cpus
+
+if "SIMULATED_GPU_FOLDER" in os.environ:
+    from tests.simulated_gpu import hooks
+
+    hooks.install()

@@ -1,0 +1,36 @@
+// Functions that torch or vLLM must find in order to load. A call of one fails with "not supported".
+// CUDA's headers are left out, as they would insist on each function's parameters.
+#define FAILS_WITH(error, name) \
+  extern "C" __attribute__((visibility("default"))) int name() { return error; }
+#define NOT_IN_CUDA(name) FAILS_WITH(801, name)
+#define NOT_IN_NVML(name) FAILS_WITH(3, name)
+
+NOT_IN_CUDA(cuFuncGetAttribute)
+NOT_IN_CUDA(cuFuncSetAttribute)
+NOT_IN_CUDA(cuFuncSetCacheConfig)
+NOT_IN_CUDA(cuGetExportTable)
+NOT_IN_CUDA(cuLaunchCooperativeKernel)
+NOT_IN_CUDA(cuLaunchKernel)
+NOT_IN_CUDA(cuLinkAddData_v2)
+NOT_IN_CUDA(cuLinkComplete)
+NOT_IN_CUDA(cuLinkCreate_v2)
+NOT_IN_CUDA(cuMemExportToShareableHandle)
+NOT_IN_CUDA(cuMemImportFromShareableHandle)
+NOT_IN_CUDA(cuModuleGetFunction)
+NOT_IN_CUDA(cuModuleLoad)
+NOT_IN_CUDA(cuModuleLoadData)
+NOT_IN_CUDA(cuModuleLoadDataEx)
+NOT_IN_CUDA(cuModuleUnload)
+NOT_IN_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+NOT_IN_CUDA(cuPointerGetAttribute)
+NOT_IN_CUDA(cuTensorMapEncodeTiled)
+NOT_IN_CUDA(cudaDeviceReset)
+NOT_IN_CUDA(cudaIpcCloseMemHandle)
+NOT_IN_CUDA(cudaIpcGetMemHandle)
+NOT_IN_CUDA(cudaIpcOpenMemHandle)
+
+NOT_IN_NVML(nvmlDeviceGetComputeRunningProcesses)
+NOT_IN_NVML(nvmlDeviceGetGpuFabricInfoV)
+NOT_IN_NVML(nvmlDeviceGetHandleByPciBusId_v2)
+NOT_IN_NVML(nvmlDeviceGetNvLinkRemoteDeviceType)
+NOT_IN_NVML(nvmlDeviceGetNvLinkRemotePciInfo_v2)
