@@ -32,7 +32,7 @@ class TowerLife:
             with self._or_eager():
                 self._make_graphs(buckets)
         if not self._tower.on_cpu:
-            self._tower.reserve_memory()  # last, because a capture empties torch's cache
+            self._tower.reserve_memory(self.buckets)  # last, as a capture empties torch's cache
 
     @contextmanager
     def updating(self, is_as_built: bool) -> Iterator[None]:

@@ -142,10 +142,11 @@ class Tower:
         for tensor in self.tensors().values():
             tensor.data = tensor.data.to(device)
 
-    def reserve_memory(self) -> None:
+    def reserve_memory(self, buckets: Sequence[int]) -> None:
         """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
+        batch_cost = min(self.max_batch_cost, max(buckets, default=self.max_batch_cost))
         most_bytes = 0
-        for batch in self._worst_batches():
+        for batch in self._worst_batches(batch_cost):
             # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [*map(shrink, batch)]
             running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
@@ -156,12 +157,12 @@ class Tower:
             torch.accelerator.synchronize()  # before the copying stream gets `running` back
         reserve_pinned_memory(most_bytes)
 
-    def _worst_batches(self) -> Iterator[list[Item]]:
+    def _worst_batches(self, batch_cost: int) -> Iterator[list[Item]]:
         modalities = [*self.budget.mm_max_toks_per_item]
         if {"image", "video"} <= {*modalities} and splits_video(self.vllm_config.model_config):
             modalities.remove("video")  # whose frames come in batches no larger than images do
         for modality in modalities:
-            fitting = max(1, self.max_batch_cost // self.budget.mm_max_toks_per_item[modality])
+            fitting = max(1, batch_cost // self.budget.mm_max_toks_per_item[modality])
             many = self.budget.get_dummy_encoder_profile_inputs(modality)[:fitting]
             for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
                 yield [item for _, item in batch]
