@@ -5,9 +5,10 @@ READY := .venv/.ready
 # Without compiled bytecode, each of the pool's processes takes twice as long to import vLLM.
 BYTECODE ?= --compile-bytecode
 
-# `make demo IMAGE=photo.jpg QUESTION="What is this?"`. They reach the demo through the environment,
-# unexpanded, so that no character in them means anything to make or to the shell.
-unexport IMAGE QUESTION
+# `make demo IMAGE=photo.jpg QUESTION="What is this?" CONFIG=pool.yaml`. They reach the demo through
+# the environment, unexpanded, so that no character in them means anything to make or to the shell.
+unexport IMAGE QUESTION CONFIG
+export DEMO_CONFIG := $(value CONFIG)
 export DEMO_IMAGE := $(value IMAGE)
 export DEMO_QUESTION := $(value QUESTION)
 
@@ -21,7 +22,8 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python $(BYTECODE) -c constraints.txt -e '.[dev]'
 	touch $@
 
-# torch compiles the CPU tower with g++. Without it everything works, but eagerly.
+# torch compiles the CPU tower with g++; without it, that tower runs eagerly. The tests also need it
+# for the simulated GPU.
 compiler:
 	@command -v g++ >/dev/null \
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -q && apt-get install -qy g++; } \
@@ -35,7 +37,7 @@ promtool: $(READY)
 		|| echo "promtool is missing, so the alerts will not be tested"
 
 demo: setup
-	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION"
+	$(BIN)/python examples/demo.py "$$DEMO_IMAGE" "$$DEMO_QUESTION" "$$DEMO_CONFIG"
 
 # Much of a pool's start-up uses one core. tests/conftest.py chooses the workers and the groups.
 test: setup promtool

@@ -1,12 +1,13 @@
 """SmolVLM answers questions about a few small images, some of them twice.
 
-python examples/demo.py [IMAGE [QUESTION]]
+python examples/demo.py [IMAGE [QUESTION [CONFIG]]]
 """
 
 import sys
 import time
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 from rich.console import Console
@@ -36,6 +37,10 @@ def png(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
+def fast_form(encoder: dict[str, Any]) -> str:
+    return "CUDA-graphed" if encoder["gpus"] else "compiled"
+
+
 def ask(pool: Pool, name: str, image: bytes, question: str) -> None:
     content = [
         {"type": "image_url", "image_url": {"url": image}},
@@ -43,12 +48,13 @@ def ask(pool: Pool, name: str, image: bytes, question: str) -> None:
     ]
     before = pool.stats()["encoders"][0]["graph_runs"]
     answer = pool.chat([{"role": "user", "content": content}], temperature=0, max_tokens=48)
-    compiled = pool.stats()["encoders"][0]["graph_runs"] > before
+    encoder = pool.stats()["encoders"][0]
 
     if answer.trace.sources == ["hit"]:
         source = Text("cache hit", "green")
     else:
-        source = Text(f"miss, {'compiled' if compiled else 'eager'} tower", "yellow")
+        form = fast_form(encoder) if encoder["graph_runs"] > before else "eager"
+        source = Text(f"miss, {form} tower", "yellow")
     stages = "  ".join(f"{stage} {s * 1000:.0f}" for stage, s in answer.trace.seconds.items())
     console.print(Text.assemble("\n", (name, "bold"), f": {question}"))
     console.print(Text(f"  {answer.choices[0].message.content.strip()}", "cyan"))
@@ -80,20 +86,20 @@ def show(pool: Pool, own: bytes | None, question: str) -> None:
     encoder = stats["encoders"][0]
     console.print(
         f"\nimages encoded: {stats['images_encoded']}, cache hits: {stats['cache']['hits']}, "
-        f"compiled runs: {encoder['graph_runs']}, eager runs: {encoder['eager_runs']}"
+        f"{fast_form(encoder)} runs: {encoder['graph_runs']}, eager runs: {encoder['eager_runs']}"
     )
 
 
-def main(path: str = "", question: str = "") -> None:
+def main(path: str = "", question: str = "", config: str = "") -> None:
     own = None
     if path:
         try:
             load_image(own := Path(path).expanduser().read_bytes())  # before the long start
         except (OSError, RaypoolError) as error:
             sys.exit(f"{path}: {getattr(error, 'strerror', error)}")
-    with Pool(CONFIG) as pool:
+    with Pool(config or CONFIG) as pool:
         show(pool, own, question)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    main(*sys.argv[1:4])

@@ -11,10 +11,12 @@ from tests.support.checkpoints import build, byte_tokenizer
 from tests.support.servers import BIN, Server, raypool_serve
 
 # vLLM's kernel for M-RoPE runs once for each token, which takes Triton's interpreter seconds.
-COMPILATION = {"custom_ops": ["all", "-rotary_embedding"], "cudagraph_mode": "FULL_DECODE_ONLY"}
+COMPILATION = "--compilation-config=" + json.dumps(
+    {"custom_ops": ["all", "-rotary_embedding"], "cudagraph_mode": "FULL_DECODE_ONLY"}
+)
 FLAGS = [
     *("--dtype=bfloat16", "--max-model-len=288", "--max-num-seqs=4", "--trust-request-mm-kwargs"),
-    *("--max-num-batched-tokens=128", f"--compilation-config={json.dumps(COMPILATION)}"),
+    *("--max-num-batched-tokens=128", COMPILATION),
 ]
 BUCKETS = [16, 64, 128]
 

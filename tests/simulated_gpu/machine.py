@@ -14,6 +14,8 @@ from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 FOLDER_VARIABLE = "SIMULATED_GPU_FOLDER"
+CONTEXT_MIB = 100
+"""What the driver charges a process for using a GPU at all."""
 
 VLLMS_OWN_RACE = re.compile(r"wait for a read by a copy in vllm\.\S+, during vLLM's warm-up$")
 """Its warm-up frees sampled tokens that are still being copied to the host. Nobody reads them.
@@ -90,7 +92,7 @@ class Machine:
         return [int(value) for *subject, value in lines if subject == [str(pid), kind]]
 
     def used_mib(self, pid):
-        """The device memory of a process and its children, with 100 MiB for each context."""
+        """The device memory of a process and its children, with their contexts."""
         family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         files = (file for each in family for file in self.folder.glob(f"memory/*-{each.pid}"))
         return sum(int(file.read_text()) for file in files) / 2**20

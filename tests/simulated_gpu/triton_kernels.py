@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import math
 import threading
 from functools import partial
 
@@ -12,6 +13,7 @@ from tests.simulated_gpu import launch
 from tests.simulated_gpu.launch import Kernel, on_host, tensors_in
 from tests.simulated_gpu.vllm_kernels import FAST_TRITON_KERNELS
 
+_MAX_PROGRAMS = 4096
 _interpreting = threading.RLock()
 """The interpreter keeps its state in globals."""
 _stored_at = set()
@@ -21,6 +23,7 @@ _stored_at = set()
 def adapt_interpreter(interpreter):
     _launch_as_kernels(interpreter)
     _watch_stores(interpreter.InterpreterBuilder)
+    _refuse_large_grids(interpreter.InterpreterBuilder)
     _compute_bfloat16_in_float32(interpreter)
     _make_loop_counters_tensors(interpreter.ASTTransformer)
     _skip_autotuning()
@@ -38,7 +41,8 @@ def _launch_as_kernels(interpreter):
         name, tensors = executor.fn.__name__, tensors_in(args, kwargs)
         if not all(map(_is_reachable, tensors)):
             raise ValueError(f"Pointer argument cannot be accessed from Triton, in {name}")
-        is_skipped = launch.is_too_large(t for t in tensors if t.is_floating_point())
+        # The others run at any size: some give indices, which later kernels follow.
+        is_skipped = name in FAST_TRITON_KERNELS and launch.is_too_large(tensors)
         args, kwargs = on_host(args), on_host(kwargs)
 
         def compute():
@@ -80,6 +84,18 @@ def _watch_stores(builder):
         return store(self, pointers, value, mask, *hints)
 
     builder.create_masked_store = watched_store
+
+
+def _refuse_large_grids(builder):
+    """A program takes the interpreter milliseconds, so the test would seem to hang."""
+    set_grid = builder.set_grid_dim
+
+    def checked(self, *grid):
+        if math.prod(grid) > _MAX_PROGRAMS:
+            raise ValueError(f"a grid of {grid} is too slow; add its kernel to FAST_TRITON_KERNELS")
+        set_grid(self, *grid)
+
+    builder.set_grid_dim = checked
 
 
 def _compute_bfloat16_in_float32(interpreter):

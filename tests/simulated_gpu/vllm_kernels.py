@@ -21,6 +21,7 @@ def replace_operators(_library):
         ops.silu_and_mul: partial(gated, functional.silu),
         ops.gelu_and_mul: partial(gated, functional.gelu),
         ops.gelu_tanh_and_mul: partial(gated, partial(functional.gelu, approximate="tanh")),
+        ops.gelu_quick: gelu_quick,
         ops.vocab_parallel_embedding: vocab_parallel_embedding,
         torch.ops._C_cache_ops.reshape_and_cache_flash: reshape_and_cache_flash,
     }
@@ -41,6 +42,10 @@ def fused_add_rms_norm(x, residual, weight, eps):
 def gated(activation, out, x):
     gate, values = x.chunk(2, -1)
     out.copy_(activation(gate) * values)
+
+
+def gelu_quick(out, x):
+    out.copy_(x * torch.sigmoid(1.702 * x.float()))
 
 
 def vocab_parallel_embedding(out, ids, weight, first_id, end_id, *_):
@@ -83,6 +88,14 @@ def _rotary_kernel(out, x, cos, sin, *sizes_and_switches, **_):
     return out
 
 
+def _vision_2d_rope_kernel(x, cos, sin, out, *_, **__):
+    """Gemma 4 rotates half of each head by a patch's row, and half by its column."""
+    halves = (tensor.chunk(2, -1) for tensor in (out.copy_(x), cos[:, :, None], sin[:, :, None]))
+    for half, own_cos, own_sin in zip(*halves, strict=True):
+        _rotate(half, own_cos.chunk(2, -1)[0], own_sin.chunk(2, -1)[0], is_neox=True)
+    return out
+
+
 def _fused_mm_input_norm_kernel(pixels, out, weight, bias, *_, **__):
     return out.copy_(pixels.float() * weight.view(-1, 1) + bias.view(-1, 1))
 
@@ -97,6 +110,7 @@ def _bilinear_pos_embed_kernel(table, out, height, width, _, __, side, merge_siz
 
 FAST_TRITON_KERNELS = {
     "rotary_kernel": _rotary_kernel,
+    "_vision_2d_rope_kernel": _vision_2d_rope_kernel,
     "_fused_mm_input_norm_kernel": _fused_mm_input_norm_kernel,
     "_bilinear_pos_embed_kernel": _bilinear_pos_embed_kernel,
 }

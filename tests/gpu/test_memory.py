@@ -1,0 +1,100 @@
+"""A pool at Qwen3-VL-8B's real shapes on an 80 GB GPU. Large tensors are only allocated."""
+
+import pytest
+import transformers as hf
+
+from tests.end_to_end.rl.conftest import post
+from tests.gpu.conftest import COMPILATION
+from tests.simulated_gpu.machine import CONTEXT_MIB
+from tests.support.checkpoints import byte_tokenizer, qwen3_vl
+from tests.support.prompts import picture, user
+from tests.support.servers import raypool_serve
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
+
+GPU_MIB = 81_559
+TEXT = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+    "max_position_embeddings": 262_144,
+}
+VISION = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "out_hidden_size": 4096,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
+
+
+@pytest.fixture(scope="module")
+def machine(new_machine):
+    return new_machine(memory_mib=GPU_MIB, max_computed_bytes=256 << 10)
+
+
+@pytest.fixture(scope="module")
+def server(machine, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    config, processor = qwen3_vl(byte_tokenizer(folder / "bytes"))
+    config.text_config.update(TEXT)
+    config.text_config.rope_parameters["mrope_section"] = [24, 20, 20]
+    config.vision_config.update(VISION)
+    config.update({"architectures": ["Qwen3VLForConditionalGeneration"], "dtype": "bfloat16"})
+    size = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
+    processor.image_processor = hf.Qwen2VLImageProcessor(patch_size=16, size=size)
+    for component in (config, processor):
+        component.save_pretrained(folder)
+    flags = ["--load-format=dummy", "--max-model-len=32768", "--max-num-seqs=4"]
+    flags += ["--enable-sleep-mode", COMPILATION]
+    options = {"env": machine.env | {"VLLM_SERVER_DEV_MODE": "1"}, "flags": flags}
+    pool = {"model": str(folder), "engine": {"updatable": False}}
+    with machine.checked(), raypool_serve(pool, machine.folder, **options) as server:
+        yield server
+
+
+def used_mib(server, machine):
+    stats = server.stats()
+    return [machine.used_mib(stats[role][0]["pid"]) for role in ("encoders", "engines")]
+
+
+def test_the_engine_takes_what_the_encoder_leaves(server, machine):
+    (encoder,), (engine,) = server.stats()["encoders"], server.stats()["engines"]
+    assert encoder["graphs"] == "ready", encoder["eager_reason"]
+    assert round(encoder["weight_bytes"] / 2**20) == 1099
+    assert round(engine["weight_bytes"] / 2**20) == 15_623  # without the tower
+    encoder_mib, engine_mib = used_mib(server, machine)
+    print(f"encoder: {encoder_mib:.0f} MiB; engine: {engine_mib:.0f} MiB")
+    assert 0.95 * GPU_MIB < encoder_mib + engine_mib <= GPU_MIB
+
+
+def test_an_encoder_has_all_its_memory_from_the_start(server, machine):
+    def pinned():
+        sizes = machine.events(server.stats()["encoders"][0]["pid"], "pinned")
+        return [size for size in sizes if size >= 64 << 10]
+
+    before, pinned_before = used_mib(server, machine)[0], pinned()
+    print(f"pinned: {sum(pinned_before) >> 20} MiB")
+
+    for seed, size in enumerate([(448, 448), (1920, 1080), (1920, 1080), (4096, 4096)]):
+        answer = server.chat([user(picture(seed, size))], max_tokens=1)
+
+    assert answer["usage"]["prompt_tokens"] > 16_384
+    assert used_mib(server, machine)[0] <= before
+    assert pinned() == pinned_before
+
+
+def test_an_encoder_that_sleeps_holds_next_to_nothing(server, machine):
+    post(server, "/sleep?level=1")
+    try:
+        encoder_mib, _ = used_mib(server, machine)
+    finally:
+        post(server, "/wake_up")
+    print(f"asleep: {encoder_mib:.0f} MiB")
+    assert encoder_mib - CONTEXT_MIB <= 64

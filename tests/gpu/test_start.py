@@ -1,0 +1,26 @@
+"""A start that a GPU cannot take names the cause."""
+
+import pytest
+from vllm.config import CacheConfig
+
+from raypool import ConfigError
+from raypool.core.neighbours import GpuShares
+from raypool.vllm_ext.engine.memory import fit_beside_encoder
+from tests.gpu.conftest import FLAGS
+from tests.support.servers import BIN, Server
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.extended
+def test_a_gpu_that_admits_one_process(new_machine, model):
+    machine = new_machine(is_exclusive=True)
+    with Server([BIN / "raypool", "serve", model, *FLAGS], machine.folder, machine.env) as server:
+        assert server.process.wait(600) == 1
+    cause = server.log.rpartition("error: Several")[2]
+    assert "EXCLUSIVE_PROCESS" in cause and "encoder.gpus" in cause, server.log[-3000:]
+
+
+def test_a_share_that_the_encoder_has_used_up():
+    with pytest.raises(ConfigError, match=r"is 0\.05, and the encoder .* takes 0\.08"):
+        fit_beside_encoder(CacheConfig(gpu_memory_utilization=0.05), GpuShares(0.9, 0.08))
