@@ -1,6 +1,6 @@
-# From the repository's root: docker build -f cluster/Dockerfile -t REGISTRY/raypool:0.1.0 .
+# From the repository's root: docker build -f cluster/Dockerfile -t REGISTRY/raypool:0.2.0 .
 # vLLM's own image has its CUDA libraries, and the compilers that it needs at run time.
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 # Ray's launcher and autoscaler use ssh, rsync and the clouds' clients; KubeRay's probes use wget.
 RUN apt-get update && apt-get install -y --no-install-recommends openssh-client rsync wget \
@@ -8,8 +8,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends openssh-client 
 
 WORKDIR /opt/raypool
 COPY constraints.txt ./
-# The versions of Python and of each library are the tested ones. An image's key depends on some of
-# them, and Ray refuses a client on another Python.
+# The versions of Python and of each library are the tested ones. Ray refuses a client on another
+# Python.
 ENV VIRTUAL_ENV=/opt/venv
 RUN python3 -m pip install --no-cache-dir -c constraints.txt uv \
     && python3 -m uv venv --python 3.11 --seed $VIRTUAL_ENV
@@ -19,6 +19,8 @@ RUN python3 -m uv pip install --python $VIRTUAL_ENV --no-cache --compile-bytecod
         -c constraints.txt '.[launcher]' \
     && rm -r raypool
 ENV PATH=$VIRTUAL_ENV/bin:$PATH
+# FlashInfer's precompiled kernels. Without them, each new container compiles its own as it starts.
+RUN vllm download-kernels
 COPY configs configs
 
 ENTRYPOINT []

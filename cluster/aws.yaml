@@ -38,7 +38,7 @@ available_node_types:
       IamInstanceProfile: {Arn: WORKER_PROFILE_ARN}  # for buckets; Ray gives only the head a role
 
 docker:
-  image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+  image: REGISTRY/raypool:0.2.0  # built from cluster/Dockerfile
   container_name: raypool
   run_options:
     - --ulimit nofile=65536:65536

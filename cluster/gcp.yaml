@@ -44,7 +44,7 @@ available_node_types:
       scheduling: [{onHostMaintenance: TERMINATE}]
 
 docker:
-  image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+  image: REGISTRY/raypool:0.2.0  # built from cluster/Dockerfile
   container_name: raypool
   run_options:
     - --ulimit nofile=65536:65536

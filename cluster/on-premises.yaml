@@ -12,7 +12,7 @@ min_workers: 4
 max_workers: 4
 
 docker:
-  image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+  image: REGISTRY/raypool:0.2.0  # built from cluster/Dockerfile
   container_name: raypool
   run_options:
     - --ulimit nofile=65536:65536

@@ -31,7 +31,7 @@ spec:
             - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
-              image: REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+              image: REGISTRY/raypool:0.2.0  # built from cluster/Dockerfile
               envFrom: [{secretRef: {name: raypool}}]
               volumeMounts: [{name: weights, mountPath: /root/.cache}]
               resources:

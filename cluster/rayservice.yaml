@@ -26,7 +26,7 @@ spec:
             - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
-              image: &image REGISTRY/raypool:0.1.0  # built from cluster/Dockerfile
+              image: &image REGISTRY/raypool:0.2.0  # built from cluster/Dockerfile
               envFrom: &secrets [{secretRef: {name: raypool}}]
               volumeMounts: &mounts [{name: weights, mountPath: /root/.cache}]
               resources:
