@@ -5,6 +5,11 @@ from difflib import get_close_matches
 from http import HTTPStatus
 from typing import Any
 
+TOWER_IS_TRAINED = (
+    "a trainer has changed this pool's tower, and stored rows are keyed by the model that it "
+    "started with; start a pool on the new weights"
+)
+
 
 class RaypoolError(Exception):
     status = 500

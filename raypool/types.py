@@ -232,6 +232,49 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What decides an item's embeddings, as far as that is known before any weights are loaded."""
+
+    checkpoint: str = ""
+    """A hash of the whole model's revision or files, and of the arguments that load them."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The dtype, and the settings of the backend, the processor and the image decoder."""
+    clip_settings: dict[Modality, dict[str, Any]] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+    """Their versions, which no key includes."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What an encoder made of one fixed file."""
+
+    layout: str
+    """A hash of the file's tokens and of the shape of its embeddings."""
+    sketch: list[float]
+    """A random projection of its embeddings."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What an encoder finds out about itself once it has loaded its tower."""
+
+    tower: str | None
+    """The checksum of the tower's weights. `None` if the backend does not show them."""
+    model_settings: dict[str, Any]
+    """What the checkpoint's own files say about its towers and processors, by dotted name."""
+    probes: dict[Modality, Probe]
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    """What `cache.preload` has loaded. It is empty if all of that has the pool's own keys."""
+
+    keys: frozenset[Key] = frozenset()
+    fingerprints: dict[Modality, tuple[str, ...]] = field(default_factory=dict)
+    """The fingerprints, other than the pool's, that these keys may include. Likeliest first."""
+
+
+@dataclass(frozen=True)
 class Resolved:
     """The config and the model, as seen from where the tower runs."""
 
@@ -247,19 +290,23 @@ class Resolved:
     """The model's own limit, which an engine may lower."""
     max_items: dict[Modality, int] = field(default_factory=dict)
     """In one prompt, for each modality that the pool serves."""
-    decoders: str = ""
-    """In clips' keys, beside the fingerprint: the decoders' versions and the pool's settings."""
+    decoders: dict[Modality, str] = field(default_factory=dict)
+    """In clips' keys, beside the fingerprint: a hash of the pool's settings for decoding them."""
     uses_model_processor: bool = False
     """As the backend says of itself."""
     value_bytes: int = 4
     """Of one number in a row."""
     files: dict[str, str] = field(default_factory=dict)
     """The digests of a local model's files and of a projector, which can change under a pool."""
-    alias: str | None = None
-    """Another fingerprint of the same encoder, which stored folders may hold."""
+    identity: Identity = field(default_factory=Identity)
+    model_digests: dict[str, str] = field(default_factory=dict)
+    """For a model in a folder, by file name. Format 2's fingerprint included them."""
+    model_times: list[tuple[str, int, int]] = field(default_factory=list)
+    """The name, size and time of each file in that folder, which format 1's included."""
 
-    def fingerprint_for(self, modality: Modality) -> str:
-        return self.fingerprint + ("" if modality == "image" else self.decoders)
+    def fingerprint_for(self, modality: Modality, stored: str | None = None) -> str:
+        """What this modality's keys include, in the pool or in a folder with this fingerprint."""
+        return (stored or self.fingerprint) + self.decoders.get(modality, "")
 
 
 @dataclass(frozen=True)
@@ -270,6 +317,7 @@ class PoolInfo:
     encoder: "EncoderInfo"
     engine: "EngineInfo | None"
     """`None` in a pool without engines."""
+    preloaded: Preloaded = field(default_factory=Preloaded)
 
     @property
     def max_model_len(self) -> int:

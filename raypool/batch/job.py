@@ -10,9 +10,14 @@ import ray
 from ray.exceptions import RayError
 
 from raypool.batch.dataset import Width, run_parts
-from raypool.batch.identity import config_identity, job_identity, pool_identity
+from raypool.batch.identity import (
+    answers_identity,
+    config_identity,
+    embeddings_identity,
+    job_identity,
+)
 from raypool.batch.openai_file import check_free, write_openai_file
-from raypool.batch.output import Output
+from raypool.batch.output import FINGERPRINT, Output
 from raypool.batch.plan import Plan, make_plan
 from raypool.batch.progress import progress_bar
 from raypool.batch.replaced import drop_replaced
@@ -21,10 +26,11 @@ from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
 from raypool.config import Config
 from raypool.control import cluster
+from raypool.core.provenance import Provenance
 from raypool.errors import JobError
 from raypool.rpc.actor import unwrap
 from raypool.storage.files import Location, credentials
-from raypool.types import Resolved
+from raypool.types import Measurement, Resolved
 
 # Twice what an engine runs at once by default, so that as many again are being read and encoded.
 _ROWS_PER_GPU, _ROWS_PER_CPU_ACTOR = 512, 32
@@ -62,6 +68,18 @@ class Summary:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class RunningPool:
+    """What a job must know of the pool that it runs on."""
+
+    resolved: Resolved
+    stats: dict[str, Any]
+    trained: str | None = None
+    """For answers: the checksum of the weights, if a trainer has changed them."""
+    measurement: Measurement | None = None
+    """For embeddings."""
+
+
 def run_job(pool: Config | str, settings: Settings, address: str | None = None) -> Summary:
     """On a pool of its own, or on the running one of this name."""
     say, output, target = (
@@ -78,26 +96,30 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
             check_free(target, has_begun=bool(plan.manifest))
         if isinstance(pool, Config):
             output.check(plan.manifest, config_identity(pool))
-        resolved, stats = _open_pool(pool, address, say, stack)
-        is_answers, config = settings.kind == "answers", resolved.config
-        if not stats["engines" if is_answers else "encoders"]:
-            raise JobError(f"the pool has no {'engines' if is_answers else 'encoders'}")
-        identity = job_identity(settings) | config_identity(config)
-        fingerprint = resolved.fingerprint
-        if resolved.alias and plan.manifest.get("encoder fingerprint") == resolved.alias:
-            fingerprint = (
-                fingerprint if is_answers else resolved.alias
-            )  # a folder's keys must agree
-            plan.manifest["encoder fingerprint"] = fingerprint
-        identity |= pool_identity(config, fingerprint, is_answers)
+        is_answers = settings.kind == "answers"
+        running = _open_pool(pool, address, is_answers, say, stack)
+        resolved, provenance = running.resolved, None
+        identity = job_identity(settings) | config_identity(resolved.config)
         output.check(plan.manifest, identity)
+        if measurement := running.measurement:
+            identity |= embeddings_identity(resolved, measurement, output)
+            provenance = Provenance(resolved.identity, measurement).dump()
+        else:
+            identity |= answers_identity(resolved, running.trained, output, plan.manifest)
         output.claim(plan.manifest | identity | plan.notes | {"input": settings.input_path})
         for name in plan.stale:
             (output.folder / name).delete()
 
-        width, rows_in_flight = _width(settings, plan, stats)
+        width, rows_in_flight = _width(settings, plan, running.stats)
         work = Work(
-            settings, resolved, fingerprint, plan.schema, output, rows_in_flight, credentials()
+            settings,
+            resolved,
+            identity[FINGERPRINT],
+            provenance,
+            plan.schema,
+            output,
+            rows_in_flight,
+            credentials(),
         )
         began = time.monotonic()
         job, run, failed = _run(plan, work, width, say)
@@ -127,8 +149,12 @@ def _run(plan: Plan, work: Work, width: Width, say: cluster.Progress) -> tuple[T
 
 
 def _open_pool(
-    pool: Config | str, address: str | None, say: cluster.Progress, stack: ExitStack
-) -> tuple[Resolved, dict[str, Any]]:
+    pool: Config | str,
+    address: str | None,
+    is_answers: bool,
+    say: cluster.Progress,
+    stack: ExitStack,
+) -> RunningPool:
     if isinstance(pool, Config):
         stack.enter_context(cluster.connected(address, say))
         supervisor = stack.enter_context(cluster.running(pool, say))
@@ -136,7 +162,15 @@ def _open_pool(
         stack.enter_context(cluster.connected(address or "auto", say))
         supervisor = cluster.find(pool)
     handles, stats = ray.get([supervisor.handles.remote(), supervisor.stats.remote()])
-    return handles.info.resolved, stats
+    resolved, role = handles.info.resolved, "engines" if is_answers else "encoders"
+    if not stats[role]:
+        raise JobError(f"the pool has no {role}")
+    if is_answers:
+        return RunningPool(resolved, stats, trained=ray.get(supervisor.trained_weights.remote()))
+    try:
+        return RunningPool(resolved, stats, measurement=ray.get(supervisor.measure.remote()))
+    except RayError as error:
+        raise JobError(str(unwrap(error, "supervisor"))) from None
 
 
 def _width(settings: Settings, plan: Plan, stats: dict[str, Any]) -> tuple[Width, int]:

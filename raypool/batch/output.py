@@ -19,9 +19,10 @@ from raypool.batch.inputs import ImageFile
 from raypool.batch.tally import FAILED
 from raypool.errors import JobError
 from raypool.storage.files import Location, retried
-from raypool.storage.formats import READABLE, VERSION, stamp_of, with_stamp
+from raypool.storage.formats import READABLE, VERSION, modalities_of, stamp_of, with_stamp
 
 MANIFEST = "_job.json"  # Parquet readers skip a name that begins with an underscore
+FINGERPRINT = "encoder fingerprint"
 MIGRATED = "parts of format 1"
 _PART = re.compile(r"part-(\d{5,})-(\d{6,})\.parquet")
 
@@ -78,9 +79,11 @@ class Output:
             json.loads(json.dumps(identity, default=str)).items() if manifest else ()
         ):
             if (was := manifest.get(name)) != value:
-                shown = "" if name == "encoder fingerprint" else f" ({was}, now {value})"
+                cause = f"the {name} changed ({was}, now {value})"
+                if name == FINGERPRINT:
+                    cause = "the model's weights, or encoder.options, changed"
                 raise JobError(
-                    f"{self.folder} was made with other settings: the {name} changed{shown}. "
+                    f"{self.folder} was made with other settings: {cause}. "
                     "Use another --output, or delete this one"
                 )
 
@@ -122,6 +125,8 @@ class Output:
     def write(self, name: str, table: pa.Table, origin: Origin, **stamp: object) -> None:
         stamp |= {"rows": len(origin.outcomes), "errors": origin.outcomes.count(FAILED)}
         stamp |= {"format_version": VERSION, "origin": json.dumps(asdict(origin))}
+        if stamp["format"] == "embeddings":
+            stamp["modalities"] = modalities_of(table)
         sink, metadata = pa.BufferOutputStream(), with_stamp(table.schema, **stamp).metadata
         pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
         written = sink.getvalue()

@@ -39,6 +39,6 @@ def _drop(output: Output, name: str, origin: Origin, ids: set[str]) -> int:
         hashes=[*compress(hashes, records)],
         outcomes="".join(compress(origin.outcomes, records)),
     )
-    kept = {key: stamp[key] for key in ("format", "fingerprint")}
+    kept = {k: v for k, v in stamp.items() if k in ("format", "fingerprint", "encoder")}
     output.write(name, table.filter(stays), left, **kept)
     return records.count(False)

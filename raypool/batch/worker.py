@@ -20,6 +20,7 @@ from raypool.batch.settings import Settings, beyond_text, plain_name
 from raypool.batch.tally import FAILED, Tally, outcome_of
 from raypool.batch.text_files import Broken, Record
 from raypool.errors import (
+    TOWER_IS_TRAINED,
     BadRequestError,
     DeadlineError,
     UnavailableError,
@@ -63,7 +64,9 @@ class Work:
     settings: Settings
     resolved: Resolved
     fingerprint: str
-    """The output's, which may be the pool's alias."""
+    """The output's. A folder of embeddings keeps the one that it began with."""
+    provenance: str | None
+    """For embeddings: what each file records of the encoder."""
     schema: pa.Schema
     output: Output
     rows_in_flight: int
@@ -129,6 +132,8 @@ class Worker:
         outcomes = "".join(result.outcome for result in results)
         origin = replace(part.origin, hashes=[r.hash for r in results], outcomes=outcomes)
         stamp = {"format": self._settings.kind, "fingerprint": work.fingerprint}
+        if work.provenance:
+            stamp["encoder"] = work.provenance
         work.output.write(part.name, table, origin, **stamp)
 
     def _earlier(self, part: Part) -> dict[int, _Result]:
@@ -222,18 +227,13 @@ class Worker:
             found[modality] = iter(encoded)
         images = [next(found[kind]) for kind in kinds]
         if any(image.tower for image in images):
-            raise UnsupportedError(
-                "a trainer has changed this pool's tower, and stored rows are keyed by the model "
-                "that it started with; start a pool on the new weights"
-            )
+            raise UnsupportedError(TOWER_IS_TRAINED)
         sources += [image.source for image in images]
-        keys = [image.key for image in images]
-        if (fingerprint := self._work.fingerprint) != self._work.resolved.fingerprint:
-            stored = replace(self._work.resolved, fingerprint=fingerprint)
-            keys = [
-                key_of(stored.fingerprint_for(kind), file, kind)
-                for file, kind in zip(files, kinds, strict=True)
-            ]
+        # The pool's key may be another, as it depends on what the pool has preloaded.
+        keys = [
+            key_of(self._work.resolved.fingerprint_for(kind, self._work.fingerprint), file, kind)
+            for file, kind in zip(files, kinds, strict=True)
+        ]
         return [
             {"index": index, "key": keys[index], "layout": asdict(image.layout)}
             | {"rows": rows_cell(image.rows.float().numpy())}

@@ -22,9 +22,26 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.placement import with_listeners
-from raypool.errors import ConfigError, RaypoolError, UnavailableError
+from raypool.core.provenance import StoredFile, check_measurement, find_preloaded, needs_measurement
+from raypool.errors import (
+    TOWER_IS_TRAINED,
+    ConfigError,
+    RaypoolError,
+    UnavailableError,
+    UnsupportedError,
+)
 from raypool.rpc.actor import call, gather_or_cancel
-from raypool.types import Adapter, Audit, EncoderInfo, Handles, PoolInfo, Resolved, Roster
+from raypool.types import (
+    Adapter,
+    Audit,
+    EncoderInfo,
+    Handles,
+    Measurement,
+    PoolInfo,
+    Preloaded,
+    Resolved,
+    Roster,
+)
 from raypool.vllm_ext.config.options import NO_EFFECT
 
 logger = logging.getLogger(__name__)
@@ -86,10 +103,9 @@ class Supervisor:
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
-        stored = None
-        if config.cache.preload:
-            resolved, stored = await step(reader, reader.actor.find_stored.remote(resolved))
-            replicas.resolved = resolved
+        stored: dict[Any, StoredFile] = {}
+        if config.cache.preload:  # before any weights load, so that wrong settings fail early
+            stored = await step(reader, reader.actor.find_stored.remote(resolved))
 
         async def start(replica: Replica) -> tuple[Replica, Any]:
             info = await replicas.start(replica)
@@ -114,9 +130,7 @@ class Supervisor:
         for line in replicas.budgets.describe(store, engine):
             say(line)
         await replicas.start(router)
-        if stored:
-            count = await step(router, router.actor.warm.remote(stored, encoder.width))
-            say(f"Preloaded {count} images")
+        preloaded = await self._preload(stored, encoder.width) if stored else Preloaded()
         self._reconciler = Reconciler(replicas)
         self._training = Training(replicas, self._reconciler)
         await self._reconciler.start()
@@ -125,7 +139,25 @@ class Supervisor:
                 await self._training.load_adapter(Adapter(**fields), False, False)
             except RaypoolError as error:
                 raise ConfigError(f"engine.args.lora_modules: {error}") from None
-        return PoolInfo(resolved, encoder, engine)
+        return PoolInfo(resolved, encoder, engine, preloaded)
+
+    async def _preload(self, stored: dict[Any, StoredFile], width: int) -> Preloaded:
+        """Fill the cache from these files, once an encoder has vouched for those that need it."""
+        resolved, say = self._replicas.resolved, self._progress.put_nowait
+        (router,), encoders = self._replicas.by_role["router"], self._replicas.by_role["encoder"]
+        unproven = {at for at, file in stored.items() if needs_measurement(file, resolved)}
+        if unproven and encoders:
+            measurement = await step(encoders[0], encoders[0].actor.measure.remote(resolved))
+            try:
+                check_measurement(stored.values(), resolved, measurement)
+            except ConfigError as error:
+                raise ConfigError(f"cache.preload: {error}") from None
+        elif unproven:  # such a pool serves no embeddings, so it only loses their layouts
+            say(f"Not preloading {len(unproven)} files, as only an encoder could check them")
+            stored = {at: file for at, file in stored.items() if at not in unproven}
+        keys = await step(router, router.actor.warm.remote([*stored], width))
+        say(f"Preloaded {len(keys)} images")
+        return find_preloaded(stored.values(), keys, resolved)
 
     async def _check_listening(self, listening: Listening) -> None:
         first = self._replicas.by_role["listener"][0]
@@ -228,6 +260,19 @@ class Supervisor:
     async def audit(self, file: bytes) -> Audit:
         encoder = self._replicas.by_role["encoder"][0]
         return await call(encoder.actor.audit.remote(self._replicas.ladder, file), encoder.name)
+
+    async def measure(self) -> Measurement:
+        """What a job of embeddings records of the pool's encoders."""
+        if self._replicas.desired.weights.tower:
+            raise UnsupportedError(TOWER_IS_TRAINED)
+        if not (encoders := self._replicas.serving("encoder")):
+            raise UnavailableError("no encoder is serving; see /v1/pool")
+        measuring = encoders[0].actor.measure.remote(self._replicas.resolved)
+        return await call(measuring, encoders[0].name)
+
+    async def trained_weights(self) -> str | None:
+        """The checksum of the engines' weights, if a trainer has changed them."""
+        return self._replicas.desired.weights.trained
 
     async def stats(self) -> dict[str, Any]:
         await self.handles()

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from blake3 import blake3
 
-from raypool.types import Key, Modality, Options
+from raypool.types import Identity, Key, Modality, Options
+
+_SINCE_FORMAT_3 = "3-"
 
 
 def digest(*fields: bytes) -> str:
@@ -20,6 +22,17 @@ def digest(*fields: bytes) -> str:
 def fingerprint(settings: Mapping[str, object]) -> str:
     """One hash for nested settings, whatever the order of their keys."""
     return digest(json.dumps(settings, sort_keys=True, default=repr).encode())
+
+
+def encoder_fingerprint(identity: Identity) -> str:
+    """Names the checkpoint and the settings, and stays the same when a library is upgraded."""
+    named = {"checkpoint": identity.checkpoint, "settings": identity.settings}
+    return _SINCE_FORMAT_3 + fingerprint(named)
+
+
+def is_old_fingerprint(encoder_fingerprint: str) -> bool:
+    """Whether it comes from the formula of formats 1 and 2."""
+    return not encoder_fingerprint.startswith(_SINCE_FORMAT_3)
 
 
 def file_key(encoder_fingerprint: str, file: bytes, modality: Modality = "image") -> Key:

@@ -1,6 +1,7 @@
 """What the cache holds: a least-recently-used map, bounded in bytes."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from raypool.types import Key, Layout
@@ -32,6 +33,9 @@ class Ledger(Generic[Entry]):
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
+
+    def values(self) -> Iterator[Entry]:
+        return (entry for entry, _ in self._entries.values())
 
     def peek(self, key: Key) -> Entry | None:
         return self._entries[key][0] if key in self._entries else None

@@ -157,6 +157,11 @@ class Weights:
     def tower(self) -> TowerVersion:
         return "" if self.agreed.tower == self._first.tower else self.agreed.tower
 
+    @property
+    def trained(self) -> str | None:
+        """The checksum of all the weights, unless they are those that the pool started with."""
+        return None if self.agreed == self._first else self.agreed.whole
+
     def settle(self, copies: Sequence[Copy]) -> None:
         """Agree on the current copies' weights if they are the same, and admit all that have those.
 

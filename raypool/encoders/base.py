@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from math import prod
@@ -119,6 +119,18 @@ class EncoderBackend(ABC):
         grid = json.loads(stored.metadata)
         tokens = None if all(stored.mask) else tuple(stored.tokens)
         return Layout(stored.cost, tokens=tokens, grid=grid and tuple(grid))
+
+    def span_tokens(self, layout: Layout) -> Sequence[int]:
+        """The tokens of an item's span, if the backend chooses them. A stored probe holds them."""
+        return layout.tokens or ()
+
+    def tower_weights(self) -> "Iterable[torch.Tensor] | None":
+        """All the weights that it runs. With them, stored embeddings also serve a fine-tune."""
+        return None
+
+    def model_settings(self) -> Mapping[str, Any]:
+        """The model's own configs that it follows. A fine-tune must have the same for its media."""
+        return {}
 
     def graph_status(self) -> GraphStatus | None:
         """Shown by `GET /v1/pool`. Called from another thread, even during a batch."""

@@ -1,10 +1,10 @@
 """Reads the output of `raypool embed` back into layouts and rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
+from raypool.core.provenance import StoredFile, check_settings
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError
 from raypool.media.rows import to_rows
@@ -13,19 +13,16 @@ from raypool.storage.formats import embedding_files, read_embeddings
 from raypool.types import Key, Layout, Resolved, Rows
 
 
-def find_stored(resolved: Resolved) -> tuple[Resolved, list[Location]]:
-    """A key cannot be translated without its file, so the pool takes on the stored fingerprint."""
-    found: dict[Location, str] = {}
+def find_stored(resolved: Resolved) -> dict[Location, StoredFile]:
+    """The files of `cache.preload`. Raises if one was made with other settings than the pool's."""
+    found: dict[Location, StoredFile] = {}
     for name in resolved.config.cache.preload:
-        found |= embedding_files(name, resolved.fingerprint, resolved.alias)
-    if older := [file for file, made_by in found.items() if made_by != resolved.fingerprint]:
-        if len(older) < len(found):
-            raise ConfigError(
-                f"cache.preload: {older[0].parent} has the keys of format 1, and others have newer "
-                "ones; run `raypool embed` again for it, into a new folder"
-            )
-        resolved = replace(resolved, fingerprint=found[older[0]], alias=resolved.fingerprint)
-    return resolved, [*found]
+        found |= embedding_files(name)
+    try:
+        check_settings(found.values(), resolved)
+    except ConfigError as error:
+        raise ConfigError(f"cache.preload: {error}") from None
+    return found
 
 
 def stored_images(

@@ -1,6 +1,6 @@
 """A fixed-size vision model from transformers, on the graph runner. It needs no Ray or vLLM."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -138,6 +138,13 @@ class TransformersBackend(EncoderBackend):
 
     def graph_status(self) -> GraphStatus:
         return self.runner.status
+
+    def tower_weights(self) -> Iterable[torch.Tensor]:
+        return self.tower.parameters()
+
+    def model_settings(self) -> dict[str, Any]:
+        images = getattr(self._processor, "image_processor", self._processor)
+        return {"vision_config": self._vision.to_dict(), "image_processor": images.to_dict()}
 
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.tower.parameters())

@@ -1,6 +1,6 @@
 """The default backend: the model's own processor and tower, as vLLM implements them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -16,8 +16,9 @@ from raypool.types import GraphStatus, Layout, Modality, Tensors
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.clips import ClipProcessor
 from raypool.vllm_ext.processor.frames import split_video
-from raypool.vllm_ext.processor.layouts import MediaProcessor, from_stored
+from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans, from_stored
 from raypool.vllm_ext.processor.pixels import shrink
+from raypool.vllm_ext.processor.settings import model_settings
 from raypool.vllm_ext.processor.supplied import SuppliedTensors
 from raypool.vllm_ext.processor.tensors import from_wire
 from raypool.vllm_ext.processor.tiles import split
@@ -72,6 +73,15 @@ class VllmBackend(EncoderBackend):
         if modality not in self._processor.modalities:
             raise ConfigError(f"cache.preload holds {modality}, which this pool does not take")
         return self._supplied(modality).layout(metadata, stored.tokens)
+
+    def span_tokens(self, layout: Layout) -> list[int]:
+        return ProcessorSpans(self._processor.processor).tokens(layout)
+
+    def tower_weights(self) -> Iterable[torch.Tensor]:
+        return self._tower.tensors().values()
+
+    def model_settings(self) -> dict[str, Any]:
+        return model_settings(self._processor.processor.info)
 
     @cached_property
     def _clips(self) -> ClipProcessor:

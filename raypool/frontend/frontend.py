@@ -31,7 +31,7 @@ class Frontend:
         self.config = handles.info.resolved.config
         self.link, self.openai, self._prompts = link, openai, openai.prompts
         self.engines = Engines(link, handles.engines, handles.info.encoder.width)
-        self._intake = Intake(handles.info.resolved, link)
+        self._intake = Intake(handles.info, link)
         self._path = RequestPath(link, self._intake, self._prompts, self.engines)
 
     @classmethod

@@ -8,10 +8,10 @@ from functools import partial
 
 from raypool.core.keys import scoped_name, tensors_key
 from raypool.errors import OverloadedError, RaypoolError, about_item
+from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.media.decode import key_of
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
@@ -22,16 +22,17 @@ from raypool.types import (
     Keyed,
     Layouts,
     Part,
+    PoolInfo,
     PromptMedia,
-    Resolved,
     Tensors,
 )
 from raypool.vllm_ext.openai.context import RequestContext
 
 
 class Intake:
-    def __init__(self, resolved: Resolved, link: Link) -> None:
-        self._resolved, self._media = resolved, resolved.config.media
+    def __init__(self, info: PoolInfo, link: Link) -> None:
+        resolved = info.resolved
+        self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
         self._fingerprint = resolved.fingerprint
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
         self._reading: set[Allowance] = set()
@@ -53,9 +54,9 @@ class Intake:
                 file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
                 raise about_item(index, error, modalities) from None
-            fingerprint = self._resolved.fingerprint_for(part.modality)
-            hashing = partial(key_of, fingerprint, file, part.modality)
-            key = hashing() if len(file) < SMALL_BYTES else await asyncio.to_thread(hashing)
+            hashing = partial(self._keys.key, file, part.modality)
+            is_quick = len(file) * self._keys.tries(part.modality) < SMALL_BYTES
+            key = hashing() if is_quick else await asyncio.to_thread(hashing)
             return Keyed(key, file, len(file), part.modality)
 
         began = time.perf_counter()

@@ -11,7 +11,7 @@ from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.router.router import Router, RouterReport
 from raypool.rpc.service import Service
-from raypool.types import TowerVersion
+from raypool.types import Key, Modality, TowerVersion
 
 Actors = Sequence[ActorHandle]
 
@@ -31,8 +31,10 @@ class RouterActor(Service):
     ) -> None:
         self._router = Router(config, budgets, ladder, preprocessors, encoders)
 
-    async def warm(self, files: list[Any], width: int) -> int:
-        return await self._router.warm(files, width)
+    async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
+        """Fill the cache from these files. Returns the items that it then holds."""
+        await self._router.warm(files, width)
+        return {each.key: each.layout.modality for each in self._router.store.rows.ledger.values()}
 
     async def set_workers(
         self,

@@ -9,13 +9,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import fs
 
-from raypool.errors import ConfigError
+from raypool.core.provenance import Provenance, StoredFile
+from raypool.errors import ConfigError, describe
 from raypool.results import ImageLayout
 from raypool.storage.files import Location
-from raypool.types import Key
+from raypool.types import MODALITIES, Key
 
-VERSION = "2"
-READABLE = ("1", VERSION)
+VERSION = "3"
+READABLE = ("1", "2", VERSION)
 ANSWERS = pa.schema(
     {
         "id": pa.string(),
@@ -65,36 +66,47 @@ def rows_cell(rows: NDArray[np.float32]) -> pa.Scalar:
     return pa.LargeListArray.from_arrays([0, len(rows)], inner)[0]
 
 
-def embedding_files(name: str, *fingerprints: str | None) -> dict[Location, str]:
-    """The output of `raypool embed`, or one file of it, each with which of these made it."""
+def modalities_of(embeddings: pa.Table) -> str:
+    """For a file's stamp: which modalities it holds. A clip's metadata begins with its own."""
+    layouts = (layout for layout in embeddings["layout"] if layout.is_valid)
+    tags = {layout["metadata"].as_py().partition(":")[0] for layout in layouts}
+    return ",".join(sorted({tag if tag in MODALITIES else "image" for tag in tags}))
+
+
+def stored_file(location: Location, schema: pa.Schema) -> StoredFile:
+    """What the footer of a file of embeddings says about them."""
+    stamp = stamp_of(schema)
+    if stamp.get("format") != "embeddings":
+        raise ConfigError(f"{location} was not written by `raypool embed`")
+    if (version := stamp.get("format_version")) not in READABLE:
+        raise ConfigError(f"{location} has format version {version}; upgrade raypool")
+    try:
+        if "encoder" not in stamp:
+            return StoredFile(str(location), stamp["fingerprint"])
+        held = tuple(each for each in MODALITIES if each in stamp["modalities"].split(","))
+        provenance = Provenance.load(stamp["encoder"])
+        return StoredFile(str(location), stamp["fingerprint"], provenance, held)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{location} has damaged metadata: {describe(error)}") from None
+
+
+def embedding_files(name: str) -> dict[Location, StoredFile]:
+    """The files of an output of `raypool embed`, or one file of it."""
     location = Location.of(name)
     files, found = [location], {}
     try:
         if location.info().type != fs.FileType.File:
             files = [location / f.base_name for f in location.entries() if f.extension == "parquet"]
         if not files:
-            raise ConfigError("holds no Parquet file")
+            raise ConfigError(f"{location} holds no Parquet file")
         for location in files:
-            _check(stamp := stamp_of(pq.read_schema(location.path, filesystem=location.system)))
-            if (made_by := stamp["fingerprint"]) not in fingerprints:
-                raise ConfigError(
-                    f"was made by another encoder (fingerprint {made_by:.12}, and this pool's is "
-                    f"{fingerprints[0]:.12}). The weights, dtype, processor, backend and library "
-                    "versions must all be the same; run `raypool embed` again with this config"
-                )
-            found[location] = made_by
+            schema = pq.read_schema(location.path, filesystem=location.system)
+            found[location] = stored_file(location, schema)
     except ConfigError as error:
-        raise ConfigError(f"cache.preload: {location} {error}") from None
+        raise ConfigError(f"cache.preload: {error}") from None
     except (OSError, pa.ArrowInvalid) as error:
         raise ConfigError(f"cache.preload: cannot read {location}: {error}") from None
     return found
-
-
-def _check(stamp: dict[str, str]) -> None:
-    if stamp.get("format") != "embeddings":
-        raise ConfigError("was not written by `raypool embed`")
-    if stamp["format_version"] not in READABLE:
-        raise ConfigError(f"has format version {stamp['format_version']}; upgrade raypool")
 
 
 def read_embeddings(location: Location) -> Iterator[tuple[Key, ImageLayout, NDArray[Any]]]:

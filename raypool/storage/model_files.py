@@ -48,3 +48,9 @@ def folder_digests(model: str) -> dict[str, str]:
     files = filter(Path.is_file, Path(model).iterdir()) if Path(model).is_dir() else ()
     read = (f for f in files if f.suffix in _WEIGHTS or _OTHER_FILES.search(f.name))
     return {f.name: file_digest(f) for f in read if not f.name.startswith(_TRAINERS_FILES)}
+
+
+def sizes_and_times(model: str) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file in a model's folder, by which format 1 knew it."""
+    files = sorted(filter(Path.is_file, Path(model).iterdir())) if Path(model).is_dir() else []
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

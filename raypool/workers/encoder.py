@@ -7,9 +7,15 @@ from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 from raypool.core.ladder import Ladder
-from raypool.errors import RaypoolError, StaleError
+from raypool.errors import (
+    TOWER_IS_TRAINED,
+    RaypoolError,
+    StaleError,
+    UnavailableError,
+    UnsupportedError,
+)
 from raypool.rpc.actor import stopwatch
-from raypool.types import Audit, BatchReport, EncoderInfo, Resolved, TowerVersion
+from raypool.types import Audit, BatchReport, EncoderInfo, Measurement, Resolved, TowerVersion
 from raypool.workers.base import Worker
 
 if TYPE_CHECKING:
@@ -21,6 +27,7 @@ class Encoder(Worker):
     _tower: TowerVersion | None = ""
     """`None` while its weights are neither one version nor the next."""
     _is_asleep = False
+    _measurement: Measurement | None = None
 
     async def start(self, resolved: Resolved) -> EncoderInfo:
         def build() -> "BatchRunner":
@@ -36,6 +43,22 @@ class Encoder(Worker):
 
         assert self._runner is not None
         return await self._on_thread(audit, self._runner.backend, ladder, file)
+
+    async def measure(self, resolved: Resolved) -> Measurement:
+        """Describe the tower that the pool started with, for stored embeddings."""
+        from raypool.encoders.probe import measure
+
+        def run() -> Measurement:
+            assert self._runner is not None
+            if self._tower != "":
+                raise UnsupportedError(TOWER_IS_TRAINED)
+            if self._measurement is None:
+                if self._is_asleep:
+                    raise UnavailableError("the pool's encoders are asleep; wake the pool first")
+                self._measurement = measure(self._runner.backend, resolved)
+            return self._measurement
+
+        return await self._on_thread(run)
 
     async def free_gpu_share(self) -> float:
         assert self._runner is not None

@@ -11,6 +11,7 @@ import numpy as np
 
 from raypool.core.keys import tile_key
 from raypool.core.ledger import entry_bytes
+from raypool.core.provenance import StoredFile
 from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
@@ -48,8 +49,8 @@ class Preprocessor(Worker):
         reports, pixels = zip(*results, strict=True)
         return reports, *pixels
 
-    async def find_stored(self, resolved: Resolved) -> tuple[Resolved, list[Any]]:
-        """The files of `cache.preload`, and the model under the fingerprint of their keys."""
+    async def find_stored(self, resolved: Resolved) -> dict[Any, StoredFile]:
+        """The files of `cache.preload`, by location. Raises if their settings are not ours."""
         from raypool.encoders.preload import find_stored
 
         return await self._on_thread(find_stored, resolved)

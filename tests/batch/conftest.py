@@ -61,9 +61,10 @@ class Echo:
 
 @pytest.fixture(scope="module")
 def echo_pool():
-    resolved = SimpleNamespace(config=Config(model="m"), fingerprint="f", alias=None)
+    resolved = SimpleNamespace(config=Config(model="m"), fingerprint="3-f")
+    running = job.RunningPool(resolved, {"engines": [{"gpus": []}]})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "_open_pool", lambda *_: (resolved, {"engines": [{"gpus": []}]}))
+        patch.setattr(job, "_open_pool", lambda *_: running)
         patch.setattr("raypool.batch.worker.collect_garbage_less", lambda: None)
         patch.setattr(files, "RETRY_WAITS_S", (0, 0))
 

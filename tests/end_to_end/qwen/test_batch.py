@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import threading
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
@@ -19,11 +18,8 @@ from moto.server import ThreadedMotoServer
 from vllm.entrypoints.launchers.run_batch import BatchRequestOutput
 
 from raypool import ConfigError, Pool
-from raypool.core.keys import file_key
-from raypool.encoders.preload import find_stored
 from raypool.storage import files
 from raypool.storage.formats import ANSWERS, embedding_files
-from raypool.vllm_ext.config.identity import encoder_fingerprint
 from tests.end_to_end.qwen.conftest import ON_BLUE
 from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, data_uri, picture, user
@@ -117,7 +113,7 @@ def test_every_kind_of_image_cell_gives_stocks_answer(run, answer, tmp_path, sit
     assert texts(tmp_path / "out") == expected
     table = pq.read_table(tmp_path / "out")
     assert table.schema.equals(ANSWERS.append(pa.field("Score", pa.float64())))
-    assert table.schema.metadata[b"raypool.format_version"] == b"2"
+    assert table.schema.metadata[b"raypool.format_version"] == b"3"
     assert set(table["Score"].to_pylist()) == {0.5} and min(table["prompt_tokens"].to_pylist()) > 6
     assert "6/6 rows" in shown and "rows/s" in shown and "left" in shown
     assert "0 errors; 8 images, 6 cache hits" in shown
@@ -293,30 +289,9 @@ def test_embed_writes_keys_layouts_and_rows_that_pyarrow_reads(embedded, pool):
     for row, image in zip(stored, pool.encode([A, B, A], return_rows=True), strict=True):
         assert (row["key"], row["layout"]["grid"], row["error"]) == (image.key, [1, 4, 6], None)
         assert np.array_equal(np.array(row["rows"], np.float32), image.rows.numpy())
-    with pytest.raises(ConfigError, match="was made by another encoder"):
-        embedding_files(str(embedded), "another fingerprint")
-
-
-def test_rows_under_a_model_folders_released_fingerprint_still_resume_and_preload(
-    run, pool, tmp_path
-):
-    resolved = pool._frontend.openai.info.resolved
-    alias = encoder_fingerprint(resolved.config, by_times=True)
-    (folder := tmp_path / "in").mkdir()
-    (folder / "a.png").write_bytes(A)
-    run(folder, command="embed")
-    (first := tmp_path / "out" / "part-00000-000000.parquet").unlink()
-    manifest = first.with_name("_job.json")
-    manifest.write_text(manifest.read_text().replace(resolved.fingerprint, alias))
-
-    run(folder, command="embed")
-
-    assert pq.read_table(first)["key"].to_pylist() == [file_key(alias, A)]
-    cache = resolved.config.cache.model_copy(update={"preload": (str(first.parent),)})
-    adopted, _ = find_stored(
-        replace(resolved, config=resolved.config.model_copy(update={"cache": cache}))
-    )
-    assert (adopted.fingerprint, adopted.alias) == (alias, resolved.fingerprint) != (alias, alias)
+    for file in embedding_files(str(embedded)).values():
+        assert file.modalities == ("image",) and file.provenance.measurement.tower
+        assert {*file.provenance.measurement.probes} == {"image", "video"}
 
 
 @pytest.mark.extended
@@ -336,7 +311,7 @@ def test_a_pool_without_engines_preloads_and_encodes(embedded, pool, qwen):
 def test_a_preloaded_pool_answers_as_stock_without_encoding(embedded, qwen, stock_qwen):
     config = {"model": qwen, "name": "warm", "cache": {"preload": embedded}}
     config["engine"] = {"args": ON_BLUE}
-    with pytest.raises(ConfigError, match=r"cache\.preload: .* was made by another encoder"):
+    with pytest.raises(ConfigError, match=r"cache\.preload: .* another encoder: processor was"):
         Pool(
             config | {"processor": {"max_pixels": 8192}, "engine": {"replicas": 0, "args": ON_BLUE}}
         )

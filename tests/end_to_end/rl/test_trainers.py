@@ -259,7 +259,7 @@ def test_rows_of_a_trained_tower_are_not_stored_under_the_first_ones_keys(server
     (tmp_path / "in" / "1.png").write_bytes(IMAGES[0])
     rpc(server, "scale", "visual.merger.linear_fc2.weight", 2)
 
-    job("embed", "--input", tmp_path / "in", "--output", tmp_path / "out")
+    done = job("embed", "--input", tmp_path / "in", "--output", tmp_path / "out")
 
-    (row,) = pq.read_table(tmp_path / "out").to_pylist()
-    assert row["rows"] is None and "a trainer has changed this pool's tower" in row["error"]
+    assert done.returncode == 1 and "a trainer has changed this pool's tower" in done.stderr
+    assert not [*tmp_path.glob("out/*")]

@@ -14,12 +14,12 @@ from tests.support.prompts import (
     picture,
     user,
 )
+from tests.support.released import FORMAT_1, FORMAT_2
 from tests.support.servers import BIN, ROOT, SMOLVLM, SMOLVLM_REVISION, TILED, installed_raypool
 
 WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
 TILES = [user(picture(1, WIDE), "What is this?")]
 CHUNK = 96
-FORMAT_1 = ROOT / "tests" / "released" / "format-1"
 
 
 @pytest.fixture(scope="package")
@@ -38,7 +38,7 @@ def server(graphs_if_needed, tmp_path_factory):
         "trust_request_mm_kwargs": True,
     }
     config = {"model": SMOLVLM, "processor": TILED, "engine": {"args": args}}
-    config["cache"] = {"preload": str(FORMAT_1 / "embed")}
+    config["cache"] = {"preload": [str(each / "embed") for each in (FORMAT_1, FORMAT_2)]}
     config["encoder"] = {"graphs": graphs_if_needed}
     with installed_raypool(next(folder.glob("*.whl")), config, folder) as server:
         yield server

@@ -3,15 +3,20 @@ import os
 import pytest
 
 from raypool import Config, ConfigError
+from raypool.core import keys
 from raypool.core.keys import file_key
 from raypool.encoders.registry import resolve
+from raypool.vllm_ext.config import identity
 from raypool.vllm_ext.config.args import serve_args
-from raypool.vllm_ext.config.identity import encoder_fingerprint
 from tests.support.servers import ONE_TILE, SMOLVLM, TILED
 
 
 def config(model=SMOLVLM, processor=ONE_TILE, **args):
     return Config(model=model, processor=processor, engine={"args": args})
+
+
+def encoder_fingerprint(config):
+    return keys.encoder_fingerprint(identity.identify(config))
 
 
 def test_values_mean_what_they_mean_to_vllm_serve():
@@ -56,9 +61,26 @@ def test_one_file_has_a_key_for_each_processor_setting_dtype_and_revision():
         config(**base | {"dtype": "bfloat16"}),
         config(**base | {"revision": "b" * 40}),
     ]
-    keys = [file_key(encoder_fingerprint(each), b"file") for each in configs]
-    assert len(set(keys)) == len(keys)
+    assert len({file_key(encoder_fingerprint(each), b"file") for each in configs}) == len(configs)
     assert encoder_fingerprint(config(**base, max_num_seqs=3)) == encoder_fingerprint(configs[0])
+
+
+def test_an_upgrade_keeps_the_keys_and_renews_the_compiled_tower(monkeypatch):
+    pinned = config(dtype="float32", revision="a" * 40)
+    compiled = identity.weights_fingerprint(pinned)
+    released = "3-5686333d661f31913ece4ee1bedd71413a3f0ebae94eb542838ffda391da6564"
+    assert encoder_fingerprint(pinned) == released
+    monkeypatch.setattr(identity, "version", lambda library: "99.0.0")
+    assert encoder_fingerprint(pinned) == released
+    assert identity.weights_fingerprint(pinned) != compiled
+
+
+def test_a_backends_options_are_stored_only_as_hashes():
+    def settings(token):
+        encoder = {"backend": "mine:Backend", "options": {"token": token}}
+        return identity.identify(Config(model=SMOLVLM, encoder=encoder)).settings
+
+    assert "secret" not in str(settings("secret")) and settings("secret") != settings("other")
 
 
 def test_new_weights_in_a_folder_change_the_fingerprint(tmp_path):
@@ -77,7 +99,6 @@ def test_a_folder_is_known_by_its_content_wherever_and_whenever_it_was_written(t
         os.utime(folder / "model.safetensors", (time, time))
     configs = [config(str(folder)) for folder in folders]
     assert len({*map(encoder_fingerprint, configs)}) == 1
-    assert len({encoder_fingerprint(each, by_times=True) for each in configs}) == 2
 
     (folders[1] / "model.safetensors").write_bytes(b"x" * (17 << 20))
     os.utime(folders[1] / "model.safetensors", (1, 1))  # so its size and time are as before

@@ -1,0 +1,53 @@
+"""Gives each file its key: the pool's own, or the one under which the file was preloaded."""
+
+import threading
+
+from raypool.core.ledger import Ledger
+from raypool.media.decode import key_of
+from raypool.types import Key, Modality, Preloaded, Resolved
+
+_SEARCH_BYTES = 1 << 30
+"""Format 2 leaves thousands of fingerprints to try on a clip. This bounds what they may hash."""
+_MIN_TRIES = 16
+_REMEMBERED_FILES = 1 << 16
+
+
+class FileKeys:
+    """Finds preloaded items whose keys came from an older release or another checkpoint.
+
+    A stored key cannot be translated without its file. So a file is also hashed under the stored
+    fingerprints, and keeps the stored key if that was preloaded. Any thread may call this class.
+    """
+
+    def __init__(self, resolved: Resolved, preloaded: Preloaded) -> None:
+        self._resolved, self._stored = resolved, preloaded.keys
+        self._fingerprints = dict(preloaded.fingerprints)
+        self._searched = Ledger[Key](_REMEMBERED_FILES)
+        """The result of each search, by the file's own key."""
+        self._lock = threading.Lock()
+
+    def tries(self, modality: Modality) -> int:
+        """How many times a file may be hashed."""
+        return 1 + len(self._fingerprints.get(modality, ()))
+
+    def key(self, file: bytes, modality: Modality) -> Key:
+        own = key_of(self._resolved.fingerprint_for(modality), file, modality)
+        if own in self._stored or modality not in self._fingerprints:
+            return own
+        with self._lock:
+            found = self._searched.use(own)
+        if found is None:
+            found = self._search(file, modality) or own
+            with self._lock:
+                self._searched.put(own, found, 1)
+        return found
+
+    def _search(self, file: bytes, modality: Modality) -> Key | None:
+        fingerprints = self._fingerprints[modality]
+        for fingerprint in fingerprints[: max(_MIN_TRIES, _SEARCH_BYTES // max(1, len(file)))]:
+            if (key := key_of(fingerprint, file, modality)) in self._stored:
+                if modality != "image":  # the folder's other clips had the same decoders
+                    others = (each for each in fingerprints if each != fingerprint)
+                    self._fingerprints[modality] = (fingerprint, *others)
+                return key
+        return None
