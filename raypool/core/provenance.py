@@ -86,6 +86,7 @@ def check_measurement(files: Iterable[StoredFile], resolved: Resolved, now: Meas
         if file.provenance and needs_measurement(file, resolved):
             _refuse_any(file, _tower_differences(file.provenance, resolved, now))
             for modality in file.modalities:
+                _refuse_any(file, _default_differences(file.provenance.measurement, now, modality))
                 _refuse_any(file, _probe_differences(file.provenance, resolved, now, modality))
 
 
@@ -143,6 +144,22 @@ def _tower_differences(stored: Provenance, resolved: Resolved, now: Measurement)
         yield "the tower's weights differ"
     else:
         yield from _differences(then.model_settings, now.model_settings)
+
+
+def _default_differences(then: Measurement, now: Measurement, modality: Modality) -> Iterator[str]:
+    """A library may change a processor's default, such as a limit that a small probe never meets.
+
+    It may also add, rename and restyle settings, so only numbers that both sides have count.
+    """
+    before, after = (
+        {
+            name: value
+            for name, value in each.model_settings.items()
+            if name.startswith(f"{modality}_processor.") and isinstance(value, int | float)
+        }
+        for each in (then, now)
+    )
+    return _differences(after | before, before | after)
 
 
 def _probe_differences(

@@ -15,8 +15,9 @@ import pytest
 from PIL import Image
 
 from raypool import BadRequestError, Config
-from raypool.batch.identity import pool_identity
+from raypool.batch.identity import answers_identity
 from raypool.batch.images import read_files
+from raypool.batch.output import Output
 from raypool.batch.plan import make_plan
 from raypool.batch.rows import id_of, request_of
 from raypool.batch.settings import Columns, Settings
@@ -24,6 +25,7 @@ from raypool.batch.text_files import Broken
 from raypool.config import MediaConfig
 from raypool.errors import JobError
 from raypool.storage.files import Location
+from raypool.types import Resolved
 
 CLEAN = 'id,prompt,image\n007,"What, exactly,\nis this?",a.png\n1e3,Größe?,b.png\n'
 EXPECTED = [("007", "What, exactly,\nis this?", ["a.png"]), ("1e3", "Größe?", ["b.png"])]
@@ -211,9 +213,9 @@ def test_a_prompt_may_be_messages_but_not_stand_beside_them():
 def test_a_job_knows_a_template_by_its_contents_and_never_stores_a_token(tmp_path):
     def identity(folder, template):
         args = {"chat_template": str(saved(tmp_path, f"{folder}/t.jinja", template))}
-        return pool_identity(
-            Config(model="m", engine={"args": args | {"hf_token": folder}}), "", True
-        )
+        config = Config(model="m", engine={"args": args | {"hf_token": folder}})
+        resolved = Resolved(config, "", False, 1, 1, False)
+        return answers_identity(resolved, None, Output(Location.of(str(tmp_path))), {})
 
     assert identity("a", "{{ 1 }}") == identity("b", "{{ 1 }}") != identity("a", "{{ 2 }}")
 

@@ -17,6 +17,7 @@ from raypool.encoders.registry import create_backend, resolve
 from raypool.encoders.startup import build_backend
 from raypool.frontend.file_keys import FileKeys
 from raypool.media.decode import key_of
+from tests.support.checkpoints import FAMILIES, WITH_SOUND, build
 from tests.support.released import (
     CLIP_FOLDERS,
     FORMAT_2,
@@ -127,6 +128,20 @@ def test_a_probe_that_disagrees_is_refused_and_names_the_library(modality, measu
         check_measurement(find_stored(resolved).values(), resolved, measurement)
 
 
+def test_a_library_may_add_a_setting_but_not_change_a_limit(measurement, tmp_path):
+    def check(name, value):
+        def change(provenance):
+            provenance["identity"]["libraries"]["transformers"] = "5.0.0"
+            provenance["measurement"]["model_settings"][name] = value
+
+        resolved = resolved_for(with_other_provenance(tmp_path / name, change))
+        check_measurement(find_stored(resolved).values(), resolved, measurement)
+
+    check("video_processor.since_removed", 1)
+    with pytest.raises(ConfigError, match=r"video_processor\.max_frames was 64, and is now 768"):
+        check("video_processor.max_frames", 64)
+
+
 def check_fine_tune(model):
     resolved = resolved_for(NEW, model=model)
     check_measurement(find_stored(resolved).values(), resolved, measured(resolved))
@@ -155,3 +170,16 @@ def test_damaged_metadata_is_refused(tmp_path):
     pq.write_table(table.replace_schema_metadata(stamp), part)
     with pytest.raises(ConfigError, match=r"part\.parquet has damaged metadata"):
         find_stored(resolved_for(part))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", [*FAMILIES, *WITH_SOUND])
+def test_each_family_has_a_probe_and_settings_for_all_that_it_takes(family, tmp_path):
+    resolved = resolved_for(model=build(family, tmp_path))
+    found = measured(resolved)
+    assert found.tower and found.probes.keys() == resolved.max_items.keys()
+    for modality in resolved.max_items:
+        assert any(found.probes[modality].sketch)
+        assert any(name.startswith(f"{modality}_processor.") for name in found.model_settings)
+    assert not any(" at 0x" in str(value) for value in found.model_settings.values())
+    assert str(tmp_path) not in str(found.model_settings)
