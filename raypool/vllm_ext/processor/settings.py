@@ -22,5 +22,5 @@ def model_settings(info: BaseProcessingInfo) -> dict[str, Any]:
 
 
 def _plain_fields(part: object) -> dict[str, Any]:
-    plain = str | int | float | list | tuple | dict
+    plain = (str, int, float, list, tuple, dict)
     return {name: value for name, value in vars(part).items() if isinstance(value, plain)}
