@@ -14,6 +14,7 @@ from tests.simulated_gpu.launch import Kernel, on_host, tensors_in
 from tests.simulated_gpu.vllm_kernels import FAST_TRITON_KERNELS
 
 _MAX_PROGRAMS = 4096
+_FEW_ROWS = 16
 _interpreting = threading.RLock()
 """The interpreter keeps its state in globals."""
 _stored_at = set()
@@ -41,8 +42,9 @@ def _launch_as_kernels(interpreter):
         name, tensors = executor.fn.__name__, tensors_in(args, kwargs)
         if not all(map(_is_reachable, tensors)):
             raise ValueError(f"Pointer argument cannot be accessed from Triton, in {name}")
-        # The others run at any size: some give indices, which later kernels follow.
-        is_skipped = name in FAST_TRITON_KERNELS and launch.is_too_large(tensors)
+        # The sampler's few rows are computed at any width, as later kernels follow its indices.
+        tall = [t for t in tensors if t.is_floating_point() and t.ndim and len(t) > _FEW_ROWS]
+        is_skipped = launch.is_too_large(tensors if name in FAST_TRITON_KERNELS else tall)
         args, kwargs = on_host(args), on_host(kwargs)
 
         def compute():
