@@ -103,7 +103,8 @@ class _Families(list[Metric]):
 
 
 def _of_now(stats: Mapping[str, Any]) -> Iterator[Metric]:
-    yield GaugeMetricFamily("raypool_healthy", "1 if every role has an actor.", stats["healthy"])
+    meaning = "1 if every role has an actor and the pool is not draining."
+    yield GaugeMetricFamily("raypool_healthy", meaning, stats["healthy"])
     has_failed = stats["weights"]["state"] == "failed"
     yield GaugeMetricFamily("raypool_weights_failed", "1 after a failed update.", has_failed)
     for name, (section, key, help) in _GAUGES.items():

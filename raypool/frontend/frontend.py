@@ -114,9 +114,8 @@ class Frontend:
         return await call(self.link.supervisor.stats.remote(), "supervisor")
 
     async def ailment(self) -> str | None:
+        cause = await call(self.link.supervisor.ailment.remote(), "supervisor")
         await self.link.sync()  # so that what /health says holds for this front end's requests
-        if cause := await call(self.link.supervisor.ailment.remote(), "supervisor"):
-            await self.link.sync()  # as a drain may have begun between the two calls
         return cause
 
     async def metrics(self) -> bytes:
