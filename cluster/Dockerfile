@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f cluster/Dockerfile -t REGISTRY/raypool:0.1.0 .
 # vLLM's own image has its CUDA libraries, and the compilers that it needs at run time.
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 # Ray's launcher and autoscaler use ssh, rsync and the clouds' clients; KubeRay's probes use wget.
 RUN apt-get update && apt-get install -y --no-install-recommends openssh-client rsync wget \

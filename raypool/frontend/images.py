@@ -37,6 +37,7 @@ from raypool.types import (
     Purpose,
     Reuse,
     Source,
+    Tensors,
 )
 
 T = TypeVar("T")
@@ -201,7 +202,11 @@ class RequestImages:
     async def _find_files(self, router: RouterClient) -> list[Keyed]:
         files = []
         for file in await self._names.files(router):
-            options = self._options.get(file.modality, file.options)
+            # A request's options are for files. A client's key or tensors are past that step.
+            is_processed = file.file is None or isinstance(file.file, Tensors)
+            options = (
+                file.options if is_processed else self._options.get(file.modality, file.options)
+            )
             files.append(replace(file, key=key_with_options(file.key, options), options=options))
         self._files = {file.key: file for file in files}
         self._files |= {file.key: file for file in files if file.file is not None}

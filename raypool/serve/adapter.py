@@ -16,7 +16,9 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
 
+from raypool.errors import UnsupportedError
 from raypool.frontend.frontend import Frontend
+from raypool.serve.refused import refusal
 from raypool.serve.replies import json_body, log_failure, require_json
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.openai.context import RequestContext, current_request
@@ -27,6 +29,8 @@ _GRACE_S = 0.1
 _OF_ANY_TYPE = ("/abort_requests", "/collective_rpc")
 """vLLM takes their bodies whatever the Content-Type."""
 _WITHOUT_A_TOWER = ("/tokenize", "/render", "/count_tokens", "/input_tokens")
+_DECISIONS = "/v1/systemone"
+"""vLLM's /invocations takes this route's requests too."""
 
 
 class Adapter(APIRoute):
@@ -63,6 +67,8 @@ class Adapter(APIRoute):
         if not self.path.endswith(_OF_ANY_TYPE):
             require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
+        if self.path == "/invocations" and {"state", "questions"} <= body.keys():
+            raise UnsupportedError(f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}")
         await frontend.hear_of(body.get("model"))
         if "messages" in body and not self.path.startswith("/v1/messages"):
             body["messages"] = frontend.openai.hold_media(body["messages"])

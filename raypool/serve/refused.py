@@ -17,6 +17,9 @@ _REASONS = {
         "/weight_checker /weight_info /get_world_size /collective_rpc"
     ),
     "start the server with --enable-scale-out": "/inference/v1/abort_requests",
+    "it needs --enable-scale-out, and the encoder backend `vllm`": (
+        "/inference/v1/render_fingerprint"
+    ),
     "use /health, /metrics and /v1/pool": "/health_generate /ready /readyz /kv_event_sources",
     "it controls one vLLM engine, and a pool has many": (
         "/start_profile /stop_profile /scale_elastic_ep /is_scaling_elastic_ep /v1/fault_tolerance "

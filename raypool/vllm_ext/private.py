@@ -6,6 +6,7 @@ when another module uses one. Each of vLLM's processes loads this module, so it 
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,7 +20,8 @@ def extend(instance: object, subclass: type[T]) -> T:
     vLLM picks the classes of its renderer and handlers itself, and has no hook for another.
     """
     built = type(instance)
-    instance.__class__ = type(built.__name__, (subclass, built), {})
+    # vLLM's render fingerprint names a renderer by its module.
+    instance.__class__ = type(built.__name__, (subclass, built), {"__module__": built.__module__})
     assert isinstance(instance, subclass)
     return instance
 
@@ -34,6 +36,13 @@ def replace_media_processing(
 def share_data_parser(render_handler: Any, parser: Any) -> None:
     """Or the handler's first request would build a processor of its own, on the event loop."""
     render_handler._placeholder_metadata_parser = parser
+
+
+def connector_reuses_token_ids(args: Any) -> bool:
+    """Whether these options name a KV connector, beside which vLLM takes a prompt's token ids."""
+    from vllm.renderers.online_renderer import _has_prompt_token_id_reuse_connector
+
+    return _has_prompt_token_id_reuse_connector(SimpleNamespace(config=args))
 
 
 def check_prompt_length(input_processor: Any, length: int) -> None:

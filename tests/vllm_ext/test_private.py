@@ -21,6 +21,7 @@ SIGNATURES = {
     "multimodal.processing:BaseMultiModalProcessor._get_mm_prompt_updates": (
         "self mm_items hf_processor_mm_kwargs out_mm_kwargs"
     ),
+    "renderers.online_renderer:_has_prompt_token_id_reuse_connector": "renderer",
     "model_executor.layers.fusion.mm_input_norm:_load_norm_params": "model_config",
     "model_executor.models.utils:_merge_multimodal_embeddings": (
         "inputs_embeds multimodal_embeddings is_multimodal"

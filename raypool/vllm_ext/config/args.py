@@ -21,7 +21,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from raypool.config import Config
 from raypool.errors import ConfigError, suggestion
 from raypool.types import Adapter
-from raypool.vllm_ext.config.options import NO_EFFECT, refusal
+from raypool.vllm_ext.config.options import NO_EFFECT, refusal, refused_value
 
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
     *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
@@ -76,7 +76,8 @@ def serve_args(config: Config) -> Namespace:
         validate_parsed_serve_args(args)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"engine.args: {error}") from None
-    _check_training(args)
+    if cause := refused_value(args):
+        raise ConfigError(f"engine.args.{cause}")
     if not current_platform.is_sleep_mode_available():  # as in a front end on a node without a GPU
         args.enable_sleep_mode = False
     args.model = config.model
@@ -85,16 +86,6 @@ def serve_args(config: Config) -> Namespace:
     if config.encoder.backend != "vllm":  # the others take only images
         args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
     return args
-
-
-def _check_training(args: Namespace) -> None:
-    if args.lora_modules and not args.enable_lora:
-        raise ConfigError("engine.args.lora_modules: it needs enable_lora")
-    if getattr(args.weight_transfer_config, "backend", None) == "sharded_rdt":
-        raise ConfigError(
-            "engine.args.weight_transfer_config: sharded_rdt needs vLLM's workers to be Ray "
-            "actors, and a pool's are not; use nccl, ipc or sparse_disk"
-        )
 
 
 def stock_flags(config: Config) -> list[str]:

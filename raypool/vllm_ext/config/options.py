@@ -1,11 +1,15 @@
 """The options of `vllm serve` that do not simply pass to vLLM. docs/migrating.md lists them."""
 
+from argparse import Namespace
 from collections.abc import Mapping
 
 
 def _by_name(reasons: Mapping[str, str]) -> dict[str, str]:
     return {name: reason for reason, names in reasons.items() for name in names.split()}
 
+
+_NO_PEERS = "engines and encoders each hold a part of the model, so none can copy a peer's weights"
+AUDIO_FILE_SIZE = "media_io_kwargs.audio.max_filesize_mb is not supported; set media.max_clip_size"
 
 NO_EFFECT = _by_name(
     {
@@ -17,7 +21,7 @@ NO_EFFECT = _by_name(
         "it is always on": "enable_request_id_headers enable_server_load_tracking",
         "set server.replicas": "api_server_count",
         "raypool sets up its own HTTP server": (
-            "disable_access_log_for_endpoints "
+            "disable_access_log_for_endpoints endpoint_plugin_stop_timeout "
             "disable_uvicorn_access_log uvicorn_log_level "
             "h11_max_header_count h11_max_incomplete_event_size"
         ),
@@ -40,6 +44,10 @@ REFUSED = _by_name(
         "adapters may change only the language model, and a request must name its own": (
             "default_mm_loras enable_tower_connector_lora"
         ),
+        "it makes vLLM's data-parallel ranks wait for each other, and engines are independent": (
+            "enable_prefill_hold prefill_hold_max_wait prefill_hold_ttft_weight"
+        ),
+        _NO_PEERS: "model_share_config",
         "an engine runs on one node": "nnodes node_rank",
         "it is a flag of `raypool serve`, not a key": "config host port",
         "use the top-level key `model`": "model model_tag",
@@ -50,8 +58,32 @@ REFUSED = _by_name(
     }
 )
 
+_REFUSED_TRANSPORTS = {
+    "sharded_rdt": "vLLM's workers to be Ray actors, and a pool's are not",
+    "inproc": "vLLM's workers to run in the trainer's process, and a pool's do not",
+}
+
 
 def refusal(name: str) -> str | None:
     if name.startswith(("data_parallel_", "dp_supervisor_")) and name not in NO_EFFECT:
         return "engines are independent replicas; use `engine.replicas`"
     return REFUSED.get(name)
+
+
+def refused_value(args: Namespace) -> str | None:
+    """For the options that pass to vLLM with most values: which has one that a pool cannot take."""
+    transport = getattr(args.weight_transfer_config, "backend", None)
+    if need := _REFUSED_TRANSPORTS.get(transport or ""):
+        return f"weight_transfer_config: {transport} needs {need}; use nccl, ipc or sparse_disk"
+    if args.lora_modules and not args.enable_lora:
+        return "lora_modules: it needs enable_lora"
+    if args.load_format == "model_share":
+        return f"load_format: model_share is not supported, as {_NO_PEERS}"
+    if getattr(args.aux_output_config, "object_key_prefix", None):
+        return (
+            "aux_output_config.object_key_prefix: each start of an engine needs a new one, and a "
+            "pool would give the same to all its engines and their replacements"
+        )
+    if "max_filesize_mb" in (args.media_io_kwargs.get("audio") or ()):
+        return AUDIO_FILE_SIZE
+    return None

@@ -62,9 +62,10 @@ class PoolEngineClient:
     async def update_weights(self, request: Any) -> None:
         await self._control("update_weights", request.update_info)
 
-    async def add_lora(self, request: LoRARequest) -> None:
+    async def add_lora(self, request: LoRARequest) -> bool:
         """For an adapter that one of vLLM's resolvers has found, as any front end's may."""
         await self._control("load_lora_adapter", request.lora_name, request.lora_path, True)
+        return True  # a failure raises
 
     async def _control(self, name: str, *args: Any, **kwargs: Any) -> Any:
         controls = self._frontend.controls(addressed_engine.get())

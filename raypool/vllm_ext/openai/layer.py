@@ -19,7 +19,7 @@ from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import frontend_config, serve_args
 from raypool.vllm_ext.errors import checked, translated
 from raypool.vllm_ext.openai.client import PoolEngineClient
-from raypool.vllm_ext.openai.context import current_request
+from raypool.vllm_ext.openai.context import current_request, new_request
 from raypool.vllm_ext.openai.messages import take_media
 from raypool.vllm_ext.openai.models import PoolModels
 from raypool.vllm_ext.openai.prompts import Prompts
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from raypool.frontend.path import RequestPath
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
+_FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
+"""The request fields with which vLLM's own encoder servers hand embeddings to its engines."""
+_FORWARDED_PROMPT = {"prompt_token_ids", "prompt_features"}
 
 
 class OpenAILayer:
@@ -41,6 +44,8 @@ class OpenAILayer:
         self.args = args = serve_args(info.resolved.config)
         args.max_model_len = info.max_model_len
         args.lora_modules = None  # which the supervisor has loaded
+        # vLLM would look for the KV connector in the front end's config, which has none.
+        args.enable_prompt_token_ids |= private.connector_reuses_token_ids(args)
         init_parser_plugin(args)
         vllm_config = frontend_config(args)
         args.structured_outputs_config = vllm_config.structured_outputs_config
@@ -58,7 +63,8 @@ class OpenAILayer:
         """Have vLLM build its handlers, over this pool."""
         PoolRenderer.install(self.prompts, path)
         client = PoolEngineClient(self.prompts, path, frontend)
-        await init_app_state(client, self.state, self.args, ("generate",))
+        with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
+            await init_app_state(client, self.state, self.args, ("generate",))
         PoolModels.install(self.state.openai_serving_models, frontend.link)
         PoolTokens.install(self.state.serving_tokens, self.prompts, path)
         PoolRender.install(self.state.serving_render, self.prompts, path)
@@ -67,8 +73,8 @@ class OpenAILayer:
     def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """A request's body, for vLLM to read. A field that would have no effect is refused."""
         config, body = self.info.resolved.config, dict(body)
-        refused = {"ec_transfer_params": "rows come from the pool's own encoders"}
-        if self.info.engine and not config.engine.args.get("kv_transfer_config"):
+        refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "rows come from the pool's own encoders")
+        if self.info.engine and not self._takes_kv_params(body.get("kv_transfer_params")):
             refused["kv_transfer_params"] = "the engines have no kv_transfer_config"
         for name, reason in refused.items():
             if body.pop(name, None):
@@ -78,6 +84,13 @@ class OpenAILayer:
         if isinstance(features := body.get("features"), dict):  # the same values are in the layout
             body["features"] = {k: v for k, v in features.items() if k != "mm_metadata"}
         return body
+
+    def _takes_kv_params(self, params: object) -> bool:
+        """Without a KV connector, the only one that has an effect is a prompt's token ids."""
+        if self.args.kv_transfer_config:
+            return True
+        has_only_ids = isinstance(params, dict) and params.keys() <= _FORWARDED_PROMPT
+        return has_only_ids and self.args.enable_prompt_token_ids
 
     def hold_media(self, messages: Any) -> list[Any]:
         """Chat messages with stubs for their images and clips, which the renderer finds again.

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_cls
+from vllm.multimodal.media.connector import merge_media_io_kwargs
 from vllm.multimodal.utils import get_load_audio_from_video
 from vllm.renderers import renderer_from_config
 from vllm.v1.engine.input_processor import InputProcessor
@@ -27,6 +28,7 @@ from raypool.types import (
     PoolInfo,
 )
 from raypool.vllm_ext import private
+from raypool.vllm_ext.config.options import AUDIO_FILE_SIZE
 from raypool.vllm_ext.config.support import AUDIO_IN_VIDEO
 from raypool.vllm_ext.errors import translated
 from raypool.vllm_ext.processor.frames import check_times
@@ -75,8 +77,11 @@ class Prompts:
         if not asked:
             return {}
         pools = self.info.resolved.config.engine.media_io(modality)
-        if modality != "image":  # vLLM has merged them with the pool's, by rules of its own
-            return {} if asked == pools else dict(asked)
+        if modality == "audio" and "max_filesize_mb" in asked:
+            raise BadRequestError(AUDIO_FILE_SIZE, param="media_io_kwargs")
+        if modality != "image":  # vLLM has rules of its own, such as that fps replaces num_frames
+            merged = merge_media_io_kwargs({modality: pools}, {modality: asked})[modality]
+            return {} if merged == pools else merged
         usual, wanted = Decoding.of(pools), Decoding.of(pools, asked)
         return {name: value for name, value in wanted if value != getattr(usual, name)}
 

@@ -77,7 +77,10 @@ def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
     sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
     lora.attach_router(gathered)  # after that, which would add routes of its own for adapters
     logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
+    # Another backend lays out images in its own way, which vLLM's fingerprint does not cover.
+    has_fingerprint = layer.args.enable_scale_out and layer.info.resolved.uses_model_processor
     switches = {
+        "/inference/v1/render_fingerprint": has_fingerprint,
         "/inference/v1/abort_requests": layer.args.enable_scale_out,
         "/tokenizer_info": layer.args.enable_tokenizer_info_endpoint,
     }

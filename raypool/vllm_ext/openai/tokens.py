@@ -15,7 +15,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 from vllm.inputs import EngineInput
 
 from raypool.errors import BadRequestError
-from raypool.types import MODALITIES, Cached, Layouts, Part, PromptMedia, Tensors
+from raypool.types import MODALITIES, Cached, Layouts, Modality, Options, Part, PromptMedia, Tensors
 from raypool.vllm_ext import private
 from raypool.vllm_ext.openai.context import current_request, reported
 from raypool.vllm_ext.openai.messages import take_media
@@ -43,7 +43,14 @@ class PoolTokens(ServingTokens):
             self._prompts.check_count(parts)
             places = [place for place, _ in features]
             fill = partial(self._prompts.off_loop, self._assemble, request, places)
-            return await self._path.render(PromptMedia(parts, cache_salt=request.cache_salt), fill)
+            media = PromptMedia(parts, self._options(request), request.cache_salt)
+            return await self._path.render(media, fill)
+
+    def _options(self, request: GenerateRequest) -> Mapping[Modality, Options]:
+        """They are for `content_parts`. Without any, vLLM does not check that they are trusted."""
+        if not request.content_parts:
+            return {}
+        return self._prompts.options(request.mm_processor_kwargs, request.media_io_kwargs)
 
     def _features(self, request: GenerateRequest) -> Iterator[tuple[Place, Part]]:
         """Tensors leave their `mm_hashes` behind, and are keyed by their own hash."""

@@ -51,14 +51,14 @@ def watched(
 
     class Loader(type(plain)):  # type: ignore[misc]
         @classmethod
-        def compute_frames_index_to_sample(cls, source: Any, **kwargs: Any) -> Any:
+        def compute_frames_index_to_sample(cls, source: Any, *args: Any, **kwargs: Any) -> Any:
             sources.append(source)
             if source.total_frames_num == 1:  # of which Qwen2's sampler would take none
                 return [0]
-            return super().compute_frames_index_to_sample(source=source, **kwargs)
+            return super().compute_frames_index_to_sample(source, *args, **kwargs)
 
         @classmethod
-        def read_frames(cls, capture: Any, wanted: list[int], **kwargs: Any) -> Any:
+        def read_frames(cls, capture: Any, wanted: list[int], *args: Any, **kwargs: Any) -> Any:
             full, read = [int(capture.get(side)) for side in _SIDES], super().read_frames
 
             def plan_for(indices: list[int]) -> Plan:
@@ -70,7 +70,7 @@ def watched(
                 check_bytes(plan.nbytes)
                 if shrinker:
                     shrinker.has_resized = plan.resize is not None
-                return read(_Capture(capture, plan.resize, on_frame), wanted, **kwargs)
+                return read(_Capture(capture, plan.resize, on_frame), wanted, *args, **kwargs)
 
             frames, found = follow(first := plan_for(sorted({*wanted})))
             # A header may count frames that are not there, and fewer frames may be larger.

@@ -1,0 +1,47 @@
+"""What a front end makes of a request's own settings, on pools that the other tests do not have."""
+
+import pytest
+
+from raypool import BadRequestError, Config
+from raypool.encoders.registry import resolve
+from raypool.types import EncoderInfo, EngineInfo, PoolInfo
+from raypool.vllm_ext.openai.layer import OpenAILayer
+
+pytestmark = pytest.mark.slow
+
+TOKEN_IDS = {"kv_transfer_params": {"prompt_token_ids": [5, 6]}}
+
+
+@pytest.fixture
+def layer_with(qwen):
+    def layer_with(**args):
+        resolved = resolve(Config(model=qwen, engine={"args": args}))
+        encoder, engine = EncoderInfo((), None, None, 8), EngineInfo(256, 64, 4, 8, 0, 0, 64)
+        layers.append(OpenAILayer(PoolInfo(resolved, encoder, engine)))
+        return layers[-1]
+
+    layers = []
+    yield layer_with
+    for layer in layers:
+        layer.prompts.close()
+
+
+def test_a_requests_video_options_are_merged_with_the_pools_as_in_vllm(layer_with):
+    pools = {"num_frames": 4, "frame_recovery": True}
+    prompts = layer_with(media_io_kwargs={"video": pools}).prompts
+
+    def decoding(**asked):
+        return prompts.options(None, {"video": asked})["video"].decoding
+
+    assert decoding(fps=1) == {"fps": 1, "frame_recovery": True}
+    assert decoding(num_frames=4) == {}  # so it shares the key of a request without options
+
+
+def test_a_prompts_token_ids_need_their_flag_or_a_kv_connector(layer_with):
+    with pytest.raises(BadRequestError, match="kv_transfer_params cannot be set"):
+        layer_with().screen(TOKEN_IDS)
+    assert layer_with(enable_prompt_token_ids=True).screen(TOKEN_IDS) == TOKEN_IDS
+
+    connector = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
+    layer = layer_with(kv_transfer_config=connector)
+    assert layer.screen(TOKEN_IDS) == TOKEN_IDS and layer.args.enable_prompt_token_ids
