@@ -1,61 +1,30 @@
 """The tiny Qwen3-VL in four versions, what fresh stock servers say on each, and pools to train."""
 
-import json
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
 import psutil
 import pytest
 import ray
-import torch
-from safetensors.torch import load_file, save_file
 
+from raypool import Pool
 from raypool.rpc.private import start_embedded
 from tests.support.prompts import GREEDY, assert_same, picture, user
 from tests.support.servers import raypool_serve, stock_vllm, wait_until
+from tests.support.trained import write_adapter, write_versions
 
 SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 IMAGES = [picture(seed, (192, 160)) for seed in range(3)]
 # Long enough for the prefix cache to cover their images.
 QUESTIONS = [[user(image, "Look closely. " * 40)] for image in IMAGES] + [[user("Name a colour.")]]
 FLAGS = ["--served-model-name", "tiny", "--max-model-len=512", "--block-size=32"]
-LAYER = "base_model.model.model.language_model.layers.0.self_attn.q_proj"
-
-
-def weights_of(folder):
-    return load_file(Path(folder) / "model.safetensors")
 
 
 @pytest.fixture(scope="package")
 def versions(qwen, tmp_path_factory):
-    """Folders, by what differs from the base."""
-    base, parent = weights_of(qwen), tmp_path_factory.mktemp("versions")
-    torch.manual_seed(1)
-    noisy = {name: weight + 0.03 * torch.randn_like(weight) for name, weight in base.items()}
-    changes = {"language": (False,), "tower": (True,), "both": (False, True)}
-    for version, parts in changes.items():
-        shutil.copytree(qwen, parent / version)
-        changed = {name: w for name, w in noisy.items() if ("visual" in name) in parts}
-        save_file(base | changed, parent / version / "model.safetensors")
-    return {"base": qwen} | {version: str(parent / version) for version in changes}
-
-
-def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
-    """In PEFT's format."""
-    folder.mkdir(exist_ok=True)
-    rng, tensors = torch.Generator().manual_seed(seed), {}
-    for layer in (*layers, *zero):
-        scale = 0 if layer in zero else 0.3
-        tensors[f"{layer}.lora_A.weight"] = 0.3 * torch.randn(rank, 128, generator=rng)
-        tensors[f"{layer}.lora_B.weight"] = scale * torch.randn(128, rank, generator=rng)
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return str(folder)
+    return write_versions(qwen, tmp_path_factory.mktemp("versions"))
 
 
 @pytest.fixture(scope="package")
@@ -98,6 +67,13 @@ def training_pool(model, folder, *flags, **encoder):
             yield server
     finally:
         ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def pool(server):
+    """Attached to the `server` of the module that asks for it."""
+    with Pool.attach() as pool:
+        yield pool
 
 
 def ask(server, question=0, engine=None, **fields):

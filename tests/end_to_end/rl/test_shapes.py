@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 
-from raypool import Pool
 from tests.end_to_end.rl.conftest import (
     IMAGES,
     assert_serves,
@@ -15,10 +14,10 @@ from tests.end_to_end.rl.conftest import (
     rpc,
     together,
     training_pool,
-    weights_of,
 )
 from tests.support.prompts import picture
 from tests.support.servers import free_port, wait_until
+from tests.support.trained import weights_of
 from tests.support.trainer import Group
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -35,12 +34,6 @@ def server(versions, stock, tmp_path_factory):
         patch.setenv("RANKS_ON_CPU", "1")
         with training_pool(versions["base"], folder, *flags, **encoder) as server:
             yield server
-
-
-@pytest.fixture(scope="module")
-def pool(server):
-    with Pool.attach() as pool:
-        yield pool
 
 
 def test_an_encoder_that_is_added_after_an_update_has_the_new_tower(server, pool, versions, stock):

@@ -11,7 +11,7 @@ import pytest
 import ray
 from PIL import Image
 
-from raypool import Pool, RaypoolError
+from raypool import RaypoolError
 from tests.end_to_end.rl.conftest import (
     IMAGES,
     QUESTIONS,
@@ -25,11 +25,10 @@ from tests.end_to_end.rl.conftest import (
     rpc,
     together,
     training_pool,
-    weights_of,
-    write_adapter,
 )
 from tests.support.prompts import GREEDY, assert_same, assert_same_check_fails, outcome
 from tests.support.servers import BIN, free_port
+from tests.support.trained import weights_of, write_adapter
 from tests.support.trainer import Group
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -38,17 +37,19 @@ TOWER_LAYER = "base_model.model.model.visual.blocks.0.attn.proj"
 
 
 @pytest.fixture(scope="module")
-def server(versions, adapters, tmp_path_factory):
-    flags = ['--weight-transfer-config={"backend": "tcp"}', "--enable-lora", "--max-loras=2"]
-    flags += ["--max-cpu-loras=8", "--lora-modules", f"red={adapters['red']}"]
-    with training_pool(versions["base"], tmp_path_factory.mktemp("trainers"), *flags) as server:
-        yield server
+def to_resolve(tmp_path_factory):
+    """Where vLLM's resolver looks for an adapter that nobody has loaded."""
+    return tmp_path_factory.mktemp("to_resolve")
 
 
 @pytest.fixture(scope="module")
-def pool(server):
-    with Pool.attach() as pool:
-        yield pool
+def server(versions, adapters, to_resolve, tmp_path_factory):
+    flags = ['--weight-transfer-config={"backend": "tcp"}', "--enable-lora", "--max-loras=2"]
+    flags += ["--max-cpu-loras=8", "--lora-modules", f"red={adapters['red']}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_LORA_RESOLVER_CACHE_DIR", str(to_resolve))
+        with training_pool(versions["base"], tmp_path_factory.mktemp("trainers"), *flags) as server:
+            yield server
 
 
 @pytest.fixture(autouse=True)
@@ -179,6 +180,16 @@ def test_adapters_equal_stocks_and_share_one_cache_of_rows(server, pool, adapter
     assert ask(server, model="blue").status_code == 404
     with pytest.raises(RaypoolError, match="does not exist"):
         pool.generate([{"type": "encoded_text", "tokens": prompt}], model="blue")
+
+
+def test_an_adapter_that_a_resolver_finds_is_loaded_on_every_engine(
+    server, versions, adapters, to_resolve, stock
+):
+    assert ask(server, model="found").status_code == 404
+    file = shutil.copytree(adapters["blue"], to_resolve / "found") / "adapter_config.json"
+    config = json.loads(file.read_text()) | {"base_model_name_or_path": versions["base"]}
+    file.write_text(json.dumps(config))
+    assert_serves(server, stock("blue"), model="found")
 
 
 def test_adapters_that_two_front_ends_load_at_once_do_not_collide(server, pool, adapters, stock):

@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.sparse_disk_engine import (
 )
 from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
 
-from raypool import BadRequestError, Pool
+from raypool import BadRequestError
 from tests.end_to_end.rl.conftest import (
     IMAGES,
     QUESTIONS,
@@ -29,10 +29,10 @@ from tests.end_to_end.rl.conftest import (
     reload,
     rpc,
     training_pool,
-    weights_of,
 )
 from tests.support.prompts import GREEDY, assert_same, assert_same_check_fails, outcome
 from tests.support.servers import KEY, wait_until
+from tests.support.trained import weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 PROJECTOR, NORM = "visual.merger.linear_fc2.weight", "language_model.model.norm.weight"
@@ -44,12 +44,6 @@ def server(versions, stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("updates")
     with training_pool(versions["base"], folder, *flags, graphs="auto") as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def pool(server):
-    with Pool.attach() as pool:
-        yield pool
 
 
 @pytest.fixture(autouse=True)
