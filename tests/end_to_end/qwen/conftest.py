@@ -33,6 +33,7 @@ FLAGS = [
     *("--limit-mm-per-prompt.image", "4", "--enable-scale-out", "--enable-request-id-headers"),
     *("--allowed-origins", '["http://app.test"]', "--enable-prompt-tokens-details"),
     *("--enable-tokenizer-info-endpoint", "--mm-processor-cache-gb", "1"),
+    "--enable-prompt-token-ids",
 ]
 
 

@@ -2,16 +2,15 @@
 
 import json
 import re
-from pathlib import Path
 
 import httpx
 import pytest
-import vllm
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from raypool.serve.refused import refusal as refused_route
 from tests.support.prompts import data_uri, picture, user
 from tests.support.servers import KEY, ROOT
+from tests.support.vllm_surface import declared_routes
 from tests.support.wire import EIGHT, GENERATE, events, refusal
 
 pytestmark = pytest.mark.slow
@@ -161,8 +160,10 @@ def test_the_parsers_and_the_grammar_take_effect(server):
 
 
 def test_the_small_routes_agree(server, stock_qwen):
-    for path in ("/version", "/tokenizer_info"):
-        assert server.http.get(path).json() == stock_qwen.http.get(path).json()
+    stock_qwen.wait()
+    for path in ("/version", "/tokenizer_info", "/inference/v1/render_fingerprint"):
+        ours, theirs = (each.http.get(path) for each in (server, stock_qwen))
+        assert (ours.status_code, ours.json()) == (200, theirs.json())
     ours, theirs = (s.http.get("/v1/models").json()["data"] for s in (server, stock_qwen))
     assert [(m["id"], m["max_model_len"]) for m in ours] == [("tiny", 256), ("alias", 256)]
     assert [m["id"] for m in theirs] == ["tiny", "alias"]
@@ -201,9 +202,23 @@ def test_a_declared_field_that_cannot_take_effect_is_refused_by_name(server, fie
     assert field in refusal(response) and response.json()["error"]["param"] == field
 
 
+@pytest.mark.parametrize(
+    ("field", "value"), [("return_prompt_features", True), ("encode_media_fragment", "image")]
+)
+def test_a_field_for_vllms_own_encoder_servers_is_refused_by_name(server, field, value):
+    body = {"token_ids": [5, 6], "sampling_params": EIGHT}
+    response = server.http.post(GENERATE, json=body | {field: value})
+    assert field in refusal(response) and response.json()["error"]["param"] == field
+    assert server.call(GENERATE, **body, **{field: None})["choices"]
+
+
+def test_an_invocation_cannot_reach_a_route_that_is_refused(server):
+    response = server.http.post("/invocations", json={"state": "A cat.", "questions": {}})
+    assert "/v1/systemone is not supported" in refusal(response, 501)
+
+
 def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(server):
-    source = "".join(p.read_text() for p in Path(vllm.__file__).parent.glob("entrypoints/**/*.py"))
-    routes = set(re.findall(r'@(?:router|app)\.(get|post)\(\s*"(/[^"]*)"', source))
+    routes = [(method.replace("websocket", "get"), path) for method, path in declared_routes()]
     manual = (ROOT / "docs" / "migrating.md").read_text()
     assert len(routes) > 60
     served = server.http.get("/openapi.json").json()["paths"].keys() | {"/docs"}

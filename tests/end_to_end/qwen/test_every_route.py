@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from raypool.vllm_ext.openai.layer import OpenAILayer
 from tests.support.prompts import GREEDY, assert_same, encode, picture, user
 from tests.support.routes import (
     BATCH,
@@ -71,12 +70,31 @@ def test_an_invocation_that_is_turned_down_has_stocks_status(server, stock_qwen)
     assert ours.status_code == theirs.status_code == 400, (ours.text, theirs.text)
 
 
-async def test_a_prompt_that_vllm_builds_without_its_renderer(connect, stock_qwen, monkeypatch):
-    """As for gpt-oss, or with the token ids of a prefill server, which this pool would refuse."""
-    monkeypatch.setattr(OpenAILayer, "screen", lambda _, body: body)
+def test_a_prompt_that_vllm_builds_without_its_renderer(server, stock_qwen):
+    """As for gpt-oss, or here with the token ids that --enable-prompt-token-ids lets in."""
     body = body_for(CHAT, "Hi", kv_transfer_params={"prompt_token_ids": [5, 6, 7]})
-    ours = gist(await (await connect()).post(CHAT, json=body))
+    ours = gist(server.http.post(CHAT, json=body))
     assert ours == gist(stock_qwen.http.post(CHAT, json=body)) and ours[0] == 3
+
+
+def test_an_agents_message_with_an_image_is_answered_as_in_stock(server, stock_qwen):
+    def answer(each, file):
+        body = body_for(RESPONSES, file, ASK)
+        body["input"] = [{"type": "agent_message", "content": body["input"][0]["content"]}]
+        return gist(each.http.post(RESPONSES, json=body))
+
+    stock_qwen.wait()
+    assert answer(server, A) == answer(stock_qwen, A) != answer(server, B)
+
+
+def test_a_response_obeys_min_tokens(server):
+    first = server.chat(**body_for(CHAT, A, ASK) | GREEDY)["choices"][0]["token_ids"][0]
+
+    def length(**fields):
+        response = post(server, RESPONSES, A, ASK, stop_token_ids=[first], **fields)
+        return response.json()["usage"]["output_tokens"]
+
+    assert length() == 1 and length(min_tokens=4) > 4
 
 
 # The deliberate differences of docs/migrating.md.

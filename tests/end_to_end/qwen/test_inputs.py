@@ -12,7 +12,7 @@ import numpy as np
 import pybase64
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -26,6 +26,7 @@ from tests.support.prompts import (
     assert_same_check_fails,
     data_uri,
     encode,
+    outcome,
     picture,
     user,
 )
@@ -169,38 +170,108 @@ async def test_health_and_streams_go_on_while_many_large_images_are_read(
     assert {response.status_code for response in await images} == {200}
 
 
-def assert_no_500(response):
-    assert response.status_code in (200, 400, 404), response.text
-
-
-@settings(max_examples=60)
-@given(url=data_uris(A) | JSON)
-def test_no_data_uri_is_a_500(server, url):
-    assert_no_500(server.http.post("/tokenize", **as_json({"messages": at(url)})))
-
-
 def as_json(body):
     """In ASCII, which can spell half of a surrogate pair."""
     return {"content": json.dumps(body), "headers": {"content-type": "application/json"}}
 
 
+def pillow_reads(file):
+    with suppress(Exception):
+        return bool(Image.open(BytesIO(file)).convert("RGB"))
+    return False
+
+
+@settings(max_examples=30)
+@example(file=A)
+@example(file=A[:-40])
+@given(file=damaged(A))
+def test_a_damaged_file_is_refused_as_that_image_and_a_whole_one_is_read(server, file):
+    expected = server.call("/tokenize", messages=[user(A, A)])
+    response = server.http.post("/tokenize", json={"messages": [user(A, file)]})
+    if file == A or response.status_code == 200:  # some bytes of a file do not matter
+        assert response.json() == expected and pillow_reads(file)
+    else:
+        assert re.match("image 2: .*(decoded|known image format|empty|pixels)", refusal(response))
+
+
 @settings(max_examples=60)
+@example(url=data_uri(A))
+@given(url=data_uris(A) | JSON)
+def test_a_data_uri_gives_its_images_tokens_or_is_refused_as_that_image(server, url):
+    expected = server.call("/tokenize", messages=at(data_uri(A)))
+    response = server.http.post("/tokenize", **as_json({"messages": at(url)}))
+    is_sound = str(url).startswith("data:") and url.endswith(data_uri(A).partition(";")[2])
+    if is_sound or response.status_code == 200:
+        assert response.json() == expected and url.startswith("data:")
+    else:
+        assert re.match("image 1(: | has no url)", refusal(response))
+
+
+@pytest.fixture(scope="module")
+def rendered(server):
+    """A generate request with one image, and its answer."""
+    request = server.call(RENDER, messages=[user(A)], **GREEDY | {"max_tokens": 2})
+    return request, server.call(GENERATE, **request)
+
+
+def generate_with(server, request, **features):
+    return server.http.post(GENERATE, **as_json(with_features(request, **features)))
+
+
+def assert_generates(response, expected):
+    assert response.status_code == 200, response.text
+    assert_same(response.json(), expected)
+
+
+@settings(max_examples=15)
+@example(key="any")
+@given(key=st.text(min_size=1))
+def test_tensors_are_answered_whatever_their_hash_and_an_unknown_key_alone_is_not(
+    server, rendered, key
+):
+    (request, expected), hashes = rendered, {"image": [key]}
+    assert_generates(generate_with(server, request, mm_hashes=hashes), expected)
+    alone = generate_with(server, request, mm_hashes=hashes, kwargs_data=None)
+    assert "image 1: " in refusal(alone)
+    assert alone.json()["error"]["param"] == "features.kwargs_data"
+
+
+@settings(max_examples=30)
+@example(shift=0, growth=0, mask=None)
+@example(shift=0, growth=0, mask=[True] * 6)
+@given(
+    shift=st.integers(-6, 6),
+    growth=st.integers(-6, 3),
+    mask=st.none() | st.lists(st.booleans(), max_size=9),
+)
+def test_a_span_is_answered_only_if_it_is_the_images(server, rendered, shift, growth, mask):
+    request, expected = rendered
+    (own,) = request["features"]["mm_placeholders"]["image"]
+    place = {"offset": own["offset"] + shift, "length": own["length"] + growth, "is_embed": mask}
+    response = generate_with(server, request, mm_placeholders={"image": [place]})
+    if (shift, growth) == (0, 0) and mask in (None, [True] * own["length"]):
+        assert_generates(response, expected)
+    else:
+        assert re.search("span|is_embed|placeholder", refusal(response))
+
+
+@settings(max_examples=40)
 @given(data=st.data())
-def test_no_features_are_a_500(server, data):
-    rendered = server.call(RENDER, messages=[user(A)], max_tokens=1)
-    wire = base64.b64decode(rendered["features"]["kwargs_data"]["image"][0])
-    tensors = damaged(wire).map(lambda file: base64.b64encode(file).decode()) | st.text()
-    place = {"offset": st.integers(-1, 12), "length": st.integers(0, 9)}
-    changes = {
-        "kwargs_data": tensors.map(lambda text: {"image": [text]}) | JSON,
-        "mm_hashes": st.text().map(lambda key: {"image": [key]}),
-        "mm_placeholders": st.fixed_dictionaries(
-            place, optional={"is_embed": st.lists(st.booleans(), max_size=9)}
-        ).map(lambda place: {"image": [place]}),
-    }
-    name = data.draw(st.sampled_from([*changes, "kwargs_data"]))
-    request = with_features(rendered, **{name: data.draw(changes[name])})
-    assert_no_500(server.http.post(GENERATE, **as_json(request)))
+def test_damaged_tensors_are_refused_by_name_unless_only_their_values_changed(
+    server, rendered, data
+):
+    request, expected = rendered
+    own = request["features"]["kwargs_data"]
+    files = damaged(base64.b64decode(own["image"][0]))
+    texts = files.map(lambda file: base64.b64encode(file).decode()) | st.text()
+    tensors = data.draw(texts.map(lambda text: {"image": [text]}) | JSON)
+    response = generate_with(server, request, kwargs_data=tensors)
+    if tensors == own:
+        assert_generates(response, expected)
+    elif response.status_code == 200:
+        assert outcome(response.json())[0] == request["token_ids"]
+    else:
+        assert re.search("^image 1: |kwargs_data", refusal(response))
 
 
 FIELDS = {
@@ -223,9 +294,33 @@ CHUNK = st.one_of(
 )
 
 
+def span_length(chunk):
+    """How many tokens a chunk must render to, or `None` unless it is plainly sound."""
+    match chunk:
+        case {"type": "encoded_text", "tokens": [*tokens]}:
+            return len(tokens) if all(type(t) is int and 0 <= t < 1000 for t in tokens) else None
+        case {"type": "image", "data": data} if data in (A, data_uri(A)) and len(chunk) == 2:
+            return 6
+
+
 @settings(max_examples=200)
+@example(chunks=[{"type": "encoded_text", "tokens": [5, 6]}, {"type": "image", "data": A}])
+@example(chunks=[{"type": "image", "data": data_uri(A)}, {"type": "image", "data": A}])
 @given(chunks=st.lists(CHUNK, max_size=2) | JSON)
-def test_chunks_render_or_are_a_400(pool, chunks):
-    with suppress(BadRequestError):
+def test_sound_chunks_render_and_a_refusal_names_the_chunk_or_its_fault(pool, chunks):
+    lengths = [*map(span_length, chunks)] if isinstance(chunks, list) else [None]
+    try:
         rendered = pool.render(chunks)
-        assert all(p.offset + p.length <= len(rendered.prompt_ids) for p in rendered.placeholders)
+    except BadRequestError as error:
+        assert None in lengths
+        assert re.match(r"chunks[.:]|image [12]: |Token id \d+ is out of vocabulary", str(error))
+        return
+    token_ids, spans = [], []
+    for chunk in chunks:
+        if chunk["type"] == "encoded_text":
+            token_ids += map(int, chunk["tokens"])
+        else:
+            spans.append((len(token_ids), 6))
+            token_ids += pool.render([{"type": "image", "data": A}]).prompt_ids
+    assert rendered.prompt_ids == token_ids
+    assert [(each.offset, each.length) for each in rendered.placeholders] == spans

@@ -9,12 +9,13 @@ from tests.support.prompts import (
     GREEDY,
     assert_same,
     assert_same_check_fails,
+    data_uri,
     encode,
     picture,
     user,
 )
 from tests.support.routes import BATCH, CHAT, RESPONSES, ask
-from tests.support.wire import RENDER, refusal
+from tests.support.wire import GENERATE, RENDER, refusal, with_features
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +24,11 @@ SMALL = {"mm_processor_kwargs": {"size": {"shortest_edge": 1024, "longest_edge":
 
 def on(colour):
     return {"media_io_kwargs": {"image": {"rgba_background_color": colour}}}
+
+
+def faded(seed):
+    (image := Image.open(BytesIO(picture(seed, (192, 128))))).putalpha(100)
+    return encode(image)
 
 
 def test_the_same_file_at_two_sizes_is_two_entries(server, stock_qwen):
@@ -47,8 +53,7 @@ def test_every_route_with_the_field_obeys_it(server, stock_qwen, route):
 
 
 def test_the_background_is_the_servers_unless_the_request_has_its_own(server, pool, stock_qwen):
-    (faded := Image.open(BytesIO(picture(93, (96, 64))))).putalpha(100)
-    messages = [user(encode(faded))]
+    messages = [user(faded(93))]
     blue, red = (stock_qwen.chat(messages, **GREEDY, **io) for io in ({}, on([255, 0, 0])))
     assert_same_check_fails(blue, red)
     assert_same(server.chat(messages, **GREEDY), blue)
@@ -56,11 +61,38 @@ def test_the_background_is_the_servers_unless_the_request_has_its_own(server, po
     assert pool.chat(messages, max_tokens=1, **on([0, 0, 255])).trace.sources == ["hit"]
 
 
+@pytest.mark.parametrize("options", [SMALL, on([255, 0, 0])], ids=["processor", "decoder"])
+def test_generate_applies_them_to_its_content_parts_and_not_to_its_features(
+    server, stock_qwen, options
+):
+    first, second = faded(95), faded(96)
+
+    def request_for(each):
+        """The first image as its features, and the second as a marker and a file."""
+        both = each.call(RENDER, messages=[user(first, "and", second)], **GREEDY)
+        at, token_ids = both["features"]["mm_placeholders"]["image"][1], both["token_ids"]
+        del token_ids[at["offset"] + 1 : at["offset"] + at["length"]]
+        features = each.call(RENDER, messages=[user(first)])["features"]
+        parts = [{"type": "image_url", "url": data_uri(second)}]
+        return both | {"token_ids": token_ids, "features": features, "content_parts": parts}
+
+    request, expected = (
+        request_for(server),
+        stock_qwen.call(GENERATE, **request_for(stock_qwen) | options),
+    )
+    for form in (request, with_features(request, kwargs_data=None)):
+        assert_same(server.call(GENERATE, **form | options), expected)
+    with pytest.raises(AssertionError):
+        assert_same(server.call(GENERATE, **request), expected)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         (on("red"), "rgba_background_color"),
         ({"media_io_kwargs": {"image": {"colour": 1}}}, "colour"),
+        ({"media_io_kwargs": {"image": {"max_filesize_mb": 1}}}, "image.max_filesize_mb"),
+        ({"media_io_kwargs": {"audio": {"max_filesize_mb": 1}}}, "set media.max_clip_size"),
         ({"mm_processor_kwargs": {"size": "big"}}, "image 1"),
     ],
 )
