@@ -36,10 +36,12 @@ class Cluster:
         flags += tuple(f"--{name}={at.rpartition(':')[2]}" for name, at in ports.items())
         return self._start("--head", f"--ray-client-server-port={free_port()}", *flags)
 
-    def add_worker(self, *flags):
-        return self._start(f"--address={self.address}", *flags)
+    def add_worker(self, *flags, own_folder=False):
+        """Without `own_folder`, it unpacks a job's working directory over the head's copy."""
+        temporary = f"{self._temporary}/{len(self._nodes)}" if own_folder else None
+        return self._start(f"--address={self.address}", *flags, temporary=temporary)
 
-    def _start(self, *flags):
+    def _start(self, *flags, temporary=None):
         log = self.folder / f"node-{len(self._nodes)}.log"
         command = [
             sys.executable,
@@ -50,7 +52,8 @@ class Cluster:
             "--node-ip-address=127.0.0.1",
             *flags,
         ]
-        command += ["--min-worker-port=0", "--max-worker-port=0", f"--temp-dir={self._temporary}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--temp-dir={temporary or self._temporary}"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
         command += [f"--object-store-memory={1 << 30}"]
         with log.open("wb") as file:

@@ -87,7 +87,8 @@ def request_fields():
 
     for route in served_routes():
         found += [f"{route.path}?{field.name}" for field in route.dependant.query_params]
-        by_hand = re.findall(r'body(?:\.get\(|\[)"(\w+)"', inspect.getsource(route.endpoint))
+        read_by_hand = r'(?:body|query_params)(?:\.get\w*\(|\[)"(\w+)"'
+        by_hand = re.findall(read_by_hand, inspect.getsource(route.endpoint))
         found += [f"{route.path} {name}" for name in by_hand]
         for field in route.dependant.body_params:
             visit(field.field_info.annotation)
