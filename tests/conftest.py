@@ -33,13 +33,14 @@ settings.load_profile("seeded")
 OWN_MACHINE = [Machine(Path(os.environ[FOLDER_VARIABLE]))] if FOLDER_VARIABLE in os.environ else []
 
 # By the start of their paths. The tests of a group share servers. Qwen's and SmolVLM's do not fit
-# in memory together, so one group has both, one after the other.
+# in memory together, so one group has both, one after the other. The other group has the rest of
+# what is large, so that no two of those run at once.
 GROUPS = {
     "models": (
         *("tests/end_to_end/qwen/", "tests/end_to_end/smolvlm/"),
         *("tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
     ),
-    "faults": ("tests/end_to_end/faults/",),
+    "others": ("tests/end_to_end/faults/", "tests/end_to_end/test_cluster", "tests/gpu/test_serve"),
 }
 
 
