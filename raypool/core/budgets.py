@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import ByteSize
 
 from raypool.config import Config
-from raypool.core.neighbours import Neighbours
+from raypool.core.neighbours import Neighbours, SharedMemory
 from raypool.errors import ConfigError
 from raypool.types import EngineInfo
 
@@ -67,12 +67,11 @@ def _readable(nbytes: float) -> str:
 
 
 def region_bytes(
-    given: int | None, least: int, longest: int, shared_bytes: int, neighbours: Neighbours
+    given: int | None, least: int, longest: int, shared: SharedMemory, neighbours: Neighbours
 ) -> int:
     """The size of an engine's region. `least` is the most that one step needs for one prompt.
 
     `longest` is the largest clip's size. By default it fits too, with an image beside it.
-    `shared_bytes` is the size of /dev/shm, which the node's engines share with Ray's object store.
     """
     if given is not None and given < least:
         raise ConfigError(
@@ -81,7 +80,9 @@ def region_bytes(
         )
     ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
     engines, store = neighbours.engines_on_node, neighbours.store_bytes
-    nbytes = int(given or max(least, min(ample, _REGION_SHARE * shared_bytes / engines)))
+    shared_bytes = shared.total_bytes
+    affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
+    nbytes = int(given or max(least, min(ample, affordable)))
     # Ray keeps a store that does not fit elsewhere. It may size one to nearly all of /dev/shm, but
     # takes pages only as it fills, and the pool's caches leave out what the regions take.
     room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)

@@ -1,4 +1,4 @@
-"""What an engine shares its node and its GPUs with, as the supervisor tells it at its start."""
+"""What an engine shares its node and its GPUs with."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -25,6 +25,14 @@ class GpuShares:
             free = min(free, least_free)
             encoders = max(encoders, min(sum(report.encoders for report in own), 1 - least_free))
         return cls(free, encoders)
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """A node's /dev/shm, which holds its engines' regions and Ray's object store."""
+
+    total_bytes: int
+    free_bytes: int
 
 
 @dataclass(frozen=True)

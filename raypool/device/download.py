@@ -1,13 +1,15 @@
 """Brings a batch's rows to the host, while the tower goes on with the next batch."""
 
+import logging
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from raypool.media.rows import as_rows
 from raypool.types import Rows
 
+logger = logging.getLogger(__name__)
 _AT_ONCE = 2
 """One batch goes into the object store while the next leaves the GPU."""
 _LEAST_RESERVED_BYTES = 64 << 10
@@ -54,9 +56,15 @@ def reserve_pinned_memory(most_bytes: int) -> None:
     torch rounds each request up to a power of two, and reuses a buffer only for that same size.
     """
     nbytes = _LEAST_RESERVED_BYTES
-    while nbytes < 2 * most_bytes:
-        _held = [torch.empty(nbytes, dtype=torch.uint8, pin_memory=True) for _ in range(_AT_ONCE)]
-        nbytes *= 2
+    new_buffer = partial(torch.empty, dtype=torch.uint8, pin_memory=True)
+    try:
+        while nbytes < 2 * most_bytes:
+            _held = [new_buffer(nbytes) for _ in range(_AT_ONCE)]
+            nbytes *= 2
+    except RuntimeError as error:  # smaller batches can still be served
+        logger.warning(
+            "CUDA cannot pin %d bytes, so the largest batches may fail: %s", nbytes, error
+        )
 
 
 @cache

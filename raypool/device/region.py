@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from raypool.core.neighbours import SharedMemory
 from raypool.errors import ConfigError
 from raypool.types import Rows, Runs
 
@@ -35,8 +36,9 @@ class Extent:
     dtype: str
 
 
-def shared_memory_bytes() -> int:
-    return shutil.disk_usage(_FOLDER).total
+def shared_memory() -> SharedMemory:
+    usage = shutil.disk_usage(_FOLDER)
+    return SharedMemory(usage.total, usage.free)
 
 
 class Region:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from raypool.core.keys import fingerprint
-from raypool.encoders.base import EncoderBackend
+from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.errors import describe
 from raypool.media.decode import Media
 from raypool.types import Measurement, Modality, Options, Probe, Resolved
@@ -81,20 +81,29 @@ def sketch(rows: torch.Tensor) -> list[float]:
 def _probe(backend: EncoderBackend, resolved: Resolved, modality: Modality) -> Probe | None:
     """Encode the probe as a request's item would be. `None` if the backend cannot read it."""
     media = Media.of(probe_file(modality), resolved.config, modality, Options())
+    made = None
     try:
         made = backend.preprocess(media)
-    except Exception as error:  # a user's backend may take any kind of file, and raise anything
+        rows = _encode(backend, made)
+    except Exception as error:
+        # A user's backend may take any kind of file, and find out in either step that this is not
+        # one. The model's own tower must be able to encode what its processor has made.
+        if made is not None and backend.uses_model_processor:
+            raise
         logger.info("The backend does not take the %s probe: %s", modality, describe(error))
         return None
-    pieces = []
-    with torch.inference_mode():
-        for item in backend.unpack_items(backend.pack_item(made.item, made.cost).pieces):
-            (piece,) = backend.forward_batch([item], None)
-            pieces.append(piece.to("cpu", copy=True))
-    rows = torch.cat(pieces)
     tokens = [*map(int, backend.span_tokens(made.layout))]
     layout = fingerprint({"shape": [*rows.shape], "tokens": tokens, "grid": made.grid})
     return Probe(layout, sketch(rows))
+
+
+@torch.inference_mode()
+def _encode(backend: EncoderBackend, made: Preprocessed) -> torch.Tensor:
+    pieces = []
+    for item in backend.unpack_items(backend.pack_item(made.item, made.cost).pieces):
+        (piece,) = backend.forward_batch([item], None)
+        pieces.append(piece.to("cpu", copy=True))
+    return torch.cat(pieces)
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,7 @@ import pytest
 
 from raypool import Config, ConfigError
 from raypool.core.budgets import Budgets, region_bytes
-from raypool.core.neighbours import Neighbours
+from raypool.core.neighbours import Neighbours, SharedMemory
 from raypool.types import EngineInfo
 
 MB, GB = 1 << 20, 1 << 30
@@ -25,6 +25,10 @@ def test_a_size_that_is_given_stands_and_may_earn_a_warning():
     assert "may spill" in next(budgets.describe(10 * GB, None))
 
 
+def unused(nbytes):
+    return SharedMemory(total_bytes=nbytes, free_bytes=nbytes)
+
+
 @pytest.mark.parametrize(
     ("given", "least", "shared", "expected"),
     [
@@ -36,13 +40,13 @@ def test_a_size_that_is_given_stands_and_may_earn_a_warning():
     ],
 )
 def test_a_region_follows_the_model_and_the_shared_memory(given, least, shared, expected):
-    assert region_bytes(given, least, 0, shared, Neighbours()) == expected
+    assert region_bytes(given, least, 0, unused(shared), Neighbours()) == expected
 
 
 @pytest.mark.parametrize("store", [5 * GB, 15 * GB])
 def test_the_engines_of_a_node_share_a_quarter_of_its_shared_memory(store):
     eight = Neighbours(engines_on_node=8, store_bytes=store)
-    assert 8 * region_bytes(None, 256 * MB, 4 * GB, 16 * GB, eight) == 4 * GB
+    assert 8 * region_bytes(None, 256 * MB, 4 * GB, unused(16 * GB), eight) == 4 * GB
 
 
 @pytest.mark.parametrize(
@@ -57,15 +61,20 @@ def test_the_engines_of_a_node_share_a_quarter_of_its_shared_memory(store):
 def test_regions_that_do_not_fit_together_are_refused(given, least, shared, engines, store):
     neighbours = Neighbours(engines_on_node=engines, store_bytes=store)
     with pytest.raises(ConfigError, match=f"the {engines} engine.*/dev/shm has.*--shm-size"):
-        region_bytes(given, least, 0, shared, neighbours)
+        region_bytes(given, least, 0, unused(shared), neighbours)
 
 
 def test_a_region_must_hold_one_image():
     with pytest.raises(ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of rows"):
-        region_bytes(9, 10, 0, GB, Neighbours())
+        region_bytes(9, 10, 0, unused(GB), Neighbours())
 
 
 def test_a_region_has_room_for_the_longest_clip_unless_it_is_given_less():
-    assert region_bytes(None, GB, 9 * GB, 100 * GB, Neighbours()) == 10 * GB
-    assert region_bytes(None, GB, 9 * GB, 8 * GB, Neighbours()) == 2 * GB
-    assert region_bytes(GB, GB, 9 * GB, 100 * GB, Neighbours()) == GB
+    assert region_bytes(None, GB, 9 * GB, unused(100 * GB), Neighbours()) == 10 * GB
+    assert region_bytes(None, GB, 9 * GB, unused(8 * GB), Neighbours()) == 2 * GB
+    assert region_bytes(GB, GB, 9 * GB, unused(100 * GB), Neighbours()) == GB
+
+
+def test_a_region_shrinks_where_others_have_filled_the_shared_memory():
+    nearly_full = SharedMemory(total_bytes=16 * GB, free_bytes=800 * MB)
+    assert region_bytes(None, 512 * MB, 0, nearly_full, Neighbours()) == 512 * MB

@@ -69,6 +69,16 @@ def test_a_backend_that_takes_no_picture_is_judged_by_its_settings():
     check_measurement(files, upgraded, measurement)
 
 
+def test_a_backend_may_find_out_only_in_its_tower_that_it_takes_no_picture():
+    pool, measurement, _ = described(backend="tests.support.backends:Configurable")
+
+    def forward_batch(items, target_bucket):
+        raise ValueError("this is not a point cloud")
+
+    (backend := build_backend(pool)[0]).forward_batch = forward_batch
+    assert measurement.probes and measure(backend, pool).probes == {}
+
+
 def test_a_tower_from_transformers_serves_any_model_until_its_weights_change(tmp_path):
     save("vit", tmp_path)
     options = {"model": str(tmp_path), "projector": str(tmp_path / "projector.safetensors")}

@@ -34,6 +34,7 @@ def model(tmp_path_factory):
 def stock_on(machine, model, *flags):
     """Its tower and its language model run eagerly. It starts beside whatever starts next."""
     command = [BIN / "vllm", "serve", model, *FLAGS, "--enforce-eager", *flags]
+    machine.runs_stock = True
     with machine.checked(), Server(command, machine.folder, machine.env) as server:
         yield server
 

@@ -20,7 +20,8 @@ def test_two_ranks_equal_stocks_two(new_machine, model):
         stats = server.stats()
         (engine,), encoders = stats["engines"], stats["encoders"]
         assert [gpu for each in encoders for gpu in each["gpus"]] == engine["gpus"]
-        assert all(each["graph_runs"] for each in encoders)
+        assert all(each["graph_runs"] + each["eager_runs"] for each in encoders)
+        assert {each["graphs"] for each in encoders} == {"ready"}
         pinned = [
             size for p in server.descendants() for size in machine.events(p.pid, "registered")
         ]

@@ -35,6 +35,8 @@ class Machine:
     """Whether each GPU takes one process only, as in the compute mode EXCLUSIVE_PROCESS."""
     max_computed_bytes: int = 0
     """If set, work on any larger tensor only allocates. Memory is then right, and answers not."""
+    runs_stock: bool = False
+    """If so, only a kernel that did not run is a finding. Stock's races are not raypool's."""
 
     def __post_init__(self):
         (self.folder / "memory").mkdir(parents=True, exist_ok=True)
@@ -69,6 +71,8 @@ class Machine:
         """Those since the last call, except for vLLM's own race."""
         new = self._lines("findings")[self._findings_taken :]
         self._findings_taken += len(new)
+        if self.runs_stock:  # whose other ranks drop each step's tokens as its warm-up does
+            return [line for line in new if " race: " not in line]
         return [line for line in new if not VLLMS_OWN_RACE.search(line)]
 
     def all_findings(self):

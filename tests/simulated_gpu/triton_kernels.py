@@ -79,13 +79,27 @@ def _was_stored_to(start, nbytes):
 
 def _watch_stores(builder):
     """A kernel's signature does not say which of its arguments it writes."""
-    store = builder.create_masked_store
+    store, update = builder.create_masked_store, builder.create_atomic_rmw
+    swap = builder.create_atomic_cas
+
+    def note(addresses):
+        _stored_at.update(addresses.ravel()[:1].tolist())
 
     def watched_store(self, pointers, value, mask, *hints):
-        _stored_at.update(pointers.data[mask.data.astype(bool)].ravel()[:1].tolist())
+        note(pointers.data[mask.data.astype(bool)])
         return store(self, pointers, value, mask, *hints)
 
+    def watched_update(self, operation, pointers, value, mask, *ordering):
+        note(pointers.data[mask.data.astype(bool)])
+        return update(self, operation, pointers, value, mask, *ordering)
+
+    def watched_swap(self, pointers, *rest):
+        note(pointers.data)
+        return swap(self, pointers, *rest)
+
     builder.create_masked_store = watched_store
+    builder.create_atomic_rmw = watched_update
+    builder.create_atomic_cas = watched_swap
 
 
 def _refuse_large_grids(builder):

@@ -20,7 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from raypool.core.aborts import Aborts
 from raypool.core.budgets import region_bytes
 from raypool.core.neighbours import Neighbours
-from raypool.device.region import shared_memory_bytes
+from raypool.device.region import shared_memory
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_ext.engine.adapters import Adapters
@@ -67,7 +67,7 @@ class Llm:
         if is_chunked and len(largest) > 1:  # a region without room for the longest clip will do
             in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
             least = min(least, max(self._largest_image, in_a_step))
-        sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory_bytes()
+        sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory()
         nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
         self._fitting_rows = nbytes // row_bytes
         self.filler = Filler(nbytes, dtype_name(model.dtype))
