@@ -97,4 +97,4 @@ def test_an_encoder_that_sleeps_holds_next_to_nothing(server, machine):
     finally:
         post(server, "/wake_up")
     print(f"asleep: {encoder_mib:.0f} MiB")
-    assert encoder_mib - CONTEXT_MIB <= 64
+    assert encoder_mib - CONTEXT_MIB <= 8

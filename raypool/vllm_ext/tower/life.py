@@ -32,7 +32,8 @@ class TowerLife:
             with self._or_eager():
                 self._make_graphs(buckets)
         if not self._tower.on_cpu:
-            self._tower.reserve_memory(self.buckets)  # last, as a capture empties torch's cache
+            # This comes last, because a capture empties torch's cache.
+            self._tower.reserve_memory(self.buckets, self._sample)
 
     @contextmanager
     def updating(self, is_as_built: bool) -> Iterator[None]:
@@ -52,10 +53,12 @@ class TowerLife:
                 self._graphs = None
                 self.graphed.stay_eager("it is asleep")
             self._tower.move_to("cpu")
+            self._sample_rows = self._sample_rows.cpu()  # or torch keeps the segment around them
 
     def wake(self) -> None:
         if not self._tower.on_cpu:
             self._tower.move_to(self._tower.device)
+            self._sample_rows = self._sample_rows.to(self._tower.device)
             self._tower.renew_derived_tensors()
             self.start(tuple(self.buckets))
 

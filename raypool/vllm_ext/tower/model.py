@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -142,11 +143,14 @@ class Tower:
         for tensor in self.tensors().values():
             tensor.data = tensor.data.to(device)
 
-    def reserve_memory(self, buckets: Sequence[int]) -> None:
-        """Run vLLM's worst cases, to claim that memory before an engine takes the rest."""
+    def reserve_memory(self, buckets: Sequence[int], small: Item) -> None:
+        """Run vLLM's worst cases, to claim that memory before an engine takes the rest.
+
+        A small item runs too, as torch keeps memory for small tensors apart.
+        """
         batch_cost = min(self.max_batch_cost, max(buckets, default=self.max_batch_cost))
         most_bytes = 0
-        for batch in self._worst_batches(batch_cost):
+        for batch in chain([[small]], self._worst_batches(batch_cost)):
             # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [*map(shrink, batch)]
             running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
