@@ -1,15 +1,12 @@
 """Sleep and a tower update, with CUDA graphs."""
 
-import shutil
-
 import pytest
-import torch
-from safetensors.torch import save_file
 
-from tests.end_to_end.rl.conftest import post, reload, weights_of
+from tests.end_to_end.rl.conftest import post, reload
 from tests.gpu.conftest import pool_on, stock_on
 from tests.simulated_gpu.machine import CONTEXT_MIB
 from tests.support.prompts import GREEDY, assert_same, assert_same_check_fails, picture, user
+from tests.support.trained import write_versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
@@ -19,14 +16,7 @@ QUESTIONS = [[user(picture(seed, (192, 160)), "What is this?")] for seed in rang
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
     """The model with another tower."""
-    shutil.copytree(model, folder := tmp_path_factory.mktemp("trained") / "model")
-    torch.manual_seed(1)
-    weights = weights_of(model)
-    tower = {
-        name: w + 0.03 * torch.randn_like(w) for name, w in weights.items() if "visual" in name
-    }
-    save_file(weights | tower, folder / "model.safetensors")
-    return folder
+    return write_versions(model, tmp_path_factory.mktemp("versions"))["tower"]
 
 
 @pytest.fixture(scope="module")
