@@ -48,7 +48,15 @@ def run_pytest(folder, *words, checkout=ROOT):
     """The findings are the inner run's to judge."""
     env = Machine(folder / "machine").env
     env["PYTHONPATH"] = env["PYTHONPATH"].replace(str(ROOT), str(checkout))
-    command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={folder / 'tmp'}", *words]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--disable-warnings",
+        f"--basetemp={folder / 'tmp'}",
+        *words,
+    ]
     return subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
 
 

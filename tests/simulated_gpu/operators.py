@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.simulated_gpu import launch
 from tests.simulated_gpu.launch import CPU, Kernel, map_tensors, on_host, tensors_in
@@ -22,7 +23,7 @@ _TAKE_CPU_INDICES = {"index", "_unsafe_index", "index_put_", "_index_put_impl_"}
 _WAITING = {"equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
 # A CPU's sums depend on the batch around a row. In float64 that is lost in the final rounding, so
 # two servers can be compared as strictly in bfloat16 as in float32.
-_IN_FLOAT64 = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
+_IN_FLOAT64 = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 
 _libraries = []
 """torch withdraws a library's kernels once nothing refers to it."""
@@ -41,7 +42,7 @@ def _replace_all():
             replace(getattr(getattr(aten, name), overload or "default"))
     # These two would otherwise choose among NVIDIA's libraries.
     replace(aten.convolution.default)
-    replace(aten.scaled_dot_product_attention.default)
+    replace(aten.scaled_dot_product_attention.default, _attention)
     replace(aten._fused_rms_norm.default, _rms_norm)
     torchs_copy = torch.library.get_kernel("aten::copy_", "CUDA")
     _register(aten.copy_.default, partial(_copy, torchs_copy), with_keyset=True)
@@ -191,6 +192,12 @@ def _in_float64(function, *args, out=None, **kwargs):
     )
     result = function(*wide, **kwargs).to(args[0].dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _attention(*args, **kwargs):
+    """The caller may have chosen one of NVIDIA's kernels, which a CPU lacks."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return _in_float64(aten.scaled_dot_product_attention, *args, **kwargs)
 
 
 def _rms_norm(x, shape, weight, eps):
