@@ -68,15 +68,19 @@ def test_a_model_without_such_a_tower_is_refused():
 @pytest.mark.slow
 def test_a_tiled_smolvlm_image_has_the_span_and_pixels_that_vllm_gives_it():
     import pickle
+    from dataclasses import replace
 
     from raypool.encoders.registry import create_backend
 
-    ours, theirs = (
-        create_backend(resolved(SMOLVLM, encoder={"backend": name}, processor=TILED)).preprocess(
+    def preprocessed(backend):
+        pool = resolved(SMOLVLM, encoder={"backend": backend}, processor=TILED)
+        # By default, vLLM leaves the normalizing to its tower.
+        config = pool.config.with_engine_args(mm_device_do_normalize=False)
+        return create_backend(replace(pool, config=config)).preprocess(
             Media(picture(1, (480, 200)))
         )
-        for name in ("transformers", "vllm")
-    )
+
+    ours, theirs = map(preprocessed, ("transformers", "vllm"))
     _, (update,) = pickle.loads(theirs.expansion)
     assert (ours.cost, ours.tokens) == (3 * 64, update.content.full)
     assert ours.item.equal(theirs.item["pixel_values"].data)

@@ -158,7 +158,8 @@ class Tower:
             if rows := self.encode(running):
                 _leaving = [torch.cat(rows) for _ in range(2)]
                 most_bytes = max(most_bytes, _leaving[0].nbytes)
-            torch.accelerator.synchronize()  # before the copying stream gets `running` back
+            if self._copies is not None:  # that stream is about to get `running`'s memory back
+                torch.accelerator.synchronize()
         reserve_pinned_memory(most_bytes)
 
     def _worst_batches(self, batch_cost: int) -> Iterator[list[Item]]:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from raypool import BadRequestError
-from raypool.frontend import intake
+from raypool.frontend import file_keys
 from raypool.media.samples import noise
 from raypool.serve import replies
 from tests.support.prompts import (
@@ -142,7 +142,7 @@ def test_each_limit_is_refused_by_name(server):
 
 @pytest.mark.parametrize(
     ("module", "step"),
-    [(replies, "_parse"), (pybase64, "b64decode"), (intake, "key_of")],
+    [(replies, "_parse"), (pybase64, "b64decode"), (file_keys, "key_of")],
     ids=["json", "base64", "hash"],
 )
 async def test_health_and_streams_go_on_while_many_large_images_are_read(

@@ -42,9 +42,9 @@ def test_generate_gives_the_chat_routes_tokens_with_the_mask_or_without(server, 
 
 
 def as_if_from_elsewhere(rendered):
-    """The last pixel differs a little, so the pool does not know these tensors."""
+    """The last pixel differs by one level of 256, so the pool does not know these tensors."""
     item = decode_mm_kwargs_item(rendered["features"]["kwargs_data"]["image"][0])
-    item["pixel_values"].data.view(-1)[-1] += 1e-6
+    item["pixel_values"].data.view(-1)[-1] ^= 1
     return with_features(rendered, kwargs_data={"image": [encode_mm_kwargs_item(item)]})
 
 
