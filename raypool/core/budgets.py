@@ -83,8 +83,8 @@ def region_bytes(
     shared_bytes = shared.total_bytes
     affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
     nbytes = int(given or max(least, min(ample, affordable)))
-    # Ray keeps a store that does not fit elsewhere. It may size one to nearly all of /dev/shm, but
-    # takes pages only as it fills, and the pool's caches leave out what the regions take.
+    # A store too large for /dev/shm lies on disk. Ray may size one to nearly all of /dev/shm, but
+    # it takes pages only as it fills, and the pool's caches leave out what the regions take.
     room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
     if engines * nbytes > room:
         raise ConfigError(

@@ -32,9 +32,7 @@ class RouterActor(Service):
         self._router = Router(config, budgets, ladder, preprocessors, encoders)
 
     async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
-        """Fill the cache from these files. Returns the items that it then holds."""
-        await self._router.warm(files, width)
-        return {each.key: each.layout.modality for each in self._router.store.rows.ledger.values()}
+        return await self._router.warm(files, width)
 
     async def set_workers(
         self,

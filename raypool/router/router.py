@@ -31,6 +31,7 @@ from raypool.types import (
     Key,
     Keyed,
     Layout,
+    Modality,
     Need,
     Prepared,
     Purpose,
@@ -178,14 +179,14 @@ class Router:
 
     # For the supervisor
 
-    async def warm(self, files: list[Any], width: int) -> int:
-        """Fill the cache from the output of `raypool embed`. Returns how many images it holds."""
+    async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
+        """Fill the cache from the output of `raypool embed`. Returns the items that it holds."""
         stream = self._preparing.packer.workers[0].stored.remote(files, width, self._budgets.rows)
         async for header in stream:
             key, layout, size = await call(header, "preprocessor")
             self.store.rows.put(Encoded(key, layout, (await anext(stream),)), size)
             self.store.note_encoded(key, layout)
-        return len(self.store.rows.ledger)
+        return {each.key: each.layout.modality for each in self.store.rows.ledger.values()}
 
     def set_workers(
         self,
