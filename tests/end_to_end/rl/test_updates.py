@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import httpx
@@ -171,9 +172,16 @@ def test_an_engine_that_cannot_wake_says_so_and_keeps_its_weights(server, pool, 
 
 
 async def test_calls_that_overlap_leave_the_engines_as_the_pool_says(server, pool, stock):
-    await asyncio.gather(pool.pause_async("keep"), pool.resume_async())
-    await asyncio.gather(pool.sleep_async(), pool.wake_up_async())
-    assert not pool.is_paused()
+    for rest, undo in (
+        (partial(pool.pause_async, "keep"), pool.resume_async),
+        (pool.sleep_async, pool.wake_up_async),
+    ):
+        # Ray may deliver calls that leave together in either order, so the first must have begun.
+        resting = asyncio.create_task(rest())
+        while not (resting.done() or await pool.is_paused_async()):
+            pass
+        await asyncio.gather(resting, undo())
+        assert not pool.is_paused()
     assert_serves(server, stock("base"))
 
 
