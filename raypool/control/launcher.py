@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,8 +108,8 @@ class Launcher:
         # Each of an engine's ranks loads with its GPU's share of the cores. Ray would give it one.
         threads = placement.threads or max(1, placement.node.cpus // placement.node.gpus)
         env["OMP_NUM_THREADS"] = str(threads)
-        if role is Engine and self._engines_have_peers and "VLLM_HOST_IP" not in os.environ:
-            del env["VLLM_HOST_IP"]  # so vLLM advertises the node's address, and not loopback
+        if role is Engine and self._engines_have_peers:
+            del env["VLLM_HOST_IP"]  # so vLLM advertises its own node's address, and not this one's
         if role is Encoder:
             env |= tower_env()
         if placement.beside is not None:

@@ -94,7 +94,7 @@ async def test_an_actor_with_a_gpu_is_not_forked():
 @pytest.mark.extended
 @pytest.mark.parametrize("args", [{}, {"kv_transfer_config": {"kv_connector": "Mooncake"}}])
 async def test_only_an_engine_with_peers_may_advertise_its_node(monkeypatch, args):
-    monkeypatch.delenv("VLLM_HOST_IP")
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.2")  # which holds for the head alone
     asked, config = [], Config(model="none", engine={"replicas": 1, "args": args})
 
     def noting(env, forks):
