@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Mapping
@@ -24,7 +23,6 @@ from raypool.errors import ConfigError, RaypoolError
 from raypool.rpc import private
 from raypool.rpc.actor import call
 
-logger = logging.getLogger(__name__)
 _HANDOVER_S = 600
 _RELEASE_S = 5
 """For Ray to count the GPUs of the pool before as free."""
@@ -65,7 +63,7 @@ class PoolOwner:
         self._application = serve.get_replica_context().app_name
         self._deployed_s = self._last_deployed_s()
         self._config = config = source.current()
-        self._is_outdated = False
+        self._outdated_by: str | None = None
         if _wait_for_name(config, say):
             time.sleep(_RELEASE_S)
         self._supervisor = self._stack.enter_context(cluster.running(config, say))
@@ -78,21 +76,25 @@ class PoolOwner:
     async def check_health(self) -> None:
         """Serve does not see a change in a file that `args` names, so this replica steps down."""
         await call(self._supervisor.handles.remote(), "supervisor")
-        if not self._is_outdated and self._source.file:
-            self._is_outdated = await asyncio.to_thread(self._has_new_config)
-        if self._is_outdated:
-            raise RaypoolError("a changed config file has been deployed, so the pool restarts")
+        if not self._outdated_by and self._source.file:
+            self._outdated_by = await asyncio.to_thread(self._deployed_change)
+        if self._outdated_by:
+            raise RaypoolError(self._outdated_by)
 
-    def _has_new_config(self) -> bool:
-        """An edit counts only once the application is deployed again."""
+    def _deployed_change(self) -> str | None:
+        """What has been deployed since this pool started. An edit alone does not count.
+
+        A wrong file stops the pool too, as it may have been meant to revoke an API key. Serve
+        shows the cause, and starts the pool again once the file is right.
+        """
         if (deployed_s := self._last_deployed_s()) in (None, self._deployed_s):
-            return False
+            return None
         self._deployed_s = deployed_s
         try:
-            return self._source.current() != self._config
+            is_same = self._source.current() == self._config
         except ConfigError as error:
-            logger.error("The pool keeps its config, as the new one is wrong: %s", error)
-            return False
+            return f"the config file that has been deployed is wrong: {error}"
+        return None if is_same else "a changed config file has been deployed, so the pool restarts"
 
     def _last_deployed_s(self) -> float | None:
         with contextlib.suppress(RayError, RayServeException, KeyError):  # the controller restarts

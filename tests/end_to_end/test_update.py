@@ -1,5 +1,6 @@
 """`serve deploy` over a running application, under load."""
 
+import contextlib
 import itertools
 
 import httpx
@@ -32,10 +33,16 @@ def test_a_changed_config_serves_and_its_old_key_stops_working(tmp_path):
         )
         cluster.run("serve", "deploy", "serve.yaml", "--address", cluster.dashboard)
 
-    def status(key):
+    def status(key, timeout_s=300):
         body = {"images": [data_uri(file(next(numbers), seconds=0.2))]}
         url, headers = f"http://127.0.0.1:{port}/v1/encode", {"Authorization": f"Bearer {key}"}
-        return httpx.post(url, json=body, headers=headers, timeout=300).status_code
+        return httpx.post(url, json=body, headers=headers, timeout=timeout_s).status_code
+
+    def is_served(key):
+        """Serve holds a request back while an application has no replica."""
+        with contextlib.suppress(httpx.TimeoutException):
+            return status(key, 5) == 200
+        return False
 
     def wait_until_it_takes(key):
         def serves():
@@ -58,4 +65,13 @@ def test_a_changed_config_serves_and_its_old_key_stops_working(tmp_path):
                 deploy(in_a_file)
                 wait_until_it_takes(new)
             assert status(old) == 401
+
+        path.write_text(yaml.safe_dump(with_key("fourth") | {"sever": {}}))
+        deploy(in_a_file)
+        wait_until(lambda: "sever" in str(cluster.application("raypool")), 120)
+        assert cluster.application("raypool")["status"] in ("UNHEALTHY", "DEPLOY_FAILED")
+        wait_until(lambda: not is_served("third"), 120)
+        path.write_text(yaml.safe_dump(with_key("fourth")))
+        deploy(in_a_file)
+        wait_until(lambda: is_served("fourth"), 300)
     assert statuses <= {200, 401, 503}
