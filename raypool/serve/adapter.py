@@ -16,7 +16,7 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
 
-from raypool.errors import UnsupportedError
+from raypool.errors import RaypoolError
 from raypool.frontend.frontend import Frontend
 from raypool.serve.refused import refusal
 from raypool.serve.replies import json_body, log_failure, require_json
@@ -68,7 +68,8 @@ class Adapter(APIRoute):
             require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
         if self.path == "/invocations" and {"state", "questions"} <= body.keys():
-            raise UnsupportedError(f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}")
+            cause = f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}"
+            raise RaypoolError(cause, status=404)
         await frontend.hear_of(body.get("model"))
         if "messages" in body and not self.path.startswith("/v1/messages"):
             body["messages"] = frontend.openai.hold_media(body["messages"])

@@ -1,4 +1,4 @@
-"""The routes of `vllm serve` that raypool lacks, or that are off. Each gets a 501 with why."""
+"""The routes of `vllm serve` that raypool lacks, or that are off. Each gets a 404 with why."""
 
 _REASONS = {
     "use /v1/chat/completions": "/cohere/v2/chat /generative_scoring /v1/decisions /v1/systemone",

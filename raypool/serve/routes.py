@@ -10,7 +10,7 @@ from ray.actor import ActorHandle
 from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
-from raypool.errors import RaypoolError, UnavailableError, UnsupportedError, as_raypool_error
+from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.frontend.frontend import Frontend
 from raypool.serve.adapter import Adapter
 from raypool.serve.addressing import Addressing
@@ -148,7 +148,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
         failure = as_raypool_error(error)
         log_failure(http, failure.status, str(failure))
     elif reason := refusal(get_route_path(http.scope)):
-        failure = UnsupportedError(reason)
+        failure = RaypoolError(reason, status=404)
     else:
         failure = RaypoolError(error.detail, status=error.status_code)
     return error_response(http.scope, failure)

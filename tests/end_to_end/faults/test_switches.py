@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_a_route_that_is_off_names_its_switch(server, route, switch):
-    assert switch in refusal(server.http.post(route, json={"request_ids": ["a"]}), 501)
+    assert switch in refusal(server.http.post(route, json={"request_ids": ["a"]}), 404)
 
 
 @pytest.mark.parametrize(

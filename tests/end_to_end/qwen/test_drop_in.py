@@ -214,7 +214,7 @@ def test_a_field_for_vllms_own_encoder_servers_is_refused_by_name(server, field,
 
 def test_an_invocation_cannot_reach_a_route_that_is_refused(server):
     response = server.http.post("/invocations", json={"state": "A cat.", "questions": {}})
-    assert "/v1/systemone is not supported" in refusal(response, 501)
+    assert "/v1/systemone is not supported" in refusal(response, 404)
 
 
 def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(server):
@@ -228,7 +228,7 @@ def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(serve
     for method, path in routes:
         response = None if path in trainers else server.http.request(method, path, json={})
         if path not in served:
-            assert refusal(response, 501) == refused_route(path)
+            assert refusal(response, 404) == refused_route(path)
         elif "{response_id}" in path:
             assert "not found" in refusal(response, 404)
         elif response is not None:
