@@ -5,6 +5,7 @@ import re
 import socket
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from string import punctuation
+from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -79,8 +80,8 @@ def _may_pass(error: Exception) -> bool:
 
 async def _follow(session: aiohttp.ClientSession, given: str, allowance: Allowance) -> bytes:
     for _ in range(_MAX_REDIRECTS + 1):
-        await _check_host(url := _as_given(given), allowance.config)
-        async with session.get(url, allow_redirects=False) as response:
+        address = await _check_host(url := _as_given(given), allowance.config)
+        async with session.get(**_dialling(url, address), allow_redirects=False) as response:
             if response.status in _REDIRECTS and "Location" in response.headers:
                 given = urljoin(str(url), response.headers["Location"])
             elif response.status in (200, 201, 203):
@@ -103,19 +104,31 @@ def _as_given(url: str) -> URL:
     return URL(f"{parsed.scheme}://{parsed.raw_authority}{target}", encoded=True)
 
 
-async def _check_host(url: URL, config: MediaConfig) -> None:
+async def _check_host(url: URL, config: MediaConfig) -> str | None:
+    """Returns the address that a proxy must dial, unless it may look the name up itself."""
     domains = {domain.lower() for domain in config.allowed_domains}
     if domains and url.host not in domains:
         raise ValueError(f"{url.host} is not in media.allowed_domains")
-    if config.proxy and not config.allow_private_hosts:  # the proxy dials, so the name is checked
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
-        except socket.gaierror as error:
-            if domains:
-                return
-            raise _unchecked(url, error) from None
-        for *_, address in found:
-            _require_public(str(address[0]))
+    if not config.proxy or config.allow_private_hosts:
+        return None
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
+    except socket.gaierror as error:
+        if domains:
+            return None
+        raise _unchecked(url, error) from None
+    addresses = [str(address[0]) for *_, address in found]
+    for address in addresses:
+        _require_public(address)
+    return min(addresses, key=lambda each: ip_address(each).version)  # a proxy may lack IPv6
+
+
+def _dialling(url: URL, address: str | None) -> dict[str, Any]:
+    """The arguments of a request that goes to this address, and still names the URL's host."""
+    if address is None:
+        return {"url": url}
+    named = {"server_hostname": url.raw_host} if url.scheme == "https" else {}
+    return {"url": url.with_host(address), "headers": {"Host": url.host_port_subcomponent}, **named}
 
 
 def _unchecked(url: URL, error: socket.gaierror) -> BadRequestError:

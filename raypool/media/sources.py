@@ -30,6 +30,7 @@ nothing else, so the other forms come from the program that holds the pool, and 
 FRAMES = b"data:video/jpeg;base64,"
 """How vLLM's list of frames begins. Its URI, with a comma between any two, stands for a file."""
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BASE64_HEADER = re.compile(r"data:[^,]{0,200}codecs=.{0,200}?;\s*base64,", re.IGNORECASE)
 _BLANKS = " \t\r\n"
 # How JPEG, PNG, GIF, WebP, BMP, TIFF, and AVIF or HEIF files begin in base64.
 _BASE64_IMAGE = re.compile(
@@ -87,7 +88,9 @@ def _read_local(source: Any, allowance: Allowance) -> bytes:
 
 def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
     """The media type is ignored, as clients often get it wrong. The bytes tell the format."""
-    if not (start := uri.find(",") + 1):
+    # A browser leaves the commas of `video/webm;codecs=vp8,opus` unquoted.
+    header = _BASE64_HEADER.match(uri)
+    if not (start := header.end() if header else uri.find(",") + 1):
         raise BadRequestError("the data: URI has no comma before its data")
     if allowance.modality == "video" and uri[:start].lower().startswith("data:video/jpeg;"):
         allowance.spend((len(uri) - start) * 3 // 4)

@@ -4,10 +4,15 @@ import asyncio
 import base64
 import os
 import socket
+import ssl
 import tracemalloc
+from contextlib import closing, suppress
+from functools import partial
 
+import aiohttp
 import numpy as np
 import pytest
+import trustme
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
@@ -39,9 +44,11 @@ def read(source, config):
         f"DATA:text/plain;charset=utf-8;BASE64,{B64.rstrip('=')}",
         f"data:;base64,{base64.encodebytes(FILE).decode()}",
         f"data:image/png;base64,{base64.urlsafe_b64encode(FILE).decode()}",
+        f"data:video/webm;codecs=vp8,opus;base64,{B64}",
+        f'data:video/mp4; codecs="avc1.42E01E, mp4a.40.2"; base64,{B64}',
         "data:image/png," + "".join(f"%{byte:02x}" for byte in FILE),
     ],
-    ids=["plain", "unpadded", "wrapped", "url-safe", "percent"],
+    ids=["plain", "unpadded", "wrapped", "url-safe", "codecs", "quoted codecs", "percent"],
 )
 async def test_data_uris_as_clients_write_them(uri):
     assert await read(uri, DEFAULT) == FILE
@@ -124,6 +131,8 @@ async def site():
                 return web.Response(status=302, headers={"Location": SIGNED})
             case path if path.startswith("/echo"):
                 return web.Response(text=request.raw_path)
+            case "/host":
+                return web.Response(text=request.headers["Host"])
             case "/slow":
                 await asyncio.sleep(30)
         raise web.HTTPNotFound
@@ -208,7 +217,8 @@ async def test_a_proxy_is_opt_in_and_leads_to_no_private_address(site, monkeypat
     monkeypatch.setattr(fetch, "is_public", lambda host: host == "127.0.0.3")
     config = MediaConfig(proxy=site.url)
 
-    assert await read("http://public.test/echo", config) == b"http://public.test/echo"
+    assert await read("http://public.test/echo", config) == b"http://127.0.0.3/echo"
+    assert await read("http://public.test:81/host", config) == b"public.test:81"
     for url in (
         "http://private.test/echo",
         "http://public.test/redirect?to=http://private.test/echo",
@@ -219,7 +229,36 @@ async def test_a_proxy_is_opt_in_and_leads_to_no_private_address(site, monkeypat
         await read("http://unknown.test/image", config)
     listed = MediaConfig(proxy=site.url, allowed_domains="unknown.test")
     assert await read("http://unknown.test/image", listed) == FILE
-    assert site.visits == ["/echo", "/echo", "/redirect", "/image"]
+    assert site.visits == ["/echo", "/echo", "/host", "/redirect", "/image"]
+
+
+async def test_a_tunnel_goes_to_the_checked_address_and_checks_the_names_certificate(monkeypatch):
+    authority, tunnels = trustme.CA(), []
+    authority.issue_cert("public.test").configure_cert(
+        tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    )
+    authority.configure_trust(trust := ssl.create_default_context())
+
+    async def proxy_and_host(reader, writer):
+        tunnels.append((await reader.readuntil(b"\r\n\r\n")).split()[1])
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        with closing(writer), suppress(OSError):
+            await writer.start_tls(tls)
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 256\r\n\r\n" + FILE)
+
+    async def look_up(host, port):
+        return [(0, 0, 0, "", ("127.0.0.3", port))]
+
+    async with await asyncio.start_server(proxy_and_host, "127.0.0.1") as proxy:
+        monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+        monkeypatch.setattr(fetch, "is_public", lambda host: host == "127.0.0.3")
+        monkeypatch.setattr(aiohttp, "TCPConnector", partial(aiohttp.TCPConnector, ssl=trust))
+        config = MediaConfig(proxy=f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        assert await read("https://public.test/image", config) == FILE
+        with pytest.raises(BadRequestError, match="certificate"):
+            await read("https://other.test/image", config)
+    assert tunnels == [b"127.0.0.3:443"] * 2
 
 
 async def test_a_proxy_that_refuses_is_named_without_its_password(site):
