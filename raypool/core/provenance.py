@@ -12,7 +12,7 @@ from math import dist, hypot
 from typing import Any
 
 from raypool.core import old_fingerprints
-from raypool.core.keys import is_old_fingerprint
+from raypool.core.keys import fingerprint, is_old_fingerprint
 from raypool.errors import ConfigError
 from raypool.types import Identity, Key, Measurement, Modality, Preloaded, Probe, Resolved
 
@@ -94,16 +94,21 @@ def find_preloaded(
     files: Iterable[StoredFile], keys: Mapping[Key, Modality], resolved: Resolved
 ) -> Preloaded:
     """Tell front ends how to find preloaded items whose keys are not the pool's own."""
-    others = sorted({file.fingerprint for file in files} - {resolved.fingerprint})
+    stored = sorted({file.fingerprint for file in files})
+    others = [each for each in stored if each != resolved.fingerprint]
     old = [*filter(is_old_fingerprint, others)]
     fingerprints = {}
-    for modality in {*keys.values()} if others else ():
-        guesses = old_fingerprints.decoder_hashes(resolved) if old and modality != "image" else ()
-        fingerprints[modality] = (
-            *(resolved.fingerprint_for(modality, each) for each in others),
-            *(each + guess for guess in guesses for each in old),
-        )
-    return Preloaded(frozenset(keys if others else ()), fingerprints)
+    for modality in {*keys.values()}:
+        tries = [resolved.fingerprint_for(modality, each) for each in others]
+        if modality != "image":  # a folder does not say whether vLLM's decoders read its clips
+            by_stock = fingerprint(resolved.identity.clip_settings[modality])
+            guesses = old_fingerprints.decoder_hashes(resolved) if old else ()
+            tries += [each + by_stock for each in stored]
+            tries += [each + guess for guess in guesses for each in old]
+        if tries:
+            fingerprints[modality] = (*tries,)
+    searched = (key for key, modality in keys.items() if modality in fingerprints)
+    return Preloaded(frozenset(searched), fingerprints)
 
 
 def _refuse_any(file: StoredFile, differences: Iterable[str]) -> None:

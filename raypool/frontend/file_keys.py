@@ -1,10 +1,13 @@
 """Gives each file its key: the pool's own, or the one under which the file was preloaded."""
 
 import threading
+from functools import cached_property
 
 from raypool.core.ledger import Ledger
-from raypool.media.decode import key_of
-from raypool.types import Key, Modality, Preloaded, Resolved
+from raypool.media.decode import Media, key_of
+from raypool.types import Key, Modality, Options, Preloaded, Resolved
+from raypool.vllm_ext.config.args import model_config
+from raypool.vllm_ext.processor.clips import ClipProcessor
 
 _SEARCH_BYTES = 1 << 30
 """Format 2 leaves thousands of fingerprints to try on a clip. This bounds what they may hash."""
@@ -17,6 +20,9 @@ class FileKeys:
 
     A stored key cannot be translated without its file. So a file is also hashed under the stored
     fingerprints, and keeps the stored key if that was preloaded. Any thread may call this class.
+
+    Older releases decoded clips as stock vLLM does. Such a clip keeps its stored key only if stock
+    reads it rightly, so the embeddings of a misread file are never served.
     """
 
     def __init__(self, resolved: Resolved, preloaded: Preloaded) -> None:
@@ -24,7 +30,7 @@ class FileKeys:
         self._fingerprints = dict(preloaded.fingerprints)
         self._searched = Ledger[Key](_REMEMBERED_FILES)
         """The result of each search, by the file's own key."""
-        self._lock = threading.Lock()
+        self._lock, self._checking = threading.Lock(), threading.Lock()
 
     def tries(self, modality: Modality) -> int:
         """How many times a file may be hashed."""
@@ -49,5 +55,17 @@ class FileKeys:
                 if modality != "image":  # the folder's other clips had the same decoders
                     others = (each for each in fingerprints if each != fingerprint)
                     self._fingerprints[modality] = (fingerprint, *others)
-                return key
+                return key if self._is_still_valid(fingerprint, file, modality) else None
         return None
+
+    def _is_still_valid(self, fingerprint: str, file: bytes, modality: Modality) -> bool:
+        if fingerprint.endswith(self._resolved.decoders.get(modality, "")):
+            return True
+        with self._checking:  # one clip at a time, as in a preprocessor
+            media = Media.of(file, self._resolved.config, modality, Options())
+            return self._clips.stock_reads(media)
+
+    @cached_property
+    def _clips(self) -> ClipProcessor:
+        config = self._resolved.config
+        return ClipProcessor(model_config(config), config.media)

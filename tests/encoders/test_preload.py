@@ -4,12 +4,15 @@ import json
 import shutil
 from contextlib import closing
 from dataclasses import replace
+from fractions import Fraction
 
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from raypool import Config, ConfigError
+from raypool.core.keys import fingerprint
 from raypool.core.provenance import check_measurement, find_preloaded, needs_measurement
 from raypool.encoders.preload import find_stored, stored_images
 from raypool.encoders.probe import measure
@@ -18,6 +21,8 @@ from raypool.encoders.startup import build_backend
 from raypool.frontend.file_keys import FileKeys
 from raypool.media.decode import key_of
 from tests.support.checkpoints import FAMILIES, WITH_SOUND, build
+from tests.support.clips import frames, listed
+from tests.support.recordings import dub, packet_spans, record, tones
 from tests.support.released import (
     CLIP_FOLDERS,
     FORMAT_2,
@@ -74,6 +79,53 @@ def test_folders_of_all_versions_preload_together_after_any_upgrade(measurement)
             assert keys.key(file, modality) == row["key"] and held[row["key"]] == modality
             own = key_of(resolved.fingerprint_for(modality), file + b"new", modality)
             assert keys.key(file + b"new", modality) == own
+
+
+def old_clips():
+    """Files that releases with vLLM's decoders stored, and whether those read them rightly."""
+    shown, even, wave = frames(range(10)), ([*range(0, 1000, 100)], 1000), tones(0, 1, 16_000)
+    broken = bytearray(record(shown, *even, "avi", "mjpeg", "yuvj420p"))
+    for start, end in packet_spans(bytes(broken))[4:6]:
+        broken[start:end] = bytes(end - start)
+    clear = [Image.new("RGBA", (32, 32))] * 10
+    mp3 = dub(wave, 16_000, "mp3", "libmp3lame")
+    return [
+        ("video", record(shown, *even), True),
+        ("video", record(shown, *even, display=(90, False)), True),
+        ("video", listed(shown), True),
+        ("video", listed(4 * shown), False),
+        ("video", record(shown, [*range(0, 900, 100), 5000], 5100), False),
+        (
+            "video",
+            record(shown, *even, muxer={"movflags": "frag_keyframe"}, encoder={"g": "3"}),
+            False,
+        ),
+        ("video", record(shown, *even, display=(0, True)), False),
+        ("video", record(shown, *even, pixel_ratio=Fraction(2)), False),
+        ("video", record(clear, *even, "mov", "qtrle", "argb"), False),
+        ("video", bytes(broken), False),
+        ("audio", dub(wave, 16_000), True),
+        ("audio", mp3, True),
+        ("audio", dub(wave, 16_000, "ogg", "libopus"), True),
+        ("audio", 3 * dub(wave, 16_000), False),
+        ("audio", mp3[: len(mp3) // 2], False),
+    ]
+
+
+def test_stored_clips_that_were_misread_are_not_served_and_the_others_are():
+    resolved, clips = resolved_for(NEW), old_clips()
+    (stored,) = {file.fingerprint for file in find_stored(resolved).values()}
+
+    def old_key(modality, file):
+        return key_of(
+            stored + fingerprint(resolved.identity.clip_settings[modality]), file, modality
+        )
+
+    assert all(old_key(m, file) == row["key"] for row, file, m in stored_items(NEW) if m != "image")
+    held = {old_key(modality, file): modality for modality, file, _ in clips}
+    keys = FileKeys(resolved, find_preloaded(find_stored(resolved).values(), held, resolved))
+    served = [keys.key(file, modality) in held for modality, file, _ in clips]
+    assert served == [is_right for _, _, is_right in clips]
 
 
 def test_format_2s_clips_are_not_found_under_other_sampling():

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
@@ -22,6 +23,7 @@ from tests.support.clips import (
     video_part,
 )
 from tests.support.prompts import GREEDY, assert_same, picture, user
+from tests.support.recordings import dub, tones
 from tests.support.servers import BIN, ROOT, stock_vllm, wait_until
 
 pytestmark = pytest.mark.slow
@@ -38,6 +40,10 @@ def test_a_model_with_both_towers_serves_audio_and_mixes_all_three(tmp_path):
     config = config_of(build("qwen2_5_omni", tmp_path), encoder={"graphs": "off"})
     with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
         assert_audio_parity(pool.chat, stock)
+        wave = tones(1, 2, 16_000)
+        halves = (dub(half, 16_000, "ipod", "alac", "stereo") for half in np.split(wave, 2))
+        expected = stock.chat([user(audio_part(dub(wave, 16_000)), "?")], **GREEDY)
+        assert_same(pool.chat([user(audio_part(b"".join(halves)), "?")], **GREEDY), expected)
         parts = audio_part(sound(7)), picture(7), video_part(video(frames(range(6))))
         for messages in ([user(*parts, "?")], [user(*parts[::-1], parts[0], "?")]):
             assert_same(pool.chat(messages, **GREEDY), stock.chat(messages, **GREEDY))

@@ -85,6 +85,11 @@ def video_part(file):
     return {"type": "video_url", "video_url": {"url": url}}
 
 
+def listed(images):
+    """A list of frames, as the decoders get it."""
+    return video_part(images)["video_url"]["url"].encode()
+
+
 def audio_part(file):
     return {"type": "input_audio", "input_audio": {"data": b64(file), "format": "wav"}}
 

@@ -26,7 +26,7 @@ STAND_INS = {
     "openai.client:PoolEngineClient": "engine.protocol:EngineClient",
     "engine.text_model:_TakesRows": "model_executor.models.interfaces:SupportsMultiModal",
     "engine.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # its base without a GPU
-    "processor.decoders:_Frames": "multimodal.media:ImageMediaIO",
+    "processor.listed_frames:_BlankFrames": "multimodal.media:ImageMediaIO",
 }
 # vLLM may call any method of these on raypool's objects, so a new method needs a decision too.
 INTERFACES = (
@@ -111,10 +111,10 @@ def own_classes():
     from vllm.multimodal.video import VideoBackend
 
     from raypool import vllm_ext
-    from raypool.vllm_ext.processor.video_loader import watched
+    from raypool.vllm_ext.processor.video_loader import with_source
 
     # The video loader's class is made anew for each video.
-    classes = {type(watched(VideoBackend(), None, print, print))}
+    classes = {type(with_source(VideoBackend(), None, print))}
     for module in pkgutil.walk_packages(vllm_ext.__path__, f"{vllm_ext.__name__}."):
         members = inspect.getmembers(import_module(module.name), inspect.isclass)
         classes |= {member for _, member in members if member.__module__ == module.name}

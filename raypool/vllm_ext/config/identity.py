@@ -28,6 +28,8 @@ _LOADING_ARGS = (
 """Prefixes of the engine arguments that decide which weights are loaded, and as what model."""
 _TOWER_ARGS = ("dtype", "mm_device_do_normalize", "mm_encoder_attn", "mm_encoder_fp8")
 """Prefixes of the engine arguments that decide how the tower computes."""
+_CLIP_DECODE_POLICY = 2
+"""In every clip's key. Keys without it are of clips that vLLM's decoders read; see `FileKeys`."""
 _LIBRARIES = (
     *("raypool", "vllm", "transformers", "torch", "torchvision", "pillow", "pillow-heif"),
     *("av", "opencv-python-headless", "soundfile", "soxr"),
@@ -51,7 +53,10 @@ def resolve(config: Config, uses_model_processor: bool) -> Resolved:
         needs_grid=model.uses_mrope and model.is_multimodal_model,
         max_model_len=model.max_model_len,
         max_items=max_items or {"image": config.media.max_images},
-        decoders={modality: fingerprint(each) for modality, each in identity.clip_settings.items()},
+        decoders={
+            modality: fingerprint(settings | {"decode policy": _CLIP_DECODE_POLICY})
+            for modality, settings in identity.clip_settings.items()
+        },
         uses_model_processor=uses_model_processor,
         value_bytes=model.dtype.itemsize,
         files=local_files(pinned),

@@ -6,12 +6,22 @@ from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalKwargsItem
 
 from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
 from raypool.media.decode import Media
+from raypool.media.sound import Samples
+from raypool.media.sources import FRAMES
+from raypool.media.video import VideoFile
 from raypool.types import Layout
 from raypool.vllm_ext.processor.decoders import Decoders
 from raypool.vllm_ext.processor.frames import splits_video, with_enough_frames
+from raypool.vllm_ext.processor.hearing import Hearing
 from raypool.vllm_ext.processor.layouts import MediaProcessor
+from raypool.vllm_ext.processor.listed_frames import count_listed
 from raypool.vllm_ext.processor.shrinking import Shrinker
+from raypool.vllm_ext.processor.stock_reading import stock_reads_sound, stock_reads_video
+
+_STOCKS_FRAMES = 32
+"""By default, stock vLLM keeps only this many of a list of frames."""
 
 
 class ClipProcessor:
@@ -20,11 +30,37 @@ class ClipProcessor:
     def __init__(self, model: ModelConfig, limits: MediaConfig) -> None:
         self.processor = MediaProcessor(model, has_own_tokenizer=True)
         self._model, self._decoders = model, Decoders(self.processor.processor.info, limits)
+        self._limits = limits
+        self._hearing = Hearing(partial(self.processor, modality="audio"))
 
     def __call__(self, media: Media) -> tuple[MultiModalKwargsItem, Layout]:
         process = partial(self.processor, modality=media.modality)
-        if media.modality == "audio" or not splits_video(self._model):
+        if media.modality == "audio":
+            return process(self._sound(media), media.processor_kwargs)
+        if not splits_video(self._model):
             return process(self._decoders(media), media.processor_kwargs)
         shrinker = Shrinker(process, media.processor_kwargs)
         video = with_enough_frames(self._decoders(media, shrinker), self._model)
         return process(video, shrinker.settings)
+
+    def stock_reads(self, media: Media) -> bool:
+        """Whether stock vLLM shows the model all of this clip, and as raypool does."""
+        try:
+            if media.modality == "audio":
+                return stock_reads_sound(media.data, *self._sound(media))
+            if media.data.startswith(FRAMES):
+                kept = self._decoders.video_settings(media).get("num_frames", _STOCKS_FRAMES)
+                return kept < 0 or count_listed(media.data) <= kept
+            video = VideoFile(media, self._limits)
+            count = len(video.timeline.first_ticks)
+            # Only decoding shows damage, or transparency.
+            for _ in video.frames([*range(0, count - 1, 1 + count // _STOCKS_FRAMES), count - 1]):
+                pass
+            return stock_reads_video(media.data, video)
+        except BadRequestError:
+            return False
+
+    def _sound(self, media: Media) -> tuple[Samples, int]:
+        samples, rate = self._decoders(media)
+        self._hearing.check(len(samples) / rate, media.processor_kwargs)
+        return samples, rate

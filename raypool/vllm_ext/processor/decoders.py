@@ -1,68 +1,45 @@
-"""Video and audio, from a file to what the processor takes, by vLLM's own loaders and sampling."""
+"""Video and audio, from a file to what the processor takes, with vLLM's own sampling."""
 
 from collections.abc import Mapping
-from io import BytesIO
+from functools import partial
+from math import prod
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
 from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
-from vllm.multimodal.media.audio import load_audio
 from vllm.multimodal.processing import BaseProcessingInfo
-from vllm.multimodal.video import get_video_loader_backend_for_processor
+from vllm.multimodal.video import (
+    Qwen2VLVideoBackend,
+    Qwen3VLVideoBackend,
+    VideoBackend,
+    get_video_loader_backend_for_processor,
+)
 from vllm.transformers_utils.processor import get_video_processor_cls_name
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, describe
-from raypool.media.clips import Clip, confine_opencv, inspect_clip
-from raypool.media.decode import Media, load_image
-from raypool.media.sources import FRAMES, from_base64
-from raypool.vllm_ext.processor.shrinking import Shrinker
-from raypool.vllm_ext.processor.video_loader import is_plain, watched
+from raypool.media.animation import Animation, is_webp
+from raypool.media.decode import Media
+from raypool.media.sound import load_sound
+from raypool.media.sources import FRAMES
+from raypool.media.video import VideoFile
+from raypool.media.video_source import Frame, VideoSource
+from raypool.vllm_ext.processor.listed_frames import count_listed, sample_listed
+from raypool.vllm_ext.processor.shrinking import Plan, Shrinker
+from raypool.vllm_ext.processor.stock_reading import stock_reads_video
+from raypool.vllm_ext.processor.video_loader import Sample, with_source
 
-_MISSING_SHARE = 0.25
-"""Headers often count a frame too many, and vLLM then goes on without the last that it sampled."""
-
-
-class _Frames:
-    """Stands for vLLM's image loader, which a video's loader tells of each allocation first."""
-
-    def __init__(self, media: Media, limits: MediaConfig, frame_pixels: int = 0) -> None:
-        self._media, self._limits, self._frame_bytes = media, limits, 3 * frame_pixels
-        self.decoded_budget = self
-        self.nbytes = self.count = 0
-        self.is_watched = False
-        """Then the frames may shrink, and the loader calls `check_bytes` once it knows."""
-
-    def charge(self, nbytes: int) -> None:
-        frames = nbytes // self._frame_bytes if self._frame_bytes else 0
-        self._spend(frames, 0 if self.is_watched else nbytes)
-
-    def check_bytes(self, nbytes: int) -> None:
-        if nbytes > (limit := self._limits.max_decoded_size):
-            self._refuse(f"media.max_decoded_size ({limit.human_readable()})")
-
-    def load_base64(self, media_type: str, text: str) -> MediaWithBytes:
-        """One of a list of frames."""
-        try:
-            file = from_base64(text)
-            image = load_image(file, self._media.max_pixels, decoding=self._media.decoding)
-        except ValueError as error:
-            raise BadRequestError(f"frame {self.count + 1}: {error}") from None
-        self._spend(1, 3 * image.width * image.height)
-        return MediaWithBytes(image, file)
-
-    def _spend(self, frames: int, nbytes: int) -> None:
-        self.count, self.nbytes = self.count + frames, self.nbytes + nbytes
-        if self.count > (limit := self._limits.max_video_frames):
-            self._refuse(f"media.max_video_frames ({limit:,})")
-        self.check_bytes(self.nbytes)
-
-    def _refuse(self, limit: str) -> NoReturn:
-        raise BadRequestError(f"its {self.count:,} sampled frames exceed {limit}; sample fewer")
+_ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
+"""Other loaders may add frames after decoding, so the processor's size is not known before."""
+_MAX_LISTED_FRAMES = 1 << 17
+"""Of a list that is sampled. Each costs time, even if it is not chosen."""
 
 
 class Decoders:
+    """Decodes clips within the limits of `media`, for one model."""
+
     def __init__(self, info: BaseProcessingInfo, limits: MediaConfig) -> None:
-        confine_opencv()
         self._limits, self._video_defaults = limits, dict[str, Any]()
         if info.allowed_mm_limits.get("video"):  # as vLLM's own connector chooses them
             name = get_video_processor_cls_name(info.ctx.model_config)
@@ -71,55 +48,84 @@ class Decoders:
 
     def __call__(self, media: Media, shrinker: Shrinker | None = None) -> Any:
         try:
-            return self._video(media, shrinker) if media.modality == "video" else self._audio(media)
+            if media.modality == "audio":
+                return load_sound(media.data, self._limits)
+            decode = self._listed if media.data.startswith(FRAMES) else self._file
+            return decode(media, self.video_settings(media), shrinker)
         except BadRequestError:
             raise
         except Exception as error:  # the loaders trust neither the file nor the settings
             cause = error if isinstance(error, ValueError) else describe(error)
             raise BadRequestError(f"cannot be decoded: {cause}") from error
 
-    def _video(self, media: Media, shrinker: Shrinker | None) -> Any:
-        settings = self._video_defaults | {**media.sampling}
-        if media.data.startswith(FRAMES):
-            loader = VideoMediaIO(listed := _Frames(media, self._limits), **settings)
-            video = loader.load_base64("video/jpeg", media.data[len(FRAMES) :].decode())
-            if shrinker:
-                listed.check_bytes(shrinker.plan(video.media[0].shape, video.media[1]).nbytes)
-            return video
-        pixels = self._inspected(media).frame_pixels
-        if pixels > (limit := self._limits.max_image_pixels):
+    def video_settings(self, media: Media) -> dict[str, Any]:
+        return self._video_defaults | {**media.sampling}
+
+    def _listed(
+        self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
+    ) -> MediaWithBytes:
+        if (count := count_listed(media.data)) > _MAX_LISTED_FRAMES:
+            raise BadRequestError(f"it lists {count:,} frames, more than {_MAX_LISTED_FRAMES:,}")
+        sample = sample_listed(media, settings)
+        return MediaWithBytes((self._read(sample, shrinker), sample.metadata), media.data)
+
+    def _file(
+        self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
+    ) -> MediaWithBytes:
+        source = (Animation if is_webp(media.data) else VideoFile)(media, self._limits)
+        video_io = VideoMediaIO(None, **settings)
+        loader = video_io.video_loader
+        if not isinstance(loader, VideoBackend) or settings.get("backend", "opencv") != "opencv":
+            return self._by_stock(media.data, source, settings)
+        read = partial(self._read, shrinker=shrinker if type(loader) in _ADD_NO_FRAMES else None)
+        video_io.video_loader = with_source(loader, source, read)
+        return video_io.load_bytes(media.data)
+
+    def _by_stock(
+        self, file: bytes, source: VideoSource, settings: Mapping[str, Any]
+    ) -> MediaWithBytes:
+        """With a decoder that the settings name, or a loader that takes no other than its own."""
+        if not (isinstance(source, VideoFile) and stock_reads_video(file, source)):
             raise BadRequestError(
-                f"a frame has more pixels than media.max_image_pixels ({limit:,})"
+                "the decoder that this model or media_io_kwargs.video asks for would misread this "
+                "file. Convert it to an MP4 with a constant frame rate"
             )
-        loader = VideoMediaIO(sampled := _Frames(media, self._limits, pixels), **settings)
-        if is_plain(plain := loader.video_loader, settings):
-            loader.video_loader = watched(plain, shrinker, sampled.check_bytes, media.on_frame)
-            sampled.is_watched = True
-        video = loader.load_bytes(media.data)
-        _check_whole(len(video.media[0]), sampled.count, settings)
+        charged, frame_bytes = 0, 3 * prod(source.size)
+
+        def charge(nbytes: int) -> None:
+            nonlocal charged
+            charged += nbytes
+            self._check(charged // frame_bytes, charged)
+
+        # vLLM tells its image loader's budget of each allocation first.
+        images = SimpleNamespace(decoded_budget=SimpleNamespace(charge=charge))
+        video = VideoMediaIO(images, **settings).load_bytes(file)
+        decoded, sampled = len(video.media[0]), charged // frame_bytes
+        if decoded < (1 if settings.get("frame_recovery") else sampled):
+            raise BadRequestError(f"the file is damaged: {decoded} of {sampled} frames decode")
         return video
 
-    def _audio(self, media: Media) -> Any:
-        if self._inspected(media).decoded_bytes > (limit := self._limits.max_decoded_size):
-            cause = f"its samples exceed media.max_decoded_size ({limit.human_readable()})"
-            raise BadRequestError(cause)
-        return load_audio(
-            BytesIO(media.data),
-            sr=None,
-            max_duration_s=self._limits.max_clip_s,
-            max_decode_bytes=self._limits.max_decoded_size,
-            backend=media.sampling.get("audio_backend"),
-        )
+    def _read(self, sample: Sample, shrinker: Shrinker | None) -> Frame:
+        """Decode the frames, each at no more than the size at which the model sees it."""
+        count, height, width, *channels = sample.shape
+        self._check(count, 0)
+        plan = Plan(None, prod(sample.shape))
+        if shrinker:
+            plan = shrinker.plan(sample.shape, sample.metadata)
+            shrinker.has_resized = plan.resize is not None
+        self._check(count, plan.nbytes)
+        size = plan.resize.size if plan.resize else (height, width)
+        frames = np.empty((count, *size, *channels), np.uint8)
+        for index, frame in enumerate(sample.frames):
+            frames[index] = plan.resize(frame) if plan.resize else frame
+        return frames
 
-    def _inspected(self, media: Media) -> Clip:
-        clip, limit_s = inspect_clip(media.data, media.modality), self._limits.max_clip_s
-        if clip.seconds > limit_s:
-            cause = f"it lasts {clip.seconds:,.0f} s, and media.max_clip_s is {limit_s:g}"
-            raise BadRequestError(cause)
-        return clip
+    def _check(self, frames: int, nbytes: int) -> None:
+        if frames > (most := self._limits.max_video_frames):
+            _refuse(frames, f"media.max_video_frames ({most:,})")
+        if nbytes > (size := self._limits.max_decoded_size):
+            _refuse(frames, f"media.max_decoded_size ({size.human_readable()})")
 
 
-def _check_whole(decoded: int, sampled: int, settings: Mapping[str, Any]) -> None:
-    allowed = sampled if settings.get("frame_recovery") else max(1, _MISSING_SHARE * sampled)
-    if not decoded or sampled - decoded > allowed:
-        raise BadRequestError(f"the file is damaged: {decoded} of {sampled} sampled frames decode")
+def _refuse(frames: int, limit: str) -> NoReturn:
+    raise BadRequestError(f"its {frames:,} sampled frames exceed {limit}; sample fewer")

@@ -1,83 +1,71 @@
-"""vLLM's own sampling and loop over a video file, with a say in each frame as it is decoded."""
+"""Gives vLLM's video loaders raypool's decoder, so that their sampling stays as it is."""
 
-from collections.abc import Callable, Mapping
-from math import prod
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
-from vllm.multimodal.video import Qwen2VLVideoBackend, Qwen3VLVideoBackend, VideoBackend
+from vllm.multimodal.video import VideoBackend
+from vllm.multimodal.video_decoders import (
+    VideoSourceMetadata,
+    VideoTargetMetadata,
+    resolve_video_backend_kwargs,
+)
 
-from raypool.vllm_ext.processor.shrinking import Plan, Resize, Shrinker
-
-_PLAIN = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
-"""Others add frames afterwards, or read them in their own way."""
-_SIDES = cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH
-
-
-class _Capture:
-    """What that loop uses of OpenCV's."""
-
-    def __init__(
-        self, capture: cv2.VideoCapture, resize: Resize | None, on_frame: Callable[[], None]
-    ) -> None:
-        self._capture, self._resize, self._on_frame = capture, resize, on_frame
-
-    def get(self, side: int) -> float:
-        return self._resize.size[_SIDES.index(side)] if self._resize else self._capture.get(side)
-
-    def grab(self) -> bool:
-        if has_frame := self._capture.grab():
-            self._on_frame()
-        return has_frame
-
-    def retrieve(self) -> tuple[bool, np.ndarray]:
-        has_frame, frame = self._capture.retrieve()
-        return has_frame, self._resize(frame) if has_frame and self._resize else frame
+from raypool.media.timeline import Timeline
+from raypool.media.video_source import Frame, VideoSource
 
 
-def is_plain(loader: object, settings: Mapping[str, Any]) -> bool:
-    return type(loader) in _PLAIN and settings.get("backend", "opencv") == "opencv"
+class Sample(NamedTuple):
+    """The frames that were chosen from a video, before they are decoded."""
+
+    shape: tuple[int, ...]
+    """`[frames, height, width, channels]`."""
+    metadata: dict[str, Any]
+    frames: Iterator[Frame]
 
 
-def watched(
-    plain: Any,
-    shrinker: Shrinker | None,
-    check_bytes: Callable[[int], None],
-    on_frame: Callable[[], None],
-) -> Any:
-    """A loader for one video. `check_bytes` may refuse the memory before it is spent."""
-    sources = []
+def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sample], Any]) -> Any:
+    """A loader like this one that samples `source`, and has `read` decode what it chose.
 
-    class Loader(type(plain)):  # type: ignore[misc]
+    vLLM's loaders set their defaults and then call `VideoBackend.load_bytes`, which decodes with
+    OpenCV. The class below takes that method's place among their bases.
+    """
+
+    class Decoding(VideoBackend):
         @classmethod
-        def compute_frames_index_to_sample(cls, source: Any, *args: Any, **kwargs: Any) -> Any:
-            sources.append(source)
-            if source.total_frames_num == 1:  # of which Qwen2's sampler would take none
-                return [0]
-            return super().compute_frames_index_to_sample(source, *args, **kwargs)
+        def load_bytes(
+            cls,
+            data: bytes,
+            num_frames: int = -1,
+            fps: int = -1,
+            max_duration: int = 300,
+            frame_recovery: bool = False,
+            *,
+            backend: Any = "opencv",
+            **kwargs: Any,
+        ) -> Any:
+            whole = source_metadata(source.timeline)
+            target = VideoTargetMetadata(num_frames, fps, max_duration)
+            sampling, _ = resolve_video_backend_kwargs(backend, kwargs)
+            if whole.total_frames_num == 1:  # of which Qwen2's sampler would take none
+                ticks = [0]
+            else:
+                ticks = sorted({*cls.compute_frames_index_to_sample(whole, target, **sampling)})
+            metadata = cls.create_hf_metadata(whole, ticks, backend)
+            shape = len(ticks), *source.size, 3
+            return read(Sample(shape, metadata, _frames_at(source, ticks))), metadata
 
-        @classmethod
-        def read_frames(cls, capture: Any, wanted: list[int], *args: Any, **kwargs: Any) -> Any:
-            full, read = [int(capture.get(side)) for side in _SIDES], super().read_frames
+    if type(loader) is VideoBackend:
+        return Decoding()
+    return type(type(loader).__name__, (type(loader), Decoding), {})()
 
-            def plan_for(indices: list[int]) -> Plan:
-                shape = len(indices), *full, 3
-                metadata = cls.create_hf_metadata(sources[-1], indices, "opencv")
-                return shrinker.plan(shape, metadata) if shrinker else Plan(None, prod(shape))
 
-            def follow(plan: Plan) -> Any:
-                check_bytes(plan.nbytes)
-                if shrinker:
-                    shrinker.has_resized = plan.resize is not None
-                return read(_Capture(capture, plan.resize, on_frame), wanted, *args, **kwargs)
+def source_metadata(timeline: Timeline) -> VideoSourceMetadata:
+    return VideoSourceMetadata(timeline.length, timeline.rate, timeline.seconds)
 
-            frames, found = follow(first := plan_for(sorted({*wanted})))
-            # A header may count frames that are not there, and fewer frames may be larger.
-            is_short = first.resize and 0 < len(found) < len({*wanted})
-            if is_short and (second := plan_for(found)).resize != first.resize:
-                capture.set(cv2.CAP_PROP_POS_FRAMES, 0)
-                return follow(second)
-            return frames, found
 
-    return Loader()
+def _frames_at(source: VideoSource, ticks: Sequence[int]) -> Iterator[Frame]:
+    """A frame that is held over several ticks is decoded once."""
+    numbers, repeats = np.unique(source.timeline.frames_at(ticks), return_counts=True)
+    for frame, times in zip(source.frames(numbers.tolist()), repeats, strict=True):
+        yield from [frame] * times

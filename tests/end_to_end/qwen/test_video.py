@@ -9,9 +9,11 @@ from transformers import AutoProcessor
 
 from raypool import BadRequestError
 from tests.support.clips import (
+    assert_differs,
     assert_frames_are_reused,
     assert_video_parity,
     audio_part,
+    b64,
     frames,
     sound,
     video,
@@ -19,6 +21,7 @@ from tests.support.clips import (
 )
 from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, outcome, picture, user
+from tests.support.recordings import record
 from tests.support.routes import BATCH, RESPONSES, body_for, gist
 from tests.support.servers import file_server
 
@@ -61,6 +64,16 @@ def test_frames_that_shrink_as_they_are_decoded_give_stocks_answer(server, stock
     messages = [user(video_part(video(frames(range(7), (640, 360)), "mp4", "h264")), "?")]
     small = {"mm_processor_kwargs": {"size": {"shortest_edge": 4096, "longest_edge": 100_000}}}
     assert_same(*(each.chat(messages, **GREEDY, **small) for each in (server, stock_qwen)))
+
+
+def test_a_recording_with_pauses_gives_stocks_answer_about_its_even_twin(server, stock_qwen):
+    shown, held = frames(range(120, 124)), [0, 1, 1, 1, 1, 1, 2, 3]
+    recording = record(shown, [0, 500, 3000, 3500], 4000, "matroska", "ffv1", "bgr0")
+    expected = stock_qwen.chat([user(video_part(video([shown[n] for n in held])), "?")], **GREEDY)
+    # As a browser's FileReader writes it.
+    part = at(f"data:video/x-matroska;codecs=ffv1,opus;base64,{b64(recording)}")
+    assert_same(server.chat([user(part, "?")], **GREEDY), expected)
+    assert_differs(stock_qwen.chat([user(video_part(recording), "?")], **GREEDY), expected)
 
 
 def test_a_lone_frame_is_repeated_as_the_last_of_an_odd_number_is(server, stock_qwen):

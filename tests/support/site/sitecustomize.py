@@ -10,7 +10,8 @@ if began := os.environ.get("FAULTY_DECODER"):
     from pathlib import Path
 
     import av
-    import cv2
+
+    from raypool.media.display import Display
 
     def faulty_open(file, *args, sound_open=av.open, **kwargs):
         """By a file's last bytes."""
@@ -21,11 +22,11 @@ if began := os.environ.get("FAULTY_DECODER"):
             os.abort()
         return sound_open(file, *args, **kwargs)
 
-    def slow_convert(*args, convert=cv2.cvtColor):
+    def slow_convert(*args, convert=Display.__call__):
         time.sleep(2 * Path(began).with_name("slow").exists())
         return convert(*args)
 
-    av.open, cv2.cvtColor = faulty_open, slow_convert
+    av.open, Display.__call__ = faulty_open, slow_convert
 
 if os.environ.get("RANKS_ON_CPU"):
     # A pool refuses that, as it is a GPU's config on the wrong cluster. vLLM runs it, over Gloo.

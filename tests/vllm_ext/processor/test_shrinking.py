@@ -1,8 +1,10 @@
 """Frames that are resized as they are decoded, against those that the processor resizes itself."""
 
 import tracemalloc
+from functools import partial
 
 import pytest
+from PIL import Image
 
 from raypool import BadRequestError, Config, Media
 from raypool.config import MediaConfig
@@ -11,7 +13,7 @@ from raypool.vllm_ext.processor.clips import ClipProcessor
 from raypool.vllm_ext.processor.decoders import Decoders
 from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans
 from tests.support.checkpoints import build
-from tests.support.clips import frames, video, video_part
+from tests.support.clips import frames, listed, video
 
 pytestmark = pytest.mark.slow
 LARGE = (1000, 600)
@@ -76,7 +78,7 @@ def test_frames_that_the_processor_would_enlarge_past_the_limit_are_refused(qwen
     processor = ClipProcessor(qwen3, MediaConfig(max_decoded_size=1_000_000))
     for file in (
         video(frames(range(4))),
-        video_part(frames(range(4)))["video_url"]["url"].encode(),
+        listed(frames(range(4))),
     ):
         assert processor(media(file))[1].cost
         with pytest.raises(BadRequestError, match=r"media\.max_decoded_size"):
@@ -90,9 +92,14 @@ def test_a_header_that_counts_too_many_frames_does_not_leave_the_others_too_smal
     assert len(assert_as_from_whole_frames(qwen3, media(file, 1_200_000))) == 13
 
 
-def test_a_long_clip_holds_one_frame_at_its_full_size(qwen3):
+def test_listed_frames_shrink_to_the_same_pixels(qwen3):
+    assert_as_from_whole_frames(qwen3, media(listed(frames(range(5), LARGE)), 100_000))
+
+
+@pytest.mark.parametrize("form", [partial(video, **H264), listed], ids=["a file", "a list"])
+def test_a_long_clip_holds_one_frame_at_its_full_size(qwen3, form):
     processor = ClipProcessor(qwen3, MediaConfig())
-    clip = media(video(frames([0], LARGE) * 100, **H264), 500_000)
+    clip = media(form([Image.new("RGB", LARGE, "teal")] * 100), 500_000)
     processor(clip)  # which loads what it needs
     tracemalloc.start()
     try:
@@ -103,7 +110,7 @@ def test_a_long_clip_holds_one_frame_at_its_full_size(qwen3):
 
 
 def test_frames_that_stay_too_large_are_refused_before_one_is_read(qwen3, monkeypatch):
-    monkeypatch.setattr("vllm.multimodal.video.VideoLoader.read_frames", None)
+    monkeypatch.setattr("raypool.media.display.Display.__call__", None)
     processor = ClipProcessor(qwen3, MediaConfig(max_decoded_size=100_000))
     with pytest.raises(BadRequestError, match=r"4 sampled frames exceed media\.max_decoded_size"):
         processor(media(video(frames(range(4), LARGE), **H264), 500_000))

@@ -1,0 +1,60 @@
+"""Reads an animated WebP as a video. FFmpeg cannot, so Pillow does."""
+
+from collections.abc import Iterator, Sequence
+from io import BytesIO
+from itertools import accumulate
+
+import numpy as np
+from PIL import Image, ImageSequence
+
+from raypool.config import MediaConfig
+from raypool.media.containers import check_length
+from raypool.media.decode import Decoding, Media, as_shown
+from raypool.media.timeline import Timeline
+from raypool.media.video_source import Frame, check_frame_size
+
+_DEFAULT_MS, _SHORTEST_MS = 100, 11
+"""Browsers show a frame for the default time if it asks for less than the shortest."""
+_FLAGS_AT, _HAS_ALPHA = 20, 0x10
+
+
+def is_webp(file: bytes) -> bool:
+    return file.startswith(b"RIFF") and file[8:12] == b"WEBP"
+
+
+class Animation:
+    """A `VideoSource` for a WebP file."""
+
+    def __init__(self, media: Media, limits: MediaConfig) -> None:
+        self._media = media
+        image = self._open()
+        check_frame_size(*image.size, limits)
+        height, width, _ = self._shown(image).shape
+        self.size = height, width
+        delays_s = []
+        for frame in ImageSequence.Iterator(image):
+            frame.load()  # which tells its duration
+            media.on_frame()
+            delay_ms = frame.info.get("duration", 0)
+            delays_s.append((delay_ms if delay_ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000)
+        *times_s, end_s = accumulate(delays_s, initial=0.0)
+        self.timeline = Timeline.fit(times_s, end_s, 1 / delays_s[0])
+        check_length(self.timeline.seconds, limits)
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
+        image = self._open()
+        for number in numbers:
+            image.seek(number)
+            yield self._shown(image)
+            self._media.on_frame()
+
+    def _open(self) -> Image.Image:
+        file = bytearray(self._media.data)
+        if file[12:16] == b"VP8X":
+            # Encoders leave this unset if only the canvas is transparent, which would be black.
+            file[_FLAGS_AT] |= _HAS_ALPHA
+        return Image.open(BytesIO(file), formats=["WEBP"])
+
+    def _shown(self, image: Image.Image) -> Frame:
+        background = Decoding(rgba_background_color=self._media.decoding.rgba_background_color)
+        return np.array(as_shown(image, background))

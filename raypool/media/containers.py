@@ -1,0 +1,113 @@
+"""Opens a video's or a sound's file with FFmpeg, and checks that the file is whole."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from math import inf
+
+import av
+from av.container import InputContainer
+
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
+
+# FFmpeg knows more, but playlists and the like would have it open other files and URLs.
+_FORMATS = (
+    *("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "apng"),
+    *("wav", "w64", "mp3", "flac", "aac", "aiff", "caf", "amr", "au"),
+)
+CONFINED = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
+"""The options under which FFmpeg reads nothing but the file that it was given."""
+
+_GUESSED_LENGTH = ("mp3", "aac", "amr", "mpeg", "mpegts", "gif", "apng", "asf")
+_MP3_FRAME_COUNT = re.compile(
+    rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f]|VBRI\0\x01.{8})(.{4})", re.DOTALL
+)
+"""Most encoders put this header in the first frame, unless they write to a pipe."""
+_MP3_HEADER_BYTES = 4096
+_SLACK_S, _SLACK_SHARE = 0.25, 0.05
+_PLACEHOLDER_SIZE = 999_999_999
+"""A program that streams a WAV file writes 0, or a size of at least this, in the header."""
+_TRAILER_BYTES = 1024
+_TRAILERS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST", b"JUNK")
+
+
+@contextmanager
+def open_container(file: bytes) -> Iterator[InputContainer]:
+    """Within the block, an error of FFmpeg's becomes the client's."""
+    if not file:
+        raise BadRequestError("the file is empty")
+    options = CONFINED | ({"ignore_length": "1"} if _outgrew_its_header(file) else {})
+    try:
+        container = av.open(BytesIO(file), "r", container_options=options, metadata_errors="ignore")
+    except (av.FFmpegError, OSError):
+        cause = "the file is cut short or damaged, or of no known video or audio format"
+        raise BadRequestError(f"{cause}; it begins {file[:16]!r}") from None
+    try:
+        with container:
+            yield container
+    except av.FFmpegError as error:
+        raise BadRequestError(f"the file is damaged: {error.strerror}") from None
+
+
+class Extent:
+    """The stretch of time that a file's packets cover, over all of its tracks."""
+
+    def __init__(self) -> None:
+        self._start_s, self._end_s = inf, -inf
+
+    def add(self, packet: av.Packet) -> None:
+        at = packet.dts if packet.pts is None else packet.pts
+        if at is not None and packet.stream.type != "data":  # a timecode's packet spans any cut
+            unit_s = float(packet.time_base)
+            self._start_s = min(self._start_s, at * unit_s)
+            self._end_s = max(self._end_s, (at + (packet.duration or 0)) * unit_s)
+
+    def check_whole(self, file: bytes, container: InputContainer) -> None:
+        """Raise if the file states that it holds more than its packets do."""
+        found_s = max(0, self._end_s - self._start_s)
+        stated_s = _stated_seconds(file, container)
+        # A piece of a stream starts late, and some containers count their length from 0.
+        missing_s = stated_s - max(found_s, self._end_s)
+        if missing_s > _SLACK_S + _SLACK_SHARE * stated_s:
+            raise BadRequestError(f"the file is cut short: {found_s:.1f} s of {stated_s:.1f} s")
+        # For these, FFmpeg fits the length to what is there.
+        if len(file) + 8 < (size := stated_size(file)) < _PLACEHOLDER_SIZE:
+            raise BadRequestError(f"the file is cut short: {len(file):,} of {size:,} bytes")
+
+
+def check_length(seconds: float, limits: MediaConfig) -> None:
+    if seconds > limits.max_clip_s:
+        cause = f"it lasts {seconds:,.0f} s, and media.max_clip_s is {limits.max_clip_s:g}"
+        raise BadRequestError(cause)
+
+
+def stated_size(file: bytes | memoryview) -> int:
+    """The size in bytes that a WAV, AVI, AIFF or AU file gives for itself, or else 0."""
+    match bytes(file[:4]):
+        case b"RIFF":
+            return 8 + int.from_bytes(file[4:8], "little")
+        case b"FORM":
+            return 8 + int.from_bytes(file[4:8], "big")
+        case b".snd":
+            return int.from_bytes(file[4:8], "big") + int.from_bytes(file[8:12], "big")
+    return 0
+
+
+def _stated_seconds(file: bytes, container: InputContainer) -> float:
+    """The length that the file gives for itself, or 0 where FFmpeg would only guess one."""
+    name = container.format.name
+    if name == "mp3" and (header := _MP3_FRAME_COUNT.search(file, 0, _MP3_HEADER_BYTES)):
+        codec = container.streams.audio[0].codec_context
+        return int.from_bytes(header[1], "big") * codec.frame_size / max(1, codec.sample_rate)
+    if name in _GUESSED_LENGTH or stated_size(file) >= _PLACEHOLDER_SIZE:
+        return 0
+    return (container.duration or 0) / av.time_base
+
+
+def _outgrew_its_header(file: bytes) -> bool:
+    """Whether this is a WAV file whose recorder went on without updating the header."""
+    size = stated_size(file)
+    is_longer = file[8:12] == b"WAVE" and 0 < size < len(file) - _TRAILER_BYTES
+    return is_longer and not file.startswith(_TRAILERS, size + size % 2)

@@ -1,0 +1,112 @@
+"""The one path from a sound's file to its samples."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TypeAlias
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
+from raypool.media.containers import Extent, check_length, open_container
+from raypool.media.joined import split_joined
+
+Samples: TypeAlias = NDArray[np.float32]
+
+_BYTES_PER_SAMPLE = 4
+_UNFRAMED = ("mp3", "aac")
+"""In these formats nothing sets tags apart from sound, so FFmpeg hands tags to the decoder."""
+_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+
+
+def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
+    """The mean of the channels, from -1 to 1, and its rate: that at which the file begins."""
+    pieces = split_joined(file)
+    measured = [_measure(piece) for piece in pieces]
+    rate = measured[0][1]
+    _check_limits(sum(seconds for seconds, _ in measured), rate, limits)
+    chunks, count = [], 0
+    for piece in pieces:
+        with open_container(piece) as container:
+            for chunk in _as_mono(_decode(container), rate):
+                chunks.append(chunk)
+                count += len(chunk)
+                _check_limits(count / rate, rate, limits)  # packets may understate their length
+    if not count:
+        raise BadRequestError("the file's audio track has no samples")
+    return np.concatenate(chunks), rate
+
+
+def _measure(file: bytes) -> tuple[float, int]:
+    """The sound's length and rate, from its packets. Raises if the file is cut short."""
+    with open_container(file) as container:
+        track, extent, seconds = _track(container), Extent(), 0.0
+        for packet in container.demux():
+            extent.add(packet)
+            if packet.stream is track and packet.duration:
+                seconds += float(packet.duration * packet.time_base)
+        extent.check_whole(file, container)
+        return seconds, track.codec_context.sample_rate
+
+
+def _track(container: InputContainer) -> av.AudioStream:
+    if not container.streams.audio:
+        raise BadRequestError("the file has no audio track")
+    track = container.streams.audio[0]
+    if track.codec_context is None:
+        raise BadRequestError("its audio track has a codec that FFmpeg lacks")
+    if not track.codec_context.sample_rate:
+        raise BadRequestError("the file is damaged: its audio track has no sample rate")
+    return track
+
+
+def _check_limits(seconds: float, rate: int, limits: MediaConfig) -> None:
+    check_length(seconds, limits)
+    # The chunks, and the array that joins them.
+    if 2 * _BYTES_PER_SAMPLE * seconds * rate > (limit := limits.max_decoded_size):
+        cause = f"its samples exceed media.max_decoded_size ({limit.human_readable()})"
+        raise BadRequestError(cause)
+
+
+def _decode(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Raises if a packet does not decode, unless the packet is a tag or lies outside the sound."""
+    track, seconds, has_hole = _track(container), 0.0, False
+    if (container.format.name, track.codec_context.name) == ("caf", "alac"):
+        # The last packet states its own length, from which FFmpeg would take the padding again.
+        track.codec_context.options["flags2"] = "+skip_manual"
+    for packet in container.demux(track):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            if container.format.name not in _UNFRAMED:
+                raise _damaged(seconds) from None
+            has_hole |= seconds > 0 and not bytes(packet).startswith(_TAGS)
+            continue
+        if container.format.name == "mp3" and seconds:  # whose decoder skips zeros before a frame
+            has_hole |= 2 * len(bytes(packet).lstrip(b"\0")) < packet.size
+        for frame in frames:
+            if has_hole:
+                raise _damaged(seconds)
+            seconds += frame.samples / frame.sample_rate
+            yield frame
+
+
+def _damaged(at_s: float) -> BadRequestError:
+    return BadRequestError(f"the file is damaged: its sound does not decode at {at_s:.1f} s")
+
+
+def _as_mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Samples]:
+    """A stream may change its rate or its channels midway, and a resampler takes one kind."""
+    for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+        resampler = av.AudioResampler("flt", rate=rate)
+        for frame in run:
+            frame.pts = None  # which may run backwards
+            yield from map(_mean_of_channels, resampler.resample(frame))
+        yield from map(_mean_of_channels, resampler.resample(None))
+
+
+def _mean_of_channels(frame: av.AudioFrame) -> Samples:
+    return frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1, dtype=np.float32)

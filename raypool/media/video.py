@@ -1,0 +1,185 @@
+"""Reads a video file with FFmpeg. Its packets give its times, whatever its header says."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from math import inf
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
+from raypool.media.containers import Extent, check_length, open_container
+from raypool.media.decode import Decoding, Media
+from raypool.media.display import Display
+from raypool.media.joined import split_joined
+from raypool.media.timeline import Timeline
+from raypool.media.video_source import Frame, check_frame_size
+
+_BROADCAST_FORMATS = ("mpegts", "mpeg")
+_CLOCK_JUMP_S = 10
+"""In those formats, players take a longer pause for a change of clock, and skip it."""
+_UNTIMED_FORMATS = ("avi", "asf")
+"""These record when a packet is decoded, and not when its frame is shown."""
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""FFmpeg's own decoders ignore the alpha channel of a WebM file."""
+_CONCEALING_CODECS = ("h264", "mpeg1video", "mpeg2video", "mpeg4")
+"""These mark a frame whose errors they have hidden. The others must be told to raise."""
+_MAX_SILENT_PACKETS = 2
+"""A whole file may have packets that give no frame: second fields, or hidden reference frames."""
+_HIDDEN, _SKIPPED = -1, -2
+"""In place of a frame's number: a packet that only later frames need, and one that none needs."""
+
+
+class VideoFile:
+    """A `VideoSource` for the first video track of a file."""
+
+    def __init__(self, media: Media, limits: MediaConfig) -> None:
+        """Raises if the file is cut short or past a limit. It decodes only the first frame."""
+        self._media, self._limits = media, limits
+        self._recovers = bool(media.sampling.get("frame_recovery"))
+        if (count := len(split_joined(media.data))) > 1:
+            raise BadRequestError(f"it is {count} files put end to end; send each as a video")
+        with open_container(media.data) as container:
+            track = _track(container)
+            check_frame_size(track.codec_context.width, track.codec_context.height, limits)
+            self._format, pixel_ratio = container.format.name, track.sample_aspect_ratio
+            self.timeline, self._numbers = _read_times(media.data, container, track)
+        check_length(self.timeline.seconds, limits)
+        with closing(self._decode()) as decoded:
+            _, first = next(decoded, (0, None))
+        if first is None:
+            raise BadRequestError("the file is damaged: none of its frames decodes")
+        background = Decoding(rgba_background_color=media.decoding.rgba_background_color)
+        # Screen recorders write 32-bit AVI files, and leave the fourth byte of each pixel at 0.
+        is_padding = self._format == "avi" and not first.to_ndarray(format="rgba")[..., 3].any()
+        self._display = Display(first, pixel_ratio, None if is_padding else background)
+        self.size = self._display.size
+        check_frame_size(*self.size, limits)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a decoder that seeks, and counts frames, gives the pictures decoded so far."""
+        can_seek = self._format not in _BROADCAST_FORMATS
+        return can_seek and self.timeline.is_even and self._display.is_plain
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
+        with closing(self._decode()) as decoded:
+            shown, ahead = next(decoded), None
+            for wanted in numbers:
+                while shown[0] < wanted and (ahead := ahead or next(decoded, None)):
+                    if ahead[0] > wanted:
+                        break
+                    shown, ahead = ahead, None
+                if abs(wanted - shown[0]) > _MAX_SILENT_PACKETS:
+                    self._on_damage(wanted)
+                yield self._display(shown[1])
+
+    def _decode(self) -> Generator[tuple[int, av.VideoFrame], None, None]:
+        """Every frame that decodes, with its number, in the order in which they are shown."""
+        with open_container(self._media.data) as container:
+            track = _track(container)
+            decoder = _decoder(track, self._limits)
+            is_counted = self._format in _UNTIMED_FORMATS and track.codec_context.has_b_frames
+            number = -1
+            for packet in self._numbered(container, track):
+                try:
+                    frames = decoder.decode(packet)
+                except av.FFmpegError:
+                    self._on_damage(number + 1)
+                    continue
+                for frame in frames:
+                    self._media.on_frame()
+                    if frame.pts == _HIDDEN:
+                        continue
+                    number = number + 1 if is_counted or frame.pts is None else frame.pts
+                    if frame.is_corrupt:
+                        self._on_damage(number)
+                    yield number, frame
+
+    def _numbered(
+        self, container: InputContainer, track: av.VideoStream
+    ) -> Iterator[av.Packet | None]:
+        """The packets, each with its frame's number as its time, and then `None` for the end."""
+        packets = (packet for packet in container.demux(track) if packet.size)
+        for packet, number in zip(packets, self._numbers, strict=False):
+            if number != _SKIPPED:
+                packet.pts = number
+                yield packet
+        yield None
+
+    def _on_damage(self, number: int) -> None:
+        if not self._recovers:
+            ticks = self.timeline.first_ticks
+            at_s = ticks[min(number, len(ticks) - 1)] / self.timeline.rate
+            raise BadRequestError(
+                f"the file is damaged: frames near {at_s:.1f} s do not decode. To use what does, "
+                "set `frame_recovery` in media_io_kwargs.video"
+            )
+
+
+def _track(container: InputContainer) -> av.VideoStream:
+    cover = av.stream.Disposition.attached_pic  # an album's cover is a video track too
+    tracks = [track for track in container.streams.video if not track.disposition & cover]
+    if not tracks:
+        raise BadRequestError("the file has no video track")
+    if tracks[0].codec_context is None:
+        raise BadRequestError("its video track has a codec that FFmpeg lacks")
+    return tracks[0]
+
+
+def _decoder(track: av.VideoStream, limits: MediaConfig) -> av.VideoCodecContext:
+    decoder, name = track.codec_context, track.codec_context.name
+    tags = {key.lower(): value for key, value in track.metadata.items()}
+    if tags.get("alpha_mode") == "1" and name in _ALPHA_DECODERS:
+        decoder = av.Codec(_ALPHA_DECODERS[name]).create("video")
+    decoder.thread_type = "AUTO"
+    # Frames may grow midway. FFmpeg counts the padding of their rows too.
+    decoder.options["max_pixels"] = str(min(2 * limits.max_image_pixels, 2**31 - 1))
+    if name not in _CONCEALING_CODECS:
+        decoder.options["err_detect"] = "crccheck+explode"
+    return decoder
+
+
+def _read_times(
+    file: bytes, container: InputContainer, track: av.VideoStream
+) -> tuple[Timeline, list[int]]:
+    """The track's timeline, and the number of each packet's frame. This decodes nothing."""
+    extent, unit_s = Extent(), float(track.time_base or 0)
+    max_pause_s = _CLOCK_JUMP_S if container.format.name in _BROADCAST_FORMATS else inf
+    times, keyframes, hidden = list[float](), list[int](), list[int]()
+    shift_s, latest_s, end_s = 0.0, -inf, -inf
+    for packet in container.demux():
+        extent.add(packet)
+        if packet.stream is not track or not packet.size:
+            continue
+        stamp = packet.dts if packet.pts is None else packet.pts
+        at_s = max(0, end_s) if stamp is None else stamp * unit_s + shift_s
+        # Where recordings were joined, the clock starts again at a keyframe.
+        if times and packet.is_keyframe and not latest_s <= at_s <= end_s + max_pause_s:
+            mean_gap_s = (latest_s - times[0]) / max(1, len(times) - 1)
+            resumes_s = max(end_s, latest_s + mean_gap_s)  # a packet may not say how long it lasts
+            shift_s += resumes_s - at_s
+            at_s = resumes_s
+        if packet.is_keyframe:
+            keyframes.append(len(times))
+        if packet.is_discard:  # by an edit list, as after a cut that did not encode anew
+            hidden.append(len(times))
+        elif at_s >= latest_s:
+            latest_s, end_s = at_s, at_s + (packet.duration or 0) * unit_s
+        times.append(at_s)
+    extent.check_whole(file, container)
+
+    # A piece of a stream may begin with frames that refer to what came before it.
+    seconds, numbers = np.array(times), np.zeros(len(times), np.int64)
+    numbers[hidden] = _HIDDEN
+    if keyframes:
+        numbers[: keyframes[0]] = numbers[seconds < seconds[keyframes[0]]] = _SKIPPED
+    (shown,) = np.nonzero(numbers == 0)
+    if not len(shown):
+        raise BadRequestError("the file's video track has no frames")
+    shown = shown[np.argsort(seconds[shown], kind="stable")]
+    numbers[shown] = np.arange(len(shown))
+    stated_rate = float(track.average_rate or track.guessed_rate or 0)
+    return Timeline.fit(seconds[shown].tolist(), end_s, stated_rate), numbers.tolist()
