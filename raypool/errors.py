@@ -59,6 +59,12 @@ class PausedError(RaypoolError):
     status = 503
 
 
+class MissingAdapterError(RaypoolError):
+    """One engine lacks an adapter that the pool has. The front end tries the other engines."""
+
+    status = 503
+
+
 class WakeError(RaypoolError):
     """An engine could not take its memory back, and still sleeps."""
 

@@ -35,16 +35,18 @@ class Member:
     """Since its last order, which thus no longer tells how it is."""
     wake_error: WakeError | None = None
     """Since the trainer's last change."""
-    adapters: dict[str, Adapter] = field(default_factory=dict)
+    adapters: set[Adapter] = field(default_factory=set)
+    """Those that it has loaded."""
+    failed_adapters: dict[Adapter, tuple[str, float]] = field(default_factory=dict)
+    """Those that it could not load, each with the cause and the time to try again."""
+    served: tuple[frozenset[Adapter], dict[str, str]] | None = None
+    """What it was last told to serve and to refuse, or `None` if it must be told again."""
     calls: int = 0
     """A trainer's, in flight. One may block the engine's core until the trainer makes another."""
     has_transfer: bool = False
     replayed: int | None = None
     """The count of updates at which the last one was replayed on it."""
     lacks_weights: str | None = None
-    lacks_adapter: str | None = None
-    failed_adapter: tuple[Adapter, float] | None = None
-    """And when to try it again."""
 
     @property
     def index(self) -> int:

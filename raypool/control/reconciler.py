@@ -71,6 +71,7 @@ class Reconciler:
             await outcomes(map(self._measure, self.members()))
             self._settle()
             await outcomes(map(self._catch_up, self.members()))
+            await outcomes(map(self._bring_adapters, self.members()))
             self._settle()
             await self._towers.follow(next(filter(self._can_give_tower, self.members()), None))
             await self._order()
@@ -105,7 +106,7 @@ class Reconciler:
                 member.fail(f"its weights could not be read: {error}")
 
     async def _catch_up(self, member: Member) -> None:
-        """Replay on a new engine what can be: the transport's set-up, the update, the adapters."""
+        """Replay on a new engine what can be: the transport's set-up, and the update."""
         copy, weights = member.copy, self.desired.weights
         is_idle = member.is_idle(self.desired)
         if self.transfer and is_idle and not member.has_transfer:
@@ -115,7 +116,9 @@ class Reconciler:
         if is_idle and is_due and copy.checksums and not copy.is_current:
             member.replayed = weights.updates
             member.lacks_weights = await self._replay(member)
-        await self.adapters.bring(member, is_idle)
+
+    async def _bring_adapters(self, member: Member) -> None:
+        await self.adapters.bring(member, member.is_idle(self.desired))
 
     async def _replay(self, member: Member) -> str:
         """Returns why the engine still lacks the weights, for if it does.
@@ -145,11 +148,11 @@ class Reconciler:
 
     def _publish(self, member: Member) -> None:
         has_order = member.order == self.desired.order(member.copy)
-        if member.copy.is_current and not member.lacks_adapter:
+        if member.copy.is_current and self.adapters.is_awaited_by(member):
+            member.replica.fall_behind("it gets its adapters when its weights are awake and idle")
+        elif member.copy.is_current:
             if has_order:
                 member.replica.behind = None
-        elif member.lacks_adapter:
-            member.replica.fall_behind(member.lacks_adapter)
         elif member.lacks_weights:
             cause = f"it lacks the current weights ({member.lacks_weights}); send them again"
             member.replica.fall_behind(cause)

@@ -57,6 +57,7 @@ class Supervisor:
         self._replicas, self._metrics = Replicas(), Metrics((*ROLES, "listener"))
         self._info: PoolInfo | None = None
         self._ticking: asyncio.Task[None] | None = None
+        self._closing = contextlib.ExitStack()
         self._covered = Counter[int]()
         """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
@@ -132,6 +133,7 @@ class Supervisor:
         await replicas.start(router)
         preloaded = await self._preload(stored, encoder.width) if stored else Preloaded()
         self._reconciler = Reconciler(replicas)
+        self._closing.callback(self._reconciler.adapters.close)
         self._training = Training(replicas, self._reconciler)
         await self._reconciler.start()
         for fields in config.engine.args.get("lora_modules") or () if engines else ():
@@ -331,7 +333,8 @@ class Supervisor:
     async def stop(self) -> None:
         if self._ticking is not None:
             self._ticking.cancel()
-        await self._replicas.stop()
+        with self._closing:
+            await self._replicas.stop()
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:

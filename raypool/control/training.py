@@ -119,14 +119,16 @@ class Training:
         if not adapter.name or not adapter.path:
             raise BadRequestError("Both 'lora_name' and 'lora_path' must be provided.")
         self._indices(None)
-        async with self._reconciler.lock:
-            members = self._reconciler.members()
-            await self._reconciler.adapters.load(members, adapter, in_place, may_repeat)
-        await self._reconciler.run()
+        try:
+            async with self._reconciler.lock:
+                members = self._reconciler.members()
+                await self._reconciler.adapters.load(members, adapter, in_place, may_repeat)
+        finally:
+            await self._reconciler.run()
 
     async def unload_adapter(self, name: str, may_repeat: bool) -> None:
         async with self._reconciler.lock:
-            self._reconciler.adapters.unload(name, may_repeat)
+            await self._reconciler.adapters.unload(name, may_repeat)
         await self._reconciler.run()
 
     def _indices(self, engine: int | None) -> Sequence[int]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from raypool.core.affinity import Affinity, Outline
 from raypool.errors import (
     BadRequestError,
     LostError,
+    MissingAdapterError,
     OverloadedError,
     PausedError,
     UnavailableError,
@@ -46,7 +47,9 @@ class Engines:
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
         link, deaths, has_output = self._link, 0, False
-        choose = partial(link.persist, partial(self._choices, generation.engine), "an engine")
+        unable: dict[int, MissingAdapterError] = {}
+        choices_now = partial(self._choices, generation.engine, unable)
+        choose = partial(link.persist, choices_now, "an engine")
         while True:
             choices = await choose()
             try:
@@ -62,6 +65,8 @@ class Engines:
                 if not link.waits:
                     raise
                 await asyncio.sleep(error.retry_after_s)
+            except MissingAdapterError as error:
+                unable[index] = error
             except PausedError:  # unless this front end had not heard that only it is
                 await link.sync()
                 if index in await choose():
@@ -75,12 +80,16 @@ class Engines:
                 link.events.count("retries")
                 await link.refresh()
 
-    async def _choices(self, wanted: int | None) -> list[int]:
+    async def _choices(self, wanted: int | None, unable: Mapping[int, Exception]) -> list[int]:
+        """The engines that may take a request. Those that are `unable` have refused it."""
         if wanted is not None and wanted not in range(self.count):
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
         serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
         if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
+        if unable.keys() >= {*choices}:
+            raise unable[choices[0]]
+        choices = [index for index in choices if index not in unable]
         return [index for index in choices if index not in self._link.roster.paused] or choices
 
     @contextlib.asynccontextmanager

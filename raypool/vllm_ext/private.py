@@ -97,6 +97,16 @@ def read_adapter(lora_manager: Any, request: Any) -> Any:
     return lora_manager._load_adapter(request)
 
 
+def lora_model_manager(lora_manager: Any) -> Any:
+    """The part of a worker's LoRA manager that knows the model's layers."""
+    return lora_manager._adapter_manager
+
+
+def adapter_layer(model_manager: Any, weights: Any, name: str) -> Any:
+    """The layer of an adapter that vLLM applies to the model's layer of this name, if any."""
+    return model_manager._get_lora_layer_weights(weights, name)
+
+
 def merge_rows(embeddings: T, rows: Sequence[Any], is_multimodal: Any) -> T:
     from vllm.model_executor.models.utils import _merge_multimodal_embeddings
 

@@ -19,6 +19,7 @@ from raypool.core.weights import Checksums, WorkerCall
 from raypool.rpc.actor import fetch, own_bytes
 from raypool.rpc.service import Service
 from raypool.rpc.streams import Merged
+from raypool.storage.adapter_copies import AdapterFiles
 from raypool.types import Adapter, EngineCache, EngineInfo, Generation, Key, Resolved, TowerVersion
 from raypool.workers.base import Worker
 
@@ -112,17 +113,21 @@ class Engine(Worker, Service):
         assert self._llm is not None
         return await self._llm.checked(self._llm.weights.tower(tower_names))
 
-    async def inspect_adapter(self, adapter: Adapter) -> str:
+    async def copy_adapter(self, adapter: Adapter, files: AdapterFiles | None = None) -> str:
         assert self._llm is not None
-        return await self._llm.checked(self._llm.adapters.inspect(adapter))
+        return await self._llm.checked(self._llm.adapters.copy(adapter, files))
 
-    async def add_adapter(self, adapter: Adapter) -> None:
+    async def adapter_files(self, adapter: Adapter) -> AdapterFiles:
         assert self._llm is not None
-        await self._llm.checked(self._llm.adapters.add(adapter))
+        return await self._llm.checked(self._llm.adapters.files(adapter))
 
-    async def remove_adapter(self, name: str) -> None:
+    async def load_adapter(self, adapter: Adapter) -> None:
         assert self._llm is not None
-        self._llm.adapters.remove(name)
+        await self._llm.checked(self._llm.adapters.load(adapter))
+
+    async def serve_adapters(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
+        assert self._llm is not None
+        self._llm.adapters.serve(adapters, lacking)
 
     async def status(self) -> dict[str, Any]:
         assert self._llm is not None
@@ -149,4 +154,5 @@ class Engine(Worker, Service):
     async def close(self) -> None:
         if self._llm is not None:
             await self._on_thread(self._llm.close)
+            self._llm.adapters.close()
             await self._llm.filler.close()

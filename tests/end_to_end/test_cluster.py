@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -160,10 +161,18 @@ def test_an_adapter_answers_as_the_merged_model_until_it_is_unloaded(http, qwen,
 
     body = {"lora_name": "red", "lora_path": adapter}
     http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+    # The engine has room for one adapter, so it must read the first again, though that is gone.
+    shutil.rmtree(adapter)
+    body = {"lora_name": "blue", "lora_path": write_adapter(tmp_path / "other", 1)}
+    http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+    astray = write_adapter(tmp_path / "astray", 0, ["base_model.model.layers.0.self_attn.q_proj"])
+    refused = http.post("/v1/load_lora_adapter", json={"lora_name": "idle", "lora_path": astray})
+    assert refused.status_code == 400 and "layers.0.self_attn.q_proj" in refused.text
     assert {name: ask(http, file, model="red") for name, file in files.items()} == merged
     assert {name: ask(http, file) for name, file in files.items()} == base
 
-    http.post("/v1/unload_lora_adapter", json={"lora_name": "red"}).raise_for_status()
+    for name in ("red", "blue"):
+        http.post("/v1/unload_lora_adapter", json={"lora_name": name}).raise_for_status()
     refused = http.post("/v1/chat/completions", json={"model": "red", "messages": [user(ASK)]})
     assert refused.status_code == 404 and "`red` does not exist" in refused.text
 

@@ -29,6 +29,7 @@ SIGNATURES = {
     "distributed.ec_transfer.ec_connector.base:ECConnectorBase._get_connector_metadata": "self",
     "v1.worker.gpu_worker:Worker._end_weight_update": "self refresh",
     "lora.worker_manager:WorkerLoRAManager._load_adapter": "self lora_request",
+    "lora.model_manager:LoRAModelManager._get_lora_layer_weights": "self lora_model module_name",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager._run_budget_graph": (
         "self mm_kwargs token_budget path axis_keys"
     ),
@@ -49,6 +50,7 @@ USES = {
     "v1.worker.gpu_worker:Worker.update_weights": "parallel_config.data_parallel_index",
     "distributed.weight_transfer.nccl_common:_worker_group_rank": ".data_parallel_index",
     "entrypoints.serve.engine.serving": "self.models.lora_requests[request.model]",
+    "lora.worker_manager:LRUCacheWorkerLoRAManager": "self._adapter_manager = lora_manager",
     "v1.engine.async_llm:AsyncLLM.generate": "self.add_request(",
 }
 # These belong to argparse, torch and Python.

@@ -23,7 +23,7 @@ from raypool.core.neighbours import Neighbours
 from raypool.device.region import shared_memory
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
-from raypool.vllm_ext.engine.adapters import Adapters
+from raypool.vllm_ext.engine.adapters import EngineAdapters
 from raypool.vllm_ext.engine.config import towerless_config
 from raypool.vllm_ext.engine.connector import attach
 from raypool.vllm_ext.engine.filler import Filler
@@ -82,7 +82,7 @@ class Llm:
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
         )
         self.follower = Follower(self._llm, self.filler)
-        self.weights, self.adapters = EngineWeights(self._llm), Adapters(self._llm)
+        self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
 
     async def choose_random_stream(self, stream: int) -> None:
         await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
@@ -138,11 +138,14 @@ class Llm:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
         self.follower.check_open()
-        request_id, generation = generation.request_id, self.adapters.applied(generation)
+        request_id = generation.request_id
         _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
         self._running[request_id] += 1
         try:
-            with translated(is_dead=lambda: not self.alive):
+            with (
+                translated(is_dead=lambda: not self.alive),
+                self.adapters.applied(generation) as generation,
+            ):
                 outputs = self._llm.generate(
                     generation.prompt, generation.params, request_id, **generation.options
                 )

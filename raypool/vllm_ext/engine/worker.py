@@ -12,7 +12,8 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
-from raypool.vllm_ext.engine.adapters import inspect_adapter
+from raypool.types import Adapter
+from raypool.vllm_ext.engine.adapter_checks import RankReport, load_adapter
 from raypool.vllm_ext.engine.memory import fit_default_share
 from raypool.vllm_ext.engine.updates import TakesUpdates
 from raypool.vllm_ext.weights import tower_modules, unload, weight_bytes
@@ -55,8 +56,8 @@ class TowerlessWorker(Worker):
     def raypool_weight_bytes(self) -> int:
         return weight_bytes(self.get_model())
 
-    def raypool_inspect_adapter(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return inspect_adapter(self.model_runner, fields)
+    def raypool_load_adapter(self, fields: dict[str, Any]) -> RankReport:
+        return load_adapter(self.model_runner, Adapter(**fields))
 
 
 class UpdatableWorker(TakesUpdates, TowerlessWorker):

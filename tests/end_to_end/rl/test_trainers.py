@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from io import BytesIO
 
-import httpx
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -19,7 +18,6 @@ from tests.end_to_end.rl.conftest import (
     assert_serves,
     counting,
     fields_of,
-    kill,
     post,
     reload,
     rpc,
@@ -45,7 +43,7 @@ def to_resolve(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(versions, adapters, to_resolve, tmp_path_factory):
     flags = ['--weight-transfer-config={"backend": "tcp"}', "--enable-lora", "--max-loras=2"]
-    flags += ["--max-cpu-loras=8", "--lora-modules", f"red={adapters['red']}"]
+    flags += ["--lora-modules", f"red={adapters['red']}"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_LORA_RESOLVER_CACHE_DIR", str(to_resolve))
         with training_pool(versions["base"], tmp_path_factory.mktemp("trainers"), *flags) as server:
@@ -224,6 +222,10 @@ def test_a_bad_adapter_is_refused_by_its_cause_and_the_old_one_stays(server, sto
     on_the_tower = write_adapter(tmp_path / "tower", 0, [TOWER_LAYER])
     assert "it changes visual.blocks.0.attn.proj" in load(on_the_tower, 400, load_inplace=True)
     assert "rank" in load(write_adapter(tmp_path / "wide", 0, rank=64), 400, load_inplace=True)
+    astray = write_adapter(
+        tmp_path / "astray", 0, [TOWER_LAYER.replace(".model.v", "._orig_mod.v")]
+    )
+    assert "blocks.0.attn.proj, which vLLM would ignore" in load(astray, 400, load_inplace=True)
     assert "No adapter found" in load(tmp_path / "nothing", 404, load_inplace=True)
     assert "load_inplace" in load(on_the_tower, 400)
     assert "base model" in load(on_the_tower, 400, name="tiny")
@@ -232,21 +234,6 @@ def test_a_bad_adapter_is_refused_by_its_cause_and_the_old_one_stays(server, sto
 
     load(write_adapter(tmp_path / "untrained", 0, zero=[TOWER_LAYER]), 200, name="harmless")
     assert_serves(server, stock("red"), model="harmless")
-
-
-def test_a_new_engine_serves_only_once_it_has_the_adapters(server, adapters, stock, tmp_path):
-    shutil.copytree(adapters["blue"], tmp_path, dirs_exist_ok=True)
-    post(server, LOAD, lora_name="policy", lora_path=str(tmp_path))
-    shutil.copytree(adapters["red"], tmp_path, dirs_exist_ok=True)
-
-    behind = kill(server, "engines", 0)("behind")["behind"]
-
-    assert "'policy'" in behind and "have changed" in behind
-    assert behind in httpx.get(server.url).text.replace("&#x27;", "'")
-    assert_serves(server, stock("blue"), engines=[None] * 2, model="policy")
-    post(server, LOAD, lora_name="policy", lora_path=str(tmp_path), load_inplace=True)
-    for name in ("red", "policy"):
-        assert_serves(server, stock("red"), model=name)
 
 
 def test_each_row_of_a_job_may_name_an_adapter(server, stock, tmp_path):

@@ -1,0 +1,24 @@
+"""A model as an engine's worker holds it under `--enable-lora`, in the test's own process."""
+
+from types import SimpleNamespace
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.model_loader import get_model
+
+from raypool import Config
+from raypool.vllm_ext.config.args import engine_config
+from raypool.vllm_ext.tower.model import Tower
+
+
+def model_runner(folder, **args):
+    """The parts of vLLM's model runner that adapters and weight updates go through."""
+    if not torch.distributed.is_initialized():
+        Tower(Config(model=folder))  # which sets up the process groups
+    config = engine_config(Config(model=folder).with_engine_args(enable_lora=True, **args))
+    with set_current_vllm_config(config):
+        model = get_model(vllm_config=config)
+        manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
+        model = manager.create_lora_manager(model, config)
+    return SimpleNamespace(vllm_config=config, lora_manager=manager, get_model=lambda: model)
