@@ -67,7 +67,7 @@ class Member:
         place = self.index if worker_call.engine is None else 0
         self.calls += 1
         try:
-            return await self.ask("call_workers", worker_call, place)
+            return await self.ask("call_workers", worker_call, place, self.copy.needs_all)
         finally:
             self.calls -= 1
 

@@ -130,6 +130,12 @@ class Copy:
         return self.has_just_finished or is_just_spoiled or not (self.is_written and is_paused)
 
     @property
+    def needs_all(self) -> bool:
+        """Whether an update must send every weight, since none is left to keep."""
+        is_for_draft = bool(self.opened) and self.opened[0].method == START_DRAFT
+        return self.is_dropped and not is_for_draft
+
+    @property
     def has_just_finished(self) -> bool:
         return self.is_whole and self.last_method in (FINISH, RELOAD)
 

@@ -92,6 +92,30 @@ def end_weight_update(worker: Any) -> None:
         worker._end_weight_update(refresh=False)
 
 
+@contextmanager
+def before_layers_are_rebuilt(may_rebuild: Callable[[Any, Any], bool]) -> Iterator[None]:
+    """Within this block, a layerwise reload asks before it builds a layer from what was sent.
+
+    The function gets the layer and vLLM's record of it. If it says no, the layer stays as it was.
+    """
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    rebuild = layerwise._layerwise_process
+
+    def ask_first(layer: Any, info: Any) -> None:
+        if may_rebuild(layer, info):
+            rebuild(layer, info)
+        else:
+            layerwise._place_kernel_tensors(layer, info)
+            info.reset()
+
+    layerwise._layerwise_process = ask_first
+    try:
+        yield
+    finally:
+        layerwise._layerwise_process = rebuild
+
+
 def read_adapter(lora_manager: Any, request: Any) -> Any:
     """An adapter's checked weights, which the model does not get."""
     return lora_manager._load_adapter(request)

@@ -101,9 +101,9 @@ class Engine(Worker, Service):
         assert self._llm is not None
         await self._llm.checked(self._llm.follower.follow(order))
 
-    async def call_workers(self, call: WorkerCall, place: int) -> list[Any]:
+    async def call_workers(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
         assert self._llm is not None
-        return await self._llm.checked(self._llm.weights.call(call, place))
+        return await self._llm.checked(self._llm.weights.call(call, place, needs_all))
 
     async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
         assert self._llm is not None

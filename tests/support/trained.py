@@ -27,6 +27,13 @@ def write_versions(model, parent):
     return {"base": model} | {version: str(parent / version) for version in changes}
 
 
+def write_part(model, folder, *words):
+    """A checkpoint with only the tensors whose names have one of these words."""
+    part = {name: w for name, w in weights_of(model).items() if any(map(name.count, words))}
+    save_file(part, shutil.copytree(model, folder) / "model.safetensors")
+    return str(folder)
+
+
 def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
     """In PEFT's format."""
     folder.mkdir(exist_ok=True)

@@ -28,6 +28,8 @@ SIGNATURES = {
     ),
     "distributed.ec_transfer.ec_connector.base:ECConnectorBase._get_connector_metadata": "self",
     "v1.worker.gpu_worker:Worker._end_weight_update": "self refresh",
+    "model_executor.model_loader.reload.layerwise:_layerwise_process": "layer info",
+    "model_executor.model_loader.reload.layerwise:_place_kernel_tensors": "layer info",
     "lora.worker_manager:WorkerLoRAManager._load_adapter": "self lora_request",
     "lora.model_manager:LoRAModelManager._get_lora_layer_weights": "self lora_model module_name",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager._run_budget_graph": (
@@ -51,6 +53,9 @@ USES = {
     "distributed.weight_transfer.nccl_common:_worker_group_rank": ".data_parallel_index",
     "entrypoints.serve.engine.serving": "self.models.lora_requests[request.model]",
     "lora.worker_manager:LRUCacheWorkerLoRAManager": "self._adapter_manager = lora_manager",
+    "model_executor.model_loader.reload.layerwise:finalize_layerwise_processing": (
+        "_layerwise_process(layer, info)"
+    ),
     "v1.engine.async_llm:AsyncLLM.generate": "self.add_request(",
 }
 # These belong to argparse, torch and Python.

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from raypool.core.weights import FINISH, RELOAD, START, START_DRAFT, UPDATE
 from raypool.device.weights import checksum, write_tensors
 from raypool.errors import describe
 from raypool.vllm_ext import private
+from raypool.vllm_ext.engine.partial_updates import PartialUpdates
 from raypool.vllm_ext.weights import tower_modules
 
 if TYPE_CHECKING:
@@ -51,13 +53,31 @@ class TakesUpdates(Worker):
                 return f"there are no weights at {path!r}: {describe(error)}"
         return None
 
-    def raypool_call(self, place: int, method: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def raypool_call(
+        self, place: int, needs_all: bool, method: str, args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """Call a method as vLLM's data-parallel engine with this index would.
 
         Each transport ranks a worker by that index, and `update_weights` picks from a list by it.
+        With `needs_all`, the weights were dropped, so an update must not leave any out.
         """
-        parallel = self.parallel_config
+        parallel, partial = self.parallel_config, self._raypool_partial_updates
         own, parallel.data_parallel_index = parallel.data_parallel_index, place
+        try:
+            with private.before_layers_are_rebuilt(partial.may_rebuild):
+                result = self._call_or_abandon(method, args, kwargs)
+        finally:
+            parallel.data_parallel_index = own
+        partial.check_kept(self.get_model())
+        if needs_all and method in (FINISH, RELOAD):
+            partial.check_whole(self.get_model(), self.model_config.sleep_preserve_parameter_names)
+        return result
+
+    @cached_property
+    def _raypool_partial_updates(self) -> PartialUpdates:
+        return PartialUpdates()
+
+    def _call_or_abandon(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
             if method in (START, START_DRAFT, RELOAD):
                 self._abandon_update()
@@ -66,8 +86,6 @@ class TakesUpdates(Worker):
             if method in (UPDATE, FINISH, RELOAD):
                 self._abandon_update()
             raise
-        finally:
-            parallel.data_parallel_index = own
 
     def _abandon_update(self) -> None:
         """So that it can be sent again. A layerwise reload would count a tensor twice."""
@@ -75,6 +93,7 @@ class TakesUpdates(Worker):
         if weight_update_active() and not reloads_directly(model := self.get_model()):
             with set_current_vllm_config(self.vllm_config):
                 finish_reload(model, self.model_config, self.device)
+        self._raypool_partial_updates.begin()
 
     def raypool_checksums(self, tower_names: Sequence[str] | None) -> list[str] | None:
         """Of the rest and of the tower, or `None` in the middle of a reload."""

@@ -19,12 +19,12 @@ class EngineWeights:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
 
-    async def call(self, call: WorkerCall, place: int) -> list[Any]:
+    async def call(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
         """Each rank's result. A `BadRequestError` means that nothing was done."""
         given = call.method, [*call.args], {**call.kwargs}
         for refusal in filter(None, await self._ask("raypool_refusal", *given)):
             raise BadRequestError(refusal)
-        return await self._ask("raypool_call", place, *given, timeout_s=call.timeout_s)
+        return await self._ask("raypool_call", place, needs_all, *given, timeout_s=call.timeout_s)
 
     async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
         """The tower's equals an encoder's if each rank that has one has all of it."""

@@ -11,7 +11,7 @@ from tests.support.oracle import greedy_text
 from tests.support.prompts import picture, user
 from tests.support.routes import CHAT, DIRECT, gist
 from tests.support.servers import wait_until
-from tests.support.trained import write_versions
+from tests.support.trained import write_part, write_versions
 from tests.support.wire import refusal
 
 pytestmark = pytest.mark.slow
@@ -79,3 +79,9 @@ def test_a_pause_refuses_requests_or_keeps_them_for_the_next_weights(server, ver
         finally:
             server.call("/resume")
     assert gist(kept.result())[1] == expected["tower"]
+
+
+def test_an_update_that_leaves_weights_out_fails_by_name(server, qwen, tmp_path):
+    part = {"weights_path": write_part(qwen, tmp_path / "part", "q_proj", "v_proj")}
+    sent = server.http.post("/collective_rpc", json={"method": "reload_weights", "kwargs": part})
+    assert "embed_tokens.weight" in refusal(sent, 500)

@@ -10,10 +10,10 @@ from tempfile import gettempdir
 
 import pytest
 
-from tests.end_to_end.rl.conftest import QUESTIONS, ask, kill, post, training_pool
+from tests.end_to_end.rl.conftest import QUESTIONS, ask, kill, post, reload, training_pool
 from tests.support.prompts import assert_same, assert_same_check_fails
 from tests.support.servers import wait_until
-from tests.support.trained import write_adapter
+from tests.support.trained import write_adapter, write_part
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 SEEDS = range(4)
@@ -166,3 +166,22 @@ def test_a_new_engine_gets_adapters_whose_folders_are_gone_and_serves_without_a_
         assert_same(answer(server, model="broken"), expected)
     load(server, "broken", broken)
     assert_same(answer(server, 0, 0, model="broken"), expected)
+
+
+def test_an_update_of_parts_of_fused_layers_keeps_the_rest_unless_a_sleep_dropped_it(
+    server, quiet, qwen, tmp_path
+):
+    """Under LoRA, vLLM reloads layer by layer."""
+    part = write_part(qwen, tmp_path / "part", "q_proj", "v_proj", "up_proj")
+    reload(server, part)
+    assert_same(answer(server), quiet["base"][0])
+
+    post(server, "/sleep?level=2")
+    try:
+        post(server, "/wake_up?tags=weights")
+        assert "weight for k_proj" in reload(server, part, status=500)["error"]["message"]
+    finally:
+        reload(server, qwen)
+        post(server, "/wake_up")
+    wait_until(lambda: ask(server).status_code == 200, 30)
+    assert_same(answer(server), quiet["base"][0])
