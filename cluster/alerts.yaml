@@ -14,6 +14,12 @@ groups:
         expr: raypool_weights_failed == 1
         for: 2m
         annotations: {summary: "A weight update failed, and nothing is served until it is sent again."}
+      - alert: RaypoolEnginesBehind
+        expr: >-
+          raypool_actors_ready{role="engine"} == 0 and raypool_actors_wanted > 0
+          and ignoring (role) raypool_healthy == 1
+        for: 2m
+        annotations: {summary: "Every engine lacks the current weights, and a trainer must send them again."}
       - alert: RaypoolActorsMissing
         expr: raypool_actors_ready < raypool_actors_wanted
         for: 15m

@@ -27,6 +27,27 @@ tests:
     interval: 1m
     promql_expr_test: [*down]
 
+  - name: every engine runs, and is behind
+    interval: 1m
+    input_series:
+      - {series: 'up{job="raypool"}', values: 1+0x9}
+      - {series: raypool_healthy, values: 1+0x9}
+      - {series: 'raypool_actors_ready{role="engine"}', values: 2 0+0x8}
+      - {series: 'raypool_actors_wanted{role="engine"}', values: 2+0x9}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="RaypoolEnginesBehind"}', value: 1}]
+
+  - name: a pool that only encodes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="raypool"}', values: 1+0x9}
+      - {series: raypool_healthy, values: 1+0x9}
+      - {series: 'raypool_actors_ready{role="engine"}', values: 0+0x9}
+      - {series: 'raypool_actors_wanted{role="engine"}', values: 0+0x9}
+    promql_expr_test: [{expr: ALERTS, eval_time: 5m, exp_samples: []}]
+
   - name: the first burst of a status, and every other fault
     interval: 1m
     input_series:

@@ -155,6 +155,6 @@ class Reconciler:
                 member.replica.behind = None
         elif member.lacks_weights:
             cause = f"it lacks the current weights ({member.lacks_weights}); send them again"
-            member.replica.fall_behind(cause)
+            member.replica.fall_behind(cause, is_stranded=True)
         else:
             member.replica.fall_behind("it waits for the end of a sleep or of an update")

@@ -35,6 +35,8 @@ class Replica:
     """What its latest actor reported on starting."""
     behind: str | None = None
     """Why it is not in the roster, though it runs: what it lacks of the desired state."""
+    is_stranded: bool = False
+    """It stays behind until a trainer acts, so no request should wait for it."""
     is_asleep: bool = False
     _heard_at: float = 0
     _missed_at: float = 0
@@ -55,14 +57,15 @@ class Replica:
     def begin_serving(self) -> None:
         self.state, self._heard_at = "ready", time.monotonic()
 
-    def fall_behind(self, cause: str) -> None:
+    def fall_behind(self, cause: str, is_stranded: bool = False) -> None:
         if cause != self.behind:
             logger.warning("%s stays out of the roster: %s", self.name.capitalize(), cause)
         self.behind = cause
+        self.is_stranded = is_stranded
 
     def fail(self, cause: str) -> None:
         self.state, self.last_failure, self.status = "dead", cause, {}
-        self.holds_devices = self.is_asleep = False
+        self.holds_devices = self.is_asleep = self.is_stranded = False
 
     async def check(self, stuck_after_s: float) -> None:
         """Ask the actor for its status, and judge it."""

@@ -78,6 +78,7 @@ class Replicas:
             (replica.actor for replica in self.by_role["router"] if replica.is_running), None
         )
         running = [replica for replica in self.by_role["engine"] if replica.is_running]
+        stranded = {each.index: each.behind for each in running if each.behind and each.is_stranded}
         running = [replica for replica in running if not replica.behind]
         engines = {replica.index: replica.actor for replica in running}
         silent = frozenset(replica.index for replica in running if replica.state != "ready")
@@ -91,6 +92,7 @@ class Replicas:
             paused=frozenset(i for i, rest in self.desired.rests.items() if rest.is_resting),
             is_asleep=self.is_asleep,
             adapters=tuple(self.desired.adapters.values()),
+            stranded=stranded,
         )
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)

@@ -84,6 +84,7 @@ class Engines:
         """The engines that may take a request. Those that are `unable` have refused it."""
         if wanted is not None and wanted not in range(self.count):
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
+        await self._refuse_if_stranded(range(self.count) if wanted is None else [wanted])
         serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
         if not (choices := [index for index in serving if wanted in (None, index)]):
             raise LostError("no engine is serving")
@@ -91,6 +92,16 @@ class Engines:
             raise unable[choices[0]]
         choices = [index for index in choices if index not in unable]
         return [index for index in choices if index not in self._link.roster.paused] or choices
+
+    async def _refuse_if_stranded(self, indices: Sequence[int]) -> None:
+        """Only a trainer can bring such engines back, so a request does not wait for them."""
+        link = self._link
+        if not (link.roster.stranded and link.roster.stranded.keys() >= {*indices}):
+            return
+        await link.sync()  # the trainer may just have done so
+        if link.roster.stranded.keys() >= {*indices}:
+            cause = f"engine {indices[0]} is behind, as {link.roster.stranded[indices[0]]}"
+            raise UnavailableError(f"no engine can take this request: {cause}")
 
     @contextlib.asynccontextmanager
     async def _assigned(self, choices: list[int], generation: Generation) -> AsyncIterator[int]:

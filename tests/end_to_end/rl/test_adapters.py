@@ -10,7 +10,7 @@ from tempfile import gettempdir
 
 import pytest
 
-from tests.end_to_end.rl.conftest import QUESTIONS, ask, kill, post, reload, training_pool
+from tests.end_to_end.rl.conftest import QUESTIONS, ask, kill, post, reload, rpc, training_pool
 from tests.support.prompts import assert_same, assert_same_check_fails
 from tests.support.servers import wait_until
 from tests.support.trained import write_adapter, write_part
@@ -185,3 +185,22 @@ def test_an_update_of_parts_of_fused_layers_keeps_the_rest_unless_a_sleep_droppe
         post(server, "/wake_up")
     wait_until(lambda: ask(server).status_code == 200, 30)
     assert_same(answer(server), quiet["base"][0])
+
+
+def test_when_every_engine_is_behind_requests_fail_at_once_and_a_trainer_can_send(
+    server, quiet, qwen, tmp_path
+):
+    load(server, "kept", write_adapter(tmp_path / "kept", 0))
+    rpc(server, "scale", "language_model.model.norm.weight", 2)  # which no new engine can repeat
+    try:
+        for replaced in [kill(server, "engines", index) for index in (0, 1)]:
+            replaced("behind")
+        refused = ask(server)
+        assert refused.status_code == 503 and "only the trainer has them" in refused.text
+        assert server.http.get("/health").status_code == 200
+        metrics = server.http.get("/metrics").text
+        assert 'raypool_actors_ready{role="engine"} 0' in metrics and "raypool_healthy 1" in metrics
+    finally:
+        reload(server, qwen)
+    assert_same(answer(server), quiet["base"][0])
+    assert_same(answer(server, model="kept"), quiet[0][0])
