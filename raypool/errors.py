@@ -53,6 +53,15 @@ class StaleError(LostError):
     """The rows are those of another version of the tower. The front end asks again."""
 
 
+class CrashError(UnavailableError):
+    """An engine has died or hung, and the request that gets this error may be the cause."""
+
+    def __init__(self, message: str, blame: str = "possible") -> None:
+        super().__init__(message)
+        self.blame = blame
+        """As in `core/blame.py`."""
+
+
 class PausedError(RaypoolError):
     """The engine takes no request until a trainer has resumed it, or sent its weights again."""
 

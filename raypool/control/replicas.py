@@ -16,6 +16,7 @@ from raypool.config import Config
 from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
+from raypool.core.blame import Suspects
 from raypool.core.budgets import Budgets
 from raypool.core.desired import Desired
 from raypool.core.events import Events
@@ -47,6 +48,7 @@ class Replicas:
         self.events = Events()
         self.draining = self.closing = False
         self.desired = Desired()
+        self.suspects = Suspects()
         self.on_replaced: Callable[[], object] = lambda: None
         self._launcher, self._roster = Launcher(), Roster()
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
@@ -93,6 +95,7 @@ class Replicas:
             is_asleep=self.is_asleep,
             adapters=tuple(self.desired.adapters.values()),
             stranded=stranded,
+            suspects=self.suspects.engines(time.monotonic()),
         )
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)

@@ -18,6 +18,7 @@ from raypool.control.replica import Replica
 from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
 from raypool.control.training import Training
+from raypool.core.blame import Suspicion
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -230,6 +231,9 @@ class Supervisor:
         if roster.draining and version == roster.version and not in_flight:
             del self._frontends[frontend]
         return roster if roster.version != version else None
+
+    async def suspect(self, suspicion: Suspicion) -> None:
+        self._replicas.suspects.add(suspicion, time.monotonic())
 
     async def drain(self) -> None:
         """The HTTP front ends take nothing new. When time is up, they fail what is left."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -21,6 +20,7 @@ from raypool.errors import (
 )
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
+from raypool.frontend.retries import Retries
 from raypool.frontend.supply import Supply
 from raypool.rpc.actor import gather_or_cancel
 from raypool.rpc.channel import Channel
@@ -28,7 +28,6 @@ from raypool.types import EngineCache, Generation
 from raypool.vllm_ext.openai.context import RequestContext
 from raypool.workers.engine import Engine
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1
 _ALONE_S = 10
@@ -46,12 +45,12 @@ class Engines:
         self, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
-        link, deaths, has_output = self._link, 0, False
+        link, retries, has_output = self._link, Retries(self._link, generation), False
         unable: dict[int, MissingAdapterError] = {}
-        choices_now = partial(self._choices, generation.engine, unable)
+        choices_now = partial(self._choices, generation.engine, retries, unable)
         choose = partial(link.persist, choices_now, "an engine")
         while True:
-            choices = await choose()
+            choices, actors = await choose(), link.roster.engines
             try:
                 async with (
                     self._assigned(choices, generation) as index,
@@ -72,26 +71,23 @@ class Engines:
                 if index in await choose():
                     raise
             except UnavailableError as error:
-                deaths += not isinstance(error, LostError)
-                if has_output or deaths >= link.config.max_tries:
-                    logger.warning("Request %r is given up: %s", generation.request_id, error)
-                    raise
-                logger.warning("Request %r is tried again: %s", generation.request_id, error)
-                link.events.count("retries")
-                await link.refresh()
+                await retries.recover(error, index, repr(actors.get(index)), has_output)
 
-    async def _choices(self, wanted: int | None, unable: Mapping[int, Exception]) -> list[int]:
-        """The engines that may take a request. Those that are `unable` have refused it."""
+    async def _choices(
+        self, wanted: int | None, retries: Retries, unable: Mapping[int, Exception]
+    ) -> list[int]:
+        """The engines that may take a request now. Those that are `unable` have refused it."""
         if wanted is not None and wanted not in range(self.count):
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
-        await self._refuse_if_stranded(range(self.count) if wanted is None else [wanted])
-        serving = [i for i in self._link.roster.engines if i not in self._link.roster.silent]
-        if not (choices := [index for index in serving if wanted in (None, index)]):
+        allowed = retries.allowed(range(self.count) if wanted is None else [wanted])
+        await self._refuse_if_stranded(allowed)
+        roster = self._link.roster
+        if not (choices := [i for i in roster.engines if i in allowed and i not in roster.silent]):
             raise LostError("no engine is serving")
         if unable.keys() >= {*choices}:
             raise unable[choices[0]]
         choices = [index for index in choices if index not in unable]
-        return [index for index in choices if index not in self._link.roster.paused] or choices
+        return [index for index in choices if index not in roster.paused] or choices
 
     async def _refuse_if_stranded(self, indices: Sequence[int]) -> None:
         """Only a trainer can bring such engines back, so a request does not wait for them."""

@@ -10,6 +10,7 @@ from uuid import uuid4
 from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
+from raypool.core.blame import Suspicion
 from raypool.core.events import Events
 from raypool.core.ledger import LAYOUTS_BYTES, Ledger
 from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
@@ -56,6 +57,11 @@ class Link:
             for limit in self._limits if roster.closing else ():
                 if not limit.expired():
                     limit.reschedule(0)
+
+    async def report(self, suspicion: Suspicion) -> None:
+        """Tell the pool of a request that may have crashed an engine, before its client hears."""
+        await call(self.supervisor.suspect.remote(suspicion), "supervisor")
+        await self.sync()
 
     async def refresh(self) -> None:
         """After a failure. The requests that met the same one share a single check."""

@@ -32,6 +32,23 @@ class Extension:
 
         self.wake_up = wake_up
 
+    def become_fragile(self):
+        """From now on, a request's `vllm_xargs` can end the step in which it starts."""
+        execute = self.execute_model
+
+        def execute_model(step):
+            for request in step.scheduled_new_reqs:
+                match request.sampling_params.extra_args.get("crash"):
+                    case "raise":
+                        raise RuntimeError("a request has hit a bug")
+                    case "exit":
+                        os._exit(1)
+                    case "hang":
+                        time.sleep(3600)
+            return execute(step)
+
+        self.execute_model = execute_model
+
     def load_slowly(self, folder, began, gate):
         Path(began).touch()
         while not Path(gate).exists():

@@ -23,7 +23,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
 )
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -170,6 +170,8 @@ class RowsConnector(ECConnectorBase):
         self._loads.clear()
         if self._prefills or self._staging.slots or self._waiting_since_s:
             self._order_rows(scheduler_output.num_scheduled_tokens)
+        if started := scheduler_output.scheduled_new_reqs:
+            self._socket.send_json(Orders([], [], [], [_mark(each).caller for each in started]))
         self._rest_if_idle(scheduler_output)
         self._has_listened, self._parked = False, 0
         return loads
@@ -285,5 +287,5 @@ class RowsConnector(ECConnectorBase):
             self._reader.close()
 
 
-def _mark(request: Request) -> Mark:
+def _mark(request: Request | NewRequestData) -> Mark:
     return Mark(*request.sampling_params.extra_args[CALLER])

@@ -37,11 +37,18 @@ class Orders(NamedTuple):
     """A ticket, a caller, and what to write where."""
     waits: list[tuple[str, float]]
     """Callers whose wait for rows has ended, and its seconds."""
+    started: Sequence[str] = ()
+    """Callers whose request is in its first step. If the core dies, these are suspected."""
 
 
 class _Caller(NamedTuple):
     width: int
     messages: asyncio.Queue[Want | Waited]
+
+
+def caller_of(generation: Generation) -> str:
+    """The name that `Filler.calling` has given it."""
+    return Mark(*generation.params.extra_args[CALLER]).caller
 
 
 def open_socket(context: Any) -> Any:
@@ -61,6 +68,7 @@ class Filler:
         self._socket = open_socket(zmq.asyncio.Context.instance())
         self._socket.bind(self.address)
         self._callers: dict[str, _Caller] = {}
+        self._started: set[str] = set()
         self._open: dict[int, tuple[_Caller, Runs]] = {}
         # One thread, so that a write to a slot that was withdrawn ends before the next begins.
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="rows")
@@ -91,6 +99,10 @@ class Filler:
             yield messages()
         finally:
             del self._callers[name]
+            self._started.discard(name)
+
+    def has_started(self, caller: str) -> bool:
+        return caller in self._started
 
     def is_open(self, ticket: int) -> bool:
         return ticket in self._open
@@ -120,6 +132,7 @@ class Filler:
     async def _listen(self) -> None:
         while True:
             orders = Orders(*await self._socket.recv_json())
+            self._started.update(self._callers.keys() & orders.started)
             for ticket in orders.withdrawn:
                 self._open.pop(ticket, None)
             for ticket, name, key, runs in orders.fills:

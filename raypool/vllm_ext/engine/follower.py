@@ -20,6 +20,10 @@ class Follower:
         self._was_held = False
         self._lock = asyncio.Lock()
 
+    @property
+    def is_paused(self) -> bool:
+        return self._is_paused
+
     def check_open(self) -> None:
         if self._order.refusal:
             raise PausedError(self._order.refusal)

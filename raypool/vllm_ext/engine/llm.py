@@ -26,6 +26,7 @@ from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_ext.engine.adapters import EngineAdapters
 from raypool.vllm_ext.engine.config import towerless_config
 from raypool.vllm_ext.engine.connector import attach
+from raypool.vllm_ext.engine.crashes import CrashWatch
 from raypool.vllm_ext.engine.filler import Filler
 from raypool.vllm_ext.engine.follower import Follower
 from raypool.vllm_ext.engine.memory import ballast_bytes
@@ -82,6 +83,8 @@ class Llm:
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
         )
         self.follower = Follower(self._llm, self.filler)
+        self._crashes = CrashWatch(self._llm, self.filler, self.follower)
+        self._stuck_after_s = config.recovery.stuck_after_s
         self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
 
     async def choose_random_stream(self, stream: int) -> None:
@@ -121,6 +124,11 @@ class Llm:
             self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
         return time.monotonic() - self._probed_at
 
+    def end_stuck_requests(self) -> None:
+        """Before the engine is closed. If that is for a step that hangs, its requests are told."""
+        if round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls:
+            self._crashes.end_stuck_requests(self._probed_at)
+
     async def _ask_core(self) -> None:
         with suppress(Exception):  # `alive` tells of a dead core
             await self._llm.is_paused()
@@ -143,6 +151,7 @@ class Llm:
         self._running[request_id] += 1
         try:
             with (
+                self._crashes.watching(generation),
                 translated(is_dead=lambda: not self.alive),
                 self.adapters.applied(generation) as generation,
             ):

@@ -18,13 +18,21 @@ from raypool.errors import BadRequestError, RaypoolError
 class EngineWeights:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
+        self.calls = 0
+        """How many of a trainer's calls the workers are in."""
 
     async def call(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
         """Each rank's result. A `BadRequestError` means that nothing was done."""
         given = call.method, [*call.args], {**call.kwargs}
         for refusal in filter(None, await self._ask("raypool_refusal", *given)):
             raise BadRequestError(refusal)
-        return await self._ask("raypool_call", place, needs_all, *given, timeout_s=call.timeout_s)
+        self.calls += 1
+        try:
+            return await self._ask(
+                "raypool_call", place, needs_all, *given, timeout_s=call.timeout_s
+            )
+        finally:
+            self.calls -= 1
 
     async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
         """The tower's equals an encoder's if each rank that has one has all of it."""

@@ -50,12 +50,13 @@ def stock(versions, adapters, tmp_path_factory):
 
 
 @contextmanager
-def training_pool(model, folder, *flags, **encoder):
+def training_pool(model, folder, *flags, recovery=None, **encoder):
     """Two engines, two encoders and two listeners, on a Ray that a `Pool` can attach to."""
     config = {
         "model": model,
         "encoder": {"replicas": 2, "graphs": "off", **encoder},
         "server": {"replicas": 2},
+        "recovery": recovery or {},
     }
     config["engine"] = {"replicas": 2, "args": {"kv_cache_memory_bytes": "64M"}}
     config["preprocessor"] = {"replicas": 1}

@@ -123,6 +123,15 @@ async def test_only_what_neither_cache_covers_is_asked_for(start):
         assert rig.asked == asked, name
 
 
+async def test_the_actor_knows_which_requests_have_begun_their_steps(start):
+    rig = start(max_num_seqs=2)
+    for name, parts in {"text": (20,), "lacks its image": (5, A), "more text": (9,)}.items():
+        rig.add(name, *parts, max_tokens=5)
+    rig.add("no room", 7)
+    await rig.run(2, answers=lambda key: False)
+    assert [*map(rig.filler.has_started, rig.filler._callers)] == [True, False, True, False]
+
+
 class UsersManager(EncoderCacheManager):
     pass
 
