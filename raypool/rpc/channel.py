@@ -62,7 +62,7 @@ class Channel:
     def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
         """If it `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
         self.actor, self._role = actor, role
-        self._wire = Wire(actor.wire_address.remote(), role) if is_plain else None
+        self._wire = Wire(actor.wire_address.remote(), role, self._greet) if is_plain else None
         self._name, self._numbers = uuid4().hex, count()
         self._unsent: Calls = {}
         self._unsent_bytes = 0
@@ -138,6 +138,14 @@ class Channel:
                 self._send()
             return
         self._running.update(calls)
+        self._await(reply)
+
+    def _greet(self) -> None:
+        """Name this channel on its new wire, whose end then also ends the calls that Ray took."""
+        if self._wire and self._running:
+            self._await(self._wire.ask(self._name, {}))
+
+    def _await(self, reply: Awaitable[list[Message]]) -> None:
         # In a context of its own, or each exchange would keep the first caller's request alive.
         self._exchanges.add(asyncio.create_task(self._receive(reply), context=Context()))
 

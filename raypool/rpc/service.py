@@ -53,7 +53,7 @@ class Service(Actor):
     async def exchange(self, name: str, calls: Calls) -> list[Message]:
         """Start these calls, and wait for the next messages of the channel with this name."""
         if name in self._expired:
-            raise LostError(f"its caller was silent for {LEASE_S} s, so its calls were ended")
+            raise LostError(f"its caller was silent for {LEASE_S} s or left, so its calls ended")
         if (channel := self._channels.get(name)) is None:
             channel = self._channels[name] = _Channel()
             self._watch(name)
@@ -63,7 +63,7 @@ class Service(Actor):
         return await channel.take()
 
     async def wire_address(self) -> str:
-        self._wire = self._wire or WireServer(self.exchange)
+        self._wire = self._wire or WireServer(self.exchange, self._end)
         return self._wire.address
 
     async def cancel(self, name: str, numbers: list[int]) -> None:
@@ -77,12 +77,17 @@ class Service(Actor):
         return getattr(self.served, method)(*args)
 
     def _watch(self, name: str) -> None:
-        """Forget a channel once its lease is over, and end what it has left running."""
-        loop, channel = asyncio.get_running_loop(), self._channels[name]
-        if (left_s := channel.heard_at + LEASE_S - loop.time()) > 0:
+        """Forget a channel once its lease is over."""
+        loop, channel = asyncio.get_running_loop(), self._channels.get(name)
+        if channel and (left_s := channel.heard_at + LEASE_S - loop.time()) > 0:
             loop.call_later(left_s, self._watch, name)
+        else:
+            self._end(name)
+
+    def _end(self, name: str) -> None:
+        """End the calls of a channel whose caller is gone, as others may be waiting behind them."""
+        if (channel := self._channels.pop(name, None)) is None:
             return
-        del self._channels[name]
         if channel.running or channel.messages:
             self._expired.put(name, True, 1)
         for number in [*channel.running]:

@@ -26,17 +26,26 @@ _LENGTH = struct.Struct("Q")
 class WireServer:
     """The actor's end. Its address names no file, so it ends with the process."""
 
-    def __init__(self, answer: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, answer: Callable[..., Awaitable[Any]], on_closed: Callable[[Any], object] = bool
+    ) -> None:
+        """A call's first argument names its caller. `on_closed` gets it when the wire closes."""
         self.address, self._answer = f"\0raypool-{uuid4().hex}", answer
+        self._on_closed = on_closed
         self._answering: set[asyncio.Task[None]] = set()
         listening = socket.create_server(self.address, family=socket.AF_UNIX)
         self._server = asyncio.create_task(asyncio.start_unix_server(self._serve, sock=listening))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        callers = set()
         with closing(writer):
             async for number, args in _frames(reader, writer):
+                callers.add(args[0])
                 self._answering.add(task := asyncio.create_task(self._reply(writer, number, args)))
                 task.add_done_callback(self._answering.discard)
+        for caller in callers:
+            # After the calls that were just read have begun.
+            asyncio.get_running_loop().call_soon(self._on_closed, caller)
 
     async def _reply(self, writer: asyncio.StreamWriter, number: int, args: Any) -> None:
         try:
@@ -50,7 +59,10 @@ class WireServer:
 class Wire:
     """The caller's end. It never opens if the actor is on another machine."""
 
-    def __init__(self, address: Awaitable[str], role: str) -> None:
+    def __init__(
+        self, address: Awaitable[str], role: str, on_open: Callable[[], object] = bool
+    ) -> None:
+        self._on_open = on_open
         self._writer: asyncio.StreamWriter | None = None
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = count()
@@ -76,6 +88,7 @@ class Wire:
             return
         reader, self._writer = await asyncio.open_unix_connection(sock=connection)
         try:
+            self._on_open()
             async for number, value in _frames(reader, self._writer):
                 _settle(self._replies.pop(number), value)
         finally:

@@ -83,6 +83,30 @@ async def test_every_stream_hears_of_the_actors_death(callee, channel):
             await asyncio.wait_for(anext(stream), 30)
 
 
+@pytest.mark.parametrize("is_open", [True, False], ids=["by wire", "before the wire was open"])
+async def test_streams_end_as_soon_as_their_callers_socket_closes(callee, is_open):
+    await callee.set_times.remote(600, 600)
+    channel = Channel(callee, "engine", is_plain=True)
+
+    async def open_wire():
+        async with asyncio.timeout(60):
+            while not channel._wire.is_open:
+                await asyncio.sleep(0.01)
+
+    if is_open:
+        await open_wire()
+    reading = asyncio.ensure_future(anext(channel.stream(Callee.count, "left behind", 9)))
+    await callee.until.remote(["left behind"])
+    await open_wire()
+    await callee.ignore_cancels.remote()  # a dead process sends none
+
+    channel.close()
+
+    await callee.until.remote([])
+    with pytest.raises(UnavailableError):
+        await reading
+
+
 async def test_closing_a_channel_fails_its_streams_and_ends_them_in_the_actor(callee, channel):
     await step(callee, "ab", each := streams(channel, "ab"))
     reading = asyncio.ensure_future(anext(each[0]))

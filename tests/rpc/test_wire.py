@@ -34,6 +34,19 @@ def test_on_the_loop_of_rays_actors_it_carries_any_size_and_outlives_a_bad_reply
     uvloop.run(run())
 
 
+async def test_the_actor_hears_whose_wire_has_closed():
+    closed = asyncio.Queue()
+    server = WireServer(answer, closed.put_nowait)
+    leaving, staying = await wire_to(server.address), await wire_to(server.address)
+    assert [await leaving.ask("leaves"), await staying.ask("stays")] == ["leaves", "stays"]
+
+    leaving.close()
+
+    assert await asyncio.wait_for(closed.get(), 30) == "leaves"
+    assert await staying.ask("stays") == "stays" and closed.empty()
+    staying.close()
+
+
 async def test_it_stays_shut_if_the_actor_is_on_another_machine():
     assert not (await wire_to("\0raypool-elsewhere")).is_open
 
