@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from raypool.types import Key, Runs
 
+PATIENCE_S = 0.5
+"""Cached rows come sooner than this. An image that takes longer is waiting for an encoder."""
+
 
 class Wants(NamedTuple):
     """What one request lacks."""
@@ -28,6 +31,7 @@ class Slot:
     key: Key
     caller: str
     runs: Runs
+    asked_s: float = 0
     is_filled: bool = False
     is_spoiled: bool = False
     readers: int = 0
@@ -63,6 +67,8 @@ class Staging:
         self._tickets = count()
         self._by_ticket: dict[int, Slot] = {}
         self.slots: dict[Key, Slot] = {}
+        self._late: set[Key] = set()
+        """The wanted images that have kept a slot waiting. They count as new from then on."""
 
     def has(self, key: Key, nbytes: int) -> bool:
         """Whether rows of this size can be read now."""
@@ -86,15 +92,15 @@ class Staging:
         """For one rank."""
         self._by_ticket[ticket].readers -= 1
 
-    def plan(self, requests: Iterable[Wants]) -> tuple[list[Slot], list[Slot]]:
+    def plan(self, requests: Iterable[Wants], now_s: float) -> tuple[list[Slot], list[Slot]]:
         """Takes every request's wants, foremost first. Returns slots taken back, and new ones."""
         wants = self._merged(requests)
         old = [slot for slot in self.slots.values() if _is_spare(slot, wants.get(slot.key))]
         new: list[Slot] = []
         self._take_back(old)
         keys = [*wants]
-        unfilled = (slot for slot in self.slots.values() if not slot.is_filled)
-        awaited = sum(slot.nbytes for slot in unfilled if wants[slot.key].is_new)
+        self._note_late(wants, now_s)
+        awaited, surplus = self._awaited(wants)
         for position, (key, want) in enumerate(wants.items()):
             if key in self.slots or not want.is_fresh:
                 continue
@@ -104,17 +110,38 @@ class Staging:
                 continue
             if want.is_next and want.nbytes > self._space.free:
                 # Or requests that cannot run yet might hold the region against one that can.
-                self._take_back(displaced := self._in_the_way(want.nbytes, keys[position + 1 :]))
+                later = [each for each in keys[position + 1 :] if each not in surplus]
+                self._take_back(displaced := self._in_the_way(want.nbytes, later + surplus))
                 old += displaced
             if want.nbytes <= self._space.free:
-                slot = Slot(
-                    next(self._tickets), key, want.callers[0], self._space.take(want.nbytes)
-                )
-                self.slots[key] = self._by_ticket[slot.ticket] = slot
-                new.append(slot)
+                new.append(self._give_slot(key, want.callers[0], want.nbytes, now_s))
             elif want.is_next:
                 break  # or small images could keep a large one waiting for good
         return old, new
+
+    def _note_late(self, wants: dict[Key, _Want], now_s: float) -> None:
+        """An evicted image is found missing only once it has a slot, by the time that it takes."""
+        self._late &= wants.keys()
+        for key, slot in self.slots.items():
+            if not slot.is_filled and now_s - slot.asked_s > PATIENCE_S:
+                self._late.add(key)
+        for key in self._late:
+            wants[key].is_new = True
+
+    def _awaited(self, wants: dict[Key, _Want]) -> tuple[int, list[Key]]:
+        """The bytes of the slots that await an encoder, and the late ones beyond their share."""
+        awaited, surplus = 0, []
+        for key, want in wants.items():
+            if want.is_new and key in self.slots and not self.slots[key].is_filled:
+                awaited += want.nbytes
+                if key in self._late and awaited > max(self._max_awaited, want.nbytes):
+                    surplus.append(key)
+        return awaited, surplus
+
+    def _give_slot(self, key: Key, caller: str, nbytes: int, now_s: float) -> Slot:
+        slot = Slot(next(self._tickets), key, caller, self._space.take(nbytes), now_s)
+        self.slots[key] = self._by_ticket[slot.ticket] = slot
+        return slot
 
     def _merged(self, requests: Iterable[Wants]) -> dict[Key, _Want]:
         wants: dict[Key, _Want] = {}

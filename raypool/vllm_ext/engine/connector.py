@@ -229,7 +229,7 @@ class RowsConnector(ECConnectorBase):
             if is_fresh and images and not self._staging.has(*images[0]):
                 waiting.add(mark.caller)
             prefill.is_fresh = False
-        old, new = self._staging.plan(requests)
+        old, new = self._staging.plan(requests, time.monotonic())
         orders = Orders(
             [slot.ticket for slot in old if not slot.is_filled],
             [(slot.ticket, slot.caller, slot.key, slot.runs) for slot in new],

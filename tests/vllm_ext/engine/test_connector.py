@@ -13,6 +13,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched import scheduler
 
 from raypool import Config, RaypoolError
+from raypool.core import staging
 from raypool.errors import StaleError
 from raypool.media.rows import to_rows
 from raypool.vllm_ext.config.args import engine_config
@@ -38,6 +39,7 @@ def config(qwen):
         patch.setattr(filler, "get_open_zmq_ipc_path", lambda: f"inproc://{uuid4()}")
         patch.setattr(connector, "die_with_parent", lambda: None)
         patch.setattr(connector, "_MAX_REST_MS", 0)
+        patch.setattr(staging, "PATIENCE_S", 3600)
         yield config
 
 
@@ -211,6 +213,26 @@ async def test_a_queue_for_the_encoders_holds_up_neither_cached_images_nor_text(
     rig.assert_nothing_is_left()
 
 
+@pytest.mark.parametrize("evicted", [5, 20])
+async def test_evicted_images_that_await_an_encoder_hold_up_no_cached_image(
+    start, monkeypatch, evicted
+):
+    rig = start(region=160, caches=False)
+    for number in range(10, 10 + evicted):
+        rig.add(str(number), 5, image(number, 40), 5)
+    rig.add("cached", 5, A, 5)
+    await rig.run(20, answers=lambda key: key == A)
+    assert len(rig.asked) == 4 and not finished(rig)
+
+    monkeypatch.setattr(staging, "PATIENCE_S", 0)
+    await rig.run(40, answers=lambda key: key == A)
+
+    assert finished(rig) == ["cached"]
+    await rig.run()
+    assert len(finished(rig)) == evicted + 1
+    rig.assert_nothing_is_left()
+
+
 @pytest.mark.parametrize(
     "shapes",
     [[(41, WIDTH)], [(20, 2 * WIDTH)], [(1, 40, WIDTH)], [(20, WIDTH), (19, WIDTH)], []],
@@ -231,7 +253,11 @@ async def test_wrong_rows_never_reach_vllm(start, shapes):
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(start, seed, is_async):
+async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(
+    start, monkeypatch, seed, is_async
+):
+    if seed % 2:  # every image that misses one step then counts as late
+        monkeypatch.setattr(staging, "PATIENCE_S", 0)
     chance = random.Random(seed)
     is_chunked = chance.random() < 0.8
     encoder_cache = chance.choice([40, 60, 400]) if is_chunked else 160
