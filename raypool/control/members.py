@@ -63,11 +63,11 @@ class Member:
             self.fail(str(error))
             raise
 
-    async def call_workers(self, worker_call: WorkerCall) -> list[Any]:
+    async def call_workers(self, worker_call: WorkerCall, needs_all: bool = False) -> list[Any]:
         place = self.index if worker_call.engine is None else 0
         self.calls += 1
         try:
-            return await self.ask("call_workers", worker_call, place, self.copy.needs_all)
+            return await self.ask("call_workers", worker_call, place, needs_all)
         finally:
             self.calls -= 1
 

@@ -7,7 +7,7 @@ from raypool.control.members import Member, outcomes, raise_first
 from raypool.control.reconciler import Reconciler
 from raypool.control.replicas import Replicas
 from raypool.core.rest import WEIGHTS, Change, Rest, Sleep
-from raypool.core.weights import INIT, SHUTDOWN, WorkerCall
+from raypool.core.weights import INIT, SHUTDOWN, START, WorkerCall
 from raypool.errors import (
     BadRequestError,
     RaypoolError,
@@ -18,6 +18,7 @@ from raypool.errors import (
 from raypool.types import Adapter
 
 _NOT_RUNNING = "no engine that this call is for is running; see /v1/pool"
+_NOTHING_TO_PATCH = "the weights that sparse_nccl would patch are lost; call reload_weights first"
 
 
 class Training:
@@ -55,7 +56,7 @@ class Training:
         """The results of all ranks, engine by engine."""
         reconciler, weights = self._reconciler, self._desired.weights
         indices, rejections = self._indices(call.engine), weights.rejections
-        is_on_disk = "sparse_disk" in str(self._args.get("weight_transfer_config"))
+        is_on_disk = self._uses("sparse_disk")
         if reconciler.refusal:
             raise UnsupportedError(reconciler.refusal)
         await reconciler.run()  # so that a new engine has been measured, and has caught up
@@ -80,13 +81,20 @@ class Training:
             reconciler.transfer = call if is_on_disk and call.method == INIT else None
         return [result for ranks in answers for result in ranks]
 
+    def _uses(self, transport: str) -> bool:
+        return transport in str(self._args.get("weight_transfer_config"))
+
     def _raise_if_rejected(self, before: int) -> None:
         if self._desired.weights.rejections != before and (failure := self._desired.failure):
             raise RaypoolError(failure)
 
     async def _call(self, member: Member, call: WorkerCall) -> list[Any]:
+        copies = [each.copy for each in self._reconciler.members()]
+        needs_all = self._desired.weights.needs_all(member.copy, copies)
         try:
-            results = await member.call_workers(call)
+            if needs_all and call.method == START and self._uses("sparse_nccl"):
+                raise BadRequestError(_NOTHING_TO_PATCH)
+            results = await member.call_workers(call, needs_all)
         except RaypoolError as error:
             if call.may_write:
                 member.copy.fail(call, None if isinstance(error, BadRequestError) else str(error))

@@ -130,12 +130,6 @@ class Copy:
         return self.has_just_finished or is_just_spoiled or not (self.is_written and is_paused)
 
     @property
-    def needs_all(self) -> bool:
-        """Whether an update must send every weight, since none is left to keep."""
-        is_for_draft = bool(self.opened) and self.opened[0].method == START_DRAFT
-        return self.is_dropped and not is_for_draft
-
-    @property
     def has_just_finished(self) -> bool:
         return self.is_whole and self.last_method in (FINISH, RELOAD)
 
@@ -167,6 +161,16 @@ class Weights:
     def trained(self) -> str | None:
         """The checksum of all the weights, unless they are those that the pool started with."""
         return None if self.agreed == self._first else self.agreed.whole
+
+    def needs_all(self, copy: Copy, copies: Sequence[Copy]) -> bool:
+        """Whether an update of this copy must send every weight, as no right one is left to keep.
+
+        A new engine starts on the first weights, and only a current one can show that it is wrong.
+        """
+        if copy.opened and copy.opened[0].method == START_DRAFT:
+            return False
+        are_lost = self.trained is not None and not any(each.is_current for each in copies)
+        return copy.is_dropped or are_lost
 
     def settle(self, copies: Sequence[Copy]) -> None:
         """Agree on the current copies' weights if they are the same, and admit all that have those.

@@ -158,3 +158,13 @@ def test_engines_serve_only_on_the_same_weights_and_a_whole_update_always_mends(
         ]
         assert {rig.held[copy.engine] for copy in running} <= {rig.weights.agreed} - {HALF_LOADED}
     assert (rig.call(RELOAD, LANGUAGE), rig.current) == ("settled", [0, 1, 2])
+
+
+def test_an_update_must_be_whole_only_where_the_right_weights_are_lost():
+    weights, old, new = Weights(Checksums("first")), Copy(0, is_current=True), Copy(1)
+    assert not weights.needs_all(new, [new])
+    weights.agreed = Checksums("trained")
+    assert not weights.needs_all(new, [old, new]) and not weights.needs_all(old, [old, new])
+    assert weights.needs_all(new, [new])
+    old.drop()
+    assert weights.needs_all(old, [old])

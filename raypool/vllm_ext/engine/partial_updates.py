@@ -89,8 +89,8 @@ class PartialUpdates:
                 missing.append(name.replace(".base_layer.", "."))
         if missing:
             raise RaypoolError(
-                f"a sleep of level 2 has dropped the weights, and the update lacks {missing[0]} "
-                f"and {len(missing) - 1} more; send them all"
+                f"the update lacks {missing[0]} and {len(missing) - 1} more. Send them all, as the "
+                "last weights were lost in a sleep of level 2 or with their engines"
             )
 
 

@@ -59,7 +59,7 @@ class TakesUpdates(Worker):
         """Call a method as vLLM's data-parallel engine with this index would.
 
         Each transport ranks a worker by that index, and `update_weights` picks from a list by it.
-        With `needs_all`, the weights were dropped, so an update must not leave any out.
+        With `needs_all`, the last weights are lost, so an update must not leave any out.
         """
         parallel, partial = self.parallel_config, self._raypool_partial_updates
         own, parallel.data_parallel_index = parallel.data_parallel_index, place

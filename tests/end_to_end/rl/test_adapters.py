@@ -200,6 +200,9 @@ def test_when_every_engine_is_behind_requests_fail_at_once_and_a_trainer_can_sen
         assert server.http.get("/health").status_code == 200
         metrics = server.http.get("/metrics").text
         assert 'raypool_actors_ready{role="engine"} 0' in metrics and "raypool_healthy 1" in metrics
+        part = write_part(qwen, tmp_path / "part", "o_proj")
+        assert "the update lacks" in reload(server, part, status=500)["error"]["message"]
+        assert ask(server).status_code == 503
     finally:
         reload(server, qwen)
     assert_same(answer(server), quiet["base"][0])
