@@ -16,6 +16,7 @@ from raypool.config import Config
 from raypool.control.launcher import ROLES, Launcher
 from raypool.control.nodes import NodeRequest, survey
 from raypool.control.replica import Replica
+from raypool.core.blame import Suspects
 from raypool.core.budgets import Budgets
 from raypool.core.desired import Desired
 from raypool.core.events import Events
@@ -47,6 +48,7 @@ class Replicas:
         self.events = Events()
         self.draining = self.closing = False
         self.desired = Desired()
+        self.suspects = Suspects()
         self.on_replaced: Callable[[], object] = lambda: None
         self._launcher, self._roster = Launcher(), Roster()
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
@@ -78,6 +80,7 @@ class Replicas:
             (replica.actor for replica in self.by_role["router"] if replica.is_running), None
         )
         running = [replica for replica in self.by_role["engine"] if replica.is_running]
+        stranded = {each.index: each.behind for each in running if each.behind and each.is_stranded}
         running = [replica for replica in running if not replica.behind]
         engines = {replica.index: replica.actor for replica in running}
         silent = frozenset(replica.index for replica in running if replica.state != "ready")
@@ -91,6 +94,8 @@ class Replicas:
             paused=frozenset(i for i, rest in self.desired.rests.items() if rest.is_resting),
             is_asleep=self.is_asleep,
             adapters=tuple(self.desired.adapters.values()),
+            stranded=stranded,
+            suspects=self.suspects.engines(time.monotonic()),
         )
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)

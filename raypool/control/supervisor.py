@@ -18,6 +18,7 @@ from raypool.control.replica import Replica
 from raypool.control.replicas import TICK_S, Replicas, step
 from raypool.control.scaler import Scaler
 from raypool.control.training import Training
+from raypool.core.blame import Suspicion
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -57,6 +58,7 @@ class Supervisor:
         self._replicas, self._metrics = Replicas(), Metrics((*ROLES, "listener"))
         self._info: PoolInfo | None = None
         self._ticking: asyncio.Task[None] | None = None
+        self._closing = contextlib.ExitStack()
         self._covered = Counter[int]()
         """The hits that the router never heard of. By its restarts, at which it counts anew."""
         self._progress: asyncio.Queue[str | None] = asyncio.Queue()
@@ -132,6 +134,7 @@ class Supervisor:
         await replicas.start(router)
         preloaded = await self._preload(stored, encoder.width) if stored else Preloaded()
         self._reconciler = Reconciler(replicas)
+        self._closing.callback(self._reconciler.adapters.close)
         self._training = Training(replicas, self._reconciler)
         await self._reconciler.start()
         for fields in config.engine.args.get("lora_modules") or () if engines else ():
@@ -228,6 +231,9 @@ class Supervisor:
         if roster.draining and version == roster.version and not in_flight:
             del self._frontends[frontend]
         return roster if roster.version != version else None
+
+    async def suspect(self, suspicion: Suspicion) -> None:
+        self._replicas.suspects.add(suspicion, time.monotonic())
 
     async def drain(self) -> None:
         """The HTTP front ends take nothing new. When time is up, they fail what is left."""
@@ -331,7 +337,8 @@ class Supervisor:
     async def stop(self) -> None:
         if self._ticking is not None:
             self._ticking.cancel()
-        await self._replicas.stop()
+        with self._closing:
+            await self._replicas.stop()
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:

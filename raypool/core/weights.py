@@ -162,6 +162,16 @@ class Weights:
         """The checksum of all the weights, unless they are those that the pool started with."""
         return None if self.agreed == self._first else self.agreed.whole
 
+    def needs_all(self, copy: Copy, copies: Sequence[Copy]) -> bool:
+        """Whether an update of this copy must send every weight, as no right one is left to keep.
+
+        A new engine starts on the first weights, and only a current one can show that it is wrong.
+        """
+        if copy.opened and copy.opened[0].method == START_DRAFT:
+            return False
+        are_lost = self.trained is not None and not any(each.is_current for each in copies)
+        return copy.is_dropped or are_lost
+
     def settle(self, copies: Sequence[Copy]) -> None:
         """Agree on the current copies' weights if they are the same, and admit all that have those.
 

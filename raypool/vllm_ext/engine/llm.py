@@ -23,9 +23,10 @@ from raypool.core.neighbours import Neighbours
 from raypool.device.region import shared_memory
 from raypool.media.rows import dtype_name
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
-from raypool.vllm_ext.engine.adapters import Adapters
+from raypool.vllm_ext.engine.adapters import EngineAdapters
 from raypool.vllm_ext.engine.config import towerless_config
 from raypool.vllm_ext.engine.connector import attach
+from raypool.vllm_ext.engine.crashes import CrashWatch
 from raypool.vllm_ext.engine.filler import Filler
 from raypool.vllm_ext.engine.follower import Follower
 from raypool.vllm_ext.engine.memory import ballast_bytes
@@ -82,7 +83,9 @@ class Llm:
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
         )
         self.follower = Follower(self._llm, self.filler)
-        self.weights, self.adapters = EngineWeights(self._llm), Adapters(self._llm)
+        self._crashes = CrashWatch(self._llm, self.filler, self.follower)
+        self._stuck_after_s = config.recovery.stuck_after_s
+        self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
 
     async def choose_random_stream(self, stream: int) -> None:
         await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
@@ -121,6 +124,11 @@ class Llm:
             self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
         return time.monotonic() - self._probed_at
 
+    def end_stuck_requests(self) -> None:
+        """Before the engine is closed. If that is for a step that hangs, its requests are told."""
+        if round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls:
+            self._crashes.end_stuck_requests(self._probed_at)
+
     async def _ask_core(self) -> None:
         with suppress(Exception):  # `alive` tells of a dead core
             await self._llm.is_paused()
@@ -138,11 +146,15 @@ class Llm:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
         self.follower.check_open()
-        request_id, generation = generation.request_id, self.adapters.applied(generation)
+        request_id = generation.request_id
         _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
         self._running[request_id] += 1
         try:
-            with translated(is_dead=lambda: not self.alive):
+            with (
+                self._crashes.watching(generation),
+                translated(is_dead=lambda: not self.alive),
+                self.adapters.applied(generation) as generation,
+            ):
                 outputs = self._llm.generate(
                     generation.prompt, generation.params, request_id, **generation.options
                 )
