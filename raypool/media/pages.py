@@ -9,9 +9,11 @@ from typing import IO
 
 import pypdfium2 as pdfium
 from PIL import Image, ImageSequence, TiffImagePlugin
+from pypdfium2 import raw
 
 from raypool.errors import BadRequestError
 from raypool.media.decode import as_shown
+from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
 from raypool.media.samples import png
 
 _POINTS_PER_INCH = 72
@@ -63,10 +65,10 @@ def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
         if is_tiff(start):
             yield TiffImagePlugin.TiffImageFile(file)
         else:
-            with _pdfium, closing(pdfium.PdfDocument(file)) as document:
+            with _pdfium, opened_pdf(file) as document:
                 yield document
     except pdfium.PdfiumError as error:
-        is_locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
+        is_locked = error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
         cause = "is encrypted, and needs a password" if is_locked else f"is damaged: {error}"
         raise BadRequestError(f"the document {cause}") from None
     except BadRequestError:
@@ -88,12 +90,36 @@ def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
 
 
 def _rendered(pdf: pdfium.PdfDocument, index: int, scale: float, max_pixels: int) -> Image.Image:
-    pdf.init_forms()  # or what was typed into a form stays blank
+    _init_fields(pdf, index)
     with closing(pdf[index]) as page:
         width, height = (ceil(side * scale) for side in page.get_size())
         _check_size(width, height, max_pixels)
+        check_picture_sizes(page, max_pixels)
         with closing(page.render(scale)) as bitmap:
-            return bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
+            image = bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
+    check_drawn(pdf, index)
+    return image
+
+
+def _init_fields(pdf: pdfium.PdfDocument, index: int) -> None:
+    """Have PDFium draw what was typed into fields.
+
+    `init_forms` does nothing for a page that was split from a form, which has fields and no form.
+    """
+    config = raw.FPDF_FORMFILLINFO(version=2)
+    pdf.formenv = pdfium.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(pdf, config), config)
+    with closing(pdf[index]) as page:
+        if any(_is_stray_field(page, n) for n in range(raw.FPDFPage_GetAnnotCount(page))):
+            page.flatten()
+
+
+def _is_stray_field(page: pdfium.PdfPage, index: int) -> bool:
+    """Whether this annotation is a field that lost its name or type along with its form."""
+    annotation = raw.FPDFPage_GetAnnot(page, index)
+    is_field = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
+    is_stray = is_field and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) < 0
+    raw.FPDFPage_CloseAnnot(annotation)
+    return is_stray
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:

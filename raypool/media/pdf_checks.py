@@ -1,0 +1,221 @@
+"""Finds what PDFium would leave out of a PDF in silence, and refuses it with the cause.
+
+PDFium reports success for a page whose fonts it lacks or whose pictures are broken, and for the
+page that asks a reader to open the file in another viewer. Call these under PDFium's lock.
+"""
+
+import ctypes
+import math
+import os
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from io import BytesIO
+from typing import IO, Any
+
+import pypdfium2 as pdfium
+from PIL import Image
+from pypdfium2 import raw
+
+from raypool.errors import BadRequestError
+
+_BLOCK_BYTES = 4096
+_MAX_FORM_DEPTH = 64
+_DYNAMIC_XFA = re.compile(rb"<dynamicRender\s*>\s*required")
+_DEFLATED = re.compile(rb"/FlateDecode[^>]*>>stream\r\n")
+_UNPAINTED = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
+_BLANK_CATEGORIES = ("Zs", "Zl", "Zp", "Cc", "Cf")
+_LOW_DEPTHS = (1, 2, 3, 4, 6, 8)
+"""Bits for each pixel that PDFium widens as it reads a picture, and so does not report."""
+
+
+@contextmanager
+def opened_pdf(file: IO[bytes]) -> Iterator[pdfium.PdfDocument]:
+    """Open a PDF, unless its pages are not its content."""
+    unsupported: set[int] = set()
+    _feature_reports().handlers[__name__] = unsupported.add
+    with closing(pdfium.PdfDocument(file)) as pdf:
+        if raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in unsupported:
+            raise BadRequestError(
+                "the document is a PDF portfolio, whose page is only a cover; "
+                "extract the files in it, and send those"
+            )
+        if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL or any(map(_DYNAMIC_XFA.search, _xfa(pdf))):
+            raise BadRequestError(
+                "the document is a dynamic XFA form, whose pages are only a stand-in; "
+                "print it to a plain PDF"
+            )
+        if not raw.FPDF_DocumentHasValidCrossReferenceTable(pdf) and not _has_end(file):
+            raise BadRequestError("the document is damaged: its end is missing")
+        yield pdf
+
+
+def check_picture_sizes(page: pdfium.PdfPage, max_pixels: int) -> None:
+    """PDFium decodes a picture whole, however small it is drawn."""
+    for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], _MAX_FORM_DEPTH):
+        width, height = picture.get_px_size()
+        if width * height > max_pixels:
+            limit = f"media.max_image_pixels ({max_pixels:,})"
+            raise BadRequestError(f"a picture has {width:,} x {height:,} pixels, more than {limit}")
+
+
+def check_drawn(pdf: pdfium.PdfDocument, index: int) -> None:
+    """Refuse a page that was not drawn whole. This alters the page, so draw it first."""
+    with closing(pdf[index]) as page:
+        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # so that fields and stamps are checked
+    with closing(pdf[index]) as page:
+        objects = [*page.get_objects(max_depth=_MAX_FORM_DEPTH)]
+        if not objects and _has_broken_stream(pdf, index):
+            raise BadRequestError("its content is damaged")
+        if not all(_is_whole(each) for each in objects if each.type == raw.FPDF_PAGEOBJ_IMAGE):
+            raise BadRequestError("a picture on it is damaged")
+        texts = (each for each in objects if each.type == raw.FPDF_PAGEOBJ_TEXT)
+        if substituted := [*filter(_has_substitute_font, texts)]:
+            for each in substituted:
+                _widen(each)
+            with closing(page.get_textpage()) as text:
+                _check_glyphs(text)
+
+
+@cache
+def _feature_reports() -> pdfium.PdfUnspHandler:
+    """A process may have only one, and the program around a job may have set it up."""
+    if pdfium.PdfUnspHandler.SINGLETON is None:
+        pdfium.PdfUnspHandler().setup(add_default=False)
+    return pdfium.PdfUnspHandler.SINGLETON
+
+
+def _xfa(pdf: pdfium.PdfDocument) -> Iterator[bytes]:
+    for index in range(raw.FPDF_GetXFAPacketCount(pdf)):
+        raw.FPDF_GetXFAPacketContent(pdf, index, None, 0, size := ctypes.c_ulong())
+        packet = ctypes.create_string_buffer(size.value)
+        raw.FPDF_GetXFAPacketContent(pdf, index, packet, size.value, size)
+        yield packet.raw
+
+
+def _has_end(file: IO[bytes]) -> bool:
+    """Whether the last object is followed by an end marker. Padding may follow that."""
+    for end in range(file.seek(0, os.SEEK_END), 0, -_BLOCK_BYTES):
+        file.seek(max(0, end - _BLOCK_BYTES))
+        block = file.read(_BLOCK_BYTES + len(b"endobj"))
+        if (marker := block.rfind(b"%%EOF")) != (last_object := block.rfind(b"endobj")):
+            return marker > last_object
+    return False
+
+
+def _has_broken_stream(pdf: pdfium.PdfDocument, index: int) -> bool:
+    """PDFium does not hand out a page's streams, except by writing the page as a new file."""
+    with closing(pdfium.PdfDocument.new()) as alone:
+        alone.import_pages(pdf, [index])
+        alone.save(file := BytesIO())
+    data = file.getbuffer()
+    for start in _DEFLATED.finditer(data):
+        rest = data[start.end() : start.end() + _BLOCK_BYTES]
+        try:
+            if not bytes(rest).lstrip().startswith(b"endstream"):
+                zlib.decompressobj().decompress(rest, _BLOCK_BYTES)
+        except zlib.error:
+            return True
+    return False
+
+
+def _is_whole(picture: pdfium.PdfImage) -> bool:
+    about = picture.get_metadata()
+    if not about.bits_per_pixel:  # its decoder did not start
+        return False
+    match picture.get_filters(skip_simple=True):
+        case []:
+            return _has_every_row(picture, about)
+        case ["DCTDecode" | "DCT"]:
+            return _is_whole_jpeg(bytes(picture.get_data(decode_simple=True)))
+    return _last_row(picture) is not None
+
+
+def _has_every_row(picture: pdfium.PdfImage, about: Any) -> bool:
+    nbytes = raw.FPDFImageObj_GetImageDataDecoded(picture, None, 0)
+
+    def row_bytes(bits: int) -> int:
+        return math.ceil(about.width * bits / 8)
+
+    def has_depth(bits: int) -> bool:
+        return 0 <= nbytes - row_bytes(bits) * about.height <= len(b"\r\n")
+
+    # Some writers leave the last row short.
+    if nbytes > row_bytes(min(24, about.bits_per_pixel)) * (about.height - 1):
+        return True
+    if about.bits_per_pixel != 24:
+        return any(map(has_depth, _LOW_DEPTHS))
+    # 4-bit colour and 16-bit grey take the bytes of a cut picture, whose missing rows are blank.
+    return (has_depth(12) or has_depth(16)) and len(set(_last_row(picture) or b"")) > 1
+
+
+def _last_row(picture: pdfium.PdfImage) -> bytes | None:
+    """`None` if the picture does not decode."""
+    try:
+        with closing(picture.get_bitmap()) as bitmap:
+            return bitmap.to_numpy()[-1].tobytes()
+    except pdfium.PdfiumError:
+        return None
+
+
+def _is_whole_jpeg(file: bytes) -> bool:
+    end_of_image, start_of_scan = b"\xff\xd9", b"\xff\xda"
+    if file.rfind(end_of_image) > file.rfind(start_of_scan):
+        return True
+    try:  # Only the marker may be missing. The decoder reads a few bytes ahead.
+        image = Image.open(BytesIO(file + bytes(16)), formats=["JPEG"])
+        image.draft(None, (1, 1))
+        image.load()
+    except OSError:
+        return False
+    return True
+
+
+def _has_substitute_font(text: Any) -> bool:
+    """Whether this text is painted in a font of the host's, in place of one that the file names."""
+    font = raw.FPDFTextObj_GetFont(text)
+    if raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFTextObj_GetTextRenderMode(text) in _UNPAINTED:
+        return False
+    raw.FPDFFont_GetFontData(font, None, 0, size := ctypes.c_size_t())
+    return size.value > 0  # a Type 3 font has no data, as the page itself draws its glyphs
+
+
+def _widen(text: pdfium.PdfTextObj) -> None:
+    """Outline the text, as PDFium lists no characters for one without width, such as a lone gap."""
+    raw.FPDFTextObj_SetTextRenderMode(text, raw.FPDF_TEXTRENDERMODE_STROKE)
+    raw.FPDFPageObj_SetStrokeWidth(text, 1)
+    text.transform(pdfium.PdfMatrix())  # which measures it again
+
+
+def _check_glyphs(text: pdfium.PdfTextPage) -> None:
+    seen: set[tuple[int | None, int]] = set()
+    for index in range(text.count_chars()):
+        if not (owner := raw.FPDFText_GetTextObject(text, index)):
+            continue
+        code = raw.FPDFText_GetUnicode(text, index)
+        name = ctypes.cast(owner, ctypes.c_void_p).value, code
+        if name in seen:
+            continue
+        seen.add(name)
+        if unicodedata.category(chr(code)) in _BLANK_CATEGORIES or not _has_substitute_font(owner):
+            continue
+        font = pdfium.PdfFont(raw.FPDFTextObj_GetFont(owner))
+        # Without a meaning, a code picks whichever glyph has that number in the substitute.
+        if raw.FPDFText_HasUnicodeMapError(text, index) or not _has_glyph(text, index, font, code):
+            raise BadRequestError(
+                f"its font {font.get_base_name()!r} is not embedded, and no font on this host can "
+                "stand in for it; embed the font, or install it on the pool's nodes"
+            )
+
+
+def _has_glyph(text: pdfium.PdfTextPage, index: int, font: pdfium.PdfFont, code: int) -> bool:
+    if raw.FPDFFont_GetGlyphPath(font, code, 1):
+        return True
+    # PDFium cannot look up every character that it draws, such as a part of a ligature. A missing
+    # glyph's box is a line, which shows only if the text runs along an edge of the page.
+    left, bottom, right, top = text.get_charbox(index)
+    is_upright = abs(math.sin(2 * raw.FPDFText_GetCharAngle(text, index))) < 0.01
+    return is_upright and min(right - left, top - bottom) > 0.05
