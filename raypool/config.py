@@ -176,6 +176,7 @@ class MediaConfig(_Section):
     max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_page_pixels: _Count = 4096 * 4096
     max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_s: float = Field(default=4 * 3600, gt=0)
     max_video_frames: _Count = 2048

@@ -92,7 +92,7 @@ async def _read(cell: Any, folder: Location, allowance: Allowance, dpi: int) -> 
         cell, number = cell.removesuffix(named[0]), int(named[1])
 
     def as_image(file: IO[bytes]) -> bytes:
-        return page_image(file, number, dpi, allowance.config.max_image_pixels)
+        return page_image(file, number, dpi, allowance.config)
 
     def read_named(location: Location) -> bytes:
         if is_page or number is not None or is_pdf_name(location.name):

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
-from math import ceil
+from math import ceil, sqrt
 from typing import IO
 
 import pypdfium2 as pdfium
 from PIL import Image, ImageSequence, TiffImagePlugin
 from pypdfium2 import raw
 
+from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.decode import as_shown
 from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
@@ -35,7 +36,7 @@ def count_pages(file: IO[bytes]) -> int:
         return sum(1 for _ in _pages(document))
 
 
-def page_image(file: IO[bytes], number: int | None, dpi: int, max_pixels: int) -> bytes:
+def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfig) -> bytes:
     """A PNG of the page with this number, from 1, or of the only one. A TIFF keeps its size.
 
     Unless the file is on a disk, Pillow reads the whole of a compressed TIFF.
@@ -49,11 +50,11 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, max_pixels: int) -
             raise BadRequestError(f"the document has {len(pages):,} pages, and no page {number}")
         if isinstance(document, Image.Image):
             document.seek(pages[-1])
-            _check_size(*document.size, max_pixels)
+            _check_size(*document.size, limits.max_image_pixels)
             document.load()
             image = as_shown(document).copy()
         else:
-            image = _rendered(document, pages[-1], dpi / _POINTS_PER_INCH, max_pixels)
+            image = _rendered(document, pages[-1], dpi, limits)
     return png(image)
 
 
@@ -89,16 +90,25 @@ def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
             yield index
 
 
-def _rendered(pdf: pdfium.PdfDocument, index: int, scale: float, max_pixels: int) -> Image.Image:
+def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig) -> Image.Image:
     _init_fields(pdf, index)
     with closing(pdf[index]) as page:
-        width, height = (ceil(side * scale) for side in page.get_size())
-        _check_size(width, height, max_pixels)
-        check_picture_sizes(page, max_pixels)
+        check_picture_sizes(page, limits.max_image_pixels)
+        scale = _scale(*page.get_size(), dpi, min(limits.max_page_pixels, limits.max_image_pixels))
         with closing(page.render(scale)) as bitmap:
             image = bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
     check_drawn(pdf, index)
     return image
+
+
+def _scale(width: float, height: float, dpi: int, max_pixels: int) -> float:
+    """Pixels for each point. A page too large for the limit at this resolution gets a lower one."""
+    scale = dpi / _POINTS_PER_INCH
+    if ceil(width * scale) * ceil(height * scale) <= max_pixels:
+        return scale
+    # Each side is rounded up, so this solves (width * scale + 1) * (height * scale + 1) = limit.
+    sides, area = width + height, width * height
+    return (sqrt(sides**2 + 4 * area * (max_pixels - 1)) - sides) / (2 * area)
 
 
 def _init_fields(pdf: pdfium.PdfDocument, index: int) -> None:

@@ -90,9 +90,9 @@ def test_a_cut_tiff_is_an_error_row_and_not_its_first_page(run, folder):
     assert "is damaged" in rows["cut.tif"][1] and rows["misnamed.tif"] == (None, "72 10")
 
 
-def test_a_page_that_is_too_large_is_refused_before_it_is_drawn(run, folder):
+def test_a_page_that_is_too_large_is_drawn_smaller(run, folder):
     (folder / "poster.pdf").write_bytes(document(pages(10), resolution=0.1))
-    assert "more than media.max_image_pixels" in run(folder)[0]["poster.pdf#page=1"][1]
+    assert run(folder)[0]["poster.pdf#page=1"] == (1, "5792 10")
 
 
 def test_a_thousand_pages_resume_by_page_and_a_copy_does_none_again(run, echo, folder):

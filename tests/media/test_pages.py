@@ -39,7 +39,7 @@ TYPE_3 = b"""<</Type/Font/Subtype/Type3/FontBBox[0 0 1 1]/FontMatrix[1 0 0 1 0 0
 
 
 def drawn(file, number=1, dpi=144, **limits):
-    return page_image(BytesIO(file), number, dpi, MediaConfig(**limits).max_image_pixels)
+    return page_image(BytesIO(file), number, dpi, MediaConfig(**limits))
 
 
 def ink(page):
@@ -175,3 +175,18 @@ def test_a_picture_is_refused_by_its_size_before_it_is_decoded():
         BadRequestError, match=r"20,000 x 20,000 pixels, more than media\.max_image"
     ):
         drawn(file)
+
+
+@pytest.mark.parametrize("size", [(7200, 7200), (9248, 6936), (14400, 30), (501, 500)])
+@pytest.mark.parametrize("limit", ["max_page_pixels", "max_image_pixels"])
+def test_a_page_over_the_limit_is_drawn_whole_and_smaller(size, limit):
+    corner = b"%d %d %d %d re f" % (size[0] * 0.9, size[1] * 0.5, *size)
+    image = Image.open(BytesIO(drawn(pdf(corner, size=size), **{limit: 1_000_000})))
+    assert 950_000 < image.width * image.height <= 1_000_000
+    assert image.height == pytest.approx(image.width * size[1] / size[0], abs=1)
+    assert image.getpixel((image.width - 2, 2)) == (0, 0, 0) != image.getpixel((2, 2))
+
+
+def test_a_page_at_the_limit_keeps_its_resolution():
+    page = drawn(pdf(WORDS, size=(500, 500)), max_page_pixels=1_000_000)
+    assert Image.open(BytesIO(page)).size == (1000, 1000)
