@@ -119,6 +119,8 @@ class PromptMedia:
     parts: Sequence[Part] = ()
     options: Mapping[Modality, Options] = field(default_factory=dict)
     cache_salt: str | None = None
+    max_tokens: int | None = None
+    """The context that the prompt must fit, unless its tokens are only counted or handed out."""
 
 
 @dataclass(frozen=True)

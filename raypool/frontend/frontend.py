@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -73,7 +74,8 @@ class Frontend:
         await self.hear_of(sampling.model)
         adapter = await self.openai.adapter(sampling.model)
         with new_request() as request:
-            prompt = await self._path.render(chunked.media, chunked.fill)
+            media = replace(chunked.media, max_tokens=self.openai.info.max_model_len)
+            prompt = await self._path.render(media, chunked.fill)
             generation = sampling.generation(prompt, adapter)
             async with aclosing(self._path.generate(generation)) as outputs:
                 *_, final = [output async for output in outputs]

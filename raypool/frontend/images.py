@@ -67,8 +67,13 @@ class RequestImages:
         """In the prompt's order, after `prepare`."""
         self.layouts: dict[Key, Layout] = {}
 
-    async def prepare(self, need: Need = "layout", purpose: Purpose = "encode") -> Layouts:
-        """Find each image's layout, decoding only those that are new. A full pool refuses here."""
+    async def prepare(
+        self, need: Need = "layout", purpose: Purpose = "encode", context: float | None = None
+    ) -> Layouts:
+        """Find each image's layout, decoding only those that are new. A full pool refuses here.
+
+        With a `context`, decoding stops as soon as the images so far have more tokens than that.
+        """
 
         async def attempt() -> None:
             router, known = self._link.router, {}
@@ -76,7 +81,10 @@ class RequestImages:
             for key, file in self._files.items():
                 if need == "layout" and file.file and (layout := self._link.layouts.use(key)):
                     known[key] = layout
-            images = await self._prepare([k for k in self._files if k not in known], need, purpose)
+            room = context and context - sum(layout.cost for layout in known.values())
+            new = [key for key in self._files if key not in known]
+            if None in (images := await self._prepare(new, need, purpose, room)):
+                raise _too_long(context)
             self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
             known |= {image.key: image.layout for image in images}
             self.layouts = {key: known[key] for key in self._files}
@@ -192,8 +200,11 @@ class RequestImages:
         self._sources.setdefault(key, found[1])
         return rows
 
-    async def _prepare(self, keys: Sequence[Key], need: Need, purpose: Purpose) -> Any:
-        images = await self._link.router.prepare([self._files[k] for k in keys], need, purpose)
+    async def _prepare(
+        self, keys: Sequence[Key], need: Need, purpose: Purpose, max_cost: float | None = None
+    ) -> Any:
+        files = [self._files[key] for key in keys]
+        images = await self._link.router.prepare(files, need, purpose, max_cost)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
                 raise about_item(self.keys.index(key), image, self._names.modalities)
@@ -223,6 +234,15 @@ class RequestImages:
             cause = f"its tensors do not give the rows of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
         return about_item(self.keys.index(key), failure, self._names.modalities)
+
+
+def _too_long(context: float | None) -> BadRequestError:
+    """Clients look for vLLM's words, to know that they must shorten a conversation."""
+    return BadRequestError(
+        f"The input's length exceeds model's maximum context length ({context}) "
+        "with its images, pages and clips alone; send fewer or smaller ones",
+        param="messages",
+    )
 
 
 async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:

@@ -6,6 +6,7 @@ parameters, and calls `generate` through its engine client.
 
 import asyncio
 import logging
+import math
 import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -48,7 +49,8 @@ class RequestPath:
             with _timed(request, "read"):
                 images = await self._intake.read(media, request)
             with _timed(request, "prepare"):
-                layouts = await images.prepare(self._need(request), request.purpose)
+                context = media.max_tokens or math.inf
+                layouts = await images.prepare(self._need(request), request.purpose, context)
         request.images.append(images)
         with _timed(request, "render"):
             return await fill(layouts)

@@ -46,11 +46,16 @@ class RouterClient:
             self._channel.close()
 
     async def prepare(
-        self, files: Sequence[Keyed], need: Need, purpose: Purpose = "encode"
-    ) -> list[Seen | Encoded | Prepared | RaypoolError]:
+        self,
+        files: Sequence[Keyed],
+        need: Need,
+        purpose: Purpose = "encode",
+        max_cost: float | None = None,
+    ) -> list[Seen | Encoded | Prepared | RaypoolError | None]:
         """A record for each distinct file. A large one is sent only if the router lacks it.
 
         A key without a file gets its rows or pixels, as nothing else could make those again.
+        With `max_cost`, the files that `Router.prepare` did not come to get `None`.
         """
         needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
         images: dict[Key, Any] = dict.fromkeys(needs)
@@ -64,12 +69,14 @@ class RouterClient:
             return [
                 BadRequestError(cause, param=TENSORS) if k in gone else images[k] for k in needs
             ]
-        if missing:
+        if max_cost is not None:
+            max_cost -= sum(image.layout.cost for image in images.values() if image)
+        if missing and (max_cost is None or max_cost >= 0):
             sent = await self._put(missing)
             prepared = await self.channel.call(
-                Router.prepare, sent, need, purpose, nbytes=_carried_bytes(sent)
+                Router.prepare, sent, need, purpose, max_cost, nbytes=_carried_bytes(sent)
             )
-            images |= zip((file.key for file in missing), prepared, strict=True)
+            images |= zip((file.key for file in missing), prepared, strict=False)
         return [*images.values()]
 
     def start(

@@ -5,9 +5,11 @@ the cache outlives any of them. It handles keys, costs and refs, and never opens
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import ray
@@ -21,6 +23,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
+from raypool.core.packing import BATCHES_PER_WORKER
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
 from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.calls import Calls, Piece
@@ -40,6 +43,7 @@ from raypool.types import (
 )
 
 T = TypeVar("T")
+_MIN_FILES_AT_ONCE = 16
 _OLD_TOWER = "the tower has changed since the image was encoded"
 
 
@@ -88,19 +92,45 @@ class Router:
         return known
 
     async def prepare(
-        self, images: Sequence[Keyed], need: Need, purpose: Purpose
+        self, images: Sequence[Keyed], need: Need, purpose: Purpose, max_cost: float | None = None
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
-        """Have the files decoded and processed. They are admitted together or not at all."""
+        """Have the files decoded and processed. They are admitted together or not at all.
+
+        A prompt's files come with `max_cost`, and enter the queue a few at a time. The results
+        then end early, with the first file that fails or that takes their cost past `max_cost`.
+        So a prompt that will be refused neither wastes much work nor fills the queue.
+        """
         known = await self.lookup({image.key: need for image in images}, purpose)
         queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
-        waiters: list[Any] = [
-            resolved(entry) if entry else self._submit_file(image, turn)
-            for image, entry in zip(images, known, strict=True)
-        ]
-        if purpose != "encode":
-            queue.unheld.update(image.key for image in images if image.key in queue.in_flight)
-        queue.dispatch()
-        return await self._while_moving(asyncio.gather(*waiters))
+        unqueued = zip(images, known, strict=True)
+        waiters = deque[asyncio.Future[Any]]()
+
+        def queue_next(count: int) -> None:
+            for image, earlier in islice(unqueued, count):
+                entry = earlier or self._known(image.key, need)
+                waiters.append(resolved(entry) if entry else self._submit_file(image, turn))
+                if purpose != "encode" and image.key in queue.in_flight:
+                    queue.unheld.add(image.key)
+            queue.dispatch()
+
+        if max_cost is None:
+            queue_next(len(images))
+            return await self._while_moving(asyncio.gather(*waiters))
+        queue_next(max(_MIN_FILES_AT_ONCE, 2 * BATCHES_PER_WORKER * len(queue.packer.workers)))
+        results: list[Any] = []
+        needs_pixels = purpose != "describe" or need != "layout"
+        try:
+            while waiters:
+                if isinstance(image := await self._while_moving(waiters.popleft()), RaypoolError):
+                    return [*results, image]
+                results.append(image if needs_pixels else Seen(image.key, image.layout))
+                if (max_cost := max_cost - image.layout.cost) < 0:
+                    break
+                queue_next(1)
+            return results
+        finally:
+            for waiter in waiters:
+                waiter.cancel()
 
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool

@@ -60,10 +60,10 @@ class Rig:
             model.config, budgets, LADDER, [self.preprocessor], self.encoders[:encoders]
         )
 
-    async def prepare(self, *files, need="layout", purpose="encode"):
+    async def prepare(self, *files, need="layout", purpose="encode", context=None):
         files = [each if isinstance(each, Keyed) else keyed(each) for each in files]
         images = RequestImages(self.link, Names([None] * len(files), files), {})
-        await images.prepare(need, purpose)
+        await images.prepare(need, purpose, context)
         return images
 
     async def admit(self, *files):
@@ -567,3 +567,26 @@ async def test_pixels_that_an_encoder_finds_lost_evict_none_of_their_batch(rig):
 
     await router.prepare(files[:2], "pixels")
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
+
+
+async def test_a_prompt_is_refused_once_its_layouts_so_far_pass_the_context(rig):
+    await rig.start()
+    decoded = (await rig.preprocessor.status.remote())["images_decoded"]
+    files = [file(0, prepare_gate=str(rig.gate)), *map(file, range(1, 250))]
+    refused = asyncio.create_task(rig.prepare(*files, context=10))
+    await rig.until(lambda status: status["preparing"])
+    assert (await rig.status())["preparing"] == 16  # which is all that others' admission counts
+    rig.gate.touch()
+    with pytest.raises(BadRequestError, match=r"maximum context length \(10\)"):
+        await refused
+    await rig.until(lambda status: not status["preparing"])
+    assert (await rig.preprocessor.status.remote())["images_decoded"] <= decoded + 18
+
+
+async def test_a_long_prompt_that_fits_is_prepared_whole_and_stops_at_a_broken_file(rig):
+    await rig.start()
+    files = [*map(file, range(40))]
+    images = await rig.prepare(*files, context=160)
+    assert [*images.layouts] == [keyed(each).key for each in files]
+    with pytest.raises(BadRequestError, match="image 2: Expecting value"):
+        await rig.prepare(file(40), b"broken", *map(file, range(41, 80)), context=1000)

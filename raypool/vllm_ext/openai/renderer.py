@@ -55,6 +55,7 @@ class PoolRenderer(BaseRenderer):
         for messages in conversations:
             with reported():
                 stubbed, media = self._take_media(messages, params, prompt_extras or {})
+                media = replace(media, max_tokens=tok_params and tok_params.max_total_tokens)
                 fill = partial(self._fill, stubbed, params, tok_params, prompt_extras or {})
                 (conversation,), (prompt,) = await self._path.render(media, fill)
             rendered.append(conversation)

@@ -43,7 +43,8 @@ class PoolTokens(ServingTokens):
             self._prompts.check_count(parts)
             places = [place for place, _ in features]
             fill = partial(self._prompts.off_loop, self._assemble, request, places)
-            media = PromptMedia(parts, self._options(request), request.cache_salt)
+            context = self._prompts.info.max_model_len
+            media = PromptMedia(parts, self._options(request), request.cache_salt, context)
             return await self._path.render(media, fill)
 
     def _options(self, request: GenerateRequest) -> Mapping[Modality, Options]:
