@@ -176,6 +176,8 @@ class MediaConfig(_Section):
     max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_pages: _Count = 100
+    page_dpi: _Count = 144
     max_page_pixels: _Count = 4096 * 4096
     max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_s: float = Field(default=4 * 3600, gt=0)
@@ -184,6 +186,11 @@ class MediaConfig(_Section):
     max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
     proxy: HttpUrl | None = Field(default=None, repr=False)
+
+    @property
+    def page_pixels(self) -> int:
+        """The most pixels with which a PDF's page is drawn."""
+        return min(self.max_page_pixels, self.max_image_pixels)
 
 
 class ServerConfig(_Section):

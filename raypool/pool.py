@@ -17,7 +17,7 @@ from raypool.errors import BadRequestError
 from raypool.frontend.controls import Controls
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.trainer_calls import TrainerCalls
-from raypool.types import Modality
+from raypool.types import Kind
 
 if TYPE_CHECKING:
     from raypool.vllm_ext.openai.layer import ChatAnswer
@@ -83,8 +83,9 @@ class Pool(TrainerCalls):
     def chat(self, messages: Messages, **params: Any) -> "ChatAnswer":
         """Answer as /v1/chat/completions does; `params` are that request's other fields.
 
-        An image's `url` may also be a `Path`, bytes, a PIL image or an array. The answer's `trace`
-        tells how long each stage took, and which images were cached.
+        An image's `url` may also be a `Path`, bytes, a PIL image or an array, and a file's
+        `file_data` a `Path` or bytes. The answer's `trace` tells how long each stage took, and
+        which images were cached.
         """
         return self._wait(self._chat(messages, params))
 
@@ -113,13 +114,16 @@ class Pool(TrainerCalls):
         return await asyncio.wrap_future(self._submit(self._frontend.generate(chunks, params)))
 
     def encode(
-        self, images: Any, *, modality: Modality = "image", return_rows: bool = False
+        self, images: Any, *, modality: Kind = "image", return_rows: bool = False
     ) -> list[EncodedImage]:
-        """Put a list of images or clips, or one, in the cache, and tell their keys and layouts."""
+        """Put a list of images or clips, or one, in the cache, and tell their keys and layouts.
+
+        With `modality="document"` they are PDFs, and each page has an entry of its own.
+        """
         return self._wait(self._encode(images, modality, return_rows))
 
     async def encode_async(
-        self, images: Any, *, modality: Modality = "image", return_rows: bool = False
+        self, images: Any, *, modality: Kind = "image", return_rows: bool = False
     ) -> list[EncodedImage]:
         return await asyncio.wrap_future(self._submit(self._encode(images, modality, return_rows)))
 
@@ -146,7 +150,7 @@ class Pool(TrainerCalls):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
         return await self._frontend.chat(messages, params)
 
-    async def _encode(self, given: Any, modality: Modality, with_rows: bool) -> list[EncodedImage]:
+    async def _encode(self, given: Any, modality: Kind, with_rows: bool) -> list[EncodedImage]:
         many = isinstance(given, list | tuple | Iterator)
         return await self._frontend.encode({modality: [*given] if many else [given]}, with_rows)
 

@@ -20,6 +20,8 @@ Key: TypeAlias = str
 Modality: TypeAlias = Literal["image", "video", "audio"]
 """As vLLM names them. Past its decoding, the pool treats a clip as it does an image."""
 MODALITIES: tuple[Modality, ...] = ("image", "video", "audio")
+Kind: TypeAlias = Modality | Literal["document"]
+"""What a request may send. A document is a PDF or a TIFF, each of whose pages is an image."""
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Source: TypeAlias = Literal["hit", "joined", "miss"]
 Reuse: TypeAlias = Literal["covered", "cached", "encoded"]
@@ -48,6 +50,8 @@ class Layout:
     claimed: bool = False
     """A client's word for the tensors that it supplied, which only the tower can confirm."""
     modality: Modality = "image"
+    pages: int = 1
+    """For a page: how many its document has."""
 
     @property
     def nbytes(self) -> int:
@@ -100,6 +104,13 @@ class Part:
     """A URL or another `ImageSource`, `Tensors`, `Cached`, or `None` if it has only a uuid."""
     uuid: str | None = None
     modality: Modality = "image"
+    is_document: bool = False
+    """A document stands for its pages, each of which is an image."""
+
+    @property
+    def kind(self) -> Kind:
+        """What an error calls it."""
+        return "document" if self.is_document else self.modality
 
 
 @dataclass(frozen=True)
@@ -121,6 +132,8 @@ class PromptMedia:
     cache_salt: str | None = None
     max_tokens: int | None = None
     """The context that the prompt must fit, unless its tokens are only counted or handed out."""
+    max_images: int | None = None
+    """The model's limit for one prompt, in which each page of a document counts."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +146,10 @@ class Keyed:
     nbytes: int = 0
     modality: Modality = "image"
     options: Options = field(default_factory=Options)
+    page: int | None = None
+    """If the file is a document: the number of this page, from 1."""
+    pages: int = 1
+    """How many pages share the file, once that is known."""
 
 
 @dataclass(frozen=True)

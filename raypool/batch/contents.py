@@ -10,8 +10,8 @@ _IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
 _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", "bytes")
 _CLIP_PARTS: dict[str, Modality] = {"video": "video", "video_url": "video"}
 _CLIP_PARTS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
-# The pool refuses a `file` by name, which is better than a model that reads its JSON.
-_PARTS = (*_IMAGE_PARTS, *_CLIP_PARTS, "text", "input_text", "file")
+# The pool reads these documents or refuses them by name. Either beats a model that reads the JSON.
+_PARTS = (*_IMAGE_PARTS, *_CLIP_PARTS, "text", "input_text", "file", "input_file", "document")
 _A = {"image": "an image", "video": "a video", "audio": "audio"}
 
 Holder: TypeAlias = tuple[Modality, dict[str, Any]]

@@ -50,6 +50,15 @@ def key_with_options(key: Key, options: Options) -> Key:
     return digest(b"options", key.encode(), settings.encode())
 
 
+def first_page_key(document: Key, dpi: int, max_pixels: int) -> Key:
+    """Comes from the document's own key and from how it is drawn, so a hit needs no drawing."""
+    return digest(b"first page", document.encode(), json.dumps([dpi, max_pixels]).encode())
+
+
+def later_page_key(first_page: Key, number: int) -> Key:
+    return digest(b"later page", first_page.encode(), str(number).encode())
+
+
 def tile_key(encoder_fingerprint: str, pixels_hash: str) -> Key:
     return digest(b"tile", encoder_fingerprint.encode(), pixels_hash.encode())
 

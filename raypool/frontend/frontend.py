@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from ray.actor import ActorHandle
 
-from raypool.errors import UnsupportedError
+from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.controls import Controls
 from raypool.frontend.engines import Engines
 from raypool.frontend.intake import Intake
@@ -18,11 +18,11 @@ from raypool.frontend.path import RequestPath
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call, fetch, gather_or_cancel
-from raypool.types import Encoded, Handles, Modality, Part, PromptMedia
+from raypool.types import Encoded, Handles, Kind, Part, PromptMedia
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
 from raypool.vllm_ext.openai.context import RequestContext, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
-from raypool.vllm_ext.openai.messages import embeddings_source
+from raypool.vllm_ext.openai.messages import TAKES_NO_DOCUMENTS, embeddings_source
 
 
 class Frontend:
@@ -82,13 +82,19 @@ class Frontend:
         return generated(prompt, final, request.trace)
 
     async def encode(
-        self, sources: Mapping[Modality, Sequence[Any]], with_rows: bool
+        self, sources: Mapping[Kind, Sequence[Any]], with_rows: bool
     ) -> list[EncodedImage]:
         if self.config.encoder.replicas == 0:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
-        parts = [Part(source, None, kind) for kind, each in sources.items() for source in each]
+        parts = [
+            Part(source, is_document=True) if kind == "document" else Part(source, None, kind)
+            for kind, each in sources.items()
+            for source in each
+        ]
         self._prompts.check_served(parts)
         if self.openai.info.encoder.embeddings_width:
+            if sources.get("document"):
+                raise BadRequestError(TAKES_NO_DOCUMENTS)
             parts = [
                 Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
             ]

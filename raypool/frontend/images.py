@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ray import ObjectRef
 
-from raypool.core.keys import key_with_options
+from raypool.core.keys import key_with_options, later_page_key
 from raypool.core.ledger import entry_bytes
 from raypool.errors import (
     BadRequestError,
@@ -53,9 +53,21 @@ _REUSE: dict[Source | None, Reuse] = {
 class RequestImages:
     """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
 
-    def __init__(self, link: Link, names: Names, options: Mapping[Modality, Options]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        names: Names,
+        options: Mapping[Modality, Options],
+        check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+    ) -> None:
+        """`check_pages` is told how many pages each document has, and may refuse to go on."""
         self._link, self._names, self._options = link, names, options
+        self._check_pages = check_pages
+        self._page_counts: dict[Key, int] = {}
+        """Of each document, by the key of its first page."""
         self._files: dict[Key, Keyed] = {}
+        self._part_of: dict[Key, int] = {}
+        """The index of the first part of the request that has each image or page."""
         self._held: dict[Key, Encoded | Prepared] = {}
         """Pixels until the router has taken them on. For a key without a file, whatever it had."""
         self._starting = asyncio.Lock()
@@ -75,18 +87,32 @@ class RequestImages:
         With a `context`, decoding stops as soon as the images so far have more tokens than that.
         """
 
-        async def attempt() -> None:
-            router, known = self._link.router, {}
-            self.keys = [file.key for file in await self._find_files(router)]
-            for key, file in self._files.items():
-                if need == "layout" and file.file and (layout := self._link.layouts.use(key)):
+        known: dict[Key, Layout] = {}
+
+        async def find_layouts(keys: Sequence[Key]) -> None:
+            for key in keys if need == "layout" else ():
+                if self._files[key].file and (layout := self._link.layouts.use(key)):
                     known[key] = layout
             room = context and context - sum(layout.cost for layout in known.values())
-            new = [key for key in self._files if key not in known]
+            new = [key for key in dict.fromkeys(keys) if key not in known]
             if None in (images := await self._prepare(new, need, purpose, room)):
                 raise _too_long(context)
-            self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
-            known |= {image.key: image.layout for image in images}
+            self._held |= {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
+            known.update((image.key, image.layout) for image in images)
+
+        async def attempt() -> None:
+            router, self._held = self._link.router, {}
+            known.clear()
+            files = await self._find_files(router)
+            # Only a preprocessor opens a document. A page's layout tells how many there are.
+            first_pages = [file.key for file in files if file.page == 1]
+            if not self._page_counts.keys() >= set(first_pages):
+                await find_layouts(first_pages)
+                self._check_pages([known[key].pages for key in first_pages])
+                self._page_counts = {key: known[key].pages for key in first_pages}
+                files = await self._find_files(router)
+            self.keys = [file.key for file in files]
+            await find_layouts(self.keys)
             self.layouts = {key: known[key] for key in self._files}
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
@@ -207,21 +233,30 @@ class RequestImages:
         images = await self._link.router.prepare(files, need, purpose, max_cost)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
-                raise about_item(self.keys.index(key), image, self._names.modalities)
+                raise about_item(self._part_of[key], image, self._names.kinds)
         return images
 
     async def _find_files(self, router: RouterClient) -> list[Keyed]:
         files = []
-        for file in await self._names.files(router):
+        for index, file in enumerate(await self._names.files(router)):
             # A request's options are for files. A client's key or tensors are past that step.
             is_processed = file.file is None or isinstance(file.file, Tensors)
             options = (
                 file.options if is_processed else self._options.get(file.modality, file.options)
             )
-            files.append(replace(file, key=key_with_options(file.key, options), options=options))
+            optioned = replace(file, key=key_with_options(file.key, options), options=options)
+            for each in self._with_later_pages(optioned):
+                files.append(each)
+                self._part_of.setdefault(each.key, index)
         self._files = {file.key: file for file in files}
         self._files |= {file.key: file for file in files if file.file is not None}
         return files
+
+    def _with_later_pages(self, file: Keyed) -> Iterator[Keyed]:
+        yield file
+        count = self._page_counts.get(file.key, 1) if file.page else 1
+        for number in range(2, count + 1):
+            yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
         for key in refs:
@@ -233,7 +268,7 @@ class RequestImages:
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the rows of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
-        return about_item(self.keys.index(key), failure, self._names.modalities)
+        return about_item(self._part_of[key], failure, self._names.kinds)
 
 
 def _too_long(context: float | None) -> BadRequestError:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from raypool.core.keys import scoped_name, tensors_key
-from raypool.errors import OverloadedError, RaypoolError, about_item
+from raypool.core.keys import first_page_key, scoped_name, tensors_key
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
@@ -41,7 +41,7 @@ class Intake:
         """Fetch and hash every image of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
-        allowance.count(len(modalities := [part.modality for part in media.parts]))
+        allowance.count(len(kinds := [part.kind for part in media.parts]))
 
         async def one(index: int, part: Part) -> Keyed | None:
             if part.source is None and part.uuid is not None:
@@ -53,11 +53,13 @@ class Intake:
             try:
                 file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
-                raise about_item(index, error, modalities) from None
+                raise about_item(index, error, kinds) from None
             hashing = partial(self._keys.key, file, part.modality)
             is_quick = len(file) * self._keys.tries(part.modality) < SMALL_BYTES
             key = hashing() if is_quick else await asyncio.to_thread(hashing)
-            return Keyed(key, file, len(file), part.modality)
+            if part.is_document:
+                key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
+            return Keyed(key, file, len(file), part.modality, page=1 if part.is_document else None)
 
         began = time.perf_counter()
         self._reading.add(allowance)
@@ -72,7 +74,18 @@ class Intake:
             None if part.uuid is None else scoped_name(part.uuid, *scope, part.modality)
             for part in media.parts
         ]
-        return RequestImages(self._link, Names(names, files, modalities), media.options)
+        check_pages = partial(self._check_pages, media, allowance)
+        return RequestImages(self._link, Names(names, files, kinds), media.options, check_pages)
+
+    def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
+        """Apply the limits on images again, now that each document's pages are counted."""
+        images = sum(part.modality == "image" for part in media.parts) + sum(pages) - len(pages)
+        if media.max_images is not None and images > media.max_images:
+            raise BadRequestError(
+                f"{images} pages and images, but one prompt may have at most {media.max_images} "
+                "(the model's limit, or limit_mm_per_prompt)"
+            )
+        allowance.count_pages(sum(pages), len(pages))
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from raypool.errors import BadRequestError, about_item
 from raypool.router.client import RouterClient
-from raypool.types import Keyed, Modality
+from raypool.types import Keyed
 
 
 class Names:
@@ -12,10 +12,10 @@ class Names:
         self,
         names: Sequence[str | None],
         sent: Sequence[Keyed | None],
-        modalities: Sequence[Modality] = (),
+        kinds: Sequence[str] = (),
     ) -> None:
-        """For each image: its scoped uuid if it has one, and its file if that was sent."""
-        self.modalities = modalities
+        """For each image: its scoped uuid and its file, where those were sent, and its kind."""
+        self.kinds = kinds
         self._images = [*zip(names, sent, strict=True)]
         self._with_content = [(name, file) for name, file in self._images if name and file]
 
@@ -30,7 +30,7 @@ class Names:
         files = []
         for index, (name, sent) in enumerate(self._images):
             if isinstance(file := sent or found[name], BadRequestError):
-                raise about_item(index, file, self.modalities)
+                raise about_item(index, file, self.kinds)
             files.append(file)
         return files
 

@@ -28,6 +28,8 @@ _FORMATS = (
 
 EMBEDDINGS_ARE_OFF = "this pool takes images, not embeddings; see `encoder.backend: embeddings`"
 
+_A_PDF = "this is a PDF, not an image; send it as a `file`, an `input_file` or a `document`"
+
 _Byte = Annotated[int, Field(ge=0, le=255, strict=True)]
 
 register_heif_opener()
@@ -124,9 +126,20 @@ def load_image(
     except UnidentifiedImageError:
         if data[8:10] == b'{"':  # the header of a safetensors file
             raise BadRequestError(EMBEDDINGS_ARE_OFF) from None
+        if b"%PDF-" in data[:1024]:
+            raise BadRequestError(_A_PDF) from None
         raise BadRequestError(f"not a known image format; it begins {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise BadRequestError(f"cannot be decoded: {error}") from error
+
+
+def is_image(data: bytes) -> bool:
+    """Whether the file has a known format. It may still be damaged, or too large."""
+    try:
+        Image.open(BytesIO(data), formats=_FORMATS)
+    except Exception as error:
+        return not isinstance(error, UnidentifiedImageError)
+    return True
 
 
 def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:

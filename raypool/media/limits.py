@@ -14,6 +14,7 @@ from raypool.types import Modality
 @dataclass
 class _Totals:
     items: int = 0
+    pages: int = 0
     nbytes: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -44,6 +45,13 @@ class Allowance:
         self._totals.items += items
         if self._totals.items > (limit := self.config.max_images):
             raise BadRequestError(f"{self._totals.items} images, but media.max_images is {limit}")
+
+    def count_pages(self, pages: int, documents: int) -> None:
+        """Each of these documents has been counted as one image so far."""
+        self._totals.pages += pages
+        if self._totals.pages > (limit := self.config.max_pages):
+            raise BadRequestError(f"{self._totals.pages} pages, but media.max_pages is {limit}")
+        self.count(pages - documents)
 
     def check(self, file_bytes: int) -> None:
         if file_bytes > self.max_file_size:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from io import BytesIO
 from itertools import islice
 from math import ceil, sqrt
 from typing import IO
@@ -13,7 +14,7 @@ from pypdfium2 import raw
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.decode import as_shown
+from raypool.media.decode import as_shown, is_image
 from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
 from raypool.media.samples import png
 
@@ -58,6 +59,24 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
     return png(image)
 
 
+def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, int]:
+    """One page of a request's document as an image file, and how many pages the document has.
+
+    An image is a document of one page.
+    """
+    if b"%PDF-" not in file[:1024] and not is_tiff(file):
+        if not is_image(file):
+            cause = "send text as a text part, and convert other documents to PDF"
+            raise BadRequestError(f"not a PDF or an image; it begins {file[:16]!r}; {cause}")
+        return file, 1
+    if (count := count_pages(BytesIO(file))) > limits.max_pages:
+        raise BadRequestError(f"it has {count:,} pages, but media.max_pages is {limits.max_pages}")
+    try:
+        return page_image(BytesIO(file), number, limits.page_dpi, limits), count
+    except BadRequestError as error:
+        raise BadRequestError(f"page {number}: {error}") from None
+
+
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
     start = file.read(1024)
@@ -94,15 +113,16 @@ def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig
     _init_fields(pdf, index)
     with closing(pdf[index]) as page:
         check_picture_sizes(page, limits.max_image_pixels)
-        scale = _scale(*page.get_size(), dpi, min(limits.max_page_pixels, limits.max_image_pixels))
+        scale = _scale(page.get_size(), dpi, limits.page_pixels)
         with closing(page.render(scale)) as bitmap:
             image = bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
     check_drawn(pdf, index)
     return image
 
 
-def _scale(width: float, height: float, dpi: int, max_pixels: int) -> float:
+def _scale(size: tuple[float, float], dpi: int, max_pixels: int) -> float:
     """Pixels for each point. A page too large for the limit at this resolution gets a lower one."""
+    width, height = size
     scale = dpi / _POINTS_PER_INCH
     if ceil(width * scale) * ceil(height * scale) <= max_pixels:
         return scale

@@ -139,8 +139,11 @@ class RouterClient:
 
 
 def _put_all(files: Sequence[Keyed]) -> list[Keyed] | Exception:
+    """The pages of a document share one object."""
+    distinct = {id(each.file): each.file for each in files if not _is_stored(each)}
     try:
-        return [f if _is_stored(f) else replace(f, file=ray.put(f.file)) for f in files]
+        refs = {identity: ray.put(file) for identity, file in distinct.items()}
+        return [replace(each, file=refs.get(id(each.file), each.file)) for each in files]
     except Exception as error:  # for this request alone
         return error
 

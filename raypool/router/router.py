@@ -280,7 +280,7 @@ class Router:
         return self.store.pixels.use(key) or (job.subject.image if job else None)
 
     def _submit_file(self, file: Keyed, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
-        nbytes = counted_bytes(file.nbytes, file.modality, self._budgets.queued)
+        nbytes = counted_bytes(file.nbytes // file.pages, file.modality, self._budgets.queued)
         return self._preparing.submit(file.key, file, 1, nbytes, turn, file.modality != "image")
 
     def _is_new(self, key: Key) -> bool:

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from raypool.media.embeddings import embeddings_file
 from raypool.results import EncodedImage
-from raypool.types import Modality
+from raypool.types import Kind
 
 
 class EncodeRequest(BaseModel):
@@ -19,18 +19,24 @@ class EncodeRequest(BaseModel):
     images: list[str] = []
     videos: list[str] = []
     audio: list[str] = []
+    documents: list[str] = []
     return_rows: bool = False
     model: str | None = None
 
     @model_validator(mode="after")
     def _has_any(self) -> Self:
-        if not (self.images or self.videos or self.audio):
-            raise ValueError("images, videos or audio must have at least 1 item")
+        if not any(self.sources.values()):
+            raise ValueError("images, videos, audio or documents must have at least 1 item")
         return self
 
     @property
-    def sources(self) -> dict[Modality, list[str]]:
-        return {"image": self.images, "video": self.videos, "audio": self.audio}
+    def sources(self) -> dict[Kind, list[str]]:
+        return {
+            "image": self.images,
+            "video": self.videos,
+            "audio": self.audio,
+            "document": self.documents,
+        }
 
 
 def encode_response(images: list[EncodedImage]) -> Response:

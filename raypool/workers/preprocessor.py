@@ -16,6 +16,7 @@ from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
+from raypool.media.pages import request_page
 from raypool.rpc.actor import stopwatch
 from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 from raypool.workers.base import Worker
@@ -81,10 +82,14 @@ class Preprocessor(Worker):
         return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
 
     def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
+        pages = 1
         try:
             if isinstance(file, Tensors):
+                pages = file.layout.pages if file.layout else 1  # they may have a page's key
                 item, layout = self._backend.preprocess_tensors(file)
             else:
+                if image.page:
+                    file, pages = request_page(file, image.page, self._resolved.config.media)
                 media = Media.of(file, self._resolved.config, image.modality, image.options)
                 if image.modality == "video":
                     media = replace(media, on_frame=self._next_step)
@@ -95,7 +100,7 @@ class Preprocessor(Worker):
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
         packed = self._backend.pack_item(item, layout.cost)
-        layout = replace(layout, modality=image.modality)
+        layout = replace(layout, modality=image.modality, pages=pages)
         return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
 
     async def status(self) -> dict[str, Any]:

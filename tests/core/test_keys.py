@@ -1,6 +1,16 @@
+from itertools import product
+
 from PIL import Image
 
-from raypool.core.keys import digest, file_key, fingerprint, key_with_options, scoped_name
+from raypool.core.keys import (
+    digest,
+    file_key,
+    fingerprint,
+    first_page_key,
+    key_with_options,
+    later_page_key,
+    scoped_name,
+)
 from raypool.types import Options
 from tests.support.prompts import encode
 
@@ -50,3 +60,9 @@ def test_each_option_gives_a_key_of_its_own_and_none_gives_the_files():
 def test_a_uuid_is_scoped_by_api_key_and_salt():
     scopes = [(None, None), ("a", None), (None, "a"), ("a", "b"), ("ab", ""), ("\ud800", None)]
     assert len({scoped_name("uuid", *scope) for scope in scopes}) == len(scopes)
+
+
+def test_each_page_has_its_own_key_for_each_way_of_drawing_it():
+    firsts = [first_page_key(*each) for each in product("ab", (72, 144), (1000, 2000))]
+    keys = [*firsts, *(later_page_key(first, number) for first in firsts for number in (2, 3))]
+    assert len({*keys, "a", "b"}) == 24 + 2

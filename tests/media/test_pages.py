@@ -10,7 +10,7 @@ from PIL import Image
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
-from raypool.media.pages import count_pages, page_image
+from raypool.media.pages import count_pages, page_image, request_page
 from raypool.media.samples import noise, png
 from tests.support.clips import document
 from tests.support.pdfs import (
@@ -190,3 +190,30 @@ def test_a_page_over_the_limit_is_drawn_whole_and_smaller(size, limit):
 def test_a_page_at_the_limit_keeps_its_resolution():
     page = drawn(pdf(WORDS, size=(500, 500)), max_page_pixels=1_000_000)
     assert Image.open(BytesIO(page)).size == (1000, 1000)
+
+
+def test_a_requests_document_is_a_pdf_a_tiff_or_an_image():
+    limits = MediaConfig(page_dpi=72)
+    assert request_page(numbered(3), 2, limits) == (drawn(numbered(3), 2, dpi=72), 3)
+    assert request_page(b"junk\n" + numbered(3), 2, limits)[1] == 3
+    assert request_page(document([NOISE.rotate(90), NOISE.copy()], "TIFF"), 2, limits) == (
+        png(NOISE),
+        2,
+    )
+    assert request_page(JPEG, 1, limits) == (JPEG, 1)
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (numbered(3), r"it has 3 pages, but media\.max_pages is 2"),
+        (b"name,sum", "not a PDF or an image"),
+        (b"", "not a PDF or an image"),
+        (FLAWED["picture: empty"][0], "^page 1: a picture"),
+        (FLAWED["portfolio"][0], "^the document is a PDF portfolio"),
+    ],
+    ids=range(5),
+)
+def test_a_requests_document_is_refused_with_the_place_and_the_cause(file, cause):
+    with pytest.raises(BadRequestError, match=cause):
+        request_page(file, 1, MediaConfig(max_pages=2))

@@ -1,14 +1,18 @@
-"""Takes the images and clips out of chat messages, so that vLLM never fetches or decodes one."""
+"""Takes the media and documents out of chat messages, so that vLLM never fetches or decodes one."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from raypool.errors import BadRequestError, about_item
 from raypool.media.decode import EMBEDDINGS_ARE_OFF
-from raypool.media.sources import ImageSource
-from raypool.types import MODALITIES, Modality, Part
+from raypool.media.sources import ImageSource, is_bare_base64
+from raypool.types import MODALITIES, Layouts, Modality, Part
+
+STORES_NO_FILES = "this server stores no files, so a file_id names nothing; send the data or a URL"
+TAKES_NO_DOCUMENTS = "this pool takes embeddings, and draws no documents"
 
 # A part's type, the field that holds its file, and its modality.
 _TYPES: dict[str, tuple[str, Modality]] = {
@@ -16,10 +20,14 @@ _TYPES: dict[str, tuple[str, Modality]] = {
     "input_image": ("image_url", "image"),
     "image_pil": ("image_pil", "image"),
     "image_embeds": ("image_embeds", "image"),
+    "file": ("file", "image"),
+    "input_file": ("input_file", "image"),
     "video_url": ("video_url", "video"),
     "audio_url": ("audio_url", "audio"),
     "input_audio": ("input_audio", "audio"),
 }
+_DOCUMENTS = ("file", "input_file")
+_DOCUMENT_FIELDS = ("file_data", "file_url", "file_id", "filename")
 _REFUSED = ("audio_embeds", "prompt_embeds", "video_embeds")
 _STUBS = tuple(f"{modality}_url" for modality in MODALITIES)
 
@@ -50,20 +58,24 @@ def take_media(
 
     def read(part: Mapping[str, Any], kind: str) -> Part:
         (field, modality), uuid = _TYPES[kind], part.get("uuid")
-        source = _source(part.get(field), kind)
+        is_document = kind in _DOCUMENTS
+        source = _document_source(part) if is_document else _source(part.get(field), kind)
         if held and isinstance(source, str) and source in held:
             return held[source]
         if uuid is not None and isinstance(source, str) and not source:
             source = None
         if source is None and uuid is None:
-            number = 1 + sum(each.modality == modality for each in parts.values())
-            lacks = "data" if kind == "input_audio" else "url"
-            raise BadRequestError(f"{modality} {number} has no {lacks}", param="messages")
+            name = "document" if is_document else modality
+            number = 1 + sum(each.kind == name for each in parts.values())
+            lacks = "file_data" if is_document else "data" if kind == "input_audio" else "url"
+            raise BadRequestError(f"{name} {number} has no {lacks}", param="messages")
+        if embeddings and is_document:
+            raise BadRequestError(TAKES_NO_DOCUMENTS, param="messages")
         if embeddings and modality == "image":
             source = embeddings_source(source, kind, len(parts))
         elif kind == "image_embeds":
             raise about_item(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
-        return Part(source, None if uuid is None else str(uuid), modality)
+        return Part(source, None if uuid is None else str(uuid), modality, is_document)
 
     def stub(part: Any) -> Any:
         if not isinstance(part, Mapping):
@@ -77,7 +89,8 @@ def take_media(
         if kind in _REFUSED:
             raise BadRequestError(f"{kind} parts are not supported", param="messages")
         # vLLM never sees a client's uuid, which it would trust as the item's key.
-        rest = {name: value for name, value in part.items() if name not in ("uuid", *_TYPES)}
+        taken = ("uuid", *_TYPES, *_DOCUMENT_FIELDS)
+        rest = {name: value for name, value in part.items() if name not in taken}
         if kind not in _TYPES:
             return rest
         url = f"raypool:{len(parts)}"
@@ -98,6 +111,21 @@ def _source(held: Any, kind: str) -> Any:
     return f"data:;base64,{data}" if is_bare else data
 
 
+def _document_source(part: Mapping[str, Any]) -> Any:
+    """Chat puts a file's fields under `file`, and Responses puts them in the part itself."""
+    fields = part.get("file") or part
+    if not isinstance(fields, Mapping):
+        return fields
+    data, url = fields.get("file_data") or None, fields.get("file_url") or None
+    if data and url:
+        raise BadRequestError("a file has both file_data and file_url; send one", param="messages")
+    if not (data or url) and fields.get("file_id"):
+        raise BadRequestError(STORES_NO_FILES, param="messages")
+    if isinstance(data, str) and (is_bare_base64(data) or not re.match(r"/|\w{1,8}:", data)):
+        return f"data:;base64,{data}"
+    return data or url
+
+
 def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
     if not isinstance(source, str) or source[:5].lower() == "data:":
         return source
@@ -109,6 +137,20 @@ def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
 
 def _is_stub(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _STUBS
+
+
+def with_pages(messages: Iterable[Any], images: Layouts) -> list[Any]:
+    """Repeat each document's stub, so that there is one stub for each of these images."""
+    remaining = iter(images)
+
+    def repeated(parts: Iterable[Any]) -> Iterator[Any]:
+        for part in parts:
+            yield part
+            if _is_stub(part):
+                _, first = next(remaining)
+                yield from (part for _ in islice(remaining, first.pages - 1))
+
+    return _with_parts(messages, repeated)
 
 
 def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:

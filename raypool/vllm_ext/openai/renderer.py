@@ -19,6 +19,7 @@ from raypool.vllm_ext.openai.messages import (
     name_media,
     take_media,
     with_listed_parts,
+    with_pages,
     write_markers,
 )
 from raypool.vllm_ext.openai.prompts import Prompts
@@ -84,7 +85,10 @@ class PoolRenderer(BaseRenderer):
         stubbed, parts = take_media(checked, takes_embeddings, current_request().held)
         self._prompts.check_count(parts.values())
         options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
-        return stubbed, PromptMedia([*parts.values()], options, extras.get("cache_salt"))
+        media = PromptMedia([*parts.values()], options, extras.get("cache_salt"))
+        if any(part.modality == "image" for part in media.parts):
+            media = replace(media, max_images=self._prompts.info.max_items("image"))
+        return stubbed, media
 
     async def _fill(
         self,
@@ -95,7 +99,7 @@ class PoolRenderer(BaseRenderer):
         images: Layouts,
     ) -> Any:
         """vLLM's own rendering. The layouts take the place of the prompt's media."""
-        messages = self._prompts.markers.escape(messages)
+        messages = self._prompts.markers.escape(with_pages(messages, images))
         if self._prompts.info.resolved.has_tower:
             messages = name_media(messages, [key for key, _ in images])
         else:

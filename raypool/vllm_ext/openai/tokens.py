@@ -82,7 +82,7 @@ class PoolTokens(ServingTokens):
         given = [{_field_of(part): part.get("url"), **part} for part in request.content_parts or ()]
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
         _, parts = take_media([{"content": given}], takes_embeddings)
-        if len(parts) != len(given):
+        if len(parts) != len(given) or any(part.is_document for part in parts.values()):
             cause = "content_parts may hold only images, video and audio"
             raise BadRequestError(cause, param="content_parts")
         return [*parts.values()]

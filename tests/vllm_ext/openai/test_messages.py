@@ -1,8 +1,8 @@
 import pytest
 
 from raypool import BadRequestError
-from raypool.types import Part
-from raypool.vllm_ext.openai.messages import name_media, take_media
+from raypool.types import Layout, Part
+from raypool.vllm_ext.openai.messages import name_media, take_media, with_pages
 
 
 def parts(*content):
@@ -43,9 +43,43 @@ def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
         ({"type": "image_url", "image_url": None}, "image 1 has no url"),
         ({"audio_embeds": "a"}, "audio_embeds parts are not supported"),
         ({"type": "input_audio", "input_audio": {}}, "audio 1 has no data"),
+        ({"type": "file", "file": {"filename": "a.pdf"}}, "document 1 has no file_data"),
+        ({"type": "file", "file": {"file_id": "file-1"}}, "stores no files"),
+        ({"type": "input_file", "file_data": "a", "file_url": "b"}, "both file_data and file_url"),
         ({"text": "hi"}, "no 'type'"),
     ],
 )
 def test_a_part_that_cannot_be_served_is_refused(part, cause):
     with pytest.raises(BadRequestError, match=cause):
         take_media(parts(part))
+
+
+@pytest.mark.parametrize(
+    ("part", "source"),
+    [
+        ({"type": "file", "file": {"file_data": "JVBERi0x"}}, "data:;base64,JVBERi0x"),
+        ({"file": {"file_data": "data:,%PDF", "filename": "a.pdf"}}, "data:,%PDF"),
+        ({"type": "file", "file": {"file_data": b"%PDF"}}, b"%PDF"),
+        ({"type": "file", "file": {"file_data": "/in/a.pdf"}}, "/in/a.pdf"),
+        (
+            {"type": "input_file", "file_url": "https://a.test/a", "file_id": None},
+            "https://a.test/a",
+        ),
+    ],
+)
+def test_every_spelling_of_a_document(part, source):
+    stubbed, taken = take_media(parts(part))
+    assert [*taken.values()] == [Part(source, is_document=True)]
+    assert take_media(stubbed, held=taken) == (stubbed, taken)
+
+
+def test_a_documents_stub_is_repeated_in_its_place_for_each_page():
+    text, document = {"type": "text", "text": "hi"}, {"type": "input_file", "file_url": "a"}
+    stubbed, _ = take_media([*parts(document, text, {"image_url": "b"}), *parts(document)])
+    counts = {"a": 3, "b": 3, "c": 3, "d": 1, "e": 2, "f": 2}
+    images = [(key, Layout(4, pages=count)) for key, count in counts.items()]
+    named = name_media(with_pages(stubbed, images), counts)
+    assert [[part.get("uuid") for part in message["content"]] for message in named] == [
+        ["a", "b", "c", None, "d"],
+        ["e", "f"],
+    ]

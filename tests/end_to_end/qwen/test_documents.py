@@ -1,0 +1,90 @@
+"""A PDF in a request is its pages. Stock vLLM, which is sent those as images, is the twin."""
+
+from io import BytesIO
+
+import pypdfium2 as pdfium
+import pytest
+
+from raypool import BadRequestError
+from raypool.media.samples import png
+from tests.support.clips import b64
+from tests.support.pdfs import numbered, pdf
+from tests.support.prompts import picture, user
+from tests.support.routes import CHAT, RESPONSES, ask, body_for, gist
+from tests.support.wire import GENERATE, RENDER, refusal
+
+pytestmark = pytest.mark.slow
+
+SMALL = (64, 32)
+A, ASK = picture(701, (64, 64)), "What is this?"
+
+
+def pages_of(file):
+    return [
+        png(page.render(2).to_pil().convert("RGB")) for page in pdfium.PdfDocument(BytesIO(file))
+    ]
+
+
+def part_for(route, file, **fields):
+    data = {"file_data": file and f"data:application/pdf;base64,{b64(file)}", "filename": "a.pdf"}
+    if route == RESPONSES:
+        return {"type": "input_file", **data, **fields}
+    return {"type": "file", "file": data, **fields}
+
+
+def post(server, route, file, *contents, **fields):
+    """The document comes after the first of the contents."""
+    server.wait()
+    body = body_for(route, *contents)
+    body.get("input", body.get("messages"))[0]["content"].insert(1, part_for(route, file, **fields))
+    return server.http.post(route, json=body)
+
+
+def work(server):
+    stats = server.stats()
+    return stats["images_decoded"], stats["images_encoded"]
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, "/tokenize"])
+def test_a_pdf_is_its_pages_in_its_place(server, stock_qwen, route):
+    file = numbered(3, size=SMALL)
+    expected = ask(stock_qwen, route, "Read", *pages_of(file), A, ASK)
+    assert gist(post(server, route, file, "Read", A, ASK)) == expected
+
+
+def test_a_second_question_draws_and_encodes_nothing(server, pool, tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(file := numbered(3, seed=1, size=SMALL))
+    decoded, encoded = work(server)
+    first = gist(post(server, CHAT, file, "One", uuid="report"))
+    assert work(server) == (decoded + 3, encoded + 3)
+
+    assert gist(post(server, CHAT, None, "One", uuid="report")) == first
+    answer = pool.chat([user("Two", {"type": "file", "file": {"file_data": path}})], max_tokens=1)
+    pages = pool.encode(path, modality="document")
+    assert answer.trace.sources == [page.source for page in pages] == ["hit"] * 3
+    assert len({page.key for page in pages}) == 3
+    assert work(server) == (decoded + 3, encoded + 3)
+
+
+def test_a_first_page_that_comes_back_as_tensors_leaves_its_document_whole(server, pool):
+    file = numbered(2, seed=2, size=SMALL)
+    rendered = post(server, RENDER, file, ASK).json()
+    pool.reset_cache()
+    server.call(GENERATE, **rendered)
+    assert len(pool.encode(file, modality="document")) == 2
+
+
+def test_a_document_that_cannot_be_seen_whole_is_refused_at_once(server, pool):
+    portfolio = pdf(b"", catalog=b"/Collection<<>>")
+    for file, cause in {
+        numbered(101): "document 1: it has 101 pages, but media.max_pages is 100",
+        numbered(4, size=SMALL): "5 pages and images, but one prompt may have at most 4",
+        numbered(3, size=(612, 792)): "maximum context length (256)",
+        portfolio: "document 1: the document is a PDF portfolio",
+        b"name,sum": "document 1: not a PDF or an image",
+    }.items():
+        decoded, _ = work(server)
+        assert cause in refusal(response := post(server, CHAT, file, A))
+        assert response.elapsed.total_seconds() < 2 and work(server)[0] <= decoded + 1
+    with pytest.raises(BadRequestError, match="image 1: this is a PDF, not an image"):
+        pool.chat([user(numbered(1))])
