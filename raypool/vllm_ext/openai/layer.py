@@ -18,12 +18,14 @@ from raypool.types import PoolInfo
 from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import frontend_config, serve_args
 from raypool.vllm_ext.errors import checked, translated
+from raypool.vllm_ext.openai.anthropic_blocks import AnthropicBlocks
 from raypool.vllm_ext.openai.client import PoolEngineClient
 from raypool.vllm_ext.openai.context import current_request, new_request
 from raypool.vllm_ext.openai.messages import take_media
 from raypool.vllm_ext.openai.models import PoolModels
 from raypool.vllm_ext.openai.prompts import Prompts
 from raypool.vllm_ext.openai.renderer import PoolRenderer
+from raypool.vllm_ext.openai.response_items import with_joined_parts
 from raypool.vllm_ext.openai.responses import PoolResponses
 from raypool.vllm_ext.openai.tokens import PoolRender, PoolTokens
 
@@ -91,6 +93,16 @@ class OpenAILayer:
             return True
         has_only_ids = isinstance(params, dict) and params.keys() <= _FORWARDED_PROMPT
         return has_only_ids and self.args.enable_prompt_token_ids
+
+    def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The body for this route, with each content part in a form that vLLM does not drop."""
+        if route.startswith("/v1/messages"):
+            blocks = AnthropicBlocks()
+            current_request().held = blocks.documents
+            return blocks.rewritten(body)
+        if "messages" in body:
+            return {**body, "messages": self.hold_media(body["messages"])}
+        return with_joined_parts(body)
 
     def hold_media(self, messages: Any) -> list[Any]:
         """Chat messages with stubs for their images and clips, which the renderer finds again.

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from pydantic import BaseModel
+
 from raypool.errors import BadRequestError, about_item
 from raypool.media.decode import EMBEDDINGS_ARE_OFF
 from raypool.media.sources import ImageSource, is_bare_base64
@@ -29,6 +31,17 @@ _TYPES: dict[str, tuple[str, Modality]] = {
 _DOCUMENTS = ("file", "input_file")
 _DOCUMENT_FIELDS = ("file_data", "file_url", "file_id", "filename")
 _REFUSED = ("audio_embeds", "prompt_embeds", "video_embeds")
+_TEXT_TYPES = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_TEXT_TYPES |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
+"""Each with the field that holds its text."""
+PART_TYPES = (*_TYPES, *_TEXT_TYPES)
+_USUAL_TYPES = "text, image_url, file, video_url, audio_url and input_audio"
+_CONTENT_FIELDS = ("text", "file_data", "file_url", *_TYPES, *_REFUSED)
+_UNREAD_FIELDS = {
+    "audio": "send the sound as an input_audio part",
+    "function_call": "use tool_calls",
+    "images": "send them as image_url parts",
+}
 _STUBS = tuple(f"{modality}_url" for modality in MODALITIES)
 
 
@@ -43,7 +56,15 @@ def _with_parts(messages: Iterable[Any], change: Callable[[Any], Iterable[Any]])
 
 def with_listed_parts(message: Any) -> Any:
     """Pydantic checks a message's parts only as they are read, and so raises here."""
-    return _with_parts([message], iter)[0]
+    return _with_parts([message], partial(map, _with_its_text))[0]
+
+
+def _with_its_text(part: Any) -> Any:
+    """Pydantic lets some parts by that have no text, and vLLM would skip them."""
+    field = _TEXT_TYPES.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+    if field and not isinstance(part.get(field), str):
+        raise BadRequestError(f"a {part['type']} part's {field} must be a string", param="messages")
+    return part
 
 
 def take_media(
@@ -60,8 +81,14 @@ def take_media(
         (field, modality), uuid = _TYPES[kind], part.get("uuid")
         is_document = kind in _DOCUMENTS
         source = _document_source(part) if is_document else _source(part.get(field), kind)
+        if kind == "input_audio" and source is None:  # as in a function's output
+            source = part.get("audio_url")
         if held and isinstance(source, str) and source in held:
+            if embeddings and held[source].is_document:
+                raise BadRequestError(TAKES_NO_DOCUMENTS, param="messages")
             return held[source]
+        if source is None and part.get("file_id") and uuid is None:
+            raise BadRequestError(STORES_NO_FILES, param="messages")
         if uuid is not None and isinstance(source, str) and not source:
             source = None
         if source is None and uuid is None:
@@ -78,16 +105,19 @@ def take_media(
         return Part(source, None if uuid is None else str(uuid), modality, is_document)
 
     def stub(part: Any) -> Any:
-        if not isinstance(part, Mapping):
+        if isinstance(part, BaseModel):  # as vLLM parses some outputs of functions
+            part = part.model_dump(exclude_none=True)
+        if isinstance(part, str):
             return part
+        if not isinstance(part, Mapping):
+            raise BadRequestError(f"a content part is {part!r:.60}", param="messages")
         # vLLM lets a part omit its type, and ignores the type of a part that has a uuid.
         present = (name for name in (*_TYPES, *_REFUSED) if part.get(name) is not None)
         named = (name for name in _TYPES if name in part and part.get("uuid") is not None)
         kind = str(part.get("type") or next(chain(present, named), ""))
         if not kind:
             raise BadRequestError("a content part has no 'type'", param="messages")
-        if kind in _REFUSED:
-            raise BadRequestError(f"{kind} parts are not supported", param="messages")
+        _check_part(part, kind)
         # vLLM never sees a client's uuid, which it would trust as the item's key.
         taken = ("uuid", *_TYPES, *_DOCUMENT_FIELDS)
         rest = {name: value for name, value in part.items() if name not in taken}
@@ -98,7 +128,46 @@ def take_media(
         field = f"{parts[url].modality}_url"
         return {**rest, "type": field, field: {"url": url}}
 
-    return _with_parts(messages, partial(map, stub)), parts
+    return _with_parts(map(_checked_message, messages), partial(map, stub)), parts
+
+
+def _checked_message(message: Any) -> Any:
+    """Refuse the content that vLLM would not read, and keep a refusal that it would not."""
+    if not isinstance(message, Mapping):
+        return message
+    for field, remedy in _UNREAD_FIELDS.items():
+        if message.get(field):
+            raise BadRequestError(f"a message's {field} is not read; {remedy}", param="messages")
+    if isinstance(content := message.get("content"), Mapping):
+        raise BadRequestError("a message's content must be a string or a list", param="messages")
+    if content and isinstance(content, str | list) and message.get("refusal"):
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        refusal = {"type": "refusal", "refusal": message["refusal"]}
+        return {**message, "content": [*parts, refusal], "refusal": None}
+    return message
+
+
+def _check_part(part: Mapping[str, Any], kind: str) -> None:
+    """Refuse a part that vLLM does not know, or of which it would read only some."""
+    if kind not in PART_TYPES:
+        cause = f"{kind:.60} parts are not supported; use one of {_USUAL_TYPES}"
+        raise BadRequestError(cause, param="messages")
+    own = {_TEXT_TYPES.get(kind) or _TYPES[kind][0]}
+    if kind in _DOCUMENTS:
+        own = {"file", "file_data", "file_url"}
+    elif kind == "input_audio" and not part.get(kind):
+        own = {"audio_url"}
+    for field in _CONTENT_FIELDS:
+        if field not in own and _has_value(part.get(field)):
+            cause = f"a part of type {kind} also has {field}; make two parts of it"
+            raise BadRequestError(cause, param="messages")
+
+
+def _has_value(value: object) -> bool:
+    """A table fills the fields that a part lacks with nulls."""
+    if isinstance(value, Mapping):
+        return any(map(_has_value, value.values()))
+    return bool(value) if isinstance(value, str) else value is not None
 
 
 def _source(held: Any, kind: str) -> Any:

@@ -10,7 +10,16 @@ from raypool.media.samples import png
 from tests.support.clips import b64
 from tests.support.pdfs import numbered, pdf
 from tests.support.prompts import picture, user
-from tests.support.routes import CHAT, RESPONSES, ask, body_for, gist
+from tests.support.routes import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    ask,
+    body_for,
+    gist,
+    messages_part,
+    responses_part,
+)
 from tests.support.wire import GENERATE, RENDER, refusal
 
 pytestmark = pytest.mark.slow
@@ -27,6 +36,9 @@ def pages_of(file):
 
 def part_for(route, file, **fields):
     data = {"file_data": file and f"data:application/pdf;base64,{b64(file)}", "filename": "a.pdf"}
+    if route == MESSAGES:
+        source = {"type": "base64", "media_type": "application/pdf", "data": b64(file)}
+        return {"type": "document", "source": source}
     if route == RESPONSES:
         return {"type": "input_file", **data, **fields}
     return {"type": "file", "file": data, **fields}
@@ -45,11 +57,32 @@ def work(server):
     return stats["images_decoded"], stats["images_encoded"]
 
 
-@pytest.mark.parametrize("route", [CHAT, RESPONSES, "/tokenize"])
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES, "/tokenize"])
 def test_a_pdf_is_its_pages_in_its_place(server, stock_qwen, route):
     file = numbered(3, size=SMALL)
     expected = ask(stock_qwen, route, "Read", *pages_of(file), A, ASK)
     assert gist(post(server, route, file, "Read", A, ASK)) == expected
+
+
+def tool_turns(route, parts):
+    if route == RESPONSES:
+        call = {"type": "function_call", "call_id": "c", "name": "read", "arguments": "{}"}
+        return {"input": [call, {"type": "function_call_output", "call_id": "c", "output": parts}]}
+    call = {"type": "tool_use", "id": "c", "name": "read", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": parts}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    return {"messages": turns}
+
+
+@pytest.mark.parametrize(
+    ("route", "form"), [(RESPONSES, responses_part), (MESSAGES, messages_part)]
+)
+def test_a_tools_pdf_is_seen_and_what_cannot_be_is_refused(server, stock_qwen, route, form):
+    file = numbered(2, size=SMALL)
+    expected = ask(stock_qwen, route, **tool_turns(route, [*map(form, pages_of(file))]))
+    assert ask(server, route, **tool_turns(route, [part_for(route, file)])) == expected
+    unknown = body_for(route, **tool_turns(route, [{"type": "resource", "uri": "a"}]))
+    assert "'resource' cannot be read" in refusal(server.http.post(route, json=unknown))
 
 
 def test_a_second_question_draws_and_encodes_nothing(server, pool, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from raypool import BadRequestError
 from raypool.types import Layout, Part
-from raypool.vllm_ext.openai.messages import name_media, take_media, with_pages
+from raypool.vllm_ext.openai.messages import name_media, take_media, with_listed_parts, with_pages
 
 
 def parts(*content):
@@ -32,9 +32,14 @@ def test_every_spelling_of_a_uuid_alone(kind, nothing):
     assert [*taken.values()] == [Part(None, "mine")]
 
 
+def test_a_text_part_without_text_is_refused():
+    with pytest.raises(BadRequestError, match="input_text part's text must be a string"):
+        with_listed_parts(*parts({"type": "input_text", "content": "hi"}))
+
+
 def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
-    stubbed, _ = take_media(parts({"type": "text", "text": "hi", "uuid": "1", "video_url": "v"}))
-    assert "uuid" not in stubbed[0]["content"][0]
+    stubbed, _ = take_media(parts({"type": "text", "text": "hi", "uuid": "1", "video_url": None}))
+    assert stubbed[0]["content"] == [{"type": "text", "text": "hi"}]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +51,12 @@ def test_a_uuid_cannot_make_vllm_read_a_text_part_as_media():
         ({"type": "file", "file": {"filename": "a.pdf"}}, "document 1 has no file_data"),
         ({"type": "file", "file": {"file_id": "file-1"}}, "stores no files"),
         ({"type": "input_file", "file_data": "a", "file_url": "b"}, "both file_data and file_url"),
+        ({"type": "text", "text": "hi", "uuid": "1", "video_url": "v"}, "also has video_url"),
+        ({"type": "image_url", "image_url": "a", "text": "hi"}, "also has text"),
+        ({"image_url": "a", "audio_url": "b"}, "also has audio_url"),
+        ({"type": "input_image", "file_id": "file-1"}, "stores no files"),
+        ({"type": "image", "data": "a", "mimeType": "image/png"}, "image parts are not supported"),
+        (None, "a content part is None"),
         ({"text": "hi"}, "no 'type'"),
     ],
 )
