@@ -1,10 +1,13 @@
-"""Expands markers for backends that bring no layout of vLLM's."""
+"""Expands markers for backends that bring no layout of vLLM's, and finds spans in tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from raypool.errors import MarkerError, RaypoolError
 from raypool.types import Layout
+
+_SHORTEST_SPAN = 4
+"""The fewest placeholders in a row that count as a span. Qwen's smallest image has as many."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,34 @@ def find_spans(token_ids: Sequence[int], spans: Sequence[Sequence[int]]) -> list
         offsets.append(offset)
         start = offset + len(span)
     return offsets
+
+
+def find_empty_span(
+    token_ids: Sequence[int],
+    filled: Iterable[tuple[int, int]],
+    placeholders: Iterable[int],
+    frames: Collection[tuple[int, int]] = (),
+) -> int | None:
+    """The offset of a span of placeholder tokens that no item fills, if the prompt has one.
+
+    `filled` has the offset and length of each item's span. A model may sample a placeholder, and
+    a later prompt then holds it. So a span is a run of several, or any that stand within one of
+    the `frames`: the two tokens that a chat template puts around an item.
+    """
+    tokens = [*token_ids, -1]
+    for offset, length in filled:
+        tokens[offset : offset + length] = [-1] * length
+    for placeholder in placeholders:
+        end = 0
+        for _ in range(tokens.count(placeholder)):
+            start = tokens.index(placeholder, end)
+            end = start + 1
+            if tokens[start - 1] != placeholder:
+                first = start
+            is_framed = (tokens[first - 1], tokens[end]) in frames
+            if is_framed or end - first >= _SHORTEST_SPAN:
+                return first
+    return None
 
 
 def _find(tokens: list[int], part: list[int], start: int) -> int | None:

@@ -5,7 +5,6 @@ parameters, and calls `generate` through its engine client.
 """
 
 import asyncio
-import logging
 import math
 import pickle
 import time
@@ -29,11 +28,6 @@ from raypool.vllm_ext.processor.spans import by_modality, modalities_of
 from raypool.vllm_ext.processor.tensors import to_wire
 from raypool.vllm_ext.processor.tiles import join
 
-logger = logging.getLogger(__name__)
-_BLIND = (
-    "the prompt has image tokens that no image came with, so the model sees nothing there; "
-    "send `features` or `content_parts` with the token ids"
-)
 T = TypeVar("T")
 Outputs = AsyncGenerator[Any, None]
 
@@ -60,7 +54,6 @@ class RequestPath:
         request = current_request()
         images = await self._images_of(generation, request)
         self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
-        self._warn_if_blind(generation, request)
         outputs = self._engines.generate(images, generation, request)
         async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
             with _timed(request, "encode", span="start"):
@@ -110,13 +103,6 @@ class RequestPath:
         if not covering:
             raise RaypoolError("the prompt was not rendered by this request")
         return min(covering, key=lambda images: len(images.layouts))
-
-    def _warn_if_blind(self, generation: Generation, request: RequestContext) -> None:
-        """Stock answers such a prompt too, and just as fluently."""
-        if request.warning is None and self._prompts.lacks_images(generation):
-            request.warning = _BLIND
-            logger.warning("Request %r: %s", generation.request_id, _BLIND)
-            self._link.events.count("blind_requests")
 
     def _need(self, request: RequestContext) -> Need:
         """What other backends make of an image has no set form, so it is not handed out."""

@@ -14,6 +14,7 @@ from vllm.renderers import renderer_from_config
 from vllm.v1.engine.input_processor import InputProcessor
 
 from raypool.core.markers import Markers
+from raypool.core.placeholders import find_empty_span
 from raypool.errors import BadRequestError, UnsupportedError, about_item
 from raypool.media.decode import Decoding
 from raypool.types import (
@@ -53,7 +54,7 @@ class Prompts:
         self.spans: Spans = spans or ProcessorSpans(self.renderer.get_mm_processor())
         self.markers = Markers(self._marker_strings() if has_tower else [TEXT_MODEL_MARKER])
         self.input_processor = InputProcessor(vllm_config, self.renderer)
-        self._image_token = getattr(self.model_config.hf_config, "image_token_id", None)
+        self._placeholders = self._placeholder_tokens() if has_tower else ((), ())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spans")
 
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
@@ -119,6 +120,7 @@ class Prompts:
         # The engine makes this check too, but there a text model counts as a vision model, which
         # has some tokens beyond its table. It would die on one.
         self.check_tokens(token_ids)
+        self._check_spans_are_filled(generation.prompt)
         check_times(generation.prompt.get("mm_kwargs", {}).get("video", ()), self.model_config)
         for index, key in enumerate(generation.keys):
             if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
@@ -127,17 +129,34 @@ class Prompts:
                 modalities = [layouts[each].modality for each in generation.keys]
                 raise about_item(index, BadRequestError(cause), modalities)
 
-    def lacks_images(self, generation: Generation) -> bool:
-        """Whether the prompt has image tokens outside the spans of its images."""
-        token_ids, token = generation.prompt["prompt_token_ids"], self._image_token
-        spans = (
-            token_ids[at.offset : at.offset + at.length] for at in ranges_of(generation.prompt)
-        )
-        return token is not None and token_ids.count(token) > sum(s.count(token) for s in spans)
+    def _check_spans_are_filled(self, prompt: Any) -> None:
+        """The model would see nothing there, and answer just as fluently."""
+        filled = ((at.offset, at.length) for at in ranges_of(prompt))
+        offset = find_empty_span(prompt["prompt_token_ids"], filled, *self._placeholders)
+        if offset is not None:
+            raise BadRequestError(
+                f"the prompt has the tokens of an image or a clip at offset {offset}, but none "
+                "came with them; send `features` or `content_parts` with the token ids",
+                param="token_ids",
+            )
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
         self.renderer.shutdown()
+
+    def _placeholder_tokens(self) -> tuple[set[int], set[tuple[int, int]]]:
+        """The tokens that take embeddings, and the pairs of tokens that stand around them."""
+        whole = self.model_config.hf_config
+        config = getattr(whole, "thinker_config", whole)  # where an omni model keeps them
+        names = (f"{each}_token_{ending}" for each in MODALITIES for ending in ("id", "index"))
+        tokens = {token for name in names if type(token := getattr(config, name, None)) is int}
+        model, tokenizer = get_model_cls(self.model_config), self.renderer.get_tokenizer()
+        frames = set()
+        for modality in self.info.resolved.max_items:
+            marker = model.get_placeholder_str(modality, 1) or ""
+            ids = tokenizer.encode(marker, add_special_tokens=False)
+            frames |= {(ids[n - 1], ids[n + 1]) for n in range(1, len(ids) - 1) if ids[n] in tokens}
+        return tokens, frames
 
     def _marker_strings(self) -> set[str]:
         """The model's placeholder, and each special token within it."""

@@ -30,9 +30,9 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import file_server, wait_until
+from tests.support.servers import file_server
 from tests.support.strategies import JSON, damaged, data_uris
-from tests.support.wire import GENERATE, RENDER, events, refusal, with_features
+from tests.support.wire import GENERATE, RENDER, events, refusal, span_of, with_features
 
 pytestmark = pytest.mark.slow
 
@@ -80,20 +80,14 @@ def test_a_refusal_names_what_is_really_wrong(server):
     assert "base64 alone" in cause(messages=at(base64.b64encode(A).decode()))
 
 
-def test_image_tokens_without_their_image_are_answered_with_a_warning(server):
-    def count():
-        return float(
-            re.findall(r"\nraypool_blind_requests_total (.*)", server.http.get("/metrics").text)[0]
-        )
-
-    rendered, before = server.call(RENDER, messages=at(data_uri(A)), max_tokens=1), count()
-    whole, blind = (
-        server.http.post(GENERATE, json=body) for body in (rendered, rendered | {"features": None})
-    )
-    assert (whole.status_code, blind.status_code, count()) == (200, 200, before + 1)
-    assert "x-raypool-warning" not in whole.headers
-    assert "sees nothing" in blind.headers["x-raypool-warning"]
-    wait_until(lambda: "sees nothing" in server.log, 30)
+def test_a_span_without_its_image_is_refused_and_a_stray_token_is_not(server):
+    rendered = server.call(RENDER, messages=at(data_uri(A)), max_tokens=1)
+    blind = rendered | {"features": None}
+    assert "but none came with them" in refusal(server.http.post(GENERATE, json=blind))
+    completion = {"prompt": rendered["token_ids"], "max_tokens": 1}
+    assert "none came with" in refusal(server.http.post("/v1/completions", json=completion))
+    stray = [*rendered["token_ids"], span_of(rendered)[0], 5]
+    assert server.call(GENERATE, **rendered | {"token_ids": stray})["choices"]
 
 
 def test_rotated_and_transparent_files_equal_stock(server, stock_qwen):

@@ -4,7 +4,7 @@ import pytest
 
 from raypool import BadRequestError, Config
 from raypool.encoders.registry import resolve
-from raypool.types import EncoderInfo, EngineInfo, PoolInfo
+from raypool.types import EncoderInfo, EngineInfo, Generation, PoolInfo
 from raypool.vllm_ext.openai.layer import OpenAILayer
 
 pytestmark = pytest.mark.slow
@@ -45,3 +45,17 @@ def test_a_prompts_token_ids_need_their_flag_or_a_kv_connector(layer_with):
     connector = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     layer = layer_with(kv_transfer_config=connector)
     assert layer.screen(TOKEN_IDS) == TOKEN_IDS and layer.args.enable_prompt_token_ids
+
+
+def test_a_prompt_with_a_span_or_a_marker_and_no_media_is_not_admitted(layer_with):
+    prompts = layer_with().prompts
+
+    def admit(text):
+        token_ids = prompts.renderer.get_tokenizer().encode(text)
+        prompts.admit(Generation("id", {"prompt_token_ids": token_ids}, None, {}), {})
+
+    for token in ("<|image_pad|>", "<|video_pad|>"):
+        admit(f"The model sampled {token} here")
+        for span in (token * 4, f"<|vision_start|>{token}<|vision_end|>"):
+            with pytest.raises(BadRequestError, match="but none came with them"):
+                admit(f"See{span}")
