@@ -146,6 +146,9 @@ class Pool(TrainerCalls):
         return await asyncio.wrap_future(self._submit(self._frontend.stats()))
 
     async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
+        if not isinstance(extra := params.pop("extra_body", None) or {}, Mapping):
+            raise BadRequestError("extra_body must be a mapping", param="extra_body")
+        params |= extra  # which wins in OpenAI's client too
         if params.get("stream"):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
         return await self._frontend.chat(messages, params)

@@ -13,7 +13,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 )
 from vllm.lora.request import LoRARequest
 
-from raypool.errors import BadRequestError
+from raypool.errors import BadRequestError, suggestion
 from raypool.types import PoolInfo
 from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import frontend_config, serve_args
@@ -37,6 +37,13 @@ ChatAnswer: TypeAlias = ChatCompletionResponse
 _FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
 """The request fields with which vLLM's own encoder servers hand embeddings to its engines."""
 _FORWARDED_PROMPT = {"prompt_token_ids", "prompt_features"}
+_FOR_OPENAIS_RECORDS = {"metadata", "safety_identifier", "service_tier", "store"}
+_FOR_OPENAIS_RECORDS |= {"prompt_cache_key", "prompt_cache_retention"}
+"""Fields that change no answer at OpenAI either, and that its batch files often have."""
+_HINTS = {
+    "max_new_tokens": "; did you mean 'max_tokens'?",
+    "sampling_params": "; pass its fields as keywords, such as max_tokens=64",
+}
 
 
 class OpenAILayer:
@@ -117,10 +124,21 @@ class OpenAILayer:
 
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
         """What /v1/chat/completions does, without HTTP."""
+        request = self.chat_request(messages, params)
+        return await checked(self.state.openai_serving_chat.create_chat_completion(request))
+
+    def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
+        """A parameter that vLLM would ignore is refused, as a mistyped keyword is in Python."""
+        if "messages" in params:
+            raise BadRequestError("messages is no parameter; pass it first", param="messages")
         body = self.screen(params) | {"messages": self.hold_media(messages)}
         with translated():
             request = ChatCompletionRequest.model_validate(body)
-        return await checked(self.state.openai_serving_chat.create_chat_completion(request))
+        for name, value in (request.model_extra or {}).items():
+            if value is not None and name not in _FOR_OPENAIS_RECORDS:
+                hint = _HINTS.get(name) or suggestion(name, ChatCompletionRequest.model_fields)
+                raise BadRequestError(f"{name} is no field of a chat request{hint}", param=name)
+        return request
 
     def knows(self, model: object) -> bool:
         models = self.state.openai_serving_models

@@ -6,7 +6,7 @@ from operator import getitem
 
 import pytest
 
-from raypool.errors import DeadlineError
+from raypool.errors import BadRequestError, DeadlineError
 from tests.end_to_end.qwen.conftest import CHUNK
 from tests.support.oracle import assert_equals_transformers
 from tests.support.prompts import (
@@ -153,3 +153,11 @@ def test_the_prefix_cache_tells_images_apart(pool):
     assert again.usage.prompt_tokens_details.cached_tokens >= 64
     assert_same(again, first)
     assert_same_check_fails(other, first)
+
+
+def test_extra_body_is_honoured_and_an_unknown_parameter_is_named(pool):
+    answer = pool.chat([user("Hi")], extra_body={"max_tokens": 2, "ignore_eos": True})
+    assert answer.usage.completion_tokens == 2
+    for params in ({"max_new_tokens": 2}, {"extra_body": {"max_new_tokens": 2}}):
+        with pytest.raises(BadRequestError, match="max_new_tokens is no field"):
+            pool.chat([user("Hi")], **params)

@@ -5,6 +5,7 @@ import pytest
 from raypool import BadRequestError, Config
 from raypool.encoders.registry import resolve
 from raypool.types import EncoderInfo, EngineInfo, Generation, PoolInfo
+from raypool.vllm_ext.openai.context import new_request
 from raypool.vllm_ext.openai.layer import OpenAILayer
 
 pytestmark = pytest.mark.slow
@@ -59,3 +60,19 @@ def test_a_prompt_with_a_span_or_a_marker_and_no_media_is_not_admitted(layer_wit
         for span in (token * 4, f"<|vision_start|>{token}<|vision_end|>"):
             with pytest.raises(BadRequestError, match="but none came with them"):
                 admit(f"See{span}")
+
+
+def test_a_parameter_of_a_chat_in_python_is_honoured_or_named(layer_with):
+    layer, messages = layer_with(), [{"role": "user", "content": "Hi"}]
+    refused = {
+        "max_new_tokens": "did you mean 'max_tokens'",
+        "temprature": "did you mean 'temperature'",
+        "sampling_params": "pass its fields as keywords",
+        "functions": "is no field",
+    }
+    with new_request():
+        request = layer.chat_request(messages, {"top_k": 2, "store": False, "audio": None})
+        assert request.top_k == 2
+        for name, hint in refused.items():
+            with pytest.raises(BadRequestError, match=f"^{name} .*{hint}"):
+                layer.chat_request(messages, {name: 2})
