@@ -8,6 +8,8 @@ from blake3 import blake3
 from raypool.types import Identity, Key, Modality, Options
 
 _SINCE_FORMAT_3 = "3-"
+MIN_UUID_LENGTH = 22
+"""That of 128 random bits in base64."""
 
 
 def digest(*fields: bytes) -> str:
@@ -61,6 +63,11 @@ def later_page_key(first_page: Key, number: int) -> Key:
 
 def tile_key(encoder_fingerprint: str, pixels_hash: str) -> Key:
     return digest(b"tile", encoder_fingerprint.encode(), pixels_hash.encode())
+
+
+def is_private_name(uuid: str, api_key: str | None, cache_salt: str | None) -> bool:
+    """Whether another client is unlikely to choose the same uuid, or to guess it."""
+    return bool(api_key or cache_salt) or len(uuid) >= MIN_UUID_LENGTH
 
 
 def scoped_name(

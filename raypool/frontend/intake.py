@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from raypool.core.keys import first_page_key, scoped_name, tensors_key
+from raypool.core.keys import first_page_key, tensors_key
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.images import RequestImages
@@ -69,13 +69,9 @@ class Intake:
             self._reading.discard(allowance)
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
-        scope = request.api_key, media.cache_salt
-        names = [
-            None if part.uuid is None else scoped_name(part.uuid, *scope, part.modality)
-            for part in media.parts
-        ]
+        names = Names.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        return RequestImages(self._link, Names(names, files, kinds), media.options, check_pages)
+        return RequestImages(self._link, names, media.options, check_pages)
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
         """Apply the limits on images again, now that each document's pages are counted."""

@@ -1,10 +1,17 @@
 """The uuids of one prompt's images. One that comes alone stands for a file that came earlier."""
 
 from collections.abc import Sequence
+from typing import Self
 
+from raypool.core.keys import MIN_UUID_LENGTH, is_private_name, scoped_name
 from raypool.errors import BadRequestError, about_item
 from raypool.router.client import RouterClient
-from raypool.types import Keyed
+from raypool.types import Key, Keyed, Modality, PromptMedia
+
+_NOT_PRIVATE = (
+    "another client could use the same uuid, so it cannot stand alone; send the content, and from "
+    f"then on use an API key, a cache_salt, or a uuid of at least {MIN_UUID_LENGTH} characters"
+)
 
 
 class Names:
@@ -18,6 +25,25 @@ class Names:
         self.kinds = kinds
         self._images = [*zip(names, sent, strict=True)]
         self._with_content = [(name, file) for name, file in self._images if name and file]
+
+    @classmethod
+    def of(cls, media: PromptMedia, api_key: str | None, sent: Sequence[Keyed | None]) -> Self:
+        """A uuid that other clients may use too holds only within this prompt."""
+        scope, kinds = (api_key, media.cache_salt), [part.kind for part in media.parts]
+        own: dict[tuple[str | None, Modality], dict[Key, Keyed]] = {}
+        for part, file in zip(media.parts, sent, strict=True):
+            if file:
+                own.setdefault((part.uuid, part.modality), {})[file.key] = file
+        names: list[str | None] = [None] * len(sent)
+        files = [*sent]
+        for index, part in enumerate(media.parts):
+            if part.uuid is not None and is_private_name(part.uuid, *scope):
+                names[index] = scoped_name(part.uuid, *scope, part.modality)
+            elif files[index] is None:
+                if len(found := own.get((part.uuid, part.modality), {})) != 1:
+                    raise about_item(index, BadRequestError(_NOT_PRIVATE), kinds)
+                (files[index],) = found.values()
+        return cls(names, files, kinds)
 
     async def files(self, router: RouterClient) -> list[Keyed]:
         """Every image's file. Content that came with a uuid always wins."""

@@ -4,9 +4,10 @@ from uuid import uuid4
 
 import pytest
 
+from raypool import BadRequestError
 from tests.end_to_end.qwen.conftest import OTHER_KEY
-from tests.support.prompts import picture
-from tests.support.routes import BATCH, CHAT, RESPONSES, ask, body_for, gist, image, post
+from tests.support.prompts import picture, user
+from tests.support.routes import BATCH, CHAT, RESPONSES, ask, body_for, chat_part, gist, image, post
 from tests.support.wire import RENDER, refusal
 
 pytestmark = pytest.mark.slow
@@ -78,3 +79,15 @@ def test_a_uuid_is_never_a_key(server):
     expected = ask(server, CHAT, A, ASK)
     assert "send the content" in refusal(post(server, CHAT, image(uuid=key), ASK))
     assert ask(server, CHAT, image(B, uuid=key), ASK) != expected == ask(server, CHAT, A, ASK)
+
+
+def test_without_an_api_key_a_short_uuid_needs_a_salt(pool, uuid):
+    def prompt_tokens(file, name, **params):
+        messages = [user(chat_part(image(file, uuid=name)))]
+        return pool.chat(messages, max_tokens=1, **params).usage.prompt_tokens
+
+    expected = prompt_tokens(A, "shot-1")
+    with pytest.raises(BadRequestError, match="cannot stand alone; send the content"):
+        prompt_tokens(None, "shot-1")
+    for name, params in (("shot-1", {"cache_salt": uuid}), (uuid, {})):
+        assert prompt_tokens(A, name, **params) == prompt_tokens(None, name, **params) == expected
