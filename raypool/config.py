@@ -201,6 +201,11 @@ class ServerConfig(_Section):
     upload_timeout_s: float = Field(default=60, gt=0)
     drain_timeout_s: float = Field(default=30, ge=0)
 
+    @property
+    def has_several_clients(self) -> bool:
+        """Whether API keys tell clients apart, so that none may learn what another has sent."""
+        return len(self.api_keys) > 1
+
     @field_validator("api_keys")
     @classmethod
     def _refuse_the_mask(cls, keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:

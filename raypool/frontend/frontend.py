@@ -20,7 +20,7 @@ from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call, fetch, gather_or_cancel
 from raypool.types import Encoded, Handles, Kind, Part, PromptMedia
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
-from raypool.vllm_ext.openai.context import RequestContext, new_request
+from raypool.vllm_ext.openai.context import RequestContext, current_request, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
 from raypool.vllm_ext.openai.messages import TAKES_NO_DOCUMENTS, embeddings_source
 
@@ -99,7 +99,8 @@ class Frontend:
                 Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
             ]
         async with self.link.limited():
-            images = await self._intake.read(PromptMedia(parts), RequestContext())
+            request = current_request(RequestContext())  # a `Pool` has none
+            images = await self._intake.read(PromptMedia(parts), request)
             layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
             async with aclosing(images):
                 await images.start(skips_seen=False)

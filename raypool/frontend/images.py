@@ -22,7 +22,7 @@ from raypool.errors import (
 )
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.router.client import TENSORS, RouterClient
+from raypool.router.client import TENSORS, RouterClient, not_cached
 from raypool.rpc.actor import fetch
 from raypool.types import (
     Encoded,
@@ -59,10 +59,14 @@ class RequestImages:
         names: Names,
         options: Mapping[Modality, Options],
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+        sender: str | None = None,
     ) -> None:
-        """`check_pages` is told how many pages each document has, and may refuse to go on."""
+        """`check_pages` is told how many pages each document has, and may refuse to go on.
+
+        `sender` names the client, in a pool that must keep several apart.
+        """
         self._link, self._names, self._options = link, names, options
-        self._check_pages = check_pages
+        self._check_pages, self._sender = check_pages, sender
         self._page_counts: dict[Key, int] = {}
         """Of each document, by the key of its first page."""
         self._files: dict[Key, Keyed] = {}
@@ -104,6 +108,7 @@ class RequestImages:
             router, self._held = self._link.router, {}
             known.clear()
             files = await self._find_files(router)
+            await self._check_sender(router)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
             first_pages = [file.key for file in files if file.page == 1]
             if not self._page_counts.keys() >= set(first_pages):
@@ -118,6 +123,7 @@ class RequestImages:
                 if (actual := known[key].modality) != file.modality:
                     raise self._about(key, BadRequestError(f"its key is that of {actual}"))
             await self._names.remember(router)  # only now, so that a broken file spoils no uuid
+            await self._note_sender(router, need)
 
         await self._link.persist(attempt, "a preprocessor", is_watched=True)
         return [(key, self.layouts[key]) for key in self.keys]
@@ -235,6 +241,20 @@ class RequestImages:
             if isinstance(image, RaypoolError):
                 raise about_item(self._part_of[key], image, self._names.kinds)
         return images
+
+    async def _check_sender(self, router: RouterClient) -> None:
+        """A key that another client sent the file for fails just as one that is not cached."""
+        if self._sender is not None:
+            alone = [key for key, file in self._files.items() if file.file is None]
+            if unknown := await router.unknown_to(self._sender, alone):
+                raise about_item(self._part_of[unknown[0]], not_cached(), self._names.kinds)
+
+    async def _note_sender(self, router: RouterClient, need: Need) -> None:
+        if self._sender is not None:
+            sent = {key: each.file for key, each in self._files.items() if each.file is not None}
+            # A client that was told to resend must be noted again, as the router has forgotten it.
+            may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
+            await router.note_sender(self._sender, [*sent], may_skip)
 
     async def _find_files(self, router: RouterClient) -> list[Keyed]:
         files = []

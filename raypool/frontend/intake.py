@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from raypool.core.keys import first_page_key, tensors_key
+from raypool.core.senders import sender_of
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.images import RequestImages
@@ -35,6 +36,7 @@ class Intake:
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
         self._fingerprint = resolved.fingerprint
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
+        self._has_several_clients = resolved.config.server.has_several_clients
         self._reading: set[Allowance] = set()
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
@@ -71,7 +73,8 @@ class Intake:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         names = Names.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        return RequestImages(self._link, names, media.options, check_pages)
+        sender = sender_of(request.api_key) if self._has_several_clients else None
+        return RequestImages(self._link, names, media.options, check_pages, sender)
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
         """Apply the limits on images again, now that each document's pages are counted."""

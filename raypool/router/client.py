@@ -9,6 +9,7 @@ import ray
 from ray.actor import ActorHandle
 
 from raypool.core.affinity import Outline
+from raypool.core.ledger import Ledger
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
 from raypool.rpc.channel import Channel
@@ -26,6 +27,12 @@ from raypool.types import (
 )
 
 TENSORS = "features.kwargs_data"
+_REMEMBERED_SENDINGS = 20_000
+
+
+def not_cached() -> BadRequestError:
+    cause = "its key is not in the cache; resend the request with the image's tensors"
+    return BadRequestError(cause, param=TENSORS)
 
 
 class RouterClient:
@@ -33,6 +40,7 @@ class RouterClient:
         """`None` while the router is being replaced."""
         self.router = router
         self._channel = None if router is None else Channel(router, "router")
+        self._noted = Ledger[bool](_REMEMBERED_SENDINGS)
         self._putting: tuple[list[Sequence[Keyed]], asyncio.Task[list[Any]]] | None = None
 
     @property
@@ -65,10 +73,7 @@ class RouterClient:
             images |= zip(needs, known, strict=True)
         missing = [file for file in files if images[file.key] is None]
         if gone := [file.key for file in missing if file.file is None]:
-            cause = "its key is not in the cache; resend the request with the image's tensors"
-            return [
-                BadRequestError(cause, param=TENSORS) if k in gone else images[k] for k in needs
-            ]
+            return [not_cached() if key in gone else images[key] for key in needs]
         if max_cost is not None:
             max_cost -= sum(image.layout.cost for image in images.values() if image)
         if missing and (max_cost is None or max_cost >= 0):
@@ -115,6 +120,16 @@ class RouterClient:
 
     async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
         return await self.channel.call(Router.find_named, names)
+
+    async def note_sender(self, sender: str, keys: Sequence[Key], may_skip: bool) -> None:
+        """With `may_skip`, what this front end has noted lately needs no call."""
+        if new := [key for key in keys if not (may_skip and self._noted.use(sender + key))]:
+            await self.channel.call(Router.note_sender, sender, new)
+            for key in new:
+                self._noted.put(sender + key, True, 1)
+
+    async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
+        return await self.channel.call(Router.unknown_to, sender, keys) if keys else []
 
     async def reset_cache(self) -> int:
         return await self.channel.call(Router.reset_cache)

@@ -199,6 +199,14 @@ class Router:
     async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
         return [*map(self.store.named.find, names)]
 
+    async def note_sender(self, sender: str, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self.store.senders.note(sender, key)
+
+    async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
+        """Those of the keys that this sender may not use without their files."""
+        return [key for key in keys if not self.store.senders.knows(sender, key)]
+
     async def reset_cache(self) -> int:
         """Returns how many images had rows. Work in flight goes on, and is cached."""
         entries = len(self.store.rows.ledger)
@@ -216,6 +224,7 @@ class Router:
             key, layout, size = await call(header, "preprocessor")
             self.store.rows.put(Encoded(key, layout, (await anext(stream),)), size)
             self.store.note_encoded(key, layout)
+            self.store.senders.preloaded.add(key)
         return {each.key: each.layout.modality for each in self.store.rows.ledger.values()}
 
     def set_workers(

@@ -6,6 +6,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.cache import RowsCache
 from raypool.core.ledger import LAYOUTS_BYTES, Ledger, entry_bytes
 from raypool.core.names import NamedFiles
+from raypool.core.senders import Senders
 from raypool.types import Key, Layout, Prepared, TowerVersion
 
 _RENDERED_BYTES = 64 << 20
@@ -20,6 +21,7 @@ class Store:
         """Of the images that a tower has had. They never change, so they outlive a reset too."""
         self.pixels = Ledger[Prepared](budgets.pixels)
         self.named = NamedFiles(budgets.files)
+        self.senders = Senders()
         self.rendered = Ledger[tuple[Key, Layout]](_RENDERED_BYTES)
         """By the hash of tensors that the pool has rendered: the image that they came from."""
 
