@@ -105,7 +105,7 @@ class Frontend:
             async with aclosing(images):
                 await images.start(skips_seen=False)
                 copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
-        results, origins = {}, await images.settle()
+        results, origins = {}, await images.sources_for_sender()
         for (key, layout), source, copy in zip(
             images.layouts.items(), origins, copies, strict=True
         ):

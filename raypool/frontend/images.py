@@ -78,6 +78,8 @@ class RequestImages:
         self._ahead: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
         self._sources: dict[Key, Source] = {}
+        self._copies: dict[Key, str] = {}
+        """For a sender: the ids of the objects that held each image's rows."""
         self._settled: list[Source] | None = None
         self.keys: list[Key] = []
         """In the prompt's order, after `prepare`."""
@@ -180,11 +182,23 @@ class RequestImages:
             await self.aclose()
         return self._settled
 
+    async def sources_for_sender(self) -> list[Source]:
+        """As `settle`, once all the rows were used. Another client's work shows as a miss."""
+        sources = await self.settle()
+        if (sender := self._sender) is None:
+            return sources
+        known = await self._link.persist(
+            lambda: self._link.router.note_copies(sender, self._copies), "the router"
+        )
+        return [self._sources[key] if key in known else "miss" for key in self.layouts]
+
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
         """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
 
         async def attempt() -> T:
             image = await self._encoded(key)
+            if self._sender is not None:
+                self._copies[key] = "".join(piece.hex() for piece in image.rows)
             try:
                 return await using(image)
             except StaleError:  # the router drops such rows itself, or the engine is yet to follow

@@ -131,6 +131,9 @@ class RouterClient:
     async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
         return await self.channel.call(Router.unknown_to, sender, keys) if keys else []
 
+    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
+        return await self.channel.call(Router.note_copies, sender, copies)
+
     async def reset_cache(self) -> int:
         return await self.channel.call(Router.reset_cache)
 

@@ -207,6 +207,14 @@ class Router:
         """Those of the keys that this sender may not use without their files."""
         return [key for key in keys if not self.store.senders.knows(sender, key)]
 
+    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
+        """The sender has been given these embeddings. Returns those that it knew of already."""
+        senders = self.store.senders
+        known = {key for key, copy in copies.items() if senders.knows(sender, key, copy)}
+        for key, copy in copies.items():
+            senders.note(sender, key, copy)
+        return known
+
     async def reset_cache(self) -> int:
         """Returns how many images had rows. Work in flight goes on, and is cached."""
         entries = len(self.store.rows.ledger)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.end_to_end.qwen.conftest import OTHER_KEY
-from tests.support.prompts import picture, user
+from tests.support.prompts import data_uri, picture, user
 from tests.support.wire import GENERATE, RENDER, refusal, with_features
 
 pytestmark = pytest.mark.slow
@@ -21,3 +21,18 @@ def test_a_key_alone_is_served_only_to_a_client_that_has_sent_the_image(server):
     assert "resend" in refusal(theirs) and theirs.json() == unknown.json()
     for body in (rendered, alone):
         assert server.http.post(GENERATE, json=body, headers=OTHER).status_code == 200
+
+
+def test_source_and_server_timing_tell_nothing_of_another_keys_requests(server):
+    def source(headers=None):
+        response = server.http.post("/v1/encode", json={"images": [image]}, headers=headers)
+        return response.json()["data"][0]["source"]
+
+    image = data_uri(file := picture(712, (64, 64)))
+    server.wait()
+    assert [source(), source(), source(OTHER), source(OTHER)] == ["miss", "hit", "miss", "hit"]
+    server.call("/v1/pool/reset_cache")
+    assert [source(OTHER), source()] == ["miss", "miss"]
+
+    timings = server.post([user(file)], max_tokens=1).headers["server-timing"]
+    assert [each.partition(";")[0] for each in timings.split(", ")] == ["read", "total"]
