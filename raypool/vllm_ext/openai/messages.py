@@ -204,7 +204,7 @@ def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
     raise about_item(index, BadRequestError(cause))
 
 
-def _is_stub(part: object) -> bool:
+def is_stub(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _STUBS
 
 
@@ -215,7 +215,7 @@ def with_pages(messages: Iterable[Any], images: Layouts) -> list[Any]:
     def repeated(parts: Iterable[Any]) -> Iterator[Any]:
         for part in parts:
             yield part
-            if _is_stub(part):
+            if is_stub(part):
                 _, first = next(remaining)
                 yield from (part for _ in islice(remaining, first.pages - 1))
 
@@ -232,7 +232,7 @@ def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
         result: list[Any] = []
         after_image = False
         for part in parts:
-            is_image = _is_stub(part)
+            is_image = is_stub(part)
             if is_image or isinstance(part, str):
                 part = {"type": "text", "text": marker if is_image else part}
             if (is_image or after_image) and result and "text" in result[-1] and "text" in part:
@@ -250,6 +250,6 @@ def name_media(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
     remaining = iter(keys)
 
     def name(part: Any) -> Any:
-        return {**part, part["type"]: None, "uuid": next(remaining)} if _is_stub(part) else part
+        return {**part, part["type"]: None, "uuid": next(remaining)} if is_stub(part) else part
 
     return _with_parts(messages, partial(map, name))

@@ -23,6 +23,7 @@ from raypool.vllm_ext.openai.messages import (
     write_markers,
 )
 from raypool.vllm_ext.openai.prompts import Prompts
+from raypool.vllm_ext.openai.template_gaps import TemplateGaps
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER
 
 if TYPE_CHECKING:
@@ -32,11 +33,13 @@ if TYPE_CHECKING:
 class PoolRenderer(BaseRenderer):
     _prompts: Prompts
     _path: "RequestPath"
+    _gaps: TemplateGaps
 
     @classmethod
     def install(cls, prompts: Prompts, path: "RequestPath") -> None:
         renderer = private.extend(prompts.renderer, cls)
         renderer._prompts, renderer._path = prompts, path
+        renderer._gaps = TemplateGaps()
         private.replace_media_processing(renderer, partial(prompts.off_loop, prompts.spans.expand))
 
     async def render_chat_async(
@@ -99,13 +102,22 @@ class PoolRenderer(BaseRenderer):
         images: Layouts,
     ) -> Any:
         """vLLM's own rendering. The layouts take the place of the prompt's media."""
+
+        def for_vllm(stubbed: list[Any]) -> list[Any]:
+            if self._prompts.info.resolved.has_tower:
+                return name_media(stubbed, [key for key, _ in images])
+            return write_markers(stubbed, TEXT_MODEL_MARKER)
+
+        async def render(stubbed: list[Any]) -> Any:
+            _, prompt = await self.render_messages_async(for_vllm(stubbed), params)
+            return prompt.get("prompt"), prompt.get("prompt_token_ids")
+
         messages = self._prompts.markers.escape(with_pages(messages, images))
-        if self._prompts.info.resolved.has_tower:
-            messages = name_media(messages, [key for key, _ in images])
-        else:
-            messages = write_markers(messages, TEXT_MODEL_MARKER)
         extras = extras | {"multi_modal_data": images}
+        # A model may have another template for requests with tools.
+        template = params.chat_template, bool(params.chat_template_kwargs.get("tools"))
         with _naming_bad_text(messages, params.chat_template_kwargs), _naming_cut(tok_params):
+            messages = for_vllm(await self._gaps.closed(messages, template, render))
             return await super().render_chat_async(
                 [messages], params, tok_params, prompt_extras=extras
             )

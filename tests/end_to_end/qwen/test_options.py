@@ -5,6 +5,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
+from tests.support.checkpoints import QWEN_TEMPLATE
 from tests.support.prompts import (
     GREEDY,
     assert_same,
@@ -100,3 +101,13 @@ def test_a_bad_option_is_a_400_and_spoils_no_other_request(server, fields, cause
     messages = [user(picture(94, (96, 64)))]
     assert cause in refusal(server.post(messages, **fields))
     assert server.chat(messages, max_tokens=1)["choices"]
+
+
+def test_a_message_that_the_template_leaves_out_is_moved_or_refused(server):
+    shown = "m in messages if m.role == 'user' or (m.role == 'system' and m == messages[0])"
+    template = {"chat_template": QWEN_TEMPLATE.replace("m in messages", shown)}
+    turns = [user(picture(721, (64, 64))), {"role": "system", "content": "Be brief."}]
+    late, early = (server.call("/tokenize", messages=m, **template) for m in (turns, turns[::-1]))
+    assert late["tokens"] == early["tokens"]
+    response = server.post([*turns, {"role": "function", "name": "f", "content": "7"}], **template)
+    assert "leaves out a message with the role 'function'" in refusal(response)
