@@ -8,6 +8,8 @@ from blake3 import blake3
 from raypool.types import Identity, Key, Modality, Options
 
 _SINCE_FORMAT_3 = "3-"
+MIN_UUID_LENGTH = 22
+"""That of 128 random bits in base64."""
 
 
 def digest(*fields: bytes) -> str:
@@ -50,8 +52,22 @@ def key_with_options(key: Key, options: Options) -> Key:
     return digest(b"options", key.encode(), settings.encode())
 
 
+def first_page_key(document: Key, dpi: int, max_pixels: int) -> Key:
+    """Comes from the document's own key and from how it is drawn, so a hit needs no drawing."""
+    return digest(b"first page", document.encode(), json.dumps([dpi, max_pixels]).encode())
+
+
+def later_page_key(first_page: Key, number: int) -> Key:
+    return digest(b"later page", first_page.encode(), str(number).encode())
+
+
 def tile_key(encoder_fingerprint: str, pixels_hash: str) -> Key:
     return digest(b"tile", encoder_fingerprint.encode(), pixels_hash.encode())
+
+
+def is_private_name(uuid: str, api_key: str | None, cache_salt: str | None) -> bool:
+    """Whether another client is unlikely to choose the same uuid, or to guess it."""
+    return bool(api_key or cache_salt) or len(uuid) >= MIN_UUID_LENGTH
 
 
 def scoped_name(

@@ -9,6 +9,7 @@ import ray
 from ray.actor import ActorHandle
 
 from raypool.core.affinity import Outline
+from raypool.core.ledger import Ledger
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
 from raypool.rpc.channel import Channel
@@ -26,6 +27,12 @@ from raypool.types import (
 )
 
 TENSORS = "features.kwargs_data"
+_REMEMBERED_SENDINGS = 20_000
+
+
+def not_cached() -> BadRequestError:
+    cause = "its key is not in the cache; resend the request with the image's tensors"
+    return BadRequestError(cause, param=TENSORS)
 
 
 class RouterClient:
@@ -33,6 +40,7 @@ class RouterClient:
         """`None` while the router is being replaced."""
         self.router = router
         self._channel = None if router is None else Channel(router, "router")
+        self._noted = Ledger[bool](_REMEMBERED_SENDINGS)
         self._putting: tuple[list[Sequence[Keyed]], asyncio.Task[list[Any]]] | None = None
 
     @property
@@ -46,11 +54,16 @@ class RouterClient:
             self._channel.close()
 
     async def prepare(
-        self, files: Sequence[Keyed], need: Need, purpose: Purpose = "encode"
-    ) -> list[Seen | Encoded | Prepared | RaypoolError]:
+        self,
+        files: Sequence[Keyed],
+        need: Need,
+        purpose: Purpose = "encode",
+        max_cost: float | None = None,
+    ) -> list[Seen | Encoded | Prepared | RaypoolError | None]:
         """A record for each distinct file. A large one is sent only if the router lacks it.
 
         A key without a file gets its rows or pixels, as nothing else could make those again.
+        With `max_cost`, the files that `Router.prepare` did not come to get `None`.
         """
         needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
         images: dict[Key, Any] = dict.fromkeys(needs)
@@ -60,16 +73,15 @@ class RouterClient:
             images |= zip(needs, known, strict=True)
         missing = [file for file in files if images[file.key] is None]
         if gone := [file.key for file in missing if file.file is None]:
-            cause = "its key is not in the cache; resend the request with the image's tensors"
-            return [
-                BadRequestError(cause, param=TENSORS) if k in gone else images[k] for k in needs
-            ]
-        if missing:
+            return [not_cached() if key in gone else images[key] for key in needs]
+        if max_cost is not None:
+            max_cost -= sum(image.layout.cost for image in images.values() if image)
+        if missing and (max_cost is None or max_cost >= 0):
             sent = await self._put(missing)
             prepared = await self.channel.call(
-                Router.prepare, sent, need, purpose, nbytes=_carried_bytes(sent)
+                Router.prepare, sent, need, purpose, max_cost, nbytes=_carried_bytes(sent)
             )
-            images |= zip((file.key for file in missing), prepared, strict=True)
+            images |= zip((file.key for file in missing), prepared, strict=False)
         return [*images.values()]
 
     def start(
@@ -109,6 +121,19 @@ class RouterClient:
     async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
         return await self.channel.call(Router.find_named, names)
 
+    async def note_sender(self, sender: str, keys: Sequence[Key], may_skip: bool) -> None:
+        """With `may_skip`, what this front end has noted lately needs no call."""
+        if new := [key for key in keys if not (may_skip and self._noted.use(sender + key))]:
+            await self.channel.call(Router.note_sender, sender, new)
+            for key in new:
+                self._noted.put(sender + key, True, 1)
+
+    async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
+        return await self.channel.call(Router.unknown_to, sender, keys) if keys else []
+
+    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
+        return await self.channel.call(Router.note_copies, sender, copies)
+
     async def reset_cache(self) -> int:
         return await self.channel.call(Router.reset_cache)
 
@@ -132,8 +157,11 @@ class RouterClient:
 
 
 def _put_all(files: Sequence[Keyed]) -> list[Keyed] | Exception:
+    """The pages of a document share one object."""
+    distinct = {id(each.file): each.file for each in files if not _is_stored(each)}
     try:
-        return [f if _is_stored(f) else replace(f, file=ray.put(f.file)) for f in files]
+        refs = {identity: ray.put(file) for identity, file in distinct.items()}
+        return [replace(each, file=refs.get(id(each.file), each.file)) for each in files]
     except Exception as error:  # for this request alone
         return error
 

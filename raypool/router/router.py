@@ -5,9 +5,11 @@ the cache outlives any of them. It handles keys, costs and refs, and never opens
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import ray
@@ -21,6 +23,7 @@ from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
+from raypool.core.packing import BATCHES_PER_WORKER
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
 from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.calls import Calls, Piece
@@ -40,6 +43,7 @@ from raypool.types import (
 )
 
 T = TypeVar("T")
+_MIN_FILES_AT_ONCE = 16
 _OLD_TOWER = "the tower has changed since the image was encoded"
 
 
@@ -88,19 +92,45 @@ class Router:
         return known
 
     async def prepare(
-        self, images: Sequence[Keyed], need: Need, purpose: Purpose
+        self, images: Sequence[Keyed], need: Need, purpose: Purpose, max_cost: float | None = None
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
-        """Have the files decoded and processed. They are admitted together or not at all."""
+        """Have the files decoded and processed. They are admitted together or not at all.
+
+        A prompt's files come with `max_cost`, and enter the queue a few at a time. The results
+        then end early, with the first file that fails or that takes their cost past `max_cost`.
+        So a prompt that will be refused neither wastes much work nor fills the queue.
+        """
         known = await self.lookup({image.key: need for image in images}, purpose)
         queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
-        waiters: list[Any] = [
-            resolved(entry) if entry else self._submit_file(image, turn)
-            for image, entry in zip(images, known, strict=True)
-        ]
-        if purpose != "encode":
-            queue.unheld.update(image.key for image in images if image.key in queue.in_flight)
-        queue.dispatch()
-        return await self._while_moving(asyncio.gather(*waiters))
+        unqueued = zip(images, known, strict=True)
+        waiters = deque[asyncio.Future[Any]]()
+
+        def queue_next(count: int) -> None:
+            for image, earlier in islice(unqueued, count):
+                entry = earlier or self._known(image.key, need)
+                waiters.append(resolved(entry) if entry else self._submit_file(image, turn))
+                if purpose != "encode" and image.key in queue.in_flight:
+                    queue.unheld.add(image.key)
+            queue.dispatch()
+
+        if max_cost is None:
+            queue_next(len(images))
+            return await self._while_moving(asyncio.gather(*waiters))
+        queue_next(max(_MIN_FILES_AT_ONCE, 2 * BATCHES_PER_WORKER * len(queue.packer.workers)))
+        results: list[Any] = []
+        needs_pixels = purpose != "describe" or need != "layout"
+        try:
+            while waiters:
+                if isinstance(image := await self._while_moving(waiters.popleft()), RaypoolError):
+                    return [*results, image]
+                results.append(image if needs_pixels else Seen(image.key, image.layout))
+                if (max_cost := max_cost - image.layout.cost) < 0:
+                    break
+                queue_next(1)
+            return results
+        finally:
+            for waiter in waiters:
+                waiter.cancel()
 
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool
@@ -169,6 +199,22 @@ class Router:
     async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
         return [*map(self.store.named.find, names)]
 
+    async def note_sender(self, sender: str, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self.store.senders.note(sender, key)
+
+    async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
+        """Those of the keys that this sender may not use without their files."""
+        return [key for key in keys if not self.store.senders.knows(sender, key)]
+
+    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
+        """The sender has been given these embeddings. Returns those that it knew of already."""
+        senders = self.store.senders
+        known = {key for key, copy in copies.items() if senders.knows(sender, key, copy)}
+        for key, copy in copies.items():
+            senders.note(sender, key, copy)
+        return known
+
     async def reset_cache(self) -> int:
         """Returns how many images had rows. Work in flight goes on, and is cached."""
         entries = len(self.store.rows.ledger)
@@ -186,6 +232,7 @@ class Router:
             key, layout, size = await call(header, "preprocessor")
             self.store.rows.put(Encoded(key, layout, (await anext(stream),)), size)
             self.store.note_encoded(key, layout)
+            self.store.senders.preloaded.add(key)
         return {each.key: each.layout.modality for each in self.store.rows.ledger.values()}
 
     def set_workers(
@@ -250,7 +297,7 @@ class Router:
         return self.store.pixels.use(key) or (job.subject.image if job else None)
 
     def _submit_file(self, file: Keyed, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
-        nbytes = counted_bytes(file.nbytes, file.modality, self._budgets.queued)
+        nbytes = counted_bytes(file.nbytes // file.pages, file.modality, self._budgets.queued)
         return self._preparing.submit(file.key, file, 1, nbytes, turn, file.modality != "image")
 
     def _is_new(self, key: Key) -> bool:
