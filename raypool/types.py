@@ -243,11 +243,9 @@ class Adapter:
     base_model_name: str | None = None
     is_3d_lora_weight: bool = False
     id: int = 0
-    """vLLM's, which the supervisor assigns."""
+    """vLLM's, which the supervisor assigns. Each load gets a new one."""
     digest: str = ""
     """Of its files."""
-    load: int = 0
-    """Tells it from every earlier adapter, of this name or another."""
 
 
 @dataclass(frozen=True)
@@ -364,6 +362,11 @@ class Roster:
     is_asleep: bool = False
     """Whether any encoder is, so that a long wait for rows is no failure."""
     adapters: tuple[Adapter, ...] = ()
+    stranded: dict[int, str] = field(default_factory=dict)
+    """The engines that serve nothing until a trainer sends its weights, each with the cause."""
+    suspects: dict[str, int | None] = field(default_factory=dict)
+    """By fingerprint, the requests that may have crashed an engine. Each may run only on that
+    engine, or with `None` on no engine."""
 
 
 @dataclass(frozen=True)
