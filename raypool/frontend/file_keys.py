@@ -5,7 +5,7 @@ from functools import cached_property
 
 from raypool.core.ledger import Ledger
 from raypool.media.decode import Media, key_of
-from raypool.types import Key, Modality, Options, Preloaded, Resolved
+from raypool.types import SMALL_BYTES, Key, Modality, Options, Preloaded, Resolved
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.clips import ClipProcessor
 
@@ -32,9 +32,10 @@ class FileKeys:
         """The result of each search, by the file's own key."""
         self._lock, self._checking = threading.Lock(), threading.Lock()
 
-    def tries(self, modality: Modality) -> int:
-        """How many times a file may be hashed."""
-        return 1 + len(self._fingerprints.get(modality, ()))
+    def is_quick(self, file: bytes, modality: Modality) -> bool:
+        """Whether `key` is too quick to need a thread. A stored clip may have to be decoded."""
+        others = len(self._fingerprints.get(modality, ()))
+        return len(file) * (1 + others) < SMALL_BYTES and (modality == "image" or not others)
 
     def key(self, file: bytes, modality: Modality) -> Key:
         own = key_of(self._resolved.fingerprint_for(modality), file, modality)

@@ -16,7 +16,6 @@ from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.types import (
-    SMALL_BYTES,
     Cached,
     Key,
     Keyed,
@@ -55,7 +54,7 @@ class Intake:
             except RaypoolError as error:
                 raise about_item(index, error, modalities) from None
             hashing = partial(self._keys.key, file, part.modality)
-            is_quick = len(file) * self._keys.tries(part.modality) < SMALL_BYTES
+            is_quick = self._keys.is_quick(file, part.modality)
             key = hashing() if is_quick else await asyncio.to_thread(hashing)
             return Keyed(key, file, len(file), part.modality)
 
