@@ -17,7 +17,6 @@ from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.types import (
-    SMALL_BYTES,
     Cached,
     Key,
     Keyed,
@@ -57,7 +56,7 @@ class Intake:
             except RaypoolError as error:
                 raise about_item(index, error, kinds) from None
             hashing = partial(self._keys.key, file, part.modality)
-            is_quick = len(file) * self._keys.tries(part.modality) < SMALL_BYTES
+            is_quick = self._keys.is_quick(file, part.modality)
             key = hashing() if is_quick else await asyncio.to_thread(hashing)
             if part.is_document:
                 key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
