@@ -29,8 +29,10 @@ _MP3_HEADER_BYTES = 4096
 _SLACK_S, _SLACK_SHARE = 0.25, 0.05
 _PLACEHOLDER_SIZE = 999_999_999
 """A program that streams a WAV file writes 0, or a size of at least this, in the header."""
-_TRAILER_BYTES = 1024
-_TRAILERS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST", b"JUNK")
+_HEADER_BYTES = 128
+"""Some writers count their header twice."""
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+_CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 
 
 @contextmanager
@@ -64,16 +66,20 @@ class Extent:
             self._start_s = min(self._start_s, at * unit_s)
             self._end_s = max(self._end_s, (at + (packet.duration or 0)) * unit_s)
 
+    @property
+    def seconds(self) -> float:
+        return max(0, self._end_s - self._start_s)
+
     def check_whole(self, file: bytes, container: InputContainer) -> None:
         """Raise if the file states that it holds more than its packets do."""
-        found_s = max(0, self._end_s - self._start_s)
+        found_s = self.seconds
         stated_s = _stated_seconds(file, container)
         # A piece of a stream starts late, and some containers count their length from 0.
         missing_s = stated_s - max(found_s, self._end_s)
         if missing_s > _SLACK_S + _SLACK_SHARE * stated_s:
             raise BadRequestError(f"the file is cut short: {found_s:.1f} s of {stated_s:.1f} s")
         # For these, FFmpeg fits the length to what is there.
-        if len(file) + 8 < (size := stated_size(file)) < _PLACEHOLDER_SIZE:
+        if len(file) + _HEADER_BYTES < (size := stated_size(file)) < _PLACEHOLDER_SIZE:
             raise BadRequestError(f"the file is cut short: {len(file):,} of {size:,} bytes")
 
 
@@ -108,6 +114,13 @@ def _stated_seconds(file: bytes, container: InputContainer) -> float:
 
 def _outgrew_its_header(file: bytes) -> bool:
     """Whether this is a WAV file whose recorder went on without updating the header."""
-    size = stated_size(file)
-    is_longer = file[8:12] == b"WAVE" and 0 < size < len(file) - _TRAILER_BYTES
-    return is_longer and not file.startswith(_TRAILERS, size + size % 2)
+    if not file.startswith(b"RIFF") or file[8:12] != b"WAVE":
+        return False
+    at, name = 12, b""
+    while name != b"data" and at + 8 <= len(file):
+        name, size = file[at : at + 4], int.from_bytes(file[at + 4 : at + 8], "little")
+        at += 8 + size + size % 2
+    if at + _HEADER_BYTES > len(file) or stated_size(file) == len(file):
+        return False
+    fits = at + 8 + int.from_bytes(file[at + 4 : at + 8], "little") <= len(file)
+    return not (file.startswith(_TAGS, at) or (fits and _CHUNK_NAME.match(file, at)))

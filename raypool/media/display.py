@@ -68,8 +68,7 @@ class Display:
             frame, format="bgr24", interpolation="BICUBIC", **_colour_conversion(frame)
         )
         pixels = cast(Frame, self._swapper.reformat(converted, format="rgb24").to_ndarray())
-        has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-        if not (has_alpha and self._background):
+        if not (has_alpha(frame) and self._background):
             return pixels
         alpha = frame.to_ndarray(format="rgba")[..., 3:]
         if alpha.min() == 255:
@@ -78,6 +77,10 @@ class Display:
         shown = np.asarray(as_shown(image, self._background))
         self.is_plain &= np.array_equal(shown, pixels)
         return shown
+
+
+def has_alpha(frame: av.VideoFrame) -> bool:
+    return frame.format.has_palette or any(each.is_alpha for each in frame.format.components)
 
 
 def _colour_conversion(frame: av.VideoFrame) -> dict[str, int]:

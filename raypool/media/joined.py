@@ -12,7 +12,12 @@ from raypool.errors import BadRequestError
 from raypool.media.containers import stated_size
 
 _MAX_PIECES = 4096
-_ID3_TAG = re.compile(rb"ID3[\2-\4]\0.([\0-\x7f]{4})(?=[A-Z0-9]{3}|\0\0\0|\xff)", re.DOTALL)
+_ID3_TAG = re.compile(rb"ID3[\2-\4]\0(.)([\0-\x7f]{4})(?=[A-Z0-9]{3}|\0\0\0|\xff)", re.DOTALL)
+_HAS_FOOTER, _FOOTER_BYTES = 0x10, 10
+_NO_SOUND = re.compile(
+    rb"\0*+((TAG|APETAGEX|LYRICSBEGIN)(?!.*\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{256}).*)?", re.S
+)
+"""What may be left beside an ID3 tag: padding, or tags of other kinds with no frame after them."""
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _WAV_START = re.compile(rb"RIFF....WAVE(?=fmt |JUNK|bext)", re.DOTALL)
 _OGG_PAGE = re.compile(rb"OggS\0([\0-\7])")
@@ -24,7 +29,7 @@ def split_joined(file: bytes) -> list[bytes]:
     spans = [*islice(_spans(file), _MAX_PIECES + 1)]
     if len(spans) > _MAX_PIECES:
         raise BadRequestError(f"the file consists of more than {_MAX_PIECES:,} joined files")
-    return [file[start:end] for start, end in spans if start < end] or [file]
+    return [file[slice(*span)] for span in spans if not _NO_SOUND.fullmatch(file, *span)] or [file]
 
 
 def _spans(file: bytes) -> Iterator[tuple[int, int]]:
@@ -49,7 +54,8 @@ def _between_tags(file: bytes) -> Iterator[tuple[int, int]]:
     start = 0
     while tag := _ID3_TAG.search(file, start):
         yield start, tag.start()
-        start = tag.end() + sum(byte << 7 * place for place, byte in enumerate(tag[1][::-1]))
+        start = tag.end() + sum(byte << 7 * place for place, byte in enumerate(tag[2][::-1]))
+        start += _FOOTER_BYTES if tag[1][0] & _HAS_FOOTER else 0
     yield start, len(file)
 
 

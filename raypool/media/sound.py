@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.containers import Extent, check_length, open_container
+from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
 
 Samples: TypeAlias = NDArray[np.float32]
 
 _BYTES_PER_SAMPLE = 4
+_ROUNDING_S = 0.01
 _UNFRAMED = ("mp3", "aac")
 """In these formats nothing sets tags apart from sound, so FFmpeg hands tags to the decoder."""
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
@@ -31,7 +33,7 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     chunks, count = [], 0
     for piece in pieces:
         with open_container(piece) as container:
-            for chunk in _as_mono(_decode(container), rate):
+            for chunk in _as_mono(_decode(container, piece), rate):
                 chunks.append(chunk)
                 count += len(chunk)
                 _check_limits(count / rate, rate, limits)  # packets may understate their length
@@ -49,6 +51,10 @@ def _measure(file: bytes) -> tuple[float, int]:
             if packet.stream is track and packet.duration:
                 seconds += float(packet.duration * packet.time_base)
         extent.check_whole(file, container)
+        # FLAC has no pauses, so time without packets is that of frames which FFmpeg has skipped.
+        has_hole = container.format.name == "flac" and extent.seconds - seconds > _ROUNDING_S
+        if has_hole or has_broken_framing(file, container.format.name):
+            raise BadRequestError("the file is damaged: a stretch of it is lost")
         return seconds, track.codec_context.sample_rate
 
 
@@ -71,17 +77,16 @@ def _check_limits(seconds: float, rate: int, limits: MediaConfig) -> None:
         raise BadRequestError(cause)
 
 
-def _decode(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _decode(container: InputContainer, file: bytes) -> Iterator[av.AudioFrame]:
     """Raises if a packet does not decode, unless the packet is a tag or lies outside the sound."""
     track, seconds, has_hole = _track(container), 0.0, False
-    if (container.format.name, track.codec_context.name) == ("caf", "alac"):
-        # The last packet states its own length, from which FFmpeg would take the padding again.
-        track.codec_context.options["flags2"] = "+skip_manual"
+    decoder = _decoder(track, file)
     for packet in container.demux(track):
         try:
-            frames = packet.decode()
+            frames = decoder.decode(packet)
         except av.FFmpegError:
-            if container.format.name not in _UNFRAMED:
+            # Plain samples fail only where a stream has ended within one.
+            if container.format.name not in _UNFRAMED and not decoder.name.startswith("pcm_"):
                 raise _damaged(seconds) from None
             has_hole |= seconds > 0 and not bytes(packet).startswith(_TAGS)
             continue
@@ -92,6 +97,17 @@ def _decode(container: InputContainer) -> Iterator[av.AudioFrame]:
                 raise _damaged(seconds)
             seconds += frame.samples / frame.sample_rate
             yield frame
+
+
+def _decoder(track: av.AudioStream, file: bytes) -> av.AudioCodecContext:
+    decoder = track.codec_context
+    if file.startswith(b"caff") and decoder.name == "alac":
+        # The last packet states its own length, from which FFmpeg would take the padding again.
+        decoder.options["flags2"] = "+skip_manual"
+    if file.startswith(b"RIFX") and decoder.name.endswith("le"):  # a big-endian WAV file
+        decoder = av.Codec(decoder.name.removesuffix("le") + "be").create("audio")
+        decoder.sample_rate, decoder.layout = track.sample_rate, track.layout
+    return decoder
 
 
 def _damaged(at_s: float) -> BadRequestError:

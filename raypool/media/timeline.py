@@ -31,7 +31,9 @@ class Timeline:
     """For each of the file's frames, the tick at which it appears."""
 
     @classmethod
-    def fit(cls, times_s: Sequence[float], end_s: float, stated_rate: float = 0) -> Self:
+    def fit(
+        cls, times_s: Sequence[float] | NDArray[np.float64], end_s: float, stated_rate: float = 0
+    ) -> Self:
         """`times_s` are the frames' times in order, and `end_s` is when the last frame ends."""
         times, seconds = np.asarray(times_s) - times_s[0], end_s - times_s[0]
         numbers = np.arange(count := len(times))

@@ -1,5 +1,6 @@
 """Reads a video file with FFmpeg. Its packets give its times, whatever its header says."""
 
+from array import array
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from math import inf
@@ -7,12 +8,14 @@ from math import inf
 import av
 import numpy as np
 from av.container import InputContainer
+from numpy.typing import NDArray
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.containers import Extent, check_length, open_container
 from raypool.media.decode import Decoding, Media
-from raypool.media.display import Display
+from raypool.media.display import Display, has_alpha
+from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
 from raypool.media.timeline import Timeline
 from raypool.media.video_source import Frame, check_frame_size
@@ -28,6 +31,9 @@ _CONCEALING_CODECS = ("h264", "mpeg1video", "mpeg2video", "mpeg4")
 """These mark a frame whose errors they have hidden. The others must be told to raise."""
 _MAX_SILENT_PACKETS = 2
 """A whole file may have packets that give no frame: second fields, or hidden reference frames."""
+_LOOKED_AT = 32
+_MAX_PACKETS, _PACKETS_BETWEEN_CHECKS = 1 << 22, 1 << 12
+_REMEDY = "To use the rest, set `frame_recovery` in media_io_kwargs.video"
 _HIDDEN, _SKIPPED = -1, -2
 """In place of a frame's number: a packet that only later frames need, and one that none needs."""
 
@@ -45,7 +51,9 @@ class VideoFile:
             track = _track(container)
             check_frame_size(track.codec_context.width, track.codec_context.height, limits)
             self._format, pixel_ratio = container.format.name, track.sample_aspect_ratio
-            self.timeline, self._numbers = _read_times(media.data, container, track)
+            self.timeline, self._numbers = _read_times(media, container, track, limits)
+        if not self._recovers and has_broken_framing(media.data, self._format):
+            raise BadRequestError(f"the file is damaged: a stretch of it is lost. {_REMEDY}")
         check_length(self.timeline.seconds, limits)
         with closing(self._decode()) as decoded:
             _, first = next(decoded, (0, None))
@@ -56,6 +64,7 @@ class VideoFile:
         is_padding = self._format == "avi" and not first.to_ndarray(format="rgba")[..., 3].any()
         self._display = Display(first, pixel_ratio, None if is_padding else background)
         self.size = self._display.size
+        self.has_alpha = has_alpha(first)
         check_frame_size(*self.size, limits)
 
     @property
@@ -63,6 +72,12 @@ class VideoFile:
         """Whether a decoder that seeks, and counts frames, gives the pictures decoded so far."""
         can_seek = self._format not in _BROADCAST_FORMATS
         return can_seek and self.timeline.is_even and self._display.is_plain
+
+    def look_through(self) -> None:
+        """Decode all frames and convert some, as only that shows damage or transparency."""
+        last = len(self.timeline.first_ticks) - 1
+        for _ in self.frames([*range(0, last, 1 + last // _LOOKED_AT), last]):
+            pass
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
         with closing(self._decode()) as decoded:
@@ -105,7 +120,7 @@ class VideoFile:
         packets = (packet for packet in container.demux(track) if packet.size)
         for packet, number in zip(packets, self._numbers, strict=False):
             if number != _SKIPPED:
-                packet.pts = number
+                packet.pts = int(number)
                 yield packet
         yield None
 
@@ -113,10 +128,8 @@ class VideoFile:
         if not self._recovers:
             ticks = self.timeline.first_ticks
             at_s = ticks[min(number, len(ticks) - 1)] / self.timeline.rate
-            raise BadRequestError(
-                f"the file is damaged: frames near {at_s:.1f} s do not decode. To use what does, "
-                "set `frame_recovery` in media_io_kwargs.video"
-            )
+            cause = f"frames near {at_s:.1f} s do not decode"
+            raise BadRequestError(f"the file is damaged: {cause}. {_REMEDY}")
 
 
 def _track(container: InputContainer) -> av.VideoStream:
@@ -143,12 +156,12 @@ def _decoder(track: av.VideoStream, limits: MediaConfig) -> av.VideoCodecContext
 
 
 def _read_times(
-    file: bytes, container: InputContainer, track: av.VideoStream
-) -> tuple[Timeline, list[int]]:
+    media: Media, container: InputContainer, track: av.VideoStream, limits: MediaConfig
+) -> tuple[Timeline, NDArray[np.int64]]:
     """The track's timeline, and the number of each packet's frame. This decodes nothing."""
     extent, unit_s = Extent(), float(track.time_base or 0)
     max_pause_s = _CLOCK_JUMP_S if container.format.name in _BROADCAST_FORMATS else inf
-    times, keyframes, hidden = list[float](), list[int](), list[int]()
+    times, keyframes, hidden = array("d"), array("q"), array("q")
     shift_s, latest_s, end_s = 0.0, -inf, -inf
     for packet in container.demux():
         extent.add(packet)
@@ -157,7 +170,8 @@ def _read_times(
         stamp = packet.dts if packet.pts is None else packet.pts
         at_s = max(0, end_s) if stamp is None else stamp * unit_s + shift_s
         # Where recordings were joined, the clock starts again at a keyframe.
-        if times and packet.is_keyframe and not latest_s <= at_s <= end_s + max_pause_s:
+        has_jumped = latest_s > -inf and not latest_s <= at_s <= end_s + max_pause_s
+        if has_jumped and packet.is_keyframe and not packet.is_discard:
             mean_gap_s = (latest_s - times[0]) / max(1, len(times) - 1)
             resumes_s = max(end_s, latest_s + mean_gap_s)  # a packet may not say how long it lasts
             shift_s += resumes_s - at_s
@@ -169,17 +183,24 @@ def _read_times(
         elif at_s >= latest_s:
             latest_s, end_s = at_s, at_s + (packet.duration or 0) * unit_s
         times.append(at_s)
-    extent.check_whole(file, container)
+        if len(times) % _PACKETS_BETWEEN_CHECKS == 0:
+            media.on_frame()
+            check_length(at_s - times[0], limits)
+            if len(times) > _MAX_PACKETS:
+                raise BadRequestError(f"the file has more than {_MAX_PACKETS:,} frames")
+    extent.check_whole(media.data, container)
 
     # A piece of a stream may begin with frames that refer to what came before it.
     seconds, numbers = np.array(times), np.zeros(len(times), np.int64)
-    numbers[hidden] = _HIDDEN
+    numbers[np.array(hidden)] = _HIDDEN
     if keyframes:
-        numbers[: keyframes[0]] = numbers[seconds < seconds[keyframes[0]]] = _SKIPPED
+        first, second = (*keyframes[:2], len(times))[:2]
+        numbers[:first] = _SKIPPED
+        numbers[:second][seconds[:second] < seconds[first]] = _SKIPPED
     (shown,) = np.nonzero(numbers == 0)
     if not len(shown):
         raise BadRequestError("the file's video track has no frames")
     shown = shown[np.argsort(seconds[shown], kind="stable")]
     numbers[shown] = np.arange(len(shown))
     stated_rate = float(track.average_rate or track.guessed_rate or 0)
-    return Timeline.fit(seconds[shown].tolist(), end_s, stated_rate), numbers.tolist()
+    return Timeline.fit(seconds[shown], end_s, stated_rate), numbers

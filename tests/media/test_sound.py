@@ -1,7 +1,10 @@
 """One sound in many forms. Each form must give the samples that were written."""
 
+from io import BytesIO
+
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -91,6 +94,14 @@ def test_a_streamed_wav_is_read_to_its_end_whatever_length_it_states(size):
     assert np.array_equal(load(bytes(file))[0], WAVE)
 
 
+@pytest.mark.parametrize("samples", [16_383, 16_384])
+def test_a_streamed_wav_may_end_within_a_sample(samples):
+    file = dub(WAVE[:samples], RATE)
+    at = file.index(b"data") + 4
+    streamed = file[:4] + b"\xff" * 4 + file[8:at] + b"\xff" * 4 + file[at + 4 :] + b"\1"
+    assert np.array_equal(load(streamed)[0], WAVE[:samples])
+
+
 @pytest.mark.parametrize("format", ["wav", "mp3"])
 def test_a_tag_after_the_sound_is_not_heard(format):
     file = dub(WAVE, RATE, **LOSSY["MP3"] if format == "mp3" else {})
@@ -108,6 +119,33 @@ def test_a_hole_in_the_sound_is_refused(form):
         file[start:end] = bytes(end - start)
     with pytest.raises(BadRequestError, match=r"its sound does not decode at 1\.\d s"):
         load(bytes(file))
+
+
+@pytest.mark.parametrize("form", [("flac", "flac"), ("ogg", "libopus"), ("webm", "libopus")])
+def test_a_stretch_that_the_demuxer_would_skip_is_refused(form):
+    file = bytearray(dub(np.tile(WAVE, 4), RATE, *form))
+    fifth = len(file) // 5
+    file[2 * fifth : 3 * fifth] = bytes(fifth)
+    with pytest.raises(BadRequestError, match="the file is damaged"):
+        load(bytes(file))
+
+
+def test_a_big_endian_wav_gives_the_very_samples():
+    soundfile.write(file := BytesIO(), WAVE, RATE, "FLOAT", format="WAV", endian="BIG")
+    assert np.array_equal(load(file.getvalue())[0], WAVE)
+
+
+def test_tags_and_padding_around_an_mp3_are_no_files_of_their_own():
+    file = dub(WAVE, RATE, **LOSSY["MP3 without tags"])
+    fields = b"\4\0\x10\0\0\0\x0c"
+    tag = b"ID3" + fields + b"TIT2\0\0\0\2\0\0\0A" + b"3DI" + fields
+    tagged = tag + bytes(100) + tag + file + tag + b"TAG" + bytes(125)
+    assert np.array_equal(load(tagged)[0], load(file)[0])
+
+
+def test_a_chunk_past_a_wavs_stated_size_is_not_heard():
+    chunk = b"iXML" + (2000).to_bytes(4, "little") + b"<" * 2000
+    assert np.array_equal(load(dub(WAVE, RATE) + chunk)[0], WAVE)
 
 
 def test_joined_files_count_together_towards_the_limits():

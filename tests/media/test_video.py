@@ -1,6 +1,7 @@
 """One video in many forms. Each form must give the frames and times that a player shows."""
 
 import random
+import struct
 from fractions import Fraction
 from functools import partial
 
@@ -128,6 +129,21 @@ def test_frames_that_an_edit_list_hides_are_not_shown():
     assert_shows(record(SCENES, times_ms, 2500), SCENES[5:], times_ms[5:], 2500)
 
 
+def test_a_middle_that_an_edit_list_leaves_out_is_no_pause():
+    muxer = {"video_track_timescale": "1000", "movie_timescale": "1000"}
+    file = bytearray(
+        record(SCENES, *EVEN, muxer=muxer, encoder={"g": "15", "bf": "0", "sc_threshold": "0"})
+    )
+    at = file.rindex(b"elst") + 8  # the number of edits, and then each one's length, start and rate
+    file[at : at + 16] = struct.pack(">7I", 2, 500, 0, 1 << 16, 500, 2400, 1 << 16)
+    for box in (b"moov", b"trak", b"edts", b"elst"):
+        start = file.rindex(box) - 4
+        struct.pack_into(">I", file, start, struct.unpack_from(">I", file, start)[0] + 12)
+    for box, offset in ((b"mvhd", 20), (b"tkhd", 24)):  # their lengths
+        struct.pack_into(">I", file, file.rindex(box) + offset, 1000)
+    assert_shows(bytes(file), SCENES[:5] + SCENES[24:29], EVEN[0][:10], 1000)
+
+
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 @pytest.mark.parametrize("is_mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -200,3 +216,15 @@ def test_broken_frames_are_refused_unless_recovery_is_asked_for(form, spoil):
         all_frames(bytes(file))
     found = all_frames(bytes(file), frame_recovery=True)
     assert len(found) == 30 and is_like(found[0], SCENES[0]) and is_like(found[25], SCENES[25])
+
+
+@pytest.mark.parametrize("form", [("webm", "libvpx"), ("mpegts", "libx264")], ids=str)
+def test_a_stretch_that_the_demuxer_would_skip_is_no_pause(form):
+    muxer = {"cluster_time_limit": "300"} if "webm" in form else {}
+    whole = record(SCENES, *EVEN, *form, muxer=muxer, encoder={"g": "5"})
+    fifth = len(whole) // 5
+    file = whole[: 2 * fifth] + bytes(fifth) + whole[3 * fifth :]
+    with pytest.raises(BadRequestError, match="a stretch of it is lost"):
+        open_video(file)
+    assert is_like(all_frames(file, frame_recovery=True)[-1], SCENES[-1])
+    assert_shows(whole + bytes(fifth), SCENES, *EVEN)

@@ -47,15 +47,12 @@ class ClipProcessor:
         """Whether stock vLLM shows the model all of this clip, and as raypool does."""
         try:
             if media.modality == "audio":
-                return stock_reads_sound(media.data, *self._sound(media))
+                return stock_reads_sound(media, *self._sound(media))
             if media.data.startswith(FRAMES):
                 kept = self._decoders.video_settings(media).get("num_frames", _STOCKS_FRAMES)
                 return kept < 0 or count_listed(media.data) <= kept
             video = VideoFile(media, self._limits)
-            count = len(video.timeline.first_ticks)
-            # Only decoding shows damage, or transparency.
-            for _ in video.frames([*range(0, count - 1, 1 + count // _STOCKS_FRAMES), count - 1]):
-                pass
+            video.look_through()
             return stock_reads_video(media.data, video)
         except BadRequestError:
             return False

@@ -32,6 +32,8 @@ from raypool.vllm_ext.processor.video_loader import Sample, with_source
 
 _ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
 """Other loaders may add frames after decoding, so the processor's size is not known before."""
+_MISCOUNTED = 1
+"""OpenCV often counts a frame too many, and vLLM then goes on without the last that it sampled."""
 _MAX_LISTED_FRAMES = 1 << 17
 """Of a list that is sampled. Each costs time, even if it is not chosen."""
 
@@ -85,7 +87,9 @@ class Decoders:
         self, file: bytes, source: VideoSource, settings: Mapping[str, Any]
     ) -> MediaWithBytes:
         """With a decoder that the settings name, or a loader that takes no other than its own."""
-        if not (isinstance(source, VideoFile) and stock_reads_video(file, source)):
+        if isinstance(source, VideoFile) and source.has_alpha:
+            source.look_through()
+        if not (isinstance(source, VideoFile) and stock_reads_video(file, source, _MISCOUNTED)):
             raise BadRequestError(
                 "the decoder that this model or media_io_kwargs.video asks for would misread this "
                 "file. Convert it to an MP4 with a constant frame rate"
@@ -101,7 +105,7 @@ class Decoders:
         images = SimpleNamespace(decoded_budget=SimpleNamespace(charge=charge))
         video = VideoMediaIO(images, **settings).load_bytes(file)
         decoded, sampled = len(video.media[0]), charged // frame_bytes
-        if decoded < (1 if settings.get("frame_recovery") else sampled):
+        if decoded < (1 if settings.get("frame_recovery") else max(1, sampled - _MISCOUNTED)):
             raise BadRequestError(f"the file is damaged: {decoded} of {sampled} frames decode")
         return video
 

@@ -1,6 +1,7 @@
 """Tells whether vLLM's own decoders read a clip as raypool does, which they do for clean files."""
 
 import os
+from contextlib import suppress
 from io import BytesIO
 from math import isclose
 
@@ -9,15 +10,15 @@ from vllm.multimodal.media.audio import load_audio
 from vllm.multimodal.video_decoders.opencv import OpenCVVideoBackendMixin
 
 from raypool.media.containers import CONFINED
+from raypool.media.decode import Media
 from raypool.media.sound import Samples
 from raypool.media.video import VideoFile
-from raypool.vllm_ext.processor.video_loader import source_metadata
 
 _SAME_LENGTH_S, _SAME_LOUDNESS = 0.1, 0.1
 """Two decoders of a lossy format differ a little. A misreading differs by a factor."""
 
 
-def stock_reads_video(file: bytes, video: VideoFile) -> bool:
+def stock_reads_video(file: bytes, video: VideoFile, miscounted: int = 0) -> bool:
     """Whether OpenCV finds the same times, and the same pictures as far as ours are decoded."""
     # OpenCV has an FFmpeg of its own, which reads this whenever it opens a file.
     os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = "|".join(map(";".join, CONFINED.items()))
@@ -27,18 +28,27 @@ def stock_reads_video(file: bytes, video: VideoFile) -> bool:
         guessed = OpenCVVideoBackendMixin.get_video_metadata(file)
     except ValueError:
         return False
-    return guessed == source_metadata(video.timeline)
+    is_as_long = abs(guessed.total_frames_num - video.timeline.length) <= miscounted
+    return is_as_long and guessed.original_fps == video.timeline.rate
 
 
-def stock_reads_sound(file: bytes, samples: Samples, rate: int) -> bool:
-    """Whether vLLM finds the same length and the same loudness as these samples have."""
+def stock_reads_sound(media: Media, samples: Samples, rate: int) -> bool:
+    """Whether vLLM finds the length and the loudness of these samples, with or without FFmpeg."""
     seconds = len(samples) / rate
-    try:
-        theirs, their_rate = load_audio(BytesIO(file), sr=None, max_duration_s=seconds + 1)
-    except (ValueError, RuntimeError):
+
+    def agrees(*backends: str) -> bool:
+        """Judges by the first of these backends that takes the file."""
+        for backend in backends:
+            with suppress(ValueError, RuntimeError, ImportError):
+                theirs, their_rate = load_audio(BytesIO(media.data), sr=None, backend=backend)
+                is_as_long = isclose(seconds, len(theirs) / their_rate, abs_tol=_SAME_LENGTH_S)
+                loudnesses = _loudness(samples), _loudness(theirs)
+                return is_as_long and isclose(*loudnesses, rel_tol=_SAME_LOUDNESS)
         return False
-    is_as_long = isclose(seconds, len(theirs) / their_rate, abs_tol=_SAME_LENGTH_S)
-    return is_as_long and isclose(_loudness(samples), _loudness(theirs), rel_tol=_SAME_LOUDNESS)
+
+    if (chosen := media.sampling.get("audio_backend") or "auto") != "auto":
+        return agrees(chosen)
+    return agrees("auto") and agrees("soundfile", "pyav")
 
 
 def _loudness(samples: Samples) -> float:

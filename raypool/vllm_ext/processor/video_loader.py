@@ -11,7 +11,6 @@ from vllm.multimodal.video_decoders import (
     resolve_video_backend_kwargs,
 )
 
-from raypool.media.timeline import Timeline
 from raypool.media.video_source import Frame, VideoSource
 
 
@@ -44,7 +43,8 @@ def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sampl
             backend: Any = "opencv",
             **kwargs: Any,
         ) -> Any:
-            whole = source_metadata(source.timeline)
+            timeline = source.timeline
+            whole = VideoSourceMetadata(timeline.length, timeline.rate, timeline.seconds)
             target = VideoTargetMetadata(num_frames, fps, max_duration)
             sampling, _ = resolve_video_backend_kwargs(backend, kwargs)
             if whole.total_frames_num == 1:  # of which Qwen2's sampler would take none
@@ -58,10 +58,6 @@ def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sampl
     if type(loader) is VideoBackend:
         return Decoding()
     return type(type(loader).__name__, (type(loader), Decoding), {})()
-
-
-def source_metadata(timeline: Timeline) -> VideoSourceMetadata:
-    return VideoSourceMetadata(timeline.length, timeline.rate, timeline.seconds)
 
 
 def _frames_at(source: VideoSource, ticks: Sequence[int]) -> Iterator[Frame]:

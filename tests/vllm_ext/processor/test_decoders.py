@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 
@@ -119,9 +120,12 @@ def test_each_of_vllms_loaders_samples_as_in_stock(loader):
 
 
 def test_a_loader_with_a_decoder_of_its_own_gets_no_file_that_it_would_misread():
-    file = video(SHOWN, **H264, times=[0, 40, 80, 500, 540, 1500, 1540, 1580, 3000])
-    with pytest.raises(BadRequestError, match="would misread this file"):
-        decode(file, sampling={"video_backend": "molmo2"})
+    for file in (
+        video(SHOWN, **H264, times=[0, 40, 80, 500, 540, 1500, 1540, 1580, 3000]),
+        record([Image.new("RGBA", SIZE)] * 2, [0, 100], 200, "mov", "qtrle", "argb"),
+    ):
+        with pytest.raises(BadRequestError, match="would misread this file"):
+            decode(file, sampling={"video_backend": "molmo2"})
 
 
 @pytest.mark.parametrize(
