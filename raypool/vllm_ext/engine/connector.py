@@ -4,6 +4,8 @@ Only the scheduler knows what the prefix cache and the encoder cache cover. It g
 image a slot in the region, the engine's actor fills that (`filler.py`), and the ranks copy from it.
 """
 
+import atexit
+import gc
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -113,6 +115,8 @@ class RowsConnector(ECConnectorBase):
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         die_with_parent()  # this is the one piece of raypool in each of an engine's processes
+        # Python's last collections would take seconds, and vLLM kills a process that exits slowly.
+        atexit.register(gc.freeze)
         self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
         self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
         self._reader: RegionReader | None = None

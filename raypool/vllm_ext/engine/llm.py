@@ -1,14 +1,18 @@
 """A vLLM engine without a tower, which asks for the rows that it lacks."""
 
 import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
+from uuid import uuid4
 
+import zmq
 from prometheus_client import REGISTRY
 from vllm.entrypoints.serve.dev.server_info.api_router import show_server_info
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -22,6 +26,7 @@ from raypool.core.budgets import region_bytes
 from raypool.core.neighbours import Neighbours
 from raypool.device.region import shared_memory
 from raypool.media.rows import dtype_name
+from raypool.storage.scratch import ScratchFolder
 from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_ext.engine.adapters import EngineAdapters
 from raypool.vllm_ext.engine.config import towerless_config
@@ -51,6 +56,8 @@ class Llm:
     def __init__(self, resolved: Resolved, neighbours: Neighbours) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
         config = resolved.config
+        self._sockets = ScratchFolder()
+        _keep_sockets_in(self._sockets.path)
         vllm_config = towerless_config(resolved, neighbours)
         self._budget = budget = MultiModalBudget(
             vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
@@ -187,3 +194,10 @@ class Llm:
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
+        self._sockets.close()
+
+
+def _keep_sockets_in(folder: Path) -> None:
+    """vLLM leaves the files of its sockets behind, so they go where they can all be deleted."""
+    if len(os.fsencode(folder / str(uuid4()))) <= zmq.IPC_PATH_MAX_LEN:
+        os.environ.setdefault("VLLM_RPC_BASE_PATH", str(folder))
