@@ -176,6 +176,9 @@ class MediaConfig(_Section):
     max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_pages: _Count = 100
+    page_dpi: _Count = 144
+    max_page_pixels: _Count = 4096 * 4096
     max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_s: float = Field(default=4 * 3600, gt=0)
     max_video_frames: _Count = 2048
@@ -183,6 +186,11 @@ class MediaConfig(_Section):
     max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
     proxy: HttpUrl | None = Field(default=None, repr=False)
+
+    @property
+    def page_pixels(self) -> int:
+        """The most pixels with which a PDF's page is drawn."""
+        return min(self.max_page_pixels, self.max_image_pixels)
 
 
 class ServerConfig(_Section):
@@ -192,6 +200,11 @@ class ServerConfig(_Section):
     max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
     upload_timeout_s: float = Field(default=60, gt=0)
     drain_timeout_s: float = Field(default=30, ge=0)
+
+    @property
+    def has_several_clients(self) -> bool:
+        """Whether API keys tell clients apart, so that none may learn what another has sent."""
+        return len(self.api_keys) > 1
 
     @field_validator("api_keys")
     @classmethod

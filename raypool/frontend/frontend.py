@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from ray.actor import ActorHandle
 
-from raypool.errors import UnsupportedError
+from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.controls import Controls
 from raypool.frontend.engines import Engines
 from raypool.frontend.intake import Intake
@@ -17,11 +18,11 @@ from raypool.frontend.path import RequestPath
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call, fetch, gather_or_cancel
-from raypool.types import Encoded, Handles, Modality, Part, PromptMedia
+from raypool.types import Encoded, Handles, Kind, Part, PromptMedia
 from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
-from raypool.vllm_ext.openai.context import RequestContext, new_request
+from raypool.vllm_ext.openai.context import RequestContext, current_request, new_request
 from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
-from raypool.vllm_ext.openai.messages import embeddings_source
+from raypool.vllm_ext.openai.messages import TAKES_NO_DOCUMENTS, embeddings_source
 
 
 class Frontend:
@@ -73,30 +74,38 @@ class Frontend:
         await self.hear_of(sampling.model)
         adapter = await self.openai.adapter(sampling.model)
         with new_request() as request:
-            prompt = await self._path.render(chunked.media, chunked.fill)
+            media = replace(chunked.media, max_tokens=self.openai.info.max_model_len)
+            prompt = await self._path.render(media, chunked.fill)
             generation = sampling.generation(prompt, adapter)
             async with aclosing(self._path.generate(generation)) as outputs:
                 *_, final = [output async for output in outputs]
         return generated(prompt, final, request.trace)
 
     async def encode(
-        self, sources: Mapping[Modality, Sequence[Any]], with_rows: bool
+        self, sources: Mapping[Kind, Sequence[Any]], with_rows: bool
     ) -> list[EncodedImage]:
         if self.config.encoder.replicas == 0:
             raise UnsupportedError("this pool cannot encode, as encoder.replicas is 0")
-        parts = [Part(source, None, kind) for kind, each in sources.items() for source in each]
+        parts = [
+            Part(source, is_document=True) if kind == "document" else Part(source, None, kind)
+            for kind, each in sources.items()
+            for source in each
+        ]
         self._prompts.check_served(parts)
         if self.openai.info.encoder.embeddings_width:
+            if sources.get("document"):
+                raise BadRequestError(TAKES_NO_DOCUMENTS)
             parts = [
                 Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
             ]
         async with self.link.limited():
-            images = await self._intake.read(PromptMedia(parts), RequestContext())
+            request = current_request(RequestContext())  # a `Pool` has none
+            images = await self._intake.read(PromptMedia(parts), request)
             layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
             async with aclosing(images):
                 await images.start(skips_seen=False)
                 copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
-        results, origins = {}, await images.settle()
+        results, origins = {}, await images.sources_for_sender()
         for (key, layout), source, copy in zip(
             images.layouts.items(), origins, copies, strict=True
         ):

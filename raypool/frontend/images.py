@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ray import ObjectRef
 
-from raypool.core.keys import key_with_options
+from raypool.core.keys import key_with_options, later_page_key
 from raypool.core.ledger import entry_bytes
 from raypool.errors import (
     BadRequestError,
@@ -22,7 +22,7 @@ from raypool.errors import (
 )
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
-from raypool.router.client import TENSORS, RouterClient
+from raypool.router.client import TENSORS, RouterClient, not_cached
 from raypool.rpc.actor import fetch
 from raypool.types import (
     Encoded,
@@ -53,37 +53,79 @@ _REUSE: dict[Source | None, Reuse] = {
 class RequestImages:
     """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
 
-    def __init__(self, link: Link, names: Names, options: Mapping[Modality, Options]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        names: Names,
+        options: Mapping[Modality, Options],
+        check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+        sender: str | None = None,
+    ) -> None:
+        """`check_pages` is told how many pages each document has, and may refuse to go on.
+
+        `sender` names the client, in a pool that must keep several apart.
+        """
         self._link, self._names, self._options = link, names, options
+        self._check_pages, self._sender = check_pages, sender
+        self._page_counts: dict[Key, int] = {}
+        """Of each document, by the key of its first page."""
         self._files: dict[Key, Keyed] = {}
+        self._part_of: dict[Key, int] = {}
+        """The index of the first part of the request that has each image or page."""
         self._held: dict[Key, Encoded | Prepared] = {}
         """Pixels until the router has taken them on. For a key without a file, whatever it had."""
         self._starting = asyncio.Lock()
         self._ahead: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
         self._sources: dict[Key, Source] = {}
+        self._copies: dict[Key, str] = {}
+        """For a sender: the ids of the objects that held each image's rows."""
         self._settled: list[Source] | None = None
         self.keys: list[Key] = []
         """In the prompt's order, after `prepare`."""
         self.layouts: dict[Key, Layout] = {}
 
-    async def prepare(self, need: Need = "layout", purpose: Purpose = "encode") -> Layouts:
-        """Find each image's layout, decoding only those that are new. A full pool refuses here."""
+    async def prepare(
+        self, need: Need = "layout", purpose: Purpose = "encode", context: float | None = None
+    ) -> Layouts:
+        """Find each image's layout, decoding only those that are new. A full pool refuses here.
+
+        With a `context`, decoding stops as soon as the images so far have more tokens than that.
+        """
+
+        known: dict[Key, Layout] = {}
+
+        async def find_layouts(keys: Sequence[Key]) -> None:
+            for key in keys if need == "layout" else ():
+                if self._files[key].file and (layout := self._link.layouts.use(key)):
+                    known[key] = layout
+            room = context and context - sum(layout.cost for layout in known.values())
+            new = [key for key in dict.fromkeys(keys) if key not in known]
+            if None in (images := await self._prepare(new, need, purpose, room)):
+                raise _too_long(context)
+            self._held |= {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
+            known.update((image.key, image.layout) for image in images)
 
         async def attempt() -> None:
-            router, known = self._link.router, {}
-            self.keys = [file.key for file in await self._find_files(router)]
-            for key, file in self._files.items():
-                if need == "layout" and file.file and (layout := self._link.layouts.use(key)):
-                    known[key] = layout
-            images = await self._prepare([k for k in self._files if k not in known], need, purpose)
-            self._held = {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
-            known |= {image.key: image.layout for image in images}
+            router, self._held = self._link.router, {}
+            known.clear()
+            files = await self._find_files(router)
+            await self._check_sender(router)
+            # Only a preprocessor opens a document. A page's layout tells how many there are.
+            first_pages = [file.key for file in files if file.page == 1]
+            if not self._page_counts.keys() >= set(first_pages):
+                await find_layouts(first_pages)
+                self._check_pages([known[key].pages for key in first_pages])
+                self._page_counts = {key: known[key].pages for key in first_pages}
+                files = await self._find_files(router)
+            self.keys = [file.key for file in files]
+            await find_layouts(self.keys)
             self.layouts = {key: known[key] for key in self._files}
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
                     raise self._about(key, BadRequestError(f"its key is that of {actual}"))
             await self._names.remember(router)  # only now, so that a broken file spoils no uuid
+            await self._note_sender(router, need)
 
         await self._link.persist(attempt, "a preprocessor", is_watched=True)
         return [(key, self.layouts[key]) for key in self.keys]
@@ -140,11 +182,23 @@ class RequestImages:
             await self.aclose()
         return self._settled
 
+    async def sources_for_sender(self) -> list[Source]:
+        """As `settle`, once all the rows were used. Another client's work shows as a miss."""
+        sources = await self.settle()
+        if (sender := self._sender) is None:
+            return sources
+        known = await self._link.persist(
+            lambda: self._link.router.note_copies(sender, self._copies), "the router"
+        )
+        return [self._sources[key] if key in known else "miss" for key in self.layouts]
+
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
         """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
 
         async def attempt() -> T:
             image = await self._encoded(key)
+            if self._sender is not None:
+                self._copies[key] = "".join(piece.hex() for piece in image.rows)
             try:
                 return await using(image)
             except StaleError:  # the router drops such rows itself, or the engine is yet to follow
@@ -192,25 +246,51 @@ class RequestImages:
         self._sources.setdefault(key, found[1])
         return rows
 
-    async def _prepare(self, keys: Sequence[Key], need: Need, purpose: Purpose) -> Any:
-        images = await self._link.router.prepare([self._files[k] for k in keys], need, purpose)
+    async def _prepare(
+        self, keys: Sequence[Key], need: Need, purpose: Purpose, max_cost: float | None = None
+    ) -> Any:
+        files = [self._files[key] for key in keys]
+        images = await self._link.router.prepare(files, need, purpose, max_cost)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
-                raise about_item(self.keys.index(key), image, self._names.modalities)
+                raise about_item(self._part_of[key], image, self._names.kinds)
         return images
+
+    async def _check_sender(self, router: RouterClient) -> None:
+        """A key that another client sent the file for fails just as one that is not cached."""
+        if self._sender is not None:
+            alone = [key for key, file in self._files.items() if file.file is None]
+            if unknown := await router.unknown_to(self._sender, alone):
+                raise about_item(self._part_of[unknown[0]], not_cached(), self._names.kinds)
+
+    async def _note_sender(self, router: RouterClient, need: Need) -> None:
+        if self._sender is not None:
+            sent = {key: each.file for key, each in self._files.items() if each.file is not None}
+            # A client that was told to resend must be noted again, as the router has forgotten it.
+            may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
+            await router.note_sender(self._sender, [*sent], may_skip)
 
     async def _find_files(self, router: RouterClient) -> list[Keyed]:
         files = []
-        for file in await self._names.files(router):
+        for index, file in enumerate(await self._names.files(router)):
             # A request's options are for files. A client's key or tensors are past that step.
             is_processed = file.file is None or isinstance(file.file, Tensors)
             options = (
                 file.options if is_processed else self._options.get(file.modality, file.options)
             )
-            files.append(replace(file, key=key_with_options(file.key, options), options=options))
+            optioned = replace(file, key=key_with_options(file.key, options), options=options)
+            for each in self._with_later_pages(optioned):
+                files.append(each)
+                self._part_of.setdefault(each.key, index)
         self._files = {file.key: file for file in files}
         self._files |= {file.key: file for file in files if file.file is not None}
         return files
+
+    def _with_later_pages(self, file: Keyed) -> Iterator[Keyed]:
+        yield file
+        count = self._page_counts.get(file.key, 1) if file.page else 1
+        for number in range(2, count + 1):
+            yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
         for key in refs:
@@ -222,7 +302,16 @@ class RequestImages:
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the rows of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
-        return about_item(self.keys.index(key), failure, self._names.modalities)
+        return about_item(self._part_of[key], failure, self._names.kinds)
+
+
+def _too_long(context: float | None) -> BadRequestError:
+    """Clients look for vLLM's words, to know that they must shorten a conversation."""
+    return BadRequestError(
+        f"The input's length exceeds model's maximum context length ({context}) "
+        "with its images, pages and clips alone; send fewer or smaller ones",
+        param="messages",
+    )
 
 
 async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:

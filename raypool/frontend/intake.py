@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from raypool.core.keys import scoped_name, tensors_key
-from raypool.errors import OverloadedError, RaypoolError, about_item
+from raypool.core.keys import first_page_key, tensors_key
+from raypool.core.senders import sender_of
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.images import RequestImages
 from raypool.frontend.link import Link
@@ -34,13 +35,14 @@ class Intake:
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
         self._fingerprint = resolved.fingerprint
         self._link, self._max_reading = link, resolved.config.server.max_pending_size
+        self._has_several_clients = resolved.config.server.has_several_clients
         self._reading: set[Allowance] = set()
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
         """Fetch and hash every image of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
-        allowance.count(len(modalities := [part.modality for part in media.parts]))
+        allowance.count(len(kinds := [part.kind for part in media.parts]))
 
         async def one(index: int, part: Part) -> Keyed | None:
             if part.source is None and part.uuid is not None:
@@ -52,11 +54,13 @@ class Intake:
             try:
                 file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
-                raise about_item(index, error, modalities) from None
+                raise about_item(index, error, kinds) from None
             hashing = partial(self._keys.key, file, part.modality)
             is_quick = self._keys.is_quick(file, part.modality)
             key = hashing() if is_quick else await asyncio.to_thread(hashing)
-            return Keyed(key, file, len(file), part.modality)
+            if part.is_document:
+                key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
+            return Keyed(key, file, len(file), part.modality, page=1 if part.is_document else None)
 
         began = time.perf_counter()
         self._reading.add(allowance)
@@ -66,12 +70,20 @@ class Intake:
             self._reading.discard(allowance)
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
-        scope = request.api_key, media.cache_salt
-        names = [
-            None if part.uuid is None else scoped_name(part.uuid, *scope, part.modality)
-            for part in media.parts
-        ]
-        return RequestImages(self._link, Names(names, files, modalities), media.options)
+        names = Names.of(media, request.api_key, files)
+        check_pages = partial(self._check_pages, media, allowance)
+        sender = sender_of(request.api_key) if self._has_several_clients else None
+        return RequestImages(self._link, names, media.options, check_pages, sender)
+
+    def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
+        """Apply the limits on images again, now that each document's pages are counted."""
+        images = sum(part.modality == "image" for part in media.parts) + sum(pages) - len(pages)
+        if media.max_images is not None and images > media.max_images:
+            raise BadRequestError(
+                f"{images} pages and images, but one prompt may have at most {media.max_images} "
+                "(the model's limit, or limit_mm_per_prompt)"
+            )
+        allowance.count_pages(sum(pages), len(pages))
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""

@@ -3,15 +3,19 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from io import BytesIO
 from itertools import islice
-from math import ceil
+from math import ceil, sqrt
 from typing import IO
 
 import pypdfium2 as pdfium
 from PIL import Image, ImageSequence, TiffImagePlugin
+from pypdfium2 import raw
 
+from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.decode import as_shown
+from raypool.media.decode import as_shown, is_image
+from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
 from raypool.media.samples import png
 
 _POINTS_PER_INCH = 72
@@ -33,7 +37,7 @@ def count_pages(file: IO[bytes]) -> int:
         return sum(1 for _ in _pages(document))
 
 
-def page_image(file: IO[bytes], number: int | None, dpi: int, max_pixels: int) -> bytes:
+def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfig) -> bytes:
     """A PNG of the page with this number, from 1, or of the only one. A TIFF keeps its size.
 
     Unless the file is on a disk, Pillow reads the whole of a compressed TIFF.
@@ -47,12 +51,30 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, max_pixels: int) -
             raise BadRequestError(f"the document has {len(pages):,} pages, and no page {number}")
         if isinstance(document, Image.Image):
             document.seek(pages[-1])
-            _check_size(*document.size, max_pixels)
+            _check_size(*document.size, limits.max_image_pixels)
             document.load()
             image = as_shown(document).copy()
         else:
-            image = _rendered(document, pages[-1], dpi / _POINTS_PER_INCH, max_pixels)
+            image = _rendered(document, pages[-1], dpi, limits)
     return png(image)
+
+
+def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, int]:
+    """One page of a request's document as an image file, and how many pages the document has.
+
+    An image is a document of one page.
+    """
+    if b"%PDF-" not in file[:1024] and not is_tiff(file):
+        if not is_image(file):
+            cause = "send text as a text part, and convert other documents to PDF"
+            raise BadRequestError(f"not a PDF or an image; it begins {file[:16]!r}; {cause}")
+        return file, 1
+    if (count := count_pages(BytesIO(file))) > limits.max_pages:
+        raise BadRequestError(f"it has {count:,} pages, but media.max_pages is {limits.max_pages}")
+    try:
+        return page_image(BytesIO(file), number, limits.page_dpi, limits), count
+    except BadRequestError as error:
+        raise BadRequestError(f"page {number}: {error}") from None
 
 
 @contextmanager
@@ -63,10 +85,10 @@ def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
         if is_tiff(start):
             yield TiffImagePlugin.TiffImageFile(file)
         else:
-            with _pdfium, closing(pdfium.PdfDocument(file)) as document:
+            with _pdfium, opened_pdf(file) as document:
                 yield document
     except pdfium.PdfiumError as error:
-        is_locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
+        is_locked = error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
         cause = "is encrypted, and needs a password" if is_locked else f"is damaged: {error}"
         raise BadRequestError(f"the document {cause}") from None
     except BadRequestError:
@@ -87,13 +109,47 @@ def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
             yield index
 
 
-def _rendered(pdf: pdfium.PdfDocument, index: int, scale: float, max_pixels: int) -> Image.Image:
-    pdf.init_forms()  # or what was typed into a form stays blank
+def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig) -> Image.Image:
+    _init_fields(pdf, index)
     with closing(pdf[index]) as page:
-        width, height = (ceil(side * scale) for side in page.get_size())
-        _check_size(width, height, max_pixels)
+        check_picture_sizes(page, limits.max_image_pixels)
+        scale = _scale(page.get_size(), dpi, limits.page_pixels)
         with closing(page.render(scale)) as bitmap:
-            return bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
+            image = bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
+    check_drawn(pdf, index)
+    return image
+
+
+def _scale(size: tuple[float, float], dpi: int, max_pixels: int) -> float:
+    """Pixels for each point. A page too large for the limit at this resolution gets a lower one."""
+    width, height = size
+    scale = dpi / _POINTS_PER_INCH
+    if ceil(width * scale) * ceil(height * scale) <= max_pixels:
+        return scale
+    # Each side is rounded up, so this solves (width * scale + 1) * (height * scale + 1) = limit.
+    sides, area = width + height, width * height
+    return (sqrt(sides**2 + 4 * area * (max_pixels - 1)) - sides) / (2 * area)
+
+
+def _init_fields(pdf: pdfium.PdfDocument, index: int) -> None:
+    """Have PDFium draw what was typed into fields.
+
+    `init_forms` does nothing for a page that was split from a form, which has fields and no form.
+    """
+    config = raw.FPDF_FORMFILLINFO(version=2)
+    pdf.formenv = pdfium.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(pdf, config), config)
+    with closing(pdf[index]) as page:
+        if any(_is_stray_field(page, n) for n in range(raw.FPDFPage_GetAnnotCount(page))):
+            page.flatten()
+
+
+def _is_stray_field(page: pdfium.PdfPage, index: int) -> bool:
+    """Whether this annotation is a field that lost its name or type along with its form."""
+    annotation = raw.FPDFPage_GetAnnot(page, index)
+    is_field = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
+    is_stray = is_field and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) < 0
+    raw.FPDFPage_CloseAnnot(annotation)
+    return is_stray
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:

@@ -43,7 +43,8 @@ class PoolTokens(ServingTokens):
             self._prompts.check_count(parts)
             places = [place for place, _ in features]
             fill = partial(self._prompts.off_loop, self._assemble, request, places)
-            media = PromptMedia(parts, self._options(request), request.cache_salt)
+            context = self._prompts.info.max_model_len
+            media = PromptMedia(parts, self._options(request), request.cache_salt, context)
             return await self._path.render(media, fill)
 
     def _options(self, request: GenerateRequest) -> Mapping[Modality, Options]:
@@ -81,7 +82,7 @@ class PoolTokens(ServingTokens):
         given = [{_field_of(part): part.get("url"), **part} for part in request.content_parts or ()]
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
         _, parts = take_media([{"content": given}], takes_embeddings)
-        if len(parts) != len(given):
+        if len(parts) != len(given) or any(part.is_document for part in parts.values()):
             cause = "content_parts may hold only images, video and audio"
             raise BadRequestError(cause, param="content_parts")
         return [*parts.values()]
