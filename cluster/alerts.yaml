@@ -24,6 +24,3 @@ groups:
       - alert: RaypoolRequestsFailing
         expr: rate(raypool_responses_total{status=~"429|5.."}[5m]) > 0
         annotations: {summary: Requests are refused or fail.}
-      - alert: RaypoolBlindRequests
-        expr: increase(raypool_blind_requests_total[15m]) > 0
-        annotations: {summary: A client sends image tokens without their images.}

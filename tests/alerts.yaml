@@ -37,7 +37,6 @@ tests:
       - {series: 'raypool_actors_wanted{role="engine"}', values: 2+0x30}
       - {series: 'raypool_restarts_total{role="engine"}', values: 0+1x30}
       - {series: 'raypool_responses_total{status="429"}', values: 0+0x18 40+0x11}
-      - {series: raypool_blind_requests_total, values: 0+0x18 1+0x11}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -47,4 +46,3 @@ tests:
           - {labels: '{alertname="RaypoolActorsMissing"}', value: 1}
           - {labels: '{alertname="RaypoolRestarting"}', value: 1}
           - {labels: '{alertname="RaypoolRequestsFailing"}', value: 1}
-          - {labels: '{alertname="RaypoolBlindRequests"}', value: 1}

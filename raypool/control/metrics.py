@@ -24,7 +24,6 @@ _COUNTERS = {
     "padding_rows": ("Rows by which batches fell short of their rungs.",),
     "batches": ("Batches that encoders ran.",),
     "retries": ("Generations that began again after their engine was lost.",),
-    "blind_requests": ("Requests with image tokens that no image came with.",),
     "restarts": ("Actors that were replaced.", "role"),
     "responses": ("HTTP responses to POST requests.", "status"),
 }

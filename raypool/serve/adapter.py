@@ -71,8 +71,7 @@ class Adapter(APIRoute):
             cause = f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}"
             raise RaypoolError(cause, status=404)
         await frontend.hear_of(body.get("model"))
-        if "messages" in body and not self.path.startswith("/v1/messages"):
-            body["messages"] = frontend.openai.hold_media(body["messages"])
+        body = frontend.openai.hold_content(self.path, body)
         if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")
             del MutableHeaders(scope=http.scope)["x-request-id"]

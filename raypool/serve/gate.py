@@ -55,10 +55,10 @@ class Gate:
             if message["type"] == "http.response.start":
                 self._record(scope, message["status"])
                 headers, seconds = MutableHeaders(scope=message), request.trace.seconds
+                if self._config.has_several_clients:  # the other steps show what was cached
+                    seconds = {name: s for name, s in seconds.items() if name in ("read", "total")}
                 if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
                     headers.append("Server-Timing", ", ".join(timings))
-                if request.warning:
-                    headers.append("X-Raypool-Warning", request.warning)
                 if self._tells_reuse and request.has_output:
                     counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
                     headers.append("X-Raypool-Images", ", ".join(counts))

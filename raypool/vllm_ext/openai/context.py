@@ -35,7 +35,6 @@ class RequestContext:
     allowance: Allowance | None = None
     """One for all its prompts."""
     reuse: Counter[Reuse] = field(default_factory=Counter)
-    warning: str | None = None
     has_output: bool = False
     failure: RaypoolError | None = None
     """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""
