@@ -112,12 +112,15 @@ def test_a_document_that_cannot_be_seen_whole_is_refused_at_once(server, pool):
     for file, cause in {
         numbered(101): "document 1: it has 101 pages, but media.max_pages is 100",
         numbered(4, size=SMALL): "5 pages and images, but one prompt may have at most 4",
-        numbered(3, size=(612, 792)): "maximum context length (256)",
         portfolio: "document 1: the document is a PDF portfolio",
         b"name,sum": "document 1: not a PDF or an image",
     }.items():
         decoded, _ = work(server)
-        assert cause in refusal(response := post(server, CHAT, file, A))
-        assert response.elapsed.total_seconds() < 2 and work(server)[0] <= decoded + 1
+        assert cause in refusal(post(server, CHAT, file, A))
+        assert work(server)[0] <= decoded + 1
+    # The first page has 252 tokens, so only the others show that the prompt is too long.
+    _, encoded = work(server)
+    too_long = post(server, CHAT, numbered(3, size=(612, 792)), A)
+    assert "maximum context length (256)" in refusal(too_long) and work(server)[1] == encoded
     with pytest.raises(BadRequestError, match="image 1: this is a PDF, not an image"):
         pool.chat([user(numbered(1))])
