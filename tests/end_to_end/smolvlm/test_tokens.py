@@ -74,6 +74,9 @@ def test_a_mask_that_disagrees_with_the_rows_is_a_400_and_the_engine_lives(serve
     (place,) = rendered["features"]["mm_placeholders"]["image"]
     short = {"offset": place["offset"], "length": first + 64}
     request = with_features(rendered, mm_placeholders={"image": [short]})
+    assert "but none came with them" in refusal(server.http.post(GENERATE, json=request))
+    ids, start = rendered["token_ids"], place["offset"]
+    request |= {"token_ids": ids[: start + short["length"]] + ids[start + place["length"] :]}
     cause = refusal(server.http.post(GENERATE, json=request))
     assert "expected rows [64, 576], got [192, 576]" in cause
 
