@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 from raypool.config import MediaConfig
 from raypool.media.containers import check_length
-from raypool.media.decode import Decoding, Media, as_shown
+from raypool.media.decode import Media, as_shown
 from raypool.media.timeline import Timeline
 from raypool.media.video_source import Frame, check_frame_size
 
@@ -56,5 +56,4 @@ class Animation:
         return Image.open(BytesIO(file), formats=["WEBP"])
 
     def _shown(self, image: Image.Image) -> Frame:
-        background = Decoding(rgba_background_color=self._media.decoding.rgba_background_color)
-        return np.array(as_shown(image, background))
+        return np.array(as_shown(image, self._media.decoding.in_rgb()))

@@ -30,7 +30,7 @@ _SLACK_S, _SLACK_SHARE = 0.25, 0.05
 _PLACEHOLDER_SIZE = 999_999_999
 """A program that streams a WAV file writes 0, or a size of at least this, in the header."""
 _HEADER_BYTES = 128
-"""Some writers count their header twice."""
+"""How far a WAV file's stated size may be off, as some writers count the header twice."""
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 
@@ -89,9 +89,9 @@ def check_length(seconds: float, limits: MediaConfig) -> None:
         raise BadRequestError(cause)
 
 
-def stated_size(file: bytes | memoryview) -> int:
+def stated_size(file: bytes) -> int:
     """The size in bytes that a WAV, AVI, AIFF or AU file gives for itself, or else 0."""
-    match bytes(file[:4]):
+    match file[:4]:
         case b"RIFF":
             return 8 + int.from_bytes(file[4:8], "little")
         case b"FORM":

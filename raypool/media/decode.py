@@ -45,6 +45,10 @@ class Decoding(BaseModel):
     """`None` keeps the file's own."""
     image_backend: Literal["pil"] = "pil"
 
+    def in_rgb(self) -> Self:
+        """These settings for a video file's frames, which are RGB whatever `image_mode` says."""
+        return self.model_copy(update={"image_mode": "RGB"})
+
     @classmethod
     def of(cls, *settings: Any) -> Self:
         """Later settings override earlier ones."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.containers import Extent, check_length, open_container
-from raypool.media.decode import Decoding, Media
+from raypool.media.decode import Media
 from raypool.media.display import Display, has_alpha
 from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
@@ -22,7 +22,7 @@ from raypool.media.video_source import Frame, check_frame_size
 
 _BROADCAST_FORMATS = ("mpegts", "mpeg")
 _CLOCK_JUMP_S = 10
-"""In those formats, players take a longer pause for a change of clock, and skip it."""
+"""In a broadcast format, a longer pause means that the clock was changed, so it is skipped."""
 _UNTIMED_FORMATS = ("avi", "asf")
 """These record when a packet is decoded, and not when its frame is shown."""
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -35,7 +35,7 @@ _LOOKED_AT = 32
 _MAX_PACKETS, _PACKETS_BETWEEN_CHECKS = 1 << 22, 1 << 12
 _REMEDY = "To use the rest, set `frame_recovery` in media_io_kwargs.video"
 _HIDDEN, _SKIPPED = -1, -2
-"""In place of a frame's number: a packet that only later frames need, and one that none needs."""
+"""The numbers of packets that are not shown. A hidden one is decoded, as later frames need it."""
 
 
 class VideoFile:
@@ -59,10 +59,9 @@ class VideoFile:
             _, first = next(decoded, (0, None))
         if first is None:
             raise BadRequestError("the file is damaged: none of its frames decodes")
-        background = Decoding(rgba_background_color=media.decoding.rgba_background_color)
         # Screen recorders write 32-bit AVI files, and leave the fourth byte of each pixel at 0.
         is_padding = self._format == "avi" and not first.to_ndarray(format="rgba")[..., 3].any()
-        self._display = Display(first, pixel_ratio, None if is_padding else background)
+        self._display = Display(first, pixel_ratio, None if is_padding else media.decoding.in_rgb())
         self.size = self._display.size
         self.has_alpha = has_alpha(first)
         check_frame_size(*self.size, limits)

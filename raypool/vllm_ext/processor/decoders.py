@@ -35,7 +35,7 @@ _ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
 _MISCOUNTED = 1
 """OpenCV often counts a frame too many, and vLLM then goes on without the last that it sampled."""
 _MAX_LISTED_FRAMES = 1 << 17
-"""Of a list that is sampled. Each costs time, even if it is not chosen."""
+"""The longest list of frames that is sampled from. Frames that are not chosen cost time too."""
 
 
 class Decoders:
