@@ -176,12 +176,15 @@ class MediaConfig(_Section):
     max_images: _Count = 999
     max_image_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_image_pixels: _Count = MAX_IMAGE_PIXELS
+    max_image_memory: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
     max_pages: _Count = 100
     page_dpi: _Count = 144
     max_page_pixels: _Count = 4096 * 4096
+    max_page_memory: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_s: float = Field(default=4 * 3600, gt=0)
     max_video_frames: _Count = 2048
+    max_frame_pixels: _Count = 8192 * 4352
     max_decoded_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
     max_total_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     fetch_timeout_s: float = Field(default=30, gt=0)
@@ -198,6 +201,7 @@ class ServerConfig(_Section):
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
     max_pending_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
+    max_response_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     upload_timeout_s: float = Field(default=60, gt=0)
     drain_timeout_s: float = Field(default=30, ge=0)
 

@@ -173,6 +173,8 @@ class Prepared:
     """If its tiles or frames encode apart: their keys, which are hashes of their pixels."""
     tile_costs: tuple[int, ...] = ()
     """Unless they are all equal."""
+    whole_bytes: int = 0
+    """Of the processor's tensors, as render hands them out."""
 
 
 @dataclass(frozen=True)
@@ -428,6 +430,7 @@ class FileReport:
     nbytes: int
     seconds: float
     tile_costs: tuple[int, ...] = ()
+    whole_bytes: int = 0
 
 
 @dataclass(frozen=True)

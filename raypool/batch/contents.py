@@ -10,8 +10,9 @@ _IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
 _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", "bytes")
 _CLIP_PARTS: dict[str, Modality] = {"video": "video", "video_url": "video"}
 _CLIP_PARTS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
-# The pool reads these documents or refuses them by name. Either beats a model that reads the JSON.
-_PARTS = (*_IMAGE_PARTS, *_CLIP_PARTS, "text", "input_text", "file", "input_file", "document")
+_DOCUMENT_PARTS = ("file", "input_file", "document")
+"""The pool reads these or refuses them by name. Either beats a model that reads the JSON."""
+_PARTS = (*_IMAGE_PARTS, *_CLIP_PARTS, *_DOCUMENT_PARTS, "text", "input_text")
 _A = {"image": "an image", "video": "a video", "audio": "audio"}
 
 Holder: TypeAlias = tuple[Modality, dict[str, Any]]
@@ -58,6 +59,12 @@ def _prepend(message: dict[str, Any], parts: list[Any]) -> None:
     content = message.get("content", [])
     rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
     message["content"] = [*parts, *rest]
+
+
+def has_document(messages: list[Any]) -> bool:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    parts = (part for parts in lists for part in parts if isinstance(part, Mapping))
+    return any(part.get("type") in _DOCUMENT_PARTS for part in parts)
 
 
 def listed(cell: Any) -> list[Any]:

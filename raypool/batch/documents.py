@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from raypool.batch.inputs import UNCOUNTED, ImageFile
 from raypool.batch.suffixes import is_pdf_name, may_have_pages
 from raypool.errors import BadRequestError
-from raypool.media.pages import count_pages, is_tiff
+from raypool.media.pages import count_pages
+from raypool.media.tiff import is_tiff
 from raypool.storage.files import Location, retried
 
 

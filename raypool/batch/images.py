@@ -16,9 +16,10 @@ from blake3 import blake3
 from raypool.batch.suffixes import is_pdf_name
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, PassingError, about_item
+from raypool.media.decode import is_pdf
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
-from raypool.media.pages import is_pdf, page_image
+from raypool.media.pages import page_image
 from raypool.media.sources import is_bare_base64, is_long_base64, read
 from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
@@ -104,7 +105,7 @@ async def _read(cell: Any, folder: Location, allowance: Allowance, dpi: int) -> 
 
     if (content := await _content(cell, allowance)) is None:
         return await asyncio.to_thread(_opening, cell, folder, read_named)
-    if number is not None or is_pdf(content[:1024]):
+    if number is not None or (allowance.modality == "image" and is_pdf(content)):
         return await asyncio.to_thread(as_image, BytesIO(content))
     return content
 

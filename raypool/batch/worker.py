@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypool.batch.contents import has_document
 from raypool.batch.images import hash_of, hash_of_file, read_files
 from raypool.batch.inputs import ImageFile
 from raypool.batch.output import Output
@@ -217,6 +218,9 @@ class Worker:
     async def _embed(
         self, request: Request, files: list[bytes], sources: list[Source]
     ) -> list[Cells]:
+        if has_document(request.messages):
+            cause = "give the file as --input, or name its pages in an image column, as FILE#page=1"
+            raise BadRequestError(f"the row's messages hold a document; {cause}")
         if not files:
             raise BadRequestError("the row has no image")
         kinds = [modality for modality, _ in request.holders]

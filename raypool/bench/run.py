@@ -19,6 +19,7 @@ from raypool.bench.batch_scaling import (
 from raypool.bench.client import Client, session
 from raypool.bench.hollow import hollow_config
 from raypool.bench.host import measure_start
+from raypool.bench.limits import measure_limits
 from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_hollow_soak, measure_soak
@@ -34,6 +35,7 @@ NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "start", "tower",
 _ALONE = {
     "overload": measure_overload,
     "soak": measure_soak,
+    "limits": measure_limits,
     "batch-scaling": measure_batch_scaling,
     "pages-scaling": measure_pages_scaling,
     "overload-hollow": measure_hollow_overload,

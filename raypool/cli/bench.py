@@ -33,7 +33,7 @@ def bench(
             "On the hollow model: short-text, streams, large-body, start, follow-up, rollouts, "
             "agent, forgetful-agent or new-screenshots. Only if named: each of the last five "
             "with -x10 added; overload, soak or batch-scaling, and each of those with -hollow; "
-            "pages-scaling."
+            "pages-scaling; limits."
         ),
     ] = None,
     runs: Annotated[

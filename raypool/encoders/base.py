@@ -57,6 +57,8 @@ class Packed:
     """Of each tile's pixels. Images that share a tile then share its rows."""
     tile_costs: Sequence[int] = ()
     """The rows of each tile, unless they are all equal."""
+    whole_bytes: int = 0
+    """The size of the item before it was packed, if render hands it out."""
 
 
 class EncoderBackend(ABC):

@@ -16,11 +16,12 @@ from raypool.types import GraphStatus, Layout, Modality, Tensors
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.clips import ClipProcessor
 from raypool.vllm_ext.processor.frames import split_video
+from raypool.vllm_ext.processor.images import process_image
 from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans, from_stored
 from raypool.vllm_ext.processor.pixels import shrink
 from raypool.vllm_ext.processor.settings import model_settings
 from raypool.vllm_ext.processor.supplied import SuppliedTensors
-from raypool.vllm_ext.processor.tensors import from_wire
+from raypool.vllm_ext.processor.tensors import from_wire, size_of
 from raypool.vllm_ext.processor.tiles import split
 from raypool.vllm_ext.tower.life import TowerLife
 from raypool.vllm_ext.tower.model import Item, Tower
@@ -48,7 +49,7 @@ class VllmBackend(EncoderBackend):
     def preprocess(self, media: Media) -> Preprocessed:
         """A clip may be given on another thread, while this one has an image."""
         if media.modality == "image":
-            item, layout = self._processor(media.image(), media.processor_kwargs)
+            item, layout = process_image(self._processor, media)
         else:
             item, layout = self._clips(media)
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
@@ -61,9 +62,10 @@ class VllmBackend(EncoderBackend):
     def pack_item(self, item: Item, cost: int) -> Packed:
         tiles = split(item, cost, self._model) or split_video(item, cost, self._model)
         if not tiles:
-            return Packed([shrink(item)])
+            return Packed([shrink(item)], whole_bytes=size_of(item))
         hashes, pieces, costs = zip(*tiles, strict=True)
-        return Packed([*map(shrink, pieces)], hashes, costs if len({*costs}) > 1 else ())
+        uneven_costs = costs if len({*costs}) > 1 else ()
+        return Packed([*map(shrink, pieces)], hashes, uneven_costs, size_of(item))
 
     def unpack_items(self, pieces: Sequence[Item]) -> list[Item]:
         return self._tower.to_device(pieces)

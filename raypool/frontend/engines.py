@@ -45,15 +45,16 @@ class Engines:
         self, images: RequestImages, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
-        link, retries, has_output = self._link, Retries(self._link, generation), False
+        link, retries, has_output = self._link, Retries(self._link, generation, request), False
         unable: dict[int, MissingAdapterError] = {}
         choices_now = partial(self._choices, generation.engine, retries, unable)
         choose = partial(link.persist, choices_now, "an engine")
         while True:
             choices, actors = await choose(), link.roster.engines
+            await retries.let_bystanders_go_first()
             try:
                 async with (
-                    self._assigned(choices, generation) as index,
+                    self._assigned(choices, generation, request) as index,
                     contextlib.aclosing(self._run(index, images, generation, request)) as run,
                 ):
                     async for output in run:
@@ -100,23 +101,35 @@ class Engines:
             raise UnavailableError(f"no engine can take this request: {cause}")
 
     @contextlib.asynccontextmanager
-    async def _assigned(self, choices: list[int], generation: Generation) -> AsyncIterator[int]:
-        """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
+    async def _assigned(
+        self, choices: list[int], generation: Generation, request: RequestContext
+    ) -> AsyncIterator[int]:
+        """A request's first prompt chooses the engine, and its other prompts follow."""
         if self.count == 1:
             yield choices[0]
             return
-        prompt, index = Outline.of(*generation.prefix), None
+        prompt = Outline.of(*generation.prefix)
         async with contextlib.AsyncExitStack() as stack:
-            if time.monotonic() >= self._alone_until_s:
-                try:
-                    async with asyncio.timeout(_CHOICE_TIMEOUT_S):
-                        held = contextlib.aclosing(self._link.router.assign(choices, prompt))
-                        index = await anext(await stack.enter_async_context(held))
-                except (UnavailableError, TimeoutError):
-                    self._alone_until_s = time.monotonic() + _ALONE_S
-            yield stack.enter_context(
-                self._own_view.assigned(choices if index is None else [index], prompt)
-            )
+            async with request.choosing_engine:
+                index, follows = request.engine, request.engine in choices
+                if index is None or not follows:
+                    index = request.engine = await self._assign(choices, prompt, stack)
+            if follows:
+                await self._assign([index], prompt, stack)
+            yield index
+
+    async def _assign(
+        self, choices: list[int], prompt: Outline, until: contextlib.AsyncExitStack
+    ) -> int:
+        """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
+        if time.monotonic() >= self._alone_until_s:
+            try:
+                async with asyncio.timeout(_CHOICE_TIMEOUT_S):
+                    held = contextlib.aclosing(self._link.router.assign(choices, prompt))
+                    choices = [await anext(await until.enter_async_context(held))]
+            except (UnavailableError, TimeoutError):
+                self._alone_until_s = time.monotonic() + _ALONE_S
+        return until.enter_context(self._own_view.assigned(choices, prompt))
 
     def _run(
         self, index: int, images: RequestImages, generation: Generation, request: RequestContext

@@ -1,8 +1,9 @@
 """One process's access to a pool. `Pool` and the HTTP server are both shells around it."""
 
 import asyncio
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,9 +13,11 @@ from ray.actor import ActorHandle
 from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.controls import Controls
 from raypool.frontend.engines import Engines
+from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
 from raypool.frontend.path import RequestPath
+from raypool.frontend.response_room import ResponseRoom
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.rpc.actor import call, fetch, gather_or_cancel
@@ -33,7 +36,10 @@ class Frontend:
         self.link, self.openai, self._prompts = link, openai, openai.prompts
         self.engines = Engines(link, handles.engines, handles.info.encoder.width)
         self._intake = Intake(handles.info, link)
-        self._path = RequestPath(link, self._intake, self._prompts, self.engines)
+        self._room = ResponseRoom(self.config.server.max_response_size)
+        self._row_bytes = handles.info.encoder.width * handles.info.resolved.value_bytes
+        room = None if link.waits else self._room  # a `Pool`'s results are its program's own
+        self._path = RequestPath(link, self._intake, self._prompts, self.engines, room)
 
     @classmethod
     async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
@@ -98,20 +104,31 @@ class Frontend:
             parts = [
                 Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
             ]
-        async with self.link.limited():
-            request = current_request(RequestContext())  # a `Pool` has none
-            images = await self._intake.read(PromptMedia(parts), request)
-            layouts, keep = await images.prepare("rows"), _own_copy if with_rows else _nothing
-            async with aclosing(images):
-                await images.start(skips_seen=False)
-                copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
+        keep = _own_copy if with_rows else _nothing
+        given = current_request(None)  # a `Pool` has none
+        with nullcontext(given) if given else new_request() as request:
+            async with self.link.limited():
+                images = await self._intake.read(PromptMedia(parts), request)
+                await self._prepare_to_encode(images, request, with_rows and not self.link.waits)
+                async with aclosing(images):
+                    await images.start(skips_seen=False)
+                    copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
         results, origins = {}, await images.sources_for_sender()
         for (key, layout), source, copy in zip(
             images.layouts.items(), origins, copies, strict=True
         ):
             described = await self._prompts.off_loop(self._prompts.spans.describe, layout)
             results[key] = EncodedImage(key, described, source, *copy)
-        return [results[key] for key, _ in layouts]
+        return [results[key] for key in images.keys]
+
+    async def _prepare_to_encode(
+        self, images: RequestImages, request: RequestContext, sends_rows: bool
+    ) -> None:
+        max_cost = self._room.max_bytes / self._row_bytes if sends_rows else math.inf
+        layouts = await images.prepare("rows", "encode", max_cost, self._room.refusal)
+        if sends_rows:
+            nbytes = self._row_bytes * sum(layout.cost for _, layout in layouts)
+            await self._room.take(nbytes, request.cleanup, images.drop_pixels)
 
     async def reset_cache(self) -> int:
         entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")

@@ -42,6 +42,7 @@ from raypool.types import (
 
 T = TypeVar("T")
 _HIT: Source = "hit"
+_MAX_REMADE_AT_ONCE = 16
 _REUSE: dict[Source | None, Reuse] = {
     None: "covered",
     "hit": "cached",
@@ -74,7 +75,7 @@ class RequestImages:
         """The index of the first part of the request that has each image or page."""
         self._held: dict[Key, Encoded | Prepared] = {}
         """Pixels until the router has taken them on. For a key without a file, whatever it had."""
-        self._starting = asyncio.Lock()
+        self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._ahead: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
         self._sources: dict[Key, Source] = {}
@@ -86,11 +87,16 @@ class RequestImages:
         self.layouts: dict[Key, Layout] = {}
 
     async def prepare(
-        self, need: Need = "layout", purpose: Purpose = "encode", context: float | None = None
+        self,
+        need: Need = "layout",
+        purpose: Purpose = "encode",
+        max_cost: float | None = None,
+        refusal: Callable[[], BadRequestError] | None = None,
     ) -> Layouts:
         """Find each image's layout, decoding only those that are new. A full pool refuses here.
 
-        With a `context`, decoding stops as soon as the images so far have more tokens than that.
+        Decoding stops as soon as the images so far have more rows than `max_cost`, which is the
+        model's context unless a `refusal` names another limit.
         """
 
         known: dict[Key, Layout] = {}
@@ -99,10 +105,10 @@ class RequestImages:
             for key in keys if need == "layout" else ():
                 if self._files[key].file and (layout := self._link.layouts.use(key)):
                     known[key] = layout
-            room = context and context - sum(layout.cost for layout in known.values())
+            room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
             if None in (images := await self._prepare(new, need, purpose, room)):
-                raise _too_long(context)
+                raise refusal() if refusal else _too_long(max_cost)
             self._held |= {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
             known.update((image.key, image.layout) for image in images)
 
@@ -140,12 +146,22 @@ class RequestImages:
                 self._ahead, self._sources = asyncio.create_task(_ending(ahead)), sources
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
                 self._counted.update(sources)
-            for image in new:
-                if self._files[image.key].file is not None:
-                    self._held.pop(image.key, None)
+            self.drop_pixels()
 
         async with self._starting:  # once for all of a request's beams
             await self._link.persist(attempt, "the router")
+
+    def drop_pixels(self) -> None:
+        """Stop holding the pixels that can be made again from a file."""
+        for key, image in [*self._held.items()]:
+            if isinstance(image, Prepared) and self._files[key].file is not None:
+                del self._held[key]
+
+    @property
+    def tensor_bytes(self) -> int:
+        """Just after `prepare("pixels")`: the size of the processor's output for the prompt."""
+        images = (self._held[key] for key in self.keys)
+        return sum(image.whole_bytes for image in images if isinstance(image, Prepared))
 
     async def aclose(self) -> None:
         """The pool need keep no more rows for this request."""
@@ -234,8 +250,9 @@ class RequestImages:
         self._counted.add(key)
         try:
             if not (found := await router.rows(key, held, is_counted)):
-                (image,) = await self._prepare([key], "pixels", "rebuild")
-                found = await router.rows(key, image, is_counted)
+                async with self._remaking:
+                    (image,) = await self._prepare([key], "pixels", "rebuild")
+                    found = await router.rows(key, image, is_counted)
             assert found is not None
             if isinstance(rows := found[0], RaypoolError):
                 raise self._about(key, rows)

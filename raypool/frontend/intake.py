@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from weakref import WeakSet
 
 from raypool.core.keys import first_page_key, tensors_key
 from raypool.core.senders import sender_of
@@ -34,15 +35,17 @@ class Intake:
         resolved = info.resolved
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
         self._fingerprint = resolved.fingerprint
-        self._link, self._max_reading = link, resolved.config.server.max_pending_size
+        self._link, self._max_held = link, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
-        self._reading: set[Allowance] = set()
+        self._holding = WeakSet[Allowance]()
+        """Of the requests that hold files. Weak, as a background response has no clean-up."""
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
         """Fetch and hash every image of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
         allowance.count(len(kinds := [part.kind for part in media.parts]))
+        sender = sender_of(request.api_key) if self._has_several_clients else None
 
         async def one(index: int, part: Part) -> Keyed | None:
             if part.source is None and part.uuid is not None:
@@ -50,7 +53,9 @@ class Intake:
             if isinstance(part.source, Cached):
                 return Keyed(part.source.key, None, 0, part.modality)
             if isinstance(part.source, Tensors):
-                return Keyed(*await self._identify(part.source), len(part.source), part.modality)
+                return Keyed(
+                    *await self._identify(part.source, sender), len(part.source), part.modality
+                )
             try:
                 file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
@@ -63,16 +68,14 @@ class Intake:
             return Keyed(key, file, len(file), part.modality, page=1 if part.is_document else None)
 
         began = time.perf_counter()
-        self._reading.add(allowance)
-        try:
-            files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
-        finally:
-            self._reading.discard(allowance)
+        if media.parts:
+            self._holding.add(allowance)
+            request.cleanup.callback(self._holding.discard, allowance)
+        files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
         if files:
             self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         names = Names.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        sender = sender_of(request.api_key) if self._has_several_clients else None
         return RequestImages(self._link, names, media.options, check_pages, sender)
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
@@ -87,14 +90,16 @@ class Intake:
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""
-        if not self._link.waits and sum(a.spent for a in self._reading) > self._max_reading:
-            limit = f"server.max_pending_size ({self._max_reading.human_readable()})"
-            raise OverloadedError(f"the images being fetched exceed {limit}; try later")
+        if not self._link.waits and sum(a.spent for a in self._holding) > self._max_held:
+            limit = f"server.max_pending_size ({self._max_held.human_readable()})"
+            raise OverloadedError(f"the files being fetched or served exceed {limit}; try later")
 
-    async def _identify(self, tensors: Tensors) -> tuple[Key, Tensors]:
-        """By their own hash. If this pool rendered them, that leads back to their image."""
+    async def _identify(self, tensors: Tensors, sender: str | None) -> tuple[Key, Tensors]:
+        """By their own hash. If the pool rendered them from this sender's image, they are it."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
-        origin = await self._link.persist(lambda: self._link.router.origin(key), "the router")
+        origin = await self._link.persist(
+            lambda: self._link.router.origin(key, sender), "the router"
+        )
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def remember_rendered(

@@ -17,6 +17,7 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.images import RequestImages
 from raypool.frontend.intake import Intake
 from raypool.frontend.link import Link
+from raypool.frontend.response_room import ResponseRoom
 from raypool.frontend.tracing import stage_span
 from raypool.types import Generation, Key, Layouts, Modality, Need, PromptMedia
 from raypool.vllm_ext.openai.client import decoding_s, is_aborted
@@ -33,8 +34,16 @@ Outputs = AsyncGenerator[Any, None]
 
 
 class RequestPath:
-    def __init__(self, link: Link, intake: Intake, prompts: Prompts, engines: Engines) -> None:
+    def __init__(
+        self,
+        link: Link,
+        intake: Intake,
+        prompts: Prompts,
+        engines: Engines,
+        room: ResponseRoom | None,
+    ) -> None:
         self._link, self._intake, self._prompts, self._engines = link, intake, prompts, engines
+        self._room = room
 
     async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """From a prompt's images to its tokens. `fill` builds the prompt around their layouts."""
@@ -75,6 +84,9 @@ class RequestPath:
                 return join_video(pieces, self._prompts.spans.metadata(layout))
             return join(pieces, model)
 
+        if self._room and images.keys:
+            async with self._link.limited(request.began_s):
+                await self._room.take(images.tensor_bytes, request.cleanup, images.drop_pixels)
         pixels = await images.pixels()
         return await asyncio.to_thread(list, map(whole, images.keys, pixels)) if pixels else []
 

@@ -1,6 +1,8 @@
 """Whether and where a request runs again after its engine has died."""
 
+import asyncio
 import logging
+import random
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,9 +11,11 @@ from raypool.core.keys import digest
 from raypool.errors import CrashError, LostError, RaypoolError, UnavailableError
 from raypool.frontend.link import Link
 from raypool.types import Generation
+from raypool.vllm_ext.openai.context import RequestContext
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 2
+_SUSPECTS_DELAY_S = 2, 10
 _REFUSED = f"so the pool refuses this same request for {REMEMBERED_S // 60} minutes"
 
 
@@ -22,24 +26,31 @@ class Retries:
     it fails. Otherwise it waits for that engine's replacement.
     """
 
-    def __init__(self, link: Link, generation: Generation) -> None:
-        self._link, self._generation = link, generation
+    def __init__(self, link: Link, generation: Generation, request: RequestContext) -> None:
+        self._link, self._generation, self._request = link, generation, request
         self._deaths = 0
-        self._confined_to: int | None = None
+        self._is_waiting_suspect = False
 
     def allowed(self, engines: Sequence[int]) -> Sequence[int]:
         """Those of the engines on which the request may run. It raises if there is none."""
-        suspects, only = self._link.roster.suspects, self._confined_to
-        if suspects and self._fingerprint in suspects:
-            only = suspects[self._fingerprint]
-            if only is None:
+        roster = self._link.roster
+        if roster.suspects and self._fingerprint in roster.suspects:
+            if (engine := roster.suspects[self._fingerprint]) is None:
                 raise RaypoolError(f"an engine has crashed on this request, {_REFUSED}")
-        if only is None:
+            self._request.confined_to = engine
+            self._is_waiting_suspect |= engine not in roster.engines
+        if (only := self._request.confined_to) is None:
             return engines
         if only not in engines:
             cause = f"this request may have crashed engine {only}, so it runs on no other engine"
             raise UnavailableError(cause)
         return [only]
+
+    async def let_bystanders_go_first(self) -> None:
+        """Suspects start on a new engine late and apart, so a second crash points to its cause."""
+        if self._is_waiting_suspect:
+            self._is_waiting_suspect = False
+            await asyncio.sleep(random.uniform(*_SUSPECTS_DELAY_S))
 
     async def recover(
         self, error: UnavailableError, engine: int, actor: str, has_output: bool
@@ -48,8 +59,10 @@ class Retries:
         link, request_id = self._link, self._generation.request_id
         self._deaths += not isinstance(error, LostError)
         blame = error.blame if isinstance(error, CrashError) else None
+        if blame:
+            self._request.confined_to = engine
         is_suspect = blame in ("alone", "likely") or self._deaths >= _MAX_DEATHS
-        if is_suspect:
+        if is_suspect or (blame and has_output):  # the client of a stream sends it again itself
             await link.report(Suspicion(self._fingerprint, engine, actor, blame == "alone"))
         if is_suspect or has_output or self._deaths >= link.config.max_tries:
             logger.warning("Request %r is given up: %s", request_id, error)
@@ -59,8 +72,6 @@ class Retries:
                 cause = "this request is not tried again, as it may be the cause"
                 raise UnavailableError(f"{error}; {cause}")
             raise error
-        if blame:
-            self._confined_to = engine
         logger.warning("Request %r is tried again: %s", request_id, error)
         link.events.count("retries")
         await link.refresh()

@@ -20,6 +20,8 @@ _FORMATS = (
 CONFINED = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
 """The options under which FFmpeg reads nothing but the file that it was given."""
 
+BROADCAST_FORMATS = ("mpegts", "mpeg")
+_CLOCK_JUMP_S = 10
 _GUESSED_LENGTH = ("mp3", "aac", "amr", "mpeg", "mpegts", "gif", "apng", "asf")
 _MP3_FRAME_COUNT = re.compile(
     rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f]|VBRI\0\x01.{8})(.{4})", re.DOTALL
@@ -79,8 +81,15 @@ class Extent:
         if missing_s > _SLACK_S + _SLACK_SHARE * stated_s:
             raise BadRequestError(f"the file is cut short: {found_s:.1f} s of {stated_s:.1f} s")
         # For these, FFmpeg fits the length to what is there.
-        if len(file) + _HEADER_BYTES < (size := stated_size(file)) < _PLACEHOLDER_SIZE:
+        size, samples = stated_size(file), _samples_of_wav(file)
+        has_its_samples = bool(samples) and samples.stop <= len(file)
+        if len(file) + _HEADER_BYTES < size < _PLACEHOLDER_SIZE and not has_its_samples:
             raise BadRequestError(f"the file is cut short: {len(file):,} of {size:,} bytes")
+
+
+def longest_pause_s(format: str) -> float:
+    """In a broadcast format, a longer pause means that the clock was changed, so it is skipped."""
+    return _CLOCK_JUMP_S if format in BROADCAST_FORMATS else inf
 
 
 def check_length(seconds: float, limits: MediaConfig) -> None:
@@ -112,15 +121,22 @@ def _stated_seconds(file: bytes, container: InputContainer) -> float:
     return (container.duration or 0) / av.time_base
 
 
+def _samples_of_wav(file: bytes) -> range:
+    """Where a WAV file says that its samples lie. For any other file, it begins and ends at 0."""
+    at = 12 if file.startswith(b"RIFF") and file[8:12] == b"WAVE" else len(file)
+    while at + 8 <= len(file):
+        name, size = file[at : at + 4], int.from_bytes(file[at + 4 : at + 8], "little")
+        if name == b"data":
+            return range(at + 8, at + 8 + size)
+        at += 8 + size + size % 2
+    return range(0)
+
+
 def _outgrew_its_header(file: bytes) -> bool:
     """Whether this is a WAV file whose recorder went on without updating the header."""
-    if not file.startswith(b"RIFF") or file[8:12] != b"WAVE":
-        return False
-    at, name = 12, b""
-    while name != b"data" and at + 8 <= len(file):
-        name, size = file[at : at + 4], int.from_bytes(file[at + 4 : at + 8], "little")
-        at += 8 + size + size % 2
-    if at + _HEADER_BYTES > len(file) or stated_size(file) == len(file):
+    samples = _samples_of_wav(file)
+    at = samples.stop + len(samples) % 2
+    if not at or at + _HEADER_BYTES > len(file) or stated_size(file) == len(file):
         return False
     fits = at + 8 + int.from_bytes(file[at + 4 : at + 8], "little") <= len(file)
     return not (file.startswith(_TAGS, at) or (fits and _CHUNK_NAME.match(file, at)))

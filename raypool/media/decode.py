@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, Self
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
 from raypool.config import Config
 from raypool.core.keys import file_key
 from raypool.errors import BadRequestError
 from raypool.media import grey, png
+from raypool.media.strips import strips
+from raypool.media.tiff import has_later_pages
 from raypool.types import Key, Modality, Options
 
 DECODE_POLICY = 2
@@ -26,9 +28,16 @@ _FORMATS = (
     *("JPEG2000", "ICO", "PPM", "QOI", "PCX", "PSD", "TGA"),
 )
 
+_BYTES_PER_PIXEL = 10
+"""Two whole copies of an image, which is the most that is held at a time, and some to spare."""
+_COSTLY_FORMATS = {"CMYK": 12, "TIFF": 12, "AVIF": 20, "WEBP": 21, "JPEG2000": 29}
+"""The bytes for each pixel, by format or mode, where a decoder holds more."""
+_BYTES_PER_LINE = 64
+"""For each row and each column: Pillow's pointers, and the weights of a resize."""
+
 EMBEDDINGS_ARE_OFF = "this pool takes images, not embeddings; see `encoder.backend: embeddings`"
 
-_A_PDF = "this is a PDF, not an image; send it as a `file`, an `input_file` or a `document`"
+_AS_A_DOCUMENT = "send it as a `file`, an `input_file` or a `document`"
 
 _Byte = Annotated[int, Field(ge=0, le=255, strict=True)]
 
@@ -76,6 +85,8 @@ class Media:
     data: bytes
     max_pixels: int | None = None
     _: KW_ONLY
+    max_bytes: int | None = None
+    """The most memory that decoding an image may take."""
     modality: Modality = "image"
     decoding: Decoding = _DEFAULT
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -92,6 +103,7 @@ class Media:
         return cls(
             data,
             config.media.max_image_pixels,
+            max_bytes=config.media.max_image_memory,
             modality=modality,
             decoding=Decoding.of(pools("image"), options.decoding if is_image else {}),
             processor_kwargs=options.processor,
@@ -99,7 +111,9 @@ class Media:
         )
 
     def image(self) -> Image.Image:
-        return load_image(self.data, self.max_pixels, decoding=self.decoding)
+        return load_image(
+            self.data, self.max_pixels, decoding=self.decoding, max_bytes=self.max_bytes
+        )
 
 
 def limit_pillow(max_pixels: int) -> None:
@@ -112,26 +126,34 @@ def limit_pillow(max_pixels: int) -> None:
 
 
 def load_image(
-    data: bytes, max_pixels: int | None = None, *, decoding: Decoding = _DEFAULT
+    data: bytes,
+    max_pixels: int | None = None,
+    *,
+    decoding: Decoding = _DEFAULT,
+    max_bytes: int | None = None,
 ) -> Image.Image:
     """The first frame, upright. By default it is 8-bit RGB, on white where it was transparent."""
     if not data:
         raise BadRequestError("the file is empty")
+    if has_later_pages(data):
+        raise BadRequestError(f"this TIFF has several pages; {_AS_A_DOCUMENT}")
     try:
         try:
-            return _decode(data, max_pixels, decoding)
-        except (ValueError, SyntaxError, OSError):
-            if not data.startswith(png.SIGNATURE):
+            return _decode(data, max_pixels, max_bytes, decoding)
+        except (ValueError, SyntaxError, OSError) as error:
+            if isinstance(error, BadRequestError) or not data.startswith(png.SIGNATURE):
                 raise
-            return _decode(png.without_metadata(data), max_pixels, decoding)
+            return _decode(png.without_metadata(data), max_pixels, max_bytes, decoding)
+    except BadRequestError:
+        raise
     except Image.DecompressionBombError as error:
         cause = f"more pixels than media.max_image_pixels ({max_pixels:,})" if max_pixels else error
         raise BadRequestError(str(cause)) from None
     except UnidentifiedImageError:
         if data[8:10] == b'{"':  # the header of a safetensors file
             raise BadRequestError(EMBEDDINGS_ARE_OFF) from None
-        if b"%PDF-" in data[:1024]:
-            raise BadRequestError(_A_PDF) from None
+        if is_pdf(data):
+            raise BadRequestError(f"this is a PDF, not an image; {_AS_A_DOCUMENT}") from None
         raise BadRequestError(f"not a known image format; it begins {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise BadRequestError(f"cannot be decoded: {error}") from error
@@ -146,36 +168,77 @@ def is_image(data: bytes) -> bool:
     return True
 
 
+def is_pdf(start: bytes) -> bool:
+    """Readers allow other bytes before the header, unless those make the file an image."""
+    at = start.find(b"%PDF-", 0, 1024)
+    return at == 0 or (at > 0 and not is_image(start))
+
+
 def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
-    """Deep grey files have keys apart, as format 1 holds rows of theirs that were scaled wrong."""
-    is_grey = modality == "image" and grey.is_deep_file(file)
-    return file_key(fingerprint + ":grey" * is_grey, file, modality)
+    """Files that an earlier release misread have keys apart, so its rows of them are not served.
+
+    Format 1 scaled deep grey wrong, and formats 1 and 2 took a TIFF's first page for all of it.
+    """
+    if modality == "image":
+        fingerprint += ":grey" * grey.is_deep_file(file) + ":pages" * has_later_pages(file)
+    return file_key(fingerprint, file, modality)
 
 
-def _decode(data: bytes, max_pixels: int | None, decoding: Decoding) -> Image.Image:
-    image = Image.open(BytesIO(data), formats=_FORMATS)
-    if max_pixels and image.width * image.height > max_pixels:  # only the header is read yet
-        raise Image.DecompressionBombError
-    if image.format == "PNG" and data[24:26] == png.DEEP_GREY_WITH_ALPHA:
-        return as_shown(grey.with_alpha(image, data), decoding)
-    top = grey.declared_top(image, data) if grey.is_deep(image) else None
-    image.load()
-    return as_shown(image, decoding, top)
-
-
-def as_shown(
-    image: Image.Image, decoding: Decoding = _DEFAULT, top: int | None = None
+def _decode(
+    data: bytes, max_pixels: int | None, max_bytes: int | None, decoding: Decoding
 ) -> Image.Image:
-    """Upright, in 8 bits. `top` is a deep grey file's white. The given image stays as it is."""
+    opened = Image.open(BytesIO(data), formats=_FORMATS)
+    if max_pixels and opened.width * opened.height > max_pixels:  # only the header is read yet
+        raise Image.DecompressionBombError
+    if max_bytes:
+        _check_memory(opened, max_bytes)
+    image: Image.Image
+    if opened.format == "PNG" and data[24:26] == png.DEEP_GREY_WITH_ALPHA:
+        image, top = grey.with_alpha(opened, data), None
+    else:
+        image, top = opened, grey.declared_top(opened, data) if grey.is_deep(opened) else None
+        image.load()
+    del opened  # so that each step below frees the image before it
     inverts = grey.is_negative(image)
+    image = _upright(image)
+    return _in_8_bits(image, decoding, top, inverts)
+
+
+def _check_memory(image: Image.Image, max_bytes: int) -> None:
+    width, height = image.size
+    per_pixel = max(
+        _COSTLY_FORMATS.get(each or "", _BYTES_PER_PIXEL) for each in (image.format, image.mode)
+    )
+    if (nbytes := per_pixel * width * height + _BYTES_PER_LINE * (width + height)) > max_bytes:
+        needed, limit = ByteSize(nbytes).human_readable(), ByteSize(max_bytes).human_readable()
+        raise BadRequestError(
+            f"decoding {width:,} x {height:,} pixels of {image.format} takes up to {needed}, "
+            f"more than media.max_image_memory ({limit})"
+        )
+
+
+def as_shown(image: Image.Image, decoding: Decoding = _DEFAULT) -> Image.Image:
+    """Upright, in 8 bits. The given image stays as it is."""
+    return _in_8_bits(_upright(image), decoding, None, grey.is_negative(image))
+
+
+def _upright(image: Image.Image) -> Image.Image:
     with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def _in_8_bits(
+    image: Image.Image, decoding: Decoding, top: int | None, inverts: bool
+) -> Image.Image:
+    """`top` is a deep grey file's white."""
     if grey.is_deep(image):
         image = grey.to_8_bits(image, top, inverts)
     if (mode := decoding.image_mode) != "RGB" or not image.has_transparency_data:
         return image if mode in (None, image.mode) else image.convert(mode)
-    image = image.convert("RGBA")
     shown = Image.new("RGB", image.size, decoding.rgba_background_color)
-    shown.paste(image, mask=image)
+    for row, strip in strips(image):
+        with_alpha = strip.convert("RGBA")
+        shown.paste(with_alpha, (0, row), with_alpha)
     return shown

@@ -4,14 +4,17 @@ Pillow's own conversion clips them, which turns most of a picture white. And 12 
 in 16 would be nearly black if the container's range were taken for theirs.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
 from raypool.media import png
+from raypool.media.strips import strips
 
 _USUAL_BITS = (8, 10, 12, 14, *range(16, 33))
 _TIFF_BITS, _TIFF_COLOURS, _TIFF_MAX = 258, 262, 281
@@ -61,29 +64,46 @@ def is_negative(image: Image.Image) -> bool:
 
 def to_8_bits(image: Image.Image, top: int | None = None, inverts: bool = False) -> Image.Image:
     """Black is 0, or the least value if that is negative. Transparent pixels are white."""
-    values = np.array(image, np.float32)
-    is_clear = values == image.info.get("transparency", np.nan)
-    values[is_clear | ~np.isfinite(values) | (values <= _NO_DATA)] = np.nan
-    values = np.nan_to_num(values - np.nanmin(values, initial=0))
-    most = float(values.max())
+    clear = image.info.get("transparency", np.nan)
+    black = min(np.nanmin(_values(strip, clear), initial=0) for _, strip in strips(image))
+
+    def above_black() -> Iterator[tuple[int, Image.Image, NDArray[np.float32]]]:
+        for row, strip in strips(image):
+            yield row, strip, np.nan_to_num(_values(strip, clear) - black)
+
+    most = max(float(values.max()) for *_, values in above_black())
     if top:  # past its declared depth, a file has been scaled to fill its container
         white = top if most <= top else max(most, 0xFFFF)
-    elif image.mode == "F" and (most <= 1 or (values % 1).any()):
+    elif image.mode == "F" and (most <= 1 or any((each % 1).any() for *_, each in above_black())):
         white = max(most, 1)
     else:
         white = next((2**n - 1 for n in _USUAL_BITS if most < 2**n), most)
-    values *= 255 / white
-    if inverts:
-        values = 255 - values
-    values[is_clear] = 255
-    return Image.fromarray(values.round().astype(np.uint8))
+    shown = Image.new("L", image.size)
+    for row, strip, values in above_black():
+        values *= 255 / white
+        levels = 255 - values if inverts else values
+        levels[np.asarray(strip, np.float32) == clear] = 255
+        shown.paste(Image.fromarray(levels.round().astype(np.uint8)), (0, row))
+    return shown
+
+
+def _values(image: Image.Image, clear: float) -> NDArray[np.float32]:
+    """NaN where a pixel is transparent or has no data."""
+    values = np.array(image, np.float32)
+    values[(values == clear) | ~np.isfinite(values) | (values <= _NO_DATA)] = np.nan
+    return values
 
 
 def with_alpha(image: ImageFile, data: bytes) -> Image.Image:
     """A PNG of 16-bit grey and alpha, not yet loaded. Pillow would keep only the high bytes."""
     image.tile = [tile._replace(args="RGBA") for tile in image.tile]  # which is 4 bytes too
-    grey, alpha = np.asarray(image).view(">u2").transpose(2, 0, 1)
-    shown = to_8_bits(Image.fromarray(grey.astype(np.uint16)), declared_top(image, data))
-    shown.putalpha(Image.fromarray((alpha >> 8).astype(np.uint8)))
-    shown.info = image.info
+    grey, alpha = Image.new("I;16", image.size), image.getchannel("B")  # alpha's high byte
+    for row, strip in strips(image):
+        values = np.asarray(strip).view(">u2")[..., 0]
+        grey.paste(Image.fromarray(values.astype(np.uint16)), (0, row))
+    info, top = image.info, declared_top(image, data)
+    image.close()
+    shown = to_8_bits(grey, top)
+    shown.putalpha(alpha)
+    shown.info = info
     return shown

@@ -9,27 +9,20 @@ from math import ceil, sqrt
 from typing import IO
 
 import pypdfium2 as pdfium
-from PIL import Image, ImageSequence, TiffImagePlugin
+from PIL import Image, TiffImagePlugin
 from pypdfium2 import raw
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.decode import as_shown, is_image
+from raypool.media.decode import as_shown, is_image, is_pdf
 from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
+from raypool.media.pdf_streams import check_streams
 from raypool.media.samples import png
+from raypool.media.tiff import is_tiff, page_indices
 
 _POINTS_PER_INCH = 72
-_REDUCED, _SUBFILE_TYPE = 1, 254
 _pdfium = threading.Lock()
 """It may serve only one thread at a time, even on different files."""
-
-
-def is_pdf(start: bytes) -> bool:
-    return start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
-
-
-def is_tiff(start: bytes) -> bool:
-    return start.startswith(tuple(TiffImagePlugin.PREFIXES))
 
 
 def count_pages(file: IO[bytes]) -> int:
@@ -56,6 +49,7 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
             image = as_shown(document).copy()
         else:
             image = _rendered(document, pages[-1], dpi, limits)
+            check_streams(file, pages[-1])
     return png(image)
 
 
@@ -64,7 +58,7 @@ def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, 
 
     An image is a document of one page.
     """
-    if b"%PDF-" not in file[:1024] and not is_tiff(file):
+    if not is_pdf(file) and not is_tiff(file):
         if not is_image(file):
             cause = "send text as a text part, and convert other documents to PDF"
             raise BadRequestError(f"not a PDF or an image; it begins {file[:16]!r}; {cause}")
@@ -100,13 +94,10 @@ def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
 
 
 def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
-    """Their indices. A TIFF's other frames are thumbnails, or the levels of a pyramid."""
-    if not isinstance(document, TiffImagePlugin.TiffImageFile):
-        yield from range(len(document))  # type: ignore[arg-type]
-        return
-    for index, _ in enumerate(ImageSequence.Iterator(document)):
-        if not (index and document.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED):
-            yield index
+    """Their indices."""
+    if isinstance(document, TiffImagePlugin.TiffImageFile):
+        return page_indices(document)
+    return iter(range(len(document)))  # type: ignore[arg-type]
 
 
 def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig) -> Image.Image:

@@ -9,7 +9,6 @@ import math
 import os
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
@@ -25,7 +24,6 @@ from raypool.errors import BadRequestError
 _BLOCK_BYTES = 4096
 _MAX_FORM_DEPTH = 64
 _DYNAMIC_XFA = re.compile(rb"<dynamicRender\s*>\s*required")
-_DEFLATED = re.compile(rb"/FlateDecode[^>]*>>stream\r\n")
 _UNPAINTED = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 _BLANK_CATEGORIES = ("Zs", "Zl", "Zp", "Cc", "Cf")
 _LOW_DEPTHS = (1, 2, 3, 4, 6, 8)
@@ -68,8 +66,6 @@ def check_drawn(pdf: pdfium.PdfDocument, index: int) -> None:
         raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # so that fields and stamps are checked
     with closing(pdf[index]) as page:
         objects = [*page.get_objects(max_depth=_MAX_FORM_DEPTH)]
-        if not objects and _has_broken_stream(pdf, index):
-            raise BadRequestError("its content is damaged")
         if not all(_is_whole(each) for each in objects if each.type == raw.FPDF_PAGEOBJ_IMAGE):
             raise BadRequestError("a picture on it is damaged")
         texts = (each for each in objects if each.type == raw.FPDF_PAGEOBJ_TEXT)
@@ -103,22 +99,6 @@ def _has_end(file: IO[bytes]) -> bool:
         block = file.read(_BLOCK_BYTES + len(b"endobj"))
         if (marker := block.rfind(b"%%EOF")) != (last_object := block.rfind(b"endobj")):
             return marker > last_object
-    return False
-
-
-def _has_broken_stream(pdf: pdfium.PdfDocument, index: int) -> bool:
-    """PDFium does not hand out a page's streams, except by writing the page as a new file."""
-    with closing(pdfium.PdfDocument.new()) as alone:
-        alone.import_pages(pdf, [index])
-        alone.save(file := BytesIO())
-    data = file.getbuffer()
-    for start in _DEFLATED.finditer(data):
-        rest = data[start.end() : start.end() + _BLOCK_BYTES]
-        try:
-            if not bytes(rest).lstrip().startswith(b"endstream"):
-                zlib.decompressobj().decompress(rest, _BLOCK_BYTES)
-        except zlib.error:
-            return True
     return False
 
 

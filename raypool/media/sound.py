@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from math import inf
 from typing import TypeAlias
 
 import av
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.containers import Extent, check_length, open_container
+from raypool.media.containers import Extent, check_length, longest_pause_s, open_container
 from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
 
@@ -19,6 +20,8 @@ Samples: TypeAlias = NDArray[np.float32]
 
 _BYTES_PER_SAMPLE = 4
 _ROUNDING_S = 0.01
+_JITTER_S = 0.2
+"""A shorter gap between two frames' times is taken for a recorder's uneven clock."""
 _UNFRAMED = ("mp3", "aac")
 """In these formats nothing sets tags apart from sound, so FFmpeg hands tags to the decoder."""
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
@@ -33,7 +36,7 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     chunks, count = [], 0
     for piece in pieces:
         with open_container(piece) as container:
-            for chunk in _as_mono(_decode(container, piece), rate):
+            for chunk in _as_mono(_decode(container, piece), rate, container.format.name):
                 chunks.append(chunk)
                 count += len(chunk)
                 _check_limits(count / rate, rate, limits)  # packets may understate their length
@@ -114,11 +117,17 @@ def _damaged(at_s: float) -> BadRequestError:
     return BadRequestError(f"the file is damaged: its sound does not decode at {at_s:.1f} s")
 
 
-def _as_mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Samples]:
+def _as_mono(frames: Iterator[av.AudioFrame], rate: int, format: str) -> Iterator[Samples]:
     """A stream may change its rate or its channels midway, and a resampler takes one kind."""
+    end_s = inf
     for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in run:
+            start_s = end_s if frame.pts is None or not frame.time_base else frame.time
+            if _JITTER_S < start_s - end_s <= longest_pause_s(format):
+                # A recorder may write nothing for a silence. This view of it takes no memory.
+                yield np.broadcast_to(np.float32(0), round((start_s - end_s) * rate))
+            end_s = start_s + frame.samples / frame.sample_rate
             frame.pts = None  # which may run backwards
             yield from map(_mean_of_channels, resampler.resample(frame))
         yield from map(_mean_of_channels, resampler.resample(None))

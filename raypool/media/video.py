@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.containers import Extent, check_length, open_container
+from raypool.media.containers import (
+    BROADCAST_FORMATS,
+    Extent,
+    check_length,
+    longest_pause_s,
+    open_container,
+)
 from raypool.media.decode import Media
 from raypool.media.display import Display, has_alpha
 from raypool.media.framing import has_broken_framing
@@ -20,9 +26,6 @@ from raypool.media.joined import split_joined
 from raypool.media.timeline import Timeline
 from raypool.media.video_source import Frame, check_frame_size
 
-_BROADCAST_FORMATS = ("mpegts", "mpeg")
-_CLOCK_JUMP_S = 10
-"""In a broadcast format, a longer pause means that the clock was changed, so it is skipped."""
 _UNTIMED_FORMATS = ("avi", "asf")
 """These record when a packet is decoded, and not when its frame is shown."""
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -69,7 +72,7 @@ class VideoFile:
     @property
     def is_plain(self) -> bool:
         """Whether a decoder that seeks, and counts frames, gives the pictures decoded so far."""
-        can_seek = self._format not in _BROADCAST_FORMATS
+        can_seek = self._format not in BROADCAST_FORMATS
         return can_seek and self.timeline.is_even and self._display.is_plain
 
     def look_through(self) -> None:
@@ -148,7 +151,8 @@ def _decoder(track: av.VideoStream, limits: MediaConfig) -> av.VideoCodecContext
         decoder = av.Codec(_ALPHA_DECODERS[name]).create("video")
     decoder.thread_type = "AUTO"
     # Frames may grow midway. FFmpeg counts the padding of their rows too.
-    decoder.options["max_pixels"] = str(min(2 * limits.max_image_pixels, 2**31 - 1))
+    max_pixels = 2 * min(limits.max_image_pixels, limits.max_frame_pixels)
+    decoder.options["max_pixels"] = str(min(max_pixels, 2**31 - 1))
     if name not in _CONCEALING_CODECS:
         decoder.options["err_detect"] = "crccheck+explode"
     return decoder
@@ -159,7 +163,7 @@ def _read_times(
 ) -> tuple[Timeline, NDArray[np.int64]]:
     """The track's timeline, and the number of each packet's frame. This decodes nothing."""
     extent, unit_s = Extent(), float(track.time_base or 0)
-    max_pause_s = _CLOCK_JUMP_S if container.format.name in _BROADCAST_FORMATS else inf
+    max_pause_s = longest_pause_s(container.format.name)
     times, keyframes, hidden = array("d"), array("q"), array("q")
     shift_s, latest_s, end_s = 0.0, -inf, -inf
     for packet in container.demux():

@@ -27,5 +27,6 @@ class VideoSource(Protocol):
 
 
 def check_frame_size(width: int, height: int, limits: MediaConfig) -> None:
-    if width * height > (limit := limits.max_image_pixels):
-        raise BadRequestError(f"a frame has more pixels than media.max_image_pixels ({limit:,})")
+    for name in ("max_image_pixels", "max_frame_pixels"):
+        if width * height > (limit := getattr(limits, name)):
+            raise BadRequestError(f"a frame has more pixels than media.{name} ({limit:,})")

@@ -65,7 +65,13 @@ class Calls:
             self.meter.prepared(report)
             nbytes = counted_bytes(report.nbytes, report.layout.modality, self._budgets.queued)
             image = Prepared(
-                job.key, report.layout, pixels, nbytes, report.tiles, report.tile_costs
+                job.key,
+                report.layout,
+                pixels,
+                nbytes,
+                report.tiles,
+                report.tile_costs,
+                report.whole_bytes,
             )
             self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
             results.append(image)

@@ -107,8 +107,8 @@ class RouterClient:
     async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
         await self.channel.call(Router.remember_rendered, origins)
 
-    async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
-        return await self.channel.call(Router.origin, tensors)
+    async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
+        return await self.channel.call(Router.origin, tensors, sender)
 
     async def remember_named(self, named: Sequence[tuple[str, Keyed]]) -> None:
         """Note each file under its name, and send those that the router lacks."""

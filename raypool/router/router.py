@@ -5,6 +5,7 @@ the cache outlives any of them. It handles keys, costs and refs, and never opens
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -24,6 +25,7 @@ from raypool.core.events import Events
 from raypool.core.ladder import Ladder
 from raypool.core.ledger import entry_bytes
 from raypool.core.packing import BATCHES_PER_WORKER
+from raypool.core.senders import OPERATOR
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
 from raypool.router.ahead import Ahead, Encoding, Hold
 from raypool.router.calls import Calls, Piece
@@ -99,6 +101,9 @@ class Router:
         A prompt's files come with `max_cost`, and enter the queue a few at a time. The results
         then end early, with the first file that fails or that takes their cost past `max_cost`.
         So a prompt that will be refused neither wastes much work nor fills the queue.
+
+        No context bounds a request for rows alone. It holds the pixels of its first files, as many
+        as the queue has room for, and the other files are prepared again in their turn.
         """
         known = await self.lookup({image.key: need for image in images}, purpose)
         queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
@@ -119,11 +124,15 @@ class Router:
         queue_next(max(_MIN_FILES_AT_ONCE, 2 * BATCHES_PER_WORKER * len(queue.packer.workers)))
         results: list[Any] = []
         needs_pixels = purpose != "describe" or need != "layout"
+        room = self._budgets.queued if need == "rows" else math.inf
         try:
             while waiters:
                 if isinstance(image := await self._while_moving(waiters.popleft()), RaypoolError):
                     return [*results, image]
-                results.append(image if needs_pixels else Seen(image.key, image.layout))
+                results.append(
+                    image if needs_pixels and room > 0 else Seen(image.key, image.layout)
+                )
+                room -= image.nbytes if isinstance(image, Prepared) else 0
                 if (max_cost := max_cost - image.layout.cost) < 0:
                     break
                 queue_next(1)
@@ -179,8 +188,9 @@ class Router:
         for tensors, (key, layout) in origins.items():
             self.store.rendered.put(tensors, (key, layout), entry_bytes(layout))
 
-    async def origin(self, tensors: Key) -> tuple[Key, Layout] | None:
-        return self.store.rendered.use(tensors)
+    async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
+        found = self.store.rendered.use(tensors)
+        return found if found and self.store.senders.knows(sender or OPERATOR, found[0]) else None
 
     async def note_names(self, names: Sequence[tuple[str, Key, int]]) -> set[Key]:
         """Each name comes with its file's key and size. Returns the files to send to `keep`."""

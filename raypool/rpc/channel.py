@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
+import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
@@ -62,8 +63,12 @@ class Channel:
     def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
         """If it `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
         self.actor, self._role = actor, role
-        self._wire = Wire(actor.wire_address.remote(), role, self._greet) if is_plain else None
-        self._name, self._numbers = uuid4().hex, count()
+        self._wire: Wire | None = None
+        if is_plain:
+            self._wire = Wire(actor.wire_address.remote(), role, self._greet, self._tie_lifeline)
+        self._lifeline: ray.ObjectRef | None = None
+        self._name = self._caller = uuid4().hex
+        self._numbers = count()
         self._unsent: Calls = {}
         self._unsent_bytes = 0
         self._inboxes: dict[int, _Inbox] = {}
@@ -100,6 +105,8 @@ class Channel:
         self._start_afresh(self._closed)
         if self._wire:
             self._wire.close()
+        if self._lifeline is not None and ray.is_initialized():
+            ray.cancel(self._lifeline)
 
     def _open(self, method: str, args: tuple[Any, ...], nbytes: int) -> _Inbox:
         if self._closed:
@@ -145,6 +152,11 @@ class Channel:
         if self._wire and self._running:
             self._await(self._wire.ask(self._name, {}))
 
+    def _tie_lifeline(self) -> None:
+        """Without a socket that would close, the actor learns of this process's death from Ray."""
+        self._lifeline = self.actor.lifeline.remote(self._caller)
+        self.actor.watch_lifeline.remote(self._caller, [self._lifeline])
+
     def _await(self, reply: Awaitable[list[Message]]) -> None:
         # In a context of its own, or each exchange would keep the first caller's request alive.
         self._exchanges.add(asyncio.create_task(self._receive(reply), context=Context()))
@@ -176,5 +188,6 @@ class Channel:
             task.cancel()
         if self._running:
             self.actor.cancel.remote(self._name, [*self._running])
-        self._name, self._unsent, self._unsent_bytes = uuid4().hex, {}, 0
+        self._name = self._caller + uuid4().hex
+        self._unsent, self._unsent_bytes = {}, 0
         self._inboxes, self._running, self._exchanges = {}, set(), set()

@@ -6,12 +6,15 @@ however many streams it feeds.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ray import ObjectRef
+from ray.exceptions import RayError
 
 from raypool.core.ledger import Ledger
 from raypool.errors import LostError, UnavailableError, as_raypool_error
@@ -44,6 +47,7 @@ class Service(Actor):
         self._expired = Ledger[bool](_REMEMBERED)
         self._cancelled_early = Ledger[bool](_REMEMBERED)
         self._wire: WireServer | None = None
+        self._lifelines = defaultdict[str, asyncio.Event](asyncio.Event)
 
     @property
     def served(self) -> object:
@@ -65,6 +69,18 @@ class Service(Actor):
     async def wire_address(self) -> str:
         self._wire = self._wire or WireServer(self.exchange, self._end)
         return self._wire.address
+
+    async def lifeline(self, caller: str) -> None:
+        """A call that lasts as long as its caller, who owns its result."""
+        await self._lifelines[caller].wait()
+
+    async def watch_lifeline(self, caller: str, lifeline: list[ObjectRef]) -> None:
+        """Ray fails that result when its owner dies. The caller's channels then end."""
+        with suppress(RayError):
+            await lifeline[0]
+        for name in [name for name in self._channels if name.startswith(caller)]:
+            self._end(name)
+        self._lifelines.pop(caller, asyncio.Event()).set()
 
     async def cancel(self, name: str, numbers: list[int]) -> None:
         channel = self._channels.get(name)

@@ -60,9 +60,13 @@ class Wire:
     """The caller's end. It never opens if the actor is on another machine."""
 
     def __init__(
-        self, address: Awaitable[str], role: str, on_open: Callable[[], object] = bool
+        self,
+        address: Awaitable[str],
+        role: str,
+        on_open: Callable[[], object] = bool,
+        on_elsewhere: Callable[[], object] = bool,
     ) -> None:
-        self._on_open = on_open
+        self._on_open, self._on_elsewhere = on_open, on_elsewhere
         self._writer: asyncio.StreamWriter | None = None
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = count()
@@ -84,7 +88,10 @@ class Wire:
     async def _read(self, address: Awaitable[str], role: str) -> None:
         try:
             connection = _connect(await address)
-        except (OSError, RayError):
+        except RayError:
+            return
+        except OSError:
+            self._on_elsewhere()
             return
         reader, self._writer = await asyncio.open_unix_connection(sock=connection)
         try:

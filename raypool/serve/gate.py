@@ -17,6 +17,7 @@ from raypool.vllm_ext.openai.context import RequestContext, new_request
 
 _TEXT_BYTES = 1 << 20
 """A quarter of a million tokens."""
+_PIECE_BYTES = 1 << 20
 
 
 class Gate:
@@ -62,6 +63,8 @@ class Gate:
                 if self._tells_reuse and request.has_output:
                     counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
                     headers.append("X-Raypool-Images", ", ".join(counts))
+            if len(message.get("body", b"")) > _PIECE_BYTES:
+                return await self._send_in_pieces(message, send)
             await send(message)
 
         if refusal := self._refusal(scope):
@@ -88,6 +91,18 @@ class Gate:
         except TimeoutError:
             limit = f"server.upload_timeout_s ({self._config.upload_timeout_s:g})"
             raise RaypoolError(f"no more of the body came within {limit}", status=408) from None
+
+    async def _send_in_pieces(self, message: Message, send: Send) -> None:
+        """The server would buffer a whole body at once, and it would then count against no limit.
+
+        If the client stops reading, this raises `TimeoutError`, which closes the connection.
+        """
+        body, goes_on = message["body"], message.get("more_body", False)
+        for at in range(0, len(body), _PIECE_BYTES):
+            end = at + _PIECE_BYTES
+            piece = {**message, "body": body[at:end], "more_body": goes_on or end < len(body)}
+            async with asyncio.timeout(self._config.upload_timeout_s):
+                await send(piece)
 
     def _refusal(self, scope: Scope) -> RaypoolError | None:
         if self._link.roster.draining:

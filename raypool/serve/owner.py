@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class Source:
     file: Path | None
     key: str | None = field(repr=False)
     """From the environment of the process that built the application, which replicas lack."""
+    host: str = field(default_factory=socket.gethostname)
+    """Where it was built. On another host, the file need not exist."""
 
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> Self:
@@ -44,7 +47,11 @@ class Source:
         return cls(_load(given, key), file if file and file.is_file() else None, key)
 
     def current(self) -> Config:
-        return _load(self.file, self.key) if self.file and self.file.is_file() else self.config
+        if self.file and self.file.is_file():
+            return _load(self.file, self.key)
+        if self.file and self.host == socket.gethostname():  # the first config may have old keys
+            raise ConfigError(f"the config file {self.file} no longer exists")
+        return self.config
 
 
 def _load(given: ConfigSource, key: str | None) -> Config:

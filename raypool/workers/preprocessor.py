@@ -16,7 +16,7 @@ from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
-from raypool.media.pages import request_page
+from raypool.media.page_process import PageProcess
 from raypool.rpc.actor import stopwatch
 from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 from raypool.workers.base import Worker
@@ -32,6 +32,7 @@ class Preprocessor(Worker):
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(resolved.config.media.max_image_pixels)
+        self._pages = PageProcess(resolved.config.media, resolved.config.recovery.stuck_after_s / 2)
         return EncoderInfo(
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
@@ -78,7 +79,8 @@ class Preprocessor(Worker):
         except Exception as error:
             return as_raypool_error(error), None
         tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
-        report = FileReport(layout, tiles, sum(map(len, pickles)), seconds, (*packed.tile_costs,))
+        nbytes, costs = sum(map(len, pickles)), (*packed.tile_costs,)
+        report = FileReport(layout, tiles, nbytes, seconds, costs, packed.whole_bytes)
         return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
 
     def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
@@ -89,7 +91,7 @@ class Preprocessor(Worker):
                 item, layout = self._backend.preprocess_tensors(file)
             else:
                 if image.page:
-                    file, pages = request_page(file, image.page, self._resolved.config.media)
+                    file, pages = self._pages.draw(file, image.page)
                 media = Media.of(file, self._resolved.config, image.modality, image.options)
                 if image.modality == "video":
                     media = replace(media, on_frame=self._next_step)

@@ -166,11 +166,47 @@ def test_grey_and_cmyk_jpegs_are_rgb(mode, colour):
     assert image.mode == "RGB" and image.getpixel((0, 0)) == pytest.approx((90,) * 3, abs=2)
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
 def test_an_animation_is_its_first_frame(format):
     first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
     file = encode(first, format, save_all=True, append_images=[second])
     assert load_image(file).getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=6)
+
+
+def test_a_tiff_of_several_pages_is_no_image_and_finds_no_stored_rows():
+    file = encode(noise((8, 8)), "TIFF", save_all=True, append_images=[noise((9, 9))])
+    for each in (file, file[:-300]):
+        with pytest.raises(BadRequestError, match="several pages; send it as a `file`"):
+            load_image(each)
+        assert key_of("model", each) != file_key("model", each, "image")
+
+
+def test_a_tiff_with_a_thumbnail_is_an_image():
+    thumbnails = {"save_all": True, "append_images": [noise((2, 2))], "tiffinfo": {254: 1}}
+    file = encode(noise((8, 8)), "TIFF", **thumbnails)
+    assert np.array_equal(load_image(file), noise((8, 8)))
+    assert key_of("model", file) == file_key("model", file, "image")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16", "F"])
+def test_an_image_looks_the_same_whole_and_in_strips(mode, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 256, (37, 20, 4), np.uint8)
+    image = Image.fromarray(values)
+    if mode in ("I;16", "F"):  # whose range only the last rows tell
+        ramp = np.arange(37, dtype=np.uint16)[:, None] * values[..., 0].astype(np.uint16)
+        image = Image.fromarray(ramp if mode == "I;16" else ramp.astype(np.float32) / -7)
+    file = encode(image.convert(mode), "TIFF" if mode == "F" else "PNG")
+    whole = load_image(file)
+    monkeypatch.setattr("raypool.media.strips._STRIP_PIXELS", 100)
+    assert np.array_equal(load_image(file), whole) and np.std(whole) > 10
+
+
+def test_the_memory_limit_weighs_the_format_and_is_checked_from_the_header():
+    image, limit = noise((400, 300)), 1_300_000
+    assert load_image(encode(image), max_bytes=limit).size == image.size
+    for file in (encode(image, "WEBP"), encode(noise((400, 320)))[:60], encode(noise((30_000, 1)))):
+        with pytest.raises(BadRequestError, match=r"more than media\.max_image_memory \(1\.2MiB"):
+            load_image(file, max_bytes=limit)
 
 
 def test_the_pixel_limit_is_checked_from_the_header():

@@ -1,9 +1,11 @@
 """A page of a PDF is drawn whole, or refused with the cause."""
 
+import base64
 import zlib
 from io import BytesIO
 
 import numpy as np
+import pikepdf
 import pypdfium2 as pdfium
 import pytest
 from PIL import Image
@@ -51,7 +53,24 @@ def xfa(config=b"", catalog=b""):
     return pdf(WORDS, catalog=b"/AcroForm<</Fields[]/XFA 4 0 R>>" + catalog, objects=[stream(form)])
 
 
+def deflated(data, filter=b"/FlateDecode"):
+    return pdf(data, keys=b"/Filter" + filter)
+
+
+def in_a_form(data, content=b"/X Do"):
+    keys = b"/Subtype/Form/BBox[0 0 144 72]/Filter/FlateDecode"
+    return pdf(content, objects=[stream(data, keys)])
+
+
+STORED = zlib.compress(WORDS + b" q Q" * 20, 0)
+ALTERED = STORED.replace(b"815", b"816")
 CLEAN = {
+    "with a checksum": deflated(STORED),
+    "without a checksum": deflated(STORED[:-4]),
+    "flushed and never closed": deflated(
+        (writer := zlib.compressobj()).compress(WORDS) + writer.flush(zlib.Z_SYNC_FLUSH)
+    ),
+    "beside a damaged form that it does not draw": in_a_form(ALTERED, WORDS),
     "text": pdf(WORDS),
     "blank": pdf(b""),
     "blank and deflated": pdf(zlib.compress(b"q Q"), keys=b"/Filter/FlateDecode"),
@@ -131,6 +150,13 @@ FLAWED = {
     "XFA by its config": (xfa(b"<dynamicRender>required</dynamicRender>"), "dynamic XFA form"),
     "portfolio": (pdf(WORDS, catalog=b"/Collection<</View/D>>"), "PDF portfolio"),
     "content": (pdf(b"not deflated", keys=b"/Filter/FlateDecode"), "content is damaged"),
+    "altered content": (deflated(ALTERED), "content is damaged"),
+    "content that ends midway": (deflated(STORED[:-30]), "content is damaged"),
+    "altered content in ASCII85": (
+        deflated(base64.a85encode(ALTERED) + b"~>", b"[/ASCII85Decode/FlateDecode]"),
+        "content is damaged",
+    ),
+    "an altered form": (in_a_form(ALTERED), "content is damaged"),
     "cut": (numbered(3).partition(b"(3 of")[0] + b"\ntrailer<</Root 1 0 R>>", "is damaged"),
     **{
         f"picture: {name}": (picture_page(data, filter), "a picture on it is damaged")
@@ -141,6 +167,7 @@ FLAWED = {
             "no JBIG2": (b"junk" * 50, b"/JBIG2Decode"),
             "not deflated": (b"junk" * 50, b"/FlateDecode"),
             "cut and deflated": (zlib.compress(RAW)[:9000], b"/FlateDecode"),
+            "altered": (zlib.compress(RAW, 0).replace(RAW[900:990], bytes(90)), b"/FlateDecode"),
             "half its rows": (RAW[: len(RAW) // 2], b""),
             "empty": (b"", b""),
         }.items()
@@ -217,3 +244,15 @@ def test_a_requests_document_is_a_pdf_a_tiff_or_an_image():
 def test_a_requests_document_is_refused_with_the_place_and_the_cause(file, cause):
     with pytest.raises(BadRequestError, match=cause):
         request_page(file, 1, MediaConfig(max_pages=2))
+
+
+def test_damage_is_found_on_its_own_page_of_a_nested_tree():
+    pages = (ALTERED if number == 3 else STORED for number in range(1, 5))
+    with pikepdf.open(BytesIO(pdf(*pages, keys=b"/Filter/FlateDecode"))) as nested:
+        root = nested.Root.Pages
+        inner = nested.make_indirect({"/Type": root.Type, "/Count": 2, "/Kids": [*root.Kids][:2]})
+        root.Kids = [inner, *[*root.Kids][2:]]
+        nested.save(file := BytesIO(), stream_decode_level=pikepdf.StreamDecodeLevel.none)
+    assert all(ink(drawn(file.getvalue(), number)) for number in (1, 2, 4))
+    with pytest.raises(BadRequestError, match="content is damaged"):
+        drawn(file.getvalue(), 3)

@@ -2,6 +2,7 @@
 
 from io import BytesIO
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -153,3 +154,34 @@ def test_joined_files_count_together_towards_the_limits():
     assert len(load(2 * file, max_clip_s=6)[0]) == 2 * len(WAVE)
     with pytest.raises(BadRequestError, match=r"it lasts 9 s, and media\.max_clip_s is 6"):
         load(3 * file, max_clip_s=6)
+
+
+def with_a_pause(format, codec, pause_s):
+    """A recorder that writes no packets for the silence after the first second."""
+    with (
+        av.open(BytesIO(dub(WAVE, RATE, format, codec))) as source,
+        av.open(file := BytesIO(), "w", format) as target,
+    ):
+        track = target.add_stream_from_template(source.streams.audio[0])
+        for packet in (each for each in source.demux() if each.size):
+            if packet.pts * packet.time_base >= 1:
+                packet.pts = packet.dts = packet.pts + int(pause_s / packet.time_base)
+            packet.stream = track
+            target.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("form", [("webm", "libopus"), ("matroska", "flac"), ("mp4", "aac")])
+def test_a_pause_in_the_times_is_heard_as_silence(form):
+    samples, rate = load(with_a_pause(*form, pause_s=2))
+    assert len(samples) / rate == pytest.approx(5, abs=0.1)
+    assert not samples[int(1.2 * rate) : int(2.9 * rate)].any() and samples[-rate:].std() > 0.3
+    with pytest.raises(BadRequestError, match=r"media\.max_clip_s"):
+        load(with_a_pause(*form, pause_s=20_000))
+
+
+def test_a_wav_file_that_has_all_its_samples_may_overstate_its_own_size():
+    file = dub(WAVE, RATE)
+    assert np.array_equal(
+        load(file[:4] + (2 * len(file)).to_bytes(4, "little") + file[8:])[0], WAVE
+    )

@@ -590,3 +590,15 @@ async def test_a_long_prompt_that_fits_is_prepared_whole_and_stops_at_a_broken_f
     assert [*images.layouts] == [keyed(each).key for each in files]
     with pytest.raises(BadRequestError, match="image 2: Expecting value"):
         await rig.prepare(file(40), b"broken", *map(file, range(41, 80)), context=1000)
+
+
+async def test_a_request_for_rows_holds_only_as_many_pixels_as_the_queue_may(rig):
+    await rig.start(router={"max_queued_size": 1}, cache={"max_pixels_size": 0})
+    images = await rig.prepare(*map(file, range(40)), need="rows", context=1e9)
+    async with aclosing(images):
+        await images.start(skips_seen=False)
+        assert len(images.new) == 1
+        assert await gather_or_cancel(images.use(key, number_in) for key in images.keys) == [
+            *range(40)
+        ]
+    assert await images.settle() == ["miss"] * 40

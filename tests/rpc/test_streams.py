@@ -8,7 +8,7 @@ import ray
 from raypool import BadRequestError, RaypoolError
 from raypool.errors import UnavailableError
 from raypool.rpc.channel import Channel
-from tests.rpc.callee import Callee
+from tests.rpc.callee import Callee, Caller
 
 
 @pytest.fixture(params=["by Ray", "by wire"])
@@ -135,3 +135,16 @@ async def test_after_a_lost_reply_no_stream_goes_on_with_a_gap_and_new_ones_work
         with pytest.raises(RaypoolError, match="the reply was lost"):
             await asyncio.wait_for(waiter, 30)
     assert await asyncio.wait_for(channel.call(Callee.echo, "new"), 10) == "new"
+
+
+async def test_streams_end_when_their_caller_on_another_node_dies(callee):
+    await callee.set_times.remote(600, 600)
+    await callee.move_to_another_node.remote()
+    caller = ray.remote(Caller).remote(callee)
+    caller.listen.remote("left behind")
+    await callee.until.remote(["left behind"])
+    await callee.until_tied.remote()
+
+    ray.kill(caller)
+
+    await callee.until.remote([])

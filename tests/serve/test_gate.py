@@ -10,6 +10,7 @@ from raypool.config import RecoveryConfig, ServerConfig
 from raypool.frontend.link import Link
 from raypool.serve.gate import Gate
 from raypool.types import Roster
+from raypool.vllm_ext.openai.context import current_request
 
 MIB = 1 << 20
 
@@ -64,3 +65,23 @@ async def test_what_has_come_counts_against_large_bodies_declared_or_not(post):
     uploads = post(8 * MIB, 4 * MIB), post(2 * MIB, 2 * MIB), post(0, MIB, MIB), post(9, 9)
     assert await asyncio.gather(*uploads) == [408, 429, 429, 200]
     assert await post(8 * MIB, 8 * MIB) == 200
+
+
+async def test_a_large_response_leaves_in_pieces_and_counts_until_its_reader_is_given_up():
+    events = []
+
+    async def app(scope, receive, send):
+        current_request().cleanup.callback(events.append, "freed")
+        await send({"type": "http.response.body", "body": bytes(5 * MIB)})
+
+    async def send(message):
+        events.append((len(message["body"]), message["more_body"]))
+        if len(events) == 2:
+            await asyncio.Event().wait()
+
+    link = NoSupervisor(None, Roster(), RecoveryConfig(), waits=False)
+    gate = Gate(app, link, ServerConfig(upload_timeout_s=0.1))
+    with pytest.raises(TimeoutError):
+        await gate({"type": "http", "method": "POST", "path": "/", "headers": []}, None, send)
+    assert events == [(MIB, True), (MIB, True), "freed"]
+    link.close()

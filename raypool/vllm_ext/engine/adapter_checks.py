@@ -1,17 +1,24 @@
 """Loads an adapter in a worker, and finds the parts of it that vLLM would ignore or misapply."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
+from safetensors import safe_open
 from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.utils import is_base_embedding_weights
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from raypool.errors import describe
 from raypool.types import Adapter
 from raypool.vllm_ext import private
 from raypool.vllm_ext.config.args import lora_request
 from raypool.vllm_ext.weights import tower_modules
+
+_RTOL, _ATOL = 0.01, 1e-6
+"""A trainer may hold the same weights in another dtype."""
 
 
 class RankReport(TypedDict):
@@ -34,6 +41,10 @@ def load_adapter(model_runner: Any, adapter: Adapter) -> RankReport:
     request.load_inplace = True  # vLLM's warm-up may have left a blank adapter with this id
     try:
         _inspect(model_runner, private.read_adapter(manager, request), report)
+        if name := _changed_embeddings(model_runner.get_model(), Path(adapter.path)):
+            report["fault"] = (
+                f"its {name} differs from the model's, and vLLM would ignore it; merge it"
+            )
         if report["matched"] and not report["fault"]:
             manager.add_adapter(request)
     except Exception as error:
@@ -90,6 +101,28 @@ def _inspect(model_runner: Any, weights: Any, report: RankReport) -> None:
             report["matched"].append(name)
         else:
             report["unmatched"][name] = changes
+
+
+def _changed_embeddings(model: torch.nn.Module, folder: Path) -> str | None:
+    """PEFT saves the whole of an embedding layer that it adapts, in case that was trained too."""
+    if not (file := folder / "adapter_model.safetensors").is_file():
+        return None
+    layers = {
+        name.removesuffix(".base_layer").rpartition(".")[2]: module
+        for name, module in model.named_modules()
+        if isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight")
+    }
+    with safe_open(file, "pt") as saved:
+        for name in filter(is_base_embedding_weights, saved.keys()):
+            layer = layers.get(name.split(".")[-3])
+            if layer is None or layer.weight.shape[1:] != (layer.embedding_dim,):
+                continue  # it is on another rank, or quantized
+            shard = layer.shard_indices
+            rows = saved.get_slice(name)[shard.org_vocab_start_index : shard.org_vocab_end_index]
+            own = layer.weight[: shard.num_org_elements].cpu()
+            if rows.shape != own.shape or not own.allclose(rows.to(own.dtype), _RTOL, _ATOL):
+                return name
+    return None
 
 
 def _adaptable_layers(manager: Any) -> Iterator[tuple[str, tuple[int | None, int] | None]]:

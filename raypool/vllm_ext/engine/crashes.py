@@ -30,6 +30,7 @@ class CrashWatch:
         self._llm, self._filler, self._follower = llm, filler, follower
         self._requests: dict[str, _Request] = {}
         self._blame: dict[str, Blame] | None = None
+        self._last_left_s = 0.0
         self._cause = "the engine's core process has died"
 
     @contextmanager
@@ -49,6 +50,7 @@ class CrashWatch:
             raise
         finally:
             del self._requests[caller]
+            self._last_left_s = time.monotonic()
 
     def end_stuck_requests(self, since_s: float) -> None:
         """Fail the requests of a core that has hung since this time. Later ones are not why."""
@@ -74,6 +76,8 @@ class CrashWatch:
         if any(core.exitcode == -signal.SIGKILL for core in cores):
             # That is a person's doing, or the kernel's if a request took too much memory.
             return dict.fromkeys(progress, "possible")
+        if self._last_left_s > before_s and len(progress) == 1:
+            return dict.fromkeys(progress, "likely")  # another request has left during the hang
         return share_blame(progress)
 
 

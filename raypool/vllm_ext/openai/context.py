@@ -1,9 +1,10 @@
 """What the two seams share: the request that is being served."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -35,9 +36,16 @@ class RequestContext:
     allowance: Allowance | None = None
     """One for all its prompts."""
     reuse: Counter[Reuse] = field(default_factory=Counter)
+    engine: int | None = None
+    """The one that runs all its prompts, so that the request can crash no other."""
+    choosing_engine: asyncio.Lock = field(default_factory=asyncio.Lock)
+    confined_to: int | None = None
+    """An engine that it may have crashed."""
     has_output: bool = False
     failure: RaypoolError | None = None
     """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed once the response has been sent."""
 
 
 _current: ContextVar[RequestContext] = ContextVar("request")
@@ -51,7 +59,8 @@ def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
     """Within this block, and in the tasks that it starts, this is the current request."""
     token = _current.set(request := RequestContext(api_key))
     try:
-        yield request
+        with request.cleanup:
+            yield request
     finally:
         _current.reset(token)
 

@@ -85,6 +85,8 @@ class OpenAILayer:
         refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "rows come from the pool's own encoders")
         if self.info.engine and not self._takes_kv_params(body.get("kv_transfer_params")):
             refused["kv_transfer_params"] = "the engines have no kv_transfer_config"
+        if self.prompts.model_config.hf_config.model_type != "gpt_oss":
+            refused["previous_input_messages"] = "vLLM reads it only for gpt-oss; use `input`"
         for name, reason in refused.items():
             if body.pop(name, None):
                 raise BadRequestError(f"{name} cannot be set per request: {reason}", param=name)

@@ -1,7 +1,8 @@
 """Finds the messages that a chat template leaves out, and moves or refuses them.
 
 Many templates have a branch for each role that they know, and none for any other. Qwen3-VL's also
-skips every system message but the first. vLLM then answers without that text.
+skips every system message but the first, and Gemma 3's reads only the first part of one. vLLM then
+answers without that text.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -48,6 +49,14 @@ class TemplateGaps:
             place = role if role in _USUAL_ROLES else None, index == 0, all(map(_is_text, parts))
             return not await differs(place, lambda: _marked(messages, index))
 
+        async def is_cut_short(index: int) -> bool:
+            role, parts = messages[index].get("role"), _parts(messages[index])
+            if len(texts := [at for at, part in enumerate(parts) if _words(part)]) < 2:
+                return False
+            parts[texts[-1]] = _other_words()
+            place = role if role in (*_USUAL_ROLES, *_ALWAYS_SHOWN) else None, index == 0, "last"
+            return not await differs(place, lambda: _replaced(messages, index, parts))
+
         references = sorted({str(m.get("role")) for m in messages if _has_reference(m)})
         if references and not await differs(references, lambda: _renamed_tools(messages)):
             messages = [*map(_with_references_as_text, messages)]
@@ -63,6 +72,9 @@ class TemplateGaps:
                     "send its content as a user's message, or use another template",
                     param="messages",
                 )
+        for index in range(len(messages)):
+            if await is_cut_short(index):
+                messages = _replaced(messages, index, _with_texts_joined(_parts(messages[index])))
         return messages
 
 
@@ -72,8 +84,12 @@ def _parts(message: Message) -> list[Any]:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in listed]
 
 
+def _words(part: Mapping[str, Any]) -> str:
+    return part.get("text") or part.get("refusal") or ""
+
+
 def _is_text(part: Mapping[str, Any]) -> bool:
-    return bool(part.get("text") or part.get("refusal") or part.get("thinking"))
+    return bool(_words(part) or part.get("thinking"))
 
 
 def _is_reference(part: Mapping[str, Any]) -> bool:
@@ -91,9 +107,22 @@ def _can_move(message: Message) -> bool:
 
 def _marked(messages: list[Message], index: int) -> list[Message]:
     """With other words in this message."""
-    word = {"type": "text", "text": uuid4().hex}
-    parts = [word if _is_text(part) else part for part in _parts(messages[index])]
+    parts = [_other_words() if _is_text(part) else part for part in _parts(messages[index])]
+    return _replaced(messages, index, parts)
+
+
+def _other_words() -> dict[str, str]:
+    return {"type": "text", "text": uuid4().hex}
+
+
+def _replaced(messages: list[Message], index: int, parts: list[Any]) -> list[Message]:
     return [*messages[:index], {**messages[index], "content": parts}, *messages[index + 1 :]]
+
+
+def _with_texts_joined(parts: list[Any]) -> list[Any]:
+    """One text in front, joined as vLLM does for a template that takes only strings."""
+    text = "\n".join(filter(None, map(_words, parts)))
+    return [{"type": "text", "text": text}, *(part for part in parts if not _words(part))]
 
 
 def _renamed_tools(messages: list[Message]) -> list[Message]:

@@ -1,7 +1,9 @@
 """A video that comes as a list of image files, in vLLM's `data:video/jpeg;base64,A,B,C`."""
 
+import re
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from PIL import Image
 from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
 
 from raypool.errors import BadRequestError
-from raypool.media.decode import Media, load_image
+from raypool.media.decode import Media
 from raypool.media.sources import FRAMES, from_base64
 from raypool.media.video_source import Frame
 from raypool.vllm_ext.processor.video_loader import Sample
@@ -21,21 +23,23 @@ def count_listed(file: bytes) -> int:
 
 def sample_listed(media: Media, settings: Mapping[str, Any]) -> Sample:
     """All of the frames, or as many as `num_frames` asks for, spread evenly over the list."""
-    texts = media.data[len(FRAMES) :].decode().split(",")
+    commas = [comma.start() for comma in re.finditer(b",", media.data)]  # one ends the header
+    spans = [*pairwise([*commas, len(media.data)])]
     wanted = settings.get("num_frames", -1)
     if not wanted:
         raise BadRequestError("num_frames must be greater than 0, or -1 for all frames")
-    count = min(wanted, len(texts)) if wanted > 0 else len(texts)
-    chosen = np.linspace(0, len(texts) - 1, count, dtype=int).tolist()
+    count = min(wanted, len(spans)) if wanted > 0 else len(spans)
+    chosen = np.linspace(0, len(spans) - 1, count, dtype=int).tolist()
     # vLLM checks the client's own times and fills in the rest. It need not see the pictures.
     loader = VideoMediaIO(_BlankFrames(), **{**settings, "num_frames": -1})
-    _, metadata = loader.load_base64("video/jpeg", "," * (len(texts) - 1)).media
+    _, metadata = loader.load_base64("video/jpeg", "," * (len(spans) - 1)).media
     metadata["frames_indices"] = [metadata["frames_indices"][index] for index in chosen]
 
     def load(index: int) -> Frame:
+        comma, end = spans[index]
         try:
-            file = from_base64(texts[index])
-            return np.array(load_image(file, media.max_pixels, decoding=media.decoding))
+            file = from_base64(media.data[comma + 1 : end].decode())
+            return np.array(replace(media, data=file).image())
         except ValueError as error:
             raise BadRequestError(f"frame {index + 1}: {error}") from None
 

@@ -7,7 +7,7 @@ import pybase64
 import torch
 from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
-from vllm.utils.jsontree import json_map_leaves
+from vllm.utils.jsontree import json_iter_leaves, json_map_leaves
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from raypool.errors import BadRequestError, describe
@@ -26,6 +26,11 @@ def from_wire(data: str) -> MultiModalKwargsItem:
         return MsgpackDecoder(MultiModalKwargsItem).decode(pybase64.b64decode(data, validate=True))
     except Exception as error:  # the decoder trusts its input, so anything may come of it
         raise BadRequestError(f"not tensors in vLLM's format: {describe(error):.200}") from None
+
+
+def size_of(item: MultiModalKwargsItem) -> int:
+    """In bytes."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves(item.get_data()))
 
 
 def joined(items: Mapping[Any, list[MultiModalKwargsItem]], model: ModelConfig) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def server(cluster):
         "router": {"max_queued_cost": MAX_QUEUED_COST},
         "cache": {"max_size": "256MiB"},
         "media": {"allow_private_hosts": True},
-        "server": {"max_pending_size": "2MiB"},
+        "server": {"max_pending_size": "2MiB", "max_response_size": "4MiB"},
         "recovery": {"stuck_after_s": STUCK_AFTER_S},
     }
     flags = ["--address", cluster.address]

@@ -1,12 +1,15 @@
 """Overload and autoscaling."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from tests.end_to_end.faults.conftest import MAX_QUEUED_COST, load, new_image
+from tests.support.backends import WIDTH
 from tests.support.prompts import data_uri, user
 from tests.support.servers import file_server, wait_until
+from tests.support.wire import refusal
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +50,7 @@ def test_so_are_the_images_being_fetched(server, tmp_path):
     (tmp_path / "large").write_bytes(new_image(1, padding="x" * (3 << 20)))
     with file_server(tmp_path) as url:
         refused = server.http.post("/v1/encode", json={"images": [f"{url}/large"]})
-    assert refused.status_code == 429 and "being fetched" in refused.text
+    assert refused.status_code == 429 and "being fetched or served" in refused.text
 
 
 def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(server, check):
@@ -62,3 +65,19 @@ def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(serv
             wait_until(lambda: encoders() == ["ready"] * 3, 120)
             wait_until(lambda: server.stats()["encoders"][2]["graph_runs"])
         wait_until(lambda: encoders() == ["ready"] * 2, 120)
+
+
+def test_large_responses_take_turns_and_one_that_could_never_fit_is_refused(server, tmp_path):
+    gate, fitting = tmp_path / "gate", (3 << 20) // (128 * WIDTH * 4)
+    first, second = data_uri(new_image(1, cost=128, gate=str(gate))), data_uri(new_image(2))
+    with ThreadPoolExecutor() as threads:
+        encode = partial(threads.submit, server.call, "/v1/encode", return_rows=True)
+        large = encode(images=[first] * fitting)
+        wait_until(lambda: server.stats()["router"]["encoding"])
+        decoded, small = server.stats()["images_decoded"], encode(images=[second])
+        wait_until(lambda: server.stats()["images_decoded"] > decoded)
+        assert server.call("/v1/encode", images=[second]) and not small.done()
+        gate.touch()
+    assert [len(each.result()["data"]) for each in (large, small)] == [fitting, 1]
+    body = {"images": [first] * (fitting + 1), "return_rows": True}
+    assert "server.max_response_size" in refusal(server.http.post("/v1/encode", json=body))

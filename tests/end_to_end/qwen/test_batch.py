@@ -283,6 +283,13 @@ def embedded(run, tmp_path):
     return tmp_path / "out"
 
 
+def test_embed_refuses_a_row_whose_document_it_would_leave_out(run, tmp_path):
+    message = user(A, ASK)
+    message["content"].append({"type": "file", "file": {"file_data": "data:;base64,"}})
+    run(lines(tmp_path / "in.jsonl", {"messages": [message]}), command="embed")
+    assert "hold a document" in pq.read_table(tmp_path / "out")["error"][0].as_py()
+
+
 def test_embed_writes_keys_layouts_and_rows_that_pyarrow_reads(embedded, pool):
     stored = pq.read_table(embedded).to_pylist()
     assert [(row["id"], row["index"]) for row in stored] == [("two", 0), ("two", 1), ("late", 0)]

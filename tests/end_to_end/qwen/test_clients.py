@@ -36,3 +36,11 @@ def test_source_and_server_timing_tell_nothing_of_another_keys_requests(server):
 
     timings = server.post([user(file)], max_tokens=1).headers["server-timing"]
     assert [each.partition(";")[0] for each in timings.split(", ")] == ["read", "total"]
+
+
+def test_tensors_lead_to_their_image_only_for_a_client_that_has_sent_it(server):
+    rendered = server.call(RENDER, messages=[user(picture(713, (64, 64)))], max_tokens=1)
+    key = rendered["features"]["mm_hashes"]["image"][0]
+    body = rendered | {"return_token_ids": True}
+    assert key not in server.http.post(GENERATE, json=body, headers=OTHER).raise_for_status().text
+    assert key in server.http.post(GENERATE, json=body).text

@@ -178,6 +178,7 @@ def test_an_update_of_parts_of_fused_layers_keeps_the_rest_unless_a_sleep_droppe
 
     post(server, "/sleep?level=2")
     try:
+        rpc(server, "reset_weights")  # to zero, as a CPU drops nothing
         post(server, "/wake_up?tags=weights")
         assert "weight for k_proj" in reload(server, part, status=500)["error"]["message"]
     finally:

@@ -71,3 +71,12 @@ def test_the_requests_beside_it_get_their_answers_and_it_reaches_no_other_engine
     for each in sent:
         assert_same(each.result().json(), expected)
     assert wait_until_whole(server, before + 1) == before + 1
+
+
+def test_a_request_of_many_prompts_costs_one_engine(server):
+    before = wait_until_whole(server)
+    body = {"prompt": [*"abcdef"], "max_tokens": 1, "vllm_xargs": {"crash": "raise"}}
+
+    assert server.http.post("/v1/completions", json=body).status_code in (500, 503)
+
+    assert wait_until_whole(server, before + 1) == before + 1

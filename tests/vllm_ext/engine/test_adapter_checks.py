@@ -102,3 +102,11 @@ def test_a_layer_needs_only_one_rank_of_a_pipeline():
 
     assert first_fault([rank("first", "last"), rank("last", "first")]) is None
     assert "for odd," in first_fault([rank("first", "last", "odd"), rank("last", "first", "odd")])
+
+
+def test_saved_embeddings_must_be_the_models_own(runner, qwen, tmp_path):
+    name = "model.language_model.embed_tokens"
+    own, saved = weights_of(qwen)[f"{name}.weight"], f"base_model.model.{name}.base_layer.weight"
+    assert load(runner, tmp_path, layer(QUERY) | {saved: own.bfloat16()}) == 128 * 4
+    own[7] += 1
+    assert f"{saved} differs" in load(runner, tmp_path, layer(QUERY) | {saved: own})

@@ -64,3 +64,18 @@ async def test_a_reference_that_is_left_out_becomes_its_tools_name():
 async def test_any_other_message_that_is_left_out_is_refused(condition, role, content):
     with pytest.raises(BadRequestError, match=f"leaves out a message with the role '{role}'"):
         await Template(condition).prompt(("user", "a"), (role, content), ("system", "c"))
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+async def test_texts_are_joined_where_a_template_reads_only_the_first(role):
+    first = (
+        "{{ m.content[0].text if m.role != 'user' else m.content | map(attribute='text') | join }}"
+    )
+    template = jinja2.Template(f"{{% for m in messages %}}[{first}]{{% endfor %}}")
+
+    async def render(messages):
+        return template.render(messages=messages)
+
+    a, b = ({"type": "text", "text": text} for text in "ab")
+    messages = await TemplateGaps().closed(turns((role, [a, b]), ("user", [b, a])), "", render)
+    assert await render(messages) == "[a\nb][ba]"

@@ -1,0 +1,46 @@
+"""Bounds the tensors and embeddings that one front end holds for its responses."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from pydantic import ByteSize
+
+from raypool.errors import BadRequestError
+
+_BASE64_RATIO = 4 / 3
+
+
+class ResponseRoom:
+    """A request of a few kilobytes can ask for gigabytes. Such requests take turns, in order."""
+
+    def __init__(self, max_response_size: ByteSize) -> None:
+        self._limit = max_response_size
+        self.max_bytes = int(max_response_size / _BASE64_RATIO)
+        """Of tensors, which a response holds in base64."""
+        self._held_bytes = 0
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    async def take(self, nbytes: int, until: ExitStack, before_waiting: Callable[[], None]) -> None:
+        """Wait until tensors of this size fit. They count until the stack is closed."""
+        if nbytes > self.max_bytes:
+            raise self.refusal()
+        if self._turn.locked() or not self._fits(nbytes):
+            before_waiting()
+        async with self._turn:
+            while not self._fits(nbytes):
+                self._freed.clear()
+                await self._freed.wait()
+            self._held_bytes += nbytes
+            until.callback(self._give_back, nbytes)
+
+    def refusal(self) -> BadRequestError:
+        limit = f"server.max_response_size ({self._limit.human_readable()})"
+        return BadRequestError(f"the response would be larger than {limit}; send fewer images")
+
+    def _fits(self, nbytes: int) -> bool:
+        return self._held_bytes + nbytes <= self.max_bytes
+
+    def _give_back(self, nbytes: int) -> None:
+        self._held_bytes -= nbytes
+        self._freed.set()

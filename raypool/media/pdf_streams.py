@@ -1,0 +1,107 @@
+"""Checks the compressed streams of a PDF's page against their checksums.
+
+PDFium draws as much of a damaged stream as it can read, and reports nothing. It does not hand out
+a page's streams either, so qpdf reads them.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+import pikepdf
+from pikepdf import Array, Dictionary, Name, Stream
+
+from raypool.errors import BadRequestError
+
+_DEFLATED = (Name.FlateDecode, Name.Fl)
+_DRAWN_OBJECT = re.compile(rb"(/[^\s/]+)\s+Do\b")
+_HEADER_BYTES, _CHECKSUM_BYTES, _BLOCK_BYTES = 2, 4, 1 << 14
+_FLUSH = b"\0\0\xff\xff"
+"""Some writers end a stream with this marker, and never close it."""
+_MAX_INFLATED_BYTES = 1_000_000_000
+"""PDFium drops the rest of a longer stream."""
+_MAX_TREE_DEPTH = 64
+
+
+def check_streams(file: IO[bytes], index: int) -> None:
+    """Refuse the page if its content, or a form or a picture that it draws, is damaged."""
+    # PDFium repairs some files whose structure qpdf cannot follow.
+    with (
+        suppress(pikepdf.PdfError, LookupError, AttributeError, TypeError),
+        pikepdf.open(file, inherit_page_attributes=False) as pdf,
+    ):
+        page, resources = _find_page(pdf, index)
+        unchecked = [(content, resources) for content in _listed(page.get("/Contents"))]
+        checked = set()
+        while unchecked:
+            stream, resources = unchecked.pop()
+            if not isinstance(stream, Stream) or stream.objgen in checked:
+                continue
+            checked.add(stream.objgen)
+            is_picture = stream.get("/Subtype") == Name.Image
+            if not _is_whole(pdf, stream):
+                subject = "a picture on it" if is_picture else "its content"
+                raise BadRequestError(f"{subject} is damaged")
+            if not is_picture:
+                resources = stream.get("/Resources", resources)
+                unchecked += [(each, resources) for each in _drawn_by(stream, resources)]
+
+
+def _find_page(pdf: pikepdf.Pdf, index: int) -> tuple[Any, Any]:
+    """The page and its resources. `pdf.pages` would read every page to find one."""
+    node, resources = pdf.Root.Pages, Dictionary()
+    for _ in range(_MAX_TREE_DEPTH):
+        resources = node.get("/Resources", resources)
+        if "/Kids" not in node:
+            return node, resources
+        if len(node.Kids) == node.Count:
+            node, index = node.Kids[index], 0
+            continue
+        for kid in node.Kids:
+            if index < (count := int(kid.get("/Count", 1))):
+                node = kid
+                break
+            index -= count
+    raise IndexError(index)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [*value] if isinstance(value, Array) else [value]
+
+
+def _drawn_by(content: Stream, resources: Any) -> Iterator[Any]:
+    """Pages often share their resources, so only the objects that the content names count."""
+    if objects := resources.get("/XObject"):
+        for name in {*_DRAWN_OBJECT.findall(content.read_bytes())}:
+            yield objects.get(pikepdf.Object.parse(name))
+
+
+def _is_whole(pdf: pikepdf.Pdf, stream: Stream) -> bool:
+    filters = _listed(stream.get("/Filter"))
+    for position, name in enumerate(filters):
+        if name in _DEFLATED:
+            data = stream.read_raw_bytes()
+            if position:  # it is wrapped in text, such as ASCII85
+                data = Stream(pdf, data, Filter=Array(filters[:position])).read_bytes()
+            return _inflates(data)
+    return True
+
+
+def _inflates(data: bytes) -> bool:
+    """Whether it inflates to its end, and matches its checksum if it has one."""
+    inflater, checksum, size = zlib.decompressobj(-zlib.MAX_WBITS), zlib.adler32(b""), 0
+    try:
+        for at in range(_HEADER_BYTES, len(data), _BLOCK_BYTES):
+            block = inflater.decompress(data[at : at + _BLOCK_BYTES])
+            checksum, size = zlib.adler32(block, checksum), size + len(block)
+            if size > _MAX_INFLATED_BYTES:
+                return False
+    except zlib.error:
+        return False
+    if not inflater.eof:
+        return not data.strip() or data.rstrip().endswith(_FLUSH)
+    stated = inflater.unused_data[:_CHECKSUM_BYTES]
+    has_checksum = len(stated) == _CHECKSUM_BYTES and any(stated)
+    return not has_checksum or int.from_bytes(stated) == checksum
