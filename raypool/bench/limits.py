@@ -46,13 +46,15 @@ def measure_limits(scratch: Path, logs: Path, quick: bool) -> Figures:
     config = hollow_config(scratch, preprocessor={"replicas": 1}, server={"replicas": 1})
     config = config.with_engine_args(trust_request_mm_kwargs=True)
     with (
-        servers.raypool(config, logs) as server,
+        # vLLM's own limit would refuse a large clip first, on some models.
+        servers.raypool(config, logs, VLLM_MAX_MEDIA_PREPROCESSING_BYTES="0") as server,
         httpx.Client(base_url=server.urls[0], timeout=600, trust_env=False) as http,
     ):
         preprocessor = psutil.Process(http.get("/v1/pool").json()["preprocessors"][0]["pid"])
         cap = preprocessor.memory_info().data + _CAP_BYTES
         preprocessor.rlimit(resource.RLIMIT_DATA, (cap, cap))
-        return [_run(trial, http, server) for trial in _trials()]
+        idle_bytes = own_bytes(server.family())
+        return [_run(trial, http, server, idle_bytes) for trial in _trials()]
 
 
 def _trials() -> Iterator[_Trial]:
@@ -86,7 +88,9 @@ def _trials() -> Iterator[_Trial]:
     yield _Trial("max_response_size", "60 renders of 6 screenshots at once", body, _RENDER, 60)
 
 
-def _run(trial: _Trial, http: httpx.Client, server: servers.Server) -> dict[str, Any]:
+def _run(
+    trial: _Trial, http: httpx.Client, server: servers.Server, idle_bytes: int
+) -> dict[str, Any]:
     def send() -> int:
         with http.stream("POST", trial.route, json=body) as response:
             for _ in response.iter_raw():
@@ -94,18 +98,18 @@ def _run(trial: _Trial, http: httpx.Client, server: servers.Server) -> dict[str,
         return response.status_code
 
     body, peak = trial.body(), 0
-    before, began = own_bytes(server.family()), time.monotonic()
+    began = time.monotonic()
     with ThreadPoolExecutor(trial.clients) as threads:
         sent = [threads.submit(send) for _ in range(trial.clients)]
         while not all(each.done() for each in sent):
-            peak = max(peak, own_bytes(server.family()) - before)
+            peak = max(peak, own_bytes(server.family()) - idle_bytes)
             time.sleep(_SAMPLE_S)
     return {
         "limit": trial.limit,
         "input": trial.input,
         "status": ", ".join(sorted({str(each.result()) for each in sent})),
         "seconds": round(time.monotonic() - began, 1),
-        "memory added, MB": round(peak / 1e6),
+        "peak above idle, MB": round(peak / 1e6),
     }
 
 

@@ -108,11 +108,12 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def raypool(config: Config, logs: Path, *flags: str) -> Iterator[Server]:
+def raypool(config: Config, logs: Path, *flags: str, **variables: str) -> Iterator[Server]:
     logs.mkdir(parents=True, exist_ok=True)
     settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
     log = logs / "0.log"
-    with _server([*command_for("serve", settings, logs), *flags], _switches(config), log) as server:
+    command = [*command_for("serve", settings, logs), *flags]
+    with _server(command, _switches(config) | variables, log) as server:
         url = _when_ready(*server, log)
         started = Server([url], [psutil.Process(server[0].pid)], is_pool=True)
         while any(e.get("graphs") == "compiling" for e in _get(url, "v1/pool").json()["encoders"]):

@@ -35,6 +35,9 @@ _COSTLY_FORMATS = {"CMYK": 12, "TIFF": 12, "AVIF": 20, "WEBP": 21, "JPEG2000": 2
 _BYTES_PER_LINE = 64
 """For each row and each column: Pillow's pointers, and the weights of a resize."""
 
+_BLOCK_BYTES = 64 << 20
+"""glibc returns a freed block of this size to the system. It may keep Pillow's smaller ones."""
+
 EMBEDDINGS_ARE_OFF = "this pool takes images, not embeddings; see `encoder.backend: embeddings`"
 
 _AS_A_DOCUMENT = "send it as a `file`, an `input_file` or a `document`"
@@ -123,6 +126,7 @@ def limit_pillow(max_pixels: int) -> None:
     """
     Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2)
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    Image.core.set_block_size(_BLOCK_BYTES)  # type: ignore[attr-defined]
 
 
 def load_image(
@@ -209,12 +213,10 @@ def _check_memory(image: Image.Image, max_bytes: int) -> None:
     per_pixel = max(
         _COSTLY_FORMATS.get(each or "", _BYTES_PER_PIXEL) for each in (image.format, image.mode)
     )
-    if (nbytes := per_pixel * width * height + _BYTES_PER_LINE * (width + height)) > max_bytes:
-        needed, limit = ByteSize(nbytes).human_readable(), ByteSize(max_bytes).human_readable()
-        raise BadRequestError(
-            f"decoding {width:,} x {height:,} pixels of {image.format} takes up to {needed}, "
-            f"more than media.max_image_memory ({limit})"
-        )
+    if per_pixel * width * height + _BYTES_PER_LINE * (width + height) > max_bytes:
+        limit = f"media.max_image_memory ({ByteSize(max_bytes).human_readable()})"
+        pixels = f"{width:,} x {height:,} pixels of {image.format}"
+        raise BadRequestError(f"decoding {pixels} may take more than {limit}")
 
 
 def as_shown(image: Image.Image, decoding: Decoding = _DEFAULT) -> Image.Image:

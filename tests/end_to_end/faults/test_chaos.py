@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from tests.end_to_end.faults.conftest import actors, load, new_image, wait_until
 from tests.support.backends import file
 from tests.support.prompts import data_uri, user
 from tests.support.servers import alive, wait_until
+from tests.support.wire import refusal
 
 pytestmark = pytest.mark.slow
 
@@ -174,6 +176,21 @@ def test_an_engine_killed_hard_leaves_no_child_and_only_its_stream_fails(server,
     assert whole.result().json()["usage"]["completion_tokens"] == 600
     assert children and set(healths) == {200}
     assert f"{whole.result().headers['x-request-id']}' is tried again" in server.log
+
+
+def test_the_only_request_of_a_core_that_crashes_reaches_no_other_engine(server, check):
+    wait_until_whole(server)
+    engine = psutil.Process(server.stats()["engines"][0]["pid"])
+    (core,) = (child for child in engine.children() if "EngineCor" in child.name())
+    body = {"prompt": "A request that is blamed", "max_tokens": 600, "ignore_eos": True}
+    post = partial(server.http.post, "/v1/completions", json=body)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(post, headers={"X-data-parallel-rank": "0"})
+        wait_until(lambda: server.stats()["engines"][0]["running"])
+        kill(server, core.pid, how=signal.SIGUSR2)  # unlike SIGKILL, no operator's doing
+    assert "this was its only request" in refusal(first.result(), 500)
+    assert "has crashed on this request" in refusal(post(), 500)
+    check(0)
 
 
 @pytest.mark.extended

@@ -61,7 +61,7 @@ def server(qwen, folder, stock_qwen, graphs_if_needed):
         "engine": {"args": args},
         "router": {"max_wait_ms": 200},  # this tower is too fast for batches to form without
         "media": {"max_images": 6, "max_image_pixels": 20_000_000, "allow_private_hosts": True},
-        "server": {"max_body_size": "8MiB", "max_response_size": "8MiB"},
+        "server": {"max_body_size": "8MiB"},
     }
     start_embedded(include_dashboard=False)
     address = ray.get_runtime_context().gcs_address
