@@ -181,6 +181,7 @@ class MediaConfig(_Section):
     page_dpi: _Count = 144
     max_page_pixels: _Count = 4096 * 4096
     max_page_memory: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
+    page_timeout_s: float = Field(default=120, gt=0)
     max_clip_size: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
     max_clip_s: float = Field(default=4 * 3600, gt=0)
     max_video_frames: _Count = 2048

@@ -1,12 +1,13 @@
 """Reads the image, the page or the clip in a cell. A job may read whatever its input names."""
 
 import asyncio
+import os
 import re
 import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from io import BytesIO
+from functools import lru_cache, partial
+from itertools import cycle
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Any, NamedTuple
@@ -19,8 +20,10 @@ from raypool.errors import BadRequestError, PassingError, about_item
 from raypool.media.decode import is_pdf
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
-from raypool.media.pages import page_image
+from raypool.media.page_process import PageProcess
+from raypool.media.pages import stored_page
 from raypool.media.sources import is_bare_base64, is_long_base64, read
+from raypool.media.tiff import is_tiff
 from raypool.rpc.actor import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
@@ -32,6 +35,7 @@ _CLIP_FIELDS = ("video", "video_url", "audio", "audio_url")
 _PAGE = re.compile(r"#page=(\d+)$")
 _HASH_BYTES, _BLOCK_BYTES = 12, 8 << 20
 _COPIES, _copying = 32, threading.Lock()
+_page_processes = cycle([PageProcess() for _ in range(1 + min(3, (os.cpu_count() or 1) // 4))])
 
 
 def hash_of(content: bytes) -> str:
@@ -92,13 +96,17 @@ async def _read(cell: Any, folder: Location, allowance: Allowance, dpi: int) -> 
     elif isinstance(cell, str) and (named := _PAGE.search(cell[-32:])):
         cell, number = cell.removesuffix(named[0]), int(named[1])
 
-    def as_image(file: IO[bytes]) -> bytes:
-        return page_image(file, number, dpi, allowance.config)
+    def as_image(document: Path | bytes, start: bytes) -> bytes:
+        """A TIFF's page is bounded by its pixels. Only a PDF's needs a process of its own."""
+        draw = partial(stored_page, document, number, dpi, allowance.config)
+        return draw() if is_tiff(start) else next(_page_processes).run(draw, allowance.config)
 
     def read_named(location: Location) -> bytes:
         if is_page or number is not None or is_pdf_name(location.name):
             with _on_a_disk(location) as document:  # of any size, as only a page is read
-                return as_image(document)
+                # This path holds even if the copy of a file in a bucket is deleted meanwhile.
+                opened = Path(f"/proc/{os.getpid()}/fd/{document.fileno()}")
+                return as_image(opened, document.read(4))
         with location.system.open_input_file(location.path) as file:
             allowance.spend(file.size())
             return file.read()
@@ -106,7 +114,7 @@ async def _read(cell: Any, folder: Location, allowance: Allowance, dpi: int) -> 
     if (content := await _content(cell, allowance)) is None:
         return await asyncio.to_thread(_opening, cell, folder, read_named)
     if number is not None or (allowance.modality == "image" and is_pdf(content)):
-        return await asyncio.to_thread(as_image, BytesIO(content))
+        return await asyncio.to_thread(as_image, content, content)
     return content
 
 

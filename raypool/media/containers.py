@@ -21,7 +21,7 @@ CONFINED = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"
 """The options under which FFmpeg reads nothing but the file that it was given."""
 
 BROADCAST_FORMATS = ("mpegts", "mpeg")
-_CLOCK_JUMP_S = 10
+CLOCK_JUMP_S = 10
 _GUESSED_LENGTH = ("mp3", "aac", "amr", "mpeg", "mpegts", "gif", "apng", "asf")
 _MP3_FRAME_COUNT = re.compile(
     rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f]|VBRI\0\x01.{8})(.{4})", re.DOTALL
@@ -89,7 +89,7 @@ class Extent:
 
 def longest_pause_s(format: str) -> float:
     """In a broadcast format, a longer pause means that the clock was changed, so it is skipped."""
-    return _CLOCK_JUMP_S if format in BROADCAST_FORMATS else inf
+    return CLOCK_JUMP_S if format in BROADCAST_FORMATS else inf
 
 
 def check_length(seconds: float, limits: MediaConfig) -> None:

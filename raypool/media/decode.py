@@ -8,6 +8,7 @@ from io import BytesIO
 from typing import Annotated, Any, Literal, Self
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
@@ -140,7 +141,7 @@ def load_image(
     if not data:
         raise BadRequestError("the file is empty")
     if has_later_pages(data):
-        raise BadRequestError(f"this TIFF has several pages; {_AS_A_DOCUMENT}")
+        raise BadRequestError(f"this TIFF has several pages, or has lost them; {_AS_A_DOCUMENT}")
     try:
         try:
             return _decode(data, max_pixels, max_bytes, decoding)
@@ -213,7 +214,9 @@ def _check_memory(image: Image.Image, max_bytes: int) -> None:
     per_pixel = max(
         _COSTLY_FORMATS.get(each or "", _BYTES_PER_PIXEL) for each in (image.format, image.mode)
     )
-    if per_pixel * width * height + _BYTES_PER_LINE * (width + height) > max_bytes:
+    tags = getattr(image, "tag_v2", {})  # a TIFF's tile may be larger than its image
+    held = max(width * height, tags.get(TILEWIDTH, 0) * tags.get(TILELENGTH, 0))
+    if per_pixel * held + _BYTES_PER_LINE * (width + height) > max_bytes:
         limit = f"media.max_image_memory ({ByteSize(max_bytes).human_readable()})"
         pixels = f"{width:,} x {height:,} pixels of {image.format}"
         raise BadRequestError(f"decoding {pixels} may take more than {limit}")

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from io import BytesIO
 from itertools import islice
 from math import ceil, sqrt
+from pathlib import Path
 from typing import IO
 
 import pypdfium2 as pdfium
@@ -27,7 +28,7 @@ _pdfium = threading.Lock()
 
 def count_pages(file: IO[bytes]) -> int:
     with _opened(file) as document:
-        return sum(1 for _ in _pages(document))
+        return sum(1 for _ in _pages(document, file))
 
 
 def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfig) -> bytes:
@@ -36,7 +37,7 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
     Unless the file is on a disk, Pillow reads the whole of a compressed TIFF.
     """
     with _opened(file) as document:
-        pages = [*islice(_pages(document), number or None)]
+        pages = [*islice(_pages(document, file), number or None)]
         if number is None and len(pages) > 1:
             cause = "name one, as in FILE#page=1, or give the file or its folder as --input"
             raise BadRequestError(f"the document has {len(pages):,} pages; {cause}")
@@ -51,6 +52,12 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
             image = _rendered(document, pages[-1], dpi, limits)
             check_streams(file, pages[-1])
     return png(image)
+
+
+def stored_page(document: Path | bytes, number: int | None, dpi: int, limits: MediaConfig) -> bytes:
+    """As `page_image`, with arguments that can travel to another process."""
+    with document.open("rb") if isinstance(document, Path) else BytesIO(document) as file:
+        return page_image(file, number, dpi, limits)
 
 
 def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, int]:
@@ -93,11 +100,9 @@ def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
         raise BadRequestError(f"the document is damaged: {error}") from error
 
 
-def _pages(document: pdfium.PdfDocument | Image.Image) -> Iterator[int]:
+def _pages(document: pdfium.PdfDocument | Image.Image, file: IO[bytes]) -> Iterator[int]:
     """Their indices."""
-    if isinstance(document, TiffImagePlugin.TiffImageFile):
-        return page_indices(document)
-    return iter(range(len(document)))  # type: ignore[arg-type]
+    return page_indices(file) if isinstance(document, Image.Image) else iter(range(len(document)))
 
 
 def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig) -> Image.Image:

@@ -16,7 +16,10 @@ from pikepdf import Array, Dictionary, Name, Stream
 from raypool.errors import BadRequestError
 
 _DEFLATED = (Name.FlateDecode, Name.Fl)
-_DRAWN_OBJECT = re.compile(rb"(/[^\s/]+)\s+Do\b")
+_DRAWN_NAME = re.compile(rb"(/[^\s/()<>\[\]{}%]+)\s+(?:Do|scn|SCN)\b")
+_MASKS = ("/SMask", "/Mask")
+_UNFOLLOWED = pikepdf.PdfError, LookupError, AttributeError, TypeError
+"""PDFium repairs some files whose structure qpdf cannot follow."""
 _HEADER_BYTES, _CHECKSUM_BYTES, _BLOCK_BYTES = 2, 4, 1 << 14
 _FLUSH = b"\0\0\xff\xff"
 """Some writers end a stream with this marker, and never close it."""
@@ -26,12 +29,8 @@ _MAX_TREE_DEPTH = 64
 
 
 def check_streams(file: IO[bytes], index: int) -> None:
-    """Refuse the page if its content, or a form or a picture that it draws, is damaged."""
-    # PDFium repairs some files whose structure qpdf cannot follow.
-    with (
-        suppress(pikepdf.PdfError, LookupError, AttributeError, TypeError),
-        pikepdf.open(file, inherit_page_attributes=False) as pdf,
-    ):
+    """Refuse the page if its content is damaged, or a form, pattern or picture that it draws."""
+    with suppress(*_UNFOLLOWED), pikepdf.open(file, inherit_page_attributes=False) as pdf:
         page, resources = _find_page(pdf, index)
         unchecked = [(content, resources) for content in _listed(page.get("/Contents"))]
         checked = set()
@@ -40,13 +39,14 @@ def check_streams(file: IO[bytes], index: int) -> None:
             if not isinstance(stream, Stream) or stream.objgen in checked:
                 continue
             checked.add(stream.objgen)
-            is_picture = stream.get("/Subtype") == Name.Image
-            if not _is_whole(pdf, stream):
-                subject = "a picture on it" if is_picture else "its content"
-                raise BadRequestError(f"{subject} is damaged")
-            if not is_picture:
+            with suppress(*_UNFOLLOWED):
+                is_picture = stream.get("/Subtype") == Name.Image
+                if not _is_whole(pdf, stream):
+                    subject = "a picture on it" if is_picture else "its content"
+                    raise BadRequestError(f"{subject} is damaged")
                 resources = stream.get("/Resources", resources)
-                unchecked += [(each, resources) for each in _drawn_by(stream, resources)]
+                used = map(stream.get, _MASKS) if is_picture else _drawn_by(stream, resources)
+                unchecked.extend((each, resources) for each in used)
 
 
 def _find_page(pdf: pikepdf.Pdf, index: int) -> tuple[Any, Any]:
@@ -73,9 +73,10 @@ def _listed(value: Any) -> list[Any]:
 
 def _drawn_by(content: Stream, resources: Any) -> Iterator[Any]:
     """Pages often share their resources, so only the objects that the content names count."""
-    if objects := resources.get("/XObject"):
-        for name in {*_DRAWN_OBJECT.findall(content.read_bytes())}:
-            yield objects.get(pikepdf.Object.parse(name))
+    if tables := [resources[kind] for kind in ("/XObject", "/Pattern") if kind in resources]:
+        for name in {*_DRAWN_NAME.findall(content.read_bytes())}:
+            with suppress(*_UNFOLLOWED):  # the text on a page may look like a name
+                yield from [table.get(pikepdf.Object.parse(name)) for table in tables]
 
 
 def _is_whole(pdf: pikepdf.Pdf, stream: Stream) -> bool:
@@ -91,8 +92,11 @@ def _is_whole(pdf: pikepdf.Pdf, stream: Stream) -> bool:
 
 def _inflates(data: bytes) -> bool:
     """Whether it inflates to its end, and matches its checksum if it has one."""
+    if not data.strip():
+        return True
     inflater, checksum, size = zlib.decompressobj(-zlib.MAX_WBITS), zlib.adler32(b""), 0
     try:
+        zlib.decompressobj().decompress(data[:_HEADER_BYTES])
         for at in range(_HEADER_BYTES, len(data), _BLOCK_BYTES):
             block = inflater.decompress(data[at : at + _BLOCK_BYTES])
             checksum, size = zlib.adler32(block, checksum), size + len(block)
@@ -101,7 +105,7 @@ def _inflates(data: bytes) -> bool:
     except zlib.error:
         return False
     if not inflater.eof:
-        return not data.strip() or data.rstrip().endswith(_FLUSH)
-    stated = inflater.unused_data[:_CHECKSUM_BYTES]
-    has_checksum = len(stated) == _CHECKSUM_BYTES and any(stated)
-    return not has_checksum or int.from_bytes(stated) == checksum
+        return data.rstrip().endswith(_FLUSH)
+    # Some writers leave the checksum out, at zero or short, or store its bytes in reverse.
+    stated, found = inflater.unused_data[:_CHECKSUM_BYTES], checksum.to_bytes(_CHECKSUM_BYTES)
+    return not any(stated) or stated == found[::-1] or found.startswith(stated.rstrip(b"\r\n"))

@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.media.containers import Extent, check_length, longest_pause_s, open_container
+from raypool.media.containers import (
+    CLOCK_JUMP_S,
+    Extent,
+    check_length,
+    longest_pause_s,
+    open_container,
+)
 from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
 
@@ -119,7 +125,7 @@ def _damaged(at_s: float) -> BadRequestError:
 
 def _as_mono(frames: Iterator[av.AudioFrame], rate: int, format: str) -> Iterator[Samples]:
     """A stream may change its rate or its channels midway, and a resampler takes one kind."""
-    end_s = inf
+    end_s = inf  # of the samples so far, by the file's clock, which may stamp frames in bursts
     for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in run:
@@ -127,7 +133,9 @@ def _as_mono(frames: Iterator[av.AudioFrame], rate: int, format: str) -> Iterato
             if _JITTER_S < start_s - end_s <= longest_pause_s(format):
                 # A recorder may write nothing for a silence. This view of it takes no memory.
                 yield np.broadcast_to(np.float32(0), round((start_s - end_s) * rate))
-            end_s = start_s + frame.samples / frame.sample_rate
+            if not end_s - CLOCK_JUMP_S <= start_s <= end_s + _JITTER_S:
+                end_s = start_s
+            end_s += frame.samples / frame.sample_rate
             frame.pts = None  # which may run backwards
             yield from map(_mean_of_channels, resampler.resample(frame))
         yield from map(_mean_of_channels, resampler.resample(None))

@@ -3,29 +3,48 @@
 from collections.abc import Iterator
 from io import BytesIO
 from itertools import islice
+from typing import IO
 
-from PIL import ImageSequence
-from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
+from PIL.TiffImagePlugin import IMAGEWIDTH, PREFIXES, ImageFileDirectory_v2
 
-_REDUCED, _SUBFILE_TYPE = 1, 254
+_BIG_TIFF = 43
+_SUBFILE_TYPE, _REDUCED_OR_MASK = 254, 0b101
+_OLD_SUBFILE_TYPE, _OLD_REDUCED = 255, 2
+_MAX_OTHER_FRAMES = 64
+"""After one page. A pyramid halves its size at each level, so it has far fewer."""
 
 
 def is_tiff(start: bytes) -> bool:
     return start.startswith(tuple(PREFIXES))
 
 
-def page_indices(tiff: TiffImageFile) -> Iterator[int]:
-    """The other frames are thumbnails, or the levels of a pyramid."""
-    for index, _ in enumerate(ImageSequence.Iterator(tiff)):
-        if not (index and tiff.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED):
+def page_indices(file: IO[bytes]) -> Iterator[int]:
+    """The other frames are thumbnails, masks, or the levels of a pyramid. It reads only tags."""
+    file.seek(0)
+    header = file.read(16)
+    tags = ImageFileDirectory_v2(header if header[2] == _BIG_TIFF else header[:8])
+    offsets, last_page = set[int](), 0
+    while tags.next and tags.next not in offsets:
+        index = len(offsets)
+        offsets.add(tags.next)
+        file.seek(tags.next)
+        tags.load(file)
+        if IMAGEWIDTH not in tags:
+            raise ValueError("it is cut short, or names a page that it lacks")
+        is_extra = tags.get(_SUBFILE_TYPE, 0) & _REDUCED_OR_MASK
+        if not (index and (is_extra or tags.get(_OLD_SUBFILE_TYPE) == _OLD_REDUCED)):
+            last_page = index
             yield index
+        elif index - last_page > _MAX_OTHER_FRAMES:
+            raise ValueError(f"a page has over {_MAX_OTHER_FRAMES} thumbnails and masks")
 
 
 def has_later_pages(file: bytes) -> bool:
-    """Whether this is a TIFF with a second page, even a damaged one. It reads only headers."""
-    tiff = None
+    """Whether this is a TIFF that goes on after its first page, even if that part is damaged."""
+    found = 0
     try:
-        tiff = TiffImageFile(BytesIO(file)) if is_tiff(file) else None
-        return tiff is not None and len([*islice(page_indices(tiff), 2)]) > 1
+        for _ in islice(page_indices(BytesIO(file)), 2) if is_tiff(file) else ():
+            found += 1
     except Exception:  # Pillow raises many kinds for a damaged file
-        return tiff is not None
+        return found > 0
+    return found > 1

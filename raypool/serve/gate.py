@@ -64,7 +64,8 @@ class Gate:
                     counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
                     headers.append("X-Raypool-Images", ", ".join(counts))
             if len(message.get("body", b"")) > _PIECE_BYTES:
-                return await self._send_in_pieces(message, send)
+                async with self._link.limited(request.began_s):
+                    return await self._send_in_pieces(message, send)
             await send(message)
 
         if refusal := self._refusal(scope):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -17,6 +18,7 @@ from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
 from raypool.media.page_process import PageProcess
+from raypool.media.pages import request_page
 from raypool.rpc.actor import stopwatch
 from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 from raypool.workers.base import Worker
@@ -32,7 +34,7 @@ class Preprocessor(Worker):
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(resolved.config.media.max_image_pixels)
-        self._pages = PageProcess(resolved.config.media, resolved.config.recovery.stuck_after_s / 2)
+        self._pages = PageProcess()
         return EncoderInfo(
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
@@ -91,7 +93,10 @@ class Preprocessor(Worker):
                 item, layout = self._backend.preprocess_tensors(file)
             else:
                 if image.page:
-                    file, pages = self._pages.draw(file, image.page)
+                    limits = self._resolved.config.media
+                    file, pages = self._pages.run(
+                        partial(request_page, file, image.page, limits), limits
+                    )
                 media = Media.of(file, self._resolved.config, image.modality, image.options)
                 if image.modality == "video":
                     media = replace(media, on_frame=self._next_step)

@@ -176,13 +176,14 @@ def test_an_animation_is_its_first_frame(format):
 def test_a_tiff_of_several_pages_is_no_image_and_finds_no_stored_rows():
     file = encode(noise((8, 8)), "TIFF", save_all=True, append_images=[noise((9, 9))])
     for each in (file, file[:-300]):
-        with pytest.raises(BadRequestError, match="several pages; send it as a `file`"):
+        with pytest.raises(BadRequestError, match=r"several pages.*; send it as a `file`"):
             load_image(each)
         assert key_of("model", each) != file_key("model", each, "image")
 
 
-def test_a_tiff_with_a_thumbnail_is_an_image():
-    thumbnails = {"save_all": True, "append_images": [noise((2, 2))], "tiffinfo": {254: 1}}
+@pytest.mark.parametrize("tags", [{254: 1}, {254: 4}, {255: 2}], ids=str)
+def test_a_tiff_with_a_thumbnail_or_a_mask_is_an_image(tags):
+    thumbnails = {"save_all": True, "append_images": [noise((2, 2))], "tiffinfo": tags}
     file = encode(noise((8, 8)), "TIFF", **thumbnails)
     assert np.array_equal(load_image(file), noise((8, 8)))
     assert key_of("model", file) == file_key("model", file, "image")

@@ -1,6 +1,7 @@
 """A page that takes too much is refused, and the next one is drawn."""
 
 import zlib
+from functools import partial
 
 import pytest
 
@@ -21,18 +22,20 @@ def endless():
     return pdf(b"/X Do", size=(2000, 2000), objects=[*forms, last])
 
 
+def draw(process, file, number=1, limits=LIMITS):
+    return process.run(partial(request_page, file, number, limits), limits)
+
+
 def test_a_page_that_inflates_past_the_limit_is_refused():
-    pages = PageProcess(LIMITS, timeout_s=120)
+    process = PageProcess()
     bomb = pdf(zlib.compress(b" " * 400_000_000, 1), keys=b"/Filter/FlateDecode")
-    with pytest.raises(BadRequestError, match=r"page 1: .* media\.max_page_memory \(300"):
-        pages.draw(bomb, 1)
-    assert pages.draw(numbered(3), 2) == request_page(numbered(3), 2, LIMITS)
+    with pytest.raises(BadRequestError, match=r"media\.max_page_memory \(300"):
+        draw(process, bomb)
+    assert draw(process, numbered(3), 2) == request_page(numbered(3), 2, LIMITS)
     with pytest.raises(BadRequestError, match="not a PDF"):
-        pages.draw(b"name,sum", 1)
-    pages.close()
+        draw(process, b"name,sum")
 
 
 def test_a_page_that_draws_without_end_is_refused():
-    pages = PageProcess(LIMITS, timeout_s=0.5)
-    with pytest.raises(BadRequestError, match=r"page 1: drawing it takes more than 0\.5 s"):
-        pages.draw(endless(), 1)
+    with pytest.raises(BadRequestError, match=r"media\.page_timeout_s \(0\.5"):
+        draw(PageProcess(), endless(), limits=MediaConfig(page_timeout_s=0.5))

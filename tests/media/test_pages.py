@@ -62,10 +62,22 @@ def in_a_form(data, content=b"/X Do"):
     return pdf(content, objects=[stream(data, keys)])
 
 
+def with_an_altered_mask():
+    about = b"/Subtype/Image/Width 64/Height 64"
+    mask = zlib.compress(b"\xff" * 4096, 0).replace(b"\xff" * 2000, bytes(2000), 1)
+    objects = [
+        stream(RAW, about + RGB + b"8/SMask 5 0 R"),
+        stream(mask, about + GREY + b"8/Filter/FlateDecode"),
+    ]
+    return pdf(b"144 0 0 72 0 0 cm /X Do", objects=objects)
+
+
 STORED = zlib.compress(WORDS + b" q Q" * 20, 0)
 ALTERED = STORED.replace(b"815", b"816")
 CLEAN = {
     "with a checksum": deflated(STORED),
+    "with its checksum reversed": deflated(STORED[:-4] + STORED[:-5:-1]),
+    "with its checksum cut": deflated(STORED[:-1] + b"\n"),
     "without a checksum": deflated(STORED[:-4]),
     "flushed and never closed": deflated(
         (writer := zlib.compressobj()).compress(WORDS) + writer.flush(zlib.Z_SYNC_FLUSH)
@@ -151,6 +163,12 @@ FLAWED = {
     "portfolio": (pdf(WORDS, catalog=b"/Collection<</View/D>>"), "PDF portfolio"),
     "content": (pdf(b"not deflated", keys=b"/Filter/FlateDecode"), "content is damaged"),
     "altered content": (deflated(ALTERED), "content is damaged"),
+    "a wrong header": (deflated(bytes(2) + STORED[2:]), "content is damaged"),
+    "an altered form behind odd text": (
+        in_a_form(ALTERED, rb"BT /F 9 Tf (\(Yes/No\) Do you? A/# Do) Tj ET /X Do"),
+        "content is damaged",
+    ),
+    "an altered mask": (with_an_altered_mask(), "a picture on it is damaged"),
     "content that ends midway": (deflated(STORED[:-30]), "content is damaged"),
     "altered content in ASCII85": (
         deflated(base64.a85encode(ALTERED) + b"~>", b"[/ASCII85Decode/FlateDecode]"),

@@ -158,14 +158,18 @@ def test_joined_files_count_together_towards_the_limits():
 
 def with_a_pause(format, codec, pause_s):
     """A recorder that writes no packets for the silence after the first second."""
+    return restamped(format, codec, lambda at_s: at_s + pause_s * (at_s >= 1))
+
+
+def restamped(format, codec, new_time):
     with (
         av.open(BytesIO(dub(WAVE, RATE, format, codec))) as source,
         av.open(file := BytesIO(), "w", format) as target,
     ):
         track = target.add_stream_from_template(source.streams.audio[0])
         for packet in (each for each in source.demux() if each.size):
-            if packet.pts * packet.time_base >= 1:
-                packet.pts = packet.dts = packet.pts + int(pause_s / packet.time_base)
+            at_s = new_time(packet.pts * packet.time_base)
+            packet.pts = packet.dts = round(at_s / packet.time_base)
             packet.stream = track
             target.mux(packet)
     return file.getvalue()
@@ -178,6 +182,10 @@ def test_a_pause_in_the_times_is_heard_as_silence(form):
     assert not samples[int(1.2 * rate) : int(2.9 * rate)].any() and samples[-rate:].std() > 0.3
     with pytest.raises(BadRequestError, match=r"media\.max_clip_s"):
         load(with_a_pause(*form, pause_s=20_000))
+
+
+def test_packets_that_are_stamped_in_bursts_make_no_pause():
+    assert_sounds_like(restamped("matroska", "mp2", lambda at_s: at_s - max(0, at_s) % 0.48 * 0.95), WAVE)
 
 
 def test_a_wav_file_that_has_all_its_samples_may_overstate_its_own_size():

@@ -12,15 +12,16 @@ OTHER = {"Authorization": f"Bearer {OTHER_KEY}"}
 
 
 def test_a_key_alone_is_served_only_to_a_client_that_has_sent_the_image(server):
-    rendered = server.call(RENDER, messages=[user(picture(711, (64, 64)))], max_tokens=1)
+    request = {"messages": [user(picture(711, (64, 64)))], "max_tokens": 1}
+    rendered = server.call(RENDER, **request)
     alone = with_features(rendered, kwargs_data=None)
     server.call(GENERATE, **alone)
 
     unknown = server.http.post(GENERATE, json=with_features(alone, mm_hashes={"image": ["0" * 64]}))
     theirs = server.http.post(GENERATE, json=alone, headers=OTHER)
     assert "resend" in refusal(theirs) and theirs.json() == unknown.json()
-    for body in (rendered, alone):
-        assert server.http.post(GENERATE, json=body, headers=OTHER).status_code == 200
+    server.http.post(RENDER, json=request, headers=OTHER)
+    assert server.http.post(GENERATE, json=alone, headers=OTHER).status_code == 200
 
 
 def test_source_and_server_timing_tell_nothing_of_another_keys_requests(server):
