@@ -153,7 +153,10 @@ def test_a_replica_rereads_the_file_and_keeps_the_builders_key(tmp_path, monkeyp
     file.write_text("model: second")
     edited = source.current()
     file.unlink()
-    for model, config in {"second": edited, "first": source.current()}.items():
+    with pytest.raises(ConfigError, match="no longer exists"):
+        source.current()
+    on_another_host = replace(source, host="elsewhere").current()
+    for model, config in {"second": edited, "first": on_another_host}.items():
         assert (config.model, config.server.api_keys[0].get_secret_value()) == (model, "secret")
 
 
