@@ -185,7 +185,8 @@ def test_a_pause_in_the_times_is_heard_as_silence(form):
 
 
 def test_packets_that_are_stamped_in_bursts_make_no_pause():
-    assert_sounds_like(restamped("matroska", "mp2", lambda at_s: at_s - max(0, at_s) % 0.48 * 0.95), WAVE)
+    file = restamped("matroska", "mp2", lambda at_s: at_s - max(0, at_s) % 0.48 * 0.95)
+    assert_sounds_like(file, WAVE)
 
 
 def test_a_wav_file_that_has_all_its_samples_may_overstate_its_own_size():
