@@ -153,7 +153,7 @@ class Engine(Worker, Service):
 
     async def close(self) -> None:
         if self._llm is not None:
-            self._llm.end_stuck_requests()
+            self._llm.before_closing()
             await self._on_thread(self._llm.close)
             self._llm.adapters.close()
             await self._llm.filler.close()

@@ -52,12 +52,16 @@ class CrashWatch:
             del self._requests[caller]
             self._last_left_s = time.monotonic()
 
-    def end_stuck_requests(self, since_s: float) -> None:
-        """Fail the requests of a core that has hung since this time. Later ones are not why."""
-        if self._blame is None and not self._llm.errored and not _is_any_child_stopped():
-            self._cause = "the engine was stuck in a step"
-            self._blame = self._judge(since_s)
-            self._llm.output_processor.propagate_error(EngineDeadError())
+    def before_closing(self, stuck_since_s: float | None) -> None:
+        """Fail the requests of a core that hangs. If the pool ends any other, no request is why."""
+        if self._blame is not None or self._llm.errored:
+            return
+        if stuck_since_s is None or _is_any_child_stopped():
+            self._blame = {}
+            return
+        self._cause = "the engine was stuck in a step"
+        self._blame = self._judge(stuck_since_s)
+        self._llm.output_processor.propagate_error(EngineDeadError())
 
     def _judge(self, before_s: float) -> dict[str, Blame]:
         if self._follower.is_paused:

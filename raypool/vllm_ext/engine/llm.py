@@ -131,10 +131,10 @@ class Llm:
             self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
         return time.monotonic() - self._probed_at
 
-    def end_stuck_requests(self) -> None:
-        """Before the engine is closed. If that is for a step that hangs, its requests are told."""
-        if round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls:
-            self._crashes.end_stuck_requests(self._probed_at)
+    def before_closing(self) -> None:
+        """If the engine is closed for a step that hangs, its requests are told."""
+        is_stuck = round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls
+        self._crashes.before_closing(self._probed_at if is_stuck else None)
 
     async def _ask_core(self) -> None:
         with suppress(Exception):  # `alive` tells of a dead core
