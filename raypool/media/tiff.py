@@ -25,11 +25,11 @@ def page_indices(file: IO[bytes]) -> Iterator[int]:
     tags = ImageFileDirectory_v2(header if header[2] == _BIG_TIFF else header[:8])
     offsets, last_page = set[int](), 0
     while tags.next and tags.next not in offsets:
-        index = len(offsets)
-        offsets.add(tags.next)
-        file.seek(tags.next)
-        tags.load(file)
-        if IMAGEWIDTH not in tags:
+        index, offset = len(offsets), tags.next
+        offsets.add(offset)
+        file.seek(offset)
+        tags.load(file)  # where the file ends, this only warns, and leaves `next` as it was
+        if IMAGEWIDTH not in tags or (index and tags.next == offset):
             raise ValueError("it is cut short, or names a page that it lacks")
         is_extra = tags.get(_SUBFILE_TYPE, 0) & _REDUCED_OR_MASK
         if not (index and (is_extra or tags.get(_OLD_SUBFILE_TYPE) == _OLD_REDUCED)):
