@@ -1,6 +1,6 @@
 """Content parts as datasets spell them, and the places in messages where a row's files go."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from raypool.errors import BadRequestError
@@ -26,7 +26,7 @@ def place_files(messages: list[Any], files: Mapping[Modality, list[Any]]) -> lis
             _prepend(message, [{"type": "image", "image": image} for image in listed(own)])
     remaining = {kind: iter(_make_room(messages, kind, files[kind])) for kind in MODALITIES[::-1]}
     holders = []
-    for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
+    for parts in _part_lists(messages):
         for index, part in enumerate(parts):
             if kind := modality_of(part):
                 if part.get("text"):
@@ -39,7 +39,7 @@ def place_files(messages: list[Any], files: Mapping[Modality, list[Any]]) -> lis
 
 def _make_room(messages: list[Any], kind: Modality, files: list[Any]) -> list[Any]:
     """Returns those of the files that the messages now have an empty part for."""
-    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    lists = _part_lists(messages)
     sources = [source_of(part) for parts in lists for part in parts if modality_of(part) == kind]
     if empty := sum(source is None for source in sources):
         if empty != len(files):
@@ -61,9 +61,12 @@ def _prepend(message: dict[str, Any], parts: list[Any]) -> None:
     message["content"] = [*parts, *rest]
 
 
+def _part_lists(messages: list[Any]) -> Iterator[list[Any]]:
+    return (m["content"] for m in messages if isinstance(m.get("content"), list))
+
+
 def has_document(messages: list[Any]) -> bool:
-    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    parts = (part for parts in lists for part in parts if isinstance(part, Mapping))
+    parts = (part for parts in _part_lists(messages) for part in parts if isinstance(part, Mapping))
     return any(part.get("type") in _DOCUMENT_PARTS for part in parts)
 
 

@@ -38,7 +38,8 @@ class Intake:
         self._link, self._max_held = link, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
         self._holding = WeakSet[Allowance]()
-        """Of the requests that hold files. Weak, as a background response has no clean-up."""
+        """The allowances of the requests that hold files. The set is weak, because a background
+        response may read files after its request's clean-up has run."""
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
         """Fetch and hash every image of one prompt."""
@@ -95,7 +96,7 @@ class Intake:
             raise OverloadedError(f"the files being fetched or served exceed {limit}; try later")
 
     async def _identify(self, tensors: Tensors, sender: str | None) -> tuple[Key, Tensors]:
-        """By their own hash. If the pool rendered them from this sender's image, they are it."""
+        """Key tensors by their own hash, or as the sender's image that they were rendered from."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
         origin = await self._link.persist(
             lambda: self._link.router.origin(key, sender), "the router"

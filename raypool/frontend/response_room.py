@@ -17,7 +17,7 @@ class ResponseRoom:
     def __init__(self, max_response_size: ByteSize) -> None:
         self._limit = max_response_size
         self.max_bytes = int(max_response_size / _BASE64_RATIO)
-        """Of tensors, which a response holds in base64."""
+        """The limit in bytes of raw tensors, which grow by a third in base64."""
         self._held_bytes = 0
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
