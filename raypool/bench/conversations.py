@@ -1,4 +1,4 @@
-"""What agents and trainers send: long conversations of 1080p screenshots, for the hollow model.
+"""What agents and trainers send: 1080p screenshots, alone and in long conversations.
 
 `times` scales the conversation's length, or the crowd. No run finds another's new images cached.
 """
@@ -14,6 +14,7 @@ from raypool.bench.client import Client, Runs, user
 from raypool.bench.pictures import jpeg_screenshot
 
 _TURNS, _ROLLOUTS, _KEPT, _NEW, _AT_ONCE, _QUESTIONS = 8, 8, 4, 12, 4, 10
+_BURSTS = 6
 
 
 def _conversation(screenshots: Sequence[str], first_turn: int = 0) -> list[dict[str, Any]]:
@@ -32,6 +33,29 @@ async def _seconds(work: Awaitable[Any]) -> float:
     began = time.perf_counter()
     await work
     return time.perf_counter() - began
+
+
+async def screenshot_bursts(run: int) -> list[list[str]]:
+    return [_screenshots(f"burst {run} {turn}", _AT_ONCE) for turn in range(_BURSTS)]
+
+
+async def lone_screenshot(client: Client, quick: bool) -> Runs:
+    yield {}
+    for run in count():
+        yield await _one_at_a_time(client, run, _screenshots(f"lone {run}", _NEW))
+
+
+async def seen_screenshot(client: Client, quick: bool) -> Runs:
+    """They are more than stock's encoder cache holds by default."""
+    await _one_at_a_time(client, -1, images := _screenshots("seen", _NEW))
+    yield {}
+    for run in count():
+        yield await _one_at_a_time(client, run, images)
+
+
+async def _one_at_a_time(client: Client, run: int, images: Sequence[str]) -> dict[str, float]:
+    waits = [await client.ask(f"{run}.{n}: What is this?", image) for n, image in enumerate(images)]
+    return {"first_token_s": median(timing.first_token_s for timing in waits)}
 
 
 async def follow_up(client: Client, quick: bool, times: int = 1) -> Runs:

@@ -9,6 +9,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import aiohttp
+import torch
 
 from raypool.bench import costs, report, servers
 from raypool.bench.batch_scaling import (
@@ -25,7 +26,7 @@ from raypool.bench.pictures import photo
 from raypool.bench.soak import measure_hollow_soak, measure_soak
 from raypool.bench.training import training_config
 from raypool.bench.videos import video_config
-from raypool.bench.workloads import TENFOLD, WORKLOADS
+from raypool.bench.workloads import TENFOLD, WORKLOADS, Setup
 from raypool.config import Config
 from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
@@ -45,8 +46,12 @@ _ALONE = {
 
 
 class Bench:
-    def __init__(self, config: Config, folder: Path, runs: int, quick: bool) -> None:
+    def __init__(
+        self, config: Config, folder: Path, runs: int, quick: bool, is_model_named: bool = False
+    ) -> None:
         self._config = servers.without_tls(config)
+        self._has_stand_ins = not (is_model_named and torch.cuda.device_count())
+        """The hollow and video models stand in for a real one, unless a GPU can run the user's."""
         self._folder, self._runs, self._quick = folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
@@ -60,8 +65,8 @@ class Bench:
             raise ConfigError(f"no workload is called {name!r}{suggestion(name, known, 0)}")
         self._folder.mkdir(parents=True, exist_ok=True)
         served = [name for name in WORKLOADS if name in names]
-        for setup in dict.fromkeys(WORKLOADS[name].setup for name in served):
-            sharing = [name for name in served if WORKLOADS[name].setup == setup]
+        for setup in dict.fromkeys(map(self._setup_of, served)):
+            sharing = [name for name in served if self._setup_of(name) == setup]
             with self._attempt(", ".join(sharing)):
                 self._compare(setup, sharing)
         for name in (name for name in _ALONE if name in names):
@@ -73,13 +78,10 @@ class Bench:
         if "start" in names:
             self._say("Starting each in turn")
             with self._attempt("start"):
-                hollow, logs = (
-                    hollow_config(self._folder.absolute() / "hollow"),
-                    self._folder / "logs",
-                )
+                config, logs = self._config_for("hollow"), self._folder / "logs"
                 systems = {
-                    "stock": lambda: servers.stock(hollow, (), logs / "start" / "stock"),
-                    "raypool": lambda: servers.raypool(hollow, logs / "start" / "raypool"),
+                    "stock": lambda: servers.stock(config, (), logs / "start" / "stock"),
+                    "raypool": lambda: servers.raypool(config, logs / "start" / "raypool"),
                 }
                 self._results["start"] = measure_start(systems, self._runs)
                 self._save()
@@ -111,23 +113,30 @@ class Bench:
             print(f"Did not run: {'; '.join(self._failed)}.")
         print(f"The results are in {self._folder}.")
 
-    def _compare(self, setup: str, names: list[str]) -> None:
-        config = self._config
-        if setup == "default tiling":
-            config = config.model_copy(update={"processor": {}})
-        elif setup == "two engines":
-            config = config.with_options({"data_parallel_size": 2})
-        elif setup == "training":
-            config = training_config(config)
-        logs = self._folder / "logs" / setup.replace(" ", "-")
-        if setup == "hollow":
-            config = hollow_config(self._folder.absolute() / "hollow")
-        elif setup == "video":
-            config = video_config(self._folder.absolute() / "video")
-        elif setup == "video in short steps":
-            config = video_config(
-                self._folder.absolute() / "video", long_prefill_token_threshold=64
-            )
+    def _setup_of(self, name: str) -> Setup:
+        setup = WORKLOADS[name].setup
+        is_stand_in = setup in ("hollow", "video")
+        return "as configured" if is_stand_in and not self._has_stand_ins else setup
+
+    def _config_for(self, setup: Setup) -> Config:
+        config, folder = self._config, self._folder.absolute()
+        match setup:
+            case "default tiling":
+                return config.model_copy(update={"processor": {}})
+            case "two engines":
+                return config.with_options({"data_parallel_size": 2})
+            case "training":
+                return training_config(config)
+            case "hollow" if self._has_stand_ins:
+                return hollow_config(folder / "hollow")
+            case "video" if self._has_stand_ins:
+                return video_config(folder / "video")
+            case "video in short steps":
+                return self._config_for("video").with_options({"long_prefill_token_threshold": 64})
+        return config
+
+    def _compare(self, setup: Setup, names: list[str]) -> None:
+        config, logs = self._config_for(setup), self._folder / "logs" / setup.replace(" ", "-")
         beside = {k: v for name in names for k, v in WORKLOADS[name].tuned_beside.items()}
         with closing(servers.compared(config, logs, beside)) as groups:
             for systems in groups:

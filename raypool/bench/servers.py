@@ -50,7 +50,7 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
 def compared(
     config: Config, logs: Path, tuned: Mapping[str, Sequence[str]] | None = None
 ) -> Generator[dict[str, Server], None, None]:
-    """All at once, so that they can take turns. On GPUs, which each fills, one after the other.
+    """All at once, so that they can take turns, unless each would fill the GPUs with its KV cache.
 
     `tuned` has the flags of further stock servers, by name.
     """
@@ -60,7 +60,8 @@ def compared(
     }
     for name, flags in (tuned or {}).items():
         each[f"stock, {name}"] = stock(config, flags, logs / name.replace(" ", "-"))
-    for names in [[name] for name in each] if torch.cuda.device_count() else [[*each]]:
+    fills_gpus = torch.cuda.device_count() and "kv_cache_memory_bytes" not in config.engine.args
+    for names in [[name] for name in each] if fills_gpus else [[*each]]:
         with contextlib.ExitStack() as stack:
             yield {name: stack.enter_context(each[name]) for name in names}
 

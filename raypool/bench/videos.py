@@ -16,8 +16,8 @@ from PIL import Image
 from pybase64 import b64encode_as_string
 
 from raypool.bench.client import Client, Runs
-from raypool.bench.hollow import write_qwen
 from raypool.bench.pictures import photo, scene
+from raypool.bench.qwen import write_qwen
 from raypool.config import Config
 
 _SIZE, _SECONDS, _FPS = (640, 360), 8, 30
@@ -26,13 +26,13 @@ _LONG = (1920, 1080), 150, 2
 _WINDOW, _STEP, _CLIPS, _TOKENS = 16, 2, 4, 16
 
 
-def video_config(folder: Path, **args: int) -> Config:
+def video_config(folder: Path) -> Config:
     """Writes the model to the folder."""
     text = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 7}
     text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 8192}
     vision = {"depth": 6, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4}
     write_qwen(folder, text, vision | {"deepstack_visual_indexes": [1, 2, 4]}, 1 << 21, 1 << 22)
-    return Config(model=str(folder), engine={"args": {"dtype": "float32", **args}})
+    return Config(model=str(folder), engine={"args": {"dtype": "float32"}})
 
 
 def _frame(seed: str, number: int, size: tuple[int, int] = _SIZE) -> Image.Image:

@@ -17,7 +17,7 @@ from raypool.bench.client import Client, Runs, Timing
 from raypool.bench.pictures import photo, screenshot
 from raypool.bench.training import KEEPING, training
 
-_TOKENS, _CLIENTS, _PROBE_EVERY_S, _BUSY_S = 16, 8, 1.0, 20
+_TOKENS, _CLIENTS, _BUSY_S = 16, 8, 20
 _BUSY_CLIPS = 6
 
 
@@ -31,7 +31,10 @@ async def _clips(run: int) -> Iterable[list[str]]:
 
 
 async def interference(
-    client: Client, quick: bool, media: Callable[[int], Awaitable[Iterable[list[str]]]] = _photos
+    client: Client,
+    quick: bool,
+    media: Callable[[int], Awaitable[Iterable[list[str]]]] = _photos,
+    probe_every_s: float = 1,
 ) -> Runs:
     yield {}
     for run in count():
@@ -51,7 +54,7 @@ async def interference(
         busy, probes = asyncio.create_task(images()), list[asyncio.Task[Timing]]()
         while not busy.done():
             probes.append(asyncio.create_task(client.ask(f"{run}.{len(probes)}: Name a colour.")))
-            await asyncio.wait([busy], timeout=_PROBE_EVERY_S)
+            await asyncio.wait([busy], timeout=probe_every_s)
         waits = [probe.first_token_s for probe in await asyncio.gather(*probes)]
         gap_s = gaps.worst_gap_s
         if not stream.cancel():
@@ -130,8 +133,10 @@ _CONNECTOR = {
 }
 # The smallest steps in which the engine still encodes one image at a time.
 _SMALL_STEPS = {"small steps": ("--max-num-batched-tokens=128", "--max-num-seqs=64")}
+_STEPS_OF_512 = {"steps of 512": ("--max-num-batched-tokens=512", "--max-num-seqs=256")}
+_LARGE_CACHE = {"large cache": ("--encoder-cache-size=65536",)}
 _CACHES = {
-    "large cache": ("--encoder-cache-size=65536",),
+    **_LARGE_CACHE,
     "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",),
 }
 WORKLOADS = {
@@ -154,6 +159,13 @@ TENFOLD = {f"{n}-x10": Workload(partial(runs, times=10), "hollow") for n, runs i
 """They run only if they are named."""
 WORKLOADS |= {name: Workload(runs, "hollow") for name, runs in _HOLLOW.items()} | TENFOLD
 WORKLOADS |= {
+    "lone-screenshot": Workload(conversations.lone_screenshot, "hollow"),
+    "seen-screenshot": Workload(conversations.seen_screenshot, "hollow", tuned=_LARGE_CACHE),
+    "beside-screenshots": Workload(
+        partial(interference, media=conversations.screenshot_bursts, probe_every_s=0.05),
+        "hollow",
+        tuned=_STEPS_OF_512,
+    ),
     "short-text": Workload(host.short_text, "hollow", host_time_for="request"),
     "streams": Workload(host.streams, "hollow", host_time_for="token"),
     "large-body": Workload(host.large_body, "hollow"),

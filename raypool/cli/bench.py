@@ -14,6 +14,7 @@ _SMOLVLM = {
     "processor": {"size": {"longest_edge": 512}},
     "engine": {"args": {"max_model_len": 2048}},
 }
+_RANDOM_8B = "random-8b"
 _QUICK = ["interference", "all-new", "text-only", "second-pass"]
 
 
@@ -21,7 +22,11 @@ def bench(
     context: typer.Context,
     words: Annotated[
         list[str] | None,
-        typer.Argument(help="By default, SmolVLM-256M at one tile an image.", **WORDS),
+        typer.Argument(
+            help="By default, SmolVLM-256M at one tile an image. "
+            f"{_RANDOM_8B} is a model of Qwen3-VL-8B's shape, for a GPU, with no download.",
+            **WORDS,
+        ),
     ] = None,
     workload: Annotated[
         list[str] | None,
@@ -30,10 +35,11 @@ def bench(
             "tower or router. "
             "With video: clips-again, sliding-window, beside-video, new-clips, long-clip, "
             "beside-video-short-steps or new-clips-short-steps. "
-            "On the hollow model: short-text, streams, large-body, start, follow-up, rollouts, "
-            "agent, forgetful-agent or new-screenshots. Only if named: each of the last five "
-            "with -x10 added; overload, soak or batch-scaling, and each of those with -hollow; "
-            "pages-scaling; limits."
+            "On the hollow model, or on a GPU with the model that you name: short-text, streams, "
+            "large-body, start, lone-screenshot, seen-screenshot, beside-screenshots, follow-up, "
+            "rollouts, agent, forgetful-agent or new-screenshots. Only if named: each of the last "
+            "five with -x10 added; overload, soak or batch-scaling, and each of those with "
+            "-hollow; pages-scaling; limits."
         ),
     ] = None,
     runs: Annotated[
@@ -67,13 +73,18 @@ def bench(
             raise ConfigError("--replay takes the place of --workload and --quick")
         if not replay and (goodput or cache_sizes):
             raise ConfigError("--goodput and --cache-sizes need --replay FILE")
+        if config.model == _RANDOM_8B:
+            from raypool.bench.qwen import with_random_8b
+
+            config = with_random_8b(config, output.absolute() / _RANDOM_8B)
         if dry_run:
             show_dry_run(config, None)
         if replay is None:
             from raypool.bench.run import NAMES, Bench
 
             names = workload or (_QUICK if quick else NAMES)
-            return Bench(config, output, runs or (1 if quick else 3), quick).run(names)
+            is_named = config.model != _SMOLVLM["model"]
+            return Bench(config, output, runs or (1 if quick else 3), quick, is_named).run(names)
         from raypool.bench.replay import limits_of
         from raypool.bench.traffic import Traffic
 

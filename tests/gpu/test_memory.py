@@ -1,37 +1,18 @@
 """A pool at Qwen3-VL-8B's real shapes on an 80 GB GPU. Large tensors are only allocated."""
 
 import pytest
-import transformers as hf
 
+from raypool import Config
+from raypool.bench.qwen import with_random_8b
 from tests.end_to_end.rl.conftest import post
 from tests.gpu.conftest import COMPILATION
 from tests.simulated_gpu.machine import CONTEXT_MIB
-from tests.support.checkpoints import byte_tokenizer, qwen3_vl
 from tests.support.prompts import picture, user
 from tests.support.servers import raypool_serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 GPU_MIB = 81_559
-TEXT = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151_936,
-    "max_position_embeddings": 262_144,
-}
-VISION = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_heads": 16,
-    "out_hidden_size": 4096,
-    "num_position_embeddings": 2304,
-    "deepstack_visual_indexes": [8, 16, 24],
-}
 
 
 @pytest.fixture(scope="module")
@@ -41,20 +22,10 @@ def machine(new_machine):
 
 @pytest.fixture(scope="module")
 def server(machine, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8b")
-    config, processor = qwen3_vl(byte_tokenizer(folder / "bytes"))
-    config.text_config.update(TEXT)
-    config.text_config.rope_parameters["mrope_section"] = [24, 20, 20]
-    config.vision_config.update(VISION)
-    config.update({"architectures": ["Qwen3VLForConditionalGeneration"], "dtype": "bfloat16"})
-    size = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
-    processor.image_processor = hf.Qwen2VLImageProcessor(patch_size=16, size=size)
-    for component in (config, processor):
-        component.save_pretrained(folder)
-    flags = ["--load-format=dummy", "--max-model-len=32768", "--max-num-seqs=4"]
-    flags += ["--enable-sleep-mode", COMPILATION]
+    config = with_random_8b(Config(model="random-8b"), tmp_path_factory.mktemp("8b"))
+    flags = ["--max-num-seqs=4", "--enable-sleep-mode", COMPILATION]
     options = {"env": machine.env | {"VLLM_SERVER_DEV_MODE": "1"}, "flags": flags}
-    pool = {"model": str(folder), "engine": {"updatable": False}}
+    pool = {"model": config.model, "engine": {"updatable": False, "args": config.engine.args}}
     with machine.checked(), raypool_serve(pool, machine.folder, **options) as server:
         yield server
 

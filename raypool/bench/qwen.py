@@ -1,0 +1,97 @@
+"""Writes Qwen3-VL models of any size for the benchmarks, with no download."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raypool.config import Config
+
+_TOKENS = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+}
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{% if p.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif p.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
+_TEXT_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+    "max_position_embeddings": 262_144,
+    "rope_parameters": _ROPE | {"mrope_section": [24, 20, 20]},
+}
+_VISION_8B = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
+
+
+def with_random_8b(config: Config, folder: Path) -> Config:
+    """The config with a model of Qwen3-VL-8B's shape. vLLM draws its weights as it loads."""
+    write_qwen(folder, _TEXT_8B, _VISION_8B, 4096 * 4096, has_weights=False)
+    defaults = {"dtype": "bfloat16", "max_model_len": 32768, "load_format": "dummy"}
+    config = config.model_copy(update={"model": str(folder)})
+    return config.with_options(defaults | config.engine.args)
+
+
+def write_qwen(
+    folder: Path,
+    text: Mapping[str, Any],
+    vision: Mapping[str, Any],
+    image_pixels: int,
+    video_pixels: int = 25_165_824,
+    has_weights: bool = True,
+) -> None:
+    """A Qwen3-VL of these sizes, with seeded weights, that reads a token for each byte."""
+    import transformers as hf
+
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = _byte_tokenizer(folder, text.get("vocab_size", 0))
+    text = {
+        **{"head_dim": 64, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id},
+        **{"rope_parameters": _ROPE | {"mrope_section": [12, 10, 10]}, **text},
+    }
+    vision = {"out_hidden_size": text["hidden_size"], "patch_size": 16, **vision}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _TOKENS.items()}
+    model_class = hf.Qwen3VLForConditionalGeneration
+    config = hf.Qwen3VLConfig(
+        text_config=text, vision_config=vision, architectures=[model_class.__name__], **ids
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        (model_class(config) if has_weights else config).save_pretrained(folder)
+    size = {"shortest_edge": 64 * 64, "longest_edge": image_pixels}
+    images = hf.Qwen2VLImageProcessor(patch_size=16, size=size)
+    videos = hf.Qwen3VLVideoProcessor(size=size | {"longest_edge": video_pixels})
+    hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_TEMPLATE).save_pretrained(folder)
+
+
+def _byte_tokenizer(folder: Path, size: int) -> Any:
+    """Numbers fill it up to the size, so that every token that the model writes has a text."""
+    import transformers as hf
+    from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    numbers = [f"{n}," for n in range(size - len(alphabet) - len(_TOKENS) - 1)]
+    vocabulary = {token: n for n, token in enumerate([*alphabet, *numbers])}
+    ByteLevelBPETokenizer(vocabulary, []).save(str(file := folder / "tokenizer.json"))
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_file=str(file), eos_token="<|end|>", extra_special_tokens=_TOKENS
+    )
