@@ -53,6 +53,10 @@ class StaleError(LostError):
     """The rows are those of another version of the tower. The front end asks again."""
 
 
+class DiedError(UnavailableError):
+    """An actor's process has ended on a node that still runs, so a call may have been the cause."""
+
+
 class CrashError(UnavailableError):
     """An engine has died or hung, and the request that gets this error may be the cause."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import Self
+from typing import NamedTuple, Self
 
 from raypool.core.keys import digest
 from raypool.core.ledger import Ledger
@@ -41,6 +41,12 @@ class Outline:
             stretches.append((name, end - start))
             start = end
         return cls(tuple(stretches), tuple(dict.fromkeys(images.values())))
+
+
+class Assignment(NamedTuple):
+    engine: int
+    is_confined: bool = False
+    """Whether the request must run there, even if that engine was not among its choices."""
 
 
 class Affinity:

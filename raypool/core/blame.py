@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from raypool.core.ledger import Ledger
+
 Progress: TypeAlias = Literal["prefilling", "decoding", "queued"]
 Blame: TypeAlias = Literal["alone", "likely", "possible"]
 """`alone` is for the only request that the engine had."""
 REMEMBERED_S = 600
 _MAX_CRASHES = 2
+_MAX_ABANDONED = 100_000
 
 
 def share_blame(requests: Mapping[str, Progress]) -> dict[str, Blame]:
@@ -57,3 +60,24 @@ class Suspects:
 
     def _current(self, now_s: float) -> dict[str, _Record]:
         return {name: record for name, record in self._records.items() if now_s < record.until_s}
+
+
+class Abandoned:
+    """The requests whose clients gave up while the engine was silent, and the engine of each.
+
+    Such a request may have hung its engine, which takes the pool minutes to find. Meanwhile the
+    client sends it again, so it must return to that engine until it has been answered once.
+    """
+
+    def __init__(self) -> None:
+        self._records = Ledger[tuple[int, float]](_MAX_ABANDONED)
+
+    def add(self, fingerprint: str, engine: int, now_s: float) -> None:
+        self._records.put(fingerprint, (engine, now_s + REMEMBERED_S), 1)
+
+    def discard(self, fingerprint: str) -> None:
+        self._records.discard(fingerprint)
+
+    def engine_of(self, fingerprint: str, now_s: float) -> int | None:
+        engine, until_s = self._records.peek(fingerprint) or (None, 0)
+        return engine if now_s < until_s else None

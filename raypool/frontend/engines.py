@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from raypool.core.affinity import Affinity, Outline
+from raypool.core.affinity import Affinity, Assignment, Outline
 from raypool.errors import (
     BadRequestError,
     LostError,
@@ -34,6 +34,10 @@ _ALONE_S = 10
 """How long a front end chooses by itself once the router has missed that."""
 
 
+class _ConfinedError(Exception):
+    """The router has confined the request to an engine that was not among its choices."""
+
+
 class Engines:
     def __init__(self, link: Link, count: int, width: int) -> None:
         """`width` is that of a row, as the encoders measured it."""
@@ -54,13 +58,16 @@ class Engines:
             await retries.let_bystanders_go_first()
             try:
                 async with (
-                    self._assigned(choices, generation, request) as index,
+                    self._assigned(choices, generation, request, retries) as index,
                     contextlib.aclosing(self._run(index, images, generation, request)) as run,
                 ):
                     async for output in run:
                         has_output = True
+                        retries.note_output(output.finished)
                         yield output
                 return
+            except _ConfinedError:
+                continue
             except OverloadedError as error:
                 if not link.waits:
                     raise
@@ -102,34 +109,54 @@ class Engines:
 
     @contextlib.asynccontextmanager
     async def _assigned(
-        self, choices: list[int], generation: Generation, request: RequestContext
+        self, choices: list[int], generation: Generation, request: RequestContext, retries: Retries
     ) -> AsyncIterator[int]:
         """A request's first prompt chooses the engine, and its other prompts follow."""
         if self.count == 1:
             yield choices[0]
             return
-        prompt = Outline.of(*generation.prefix)
+        is_free = generation.engine is None and request.confined_to is None
+        fingerprint = retries.fingerprint if is_free else None
         async with contextlib.AsyncExitStack() as stack:
+            assign = partial(self._assign, Outline.of(*generation.prefix), fingerprint, stack)
             async with request.choosing_engine:
-                index, follows = request.engine, request.engine in choices
-                if index is None or not follows:
-                    index = request.engine = await self._assign(choices, prompt, stack)
-            if follows:
-                await self._assign([index], prompt, stack)
-            yield index
+                followed = request.engine if request.engine in choices else None
+                if followed is None:
+                    assignment = await assign(choices)
+                    request.engine = assignment.engine
+            if followed is not None:
+                assignment = await assign([followed])
+            if assignment.is_confined:
+                request.confined_to = assignment.engine
+                if assignment.engine not in choices:
+                    raise _ConfinedError
+            try:
+                yield assignment.engine
+            except (asyncio.CancelledError, GeneratorExit):
+                retries.note_cancellation(assignment.engine)
+                raise
 
     async def _assign(
-        self, choices: list[int], prompt: Outline, until: contextlib.AsyncExitStack
-    ) -> int:
+        self,
+        prompt: Outline,
+        fingerprint: str | None,
+        until: contextlib.AsyncExitStack,
+        choices: list[int],
+    ) -> Assignment:
         """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
+        is_confined = False
         if time.monotonic() >= self._alone_until_s:
             try:
                 async with asyncio.timeout(_CHOICE_TIMEOUT_S):
-                    held = contextlib.aclosing(self._link.router.assign(choices, prompt))
-                    choices = [await anext(await until.enter_async_context(held))]
+                    held = contextlib.aclosing(
+                        self._link.router.assign(choices, prompt, fingerprint)
+                    )
+                    engine, is_confined = await anext(await until.enter_async_context(held))
+                    choices = [engine]
             except (UnavailableError, TimeoutError):
                 self._alone_until_s = time.monotonic() + _ALONE_S
-        return until.enter_context(self._own_view.assigned(choices, prompt))
+        engine = until.enter_context(self._own_view.assigned(choices, prompt))
+        return Assignment(engine, is_confined)
 
     def _run(
         self, index: int, images: RequestImages, generation: Generation, request: RequestContext

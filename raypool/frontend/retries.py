@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Sequence
 from functools import cached_property
 
 from raypool.core.blame import REMEMBERED_S, Suspicion
 from raypool.core.keys import digest
-from raypool.errors import CrashError, LostError, RaypoolError, UnavailableError
+from raypool.errors import CrashError, DiedError, LostError, RaypoolError, UnavailableError
 from raypool.frontend.link import Link
 from raypool.types import Generation
 from raypool.vllm_ext.openai.context import RequestContext
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 2
+_SILENCE_S = 1
+"""A client that leaves sooner after its last output has not been waiting for a hung engine."""
 _SUSPECTS_DELAY_S = 2, 10
 _REFUSED = f"so the pool refuses this same request for {REMEMBERED_S // 60} minutes"
 
@@ -30,12 +33,13 @@ class Retries:
         self._link, self._generation, self._request = link, generation, request
         self._deaths = 0
         self._is_waiting_suspect = False
+        self._heard_s = time.monotonic()
 
     def allowed(self, engines: Sequence[int]) -> Sequence[int]:
         """Those of the engines on which the request may run. It raises if there is none."""
         roster = self._link.roster
-        if roster.suspects and self._fingerprint in roster.suspects:
-            if (engine := roster.suspects[self._fingerprint]) is None:
+        if roster.suspects and self.fingerprint in roster.suspects:
+            if (engine := roster.suspects[self.fingerprint]) is None:
                 raise RaypoolError(f"an engine has crashed on this request, {_REFUSED}")
             self._request.confined_to = engine
             self._is_waiting_suspect |= engine not in roster.engines
@@ -52,18 +56,29 @@ class Retries:
             self._is_waiting_suspect = False
             await asyncio.sleep(random.uniform(*_SUSPECTS_DELAY_S))
 
+    def note_output(self, is_last: bool) -> None:
+        self._heard_s = time.monotonic()
+        if is_last and self._request.confined_to is not None:
+            self._link.router.note_answered(self.fingerprint)
+
+    def note_cancellation(self, engine: int) -> None:
+        """Its client has left, or its deadline has passed. The request may have hung the engine."""
+        is_silent = time.monotonic() - self._heard_s >= _SILENCE_S
+        if is_silent and engine not in self._link.roster.paused:
+            self._link.router.note_abandoned(self.fingerprint, engine)
+
     async def recover(
         self, error: UnavailableError, engine: int, actor: str, has_output: bool
     ) -> None:
         """Prepare for another try after this actor's error, or raise what the client is told."""
         link, request_id = self._link, self._generation.request_id
         self._deaths += not isinstance(error, LostError)
-        blame = error.blame if isinstance(error, CrashError) else None
+        blame = _blame_in(error)
         if blame:
             self._request.confined_to = engine
         is_suspect = blame in ("alone", "likely") or self._deaths >= _MAX_DEATHS
         if is_suspect or (blame and has_output):  # the client of a stream sends it again itself
-            await link.report(Suspicion(self._fingerprint, engine, actor, blame == "alone"))
+            await link.report(Suspicion(self.fingerprint, engine, actor, blame == "alone"))
         if is_suspect or has_output or self._deaths >= link.config.max_tries:
             logger.warning("Request %r is given up: %s", request_id, error)
             if blame == "alone":
@@ -77,8 +92,17 @@ class Retries:
         await link.refresh()
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """The same for a request that a client sends again."""
         params = self._generation.params
+        tokens, keys, salt = self._generation.prefix
         fields = [getattr(params, name) for name in params.__struct_fields__]
-        return digest(repr((self._generation.prefix, fields)).encode())
+        # Python's hash of whole numbers is the same in every process.
+        return digest(repr((hash(tuple(tokens)), keys, salt, fields)).encode())
+
+
+def _blame_in(error: UnavailableError) -> str | None:
+    """An actor that has died cannot judge its requests, so any of them may have been the cause."""
+    if isinstance(error, CrashError):
+        return error.blame
+    return "possible" if isinstance(error, DiedError) else None

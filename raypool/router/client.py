@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raypool.core.affinity import Outline
+from raypool.core.affinity import Assignment, Outline
 from raypool.core.ledger import Ledger
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.router.router import Router
@@ -97,9 +97,17 @@ class RouterClient:
         nbytes = pixels.layout.nbytes if pixels else 0
         return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
 
-    def assign(self, engines: Sequence[int], prompt: Outline) -> AsyncGenerator[int, None]:
-        """Yields one of these engines, as whose load the request counts until this is closed."""
-        return self.channel.stream(Router.assign, engines, prompt)
+    def assign(
+        self, engines: Sequence[int], prompt: Outline, fingerprint: str | None
+    ) -> AsyncGenerator[Assignment, None]:
+        """Yields the engine as whose load the request counts until this is closed."""
+        return self.channel.stream(Router.assign, engines, prompt, fingerprint)
+
+    def note_abandoned(self, fingerprint: str, engine: int) -> None:
+        self.channel.tell(Router.note_abandoned, fingerprint, engine)
+
+    def note_answered(self, fingerprint: str) -> None:
+        self.channel.tell(Router.note_answered, fingerprint)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})

@@ -6,6 +6,7 @@ the cache outlives any of them. It handles keys, costs and refs, and never opens
 
 import asyncio
 import math
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -19,7 +20,8 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.core.admission import MAX_IMAGES, Load, counted_bytes, refusal
-from raypool.core.affinity import Affinity, Outline
+from raypool.core.affinity import Affinity, Assignment, Outline
+from raypool.core.blame import Abandoned
 from raypool.core.budgets import Budgets
 from raypool.core.events import Events
 from raypool.core.ladder import Ladder
@@ -75,6 +77,7 @@ class Router:
         self._encoding.on_progress = self._preparing.dispatch
         self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
         self._affinity, self._reported_cost = Affinity(), 0
+        self._abandoned = Abandoned()
         packer.engine_load = self._affinity.load
         self.is_asleep = False
         """Whether any encoder is. Then it is no failure that they stand still."""
@@ -174,11 +177,20 @@ class Router:
             return StaleError(_OLD_TOWER), source
         return made, source
 
-    async def assign(self, engines: Sequence[int], prompt: Outline) -> AsyncGenerator[int, None]:
+    async def assign(
+        self, engines: Sequence[int], prompt: Outline, fingerprint: str | None
+    ) -> AsyncGenerator[Assignment, None]:
         """Yields the engine for a request, which counts as its load until the stream is closed."""
-        with self._affinity.assigned(engines, prompt) as engine:
-            yield engine
+        only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
+        with self._affinity.assigned(engines if only is None else [only], prompt) as engine:
+            yield Assignment(engine, is_confined=only is not None)
             await asyncio.Event().wait()
+
+    async def note_abandoned(self, fingerprint: str, engine: int) -> None:
+        self._abandoned.add(fingerprint, engine, time.monotonic())
+
+    async def note_answered(self, fingerprint: str) -> None:
+        self._abandoned.discard(fingerprint)
 
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)

@@ -15,7 +15,8 @@ import psutil
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
-from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.rpc.private import has_died_on_a_living_node
 from raypool.types import Process
 
 T = TypeVar("T")
@@ -97,8 +98,10 @@ def unwrap(error: RayError, role: str) -> RaypoolError:
         return as_raypool_error(cause)
     if isinstance(error, TaskCancelledError):
         return UnavailableError(f"the {role}'s work was cancelled")
-    kind = LostError if role == "router" else UnavailableError
-    return kind(f"the {role} is unavailable: {str(error).splitlines()[0]}")
+    message = f"the {role} is unavailable: {str(error).splitlines()[0]}"
+    if role == "router":
+        return LostError(message)
+    return DiedError(message) if has_died_on_a_living_node(error) else UnavailableError(message)
 
 
 async def call(ref: Awaitable[Any], role: str) -> Any:

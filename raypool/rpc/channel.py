@@ -6,6 +6,7 @@ of the event loop travel together, and still end one by one. No call waits for c
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
 from itertools import count
 from typing import Any, TypeVar, TypeVarTuple
@@ -15,7 +16,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
-from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
+from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
 from raypool.rpc.actor import unwrap
 from raypool.rpc.service import Calls, Message
 from raypool.rpc.wire import Wire
@@ -76,7 +77,9 @@ class Channel:
         self._running: set[int] = set()
         """Those of them that were sent, and whose last message has not come."""
         self._exchanges: set[asyncio.Task[None]] = set()
+        self._telling: set[asyncio.Task[None]] = set()
         self._closed: RaypoolError | None = None
+        self._has_seen_death = False
 
     async def call(
         self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args, nbytes: int = 0
@@ -98,6 +101,16 @@ class Channel:
                 yield message.value
         finally:
             self._leave(inbox)
+
+    def tell(self, method: Callable[[Any, *Args], Awaitable[None]], *args: *Args) -> None:
+        """As `call`, for a caller that cannot wait, and does not mind if the call fails."""
+
+        async def call() -> None:
+            with suppress(UnavailableError):
+                await self.call(method, *args)
+
+        self._telling.add(task := asyncio.create_task(call(), context=Context()))
+        task.add_done_callback(self._telling.discard)
 
     def close(self) -> None:
         """Fail every open call and stream, and every later one."""
@@ -165,8 +178,7 @@ class Channel:
         try:
             messages = await reply
         except Exception as error:
-            is_rays = isinstance(error, RayError)
-            self._start_afresh(unwrap(error, self._role) if is_rays else as_raypool_error(error))
+            self._start_afresh(self._failure_of(error))
             return
         self._exchanges.discard(asyncio.current_task())
         for message in messages:
@@ -175,6 +187,16 @@ class Channel:
                 if message.kind != "yield":
                     self._running.discard(message.call)
         self._send()
+
+    def _failure_of(self, error: Exception) -> RaypoolError:
+        """A call that was made after the actor's death is lost, and cannot have been its cause."""
+        if not isinstance(error, RayError):
+            return as_raypool_error(error)
+        if not isinstance(failure := unwrap(error, self._role), DiedError):
+            return failure
+        was_dead = self._has_seen_death or (self._wire is not None and self._wire.has_ended)
+        self._has_seen_death = True
+        return LostError(str(failure)) if was_dead else failure
 
     def _start_afresh(self, failure: RaypoolError) -> None:
         """Fail every open call, since a failed exchange may have held any call's messages.

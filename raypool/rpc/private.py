@@ -12,9 +12,12 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants, state
+from ray.exceptions import ActorDiedError
 
 HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has it."""
+
+_DEATHS_ON_A_LIVING_NODE = "its worker process has died", "killed by `ray.kill`"
 
 # On a CPU, whatever Ray does while idle holds up every thread of an engine. An embedded Ray has no
 # dashboard to read its metrics and events.
@@ -88,3 +91,9 @@ def block_refs(dataset: Any) -> Iterator[list[ray.ObjectRef]]:
     """A Ray Data set's blocks, as they are made."""
     for bundle in dataset.iter_internal_ref_bundles():
         yield bundle.block_refs
+
+
+def has_died_on_a_living_node(error: BaseException) -> bool:
+    """Only the text of Ray's error tells an actor's own death from the loss of its node."""
+    said = str(error) if isinstance(error, ActorDiedError) else ""
+    return any(words in said for words in _DEATHS_ON_A_LIVING_NODE)

@@ -17,7 +17,7 @@ from uuid import uuid4
 
 from ray.exceptions import RayError
 
-from raypool.errors import UnavailableError, as_raypool_error
+from raypool.errors import DiedError, as_raypool_error
 from raypool.rpc.stand_in import is_same_user
 
 _LENGTH = struct.Struct("Q")
@@ -76,6 +76,10 @@ class Wire:
     def is_open(self) -> bool:
         return self._writer is not None and not self._writer.is_closing()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._writer is not None and self._writer.is_closing()
+
     def ask(self, *args: Any) -> Awaitable[Any]:
         assert self._writer is not None
         self._writer.write(_frame(number := next(self._numbers), args))
@@ -101,7 +105,7 @@ class Wire:
         finally:
             self._writer.close()
             for reply in self._replies.values():
-                _settle(reply, UnavailableError(f"the {role} is unavailable: its process ended"))
+                _settle(reply, DiedError(f"the {role} is unavailable: its process ended"))
 
 
 def _connect(address: str) -> socket.socket:

@@ -1,12 +1,14 @@
 """Streams over a channel, from an actor on Ray whose steps each give every stream one value."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 import ray
 
 from raypool import BadRequestError, RaypoolError
-from raypool.errors import UnavailableError
+from raypool.errors import DiedError, LostError, UnavailableError
 from raypool.rpc.channel import Channel
 from tests.rpc.callee import Callee, Caller
 
@@ -75,12 +77,20 @@ async def test_a_stream_that_is_closed_or_fails_ends_alone(callee, channel):
     await callee.until.remote([])
 
 
-async def test_every_stream_hears_of_the_actors_death(callee, channel):
+@pytest.mark.parametrize("how", ["by Ray", "by itself"])
+async def test_every_stream_hears_of_the_actors_death_and_later_calls_are_lost(
+    callee, channel, how
+):
     await step(callee, "ab", each := streams(channel, "ab"))
-    ray.kill(callee)
+    if how == "by Ray":
+        ray.kill(callee)
+    else:
+        os.kill(await callee.__ray_call__.remote(lambda _: os.getpid()), signal.SIGKILL)
     for stream in each:
-        with pytest.raises(UnavailableError, match="the engine is unavailable"):
+        with pytest.raises(DiedError, match="the engine is unavailable"):
             await asyncio.wait_for(anext(stream), 30)
+    with pytest.raises(LostError):
+        await channel.call(Callee.echo, "too late to be the cause")
 
 
 @pytest.mark.parametrize("is_open", [True, False], ids=["by wire", "before the wire was open"])

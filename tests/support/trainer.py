@@ -1,6 +1,7 @@
 """What a trainer brings into vLLM's workers: an extension, and a transport that needs no GPU."""
 
 import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,9 @@ class Extension:
                         raise RuntimeError("a request has hit a bug")
                     case "exit":
                         os._exit(1)
+                    case "actor":
+                        os.kill(os.getppid(), signal.SIGSEGV)
+                        time.sleep(3600)
                     case "hang":
                         time.sleep(3600)
             return execute(step)

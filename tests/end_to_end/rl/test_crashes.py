@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.end_to_end.rl.conftest import ask, post, rpc, training_pool
@@ -80,3 +81,33 @@ def test_a_request_of_many_prompts_costs_one_engine(server):
     assert server.http.post("/v1/completions", json=body).status_code in (500, 503)
 
     assert wait_until_whole(server, before + 1) == before + 1
+
+
+def restarted_since(server, before):
+    now = [engine["restarts"] for engine in server.stats()["engines"]]
+    return [index for index, count in enumerate(now) if count > before[index]]
+
+
+def test_a_request_that_kills_its_engines_actor_runs_on_no_other_engine(server):
+    before = [engine["restarts"] for engine in server.stats()["engines"]]
+
+    response = ask(server, vllm_xargs={"crash": "actor"})
+
+    assert response.status_code == 200, response.text  # from the replacement, which is not fragile
+    assert len(restarted_since(server, before)) == 1
+
+
+def test_a_client_that_gives_up_on_a_hang_and_sends_it_again_costs_one_engine(server):
+    before = [engine["restarts"] for engine in server.stats()["engines"]]
+    # Too short a prompt to prefer the engine that has seen it.
+    deadly = {"prompt": "Hi", "max_tokens": 1, "vllm_xargs": {"crash": "hang"}}
+
+    for _ in range(3):
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json=deadly, timeout=2)
+    wait_until(lambda: restarted_since(server, before), 60)
+    answered = server.http.post("/v1/completions", json=deadly)
+
+    assert answered.status_code == 200, answered.text  # from the replacement
+    wait_until_whole(server)
+    assert len(restarted_since(server, before)) == 1
