@@ -3,13 +3,14 @@
 import resource
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import av
 import httpx
@@ -20,7 +21,7 @@ from pybase64 import b64encode_as_string
 
 from raypool.bench import servers
 from raypool.bench.hollow import hollow_config
-from raypool.bench.pictures import screenshot
+from raypool.bench.pictures import jpeg_screenshot
 from raypool.bench.report import Figures
 from raypool.media.samples import png
 from raypool.rpc.actor import own_bytes
@@ -28,7 +29,7 @@ from raypool.rpc.actor import own_bytes
 _CAP_BYTES = 4 << 30
 """What the preprocessor may allocate beyond what it has at the start."""
 _SAMPLE_S = 0.01
-_RENDER = "/v1/chat/completions/render"
+_RENDER, _ENCODE = "/v1/chat/completions/render", "/v1/encode"
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,17 @@ def _trials() -> Iterator[_Trial]:
         body = partial(_frames, count, 3840, 2176, keeps_size=True)
         yield _Trial("max_decoded_size", f"{count} 4K frames at their full size", body)
     for count in (12, 13):
-        body = partial(dict, images=[screenshot("")] * count, return_rows=True)
-        yield _Trial("max_response_size", f"the rows of {count} screenshots", body, "/v1/encode")
-    body = partial(_chat, *[_part("image", screenshot(""))] * 6)
+        body = partial(_rows_of, [(1920, 1080)] * count)
+        yield _Trial("max_response_size", f"the rows of {count} screenshots", body, _ENCODE)
+    body = partial(_rows_of, [(8000 + n, 6000) for n in range(11)])
+    yield _Trial("max_response_size", "the rows of 11 photos of 48 megapixels", body, _ENCODE)
+    body = partial(_rows_of, [(150 + n // 32, 150 + n % 32) for n in range(999)])
+    yield _Trial("max_response_size", "the rows of 999 thumbnails of as many sizes", body, _ENCODE)
+    body = partial(_chat, *(_part("image", jpeg_screenshot(str(n))) for n in range(65)))
+    yield _Trial("max_response_size", "a render of 65 screenshots", body, _RENDER)
+    body = partial(_document, 70, 720)
+    yield _Trial("max_response_size", "a render of 70 pages", body, _RENDER)
+    body = partial(_chat, *[_part("image", jpeg_screenshot(""))] * 6)
     yield _Trial("max_response_size", "60 renders of 6 screenshots at once", body, _RENDER, 60)
 
 
@@ -129,6 +138,14 @@ def _image(side: int, format: str, mode: str = "RGB", **options: Any) -> dict[st
     quickly = {"compress_level": 1, "method": 0}
     Image.new(mode, (side, side), "teal").save(file := BytesIO(), format, **quickly, **options)
     return _chat(_part("image", _uri(file)))
+
+
+def _rows_of(sizes: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    def new_jpeg(size: tuple[int, int]) -> str:
+        Image.new("RGB", size, "teal").save(file := BytesIO(), "JPEG", comment=uuid4().hex)
+        return _uri(file)
+
+    return {"images": [*map(new_jpeg, sizes)], "return_rows": True}
 
 
 def _turned_image() -> dict[str, Any]:

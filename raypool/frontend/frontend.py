@@ -109,7 +109,10 @@ class Frontend:
         with nullcontext(given) if given else new_request() as request:
             async with self.link.limited():
                 images = await self._intake.read(PromptMedia(parts), request)
-                await self._prepare_to_encode(images, request, with_rows and not self.link.waits)
+                if with_rows and not self.link.waits:
+                    await self._prepare_to_send_rows(images, request)
+                else:
+                    await images.prepare("rows", "encode", math.inf)
                 async with aclosing(images):
                     await images.start(skips_seen=False)
                     copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
@@ -121,14 +124,14 @@ class Frontend:
             results[key] = EncodedImage(key, described, source, *copy)
         return [results[key] for key in images.keys]
 
-    async def _prepare_to_encode(
-        self, images: RequestImages, request: RequestContext, sends_rows: bool
-    ) -> None:
-        max_cost = self._room.max_bytes / self._row_bytes if sends_rows else math.inf
-        layouts = await images.prepare("rows", "encode", max_cost, self._room.refusal)
-        if sends_rows:
-            nbytes = self._row_bytes * sum(layout.cost for _, layout in layouts)
-            await self._room.take(nbytes, request.cleanup, images.drop_pixels)
+    async def _prepare_to_send_rows(self, images: RequestImages, request: RequestContext) -> None:
+        room, row_bytes, forecast = self._room, self._row_bytes, self._prompts.forecast
+        layouts = await room.unless_too_large(
+            images.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
+            (row_bytes * (await forecast(file)).cost for file in images.plain_files),
+        )
+        nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
+        await room.take(nbytes, request.cleanup, images.drop_pixels)
 
     async def reset_cache(self) -> int:
         entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")

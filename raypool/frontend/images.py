@@ -158,6 +158,14 @@ class RequestImages:
                 del self._held[key]
 
     @property
+    def plain_files(self) -> list[bytes]:
+        """The image files that the request has sent, unless it has its own options for them."""
+        if self._options.get("image", Options()) != Options():
+            return []
+        images = (f for f in self._names.sent if f.modality == "image" and not f.page)
+        return [image.file for image in images if isinstance(image.file, bytes)]
+
+    @property
     def tensor_bytes(self) -> int:
         """Just after `prepare("pixels")`: the size of the processor's output for the prompt."""
         images = (self._held[key] for key in self.keys)

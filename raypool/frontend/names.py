@@ -45,6 +45,10 @@ class Names:
                 (files[index],) = found.values()
         return cls(names, files, kinds)
 
+    @property
+    def sent(self) -> list[Keyed]:
+        return [file for _, file in self._images if file]
+
     async def files(self, router: RouterClient) -> list[Keyed]:
         """Every image's file. Content that came with a uuid always wins."""
         alone = [*dict.fromkeys(name for name, file in self._images if name and not file)]

@@ -52,8 +52,7 @@ class RequestPath:
             with _timed(request, "read"):
                 images = await self._intake.read(media, request)
             with _timed(request, "prepare"):
-                context = media.max_tokens or math.inf
-                layouts = await images.prepare(self._need(request), request.purpose, context)
+                layouts = await self._prepare(images, request, media.max_tokens or math.inf)
         request.images.append(images)
         with _timed(request, "render"):
             return await fill(layouts)
@@ -106,6 +105,16 @@ class RequestPath:
             own = [next(left[modality]) for modality in modalities_of(layouts)]
             await self._intake.remember_rendered(layouts, tensors, own)
         return by_modality(layouts, tensors)
+
+    async def _prepare(
+        self, images: RequestImages, request: RequestContext, context: float
+    ) -> Layouts:
+        need = self._need(request)
+        preparing = images.prepare(need, request.purpose, context)
+        if need != "pixels" or self._room is None:
+            return await preparing
+        sizes = ((await self._prompts.forecast(file)).tensor_bytes for file in images.plain_files)
+        return await self._room.unless_too_large(preparing, sizes)
 
     async def _images_of(self, generation: Generation, request: RequestContext) -> RequestImages:
         """Only keys that this request's own rendering gave reach an engine, never a client's."""

@@ -1,14 +1,17 @@
 """Bounds the tensors and embeddings that one front end holds for its responses."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
+from typing import TypeVar
 
 from pydantic import ByteSize
 
 from raypool.errors import BadRequestError
 
+T = TypeVar("T")
 _BASE64_RATIO = 4 / 3
+_FORECAST_AFTER_S = 0.25
 
 
 class ResponseRoom:
@@ -33,6 +36,21 @@ class ResponseRoom:
                 await self._freed.wait()
             self._held_bytes += nbytes
             until.callback(self._give_back, nbytes)
+
+    async def unless_too_large(self, preparing: Awaitable[T], forecasts: AsyncIterator[int]) -> T:
+        """Wait for a request's images. If that is slow, add up their forecast bytes meanwhile."""
+        prepared, total = asyncio.ensure_future(preparing), 0
+        try:
+            await asyncio.wait([prepared], timeout=_FORECAST_AFTER_S)
+            while not prepared.done():
+                if total > self.max_bytes:
+                    raise self.refusal()
+                if (nbytes := await anext(forecasts, None)) is None:
+                    break
+                total += nbytes
+            return await prepared
+        finally:
+            prepared.cancel()
 
     def refusal(self) -> BadRequestError:
         limit = f"server.max_response_size ({self._limit.human_readable()})"

@@ -173,6 +173,14 @@ def is_image(data: bytes) -> bool:
     return True
 
 
+def declared_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height in an image's header, if that can be read."""
+    try:
+        return Image.open(BytesIO(data), formats=_FORMATS).size
+    except Exception:  # decoding it will name the fault
+        return None
+
+
 def is_pdf(start: bytes) -> bool:
     """Readers allow other bytes before the header, unless those make the file an image."""
     at = start.find(b"%PDF-", 0, 1024)

@@ -32,6 +32,7 @@ from raypool.vllm_ext import private
 from raypool.vllm_ext.config.options import AUDIO_FILE_SIZE
 from raypool.vllm_ext.config.support import AUDIO_IN_VIDEO
 from raypool.vllm_ext.errors import translated
+from raypool.vllm_ext.processor.forecast import Forecast, Forecaster
 from raypool.vllm_ext.processor.frames import check_times
 from raypool.vllm_ext.processor.layouts import ProcessorSpans
 from raypool.vllm_ext.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
@@ -56,10 +57,16 @@ class Prompts:
         self.input_processor = InputProcessor(vllm_config, self.renderer)
         self._placeholders = self._placeholder_tokens() if has_tower else ((), ())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spans")
+        self._forecaster = Forecaster(self.model_config)
 
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
         """Run it on the one thread that may use `spans`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    async def forecast(self, image: bytes) -> Forecast:
+        if not self.info.resolved.uses_model_processor:
+            return Forecast()
+        return await self.off_loop(self._forecaster, image)
 
     def options(
         self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None

@@ -1,6 +1,6 @@
 """From an image's file to the tower's input and its layout, in bounded memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from math import prod
 from typing import Any
@@ -29,16 +29,16 @@ def process_image(processor: MediaProcessor, media: Media) -> tuple[MultiModalKw
     is_narrow = max(image.size) > _NARROW_RATIO * min(image.size)
     is_large = prod(image.size) > _LARGE_PIXELS and image.mode == "RGB"
     # A tensor that is a few pixels wide would be taken for one with its channels last.
-    is_tensor = is_large and image.width > 4 and _takes_tensors(processor, media)
+    is_tensor = is_large and image.width > 4 and takes_tensors(processor, media.processor_kwargs)
     given = _as_tensor(image) if is_tensor else image
     del image
     with _LimitedResize(media.max_pixels) if is_narrow and media.max_pixels else nullcontext():
         return processor(given, media.processor_kwargs)
 
 
-def _takes_tensors(processor: MediaProcessor, media: Media) -> bool:
+def takes_tensors(processor: MediaProcessor, settings: Mapping[str, Any]) -> bool:
     """Whether the processor makes of a tensor just what it makes of the same image."""
-    probe, settings = noise(_PROBE_SIZE), media.processor_kwargs
+    probe = noise(_PROBE_SIZE)
     try:
         item, layout = processor(_as_tensor(probe), settings)
         expected, expected_layout = processor(probe, settings)
