@@ -52,10 +52,12 @@ class Layout:
     modality: Modality = "image"
     pages: int = 1
     """For a page: how many its document has."""
+    page_sizes: tuple[tuple[int, int], ...] = ()
+    """For the first of several pages: the width and height at which each page is drawn."""
 
     @property
     def nbytes(self) -> int:
-        return len(self.expansion or b"") + 8 * len(self.tokens or ())
+        return len(self.expansion or b"") + 8 * len(self.tokens or ()) + 128 * len(self.page_sizes)
 
 
 Layouts: TypeAlias = Sequence[tuple[Key, Layout]]

@@ -128,7 +128,7 @@ class Frontend:
         room, row_bytes, forecast = self._room, self._row_bytes, self._prompts.forecast
         layouts = await room.unless_too_large(
             images.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
-            (row_bytes * (await forecast(file)).cost for file in images.plain_files),
+            (row_bytes * (await forecast(size)).cost async for size in images.declared_sizes()),
         )
         nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
         await room.take(nbytes, request.cleanup, images.drop_pixels)

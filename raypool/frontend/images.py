@@ -3,7 +3,15 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +30,7 @@ from raypool.errors import (
 )
 from raypool.frontend.link import Link
 from raypool.frontend.names import Names
+from raypool.media.decode import declared_size
 from raypool.router.client import TENSORS, RouterClient, not_cached
 from raypool.rpc.actor import fetch
 from raypool.types import (
@@ -70,6 +79,8 @@ class RequestImages:
         self._check_pages, self._sender = check_pages, sender
         self._page_counts: dict[Key, int] = {}
         """Of each document, by the key of its first page."""
+        self._page_sizes = asyncio.Queue[list[tuple[int, int]]]()
+        """Gets those of all documents, once their first pages are prepared."""
         self._files: dict[Key, Keyed] = {}
         self._part_of: dict[Key, int] = {}
         """The index of the first part of the request that has each image or page."""
@@ -123,6 +134,7 @@ class RequestImages:
                 await find_layouts(first_pages)
                 self._check_pages([known[key].pages for key in first_pages])
                 self._page_counts = {key: known[key].pages for key in first_pages}
+                self._page_sizes.put_nowait([s for k in first_pages for s in known[k].page_sizes])
                 files = await self._find_files(router)
             self.keys = [file.key for file in files]
             await find_layouts(self.keys)
@@ -157,13 +169,20 @@ class RequestImages:
             if isinstance(image, Prepared) and self._files[key].file is not None:
                 del self._held[key]
 
-    @property
-    def plain_files(self) -> list[bytes]:
-        """The image files that the request has sent, unless it has its own options for them."""
+    async def declared_sizes(self) -> AsyncIterator[tuple[int, int]]:
+        """While `prepare` runs: the sizes of the images and pages, as far as their files say.
+
+        There are none if the request has its own options for images, as forecasts use the pool's.
+        """
         if self._options.get("image", Options()) != Options():
-            return []
-        images = (f for f in self._names.sent if f.modality == "image" and not f.page)
-        return [image.file for image in images if isinstance(image.file, bytes)]
+            return
+        for image in self._names.sent:
+            if image.modality != "image" or image.page or not isinstance(image.file, bytes):
+                continue
+            if size := await asyncio.to_thread(declared_size, image.file):
+                yield size
+        for size in await self._page_sizes.get():
+            yield size
 
     @property
     def tensor_bytes(self) -> int:

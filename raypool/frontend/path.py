@@ -113,8 +113,9 @@ class RequestPath:
         preparing = images.prepare(need, request.purpose, context)
         if need != "pixels" or self._room is None:
             return await preparing
-        sizes = ((await self._prompts.forecast(file)).tensor_bytes for file in images.plain_files)
-        return await self._room.unless_too_large(preparing, sizes)
+        forecasts = (await self._prompts.forecast(size) async for size in images.declared_sizes())
+        nbytes = (forecast.tensor_bytes async for forecast in forecasts)
+        return await self._room.unless_too_large(preparing, nbytes)
 
     async def _images_of(self, generation: Generation, request: RequestContext) -> RequestImages:
         """Only keys that this request's own rendering gave reach an engine, never a client's."""

@@ -39,18 +39,28 @@ class ResponseRoom:
 
     async def unless_too_large(self, preparing: Awaitable[T], forecasts: AsyncIterator[int]) -> T:
         """Wait for a request's images. If that is slow, add up their forecast bytes meanwhile."""
-        prepared, total = asyncio.ensure_future(preparing), 0
+
+        async def until_too_large() -> None:
+            await asyncio.sleep(_FORECAST_AFTER_S)
+            total = 0
+            async for nbytes in forecasts:
+                if (total := total + nbytes) > self.max_bytes:
+                    return
+            await asyncio.Event().wait()
+
+        prepared, too_large = (
+            asyncio.ensure_future(preparing),
+            asyncio.create_task(until_too_large()),
+        )
         try:
-            await asyncio.wait([prepared], timeout=_FORECAST_AFTER_S)
-            while not prepared.done():
-                if total > self.max_bytes:
-                    raise self.refusal()
-                if (nbytes := await anext(forecasts, None)) is None:
-                    break
-                total += nbytes
-            return await prepared
+            await asyncio.wait([prepared, too_large], return_when=asyncio.FIRST_COMPLETED)
+            if prepared.done():
+                return prepared.result()
+            too_large.result()  # which raises if a forecast has failed
+            raise self.refusal()
         finally:
             prepared.cancel()
+            too_large.cancel()
 
     def refusal(self) -> BadRequestError:
         limit = f"server.max_response_size ({self._limit.human_readable()})"

@@ -78,6 +78,21 @@ def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, 
         raise BadRequestError(f"page {number}: {error}") from None
 
 
+def page_sizes(file: bytes, limits: MediaConfig) -> tuple[tuple[int, int], ...]:
+    """In pixels, as `request_page` draws them. None is drawn here."""
+    sizes = []
+    with _opened(stream := BytesIO(file)) as document:
+        for index in [*_pages(document, stream)]:
+            if isinstance(document, Image.Image):
+                document.seek(index)
+                sizes.append(document.size)
+            else:
+                width, height = document.get_page_size(index)
+                scale = _scale((width, height), limits.page_dpi, limits.page_pixels)
+                sizes.append((ceil(width * scale), ceil(height * scale)))
+    return tuple(sizes)
+
+
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
     start = file.read(1024)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
 from raypool.media.page_process import PageProcess
-from raypool.media.pages import request_page
+from raypool.media.pages import page_sizes, request_page
 from raypool.rpc.actor import stopwatch
 from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 from raypool.workers.base import Worker
@@ -87,16 +88,14 @@ class Preprocessor(Worker):
 
     def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
         pages = 1
+        sizes: tuple[tuple[int, int], ...] = ()
         try:
             if isinstance(file, Tensors):
                 pages = file.layout.pages if file.layout else 1  # they may have a page's key
                 item, layout = self._backend.preprocess_tensors(file)
             else:
                 if image.page:
-                    limits = self._resolved.config.media
-                    file, pages = self._pages.run(
-                        partial(request_page, file, image.page, limits), limits
-                    )
+                    file, pages, sizes = self._draw(file, image.page)
                 media = Media.of(file, self._resolved.config, image.modality, image.options)
                 if image.modality == "video":
                     media = replace(media, on_frame=self._next_step)
@@ -107,8 +106,17 @@ class Preprocessor(Worker):
         if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
         packed = self._backend.pack_item(item, layout.cost)
-        layout = replace(layout, modality=image.modality, pages=pages)
+        layout = replace(layout, modality=image.modality, pages=pages, page_sizes=sizes)
         return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
+
+    def _draw(self, file: bytes, number: int) -> tuple[bytes, int, tuple[tuple[int, int], ...]]:
+        """A page, its document's count of pages, and with the first of several, all their sizes."""
+        limits = self._resolved.config.media
+        page, count = self._pages.run(partial(request_page, file, number, limits), limits)
+        if number == 1 and count > 1:
+            with suppress(BadRequestError):  # a damaged page fails by its number, once it is drawn
+                return page, count, self._pages.run(partial(page_sizes, file, limits), limits)
+        return page, count, ()
 
     async def status(self) -> dict[str, Any]:
         return await super().status() | {"images_decoded": self._decoded}

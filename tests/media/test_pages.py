@@ -12,7 +12,7 @@ from PIL import Image
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
-from raypool.media.pages import count_pages, page_image, request_page
+from raypool.media.pages import count_pages, page_image, page_sizes, request_page
 from raypool.media.samples import noise, png
 from tests.support.clips import document
 from tests.support.pdfs import (
@@ -274,3 +274,16 @@ def test_damage_is_found_on_its_own_page_of_a_nested_tree():
     assert all(ink(drawn(file.getvalue(), number)) for number in (1, 2, 4))
     with pytest.raises(BadRequestError, match="content is damaged"):
         drawn(file.getvalue(), 3)
+
+
+def test_the_sizes_of_pages_are_known_without_drawing_them():
+    limits = MediaConfig(page_dpi=100, max_page_pixels=500_000)
+    with pikepdf.new() as pdf:
+        for size in ((612, 792), (200.5, 100.25), (7200, 3600)):
+            pdf.add_blank_page(page_size=size)
+        pdf.pages[1].Rotate = 90
+        pdf.save(file := BytesIO())
+    tiff = document([Image.new("RGB", (30, 20)), Image.new("RGB", (7, 50))], "TIFF")
+    for each, count in ((file.getvalue(), 3), (tiff, 2)):
+        pages = [request_page(each, number + 1, limits)[0] for number in range(count)]
+        assert page_sizes(each, limits) == tuple(Image.open(BytesIO(page)).size for page in pages)

@@ -63,10 +63,10 @@ class Prompts:
         """Run it on the one thread that may use `spans`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
-    async def forecast(self, image: bytes) -> Forecast:
+    async def forecast(self, size: tuple[int, int]) -> Forecast:
         if not self.info.resolved.uses_model_processor:
             return Forecast()
-        return await self.off_loop(self._forecaster, image)
+        return await self.off_loop(self._forecaster, size)
 
     def options(
         self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None

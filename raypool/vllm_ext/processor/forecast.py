@@ -1,4 +1,4 @@
-"""How large an image's tensors and embeddings will be, from its header and without decoding it.
+"""How large an image's tensors and embeddings will be, from its size alone.
 
 The model's own processor runs on a tensor that has the image's size and no data.
 """
@@ -11,7 +11,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.config import ModelConfig
 
-from raypool.media.decode import declared_size
 from raypool.vllm_ext.processor.images import takes_tensors
 from raypool.vllm_ext.processor.layouts import MediaProcessor
 from raypool.vllm_ext.processor.tensors import size_of
@@ -34,11 +33,10 @@ class Forecaster:
         self._model = model
         self._of_size = lru_cache(_REMEMBERED_SIZES)(self._process_blank)
 
-    def __call__(self, file: bytes) -> Forecast:
+    def __call__(self, size: tuple[int, int]) -> Forecast:
         """For the pool's own processor settings."""
-        size = declared_size(file)
         # The processor would take a side of a few pixels for the channels.
-        if size is None or min(size) <= _MAX_CHANNELS:
+        if min(size) <= _MAX_CHANNELS:
             return Forecast()
         # A header does not always say whether the image will be turned upright.
         return Forecast(*map(min, self._of_size(*size), self._of_size(*size[::-1])))

@@ -2,6 +2,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from raypool import Config, Media
+from raypool.media.decode import declared_size
 from raypool.vllm_ext.config.args import model_config
 from raypool.vllm_ext.processor.forecast import Forecast, Forecaster
 from raypool.vllm_ext.processor.images import process_image
@@ -17,8 +18,11 @@ OTHERS = [pytest.param(each, marks=pytest.mark.extended) for each in FAMILIES if
 @pytest.mark.parametrize("family", ["qwen3_vl", *OTHERS])
 def test_a_forecast_is_never_too_large_and_exact_for_a_square(family, tmp_path):
     model = model_config(Config(model=build(family, tmp_path)))
-    forecast, processor = Forecaster(model), MediaProcessor(model)
+    forecaster, processor = Forecaster(model), MediaProcessor(model)
     (turned := Image.Exif())[ExifTags.Base.Orientation] = 6
+
+    def forecast(file):
+        return forecaster(declared_size(file))
 
     def real(file):
         item, layout = process_image(processor, Media(file))
@@ -30,4 +34,3 @@ def test_a_forecast_is_never_too_large_and_exact_for_a_square(family, tmp_path):
         assert all(told <= actual for told, actual in zip(forecast(file), real(file), strict=True))
     square = picture(0, (500, 500))
     assert forecast(square) == real(square)
-    assert forecast(b"not an image") == Forecast()
