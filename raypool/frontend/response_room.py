@@ -48,10 +48,8 @@ class ResponseRoom:
                     return
             await asyncio.Event().wait()
 
-        prepared, too_large = (
-            asyncio.ensure_future(preparing),
-            asyncio.create_task(until_too_large()),
-        )
+        prepared = asyncio.ensure_future(preparing)
+        too_large = asyncio.create_task(until_too_large())
         try:
             await asyncio.wait([prepared, too_large], return_when=asyncio.FIRST_COMPLETED)
             if prepared.done():
