@@ -50,7 +50,7 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
 def compared(
     config: Config, logs: Path, tuned: Mapping[str, Sequence[str]] | None = None
 ) -> Generator[dict[str, Server], None, None]:
-    """All at once, so that they can take turns, unless each would fill the GPUs with its KV cache.
+    """All at once, so that they can take turns, unless their shares of the GPUs are too large.
 
     `tuned` has the flags of further stock servers, by name.
     """
@@ -60,8 +60,9 @@ def compared(
     }
     for name, flags in (tuned or {}).items():
         each[f"stock, {name}"] = stock(config, flags, logs / name.replace(" ", "-"))
-    fills_gpus = torch.cuda.device_count() and "kv_cache_memory_bytes" not in config.engine.args
-    for names in [[name] for name in each] if fills_gpus else [[*each]]:
+    share = float(config.engine.args.get("gpu_memory_utilization") or 1)
+    fit_together = not torch.cuda.device_count() or share * len(each) <= 1
+    for names in [[*each]] if fit_together else [[name] for name in each]:
         with contextlib.ExitStack() as stack:
             yield {name: stack.enter_context(each[name]) for name in names}
 

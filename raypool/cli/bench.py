@@ -73,12 +73,12 @@ def bench(
             raise ConfigError("--replay takes the place of --workload and --quick")
         if not replay and (goodput or cache_sizes):
             raise ConfigError("--goodput and --cache-sizes need --replay FILE")
+        if dry_run:
+            show_dry_run(config, None)
         if config.model == _RANDOM_8B:
             from raypool.bench.qwen import with_random_8b
 
             config = with_random_8b(config, output.absolute() / _RANDOM_8B)
-        if dry_run:
-            show_dry_run(config, None)
         if replay is None:
             from raypool.bench.run import NAMES, Bench
 

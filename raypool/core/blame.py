@@ -63,10 +63,11 @@ class Suspects:
 
 
 class Abandoned:
-    """The requests whose clients gave up while the engine was silent, and the engine of each.
+    """The requests whose clients have left, and the engine of each.
 
     Such a request may have hung its engine, which takes the pool minutes to find. Meanwhile the
-    client sends it again, so it must return to that engine until it has been answered once.
+    client sends it again, so it must return to that engine. Its record is discarded as soon as
+    the engine ends that step, or the request is answered.
     """
 
     def __init__(self) -> None:

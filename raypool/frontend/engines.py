@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import cloudpickle
 from raypool.core.affinity import Affinity, Assignment, Outline
 from raypool.errors import (
     BadRequestError,
+    DiedError,
     LostError,
     MissingAdapterError,
     OverloadedError,
@@ -44,6 +46,7 @@ class Engines:
         self._link, self.count, self._width = link, count, width
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[tuple[int, bool], Channel] = {}
+        self._checks: set[asyncio.Task[None]] = set()
 
     async def generate(
         self, images: RequestImages, generation: Generation, request: RequestContext
@@ -63,7 +66,8 @@ class Engines:
                 ):
                     async for output in run:
                         has_output = True
-                        retries.note_output(output.finished)
+                        if output.finished and request.confined_to is not None:
+                            link.router.absolve(retries.fingerprint)
                         yield output
                 return
             except _ConfinedError:
@@ -133,8 +137,20 @@ class Engines:
             try:
                 yield assignment.engine
             except (asyncio.CancelledError, GeneratorExit):
-                retries.note_cancellation(assignment.engine)
+                self._link.router.note_abandoned(retries.fingerprint, assignment.engine)
+                check = self._absolve_unless_hung(retries.fingerprint, assignment.engine)
+                self._checks.add(task := asyncio.create_task(check, context=Context()))
+                task.add_done_callback(self._checks.discard)
                 raise
+
+    async def _absolve_unless_hung(self, fingerprint: str, index: int) -> None:
+        """A request whose client has left is free to move once its engine has ended that step."""
+        try:
+            is_innocent = await self._channel(index).call(Engine.survives_step)
+        except UnavailableError as error:
+            is_innocent = not isinstance(error, DiedError | LostError)  # so its node was lost
+        if is_innocent:
+            self._link.router.absolve(fingerprint)
 
     async def _assign(
         self,
@@ -181,6 +197,8 @@ class Engines:
         await self._on_all(lambda engine: engine.call(Engine.reset_all))
 
     def close(self) -> None:
+        for check in self._checks:
+            check.cancel()
         for channel in self._channels.values():
             channel.close()
 

@@ -173,6 +173,7 @@ class RequestImages:
         """While `prepare` runs: the sizes of the images and pages, as far as their files say.
 
         There are none if the request has its own options for images, as forecasts use the pool's.
+        After the images it waits for documents that may never come, so its reader must cancel it.
         """
         if self._options.get("image", Options()) != Options():
             return

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import time
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -16,8 +15,6 @@ from raypool.vllm_ext.openai.context import RequestContext
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 2
-_SILENCE_S = 1
-"""A client that leaves sooner after its last output has not been waiting for a hung engine."""
 _SUSPECTS_DELAY_S = 2, 10
 _REFUSED = f"so the pool refuses this same request for {REMEMBERED_S // 60} minutes"
 
@@ -33,7 +30,6 @@ class Retries:
         self._link, self._generation, self._request = link, generation, request
         self._deaths = 0
         self._is_waiting_suspect = False
-        self._heard_s = time.monotonic()
 
     def allowed(self, engines: Sequence[int]) -> Sequence[int]:
         """Those of the engines on which the request may run. It raises if there is none."""
@@ -55,17 +51,6 @@ class Retries:
         if self._is_waiting_suspect:
             self._is_waiting_suspect = False
             await asyncio.sleep(random.uniform(*_SUSPECTS_DELAY_S))
-
-    def note_output(self, is_last: bool) -> None:
-        self._heard_s = time.monotonic()
-        if is_last and self._request.confined_to is not None:
-            self._link.router.note_answered(self.fingerprint)
-
-    def note_cancellation(self, engine: int) -> None:
-        """Its client has left, or its deadline has passed. The request may have hung the engine."""
-        is_silent = time.monotonic() - self._heard_s >= _SILENCE_S
-        if is_silent and engine not in self._link.roster.paused:
-            self._link.router.note_abandoned(self.fingerprint, engine)
 
     async def recover(
         self, error: UnavailableError, engine: int, actor: str, has_output: bool

@@ -29,6 +29,9 @@ _FORMATS = (
     *("JPEG2000", "ICO", "PPM", "QOI", "PCX", "PSD", "TGA"),
 )
 
+_READ_LAZILY = "JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP"
+"""Opening some others, such as ICO and GIF, already takes memory for all of their pixels."""
+
 _BYTES_PER_PIXEL = 10
 """Two whole copies of an image, which is the most that is held at a time, and some to spare."""
 _COSTLY_FORMATS = {"CMYK": 12, "TIFF": 12, "AVIF": 20, "WEBP": 21, "JPEG2000": 29}
@@ -174,11 +177,15 @@ def is_image(data: bytes) -> bool:
 
 
 def declared_size(data: bytes) -> tuple[int, int] | None:
-    """The width and height in an image's header, if that can be read."""
-    try:
-        return Image.open(BytesIO(data), formats=_FORMATS).size
-    except Exception:  # decoding it will name the fault
-        return None
+    """The width and height in an image's header, if those can be read without decoding it."""
+    Image.init()
+    for name in _READ_LAZILY:
+        # Not by `Image.open`, whose limit on pixels is the pool's only in a preprocessor.
+        read_header, has_signature = Image.OPEN[name]
+        with contextlib.suppress(Exception):  # decoding it will name the fault
+            if has_signature and has_signature(data[:16]):
+                return read_header(BytesIO(data), "").size
+    return None
 
 
 def is_pdf(start: bytes) -> bool:

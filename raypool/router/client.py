@@ -106,8 +106,8 @@ class RouterClient:
     def note_abandoned(self, fingerprint: str, engine: int) -> None:
         self.channel.tell(Router.note_abandoned, fingerprint, engine)
 
-    def note_answered(self, fingerprint: str) -> None:
-        self.channel.tell(Router.note_answered, fingerprint)
+    def absolve(self, fingerprint: str) -> None:
+        self.channel.tell(Router.absolve, fingerprint)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})

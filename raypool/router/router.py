@@ -189,7 +189,7 @@ class Router:
     async def note_abandoned(self, fingerprint: str, engine: int) -> None:
         self._abandoned.add(fingerprint, engine, time.monotonic())
 
-    async def note_answered(self, fingerprint: str) -> None:
+    async def absolve(self, fingerprint: str) -> None:
         self._abandoned.discard(fingerprint)
 
     async def forget(self, lost: Mapping[Key, str]) -> None:

@@ -5,7 +5,7 @@ of the event loop travel together, and still end one by one. No call waits for c
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from itertools import count
@@ -77,7 +77,7 @@ class Channel:
         self._running: set[int] = set()
         """Those of them that were sent, and whose last message has not come."""
         self._exchanges: set[asyncio.Task[None]] = set()
-        self._telling: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._closed: RaypoolError | None = None
         self._has_seen_death = False
 
@@ -109,13 +109,14 @@ class Channel:
             with suppress(UnavailableError):
                 await self.call(method, *args)
 
-        self._telling.add(task := asyncio.create_task(call(), context=Context()))
-        task.add_done_callback(self._telling.discard)
+        self._in_background(call())
 
     def close(self) -> None:
         """Fail every open call and stream, and every later one."""
         self._closed = UnavailableError("the pool is closed")
         self._start_afresh(self._closed)
+        for task in self._background:
+            task.cancel()
         if self._wire:
             self._wire.close()
         if self._lifeline is not None and ray.is_initialized():
@@ -169,6 +170,17 @@ class Channel:
         """Without a socket that would close, the actor learns of this process's death from Ray."""
         self._lifeline = self.actor.lifeline.remote(self._caller)
         self.actor.watch_lifeline.remote(self._caller, [self._lifeline])
+        self._in_background(self._watch_for_death(self._lifeline))
+
+    async def _watch_for_death(self, lifeline: ray.ObjectRef) -> None:
+        with suppress(RayError):
+            await lifeline
+            return
+        self._has_seen_death |= not self._running  # calls that ran hear of it for themselves
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._background.discard)
 
     def _await(self, reply: Awaitable[list[Message]]) -> None:
         # In a context of its own, or each exchange would keep the first caller's request alive.

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants, state
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, OutOfMemoryError
 
 HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has it."""
@@ -95,5 +95,7 @@ def block_refs(dataset: Any) -> Iterator[list[ray.ObjectRef]]:
 
 def has_died_on_a_living_node(error: BaseException) -> bool:
     """Only the text of Ray's error tells an actor's own death from the loss of its node."""
+    if isinstance(error, OutOfMemoryError):  # Ray's memory monitor has killed it
+        return True
     said = str(error) if isinstance(error, ActorDiedError) else ""
     return any(words in said for words in _DEATHS_ON_A_LIVING_NODE)

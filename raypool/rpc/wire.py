@@ -70,6 +70,7 @@ class Wire:
         self._writer: asyncio.StreamWriter | None = None
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = count()
+        self._found_nobody = False
         self._reading = asyncio.create_task(self._read(address, role), context=Context())
 
     @property
@@ -78,7 +79,8 @@ class Wire:
 
     @property
     def has_ended(self) -> bool:
-        return self._writer is not None and self._writer.is_closing()
+        """Whether the actor's process is known to be gone."""
+        return self._found_nobody or (self._writer is not None and self._writer.is_closing())
 
     def ask(self, *args: Any) -> Awaitable[Any]:
         assert self._writer is not None
@@ -93,6 +95,7 @@ class Wire:
         try:
             connection = _connect(await address)
         except RayError:
+            self._found_nobody = True
             return
         except OSError:
             self._on_elsewhere()

@@ -16,6 +16,7 @@ from raypool.core.desired import Order
 from raypool.core.neighbours import Neighbours
 from raypool.core.rest import Change
 from raypool.core.weights import Checksums, WorkerCall
+from raypool.errors import RaypoolError
 from raypool.rpc.actor import fetch, own_bytes
 from raypool.rpc.service import Service
 from raypool.rpc.streams import Merged
@@ -74,6 +75,15 @@ class Engine(Worker, Service):
         assert self._llm is not None
         if self._llm.filler.is_open(ticket):
             await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
+
+    async def survives_step(self) -> bool:
+        """Whether the core gets through the step that it is in. While it hangs, so does this."""
+        assert self._llm is not None
+        try:
+            await self._llm.finish_step()
+        except RaypoolError:
+            return False
+        return True
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         assert self._llm is not None

@@ -9,7 +9,7 @@ from PIL import Image
 from raypool import BadRequestError, load_image
 from raypool.config import MediaConfig
 from raypool.core.keys import file_key
-from raypool.media.decode import key_of
+from raypool.media.decode import declared_size, key_of
 from raypool.media.limits import Allowance
 from raypool.media.samples import noise
 from raypool.media.sources import read
@@ -225,3 +225,16 @@ async def test_a_pil_image_decodes_as_its_file_does():
         copy = await read(Image.open(BytesIO(file)), Allowance(MediaConfig()))
         assert np.array_equal(load_image(copy), load_image(file))
     assert load_image(pgm).getpixel((0, 0)) == load_image(copy).getpixel((0, 0)) == (117,) * 3
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "ICO"])
+def test_a_size_is_declared_only_where_reading_it_decodes_nothing(format):
+    Image.new("RGB", (64, 48)).save(file := BytesIO(), format)
+    assert declared_size(file.getvalue()) == (None if format == "ICO" else (64, 48))
+    assert declared_size(file.getvalue()[:12]) is None
+
+
+def test_a_declared_size_may_pass_pillows_own_limit(monkeypatch):
+    file = encode(Image.new("RGB", (64, 48)), "JPEG")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1)
+    assert declared_size(file) == (64, 48)

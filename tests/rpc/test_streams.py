@@ -158,3 +158,17 @@ async def test_streams_end_when_their_caller_on_another_node_dies(callee):
     ray.kill(caller)
 
     await callee.until.remote([])
+
+
+async def test_a_call_to_an_idle_actor_that_has_died_on_another_node_is_lost(callee):
+    await callee.move_to_another_node.remote()
+    channel = Channel(callee, "engine", is_plain=True)
+    await callee.until_tied.remote()
+
+    ray.kill(callee)
+    async with asyncio.timeout(30):
+        while channel._background:
+            await asyncio.sleep(0.01)
+
+    with pytest.raises(LostError):
+        await channel.call(Callee.echo, "too late to be the cause")

@@ -125,6 +125,10 @@ class Llm:
     def alive(self) -> bool:
         return not self._llm.errored
 
+    async def finish_step(self) -> None:
+        """Return once the core has ended its current step, as it answers only between steps."""
+        await self.checked(self._llm.is_paused())
+
     def unanswered_s(self) -> float:
         """How long the core has owed an answer. It gives one between any two steps."""
         if self._probe is None or self._probe.done():

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
@@ -64,7 +65,8 @@ class Prompts:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
     async def forecast(self, size: tuple[int, int]) -> Forecast:
-        if not self.info.resolved.uses_model_processor:
+        resolved = self.info.resolved
+        if not resolved.uses_model_processor or prod(size) > resolved.config.media.max_image_pixels:
             return Forecast()
         return await self.off_loop(self._forecaster, size)
 

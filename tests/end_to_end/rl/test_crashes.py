@@ -1,6 +1,7 @@
 """A request that crashes its engine costs the pool that engine alone."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -111,3 +112,17 @@ def test_a_client_that_gives_up_on_a_hang_and_sends_it_again_costs_one_engine(se
     assert answered.status_code == 200, answered.text  # from the replacement
     wait_until_whole(server)
     assert len(restarted_since(server, before)) == 1
+
+
+def test_a_request_that_timed_out_on_a_sound_engine_may_move_to_another(server):
+    def status(engine=""):
+        body = {"prompt": "Hi", "max_tokens": 1}
+        with suppress(httpx.ReadTimeout):
+            return server.http.post(f"{engine}/v1/completions", json=body, timeout=3).status_code
+
+    post(server, "/engines/0/pause?mode=keep")
+    try:
+        assert status("/engines/0") is None
+        assert wait_until(status, 60) == 200
+    finally:
+        server.http.post("/resume")
