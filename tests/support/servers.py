@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -13,6 +14,7 @@ import threading
 import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from pathlib import Path
 
 import httpx
@@ -30,6 +32,7 @@ AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 ROOT = Path(__file__).parents[2]
 SITE = Path(__file__).parent / "site"
 BIN = Path(sys.executable).parent
+_PORTS = cycle(random.SystemRandom().sample(range(20_000, 32_000, 2), 6000))
 
 
 def wait_until(condition, timeout_s=600, what="the condition"):
@@ -49,8 +52,11 @@ def alive(processes):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays free while a server starts, as neither Ray nor Linux chooses among these."""
+    while True:
+        port = next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager
