@@ -46,7 +46,7 @@ async def lone_screenshot(client: Client, quick: bool) -> Runs:
 
 
 async def seen_screenshot(client: Client, quick: bool) -> Runs:
-    """They are more than stock's encoder cache holds by default."""
+    """New questions on more screenshots than stock's encoder cache holds by default."""
     await _one_at_a_time(client, -1, images := _screenshots("seen", _NEW))
     yield {}
     for run in count():

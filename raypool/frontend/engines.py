@@ -148,7 +148,8 @@ class Engines:
         try:
             is_innocent = await self._channel(index).call(Engine.survives_step)
         except UnavailableError as error:
-            is_innocent = not isinstance(error, DiedError | LostError)  # so its node was lost
+            # Any other error means that the node was lost, which no request can cause.
+            is_innocent = not isinstance(error, DiedError | LostError)
         if is_innocent:
             self._link.router.absolve(fingerprint)
 

@@ -100,7 +100,7 @@ class RouterClient:
     def assign(
         self, engines: Sequence[int], prompt: Outline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
-        """Yields the engine as whose load the request counts until this is closed."""
+        """Yields the request's engine. The request counts as load there until the stream closes."""
         return self.channel.stream(Router.assign, engines, prompt, fingerprint)
 
     def note_abandoned(self, fingerprint: str, engine: int) -> None:

@@ -77,10 +77,10 @@ class Engine(Worker, Service):
             await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
 
     async def survives_step(self) -> bool:
-        """Whether the core gets through the step that it is in. While it hangs, so does this."""
+        """Whether the core ends its current step without dying. A hung core blocks this call."""
         assert self._llm is not None
         try:
-            await self._llm.finish_step()
+            await self._llm.wait_for_step()
         except RaypoolError:
             return False
         return True

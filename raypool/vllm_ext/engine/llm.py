@@ -125,7 +125,7 @@ class Llm:
     def alive(self) -> bool:
         return not self._llm.errored
 
-    async def finish_step(self) -> None:
+    async def wait_for_step(self) -> None:
         """Return once the core has ended its current step, as it answers only between steps."""
         await self.checked(self._llm.is_paused())
 
@@ -142,7 +142,7 @@ class Llm:
 
     async def _ask_core(self) -> None:
         with suppress(Exception):  # `alive` tells of a dead core
-            await self._llm.is_paused()
+            await self.wait_for_step()
 
     def metrics(self) -> list[Any]:
         return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]

@@ -27,14 +27,17 @@ class Forecast(NamedTuple):
 
 
 class Forecaster:
-    """It shares the model's tokenizer, so use it on the thread that expands spans."""
+    """Predicts an image's cost and the bytes of its tensors from its width and height.
+
+    It shares the model's tokenizer, so use it on the thread that expands spans.
+    """
 
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
         self._of_size = lru_cache(_REMEMBERED_SIZES)(self._process_blank)
 
     def __call__(self, size: tuple[int, int]) -> Forecast:
-        """For the pool's own processor settings."""
+        """The forecast under the pool's processor settings, not under a request's own."""
         # The processor would take a side of a few pixels for the channels.
         if min(size) <= _MAX_CHANNELS:
             return Forecast()
