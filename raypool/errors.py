@@ -63,7 +63,7 @@ class CrashError(UnavailableError):
     def __init__(self, message: str, blame: str = "possible") -> None:
         super().__init__(message)
         self.blame = blame
-        """As in `core/blame.py`."""
+        """As in `router/policy/blame.py`."""
 
 
 class PausedError(RaypoolError):

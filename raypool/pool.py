@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Self
 from ray.actor import ActorHandle
 
 from raypool.config import Config, ConfigSource
-from raypool.control import cluster
 from raypool.errors import BadRequestError
-from raypool.frontend.controls import Controls
+from raypool.frontend.training import Controls
 from raypool.results import EncodedImage, Generated, Rendered
+from raypool.supervisor import cluster
 from raypool.trainer_calls import TrainerCalls
 from raypool.types import Kind
 
 if TYPE_CHECKING:
-    from raypool.vllm_ext.openai.layer import ChatAnswer
+    from raypool.frontend.vllm.layer import ChatAnswer
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from raypool.errors import UnavailableError
-from raypool.frontend.controls import Controls
+from raypool.frontend.training import Controls
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -38,7 +38,7 @@ OWN_MACHINE = [Machine(Path(os.environ[FOLDER_VARIABLE]))] if FOLDER_VARIABLE in
 GROUPS = {
     "models": (
         *("tests/end_to_end/qwen/", "tests/end_to_end/smolvlm/"),
-        *("tests/end_to_end/test_demo", "tests/vllm_ext/cpu/"),
+        *("tests/end_to_end/test_demo", "tests/vllm_compat/cpu/"),
     ),
     "others": ("tests/end_to_end/faults/", "tests/end_to_end/test_cluster", "tests/gpu/test_serve"),
 }
@@ -124,7 +124,7 @@ def compiled(server):
 def local_ray():
     import ray
 
-    from raypool.rpc.private import start_embedded
+    from raypool.runtime.private import start_embedded
 
     start_embedded(include_dashboard=False)
     yield

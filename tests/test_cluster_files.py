@@ -14,9 +14,9 @@ from typer.main import get_command
 
 from raypool import Config, ConfigError
 from raypool.cli import app
-from raypool.core.placement import Node, place
 from raypool.serve import build_app
 from raypool.serve.owner import Source
+from raypool.supervisor.policy.placement import Node, place
 from tests.support.servers import BIN, ROOT
 
 PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=BIN)

@@ -17,10 +17,10 @@ from ray.exceptions import RayActorError
 from raypool.batch.parts import ImageParts, TableParts
 from raypool.batch.plan import Plan
 from raypool.batch.worker import Done, Work, Worker
-from raypool.control import cluster
-from raypool.control.environment import actor_env, runtime_env
-from raypool.rpc.private import block_refs
+from raypool.runtime.environment import actor_env, runtime_env
+from raypool.runtime.private import block_refs
 from raypool.storage.files import Location, adopt_credentials
+from raypool.supervisor import cluster
 
 _READERS = 4
 _READ_AHEAD_BYTES = 256 << 20

@@ -22,8 +22,8 @@ from raypool.batch.survey import Survey
 from raypool.batch.tables import Table
 from raypool.batch.tally import outcome_of
 from raypool.batch.text_files import head_of
-from raypool.core.keys import fingerprint
 from raypool.errors import JobError
+from raypool.protocol.keys import fingerprint
 
 _GUESSES = 5000
 Rows = list[tuple[str, str]]

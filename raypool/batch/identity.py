@@ -10,14 +10,14 @@ from typing import Any
 from raypool.batch.output import FINGERPRINT, Output
 from raypool.batch.settings import Settings
 from raypool.config import Config
-from raypool.core.keys import digest, is_old_fingerprint
-from raypool.core.old_fingerprints import is_this_encoder
-from raypool.core.provenance import check_measurement, check_settings
 from raypool.errors import ConfigError, JobError
+from raypool.protocol.keys import digest, is_old_fingerprint
 from raypool.storage.formats import stored_file
 from raypool.storage.model_files import folder_digests
+from raypool.storage.old_fingerprints import is_this_encoder
+from raypool.storage.provenance import check_measurement, check_settings
 from raypool.types import Measurement, Resolved
-from raypool.vllm_ext.config.options import NO_EFFECT
+from raypool.vllm_compat.options import NO_EFFECT
 
 _TRAINED = "checksum of trained weights"
 # These do not change the answers, and may differ when a job resumes.

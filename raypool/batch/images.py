@@ -24,7 +24,7 @@ from raypool.media.page_process import PageProcess
 from raypool.media.pages import stored_page
 from raypool.media.sources import is_bare_base64, is_long_base64, read
 from raypool.media.tiff import is_tiff
-from raypool.rpc.actor import gather_or_cancel
+from raypool.runtime.actor import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
 from raypool.types import Modality

@@ -25,11 +25,11 @@ from raypool.batch.settings import Settings
 from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
 from raypool.config import Config
-from raypool.control import cluster
-from raypool.core.provenance import Provenance
 from raypool.errors import JobError
-from raypool.rpc.actor import unwrap
+from raypool.runtime.actor import unwrap
 from raypool.storage.files import Location, credentials
+from raypool.storage.provenance import Provenance
+from raypool.supervisor import cluster
 from raypool.types import Measurement, Resolved
 
 # Twice what an engine runs at once by default, so that as many again are being read and encoded.

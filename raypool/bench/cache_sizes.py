@@ -13,15 +13,15 @@ from pydantic import ByteSize
 from raypool.bench import report
 from raypool.bench.traffic import Traffic
 from raypool.config import Config
-from raypool.core.keys import digest
-from raypool.core.ledger import Ledger, entry_bytes
 from raypool.encoders.registry import create_backend, resolve
 from raypool.errors import BadRequestError, RaypoolError
+from raypool.frontend.vllm.messages import take_media
+from raypool.lru import Ledger, entry_bytes
 from raypool.media.decode import Media, key_of, limit_pillow
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
+from raypool.protocol.keys import digest
 from raypool.types import Key, Options, Part
-from raypool.vllm_ext.openai.messages import take_media
 
 _NEARLY_ALL = 0.95
 _MIB = 1 << 20

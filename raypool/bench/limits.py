@@ -24,7 +24,7 @@ from raypool.bench.hollow import hollow_config
 from raypool.bench.pictures import jpeg_screenshot
 from raypool.bench.report import Figures
 from raypool.media.samples import png
-from raypool.rpc.actor import own_bytes
+from raypool.runtime.actor import own_bytes
 
 _CAP_BYTES = 4 << 30
 """What the preprocessor may allocate beyond what it has at the start."""

@@ -14,8 +14,8 @@ from raypool.bench.pictures import photo
 from raypool.bench.replay import replay, reuse_of, speed_of
 from raypool.bench.traffic import Traffic
 from raypool.config import Config
-from raypool.control.cluster import print_progress
 from raypool.errors import RaypoolError
+from raypool.supervisor.cluster import print_progress
 
 
 @dataclass

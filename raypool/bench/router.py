@@ -12,19 +12,19 @@ import ray
 import torch
 
 from raypool.config import Config
-from raypool.control import cluster
-from raypool.control.launcher import ACTOR_OPTIONS
-from raypool.core.budgets import Budgets
-from raypool.core.keys import file_key
-from raypool.core.ladder import Ladder
+from raypool.encoders.actor import Encoder
 from raypool.encoders.base import EncoderBackend, Preprocessed
+from raypool.encoders.preprocessor import Preprocessor
 from raypool.media.decode import Media
+from raypool.protocol.buckets import Ladder
+from raypool.protocol.keys import file_key
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
-from raypool.rpc.actor import Actor
+from raypool.router.policy.budgets import Budgets
+from raypool.runtime.actor import Actor
+from raypool.supervisor import cluster
+from raypool.supervisor.launcher import ACTOR_OPTIONS
 from raypool.types import Encoded, Keyed, Layout, Resolved
-from raypool.workers.encoder import Encoder
-from raypool.workers.preprocessor import Preprocessor
 
 Results = dict[str, list[dict[str, float]]]
 _CLIENTS, _SECONDS = 64, 3

@@ -28,8 +28,8 @@ from raypool.bench.training import training_config
 from raypool.bench.videos import video_config
 from raypool.bench.workloads import TENFOLD, WORKLOADS, Setup
 from raypool.config import Config
-from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError, suggestion
+from raypool.supervisor import cluster
 
 NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "start", "tower", "router")
 # raypool alone, on a model that costs next to nothing or on the hollow one. Only if named.

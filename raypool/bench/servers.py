@@ -19,7 +19,7 @@ import yaml
 
 from raypool.config import Config
 from raypool.errors import StartupError
-from raypool.vllm_ext.config.args import stock_flags
+from raypool.vllm_compat.args import stock_flags
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600

@@ -19,8 +19,8 @@ from raypool.bench.hollow import ROW_BYTES, SCREENSHOT_ROWS, hollow_config
 from raypool.bench.pictures import marked_jpeg
 from raypool.bench.report import Figures
 from raypool.config import Config
-from raypool.control.cluster import connected
-from raypool.rpc.private import object_store_bytes
+from raypool.runtime.private import object_store_bytes
+from raypool.supervisor.cluster import connected
 
 ROWS = 256  # large enough for the store
 _PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "Listener")

@@ -9,12 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from raypool.config import Config
-from raypool.core.ladder import Ladder
 from raypool.device.graph_runner import default_device
 from raypool.encoders.registry import resolve
 from raypool.encoders.runner import BatchRunner
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
+from raypool.protocol.buckets import Ladder
 
 _MATRIX = 2048
 

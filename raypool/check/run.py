@@ -15,19 +15,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from raypool.check.agreement import Agreement, agreement, tolerance_for
 from raypool.check.stock import Stock
 from raypool.config import Config
-from raypool.control import cluster
-from raypool.control.launcher import Launcher
-from raypool.control.nodes import survey
-from raypool.core.agreement import Agreement, agreement, tolerance_for
-from raypool.core.placement import Placement, place
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
 from raypool.media.samples import frames_uri, noise, png, wav
 from raypool.media.sources import FRAMES
 from raypool.pool import Pool
-from raypool.rpc.actor import call, unwrap
+from raypool.runtime.actor import call, unwrap
+from raypool.supervisor import cluster
+from raypool.supervisor.launcher import Launcher
+from raypool.supervisor.nodes import survey
+from raypool.supervisor.policy.placement import Placement, place
 from raypool.types import Audit, Modality, PoolInfo
 
 _GREEDY = {

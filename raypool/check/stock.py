@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raypool.config import Config
-from raypool.rpc.actor import Actor
+from raypool.runtime.actor import Actor
 
 if TYPE_CHECKING:
-    from raypool.vllm_ext.engine.stock import StockLlm
+    from raypool.engine.vllm.stock import StockLlm
 
 
 class Stock(Actor):
     async def chat(self, config: Config, bodies: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
         def load() -> "StockLlm":
-            from raypool.vllm_ext.engine.stock import StockLlm
+            from raypool.engine.vllm.stock import StockLlm
 
             return StockLlm(config)
 

@@ -186,7 +186,7 @@ def _chat_params(text: str | None) -> dict[str, Any]:
         params = json.loads(text)
         if not isinstance(params, dict):
             raise ValueError("expected an object")
-        from raypool.vllm_ext.config.flags import check_chat_params
+        from raypool.vllm_compat.flags import check_chat_params
 
         check_chat_params(params)
     except ValueError as error:

@@ -9,7 +9,7 @@ import yaml
 
 from raypool.config import Config
 from raypool.errors import BadRequestError, ConfigError
-from raypool.vllm_ext.config.options import refusal
+from raypool.vllm_compat.options import refusal
 
 WORDS: dict[str, Any] = {"metavar": "CONFIG [VLLM FLAGS]"}
 Words = Annotated[
@@ -38,7 +38,7 @@ def read_command_line(
     flags: dict[str, Any] = {"model_tag": words[0]} if words else {}
     complaints: list[str] = []
     if len(words) > 1 or any(word.startswith("-") for word in words):
-        from raypool.vllm_ext.config.flags import parse_flags  # which imports vLLM
+        from raypool.vllm_compat.flags import parse_flags
 
         params = context.command.params if context else ()
         flags, complaints = parse_flags(words, [flag for param in params for flag in param.opts])
@@ -50,7 +50,7 @@ def read_command_line(
         raise ConfigError("\n".join([*complaints, "name a model or a YAML file"]))
     config = Config.load(source).with_options(flags).with_keys_from(os.environ)
     if any(map(refusal, config.engine.args)):  # which is allowed only at vLLM's default
-        from raypool.vllm_ext.config.args import objections, serve_parser
+        from raypool.vllm_compat.args import objections, serve_parser
 
         for name, why in objections(config.engine.args, serve_parser()).items():
             spelling = f"--{name.replace('_', '-')}" if name in flags else f"engine.args.{name}"
@@ -76,10 +76,10 @@ def read_config(
 
 def show_dry_run(config: Config, address: str | None, listens: bool = False) -> NoReturn:
     """What it prints is a config file, with the placement as comments."""
-    from raypool.control import cluster
-    from raypool.control.nodes import survey, survey_without_ray
-    from raypool.core.placement import place, with_listeners
-    from raypool.vllm_ext.config.args import serve_args
+    from raypool.supervisor import cluster
+    from raypool.supervisor.nodes import survey, survey_without_ray
+    from raypool.supervisor.policy.placement import place, with_listeners
+    from raypool.vllm_compat.args import serve_args
 
     serve_args(config)  # which checks each value
     settings = config.model_dump(mode="json")

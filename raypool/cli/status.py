@@ -14,8 +14,8 @@ from rich.text import Text
 
 from raypool.cli.common import AddressOption, plain_errors
 from raypool.config import api_key_in
-from raypool.control.overview import condition, sections
 from raypool.errors import UnavailableError
+from raypool.supervisor.overview import condition, sections
 
 _URL = "http://127.0.0.1:8000"
 _COLOURS = {"healthy": "green", "degraded": "yellow", "draining": "yellow", "down": "red"}
@@ -64,8 +64,8 @@ def _from_http(url: str) -> Any:
 def _from_ray(address: str, name: str) -> Any:
     import ray
 
-    from raypool.control import cluster
-    from raypool.rpc.actor import unwrap
+    from raypool.runtime.actor import unwrap
+    from raypool.supervisor import cluster
 
     with cluster.connected(address, lambda _: None):
         try:

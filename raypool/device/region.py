@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raypool.core.neighbours import SharedMemory
 from raypool.errors import ConfigError
+from raypool.protocol.neighbours import SharedMemory
 from raypool.types import Rows, Runs
 
 logger = logging.getLogger(__name__)

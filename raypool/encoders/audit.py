@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import torch
 
-from raypool.core.ladder import Ladder
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import GraphError
 from raypool.media.decode import Media
 from raypool.media.rows import compare
+from raypool.protocol.buckets import Ladder
 from raypool.types import Audit
 
 T = TypeVar("T")

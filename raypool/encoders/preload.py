@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from raypool.core.provenance import StoredFile, check_settings
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError
 from raypool.media.rows import to_rows
 from raypool.storage.files import Location
 from raypool.storage.formats import embedding_files, read_embeddings
+from raypool.storage.provenance import StoredFile, check_settings
 from raypool.types import Key, Layout, Resolved, Rows
 
 

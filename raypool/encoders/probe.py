@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from raypool.core.keys import fingerprint
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.errors import describe
 from raypool.media.decode import Media
+from raypool.protocol.keys import fingerprint
 from raypool.types import Measurement, Modality, Options, Probe, Resolved
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from raypool.errors import ConfigError, describe, suggestion
 from raypool.types import Resolved
 
 _BUILTIN = {
-    "vllm": "raypool.encoders.vllm_backend:VllmBackend",
+    "vllm": "raypool.encoders.vllm.backend:VllmBackend",
     "transformers": "raypool.encoders.transformers_backend:TransformersBackend",
     "embeddings": "raypool.encoders.embeddings_backend:EmbeddingsBackend",
 }
@@ -18,7 +18,7 @@ _BUILTIN = {
 
 def resolve(config: Config) -> Resolved:
     """The model as this machine sees it, under the config's backend."""
-    from raypool.vllm_ext.config import identity
+    from raypool.vllm_compat import identity
 
     return identity.resolve(config, backend_class(config).uses_model_processor)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from raypool.core.neighbours import GpuShares
 from raypool.device.download import Download
 from raypool.device.weights import checksum, overwrite_tensors
 from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
+from raypool.protocol.neighbours import GpuShares
 from raypool.types import GraphStatus, Resolved, Rows
 
 logger = logging.getLogger(__name__)

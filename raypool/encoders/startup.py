@@ -2,13 +2,13 @@
 
 import torch
 
-from raypool.core.ladder import Ladder
 from raypool.device.weights import checksum
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.registry import create_backend
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
+from raypool.protocol.buckets import Ladder
 from raypool.types import EncoderInfo, Resolved
 
 

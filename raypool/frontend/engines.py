@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from raypool.core.affinity import Affinity, Assignment, Outline
+from raypool.engine.actor import Engine
 from raypool.errors import (
     BadRequestError,
     DiedError,
@@ -20,15 +20,15 @@ from raypool.errors import (
     PausedError,
     UnavailableError,
 )
-from raypool.frontend.images import RequestImages
-from raypool.frontend.link import Link
+from raypool.frontend.context import RequestContext
+from raypool.frontend.media import RequestImages
+from raypool.frontend.pool_client import Link
 from raypool.frontend.retries import Retries
 from raypool.frontend.supply import Supply
-from raypool.rpc.actor import gather_or_cancel
-from raypool.rpc.channel import Channel
+from raypool.router.policy.affinity import Affinity, Assignment, Outline
+from raypool.runtime.actor import gather_or_cancel
+from raypool.runtime.channel import Channel
 from raypool.types import EngineCache, Generation
-from raypool.vllm_ext.openai.context import RequestContext
-from raypool.workers.engine import Engine
 
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1

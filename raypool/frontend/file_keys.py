@@ -3,11 +3,11 @@
 import threading
 from functools import cached_property
 
-from raypool.core.ledger import Ledger
+from raypool.encoders.vllm.processor.clips import ClipProcessor
+from raypool.lru import Ledger
 from raypool.media.decode import Media, key_of
 from raypool.types import SMALL_BYTES, Key, Modality, Options, Preloaded, Resolved
-from raypool.vllm_ext.config.args import model_config
-from raypool.vllm_ext.processor.clips import ClipProcessor
+from raypool.vllm_compat.args import model_config
 
 _SEARCH_BYTES = 1 << 30
 """Format 2 leaves thousands of fingerprints to try on a clip. This bounds what they may hash."""

@@ -11,21 +11,21 @@ import torch
 from ray.actor import ActorHandle
 
 from raypool.errors import BadRequestError, UnsupportedError
-from raypool.frontend.controls import Controls
+from raypool.frontend.context import RequestContext, current_request, new_request
 from raypool.frontend.engines import Engines
-from raypool.frontend.images import RequestImages
-from raypool.frontend.intake import Intake
-from raypool.frontend.link import Link
+from raypool.frontend.media import RequestImages
 from raypool.frontend.path import RequestPath
+from raypool.frontend.pool_client import Link
+from raypool.frontend.reader import Intake
 from raypool.frontend.response_room import ResponseRoom
+from raypool.frontend.training import Controls
+from raypool.frontend.vllm.chunks import ChunkedPrompt, Sampling, generated
+from raypool.frontend.vllm.layer import ChatAnswer, OpenAILayer
+from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
 from raypool.media.rows import to_tensor
 from raypool.results import EncodedImage, Generated, Rendered
-from raypool.rpc.actor import call, fetch, gather_or_cancel
+from raypool.runtime.actor import call, fetch, gather_or_cancel
 from raypool.types import Encoded, Handles, Kind, Part, PromptMedia
-from raypool.vllm_ext.openai.chunks import ChunkedPrompt, Sampling, generated
-from raypool.vllm_ext.openai.context import RequestContext, current_request, new_request
-from raypool.vllm_ext.openai.layer import ChatAnswer, OpenAILayer
-from raypool.vllm_ext.openai.messages import TAKES_NO_DOCUMENTS, embeddings_source
 
 
 class Frontend:

@@ -6,12 +6,12 @@ import random
 from collections.abc import Sequence
 from functools import cached_property
 
-from raypool.core.blame import REMEMBERED_S, Suspicion
-from raypool.core.keys import digest
 from raypool.errors import CrashError, DiedError, LostError, RaypoolError, UnavailableError
-from raypool.frontend.link import Link
+from raypool.frontend.context import RequestContext
+from raypool.frontend.pool_client import Link
+from raypool.protocol.keys import digest
+from raypool.router.policy.blame import REMEMBERED_S, Suspicion
 from raypool.types import Generation
-from raypool.vllm_ext.openai.context import RequestContext
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 2

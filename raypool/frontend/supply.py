@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from raypool.frontend.images import RequestImages
+from raypool.engine.actor import Engine
+from raypool.frontend.media import RequestImages
 from raypool.frontend.tracing import stage_span
-from raypool.rpc.channel import Channel
-from raypool.rpc.streams import Merged
+from raypool.runtime.calls import Merged
+from raypool.runtime.channel import Channel
 from raypool.types import Encoded, Trace, Waited, Want
-from raypool.workers.engine import Engine
 
 
 class Supply:

@@ -13,11 +13,11 @@ from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
 from raypool.config import Config
-from raypool.core.keys import file_key
 from raypool.errors import BadRequestError
 from raypool.media import grey, png
 from raypool.media.strips import strips
 from raypool.media.tiff import has_later_pages
+from raypool.protocol.keys import file_key
 from raypool.types import Key, Modality, Options
 
 DECODE_POLICY = 2

@@ -6,11 +6,11 @@ from typing import Any
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.core.budgets import Budgets
-from raypool.core.events import Events
-from raypool.core.ladder import Ladder
+from raypool.protocol.buckets import Ladder
+from raypool.protocol.events import Events
+from raypool.router.policy.budgets import Budgets
 from raypool.router.router import Router, RouterReport
-from raypool.rpc.service import Service
+from raypool.runtime.service import Service
 from raypool.types import Key, Modality, TowerVersion
 
 Actors = Sequence[ActorHandle]

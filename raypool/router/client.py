@@ -8,11 +8,11 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raypool.core.affinity import Assignment, Outline
-from raypool.core.ledger import Ledger
 from raypool.errors import BadRequestError, LostError, RaypoolError
+from raypool.lru import Ledger
+from raypool.router.policy.affinity import Assignment, Outline
 from raypool.router.router import Router
-from raypool.rpc.channel import Channel
+from raypool.runtime.channel import Channel
 from raypool.types import (
     SMALL_BYTES,
     Encoded,

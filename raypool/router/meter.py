@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from ray.actor import ActorHandle
 
-from raypool.core.admission import Ratio
-from raypool.core.events import Events
-from raypool.core.ladder import Ladder
-from raypool.core.packing import Batch
+from raypool.protocol.buckets import Ladder
+from raypool.protocol.events import Events
+from raypool.router.policy.admission import Ratio
+from raypool.router.policy.packing import Batch
 from raypool.types import FileReport
 
 _METRICS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}

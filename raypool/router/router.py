@@ -19,20 +19,20 @@ from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.core.admission import MAX_IMAGES, Load, counted_bytes, refusal
-from raypool.core.affinity import Affinity, Assignment, Outline
-from raypool.core.blame import Abandoned
-from raypool.core.budgets import Budgets
-from raypool.core.events import Events
-from raypool.core.ladder import Ladder
-from raypool.core.ledger import entry_bytes
-from raypool.core.packing import BATCHES_PER_WORKER
-from raypool.core.senders import OPERATOR
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
-from raypool.router.ahead import Ahead, Encoding, Hold
-from raypool.router.calls import Calls, Piece
+from raypool.lru import entry_bytes
+from raypool.protocol.buckets import Ladder
+from raypool.protocol.events import Events
+from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
+from raypool.router.policy.affinity import Affinity, Assignment, Outline
+from raypool.router.policy.blame import Abandoned
+from raypool.router.policy.budgets import Budgets
+from raypool.router.policy.packing import BATCHES_PER_WORKER
+from raypool.router.policy.senders import OPERATOR
+from raypool.router.prefetch import Ahead, Encoding, Hold
 from raypool.router.work_queue import resolved
-from raypool.rpc.actor import call, fetch
+from raypool.router.workers import Calls, Piece
+from raypool.runtime.actor import call, fetch
 from raypool.types import (
     Encoded,
     Key,

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from raypool.core.budgets import Budgets
-from raypool.core.cache import RowsCache
-from raypool.core.ledger import LAYOUTS_BYTES, Ledger, entry_bytes
-from raypool.core.names import NamedFiles
-from raypool.core.senders import Senders
+from raypool.lru import LAYOUTS_BYTES, Ledger, entry_bytes
+from raypool.router.cache import RowsCache
+from raypool.router.policy.budgets import Budgets
+from raypool.router.policy.named_files import NamedFiles
+from raypool.router.policy.senders import Senders
 from raypool.types import Key, Layout, Prepared, TowerVersion
 
 _RENDERED_BYTES = 64 << 20

@@ -9,11 +9,11 @@ from typing import Generic, TypeAlias, TypeVar
 
 from ray.actor import ActorHandle
 
-from raypool.core.ledger import Ledger
-from raypool.core.packing import Batch, Packer
 from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.lru import Ledger
 from raypool.router.in_flight import InFlight
-from raypool.rpc.actor import call
+from raypool.router.policy.packing import Batch, Packer
+from raypool.runtime.actor import call
 from raypool.types import Key
 
 logger = logging.getLogger(__name__)

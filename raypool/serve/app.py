@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from raypool.control.environment import passing_on
-from raypool.rpc import private
-from raypool.rpc.actor import call, collect_garbage_less
-from raypool.serve.environment import frontend_env, with_store_rule
+from raypool.frontend.http.environment import frontend_env, with_store_rule
+from raypool.runtime import private
+from raypool.runtime.actor import call, collect_garbage_less
+from raypool.runtime.environment import passing_on
 from raypool.serve.owner import PoolOwner, Source, keep_replica_port_on_loopback, pool_of
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Ingress:
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
         # Only the replica needs vLLM, not the process that deploys it.
-        from raypool.serve.routes import connect_routes
+        from raypool.frontend.http.app import connect_routes
 
         self._supervisor = await pool_of(self._owner)
         with _keeping_serves_log():

@@ -19,10 +19,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from raypool.config import Config, ConfigSource, api_key_in
-from raypool.control import cluster
 from raypool.errors import ConfigError, RaypoolError
-from raypool.rpc import private
-from raypool.rpc.actor import call
+from raypool.runtime import private
+from raypool.runtime.actor import call
+from raypool.supervisor import cluster
 
 _HANDOVER_S = 600
 _RELEASE_S = 5

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from raypool.core.keys import fingerprint
+from raypool.protocol.keys import fingerprint
 
 _READ_BYTES = 16 << 20
 

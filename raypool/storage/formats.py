@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import fs
 
-from raypool.core.provenance import Provenance, StoredFile
 from raypool.errors import ConfigError, describe
 from raypool.results import ImageLayout
 from raypool.storage.files import Location
+from raypool.storage.provenance import Provenance, StoredFile
 from raypool.types import MODALITIES, Key
 
 VERSION = "3"

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from raypool.config import Config
-from raypool.core.keys import digest
 from raypool.errors import ConfigError
+from raypool.protocol.keys import digest
 from raypool.storage.cache import file_digest
 from raypool.types import Resolved
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from raypool.check.agreement import Agreement, agreement
 from raypool.check.run import Report, show
-from raypool.core.agreement import Agreement, agreement
-from raypool.core.ladder import Ladder
 from raypool.encoders.audit import audit
+from raypool.protocol.buckets import Ladder
 from raypool.types import Audit
 from tests.support.backends import Configurable
 

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from raypool import Config, ConfigError
 from raypool.cli import app
 from raypool.cli.settings import read_command_line
-from raypool.vllm_ext.config.args import serve_args, serve_parser
-from raypool.vllm_ext.config.options import NO_EFFECT, REFUSED
+from raypool.vllm_compat.args import serve_args, serve_parser
+from raypool.vllm_compat.options import NO_EFFECT, REFUSED
 from tests.support.servers import ROOT
 
 

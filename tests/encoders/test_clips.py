@@ -7,12 +7,12 @@ import torch
 
 from raypool import BadRequestError, Config, ConfigError, Media
 from raypool.encoders.registry import create_backend, resolve
+from raypool.encoders.vllm.processor.frames import join_video
+from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpans
+from raypool.encoders.vllm.processor.pixels import restore
+from raypool.encoders.vllm.processor.tensors import to_wire
 from raypool.types import Tensors
-from raypool.vllm_ext.config.args import model_config
-from raypool.vllm_ext.processor.frames import join_video
-from raypool.vllm_ext.processor.layouts import MediaProcessor, ProcessorSpans
-from raypool.vllm_ext.processor.pixels import restore
-from raypool.vllm_ext.processor.tensors import to_wire
+from raypool.vllm_compat.args import model_config
 from tests.support.checkpoints import build
 from tests.support.clips import frames, sound, video_part
 

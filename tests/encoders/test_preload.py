@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 
 from raypool import Config, ConfigError
-from raypool.core.keys import fingerprint
-from raypool.core.provenance import check_measurement, find_preloaded, needs_measurement
 from raypool.encoders.preload import find_stored, stored_images
 from raypool.encoders.probe import measure
 from raypool.encoders.registry import create_backend, resolve
 from raypool.encoders.startup import build_backend
 from raypool.frontend.file_keys import FileKeys
 from raypool.media.decode import key_of
+from raypool.protocol.keys import fingerprint
+from raypool.storage.provenance import check_measurement, find_preloaded, needs_measurement
 from tests.support.checkpoints import FAMILIES, WITH_SOUND, build
 from tests.support.clips import frames, listed
 from tests.support.recordings import dub, packet_spans, record, tones

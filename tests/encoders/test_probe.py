@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raypool import ConfigError
-from raypool.core.provenance import Provenance, StoredFile, check_measurement
 from raypool.encoders.probe import measure, probe_file, sketch, values_checksum
 from raypool.encoders.startup import build_backend
 from raypool.media.rows import relative_error
+from raypool.storage.provenance import Provenance, StoredFile, check_measurement
 from raypool.types import MODALITIES
-from raypool.vllm_ext.config.identity import identify
+from raypool.vllm_compat.identity import identify
 from tests.support.backends import resolved
 from tests.support.towers import save
 

@@ -54,7 +54,7 @@ def test_a_job_that_starts_its_own_pool_forks_its_worker(qwen, tmp_path):
     with psutil.Popen([BIN / "raypool", "batch", file, *flags]) as job:
         while job.poll() is None and not (parents := worker_parents()):
             time.sleep(0.05)
-    assert job.returncode == 0 and "raypool.workers.fork_server" in parents[0]
+    assert job.returncode == 0 and "raypool.supervisor.fork_server" in parents[0]
 
 
 def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qwen, tmp_path):

@@ -10,7 +10,7 @@ from raypool import Pool
 from raypool.bench.client import user
 from raypool.bench.hollow import hollow_config
 from raypool.bench.pictures import jpeg_screenshot
-from raypool.rpc.private import start_embedded
+from raypool.runtime.private import start_embedded
 from tests.support.prompts import GREEDY, assert_same
 from tests.support.servers import stock_vllm
 

@@ -8,11 +8,11 @@ from PIL import Image
 
 from raypool import BadRequestError, load_image
 from raypool.config import MediaConfig
-from raypool.core.keys import file_key
 from raypool.media.decode import declared_size, key_of
 from raypool.media.limits import Allowance
 from raypool.media.samples import noise
 from raypool.media.sources import read
+from raypool.protocol.keys import file_key
 from tests.support.prompts import encode
 
 

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 import pytest
 
 from raypool import Config
-from raypool.vllm_ext.config.args import serve_args
+from raypool.vllm_compat.args import serve_args
 from tests.released import surface
 from tests.support.servers import ROOT
 

@@ -13,21 +13,21 @@ import ray
 
 from raypool import BadRequestError, RaypoolError
 from raypool.config import RecoveryConfig
-from raypool.core.budgets import Budgets
-from raypool.core.keys import file_key
-from raypool.core.ladder import Ladder
+from raypool.encoders.actor import Encoder
+from raypool.encoders.preprocessor import Preprocessor
 from raypool.errors import DeadlineError, LostError, OverloadedError
-from raypool.frontend.images import RequestImages
-from raypool.frontend.link import Link
-from raypool.frontend.names import Names
+from raypool.frontend.media import RequestImages
+from raypool.frontend.pool_client import Link
+from raypool.frontend.uuids import Names
 from raypool.media.rows import to_tensor
+from raypool.protocol.buckets import Ladder
+from raypool.protocol.keys import file_key
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
-from raypool.rpc.actor import gather_or_cancel
-from raypool.rpc.private import object_store_bytes
+from raypool.router.policy.budgets import Budgets
+from raypool.runtime.actor import gather_or_cancel
+from raypool.runtime.private import object_store_bytes
 from raypool.types import SMALL_BYTES, Keyed, Roster
-from raypool.workers.encoder import Encoder
-from raypool.workers.preprocessor import Preprocessor
 from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
 
@@ -539,7 +539,7 @@ async def test_only_the_image_whose_pixels_were_lost_is_prepared_again(rig, monk
             raise LostError("lost")
         return await ref
 
-    monkeypatch.setattr("raypool.frontend.images.fetch", lose_the_second)
+    monkeypatch.setattr("raypool.frontend.media.fetch", lose_the_second)
     assert [pickle.loads(tiles[0])["number"] for tiles in await images.pixels()] == [1, 2, 3]
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded + 1
 

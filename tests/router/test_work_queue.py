@@ -1,5 +1,5 @@
-from raypool.core.ladder import Ladder
-from raypool.core.packing import Packer
+from raypool.protocol.buckets import Ladder
+from raypool.router.policy.packing import Packer
 from raypool.router.work_queue import WorkQueue
 
 

@@ -37,11 +37,11 @@ def pretend():
 
 def describe(settings, free_share, encoders_share):
     from raypool import Config
-    from raypool.core.neighbours import GpuShares, Neighbours
     from raypool.encoders.registry import resolve
-    from raypool.vllm_ext.config.args import tower_config
-    from raypool.vllm_ext.engine.config import towerless_config
-    from raypool.vllm_ext.engine.memory import ballast_bytes
+    from raypool.engine.vllm.config import towerless_config
+    from raypool.engine.vllm.memory import ballast_bytes
+    from raypool.protocol.neighbours import GpuShares, Neighbours
+    from raypool.vllm_compat.args import tower_config
 
     def facts(config):
         speculation = config.speculative_config

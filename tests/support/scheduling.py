@@ -24,10 +24,10 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from raypool.device.region import RegionReader
+from raypool.engine.vllm.connector import Loaded, RowsConnector, attach
+from raypool.engine.vllm.region_writer import Filler
 from raypool.media.rows import to_rows
 from raypool.types import Generation, Waited
-from raypool.vllm_ext.engine.connector import Loaded, RowsConnector, attach
-from raypool.vllm_ext.engine.filler import Filler
 
 BLOCK, WIDTH = 16, 2
 ROW_BYTES = 4 * WIDTH

@@ -1,6 +1,6 @@
 """Lists all of vLLM that raypool has had to decide on: what users can ask for, and its hooks.
 
-tests/vllm_ext/test_upgrade.py compares the list with the recorded one, and says what to do about
+tests/vllm_compat/test_upgrade.py compares the list with the recorded one, and says what to do about
 a difference. This renews the record:
 
     python -m tests.support.vllm_surface
@@ -20,13 +20,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
-RECORD = Path(__file__).parents[1] / "vllm_ext" / "surface.json"
+RECORD = Path(__file__).parents[1] / "vllm_compat" / "surface.json"
 # Classes that stand in for one of vLLM's, or are mixed into one, without naming it as a base.
 STAND_INS = {
-    "openai.client:PoolEngineClient": "engine.protocol:EngineClient",
-    "engine.text_model:_TakesRows": "model_executor.models.interfaces:SupportsMultiModal",
-    "engine.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # its base without a GPU
-    "processor.listed_frames:_BlankFrames": "multimodal.media:ImageMediaIO",
+    "frontend.vllm.client:PoolEngineClient": "engine.protocol:EngineClient",
+    "engine.vllm.text_model:_TakesRows": "model_executor.models.interfaces:SupportsMultiModal",
+    "engine.vllm.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # its base without a GPU
+    "encoders.vllm.processor.listed_frames:_BlankFrames": "multimodal.media:ImageMediaIO",
 }
 # vLLM may call any method of these on raypool's objects, so a new method needs a decision too.
 INTERFACES = (
@@ -55,8 +55,8 @@ def served_routes():
     """vLLM's routes that a pool mounts when every switch is on."""
     from starlette.datastructures import State
 
-    from raypool.vllm_ext.config.args import serve_parser
-    from raypool.vllm_ext.openai.routers import vllm_routes
+    from raypool.frontend.vllm.routers import vllm_routes
+    from raypool.vllm_compat.args import serve_parser
 
     os.environ.update(VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
     args = serve_parser().parse_args(["--enable-scale-out", "--enable-tokenizer-info-endpoint"])
@@ -107,20 +107,22 @@ def fields_of(record):
 
 
 def own_classes():
-    """Each class of `raypool.vllm_ext`, with the classes of vLLM's whose place it takes."""
+    """Each class of raypool's `vllm` packages, with the classes of vLLM's whose place it takes."""
     from vllm.multimodal.video import VideoBackend
 
-    from raypool import vllm_ext
-    from raypool.vllm_ext.processor.video_loader import with_source
+    import raypool
+    from raypool.encoders.vllm.processor.video_loader import with_source
 
     # The video loader's class is made anew for each video.
     classes = {type(with_source(VideoBackend(), None, print))}
-    for module in pkgutil.walk_packages(vllm_ext.__path__, f"{vllm_ext.__name__}."):
+    for module in pkgutil.walk_packages(raypool.__path__, "raypool."):
+        if not {"vllm", "vllm_compat"} & {*module.name.split(".")}:
+            continue
         members = inspect.getmembers(import_module(module.name), inspect.isclass)
         classes |= {member for _, member in members if member.__module__ == module.name}
     yield from ((own, own.__mro__) for own in classes)
     for own, theirs in STAND_INS.items():
-        yield resolve_name(f"raypool.vllm_ext.{own}"), resolve_name(f"vllm.{theirs}").__mro__
+        yield resolve_name(f"raypool.{own}"), resolve_name(f"vllm.{theirs}").__mro__
 
 
 def overrides():
@@ -153,7 +155,7 @@ def signature(owner, name):
 def hooks():
     from vllm import _cpu_ops, _custom_ops
 
-    from raypool.vllm_ext.cpu.platform import KERNELS
+    from raypool.vllm_compat.cpu.platform import KERNELS
 
     found = [signature(theirs, name) for _, theirs, name in overrides()]
     for callers in (_cpu_ops, _custom_ops):  # they hand their arguments on to the kernels
@@ -180,7 +182,7 @@ def surface():
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.renderers.chat_utils.chat_message import MM_PARSER_MAP
 
-    from raypool.vllm_ext.config.args import serve_parser
+    from raypool.vllm_compat.args import serve_parser
 
     interfaces = [resolve_name(f"vllm.{path}") for path in INTERFACES]
     sections = {

@@ -8,8 +8,8 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.model_loader import get_model
 
 from raypool import Config
-from raypool.vllm_ext.config.args import engine_config
-from raypool.vllm_ext.tower.model import Tower
+from raypool.encoders.vllm.tower.model import Tower
+from raypool.vllm_compat.args import engine_config
 
 
 def model_runner(folder, **args):

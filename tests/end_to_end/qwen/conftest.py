@@ -11,8 +11,8 @@ import pytest
 import ray
 
 from raypool import Pool
-from raypool.control import cluster
-from raypool.rpc.private import start_embedded
+from raypool.runtime.private import start_embedded
+from raypool.supervisor import cluster
 from tests.support.checkpoints import QWEN_TEMPLATE
 from tests.support.servers import AUTHORIZED, KEY, raypool_serve, stock_vllm
 
@@ -84,7 +84,7 @@ def pool(server):
 async def connect(server, monkeypatch):
     """A pool's routes in this process, on the test's event loop."""
     from raypool.frontend.frontend import Frontend
-    from raypool.serve.routes import build_routes
+    from raypool.frontend.http.app import build_routes
 
     async def connect(name="default"):
         frontends.append(await Frontend.connect(cluster.find(name)))

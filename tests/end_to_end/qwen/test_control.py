@@ -10,7 +10,7 @@ from uuid import uuid4
 import httpx
 import pytest
 
-from raypool.frontend.images import RequestImages
+from raypool.frontend.media import RequestImages
 from tests.support.prompts import GREEDY, assert_same, picture, user
 from tests.support.routes import CHAT, DIRECT, MESSAGES, post
 from tests.support.servers import KEY, wait_until

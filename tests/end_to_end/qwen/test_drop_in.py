@@ -7,7 +7,7 @@ import httpx
 import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from raypool.serve.refused import refusal as refused_route
+from raypool.frontend.http.refused import refusal as refused_route
 from tests.support.prompts import data_uri, picture, user
 from tests.support.servers import KEY, ROOT
 from tests.support.vllm_surface import declared_routes

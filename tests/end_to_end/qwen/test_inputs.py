@@ -18,8 +18,8 @@ from PIL import Image
 
 from raypool import BadRequestError
 from raypool.frontend import file_keys
+from raypool.frontend.http import replies
 from raypool.media.samples import noise
-from raypool.serve import replies
 from tests.support.prompts import (
     GREEDY,
     assert_same,

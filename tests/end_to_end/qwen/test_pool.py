@@ -81,7 +81,7 @@ async def test_a_batch_that_mixes_requests_equals_stock(pool, stock_qwen):
     await assert_a_mixed_batch_equals_stock(pool, stock_qwen, seed=100)
 
 
-@pytest.mark.extended  # tests/encoders/test_vllm_backend.py compares that tower with the eager one
+@pytest.mark.extended  # tests/encoders/vllm/test_backend.py compares that tower with the eager one
 async def test_both_encoders_equal_stock_on_the_compiled_tower(pool, stock_qwen, compiled):
     before = pool.stats()["encoders"]
     await assert_a_mixed_batch_equals_stock(pool, stock_qwen, seed=1000)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from raypool.control import cluster
 from raypool.frontend.frontend import Frontend
+from raypool.supervisor import cluster
 from tests.support.prompts import (
     GREEDY,
     assert_same,

@@ -269,7 +269,7 @@ def test_a_wrong_expected_tokens_names_the_image_and_both_counts(pool):
 
 
 def test_rendering_text_touches_no_actor(pool, monkeypatch):
-    monkeypatch.setattr("raypool.rpc.channel.Channel.call", None)
+    monkeypatch.setattr("raypool.runtime.channel.Channel.call", None)
     monkeypatch.setattr("raypool.frontend.engines.Engines._run", None)
     rendered = pool.render([text(1, 2), text(3)])
     assert (rendered.prompt_ids, rendered.placeholders, rendered.tensors) == ([1, 2, 3], [], {})

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from raypool import Pool
-from raypool.rpc.private import start_embedded
+from raypool.runtime.private import start_embedded
 from tests.support.prompts import GREEDY, assert_same, picture, user
 from tests.support.servers import raypool_serve, stock_vllm, wait_until
 from tests.support.trained import write_adapter, write_versions

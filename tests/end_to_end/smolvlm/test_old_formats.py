@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from raypool.core.keys import file_key
 from raypool.encoders.preload import find_stored
+from raypool.protocol.keys import file_key
 from tests.support.jobs import job_runner
 from tests.support.prompts import GREEDY, assert_same, user
 from tests.support.released import FORMAT_1, FORMAT_2

@@ -30,7 +30,7 @@ if began := os.environ.get("FAULTY_DECODER"):
 
 if os.environ.get("RANKS_ON_CPU"):
     # A pool refuses that, as it is a GPU's config on the wrong cluster. vLLM runs it, over Gloo.
-    from raypool.core import placement
+    from raypool.supervisor.policy import placement
 
     def on_cpus(config, *nodes, place=placement._on_cpus):
         one_rank = config.engine.model_copy(update={"args": {}})

@@ -1,1 +1,0 @@
-"""Policy, as pure code: no Ray, torch, asyncio or clock."""

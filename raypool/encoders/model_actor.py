@@ -1,0 +1,37 @@
+"""What the actors that load vLLM do at start-up, before they know the model."""
+
+from importlib import import_module
+
+from raypool.config import Config
+from raypool.encoders.registry import backend_class, resolve
+from raypool.errors import StartupError
+from raypool.runtime.actor import Actor
+from raypool.storage.model_files import check_files
+from raypool.types import Resolved
+
+
+class Worker(Actor):
+    async def import_early(self, config: Config) -> None:
+        """Import what `start` will need, while another actor reads the model."""
+        await self._on_thread(backend_class, config)
+
+    async def resolve(self, config: Config) -> Resolved:
+        return await self._on_thread(resolve, config)
+
+    async def check_model(self, resolved: Resolved, with_weights: bool) -> None:
+        """Other weights would give other answers under the same keys."""
+        await self._on_thread(check_files, resolved, with_weights)
+
+    async def check_gpu(self) -> None:
+        """Without its GPU, vLLM would fall back on the CPU kernels, and serve at a crawl."""
+        torch = await self._on_thread(import_module, "torch")
+        if not torch.cuda.device_count():
+            raise StartupError(
+                "it was placed on a GPU, and its process sees none. "
+                "Check `nvidia-smi` in that node's container"
+            )
+
+    async def has_exclusive_gpu(self) -> bool:
+        from raypool.vllm_compat.gpus import has_exclusive_gpu
+
+        return await self._on_thread(has_exclusive_gpu)

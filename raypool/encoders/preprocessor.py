@@ -1,0 +1,122 @@
+"""Turns an image's or a clip's file into its layout and its pixels."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from raypool.encoders.base import EncoderBackend, Packed
+from raypool.encoders.model_actor import Worker
+from raypool.encoders.registry import create_backend
+from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
+from raypool.lru import entry_bytes
+from raypool.media.decode import Media, limit_pillow
+from raypool.media.page_process import PageProcess
+from raypool.media.pages import page_sizes, request_page
+from raypool.protocol.keys import tile_key
+from raypool.runtime.actor import stopwatch
+from raypool.storage.provenance import StoredFile
+from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
+
+
+class Preprocessor(Worker):
+    _decoded = 0
+    _backend: EncoderBackend
+
+    async def start(self, resolved: Resolved) -> EncoderInfo:
+        """What the backend tells before it is built, which is all that rendering needs."""
+        self._resolved, self._vocab_size = resolved, resolved.vocab_size
+        self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
+        self._backend = backend = await self._on_thread(create_backend, resolved)
+        limit_pillow(resolved.config.media.max_image_pixels)
+        self._pages = PageProcess()
+        return EncoderInfo(
+            (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
+        )
+
+    async def prepare(self, images: Sequence[Keyed], *files: File) -> tuple[Any, ...]:
+        """The reports, then each file's pixels, a return value that the router leaves shut.
+
+        The files are arguments of their own, so that Ray fetches them before the call.
+        """
+        self._decoded += sum(not isinstance(file, Tensors) for file in files)
+        # A clip, which comes alone, may take minutes. Images go on beside it.
+        thread = self._thread if images[0].modality == "image" else self._clips_thread
+        results: list[Any] = await asyncio.get_running_loop().run_in_executor(
+            thread, self._watched, list, map(self._prepare, images, files)
+        )
+        reports, pixels = zip(*results, strict=True)
+        return reports, *pixels
+
+    async def find_stored(self, resolved: Resolved) -> dict[Any, StoredFile]:
+        """The files of `cache.preload`, by location. Raises if their settings are not ours."""
+        from raypool.encoders.preload import find_stored
+
+        return await self._on_thread(find_stored, resolved)
+
+    async def stored(self, files: list[Any], width: int, room: int) -> AsyncIterator[Any]:
+        """For each image, its key, layout and size, then its rows, which the router leaves shut."""
+        from raypool.encoders.preload import stored_images
+
+        images = stored_images(files, self._backend, self._resolved, width)
+        seen: set[Key] = set()
+        while image := await self._on_thread(next, images, None):
+            key, layout, rows = image
+            if key in seen:
+                continue
+            if (room := room - entry_bytes(layout, rows.data.nbytes)) < 0:
+                return
+            seen.add(key)
+            yield key, layout, rows.data.nbytes
+            yield rows
+
+    def _prepare(self, image: Keyed, file: File) -> tuple[FileReport | RaypoolError, Any]:
+        try:
+            (layout, packed, pickles), seconds = stopwatch(self._preprocess, image, file)
+        except Exception as error:
+            return as_raypool_error(error), None
+        tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
+        nbytes, costs = sum(map(len, pickles)), (*packed.tile_costs,)
+        report = FileReport(layout, tiles, nbytes, seconds, costs, packed.whole_bytes)
+        return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
+
+    def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
+        pages = 1
+        sizes: tuple[tuple[int, int], ...] = ()
+        try:
+            if isinstance(file, Tensors):
+                pages = file.layout.pages if file.layout else 1  # they may have a page's key
+                item, layout = self._backend.preprocess_tensors(file)
+            else:
+                if image.page:
+                    file, pages, sizes = self._draw(file, image.page)
+                media = Media.of(file, self._resolved.config, image.modality, image.options)
+                if image.modality == "video":
+                    media = replace(media, on_frame=self._next_step)
+                result = self._backend.preprocess(media)
+                item, layout = result.item, result.layout
+        except ValueError as error:
+            raise BadRequestError(str(error)) from None
+        if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
+            raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
+        packed = self._backend.pack_item(item, layout.cost)
+        layout = replace(layout, modality=image.modality, pages=pages, page_sizes=sizes)
+        return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
+
+    def _draw(self, file: bytes, number: int) -> tuple[bytes, int, tuple[tuple[int, int], ...]]:
+        """A page, its document's count of pages, and with the first of several, all their sizes."""
+        limits = self._resolved.config.media
+        page, count = self._pages.run(partial(request_page, file, number, limits), limits)
+        if number == 1 and count > 1:
+            with suppress(BadRequestError):  # a damaged page fails by its number, once it is drawn
+                return page, count, self._pages.run(partial(page_sizes, file, limits), limits)
+        return page, count, ()
+
+    async def status(self) -> dict[str, Any]:
+        return await super().status() | {"images_decoded": self._decoded}

@@ -1,0 +1,1 @@
+"""The default backend, which runs the model's own processor and tower as vLLM implements them."""

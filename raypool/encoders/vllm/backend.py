@@ -1,0 +1,131 @@
+"""The default backend: the model's own processor and tower, as vLLM implements them."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from raypool.config import Config
+from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
+from raypool.encoders.vllm.processor.clips import ClipProcessor
+from raypool.encoders.vllm.processor.frames import split_video
+from raypool.encoders.vllm.processor.images import process_image
+from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpans, from_stored
+from raypool.encoders.vllm.processor.pixels import shrink
+from raypool.encoders.vllm.processor.settings import model_settings
+from raypool.encoders.vllm.processor.supplied import SuppliedTensors
+from raypool.encoders.vllm.processor.tensors import from_wire, size_of
+from raypool.encoders.vllm.processor.tiles import split
+from raypool.encoders.vllm.tower.graph_manager import TowerLife
+from raypool.encoders.vllm.tower.model import Item, Tower
+from raypool.encoders.vllm.tower.samples import cheapest_samples
+from raypool.errors import ConfigError
+from raypool.media.decode import Media
+from raypool.results import ImageLayout
+from raypool.types import GraphStatus, Layout, Modality, Tensors
+from raypool.vllm_compat.args import model_config
+from raypool.vllm_compat.modules import weight_bytes
+
+# One image already saturates a CPU, so a larger batch only makes its first image wait.
+_CPU_BATCH_COST = 256
+
+
+class VllmBackend(EncoderBackend):
+    uses_model_processor = True
+
+    def __init__(self, model_id: str, *, config: Config) -> None:
+        super().__init__(model_id)
+        self._config = config
+        self._model = model_config(config)
+        self._processor = MediaProcessor(self._model)
+        self._learned: dict[Modality, SuppliedTensors] = {}
+
+    @classmethod
+    def arguments_from_pool(cls, config: Config, width: int) -> dict[str, Any]:
+        return {"config": config}
+
+    def preprocess(self, media: Media) -> Preprocessed:
+        """A clip may be given on another thread, while this one has an image."""
+        if media.modality == "image":
+            item, layout = process_image(self._processor, media)
+        else:
+            item, layout = self._clips(media)
+        return Preprocessed(item, layout.cost, expansion=layout.expansion)
+
+    def preprocess_tensors(self, tensors: Tensors) -> tuple[Item, Layout]:
+        if tensors.layout is not None:
+            return from_wire(tensors.data), tensors.layout
+        return self._supplied(tensors.modality)(tensors)
+
+    def pack_item(self, item: Item, cost: int) -> Packed:
+        tiles = split(item, cost, self._model) or split_video(item, cost, self._model)
+        if not tiles:
+            return Packed([shrink(item)], whole_bytes=size_of(item))
+        hashes, pieces, costs = zip(*tiles, strict=True)
+        uneven_costs = costs if len({*costs}) > 1 else ()
+        return Packed([*map(shrink, pieces)], hashes, uneven_costs, size_of(item))
+
+    def unpack_items(self, pieces: Sequence[Item]) -> list[Item]:
+        return self._tower.to_device(pieces)
+
+    def restore_layout(self, stored: ImageLayout) -> Layout:
+        modality, metadata = from_stored(stored.metadata)
+        if modality not in self._processor.modalities:
+            raise ConfigError(f"cache.preload holds {modality}, which this pool does not take")
+        return self._supplied(modality).layout(metadata, stored.tokens)
+
+    def span_tokens(self, layout: Layout) -> list[int]:
+        return ProcessorSpans(self._processor.processor).tokens(layout)
+
+    def tower_weights(self) -> Iterable[torch.Tensor]:
+        return self._tower.tensors().values()
+
+    def model_settings(self) -> dict[str, Any]:
+        return model_settings(self._processor.processor.info)
+
+    @cached_property
+    def _clips(self) -> ClipProcessor:
+        return ClipProcessor(self._model, self._config.media)
+
+    def _supplied(self, modality: Modality) -> SuppliedTensors:
+        if modality not in self._learned:
+            processor = self._processor if modality == "image" else self._clips.processor
+            self._learned[modality] = SuppliedTensors(processor, modality)
+        return self._learned[modality]
+
+    def build(self, model_id: str) -> None:
+        self._tower = tower = Tower(self._config)
+        self._life = TowerLife(tower, cheapest_samples(self._processor)[0], self._config)
+        self._life.start(self.buckets)
+        self.width, self.buckets = self._life.width, self._life.buckets
+        self.max_batch_items = self._life.max_batch_items
+        budget = _CPU_BATCH_COST if tower.on_cpu else tower.max_batch_cost
+        self.max_batch_cost = min(budget, max(self.buckets, default=budget))
+
+    def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
+        # vLLM's manager rounds up to the same rung from the same ladder.
+        return self._life.graphed.encode(items, graphed=target_bucket is not None)
+
+    def graph_status(self) -> GraphStatus:
+        return self._life.graphed.status
+
+    def weight_bytes(self) -> int:
+        return weight_bytes(self._tower.model)
+
+    def model_tensors(self) -> dict[str, torch.Tensor]:
+        return self._tower.tensors()
+
+    def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
+        return self._life.updating(is_as_built)
+
+    def give_up_memory(self) -> None:
+        self._life.sleep()
+
+    def take_back_memory(self) -> None:
+        self._life.wake()
+
+    def close(self) -> None:
+        if hasattr(self, "_life"):  # unless it was never built
+            self._life.close()

@@ -1,0 +1,63 @@
+"""From a video's or a sound's file to the tower's input and its layout."""
+
+from functools import partial
+
+from vllm.config import ModelConfig
+from vllm.multimodal.inputs import MultiModalKwargsItem
+
+from raypool.config import MediaConfig
+from raypool.encoders.vllm.processor.decoders import Decoders
+from raypool.encoders.vllm.processor.frames import splits_video, with_enough_frames
+from raypool.encoders.vllm.processor.hearing import Hearing
+from raypool.encoders.vllm.processor.layouts import MediaProcessor
+from raypool.encoders.vllm.processor.listed_frames import count_listed
+from raypool.encoders.vllm.processor.shrinking import Shrinker
+from raypool.encoders.vllm.processor.stock_reading import stock_reads_sound, stock_reads_video
+from raypool.errors import BadRequestError
+from raypool.media.decode import Media
+from raypool.media.sound import Samples
+from raypool.media.sources import FRAMES
+from raypool.media.video import VideoFile
+from raypool.types import Layout
+
+_STOCKS_FRAMES = 32
+"""By default, stock vLLM keeps only this many of a list of frames."""
+
+
+class ClipProcessor:
+    """It may run on one thread while another has an image."""
+
+    def __init__(self, model: ModelConfig, limits: MediaConfig) -> None:
+        self.processor = MediaProcessor(model, has_own_tokenizer=True)
+        self._model, self._decoders = model, Decoders(self.processor.processor.info, limits)
+        self._limits = limits
+        self._hearing = Hearing(partial(self.processor, modality="audio"))
+
+    def __call__(self, media: Media) -> tuple[MultiModalKwargsItem, Layout]:
+        process = partial(self.processor, modality=media.modality)
+        if media.modality == "audio":
+            return process(self._sound(media), media.processor_kwargs)
+        if not splits_video(self._model):
+            return process(self._decoders(media), media.processor_kwargs)
+        shrinker = Shrinker(process, media.processor_kwargs)
+        video = with_enough_frames(self._decoders(media, shrinker), self._model)
+        return process(video, shrinker.settings)
+
+    def stock_reads(self, media: Media) -> bool:
+        """Whether stock vLLM shows the model all of this clip, and as raypool does."""
+        try:
+            if media.modality == "audio":
+                return stock_reads_sound(media, *self._sound(media))
+            if media.data.startswith(FRAMES):
+                kept = self._decoders.video_settings(media).get("num_frames", _STOCKS_FRAMES)
+                return kept < 0 or count_listed(media.data) <= kept
+            video = VideoFile(media, self._limits)
+            video.look_through()
+            return stock_reads_video(media.data, video)
+        except BadRequestError:
+            return False
+
+    def _sound(self, media: Media) -> tuple[Samples, int]:
+        samples, rate = self._decoders(media)
+        self._hearing.check(len(samples) / rate, media.processor_kwargs)
+        return samples, rate

@@ -1,0 +1,135 @@
+"""Video and audio, from a file to what the processor takes, with vLLM's own sampling."""
+
+from collections.abc import Mapping
+from functools import partial
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
+from vllm.multimodal.processing import BaseProcessingInfo
+from vllm.multimodal.video import (
+    Qwen2VLVideoBackend,
+    Qwen3VLVideoBackend,
+    VideoBackend,
+    get_video_loader_backend_for_processor,
+)
+from vllm.transformers_utils.processor import get_video_processor_cls_name
+
+from raypool.config import MediaConfig
+from raypool.encoders.vllm.processor.listed_frames import count_listed, sample_listed
+from raypool.encoders.vllm.processor.shrinking import Plan, Shrinker
+from raypool.encoders.vllm.processor.stock_reading import stock_reads_video
+from raypool.encoders.vllm.processor.video_loader import Sample, with_source
+from raypool.errors import BadRequestError, describe
+from raypool.media.animation import Animation, is_webp
+from raypool.media.decode import Media
+from raypool.media.sound import load_sound
+from raypool.media.sources import FRAMES
+from raypool.media.video import VideoFile
+from raypool.media.video_source import Frame, VideoSource
+
+_ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
+"""Other loaders may add frames after decoding, so the processor's size is not known before."""
+_MISCOUNTED = 1
+"""OpenCV often counts a frame too many, and vLLM then goes on without the last that it sampled."""
+_MAX_LISTED_FRAMES = 1 << 17
+"""The longest list of frames that is sampled from. Frames that are not chosen cost time too."""
+
+
+class Decoders:
+    """Decodes clips within the limits of `media`, for one model."""
+
+    def __init__(self, info: BaseProcessingInfo, limits: MediaConfig) -> None:
+        self._limits, self._video_defaults = limits, dict[str, Any]()
+        if info.allowed_mm_limits.get("video"):  # as vLLM's own connector chooses them
+            name = get_video_processor_cls_name(info.ctx.model_config)
+            loader = {"video_backend": get_video_loader_backend_for_processor(name)}
+            self._video_defaults = info.get_video_frame_limits() | loader
+
+    def __call__(self, media: Media, shrinker: Shrinker | None = None) -> Any:
+        try:
+            if media.modality == "audio":
+                return load_sound(media.data, self._limits)
+            decode = self._listed if media.data.startswith(FRAMES) else self._file
+            return decode(media, self.video_settings(media), shrinker)
+        except BadRequestError:
+            raise
+        except Exception as error:  # the loaders trust neither the file nor the settings
+            cause = error if isinstance(error, ValueError) else describe(error)
+            raise BadRequestError(f"cannot be decoded: {cause}") from error
+
+    def video_settings(self, media: Media) -> dict[str, Any]:
+        return self._video_defaults | {**media.sampling}
+
+    def _listed(
+        self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
+    ) -> MediaWithBytes:
+        if (count := count_listed(media.data)) > _MAX_LISTED_FRAMES:
+            raise BadRequestError(f"it lists {count:,} frames, more than {_MAX_LISTED_FRAMES:,}")
+        sample = sample_listed(media, settings)
+        return MediaWithBytes((self._read(sample, shrinker), sample.metadata), media.data)
+
+    def _file(
+        self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
+    ) -> MediaWithBytes:
+        source = (Animation if is_webp(media.data) else VideoFile)(media, self._limits)
+        video_io = VideoMediaIO(None, **settings)
+        loader = video_io.video_loader
+        if not isinstance(loader, VideoBackend) or settings.get("backend", "opencv") != "opencv":
+            return self._by_stock(media.data, source, settings)
+        read = partial(self._read, shrinker=shrinker if type(loader) in _ADD_NO_FRAMES else None)
+        video_io.video_loader = with_source(loader, source, read)
+        return video_io.load_bytes(media.data)
+
+    def _by_stock(
+        self, file: bytes, source: VideoSource, settings: Mapping[str, Any]
+    ) -> MediaWithBytes:
+        """With a decoder that the settings name, or a loader that takes no other than its own."""
+        if isinstance(source, VideoFile) and source.has_alpha:
+            source.look_through()
+        if not (isinstance(source, VideoFile) and stock_reads_video(file, source, _MISCOUNTED)):
+            raise BadRequestError(
+                "the decoder that this model or media_io_kwargs.video asks for would misread this "
+                "file. Convert it to an MP4 with a constant frame rate"
+            )
+        charged, frame_bytes = 0, 3 * prod(source.size)
+
+        def charge(nbytes: int) -> None:
+            nonlocal charged
+            charged += nbytes
+            self._check(charged // frame_bytes, charged)
+
+        # vLLM tells its image loader's budget of each allocation first.
+        images = SimpleNamespace(decoded_budget=SimpleNamespace(charge=charge))
+        video = VideoMediaIO(images, **settings).load_bytes(file)
+        decoded, sampled = len(video.media[0]), charged // frame_bytes
+        if decoded < (1 if settings.get("frame_recovery") else max(1, sampled - _MISCOUNTED)):
+            raise BadRequestError(f"the file is damaged: {decoded} of {sampled} frames decode")
+        return video
+
+    def _read(self, sample: Sample, shrinker: Shrinker | None) -> Frame:
+        """Decode the frames, each at no more than the size at which the model sees it."""
+        count, height, width, *channels = sample.shape
+        self._check(count, 0)
+        plan = Plan(None, prod(sample.shape))
+        if shrinker:
+            plan = shrinker.plan(sample.shape, sample.metadata)
+            shrinker.has_resized = plan.resize is not None
+        self._check(count, plan.nbytes)
+        size = plan.resize.size if plan.resize else (height, width)
+        frames = np.empty((count, *size, *channels), np.uint8)
+        for index, frame in enumerate(sample.frames):
+            frames[index] = plan.resize(frame) if plan.resize else frame
+        return frames
+
+    def _check(self, frames: int, nbytes: int) -> None:
+        if frames > (most := self._limits.max_video_frames):
+            _refuse(frames, f"media.max_video_frames ({most:,})")
+        if nbytes > (size := self._limits.max_decoded_size):
+            _refuse(frames, f"media.max_decoded_size ({size.human_readable()})")
+
+
+def _refuse(frames: int, limit: str) -> NoReturn:
+    raise BadRequestError(f"its {frames:,} sampled frames exceed {limit}; sample fewer")

@@ -1,0 +1,63 @@
+"""Finds out how much of a sound a model hears. Some processors cut the rest off without a word."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from raypool.errors import BadRequestError
+from raypool.lru import Ledger
+from raypool.protocol.keys import fingerprint
+
+_RATE = 16_000
+_PADDING_S = 0.1
+"""Lossy formats add up to this much silence to a sound that was cut to the limit."""
+_FIRST_TRY_S = 16
+_REMEMBERED_SETTINGS = 64
+
+
+@dataclass
+class _Known:
+    heard_s: int = 0
+    """The longest sound that the processor is known to take whole."""
+    is_limit: bool = False
+
+
+class Hearing:
+    """Tries the processor on a tone, with and without its last second, and compares the results.
+
+    No setting tells the limit: Qwen2-Audio and Qwen2.5-Omni have the same kind of feature
+    extractor, and call it differently.
+    """
+
+    def __init__(self, process: Callable[[Any, Mapping[str, Any]], tuple[Any, ...]]) -> None:
+        self._process, self._known = process, Ledger[_Known](_REMEMBERED_SETTINGS)
+
+    def check(self, seconds: float, settings: Mapping[str, Any]) -> None:
+        """Raise if the processor, with these settings of a request's, would cut such a sound."""
+        if (known := self._known.use(name := fingerprint(settings))) is None:
+            self._known.put(name, known := _Known(), 1)
+        needed_s = ceil(seconds - _PADDING_S)
+        while known.heard_s < needed_s and not known.is_limit:
+            tried_s = min(needed_s, max(_FIRST_TRY_S, 2 * known.heard_s))
+            if self._cuts(tried_s, settings):
+                between = range(known.heard_s + 1, tried_s)
+                known.heard_s += bisect_left(between, True, key=lambda s: self._cuts(s, settings))
+                known.is_limit = True
+            else:
+                known.heard_s = tried_s
+        if known.heard_s < needed_s:
+            raise BadRequestError(
+                f"it lasts {seconds:,.1f} s, and this model hears only {known.heard_s} s of a "
+                "sound. Send it as several parts"
+            )
+
+    def _cuts(self, seconds: int, settings: Mapping[str, Any]) -> bool:
+        tone = np.tile(np.sin(np.arange(_RATE, dtype=np.float32) / 5) / 2, seconds)
+        muted = tone.copy()
+        muted[-_RATE * 9 // 10 :] = 0  # a window that ends before that second overlaps its start
+        whole, shorter = (self._process((each, _RATE), settings)[0] for each in (tone, muted))
+        return bool(whole == shorter)

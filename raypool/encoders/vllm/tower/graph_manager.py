@@ -1,0 +1,109 @@
+"""A tower's graphs through its life: made at the start, and again after an update or a sleep."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from raypool.config import Config
+from raypool.encoders.vllm.tower.compiled import CompiledGraphs
+from raypool.encoders.vllm.tower.compiler import Compiler
+from raypool.encoders.vllm.tower.graphs import GraphedTower, Graphs, NoGraphsError
+from raypool.encoders.vllm.tower.model import Item, Tower
+
+_FROZEN = "its weights have been updated, and the compiled tower has the first ones"
+
+
+class TowerLife:
+    def __init__(self, tower: Tower, sample: Item, config: Config) -> None:
+        self._tower, self._sample, self._config = tower, sample, config
+        self.graphed = GraphedTower(tower)
+        (self._sample_rows,) = tower.encode([sample])
+        self.width: int = self._sample_rows.shape[-1]
+        self.buckets: Sequence[int] = ()
+        self.max_batch_items: int | None = None
+        self._graphs: Graphs | None = None
+        """Once they can run, even while they do not serve."""
+        self._compiler: Compiler | None = None
+        self._is_as_built, self._changing = True, threading.Lock()
+
+    def start(self, buckets: Sequence[int] | None) -> None:
+        """`None` for vLLM's ladder, and empty to run eagerly."""
+        if buckets != ():
+            with self._or_eager():
+                self._make_graphs(buckets)
+        if not self._tower.on_cpu:
+            # This comes last, because a capture empties torch's cache.
+            self._tower.reserve_memory(self.buckets, self._sample)
+
+    @contextmanager
+    def updating(self, is_as_built: bool) -> Iterator[None]:
+        """CUDA graphs read the new weights where the old ones were, and are checked again."""
+        with self._changing:  # so that no compiled tower is checked in the midst of it
+            yield
+            self._tower.renew_derived_tensors()
+            self._is_as_built = is_as_built
+            (self._sample_rows,) = self._tower.encode([self._sample])
+            with self._or_eager():
+                self._adopt()
+
+    def sleep(self) -> None:
+        """The graphs go, as their memory cannot be freed and taken again."""
+        if not self._tower.on_cpu:
+            if self._graphs is not None:
+                self._graphs = None
+                self.graphed.stay_eager("it is asleep")
+            self._tower.move_to("cpu")
+            self._sample_rows = self._sample_rows.cpu()  # or torch keeps the segment around them
+
+    def wake(self) -> None:
+        if not self._tower.on_cpu:
+            self._tower.move_to(self._tower.device)
+            self._sample_rows = self._sample_rows.to(self._tower.device)
+            self._tower.renew_derived_tensors()
+            self.start(tuple(self.buckets))
+
+    def close(self) -> None:
+        if self._compiler is not None:
+            self._compiler.cancel()
+
+    def _make_graphs(self, buckets: Sequence[int] | None) -> None:
+        graphs = (CompiledGraphs if self._tower.on_cpu else Graphs)(self._tower, buckets)
+        if isinstance(graphs, CompiledGraphs):
+            self._compiler = Compiler(self._config)
+            self.graphed.wait_for_compiler()
+            args = graphs, self._compiler
+            threading.Thread(target=self._adopt_when_compiled, args=args, daemon=True).start()
+        else:
+            graphs.capture_all()
+            self.graphed.adopt(graphs, self._sample, self._sample_rows)
+            self._graphs = graphs
+        self.buckets, self.max_batch_items = graphs.token_budgets, graphs.max_batch_size
+
+    def _adopt_when_compiled(self, graphs: CompiledGraphs, compiler: Compiler) -> None:
+        try:
+            graphs.load(compiler.ensure())
+            with self._changing:
+                self._graphs = graphs
+                self._adopt()
+        except Exception as error:
+            self._graphs = self._compiler = None
+            if not compiler.cancelled:
+                compiler.discard()  # if the cached program is damaged, the next start replaces it
+                self.graphed.give_up(error)
+
+    def _adopt(self) -> None:
+        if self._compiler is not None and not self._is_as_built:
+            self.graphed.stay_eager(_FROZEN)
+        elif self._graphs is not None:
+            self.graphed.adopt(self._graphs, self._sample, self._sample_rows)
+        elif self._compiler is not None:
+            self.graphed.wait_for_compiler()
+
+    @contextmanager
+    def _or_eager(self) -> Iterator[None]:
+        try:
+            yield
+        except NoGraphsError as reason:
+            self.graphed.stay_eager(str(reason))
+        except Exception as error:
+            self.graphed.give_up(error)

@@ -1,0 +1,173 @@
+"""A model's own towers, loaded by vLLM without the language model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any, TypeAlias
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+from vllm.model_executor.utils import weights_already_processed
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.multimodal.inputs import MultiModalKwargsItem
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+from vllm.platforms import current_platform
+from vllm.utils.network_utils import get_file_store_init_method
+from vllm.utils.torch_utils import PIN_MEMORY
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+from raypool.config import Config
+from raypool.device.download import reserve_pinned_memory
+from raypool.encoders.vllm.processor.frames import KEPT_ROWS, as_image, splits_video
+from raypool.encoders.vllm.processor.pixels import restore, shrink
+from raypool.vllm_compat import private
+from raypool.vllm_compat.args import tower_config
+from raypool.vllm_compat.modules import unload
+
+Item: TypeAlias = MultiModalKwargsItem
+"""One image, as the processor made it."""
+Inputs: TypeAlias = dict[str, Any]
+"""Several images, batched on the tower's device."""
+
+
+class Tower:
+    def __init__(self, config: Config) -> None:
+        self.vllm_config = tower_config(config)
+        self.dtype: torch.dtype = self.vllm_config.model_config.dtype
+        self.on_cpu: bool = current_platform.is_cpu()
+        self.device = torch.device("cpu" if self.on_cpu else f"{current_platform.device_type}:0")
+        if not self.on_cpu:
+            torch.accelerator.set_device_index(self.device)
+        self._copies = None if self.on_cpu else current_platform.Stream()
+        self.vllm_config.kernel_config.ir_op_priority.set_default()  # as vLLM's workers do
+        with set_current_vllm_config(self.vllm_config):
+            if not torch.distributed.is_initialized():
+                self._join_a_group_of_one()
+            self.model = get_model(vllm_config=self.vllm_config)
+        # Some models keep their head outside of what they mark as the language model.
+        modules = self.model.named_modules()
+        heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]
+        unload(self.model, heads)
+        self._drop_step_buffers()
+        self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+
+    @property
+    def max_batch_cost(self) -> int:
+        """vLLM's budget, but for what a long clip adds to that. Such a clip runs alone."""
+        image = self.budget.mm_max_toks_per_item.get("image", 0)
+        in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
+        return min(self.budget.get_encoder_budget(), max(image, in_a_step))
+
+    def _drop_step_buffers(self) -> None:
+        """Free the buffers in which a model passes a step's tokens to its language model.
+
+        Qwen3-VL has them for deepstack, and Gemma 4 for its per-layer embeddings. They are plain
+        attributes with a row for each token of a step, so vLLM makes them even for a tower alone.
+        """
+        tokens = self.vllm_config.scheduler_config.max_num_batched_tokens
+
+        def dropped(value: object) -> object:
+            is_buffer = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == tokens
+            return torch.empty_like(value, device="meta") if is_buffer else value
+
+        attributes = vars(self.model)
+        for name, value in attributes.items():
+            if isinstance(value, list):
+                value[:] = map(dropped, value)
+            else:
+                attributes[name] = dropped(value)
+
+    def _join_a_group_of_one(self) -> None:
+        """vLLM's layers need process groups, though nothing is ever sent in them."""
+        # On CPU, each of a dozen groups would have a thread that wakes every 10 ms.
+        with private.one_process_group() if self.on_cpu else nullcontext():
+            init_worker_distributed_environment(
+                self.vllm_config,
+                rank=0,
+                distributed_init_method=get_file_store_init_method(),  # no port to clash on
+                local_rank=0,
+                backend=current_platform.dist_backend,
+            )
+
+    def to_device(self, items: Sequence[Item]) -> list[Item]:
+        """Bring shrunk items to the device. Another thread may call this during a forward pass.
+
+        The caller holds the result until its rows are on the host, so no stream outlives it.
+        """
+        if self._copies is None:
+            return [*map(restore, items)]
+        try:
+            with current_platform.stream(self._copies):
+                return [restore(item, self.device) for item in items]
+        except torch.OutOfMemoryError:  # they then move with their batch, which can be split
+            return [*map(restore, items)]
+        finally:
+            self._copies.synchronize()
+
+    def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
+        """In order. Items that cannot share a batch, which is rare, are split over several."""
+        # vLLM batches only items with the same tensors, so their modality need not be known.
+        tagged = [("any", as_image(item, self.vllm_config.model_config)) for item in items]
+        for *_, inputs in group_and_batch_mm_kwargs(
+            tagged, device=self.device, pin_memory=PIN_MEMORY
+        ):
+            yield inputs
+
+    @torch.inference_mode()
+    def forward(self, inputs: Inputs) -> list[torch.Tensor]:
+        """The very call that a stock engine makes."""
+        inputs = {**inputs}
+        kept, rows = inputs.pop(KEPT_ROWS, None), self.model.embed_multimodal(**inputs)
+        if kept is None:
+            return list(rows)
+        return [each.narrow(0, *own) for each, own in zip(rows, kept.tolist(), strict=True)]
+
+    def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
+        return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that a checkpoint gives it, which may be more than the model marks as its towers."""
+        return {name: tensor for name, tensor in loadable_tensors(self.model) if not tensor.is_meta}
+
+    def renew_derived_tensors(self) -> None:
+        """As vLLM does after a reload in the kernels' own format."""
+        with set_current_vllm_config(self.vllm_config), weights_already_processed():
+            finalize_model_weights(self.model)
+
+    def move_to(self, device: torch.device | str) -> None:
+        for tensor in self.tensors().values():
+            tensor.data = tensor.data.to(device)
+
+    def reserve_memory(self, buckets: Sequence[int], small: Item) -> None:
+        """Run vLLM's worst cases, to claim that memory before an engine takes the rest.
+
+        A small item runs too, as torch keeps memory for small tensors apart.
+        """
+        batch_cost = min(self.max_batch_cost, max(buckets, default=self.max_batch_cost))
+        most_bytes = 0
+        for batch in chain([[small]], self._worst_batches(batch_cost)):
+            # torch keeps memory per stream, and one batch is copied while another runs.
+            shrunk = [*map(shrink, batch)]
+            running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
+            # `Download` copies a batch's rows, and the last batch's may still be leaving.
+            if rows := self.encode(running):
+                _leaving = [torch.cat(rows) for _ in range(2)]
+                most_bytes = max(most_bytes, _leaving[0].nbytes)
+            if self._copies is not None:  # that stream is about to get `running`'s memory back
+                torch.accelerator.synchronize()
+        reserve_pinned_memory(most_bytes)
+
+    def _worst_batches(self, batch_cost: int) -> Iterator[list[Item]]:
+        modalities = [*self.budget.mm_max_toks_per_item]
+        if {"image", "video"} <= {*modalities} and splits_video(self.vllm_config.model_config):
+            modalities.remove("video")  # whose frames come in batches no larger than images do
+        for modality in modalities:
+            fitting = max(1, batch_cost // self.budget.mm_max_toks_per_item[modality])
+            many = self.budget.get_dummy_encoder_profile_inputs(modality)[:fitting]
+            for batch in (self.budget.get_dummy_encoder_profile_single_input(many) or [], many):
+                yield [item for _, item in batch]

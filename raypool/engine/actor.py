@@ -1,0 +1,169 @@
+"""Holds a vLLM engine."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from ray import ObjectRef
+
+from raypool.config import Config
+from raypool.encoders.model_actor import Worker
+from raypool.errors import RaypoolError
+from raypool.protocol.neighbours import Neighbours
+from raypool.protocol.training import Change
+from raypool.runtime.actor import fetch, own_bytes
+from raypool.runtime.calls import Merged
+from raypool.runtime.service import Service
+from raypool.storage.adapter_copies import AdapterFiles
+from raypool.training.state import Order
+from raypool.training.weights import Checksums, WorkerCall
+from raypool.types import Adapter, EngineCache, EngineInfo, Generation, Key, Resolved, TowerVersion
+
+if TYPE_CHECKING:
+    from raypool.engine.vllm.llm import Llm
+
+
+class Engine(Worker, Service):
+    _llm: "Llm | None" = None
+    _served = _running = 0
+
+    async def import_early(self, config: Config) -> None:
+        await self._on_thread(import_module, "raypool.engine.vllm.llm")
+
+    async def start(self, resolved: Resolved, neighbours: Neighbours) -> EngineInfo:
+        def load() -> "Llm":
+            from raypool.engine.vllm.llm import Llm
+
+            return Llm(resolved, neighbours)
+
+        self._llm = await self._on_thread(load)
+        await self._llm.choose_random_stream(neighbours.random_stream)
+        self._family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        self._info = await self._llm.describe()
+        return self._info
+
+    async def generate(
+        self, pickled: bytes, width: int, new: list[Key], age_s: float
+    ) -> AsyncGenerator[Any, None]:
+        """The outputs of a `Generation`, and a `Want` and a `Waited` for the rows that it lacks.
+
+        It is unpickled here, so that a bad one fails alone.
+        """
+        assert self._llm is not None
+        generation: Generation = pickle.loads(pickled)
+        outputs: AsyncGenerator[Any, None] = self._llm.generate(
+            generation, time.monotonic() - age_s
+        )
+        self._served += 1
+        self._running += 1
+        try:
+            with self._llm.filler.calling(generation, width, new) as told:
+                messages = Merged[Any]().of(outputs, told) if generation.keys else outputs
+                async with aclosing(messages):
+                    async for message in messages:
+                        yield message
+        finally:
+            self._running -= 1
+
+    async def supply(self, ticket: int, rows: Sequence[ObjectRef], tower: TowerVersion) -> None:
+        """The answer to a `Want`. The rows are read in place in the object store."""
+        assert self._llm is not None
+        if self._llm.filler.is_open(ticket):
+            await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
+
+    async def survives_step(self) -> bool:
+        """Whether the core ends its current step without dying. A hung core blocks this call."""
+        assert self._llm is not None
+        try:
+            await self._llm.wait_for_step()
+        except RaypoolError:
+            return False
+        return True
+
+    async def abort(self, request_ids: Sequence[str] | None) -> int:
+        assert self._llm is not None
+        return await self._llm.abort(request_ids)
+
+    async def reset(self, cache: EngineCache, flags: Sequence[bool]) -> bool:
+        assert self._llm is not None
+        return await self._llm.reset(cache, *flags)
+
+    async def reset_all(self) -> None:
+        assert self._llm is not None
+        await asyncio.shield(self._llm.follower.reset_all())  # or it might stay paused
+
+    async def server_info(self, config_format: str) -> bytes:
+        assert self._llm is not None
+        return await self._llm.server_info(config_format)
+
+    # For the supervisor
+
+    async def rest(self, change: Change) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.follower.rest(change))
+
+    async def follow(self, order: Order) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.follower.follow(order))
+
+    async def call_workers(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.call(call, place, needs_all))
+
+    async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.checksums(tower_names))
+
+    async def tower(self, tower_names: Sequence[str]) -> Any:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.weights.tower(tower_names))
+
+    async def copy_adapter(self, adapter: Adapter, files: AdapterFiles | None = None) -> str:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.adapters.copy(adapter, files))
+
+    async def adapter_files(self, adapter: Adapter) -> AdapterFiles:
+        assert self._llm is not None
+        return await self._llm.checked(self._llm.adapters.files(adapter))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        assert self._llm is not None
+        await self._llm.checked(self._llm.adapters.load(adapter))
+
+    async def serve_adapters(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
+        assert self._llm is not None
+        self._llm.adapters.serve(adapters, lacking)
+
+    async def status(self) -> dict[str, Any]:
+        assert self._llm is not None
+        return {
+            "state": "ready" if self._llm.alive else "dead",
+            "busy_s": round(self._llm.unanswered_s(), 1),
+            "requests": self._served,
+            "running": self._running,
+            "waiting": int(self._llm.reading("vllm:num_requests_waiting")),
+            "kv_cache_share": self._llm.reading("vllm:kv_cache_usage_perc"),
+            "memory_bytes": own_bytes(self._family),
+            "tokens": int(self._llm.reading("vllm:generation_tokens_total")),
+            "preemptions": int(self._llm.reading("vllm:num_preemptions_total")),
+            "images_copied": self._llm.filler.images,
+            "bytes_copied": self._llm.filler.nbytes,
+            "region_bytes": self._info.region_bytes,
+            "weight_bytes": self._info.weight_bytes,
+        }
+
+    async def metrics(self) -> list[Any]:
+        assert self._llm is not None
+        return self._llm.metrics()
+
+    async def close(self) -> None:
+        if self._llm is not None:
+            self._llm.before_closing()
+            await self._on_thread(self._llm.close)
+            self._llm.adapters.close()
+            await self._llm.filler.close()

@@ -1,0 +1,94 @@
+"""Tells each request of a crashed engine whether it may have been the cause."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from raypool.engine.vllm.controller import Follower
+from raypool.engine.vllm.region_writer import Filler, caller_of
+from raypool.errors import CrashError, LostError, UnavailableError
+from raypool.router.policy.blame import Blame, Progress, share_blame
+from raypool.types import Generation
+
+
+@dataclass(frozen=True)
+class _Request:
+    request_id: str
+    began_s: float
+
+
+class CrashWatch:
+    """Knows an engine's requests, and judges them all at the moment when the engine dies."""
+
+    def __init__(self, llm: AsyncLLM, filler: Filler, follower: Follower) -> None:
+        self._llm, self._filler, self._follower = llm, filler, follower
+        self._requests: dict[str, _Request] = {}
+        self._blame: dict[str, Blame] | None = None
+        self._last_left_s = 0.0
+        self._cause = "the engine's core process has died"
+
+    @contextmanager
+    def watching(self, generation: Generation) -> Iterator[None]:
+        """Within this block, the engine's death is a `CrashError` if the request may be why."""
+        if self._llm.errored or self._blame is not None:
+            raise LostError(self._cause)
+        caller = caller_of(generation)
+        self._requests[caller] = _Request(generation.request_id, time.monotonic())
+        try:
+            yield
+        except UnavailableError as error:
+            if self._blame is None and self._llm.errored:
+                self._blame = self._judge(time.monotonic())
+            if self._blame and caller in self._blame:
+                raise CrashError(self._cause, self._blame[caller]) from error
+            raise
+        finally:
+            del self._requests[caller]
+            self._last_left_s = time.monotonic()
+
+    def before_closing(self, stuck_since_s: float | None) -> None:
+        """Fail the requests of a core that hangs. If the pool ends any other, no request is why."""
+        if self._blame is not None or self._llm.errored:
+            return
+        if stuck_since_s is None or _is_any_child_stopped():
+            self._blame = {}
+            return
+        self._cause = "the engine was stuck in a step"
+        self._blame = self._judge(stuck_since_s)
+        self._llm.output_processor.propagate_error(EngineDeadError())
+
+    def _judge(self, before_s: float) -> dict[str, Blame]:
+        if self._follower.is_paused:
+            return {}
+        states = self._llm.output_processor.request_states.values()
+        decoding = {state.external_req_id for state in states if not state.is_prefilling}
+        progress: dict[str, Progress] = {}
+        for caller, request in self._requests.items():
+            if request.request_id in decoding:
+                progress[caller] = "decoding"
+            elif self._filler.has_started(caller):
+                progress[caller] = "prefilling"
+            elif request.began_s <= before_s:
+                progress[caller] = "queued"
+        cores = self._llm.engine_core.resources.engine_manager.processes
+        if any(core.exitcode == -signal.SIGKILL for core in cores):
+            # That is a person's doing, or the kernel's if a request took too much memory.
+            return dict.fromkeys(progress, "possible")
+        if self._last_left_s > before_s and len(progress) == 1:
+            return dict.fromkeys(progress, "likely")  # another request has left during the hang
+        return share_blame(progress)
+
+
+def _is_any_child_stopped() -> bool:
+    """No request can suspend a process."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.status() == psutil.STATUS_STOPPED:
+                return True
+    return False

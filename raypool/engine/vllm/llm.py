@@ -1,0 +1,207 @@
+"""A vLLM engine without a tower, which asks for the rows that it lacks."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import zmq
+from prometheus_client import REGISTRY
+from vllm.entrypoints.serve.dev.server_info.api_router import show_server_info
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.outputs import RequestOutput
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from raypool.device.region import shared_memory
+from raypool.engine.aborts import Aborts
+from raypool.engine.vllm.adapters import EngineAdapters
+from raypool.engine.vllm.config import towerless_config
+from raypool.engine.vllm.connector import attach
+from raypool.engine.vllm.controller import Follower
+from raypool.engine.vllm.crashes import CrashWatch
+from raypool.engine.vllm.memory import ballast_bytes
+from raypool.engine.vllm.region_writer import Filler
+from raypool.engine.vllm.weights import EngineWeights
+from raypool.media.rows import dtype_name
+from raypool.protocol.neighbours import Neighbours
+from raypool.router.policy.budgets import region_bytes
+from raypool.storage.scratch import ScratchFolder
+from raypool.types import EngineCache, EngineInfo, Generation, Resolved
+from raypool.vllm_compat.errors import translated
+
+T = TypeVar("T")
+_SHUTDOWN_TIMEOUT_S = 5
+_is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
+
+
+class _AsyncLLM(AsyncLLM):
+    async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        """An abort may come before its request does, whose images were still being read."""
+        outputs = await super().add_request(request_id, *args, **kwargs)
+        if _is_aborted.get()():
+            await self.abort(outputs.request_id, internal=True)
+        return outputs
+
+
+class Llm:
+    def __init__(self, resolved: Resolved, neighbours: Neighbours) -> None:
+        """Blocks until the model is loaded. Construct it off the event loop."""
+        config = resolved.config
+        self._sockets = ScratchFolder()
+        _keep_sockets_in(self._sockets.path)
+        vllm_config = towerless_config(resolved, neighbours)
+        self._budget = budget = MultiModalBudget(
+            vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
+        )
+        model, is_chunked = (
+            vllm_config.model_config,
+            vllm_config.scheduler_config.enable_chunked_prefill,
+        )
+        at_once = budget.get_encoder_budget() if is_chunked else budget.encoder_cache_size
+        self._most_rows = min(at_once, model.max_model_len)
+        row_bytes = resolved.width * model.dtype.itemsize
+        largest = budget.mm_max_toks_per_item
+        self._largest_image = min(largest.get("image") or max(largest.values()), self._most_rows)
+        least = self._most_rows
+        if is_chunked and len(largest) > 1:  # a region without room for the longest clip will do
+            in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
+            least = min(least, max(self._largest_image, in_a_step))
+        sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory()
+        nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
+        self._fitting_rows = nbytes // row_bytes
+        self.filler = Filler(nbytes, dtype_name(model.dtype))
+        ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
+        attach(vllm_config, self.filler, ballast)
+        self._probe: asyncio.Task[None] | None = None
+        self._aborts = Aborts()
+        self._running = Counter[str]()
+        self._llm = _AsyncLLM.from_vllm_config(
+            vllm_config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            disable_log_stats=config.engine.args.get("disable_log_stats", False),
+        )
+        self.follower = Follower(self._llm, self.filler)
+        self._crashes = CrashWatch(self._llm, self.filler, self.follower)
+        self._stuck_after_s = config.recovery.stuck_after_s
+        self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
+
+    async def choose_random_stream(self, stream: int) -> None:
+        await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
+
+    async def describe(self) -> EngineInfo:
+        weights, budget = await self._llm.collective_rpc("raypool_weight_bytes"), self._budget
+        return EngineInfo(
+            max_model_len=self._llm.model_config.max_model_len,
+            encoder_budget=min(budget.get_encoder_budget(), self._fitting_rows),
+            max_images=budget.mm_limits.get("image", 0),
+            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            weight_bytes=sum(weights),
+            region_bytes=self.filler.region.nbytes,
+            largest_image=self._largest_image,
+            world_size=self._llm.vllm_config.parallel_config.world_size,
+        )
+
+    async def server_info(self, config_format: str) -> bytes:
+        """What vLLM's route of that name answers, which reads nothing else of its request."""
+        state = SimpleNamespace(vllm_config=self._llm.vllm_config)
+        request = SimpleNamespace(app=SimpleNamespace(state=state))
+        return (await show_server_info(request, config_format)).body
+
+    async def checked(self, work: Awaitable[T]) -> T:
+        """With vLLM's errors as raypool's."""
+        with translated(is_dead=lambda: not self.alive):
+            return await work
+
+    @property
+    def alive(self) -> bool:
+        return not self._llm.errored
+
+    async def wait_for_step(self) -> None:
+        """Return once the core has ended its current step, as it answers only between steps."""
+        await self.checked(self._llm.is_paused())
+
+    def unanswered_s(self) -> float:
+        """How long the core has owed an answer. It gives one between any two steps."""
+        if self._probe is None or self._probe.done():
+            self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
+        return time.monotonic() - self._probed_at
+
+    def before_closing(self) -> None:
+        """If the engine is closed for a step that hangs, its requests are told."""
+        is_stuck = round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls
+        self._crashes.before_closing(self._probed_at if is_stuck else None)
+
+    async def _ask_core(self) -> None:
+        with suppress(Exception):  # `alive` tells of a dead core
+            await self.wait_for_step()
+
+    def metrics(self) -> list[Any]:
+        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
+
+    def reading(self, name: str) -> float:
+        """One of vLLM's own Prometheus counters or gauges, read without its many histograms."""
+        families = REGISTRY.restricted_registry([name]).collect()
+        return sum(sample.value for family in families for sample in family.samples)
+
+    async def generate(
+        self, generation: Generation, began_s: float
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`began_s` is when the request reached its front end, by this process's clock."""
+        self.follower.check_open()
+        request_id = generation.request_id
+        _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
+        self._running[request_id] += 1
+        try:
+            with (
+                self._crashes.watching(generation),
+                translated(is_dead=lambda: not self.alive),
+                self.adapters.applied(generation) as generation,
+            ):
+                outputs = self._llm.generate(
+                    generation.prompt, generation.params, request_id, **generation.options
+                )
+                async with aclosing(outputs):  # closing it aborts the request
+                    yield await anext(outputs)
+                    async for output in outputs:
+                        output.prompt = output.prompt_token_ids = None  # the first one had them
+                        yield output
+        finally:
+            self._running[request_id] -= 1
+            if not self._running[request_id]:
+                del self._running[request_id]
+
+    async def abort(self, request_ids: Sequence[str] | None) -> int:
+        """End these requests, or all, with the reason `abort`. Returns how many ran here."""
+        self._aborts.add(request_ids, time.monotonic())
+        named = self._running if request_ids is None else request_ids
+        running = [request_id for request_id in named if request_id in self._running]
+        await self.checked(self._llm.abort(running))
+        return len(running)
+
+    async def reset(self, cache: EngineCache, *args: bool) -> bool:
+        """As vLLM's `reset_prefix_cache`, `reset_mm_cache` and `reset_encoder_cache` do."""
+        resets = {
+            "prefix": self._llm.reset_prefix_cache,
+            "mm": self._llm.reset_mm_cache,
+            "encoder": self._llm.reset_encoder_cache,
+        }
+        return await self.checked(resets[cache](*args)) is not False
+
+    def close(self) -> None:
+        self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
+        self._sockets.close()
+
+
+def _keep_sockets_in(folder: Path) -> None:
+    """vLLM leaves the files of its sockets behind, so they go where they can all be deleted."""
+    if len(os.fsencode(folder / str(uuid4()))) <= zmq.IPC_PATH_MAX_LEN:
+        os.environ.setdefault("VLLM_RPC_BASE_PATH", str(folder))

@@ -1,0 +1,155 @@
+"""The engine actor's part of the splice: it passes the scheduler's wants on, and writes rows."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import torch
+import zmq
+import zmq.asyncio
+from vllm.utils.network_utils import get_open_zmq_ipc_path
+
+from raypool.device.region import Region
+from raypool.encoders.vllm.processor.spans import ranges_of
+from raypool.errors import RaypoolError, StaleError
+from raypool.types import Generation, Key, Rows, Runs, TowerVersion, Waited, Want
+
+CALLER = "raypool_caller"
+"""In a request's `extra_args`, which vLLM brings to the scheduler for each of its `n` samples."""
+
+
+class Mark(NamedTuple):
+    caller: str
+    width: int
+    new: list[Key]
+    """The images that are still being encoded."""
+
+
+class Orders(NamedTuple):
+    """What the scheduler has decided in one step. The answer to a fill is its ticket."""
+
+    withdrawn: list[int]
+    fills: list[tuple[int, str, Key, Runs]]
+    """A ticket, a caller, and what to write where."""
+    waits: list[tuple[str, float]]
+    """Callers whose wait for rows has ended, and its seconds."""
+    started: Sequence[str] = ()
+    """Callers whose request is in its first step. If the core dies, these are suspected."""
+
+
+class _Caller(NamedTuple):
+    width: int
+    messages: asyncio.Queue[Want | Waited]
+
+
+def caller_of(generation: Generation) -> str:
+    """The name that `Filler.calling` has given it."""
+    return Mark(*generation.params.extra_args[CALLER]).caller
+
+
+def open_socket(context: Any) -> Any:
+    """It never blocks a sender. vLLM's own calls into its core cannot reach a connector."""
+    socket = context.socket(zmq.PAIR)
+    socket.hwm = socket.linger = 0
+    return socket
+
+
+class Filler:
+    def __init__(self, nbytes: int, dtype: str) -> None:
+        self.region, self._dtype = Region(nbytes), dtype
+        self.address = get_open_zmq_ipc_path()
+        self.images = self.nbytes = 0
+        """What it has written so far."""
+        self.tower: TowerVersion = ""
+        self._socket = open_socket(zmq.asyncio.Context.instance())
+        self._socket.bind(self.address)
+        self._callers: dict[str, _Caller] = {}
+        self._started: set[str] = set()
+        self._open: dict[int, tuple[_Caller, Runs]] = {}
+        # One thread, so that a write to a slot that was withdrawn ends before the next begins.
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="rows")
+        self._listening: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def calling(
+        self, generation: Generation, width: int, new: list[Key]
+    ) -> Iterator[AsyncGenerator[Want | Waited, None]]:
+        """Marks a generation as one caller's, and gives what the scheduler will tell that."""
+        costs = [span.get_num_embeds() for span in ranges_of(generation.prompt)]
+        nbytes = width * getattr(torch, self._dtype).itemsize * max(costs, default=0)
+        if nbytes > self.region.nbytes:  # only if the model's rows are wider than it says
+            raise RaypoolError(f"an image has {nbytes:,} bytes of rows; raise engine.region_size")
+        params = generation.params
+        self._listening = self._listening or asyncio.create_task(self._listen())
+        name, caller = uuid4().hex, _Caller(width, asyncio.Queue())
+        params.extra_args = (params.extra_args or {}) | {CALLER: [*Mark(name, width, new)]}
+
+        async def messages() -> AsyncGenerator[Want | Waited, None]:
+            while True:
+                yield await caller.messages.get()
+
+        self._callers[name] = caller
+        if self._open:  # so the scheduler may be resting. This wakes it.
+            self._socket.send_json(None)
+        try:
+            yield messages()
+        finally:
+            del self._callers[name]
+            self._started.discard(name)
+
+    def has_started(self, caller: str) -> bool:
+        return caller in self._started
+
+    def is_open(self, ticket: int) -> bool:
+        return ticket in self._open
+
+    async def fill(self, ticket: int, pieces: Sequence[Rows], tower: TowerVersion = "") -> None:
+        """Unless it was withdrawn. Rows are checked here, as a wrong shape kills vLLM's core."""
+        if ticket not in self._open:
+            return
+        if tower != self.tower:
+            raise StaleError("the engine takes the rows of another version of the tower")
+        caller, runs = self._open[ticket]
+        nbytes = sum(length for _, length in runs)
+        is_alike = all((p.shape[1:], p.dtype) == ((caller.width,), self._dtype) for p in pieces)
+        if not is_alike or sum(piece.data.nbytes for piece in pieces) != nbytes:
+            got = " and ".join(f"{piece.dtype}{[*piece.shape]}" for piece in pieces) or "none"
+            expected = f"{nbytes:,} bytes of {self._dtype} rows of width {caller.width}"
+            raise RaypoolError(f"expected {expected}, got {got}")
+        del self._open[ticket]
+        self.images, self.nbytes = self.images + 1, self.nbytes + nbytes
+        writing = asyncio.wrap_future(self._writer.submit(self.region.write, runs, pieces))
+        await asyncio.shield(self._announce(ticket, writing))  # even if the caller leaves
+
+    async def _announce(self, ticket: int, writing: "asyncio.Future[Any]") -> None:
+        await writing
+        await self._socket.send_json(ticket)
+
+    async def _listen(self) -> None:
+        while True:
+            orders = Orders(*await self._socket.recv_json())
+            self._started.update(self._callers.keys() & orders.started)
+            for ticket in orders.withdrawn:
+                self._open.pop(ticket, None)
+            for ticket, name, key, runs in orders.fills:
+                if caller := self._callers.get(name):  # else the scheduler will soon ask another
+                    self._open[ticket] = caller, runs
+                    caller.messages.put_nowait(Want(ticket, key))
+            for name, seconds in orders.waits:
+                if caller := self._callers.get(name):
+                    caller.messages.put_nowait(Waited(seconds))
+
+    async def close(self) -> None:
+        if self._listening is not None:
+            self._listening.cancel()
+        self._socket.close()
+        await asyncio.to_thread(self._free)
+
+    def _free(self) -> None:
+        Path(self.address.removeprefix("ipc://")).unlink(missing_ok=True)
+        self._writer.shutdown()
+        self.region.close()

@@ -1,0 +1,33 @@
+"""Stock vLLM with its own tower, processor and chat handler, as a reference for `raypool check`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.datastructures import State
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from raypool.config import Config
+from raypool.vllm_compat.args import engine_config, serve_args
+from raypool.vllm_compat.errors import checked, translated
+
+
+class StockLlm:
+    def __init__(self, config: Config) -> None:
+        """Blocks until the model is loaded."""
+        self._args = serve_args(config)
+        self._llm = AsyncLLM.from_vllm_config(engine_config(config), disable_log_stats=True)
+
+    async def chat(self, bodies: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        answers = []
+        with translated():
+            await init_app_state(self._llm, state := State(), self._args, ("generate",))
+            for body in bodies:
+                request = ChatCompletionRequest.model_validate(body)
+                answer = await checked(state.openai_serving_chat.create_chat_completion(request))
+                answers.append(answer.model_dump())
+        return answers
+
+    def close(self) -> None:
+        self._llm.shutdown(timeout=5)

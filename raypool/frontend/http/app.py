@@ -1,0 +1,154 @@
+"""The HTTP application: vLLM's routes and the pool's own, over a `Frontend`."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel
+from ray.actor import ActorHandle
+from starlette._utils import get_route_path
+from starlette.exceptions import HTTPException
+
+from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
+from raypool.frontend.context import addressed_engine
+from raypool.frontend.frontend import Frontend
+from raypool.frontend.http.adapter import Adapter
+from raypool.frontend.http.addressing import Addressing
+from raypool.frontend.http.auth import RequireKey
+from raypool.frontend.http.encode import EncodeRequest, encode_response
+from raypool.frontend.http.gate import Gate
+from raypool.frontend.http.page import status_page
+from raypool.frontend.http.refused import refusal
+from raypool.frontend.http.replies import error_response, log_failure
+from raypool.frontend.vllm.routers import (
+    add_vllm_middleware,
+    configure_logging,
+    configure_tracing,
+    is_dev_mode,
+    new_app,
+    vllm_routes,
+)
+
+
+class AbortRequest(BaseModel):
+    request_ids: str | list[str] | None = None
+    """Without any, every request."""
+
+
+async def connect_routes(supervisor: ActorHandle) -> FastAPI:
+    frontend = await Frontend.connect(supervisor)
+    configure_logging(frontend.openai)
+    configure_tracing(frontend.openai)
+    return build_routes(frontend)
+
+
+def build_routes(frontend: Frontend) -> FastAPI:
+    app, server = new_app(frontend.openai), frontend.config.server
+    app.state.frontend = frontend
+    for route in vllm_routes(frontend.openai):
+        app.router.add_api_route(
+            route.path,
+            route.endpoint,
+            methods=route.methods,
+            dependencies=route.dependencies,
+            response_model=route.response_model,
+            responses=route.responses,
+            openapi_extra=route.openapi_extra,
+            route_class_override=Adapter,
+        )
+    app.include_router(_work_routes(frontend))
+    app.include_router(_status_routes(frontend))
+    for kind in (RaypoolError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+
+    # The last to be added is the first to see a request.
+    app.add_middleware(
+        Gate,
+        link=frontend.link,
+        config=server,
+        tells_reuse=frontend.openai.args.enable_prompt_tokens_details,
+    )
+    add_vllm_middleware(app, frontend.openai)
+    if server.api_keys:
+        app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in server.api_keys])
+    app.add_middleware(Addressing, engines=frontend.engines.count)
+    return app
+
+
+def _work_routes(frontend: Frontend) -> APIRouter:
+    router = APIRouter(route_class=Adapter)
+
+    @router.post("/v1/encode")
+    async def encode(request: EncodeRequest) -> Response:
+        """Encode images and clips into the cache, and tell their keys and layouts."""
+        await frontend.openai.adapter(request.model)
+        images = await frontend.encode(request.sources, request.return_rows)
+        return await asyncio.to_thread(encode_response, images)
+
+    @router.post("/v1/pool/reset_cache")
+    async def reset_cache() -> Response:
+        """Drop the pool's cache and the engines'."""
+        return JSONResponse({"entries_dropped": await frontend.reset_cache()})
+
+    if is_dev_mode():
+
+        @router.post("/abort_requests")  # vLLM's own reads the state of one engine
+        async def abort_requests(http: Request) -> Response:
+            given = AbortRequest.model_validate(await http.json()).request_ids or None
+            ids = [given] if isinstance(given, str) else given
+            running = await frontend.engines.abort(ids, addressed_engine.get())
+            return JSONResponse({"status": "aborted", "aborted": len(ids) if ids else running})
+
+        @router.get("/get_world_size")
+        async def get_world_size(include_dp: bool = True) -> Response:
+            size = await frontend.controls(addressed_engine.get()).get_world_size(include_dp)
+            return JSONResponse({"world_size": size})
+
+        @router.get("/server_info")
+        async def server_info(config_format: Literal["text", "json"] = "text") -> Response:
+            info = await frontend.controls(addressed_engine.get()).server_info(config_format)
+            return Response(info, media_type="application/json")
+
+    return router
+
+
+def _status_routes(frontend: Frontend) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/v1/pool")
+    async def pool() -> Response:
+        return JSONResponse(await frontend.stats())
+
+    @router.get("/load")
+    async def load() -> Response:
+        return JSONResponse({"server_load": await frontend.load()})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await frontend.metrics(), media_type="text/plain; version=0.0.4")
+
+    @router.get("/")
+    async def page() -> Response:
+        return HTMLResponse(status_page(await frontend.stats()))
+
+    @router.get("/health")
+    @router.get("/ping")
+    @router.post("/ping")
+    async def health(http: Request) -> Response:
+        if cause := await frontend.ailment():
+            return error_response(http.scope, UnavailableError(cause))
+        return Response()
+
+    return router
+
+
+async def _refuse(http: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        failure = as_raypool_error(error)
+        log_failure(http, failure.status, str(failure))
+    elif reason := refusal(get_route_path(http.scope)):
+        failure = RaypoolError(reason, status=404)
+    else:
+        failure = RaypoolError(error.detail, status=error.status_code)
+    return error_response(http.scope, failure)

@@ -1,0 +1,60 @@
+"""The API key. Unlike vLLM's, it guards every route but /health."""
+
+import base64
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from raypool.errors import RaypoolError
+from raypool.frontend.http.replies import error_response
+
+_PAGES = ("/", "/docs", "/redoc", "/openapi.json")
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or _is_open(scope):
+            return await self._app(scope, receive, send)
+        for given, key in product(_credentials(scope), self._keys):
+            if secrets.compare_digest(given, key.encode()):
+                scope["api_key"] = key
+                return await self._app(scope, receive, send)
+        cause = "send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        refusal = error_response(scope, RaypoolError(cause, status=401))
+        refusal.headers["WWW-Authenticate"] = (
+            'Basic realm="raypool"' if _is_page(scope) else "Bearer"
+        )
+        await refusal(scope, receive, send)
+
+
+def _is_open(scope: Scope) -> bool:
+    # A browser sends no key with its preflight, which the CORS middleware answers.
+    is_preflight = scope.get("method") == "OPTIONS" and all(
+        name in Headers(scope=scope) for name in ("origin", "access-control-request-method")
+    )
+    return is_preflight or get_route_path(scope) == "/health"
+
+
+def _credentials(scope: Scope) -> Iterator[bytes]:
+    headers = Headers(scope=scope)
+    scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield given
+    elif scheme.lower() == b"basic" and _is_page(scope):  # a browser asks for it as a password
+        with contextlib.suppress(ValueError):
+            yield base64.b64decode(given).partition(b":")[2]
+    if "x-api-key" in headers:  # as Anthropic's clients send it
+        yield headers["x-api-key"].encode("latin-1")
+
+
+def _is_page(scope: Scope) -> bool:
+    path = get_route_path(scope)
+    return scope.get("method") == "GET" and (path in _PAGES or path.startswith("/static/"))

@@ -1,0 +1,119 @@
+"""Around every POST: its context, admission by bytes, the drain, its headers and the count."""
+
+import asyncio
+import time
+from typing import get_args
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from raypool.config import ServerConfig
+from raypool.errors import OverloadedError, RaypoolError, UnavailableError
+from raypool.frontend.context import RequestContext, new_request
+from raypool.frontend.http.replies import error_response, request_id
+from raypool.frontend.pool_client import Link
+from raypool.frontend.tracing import note_status, request_span
+from raypool.types import Reuse
+
+_TEXT_BYTES = 1 << 20
+"""A quarter of a million tokens."""
+_PIECE_BYTES = 1 << 20
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, link: Link, config: ServerConfig, tells_reuse: bool = False
+    ) -> None:
+        self._app, self._link, self._config = app, link, config
+        self._tells_reuse = tells_reuse
+        self._pending_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        with new_request(scope.get("api_key")) as request, request_span(scope):
+            await self._post(scope, receive, send, request)
+
+    async def _post(
+        self, scope: Scope, receive: Receive, send: Send, request: RequestContext
+    ) -> None:
+        received, is_uploading = 0, True
+
+        async def counted() -> Message:
+            """A body counts as it comes, so one that is only announced keeps nobody out."""
+            nonlocal received, is_uploading
+            if not is_uploading:
+                return await receive()
+            message = await self._next_piece(receive)
+            is_uploading, others = message.get("more_body", False), self._pending_bytes - received
+            received += (nbytes := len(message.get("body", b"")))
+            self._pending_bytes += nbytes
+            if refusal := self._overload(received, others):
+                raise refusal
+            return message
+
+        async def annotated(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._record(scope, message["status"])
+                headers, seconds = MutableHeaders(scope=message), request.trace.seconds
+                if self._config.has_several_clients:  # the other steps show what was cached
+                    seconds = {name: s for name, s in seconds.items() if name in ("read", "total")}
+                if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
+                    headers.append("Server-Timing", ", ".join(timings))
+                if self._tells_reuse and request.has_output:
+                    counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
+                    headers.append("X-Raypool-Images", ", ".join(counts))
+            if len(message.get("body", b"")) > _PIECE_BYTES:
+                async with self._link.limited(request.began_s):
+                    return await self._send_in_pieces(message, send)
+            await send(message)
+
+        if refusal := self._refusal(scope):
+            return await error_response(scope, refusal)(scope, receive, annotated)
+        self._link.in_flight += 1
+        try:
+            await self._app(scope, counted, annotated)
+        finally:
+            self._link.in_flight -= 1
+            self._pending_bytes -= received
+
+    def _record(self, scope: Scope, status: int) -> None:
+        """The cause stays in the log, as it may quote what a client sent."""
+        self._link.events.count("responses", str(status))
+        note_status(status)
+        if status >= 500:
+            detail = f"{scope['path']:.80}, request {request_id(scope)!s:.80}"
+            self._link.events.note(time.time(), f"status {status}", detail)
+
+    async def _next_piece(self, receive: Receive) -> Message:
+        try:
+            async with self._link.limited(), asyncio.timeout(self._config.upload_timeout_s):
+                return await receive()
+        except TimeoutError:
+            limit = f"server.upload_timeout_s ({self._config.upload_timeout_s:g})"
+            raise RaypoolError(f"no more of the body came within {limit}", status=408) from None
+
+    async def _send_in_pieces(self, message: Message, send: Send) -> None:
+        """The server would buffer a whole body at once, and it would then count against no limit.
+
+        If the client stops reading, this raises `TimeoutError`, which closes the connection.
+        """
+        body, goes_on = message["body"], message.get("more_body", False)
+        for at in range(0, len(body), _PIECE_BYTES):
+            end = at + _PIECE_BYTES
+            piece = {**message, "body": body[at:end], "more_body": goes_on or end < len(body)}
+            async with asyncio.timeout(self._config.upload_timeout_s):
+                await send(piece)
+
+    def _refusal(self, scope: Scope) -> RaypoolError | None:
+        if self._link.roster.draining:
+            return UnavailableError("the server is shutting down")
+        declared = int(Headers(scope=scope).get("content-length") or 0)
+        return self._overload(declared, self._pending_bytes)
+
+    def _overload(self, nbytes: int, others: int) -> OverloadedError | None:
+        """Small bodies, such as those of text requests, always get in."""
+        if nbytes < _TEXT_BYTES or others < (limit := self._config.max_pending_size):
+            return None
+        cause = f"the requests being served hold server.max_pending_size ({limit.human_readable()})"
+        return OverloadedError(f"{cause}; try later")

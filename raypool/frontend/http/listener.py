@@ -1,0 +1,95 @@
+"""A front end that serves HTTP by itself. The kernel deals connections out among those on a port.
+
+Behind Serve, each request and each token would cross one more process, which all of them share.
+"""
+
+import asyncio
+import socket
+import ssl
+from importlib import import_module
+from typing import Any
+
+import uvicorn
+from ray.actor import ActorHandle
+
+from raypool.config import Config
+from raypool.errors import StartupError
+from raypool.frontend.http.edge import Edge
+from raypool.runtime.actor import Actor
+from raypool.supervisor.launcher import Listening
+
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 90
+"""Longer than load balancers keep an idle connection, so that none finds its own closed."""
+
+
+def check_port(host: str, port: int) -> None:
+    """Fail now, not after minutes of loading. Nor is a port shared with another server."""
+    try:
+        _listen(host, port, is_shared=False).close()
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def _listen(host: str, port: int, is_shared: bool = True) -> socket.socket:
+    return socket.create_server(
+        (host, port),
+        family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+        backlog=_BACKLOG,
+        reuse_port=is_shared,
+        dualstack_ipv6=":" in host,
+    )
+
+
+class Listener(Actor):
+    _serving: asyncio.Task[None] | None = None
+
+    async def check(self, listening: Listening) -> None:
+        """On the listener's own node, where the port and the files are."""
+        check_port(listening.host, listening.port)
+        if not (tls := listening.tls):
+            return
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls["ssl_certfile"], tls["ssl_keyfile"])
+        except OSError as error:
+            files = f"{tls['ssl_certfile']} and {tls['ssl_keyfile']}"
+            raise StartupError(f"cannot use {files} for HTTPS: {error}") from None
+
+    async def import_early(self, config: Config | None = None) -> None:
+        await self._on_thread(import_module, "raypool.frontend.http.app")
+
+    async def start(self, supervisor: ActorHandle, listening: Listening, is_alone: bool) -> None:
+        address = listening.host, listening.port
+        # While it loads, connections go to the others. If there are none, they wait.
+        early = _listen(*address) if is_alone else None
+        await self.import_early()
+        from raypool.frontend.http.app import connect_routes
+
+        app = await connect_routes(supervisor)
+        self._link = app.state.frontend.link
+        config = uvicorn.Config(
+            Edge(app),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=1,  # the pool has drained by then
+            **listening.tls,
+        )
+        config.load()  # which reads the certificate
+        self._server = uvicorn.Server(config)
+        self._serving = asyncio.create_task(self._server.serve([early or _listen(*address)]))
+
+    async def status(self) -> dict[str, Any]:
+        assert self._serving is not None
+        if self._serving.done():
+            raise StartupError(f"its HTTP server has stopped: {self._serving.exception()}")
+        return await super().status() | {"in_flight": self._link.in_flight}
+
+    async def close(self) -> None:
+        if self._serving is not None:
+            self._server.should_exit = True
+            await self._serving

@@ -1,0 +1,367 @@
+"""One prompt's images: their layouts at once, and their rows when somebody asks."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from ray import ObjectRef
+
+from raypool.errors import (
+    BadRequestError,
+    DeadlineError,
+    LostError,
+    RaypoolError,
+    StaleError,
+    about_item,
+)
+from raypool.frontend.pool_client import Link
+from raypool.frontend.uuids import Names
+from raypool.lru import entry_bytes
+from raypool.media.decode import declared_size
+from raypool.protocol.keys import key_with_options, later_page_key
+from raypool.router.client import TENSORS, RouterClient, not_cached
+from raypool.runtime.actor import fetch
+from raypool.types import (
+    Encoded,
+    Key,
+    Keyed,
+    Layout,
+    Layouts,
+    Modality,
+    Need,
+    Options,
+    Prepared,
+    Purpose,
+    Reuse,
+    Source,
+    Tensors,
+)
+
+T = TypeVar("T")
+_HIT: Source = "hit"
+_MAX_REMADE_AT_ONCE = 16
+_REUSE: dict[Source | None, Reuse] = {
+    None: "covered",
+    "hit": "cached",
+    "joined": "cached",
+    "miss": "encoded",
+}
+
+
+class RequestImages:
+    """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
+
+    def __init__(
+        self,
+        link: Link,
+        names: Names,
+        options: Mapping[Modality, Options],
+        check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+        sender: str | None = None,
+    ) -> None:
+        """`check_pages` is told how many pages each document has, and may refuse to go on.
+
+        `sender` names the client, in a pool that must keep several apart.
+        """
+        self._link, self._names, self._options = link, names, options
+        self._check_pages, self._sender = check_pages, sender
+        self._page_counts: dict[Key, int] = {}
+        """Of each document, by the key of its first page."""
+        self._page_sizes = asyncio.Queue[list[tuple[int, int]]]()
+        """Gets those of all documents, once their first pages are prepared."""
+        self._files: dict[Key, Keyed] = {}
+        self._part_of: dict[Key, int] = {}
+        """The index of the first part of the request that has each image or page."""
+        self._held: dict[Key, Encoded | Prepared] = {}
+        """Pixels until the router has taken them on. For a key without a file, whatever it had."""
+        self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
+        self._ahead: asyncio.Task[RaypoolError | None] | None = None
+        self._counted: set[Key] = set()
+        self._sources: dict[Key, Source] = {}
+        self._copies: dict[Key, str] = {}
+        """For a sender: the ids of the objects that held each image's rows."""
+        self._settled: list[Source] | None = None
+        self.keys: list[Key] = []
+        """In the prompt's order, after `prepare`."""
+        self.layouts: dict[Key, Layout] = {}
+
+    async def prepare(
+        self,
+        need: Need = "layout",
+        purpose: Purpose = "encode",
+        max_cost: float | None = None,
+        refusal: Callable[[], BadRequestError] | None = None,
+    ) -> Layouts:
+        """Find each image's layout, decoding only those that are new. A full pool refuses here.
+
+        Decoding stops as soon as the images so far have more rows than `max_cost`, which is the
+        model's context unless a `refusal` names another limit.
+        """
+
+        known: dict[Key, Layout] = {}
+
+        async def find_layouts(keys: Sequence[Key]) -> None:
+            for key in keys if need == "layout" else ():
+                if self._files[key].file and (layout := self._link.layouts.use(key)):
+                    known[key] = layout
+            room = max_cost and max_cost - sum(layout.cost for layout in known.values())
+            new = [key for key in dict.fromkeys(keys) if key not in known]
+            if None in (images := await self._prepare(new, need, purpose, room)):
+                raise refusal() if refusal else _too_long(max_cost)
+            self._held |= {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
+            known.update((image.key, image.layout) for image in images)
+
+        async def attempt() -> None:
+            router, self._held = self._link.router, {}
+            known.clear()
+            files = await self._find_files(router)
+            await self._check_sender(router)
+            # Only a preprocessor opens a document. A page's layout tells how many there are.
+            first_pages = [file.key for file in files if file.page == 1]
+            if not self._page_counts.keys() >= set(first_pages):
+                await find_layouts(first_pages)
+                self._check_pages([known[key].pages for key in first_pages])
+                self._page_counts = {key: known[key].pages for key in first_pages}
+                self._page_sizes.put_nowait([s for k in first_pages for s in known[k].page_sizes])
+                files = await self._find_files(router)
+            self.keys = [file.key for file in files]
+            await find_layouts(self.keys)
+            self.layouts = {key: known[key] for key in self._files}
+            for key, file in self._files.items():  # a client may name any key
+                if (actual := known[key].modality) != file.modality:
+                    raise self._about(key, BadRequestError(f"its key is that of {actual}"))
+            await self._names.remember(router)  # only now, so that a broken file spoils no uuid
+            await self._note_sender(router, need)
+
+        await self._link.persist(attempt, "a preprocessor", is_watched=True)
+        return [(key, self.layouts[key]) for key in self.keys]
+
+    async def start(self, skips_seen: bool = True) -> None:
+        """Have the new images encoded, without waiting for them."""
+
+        async def attempt() -> None:
+            new = [image for image in self._held.values() if isinstance(image, Prepared)]
+            if new and self._ahead is None:
+                sources = await anext(ahead := self._link.router.start(new, skips_seen))
+                self._ahead, self._sources = asyncio.create_task(_ending(ahead)), sources
+                await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
+                self._counted.update(sources)
+            self.drop_pixels()
+
+        async with self._starting:  # once for all of a request's beams
+            await self._link.persist(attempt, "the router")
+
+    def drop_pixels(self) -> None:
+        """Stop holding the pixels that can be made again from a file."""
+        for key, image in [*self._held.items()]:
+            if isinstance(image, Prepared) and self._files[key].file is not None:
+                del self._held[key]
+
+    async def declared_sizes(self) -> AsyncIterator[tuple[int, int]]:
+        """While `prepare` runs: the sizes of the images and pages, as far as their files say.
+
+        There are none if the request has its own options for images, as forecasts use the pool's.
+        After the images it waits for documents that may never come, so its reader must cancel it.
+        """
+        if self._options.get("image", Options()) != Options():
+            return
+        for image in self._names.sent:
+            if image.modality != "image" or image.page or not isinstance(image.file, bytes):
+                continue
+            if size := await asyncio.to_thread(declared_size, image.file):
+                yield size
+        for size in await self._page_sizes.get():
+            yield size
+
+    @property
+    def tensor_bytes(self) -> int:
+        """Just after `prepare("pixels")`: the size of the processor's output for the prompt."""
+        images = (self._held[key] for key in self.keys)
+        return sum(image.whole_bytes for image in images if isinstance(image, Prepared))
+
+    async def aclose(self) -> None:
+        """The pool need keep no more rows for this request."""
+        if self._ahead is not None:
+            self._ahead.cancel()
+
+    @property
+    def new(self) -> list[Key]:
+        """The images that had no rows at `start`."""
+        return [key for key, source in self._sources.items() if source != "hit"]
+
+    async def watch_encoders(self) -> None:
+        """Raises if they stand still. The engine may be far from asking for these images."""
+        if self._ahead is not None:
+            await asyncio.wait([self._ahead])
+            if not self._ahead.cancelled() and isinstance(
+                end := self._ahead.result(), DeadlineError
+            ):
+                raise end
+
+    async def settle(self, reuse: Counter[Reuse] | None = None) -> list[Source]:
+        """Once the prompt has been read: where each image's rows came from.
+
+        One that nobody asked for was covered by the engine's caches, and counts as a hit.
+        """
+        if self._settled is None:
+            if reuse is not None:
+                reuse.update(_REUSE[self._sources.get(key)] for key in self.layouts)
+            for key, layout in self.layouts.items():
+                self._link.layouts.put(key, layout, entry_bytes(layout))
+            self._link.events.count("cache_hits", by=len(self.layouts) - len(self._sources))
+            self._sources = dict.fromkeys(self.layouts, _HIT) | self._sources
+            self._settled = [*self._sources.values()]
+            await self.aclose()
+        return self._settled
+
+    async def sources_for_sender(self) -> list[Source]:
+        """As `settle`, once all the rows were used. Another client's work shows as a miss."""
+        sources = await self.settle()
+        if (sender := self._sender) is None:
+            return sources
+        known = await self._link.persist(
+            lambda: self._link.router.note_copies(sender, self._copies), "the router"
+        )
+        return [self._sources[key] if key in known else "miss" for key in self.layouts]
+
+    async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
+        """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
+
+        async def attempt() -> T:
+            image = await self._encoded(key)
+            if self._sender is not None:
+                self._copies[key] = "".join(piece.hex() for piece in image.rows)
+            try:
+                return await using(image)
+            except StaleError:  # the router drops such rows itself, or the engine is yet to follow
+                self._held.pop(key, None)
+                raise
+            except LostError:
+                pieces = zip(image.tiles, image.rows, strict=False)
+                await self._forget({key: image.rows[0], **dict(pieces)})
+                raise
+
+        return await self._link.persist(attempt, "an encoder")
+
+    async def pixels(self) -> list[Any]:
+        """After `prepare("pixels")`."""
+
+        async def attempt(key: Key) -> Any:
+            if key not in self._held:
+                await self._find_files(self._link.router)
+                (self._held[key],) = await self._prepare([key], "pixels", "rebuild")
+            image: Any = self._held[key]
+            try:
+                return await fetch(image.pixels)
+            except LostError:
+                await self._forget({key: image.pixels})
+                raise
+
+        return [await self._link.persist(partial(attempt, k), "the pixels") for k in self.keys]
+
+    async def _encoded(self, key: Key) -> Encoded:
+        router, is_counted = self._link.router, key in self._counted
+        if isinstance(held := self._held.get(key), Encoded):
+            return held
+        self._counted.add(key)
+        try:
+            if not (found := await router.rows(key, held, is_counted)):
+                async with self._remaking:
+                    (image,) = await self._prepare([key], "pixels", "rebuild")
+                    found = await router.rows(key, image, is_counted)
+            assert found is not None
+            if isinstance(rows := found[0], RaypoolError):
+                raise self._about(key, rows)
+        except LostError:  # perhaps the pixels, or a uuid's file, which the router owned
+            self._held.pop(key, None)
+            await self._find_files(router)
+            raise
+        self._sources.setdefault(key, found[1])
+        return rows
+
+    async def _prepare(
+        self, keys: Sequence[Key], need: Need, purpose: Purpose, max_cost: float | None = None
+    ) -> Any:
+        files = [self._files[key] for key in keys]
+        images = await self._link.router.prepare(files, need, purpose, max_cost)
+        for key, image in zip(keys, images, strict=True):
+            if isinstance(image, RaypoolError):
+                raise about_item(self._part_of[key], image, self._names.kinds)
+        return images
+
+    async def _check_sender(self, router: RouterClient) -> None:
+        """A key that another client sent the file for fails just as one that is not cached."""
+        if self._sender is not None:
+            alone = [key for key, file in self._files.items() if file.file is None]
+            if unknown := await router.unknown_to(self._sender, alone):
+                raise about_item(self._part_of[unknown[0]], not_cached(), self._names.kinds)
+
+    async def _note_sender(self, router: RouterClient, need: Need) -> None:
+        if self._sender is not None:
+            sent = {key: each.file for key, each in self._files.items() if each.file is not None}
+            # A client that was told to resend must be noted again, as the router has forgotten it.
+            may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
+            await router.note_sender(self._sender, [*sent], may_skip)
+
+    async def _find_files(self, router: RouterClient) -> list[Keyed]:
+        files = []
+        for index, file in enumerate(await self._names.files(router)):
+            # A request's options are for files. A client's key or tensors are past that step.
+            is_processed = file.file is None or isinstance(file.file, Tensors)
+            options = (
+                file.options if is_processed else self._options.get(file.modality, file.options)
+            )
+            optioned = replace(file, key=key_with_options(file.key, options), options=options)
+            for each in self._with_later_pages(optioned):
+                files.append(each)
+                self._part_of.setdefault(each.key, index)
+        self._files = {file.key: file for file in files}
+        self._files |= {file.key: file for file in files if file.file is not None}
+        return files
+
+    def _with_later_pages(self, file: Keyed) -> Iterator[Keyed]:
+        yield file
+        count = self._page_counts.get(file.key, 1) if file.page else 1
+        for number in range(2, count + 1):
+            yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
+
+    async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
+        for key in refs:
+            self._held.pop(key, None)
+        with contextlib.suppress(LostError):  # a new router has nothing to forget
+            await self._link.router.forget(refs)
+
+    def _about(self, key: Key, failure: RaypoolError) -> RaypoolError:
+        if failure.status == 500 and self.layouts[key].claimed:
+            cause = f"its tensors do not give the rows of its span: {failure}"
+            failure = BadRequestError(cause, param=TENSORS)
+        return about_item(self._part_of[key], failure, self._names.kinds)
+
+
+def _too_long(context: float | None) -> BadRequestError:
+    """Clients look for vLLM's words, to know that they must shorten a conversation."""
+    return BadRequestError(
+        f"The input's length exceeds model's maximum context length ({context}) "
+        "with its images, pages and clips alone; send fewer or smaller ones",
+        param="messages",
+    )
+
+
+async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:
+    """Keeps a stream open until it ends. Returns its error."""
+    try:
+        return await anext(stream, None)
+    except RaypoolError as error:
+        return error

@@ -1,0 +1,145 @@
+"""A trainer's calls, from a front end. vLLM's routes and `Pool`'s methods both come here."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raypool.errors import BadRequestError
+from raypool.protocol.training import (
+    Change,
+    Pause,
+    PauseMode,
+    ReleaseKvCache,
+    Rest,
+    Resume,
+    Sleep,
+    WakeUp,
+)
+from raypool.runtime.actor import call
+from raypool.storage.model_files import local_or_hub
+from raypool.training import weights
+from raypool.training.weights import WorkerCall
+from raypool.types import Adapter
+
+if TYPE_CHECKING:
+    from raypool.frontend.frontend import Frontend
+
+
+@dataclass(frozen=True)
+class Controls:
+    frontend: "Frontend"
+    engine: int | None = None
+    """The one that is addressed. Otherwise a call reaches all."""
+
+    async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Running requests are aborted, waited for, or kept. Only `keep` queues new ones."""
+        await self._rest(Pause(mode, clear_cache))
+
+    async def resume(self) -> None:
+        await self._rest(Resume())
+
+    async def is_paused(self) -> bool:
+        """Whether any engine is, which includes sleep."""
+        return any(rest.is_resting for rest in await self._ask("rests", self.engine))
+
+    async def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
+    ) -> None:
+        """Pause, and free GPU memory. Level 1 moves the weights to the host, and 2 drops them."""
+        await self._rest(Sleep(level, mode, reset_connector))
+
+    async def release_kv_cache_memory(self, reset_connector: bool = True) -> None:
+        await self._rest(ReleaseKvCache(reset_connector))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Take back `weights`, `kv_cache` or both. Returns whether all is awake, and resumed."""
+        listed = None if tags is None else (tags,) if isinstance(tags, str) else (*tags,)
+        return not any(rest.asleep for rest in await self._rest(WakeUp(listed)))
+
+    async def get_world_size(self, include_dp: bool = True) -> int:
+        """How many workers a call reaches, or without `include_dp`, how many an engine has."""
+        engines = len(await self._ask("rests", self.engine))
+        each = self.frontend.openai.prompts.require_engine().world_size
+        return each * engines if include_dp else each
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,  # noqa: ASYNC109
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Call a method of vLLM's workers, or of their extension. The results are in rank order."""
+        if not isinstance(method, str) or not isinstance(kwargs, Mapping | None):
+            raise BadRequestError("method must be a name, and kwargs a mapping")
+        return await self._ask("call", WorkerCall(method, args, kwargs or {}, timeout, self.engine))
+
+    async def init_weight_transfer_engine(self, init_info: Mapping[str, Any]) -> None:
+        await self.collective_rpc(weights.INIT, kwargs={"init_info": init_info})
+
+    async def shutdown_weight_transfer_engine(self) -> None:
+        await self.collective_rpc(weights.SHUTDOWN)
+
+    async def start_weight_update(self) -> None:
+        await self.collective_rpc(weights.START)
+
+    async def start_draft_weight_update(self) -> None:
+        await self.collective_rpc(weights.START_DRAFT)
+
+    async def update_weights(self, update_info: Any) -> None:
+        """It takes the transport's fields, or a list with those of each rank."""
+        await self.collective_rpc(weights.UPDATE, kwargs={"update_info": update_info})
+
+    async def finish_weight_update(self, weight_version: str | None = None) -> None:
+        """It returns once the encoders have the new tower and the caches are cleared."""
+        finish = WorkerCall(weights.FINISH, engine=self.engine, version=weight_version)
+        await self._ask("call", finish)
+
+    async def get_weight_version(self) -> str:
+        return await self._ask("version")
+
+    async def update_weight_version(self, new_version: str) -> None:
+        await self._ask("set_version", new_version)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        flags = reset_running_requests, reset_connector
+        return await self.frontend.engines.reset("prefix", *flags, only=self.engine)
+
+    async def reset_mm_cache(self) -> None:
+        await self.frontend.engines.reset("mm", only=self.engine)
+
+    async def reset_encoder_cache(self) -> None:
+        """The engines' own. The pool keeps its rows."""
+        await self.frontend.engines.reset("encoder", only=self.engine)
+
+    async def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        load_inplace: bool = False,
+        is_3d_lora_weight: bool = False,
+    ) -> None:
+        """On every engine. A request then names it as its `model`."""
+        if self.frontend.openai.state.openai_serving_models.is_base_model(lora_name):
+            raise BadRequestError(f"The lora adapter '{lora_name}' conflicts with a base model.")
+        adapter = Adapter(lora_name, local_or_hub(os.fspath(lora_path)), None, is_3d_lora_weight)
+        await self._ask("load_adapter", adapter, load_inplace, self.engine is not None)
+        await self.frontend.link.sync()
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        await self._ask("unload_adapter", lora_name, self.engine is not None)
+        await self.frontend.link.sync()
+
+    async def server_info(self, config_format: str) -> bytes:
+        return await self._ask("server_info", config_format, self.engine)
+
+    async def _rest(self, change: Change) -> list[Rest]:
+        rests = await self._ask("rest", change, self.engine)
+        await self.frontend.link.sync()
+        return rests
+
+    async def _ask(self, method: str, *args: Any) -> Any:
+        return await call(self.frontend.link.supervisor.train.remote(method, *args), "supervisor")

@@ -1,0 +1,154 @@
+"""vLLM's handlers for one pool, with the two seams in place."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from starlette.datastructures import State
+from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.openai.chat_completion.protocol import (
+    ChatCompletionRequest,
+    ChatCompletionResponse,
+)
+from vllm.lora.request import LoRARequest
+
+from raypool.errors import BadRequestError, suggestion
+from raypool.frontend.context import current_request, new_request
+from raypool.frontend.vllm.anthropic_blocks import AnthropicBlocks
+from raypool.frontend.vllm.client import PoolEngineClient
+from raypool.frontend.vllm.messages import take_media
+from raypool.frontend.vllm.models import PoolModels
+from raypool.frontend.vllm.prompts import Prompts
+from raypool.frontend.vllm.renderer import PoolRenderer
+from raypool.frontend.vllm.response_items import with_joined_parts
+from raypool.frontend.vllm.responses import PoolResponses
+from raypool.frontend.vllm.tokens import PoolRender, PoolTokens
+from raypool.types import PoolInfo
+from raypool.vllm_compat import private
+from raypool.vllm_compat.args import frontend_config, serve_args
+from raypool.vllm_compat.errors import checked, translated
+
+if TYPE_CHECKING:
+    from raypool.frontend.frontend import Frontend
+    from raypool.frontend.path import RequestPath
+
+ChatAnswer: TypeAlias = ChatCompletionResponse
+_FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
+"""The request fields with which vLLM's own encoder servers hand embeddings to its engines."""
+_FORWARDED_PROMPT = {"prompt_token_ids", "prompt_features"}
+_FOR_OPENAIS_RECORDS = {"metadata", "safety_identifier", "service_tier", "store"}
+_FOR_OPENAIS_RECORDS |= {"prompt_cache_key", "prompt_cache_retention"}
+"""Fields that change no answer at OpenAI either, and that its batch files often have."""
+_HINTS = {
+    "max_new_tokens": "; did you mean 'max_tokens'?",
+    "sampling_params": "; pass its fields as keywords, such as max_tokens=64",
+}
+
+
+class OpenAILayer:
+    def __init__(self, info: PoolInfo) -> None:
+        """Blocks while the tokenizer and the processor load."""
+        self.info = info
+        self.args = args = serve_args(info.resolved.config)
+        args.max_model_len = info.max_model_len
+        args.lora_modules = None  # which the supervisor has loaded
+        # vLLM would look for the KV connector in the front end's config, which has none.
+        args.enable_prompt_token_ids |= private.connector_reuses_token_ids(args)
+        init_parser_plugin(args)
+        vllm_config = frontend_config(args)
+        args.structured_outputs_config = vllm_config.structured_outputs_config
+        self.prompts = Prompts(vllm_config, info)
+        if info.engine:
+            vllm_config.scheduler_config.max_num_seqs = info.engine.max_num_seqs
+        self.state = State()
+        """Where vLLM keeps its handlers."""
+
+    @classmethod
+    async def load(cls, info: PoolInfo) -> Self:
+        return await asyncio.to_thread(cls, info)
+
+    async def connect(self, path: "RequestPath", frontend: "Frontend") -> None:
+        """Have vLLM build its handlers, over this pool."""
+        PoolRenderer.install(self.prompts, path)
+        client = PoolEngineClient(self.prompts, path, frontend)
+        with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
+            await init_app_state(client, self.state, self.args, ("generate",))
+        PoolModels.install(self.state.openai_serving_models, frontend.link)
+        PoolTokens.install(self.state.serving_tokens, self.prompts, path)
+        PoolRender.install(self.state.serving_render, self.prompts, path)
+        private.extend(self.state.openai_serving_responses, PoolResponses)
+
+    def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's body, for vLLM to read. A field that would have no effect is refused."""
+        config, body = self.info.resolved.config, dict(body)
+        refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "rows come from the pool's own encoders")
+        if self.info.engine and not self._takes_kv_params(body.get("kv_transfer_params")):
+            refused["kv_transfer_params"] = "the engines have no kv_transfer_config"
+        if self.prompts.model_config.hf_config.model_type != "gpt_oss":
+            refused["previous_input_messages"] = "vLLM reads it only for gpt-oss; use `input`"
+        for name, reason in refused.items():
+            if body.pop(name, None):
+                raise BadRequestError(f"{name} cannot be set per request: {reason}", param=name)
+        if body.get("mm_processor_kwargs") == config.processor:  # which needs no trust
+            del body["mm_processor_kwargs"]
+        if isinstance(features := body.get("features"), dict):  # the same values are in the layout
+            body["features"] = {k: v for k, v in features.items() if k != "mm_metadata"}
+        return body
+
+    def _takes_kv_params(self, params: object) -> bool:
+        """Without a KV connector, the only one that has an effect is a prompt's token ids."""
+        if self.args.kv_transfer_config:
+            return True
+        has_only_ids = isinstance(params, dict) and params.keys() <= _FORWARDED_PROMPT
+        return has_only_ids and self.args.enable_prompt_token_ids
+
+    def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The body for this route, with each content part in a form that vLLM does not drop."""
+        if route.startswith("/v1/messages"):
+            blocks = AnthropicBlocks()
+            current_request().held = blocks.documents
+            return blocks.rewritten(body)
+        if "messages" in body:
+            return {**body, "messages": self.hold_media(body["messages"])}
+        return with_joined_parts(body)
+
+    def hold_media(self, messages: Any) -> list[Any]:
+        """Chat messages with stubs for their images and clips, which the renderer finds again.
+
+        vLLM's request classes would refuse bytes, paths and some spellings that the pool takes.
+        """
+        if not isinstance(messages, list | tuple) or not messages:
+            raise BadRequestError("messages must be a non-empty list", param="messages")
+        takes_embeddings = bool(self.info.encoder.embeddings_width)
+        stubbed, current_request().held = take_media(messages, takes_embeddings)
+        return stubbed
+
+    async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
+        """What /v1/chat/completions does, without HTTP."""
+        request = self.chat_request(messages, params)
+        return await checked(self.state.openai_serving_chat.create_chat_completion(request))
+
+    def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
+        """A parameter that vLLM would ignore is refused, as a mistyped keyword is in Python."""
+        if "messages" in params:
+            raise BadRequestError("messages is no parameter; pass it first", param="messages")
+        body = self.screen(params) | {"messages": self.hold_media(messages)}
+        with translated():
+            request = ChatCompletionRequest.model_validate(body)
+        for name, value in (request.model_extra or {}).items():
+            if value is not None and name not in _FOR_OPENAIS_RECORDS:
+                hint = _HINTS.get(name) or suggestion(name, ChatCompletionRequest.model_fields)
+                raise BadRequestError(f"{name} is no field of a chat request{hint}", param=name)
+        return request
+
+    def knows(self, model: object) -> bool:
+        models = self.state.openai_serving_models
+        return models.is_base_model(model) or str(model) in models.lora_requests
+
+    async def adapter(self, model: str | None) -> LoRARequest | None:
+        """`None` for the base model. Any other name is an error."""
+        models = self.state.openai_serving_models
+        if (adapter := models.lora_requests.get(model)) is None:
+            await checked(models.registry.check_model(model))
+        return adapter

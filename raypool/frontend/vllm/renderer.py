@@ -1,0 +1,147 @@
+"""The first seam: vLLM's renderer, which gets layouts from the pool and never sees an image."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
+
+from raypool.encoders.vllm.processor.marker_spans import TEXT_MODEL_MARKER
+from raypool.errors import BadRequestError, MarkerError
+from raypool.frontend.context import current_request, reported
+from raypool.frontend.vllm.messages import (
+    name_media,
+    take_media,
+    with_listed_parts,
+    with_pages,
+    write_markers,
+)
+from raypool.frontend.vllm.prompts import Prompts
+from raypool.frontend.vllm.template_gaps import TemplateGaps
+from raypool.types import Layouts, PromptMedia
+from raypool.vllm_compat import private
+from raypool.vllm_compat.errors import HALF_A_CHARACTER, translated
+
+if TYPE_CHECKING:
+    from raypool.frontend.path import RequestPath
+
+
+class PoolRenderer(BaseRenderer):
+    _prompts: Prompts
+    _path: "RequestPath"
+    _gaps: TemplateGaps
+
+    @classmethod
+    def install(cls, prompts: Prompts, path: "RequestPath") -> None:
+        renderer = private.extend(prompts.renderer, cls)
+        renderer._prompts, renderer._path = prompts, path
+        renderer._gaps = TemplateGaps()
+        private.replace_media_processing(renderer, partial(prompts.off_loop, prompts.spans.expand))
+
+    async def render_chat_async(
+        self,
+        conversations: Sequence[list[Any]],
+        chat_params: ChatParams,
+        tok_params: TokenizeParams | None = None,
+        *,
+        prompt_extras: dict[str, Any] | None = None,
+        skip_mm_cache: bool = False,
+    ) -> tuple[list[Any], list[Any]]:
+        """Every route with messages comes through here, whatever its API."""
+        # Tools and documents reach the template as its arguments.
+        arguments = self._prompts.markers.escape(chat_params.chat_template_kwargs)
+        params = replace(chat_params, chat_template_kwargs=arguments)
+        rendered, prompts = [], []
+        for messages in conversations:
+            with reported():
+                stubbed, media = self._take_media(messages, params, prompt_extras or {})
+                media = replace(media, max_tokens=tok_params and tok_params.max_total_tokens)
+                fill = partial(self._fill, stubbed, params, tok_params, prompt_extras or {})
+                (conversation,), (prompt,) = await self._path.render(media, fill)
+            rendered.append(conversation)
+            prompts.append(prompt)
+        return rendered, prompts
+
+    async def render_cmpl_async(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        """A completion has no images. On a text model it could still spell raypool's marker."""
+        if not self._prompts.info.resolved.has_tower:
+            prompts = self._prompts.markers.escape(prompts)
+        render = partial(super().render_cmpl_async, prompts, *args, **kwargs)
+        with reported(), _naming_bad_text(prompts):
+            return await self._path.render(PromptMedia(), lambda _: render())
+
+    def warmup_mm(self) -> None:
+        """No pixel is ever processed here."""
+
+    def _take_media(
+        self, messages: list[Any], params: ChatParams, extras: dict[str, Any]
+    ) -> tuple[list[Any], PromptMedia]:
+        takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
+        checked = []
+        for number, message in enumerate(messages):
+            with translated(f"messages.{number}.content"):
+                checked.append(with_listed_parts(message))
+        stubbed, parts = take_media(checked, takes_embeddings, current_request().held)
+        self._prompts.check_count(parts.values())
+        options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
+        media = PromptMedia([*parts.values()], options, extras.get("cache_salt"))
+        if any(part.modality == "image" for part in media.parts):
+            media = replace(media, max_images=self._prompts.info.max_items("image"))
+        return stubbed, media
+
+    async def _fill(
+        self,
+        messages: list[Any],
+        params: ChatParams,
+        tok_params: TokenizeParams | None,
+        extras: dict[str, Any],
+        images: Layouts,
+    ) -> Any:
+        """vLLM's own rendering. The layouts take the place of the prompt's media."""
+
+        def for_vllm(stubbed: list[Any]) -> list[Any]:
+            if self._prompts.info.resolved.has_tower:
+                return name_media(stubbed, [key for key, _ in images])
+            return write_markers(stubbed, TEXT_MODEL_MARKER)
+
+        async def render(stubbed: list[Any]) -> Any:
+            _, prompt = await self.render_messages_async(for_vllm(stubbed), params)
+            return prompt.get("prompt"), prompt.get("prompt_token_ids")
+
+        messages = self._prompts.markers.escape(with_pages(messages, images))
+        extras = extras | {"multi_modal_data": images}
+        # A model may have another template for requests with tools.
+        template = params.chat_template, bool(params.chat_template_kwargs.get("tools"))
+        with _naming_bad_text(messages, params.chat_template_kwargs), _naming_cut(tok_params):
+            messages = for_vllm(await self._gaps.closed(messages, template, render))
+            return await super().render_chat_async(
+                [messages], params, tok_params, prompt_extras=extras
+            )
+
+
+@contextmanager
+def _naming_bad_text(*texts: Any) -> Iterator[None]:
+    """The tokenizer's own error for half of a character speaks only of types."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        text = json.dumps(texts, ensure_ascii=False, default=str)
+        if not (half := re.search("[\ud800-\udfff]", text)):
+            raise
+        place = text[max(0, half.start() - 20) : half.end()]
+        raise BadRequestError(f"{HALF_A_CHARACTER} (a lone surrogate ends {place!a})") from None
+
+
+@contextmanager
+def _naming_cut(params: TokenizeParams | None) -> Iterator[None]:
+    try:
+        yield
+    except MarkerError:
+        if params is None or params.truncate_prompt_tokens is None:
+            raise
+        cause = "an image has no marker left after truncate_prompt_tokens; raise it, or drop images"
+        raise BadRequestError(cause, param="truncate_prompt_tokens") from None

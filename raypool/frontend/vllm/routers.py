@@ -1,0 +1,104 @@
+"""The routes of vLLM's that a pool serves, and the rest of its HTTP server that fits one."""
+
+import copy
+import logging
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.routing import APIRoute
+from vllm import envs
+from vllm.entrypoints.anthropic import api_router as messages
+from vllm.entrypoints.anthropic.protocol import translate_error_type
+from vllm.entrypoints.openai.chat_completion import api_router as chat
+from vllm.entrypoints.openai.completion import api_router as completions
+from vllm.entrypoints.openai.models import api_router as models
+from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.rl.online import api_router as rl
+from vllm.entrypoints.scale_out.derender import api_router as derender
+from vllm.entrypoints.scale_out.render import api_router as render
+from vllm.entrypoints.scale_out.token_in_token_out import api_router as tokens
+from vllm.entrypoints.serve.dev.cache import api_router as resets
+from vllm.entrypoints.serve.dev.rpc import api_router as rpc
+from vllm.entrypoints.serve.dev.sleep import api_router as sleep
+from vllm.entrypoints.serve.instrumentator import basic, offline_docs
+from vllm.entrypoints.serve.lora import api_router as lora
+from vllm.entrypoints.serve.middleware.register import init_entrypoints_middleware
+from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
+from vllm.logger import configure_logging_from_args
+from vllm.tracing import init_tracer
+
+from raypool.frontend.vllm.layer import OpenAILayer
+from raypool.vllm_compat.errors import hide_pool_tracebacks
+
+_ROUTERS = (chat, completions, responses, messages, tokens, render, derender, models, basic)
+_DEV_ROUTERS = (resets, rl, rpc, sleep)
+# vLLM answers these for one engine or one process.
+_NOT_VLLMS = {"/ping", "/load", "/kv_event_sources", "/abort_requests", "/get_world_size"}
+
+
+def is_dev_mode() -> bool:
+    return envs.VLLM_SERVER_DEV_MODE
+
+
+def configure_logging(layer: OpenAILayer) -> None:
+    """Make vLLM log as its flags say. A `Pool` does not, as it runs in its user's program."""
+    configure_logging_from_args(layer.args)
+    hide_pool_tracebacks()
+
+
+def configure_tracing(layer: OpenAILayer) -> None:
+    if endpoint := layer.args.otlp_traces_endpoint:
+        init_tracer("raypool", endpoint)
+
+
+def new_app(layer: OpenAILayer) -> FastAPI:
+    """An application with vLLM's handlers in its state, /docs as its flags say, and no route."""
+    args = layer.args
+    pages: dict[str, Any] = {}
+    if args.disable_fastapi_docs or args.enable_offline_docs:
+        pages = {"docs_url": None, "redoc_url": None}
+    schema = None if args.disable_fastapi_docs else "/openapi.json"
+    app = FastAPI(title="raypool", root_path=args.root_path or "", openapi_url=schema, **pages)
+    app.state = layer.state
+    if schema:
+        offline_docs.attach_router(app)
+    return app
+
+
+def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
+    """Those that `vllm serve` would have with the same switches. The token routes need none."""
+    gathered = FastAPI(openapi_url=None)
+    gathered.state = layer.state
+    for module in (*_ROUTERS, *_DEV_ROUTERS) if is_dev_mode() else _ROUTERS:
+        gathered.include_router(module.router)
+    tokenize.attach_router(gathered)
+    level = logging.root.level
+    sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
+    lora.attach_router(gathered)  # after that, which would add routes of its own for adapters
+    logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
+    # Another backend lays out images in its own way, which vLLM's fingerprint does not cover.
+    has_fingerprint = layer.args.enable_scale_out and layer.info.resolved.uses_model_processor
+    switches = {
+        "/inference/v1/render_fingerprint": has_fingerprint,
+        "/inference/v1/abort_requests": layer.args.enable_scale_out,
+        "/tokenizer_info": layer.args.enable_tokenizer_info_endpoint,
+    }
+    return [
+        route
+        for route in gathered.routes
+        if isinstance(route, APIRoute)
+        and route.path not in _NOT_VLLMS
+        and switches.get(route.path, True)
+    ]
+
+
+def add_vllm_middleware(app: FastAPI, layer: OpenAILayer) -> None:
+    """CORS, and the user's own."""
+    args = copy.copy(layer.args)
+    args.api_key = [""]  # raypool checks keys itself. Without one, vLLM reads its variable.
+    init_entrypoints_middleware(args, app, ())
+
+
+def anthropic_error(status: int, message: str) -> dict[str, Any]:
+    return {"type": "error", "error": {"type": translate_error_type(status), "message": message}}

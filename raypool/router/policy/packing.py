@@ -1,0 +1,179 @@
+"""Which waiting images form the next batch, and which worker gets it."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import count, islice, takewhile
+from typing import Generic, NamedTuple, TypeVar
+
+from raypool.protocol.buckets import Ladder
+from raypool.types import Key
+
+Worker = TypeVar("Worker", bound=Hashable)
+
+BATCHES_PER_WORKER = 2
+"""Batches per worker: one runs while Ray moves the input of the next."""
+LOOKAHEAD = 256
+"""How far into the queue a batch looks for images that fit, which bounds the work per batch."""
+_SUSPECTS, _HURRIED = -1, 0
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Worker]):
+    worker: Worker
+    keys: tuple[Key, ...]
+    cost: int
+    rung: int | None
+    is_suspect: bool = False
+    """One image with the worker to itself, so that if the worker dies, the cause is known."""
+    is_long: bool = False
+    """One item that may take minutes. A worker has one such at most, and others go past it."""
+
+
+class _Waiting(NamedTuple):
+    turn: int
+    arrival: int
+    key: Key
+    cost: int
+    due_s: float
+    is_long: bool = False
+
+
+class Packer(Generic[Worker]):
+    """First come, first served, except that a request of n images lets up to n smaller ones by.
+
+    So a large request holds up no small one, and no stream of small ones holds it up for long.
+    """
+
+    def __init__(self, ladder: Ladder, workers: Iterable[Worker], max_wait_s: float = 0) -> None:
+        self.ladder = ladder
+        self.workers = [*workers]
+        """Those that take new batches. It may change at any time."""
+        self.hosts: Mapping[Worker, int] = {}
+        """For each worker that shares an engine's GPU, the index of that engine."""
+        self.engine_load = Counter[int]()
+        """How many requests each engine has."""
+        self.waiting_cost = 0
+        self._last_turn, self._turns = Counter[Worker](), count(1)
+        self._running: dict[Worker, list[Batch[Worker]]] = {}
+        self._max_wait_s = max_wait_s
+        self._queue: list[_Waiting] = []
+        self._waiting: dict[Key, _Waiting] = {}
+        self._requests, self._arrivals = 0, count()
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def take_turn(self, images: int) -> int:
+        """A new request's place in the queue."""
+        self._requests += 1
+        return self._requests + images
+
+    def add(
+        self, key: Key, cost: int, now_s: float, turn: int | None = None, is_long: bool = False
+    ) -> None:
+        self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s, is_long)
+
+    def add_suspect(self, key: Key, cost: int) -> None:
+        """An image whose worker died. It goes first, and alone."""
+        self._insert(_SUSPECTS, key, cost, 0)
+
+    def _insert(self, turn: int, key: Key, cost: int, due_s: float, is_long: bool = False) -> None:
+        assert key not in self._waiting, "a key in flight is joined, not queued again"
+        self._waiting[key] = entry = _Waiting(turn, next(self._arrivals), key, cost, due_s, is_long)
+        insort(self._queue, entry)
+        self.waiting_cost += cost
+
+    def withdraw(self, key: Key) -> bool:
+        """Take an image out of the queue. False if it has already left in a batch."""
+        if (entry := self._waiting.pop(key, None)) is None:
+            return False
+        del self._queue[bisect_left(self._queue, entry)]
+        self.waiting_cost -= entry.cost
+        return True
+
+    def hurry(self, key: Key) -> None:
+        """Move an image ahead of all but the suspects, unless it has left in a batch."""
+        if (entry := self._waiting.get(key)) and entry.turn > _HURRIED and self.withdraw(key):
+            self._insert(_HURRIED, key, entry.cost, entry.due_s, entry.is_long)
+
+    @property
+    def has_hurried(self) -> bool:
+        return bool(self._queue) and self._queue[0].turn <= _HURRIED
+
+    def outstanding_cost(self, worker: Worker) -> int:
+        return sum(batch.cost for batch in self._running.get(worker, ()))
+
+    @property
+    def due_s(self) -> float | None:
+        """When the first image stops waiting for company."""
+        return self._queue[0].due_s if self._queue else None
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether what a new single image would wait behind can keep every worker busy."""
+        room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.ladder.max_cost
+        ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
+        return any((room := room - entry.cost) <= 0 for entry in ahead)
+
+    def next_batch(self, now_s: float) -> Batch[Worker] | None:
+        """A batch for the worker with the least outstanding cost, if one is due and it has room.
+
+        A batch is formed only once there is room, so images that arrive meanwhile share it.
+        """
+        if not self._queue or (now_s < (first := self._queue[0]).due_s and not self._full()):
+            return None
+        is_suspect = first.turn == _SUSPECTS
+        if not (free := [worker for worker in self.workers if self._takes(worker, is_suspect)]):
+            return None
+        without_long = [w for w in free if not any(b.is_long for b in self._running.get(w, ()))]
+        is_long = first.is_long and bool(without_long)
+        keys, cost = ([first.key], first.cost) if is_suspect or is_long else self._pack()
+        if not keys:
+            return None
+        for key in keys:
+            self.withdraw(key)
+        worker = min(without_long or free, key=self._rank)
+        if worker in self.hosts:
+            self._last_turn[worker] = next(self._turns)
+        batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect, is_long)
+        self._running.setdefault(worker, []).append(batch)
+        return batch
+
+    def finish(self, batch: Batch[Worker]) -> None:
+        self._running[batch.worker].remove(batch)
+        if not self._running[batch.worker]:
+            del self._running[batch.worker]
+
+    def _rank(self, worker: Worker) -> tuple[int, int, int]:
+        """A tower slows the engine on its GPU, so a tie goes to the least busy one, in turns."""
+        stalled = self.engine_load[self.hosts[worker]] if worker in self.hosts else 0
+        return self.outstanding_cost(worker), stalled, self._last_turn[worker]
+
+    def _takes(self, worker: Worker, suspect: bool) -> bool:
+        running = self._running.get(worker)
+        return not running or not (
+            suspect or running[0].is_suspect or len(running) == BATCHES_PER_WORKER
+        )
+
+    def _full(self) -> bool:
+        max_items = self.ladder.max_items or LOOKAHEAD
+        return self.waiting_cost >= self.ladder.max_cost or len(self._queue) >= max_items
+
+    def _budget(self) -> int:
+        """Idle workers share what is waiting: two halves finish sooner than one whole."""
+        idle = max(1, sum(worker not in self._running for worker in self.workers))
+        return min(self.ladder.max_cost, -(-self.waiting_cost // idle))
+
+    def _pack(self) -> tuple[list[Key], int]:
+        """First fit. The first image always goes, alone if it is over budget, so none starves."""
+        keys: list[Key] = []
+        total, budget = 0, self._budget()
+        for entry in islice((each for each in self._queue if not each.is_long), LOOKAHEAD):
+            if not keys or total + entry.cost <= budget:
+                keys.append(entry.key)
+                total += entry.cost
+            if total >= budget or len(keys) == self.ladder.max_items:
+                break
+        return keys, total

@@ -1,0 +1,114 @@
+"""The router's two queues, and the calls that take their work to preprocessors and encoders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ray.actor import ActorHandle
+
+from raypool.config import Config
+from raypool.errors import LostError, RaypoolError, StaleError
+from raypool.lru import entry_bytes
+from raypool.protocol.buckets import Ladder
+from raypool.router.meter import Meter
+from raypool.router.policy.admission import counted_bytes
+from raypool.router.policy.budgets import Budgets
+from raypool.router.policy.packing import Batch, Packer
+from raypool.router.store import Store
+from raypool.router.work_queue import Job, WorkQueue
+from raypool.runtime.actor import call
+from raypool.types import BatchReport, Encoded, FileReport, Keyed, Layout, Prepared
+
+_ONE_AT_A_TIME = Ladder((), max_cost=1)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What a tower encodes: an image, or one of its tiles."""
+
+    image: Prepared
+    index: int
+    is_first: bool
+    """Of those that the image's request found missing."""
+
+
+class Calls:
+    """What they return goes into the store."""
+
+    def __init__(
+        self,
+        config: Config,
+        budgets: Budgets,
+        ladder: Ladder,
+        preprocessors: Sequence[ActorHandle],
+        encoders: Sequence[ActorHandle],
+    ) -> None:
+        self._budgets, tries = budgets, config.recovery.max_tries
+        self.store, self.meter = Store(budgets), Meter()
+        packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
+        self.encoding = WorkQueue[Piece, Encoded]("encoder", packer, self._encode_batch, tries)
+        self.preparing = WorkQueue[Keyed, Prepared](
+            "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
+        )
+
+    async def _prepare_files(
+        self, batch: Batch[ActorHandle], jobs: list[Job[Keyed]]
+    ) -> list[Prepared | RaypoolError]:
+        prepare = batch.worker.prepare.options(num_returns=1 + len(jobs))
+        described = [replace(job.subject, file=None) for job in jobs]
+        reported, *refs = prepare.remote(described, *(job.subject.file for job in jobs))
+        reports: list[FileReport | RaypoolError] = await call(reported, "preprocessor")
+        results: list[Prepared | RaypoolError] = []
+        for job, pixels, report in zip(jobs, refs, reports, strict=True):
+            if isinstance(report, RaypoolError):
+                results.append(report)
+                continue
+            self.meter.prepared(report)
+            nbytes = counted_bytes(report.nbytes, report.layout.modality, self._budgets.queued)
+            image = Prepared(
+                job.key,
+                report.layout,
+                pixels,
+                nbytes,
+                report.tiles,
+                report.tile_costs,
+                report.whole_bytes,
+            )
+            self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
+            results.append(image)
+        self.preparing.packer.ladder = Ladder((), self.meter.files_per_call)
+        return results
+
+    async def _encode_batch(
+        self, batch: Batch[ActorHandle], jobs: list[Job[Piece]]
+    ) -> list[Encoded | RaypoolError]:
+        encode = batch.worker.encode.options(num_returns=1 + len(jobs))
+        images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
+        costs, tower = [job.cost for job in jobs], self.store.tower
+        reported, *refs = encode.remote(
+            tower, costs, batch.rung, tiles, *(i.pixels for i in images)
+        )
+        try:
+            report: BatchReport = await call(reported, "encoder")
+        except StaleError:
+            raise
+        except LostError as error:
+            pixels = {image.key: image.pixels.hex() for image in images}
+            self.store.forget(
+                {k: id for k, id in pixels.items() if id == error.object_id} or pixels
+            )
+            raise
+        ladder = self.encoding.packer.ladder
+        self.meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
+        self.meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
+        if tower != self.store.tower:
+            raise StaleError("the tower has changed since its batch began")
+        results: list[Encoded | RaypoolError] = []
+        for job, image, rows, outcome in zip(jobs, images, refs, report.outcomes, strict=True):
+            if isinstance(outcome, RaypoolError):
+                self.store.pixels.discard(image.key)
+                results.append(outcome)
+            else:
+                layout = Layout(job.cost) if image.tiles else image.layout
+                results.append(piece := Encoded(job.key, layout, (rows,), tower=tower))
+                self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
+        return results

@@ -1,0 +1,227 @@
+"""A caller's end of its calls and streams to one actor. `service.py` is the other end.
+
+One Ray call costs more than most of what the router does. So the calls that are made in one turn
+of the event loop travel together, and still end one by one. No call waits for company.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from itertools import count
+from typing import Any, TypeVar, TypeVarTuple
+from uuid import uuid4
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+
+from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.runtime.actor import unwrap
+from raypool.runtime.service import Calls, Message
+from raypool.runtime.wire import Wire
+from raypool.types import SMALL_BYTES
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+_MAX_CALLS = 64
+
+
+class _Inbox:
+    """The messages of one call, which it hands out in order."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._messages: dict[int, Message] = {}
+        self._next = 0
+        self._failure: RaypoolError | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, message: Message) -> None:
+        self._messages[message.position] = message
+        self._changed.set()
+
+    def fail(self, failure: RaypoolError) -> None:
+        self._failure = failure
+        self._changed.set()
+
+    async def get(self) -> Message:
+        while self._next not in self._messages:
+            if self._failure:
+                raise self._failure
+            self._changed.clear()
+            await self._changed.wait()
+        message = self._messages.pop(self._next)
+        self._next += 1
+        if message.kind == "raise":
+            raise message.value
+        return message
+
+
+class Channel:
+    """It belongs to one event loop. Leaving a call or a stream early cancels it in the actor."""
+
+    def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
+        """If it `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
+        self.actor, self._role = actor, role
+        self._wire: Wire | None = None
+        if is_plain:
+            self._wire = Wire(actor.wire_address.remote(), role, self._greet, self._tie_lifeline)
+        self._lifeline: ray.ObjectRef | None = None
+        self._name = self._caller = uuid4().hex
+        self._numbers = count()
+        self._unsent: Calls = {}
+        self._unsent_bytes = 0
+        self._inboxes: dict[int, _Inbox] = {}
+        """Of the calls whose callers still listen."""
+        self._running: set[int] = set()
+        """Those of them that were sent, and whose last message has not come."""
+        self._exchanges: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._closed: RaypoolError | None = None
+        self._has_seen_death = False
+
+    async def call(
+        self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args, nbytes: int = 0
+    ) -> T:
+        """Call a method of what the actor serves. `nbytes` is the size of large arguments."""
+        inbox = self._open(method.__name__, args, nbytes)
+        try:
+            return (await inbox.get()).value
+        finally:
+            self._leave(inbox)
+
+    async def stream(
+        self, method: Callable[[Any, *Args], AsyncGenerator[T, None]], *args: *Args, nbytes: int = 0
+    ) -> AsyncGenerator[T, None]:
+        """As `call`, for a method that yields."""
+        inbox = self._open(method.__name__, args, nbytes)
+        try:
+            while (message := await inbox.get()).kind == "yield":
+                yield message.value
+        finally:
+            self._leave(inbox)
+
+    def tell(self, method: Callable[[Any, *Args], Awaitable[None]], *args: *Args) -> None:
+        """As `call`, for a caller that cannot wait, and does not mind if the call fails."""
+
+        async def call() -> None:
+            with suppress(UnavailableError):
+                await self.call(method, *args)
+
+        self._in_background(call())
+
+    def close(self) -> None:
+        """Fail every open call and stream, and every later one."""
+        self._closed = UnavailableError("the pool is closed")
+        self._start_afresh(self._closed)
+        for task in self._background:
+            task.cancel()
+        if self._wire:
+            self._wire.close()
+        if self._lifeline is not None and ray.is_initialized():
+            ray.cancel(self._lifeline)
+
+    def _open(self, method: str, args: tuple[Any, ...], nbytes: int) -> _Inbox:
+        if self._closed:
+            raise self._closed
+        # Ray would put a larger exchange in its store, on this loop, which blocks if that is full.
+        if len(self._unsent) == _MAX_CALLS or self._unsent_bytes + nbytes > SMALL_BYTES:
+            self._send()
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send)
+        number = next(self._numbers)
+        self._unsent[number] = method, args
+        self._unsent_bytes += nbytes
+        self._inboxes[number] = inbox = _Inbox(number)
+        return inbox
+
+    def _leave(self, inbox: _Inbox) -> None:
+        self._inboxes.pop(inbox.number, None)
+        self._unsent.pop(inbox.number, None)
+        if inbox.number in self._running:
+            self._running.remove(inbox.number)
+            self.actor.cancel.remote(self._name, [inbox.number])
+
+    def _send(self) -> None:
+        """Send the new calls. While any call runs, keep an exchange waiting for its messages."""
+        calls, self._unsent, self._unsent_bytes = self._unsent, {}, 0
+        if not calls and (self._exchanges or not self._running):
+            return
+        try:
+            wire = self._wire
+            exchange = wire.ask if wire and wire.is_open else self.actor.exchange.remote
+            reply = exchange(self._name, calls)
+        except Exception as error:  # such as an argument that does not pickle
+            for number in calls or self._running:
+                self._inboxes[number].fail(as_raypool_error(error))
+            if calls:
+                self._send()
+            return
+        self._running.update(calls)
+        self._await(reply)
+
+    def _greet(self) -> None:
+        """Name this channel on its new wire, whose end then also ends the calls that Ray took."""
+        if self._wire and self._running:
+            self._await(self._wire.ask(self._name, {}))
+
+    def _tie_lifeline(self) -> None:
+        """Without a socket that would close, the actor learns of this process's death from Ray."""
+        self._lifeline = self.actor.lifeline.remote(self._caller)
+        self.actor.watch_lifeline.remote(self._caller, [self._lifeline])
+        self._in_background(self._watch_for_death(self._lifeline))
+
+    async def _watch_for_death(self, lifeline: ray.ObjectRef) -> None:
+        with suppress(RayError):
+            await lifeline
+            return
+        self._has_seen_death |= not self._running  # calls that ran hear of it for themselves
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._background.discard)
+
+    def _await(self, reply: Awaitable[list[Message]]) -> None:
+        # In a context of its own, or each exchange would keep the first caller's request alive.
+        self._exchanges.add(asyncio.create_task(self._receive(reply), context=Context()))
+
+    async def _receive(self, reply: Awaitable[list[Message]]) -> None:
+        try:
+            messages = await reply
+        except Exception as error:
+            self._start_afresh(self._failure_of(error))
+            return
+        self._exchanges.discard(asyncio.current_task())
+        for message in messages:
+            if inbox := self._inboxes.get(message.call):
+                inbox.put(message)
+                if message.kind != "yield":
+                    self._running.discard(message.call)
+        self._send()
+
+    def _failure_of(self, error: Exception) -> RaypoolError:
+        """A call that was made after the actor's death is lost, and cannot have been its cause."""
+        if not isinstance(error, RayError):
+            return as_raypool_error(error)
+        if not isinstance(failure := unwrap(error, self._role), DiedError):
+            return failure
+        was_dead = self._has_seen_death or (self._wire is not None and self._wire.has_ended)
+        self._has_seen_death = True
+        return LostError(str(failure)) if was_dead else failure
+
+    def _start_afresh(self, failure: RaypoolError) -> None:
+        """Fail every open call, since a failed exchange may have held any call's messages.
+
+        The channel takes a new name. Under the old one, an exchange that still waits in the actor
+        would take the messages of later calls to a task that no longer listens.
+        """
+        for inbox in self._inboxes.values():
+            inbox.fail(failure)
+        for task in self._exchanges:
+            task.cancel()
+        if self._running:
+            self.actor.cancel.remote(self._name, [*self._running])
+        self._name = self._caller + uuid4().hex
+        self._unsent, self._unsent_bytes = {}, 0
+        self._inboxes, self._running, self._exchanges = {}, set(), set()

@@ -1,0 +1,91 @@
+"""How an actor's process starts: its variables, and whether it is forked."""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+from raypool.runtime import fork_client
+
+# By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
+# beside a tower. Some microseconds still carry it from one of a step's operators to the next.
+_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
+_ENV_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # An engine never spans nodes, so its processes need no outside address.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def actor_env() -> dict[str, str]:
+    """The defaults, except where the user has set the variable."""
+    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
+    given = {name: os.environ[name] for name in names if name in os.environ}
+    waiting = {} if given.keys() & _WAITING.keys() else _WAITING
+    return _ENV_DEFAULTS | waiting | given | trainers_env()
+
+
+def trainers_env() -> dict[str, str]:
+    """vLLM's variables that weight updates need, for a process on whichever node."""
+    names = ("VLLM_ALLOW_INSECURE_SERIALIZATION", "VLLM_RELOAD_MODE", "VLLM_SERVER_DEV_MODE")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def passing_on() -> dict[str, Any]:
+    """Ray's options for an actor that starts others, and needs no other variable itself."""
+    return {"runtime_env": {"env_vars": env}} if (env := trainers_env()) else {}
+
+
+def tower_env() -> dict[str, str]:
+    """Without huge pages, page faults take a tenth of the time of a batch on CPU."""
+    return {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")}
+
+
+@dataclass(frozen=True)
+class Forks:
+    """The way to a fork server (`supervisor/fork_server.py`) on this machine."""
+
+    command: str
+    env: dict[str, str]
+    """Its `actor_env`. Some of that is read on import, so a worker cannot have another."""
+
+
+def runtime_env(env: Mapping[str, str], forks: Forks | None) -> dict[str, Any]:
+    """Ray's, for a worker that needs vLLM and these variables."""
+    if forks and forks.env.items() <= env.items():
+        return {"env_vars": dict(env), "py_executable": forks.command}
+    return {"env_vars": dict(env)}
+
+
+@contextmanager
+def fork_server() -> Iterator[Forks | None]:
+    """It does not wait for the imports. Until they are done, callers wait in the socket's queue."""
+    if os.environ.get("RAYPOOL_FORK_SERVER") == "0":
+        yield None
+        return
+    name, env = f"raypool-{uuid4().hex}", actor_env()
+    # As Ray's workers have it. The variable may have been set since this process began.
+    paths = *sys.path[:1], *filter(None, [os.environ.get("PYTHONPATH")]), *sys.path[1:]
+    own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024) as listening:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "raypool.supervisor.fork_server", str(listening.fileno())],
+            env={**os.environ, **env, **tower_env(), **own},
+            stdin=subprocess.PIPE,
+            stdout=2,
+            pass_fds=[listening.fileno()],
+            start_new_session=True,  # Ctrl-C is for this process, which then drains the pool
+        )
+    with server:
+        try:
+            yield Forks(shlex.join([sys.executable, "-IS", fork_client.__file__, name]), env)
+        finally:
+            server.kill()

@@ -1,0 +1,183 @@
+"""An actor's end of its channels. It runs their calls, and sends back what they yield and return.
+
+One Ray call, `exchange`, does both. It brings new calls, then waits and takes away whatever any of
+its channel's calls has to send. So a lone call costs one Ray call, and so does an engine's step,
+however many streams it feeds.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from itertools import count
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ray import ObjectRef
+from ray.exceptions import RayError
+
+from raypool.errors import LostError, UnavailableError, as_raypool_error
+from raypool.lru import Ledger
+from raypool.runtime.actor import Actor
+from raypool.runtime.wire import WireServer
+
+Calls: TypeAlias = dict[int, tuple[str, tuple[Any, ...]]]
+"""By number: a method's name and its arguments."""
+Kind: TypeAlias = Literal["yield", "return", "raise"]
+
+WAIT_S = 5
+"""How long an exchange waits for a message."""
+LEASE_S = 60
+"""A channel that makes no exchange for this long has died with its process."""
+_REMEMBERED = 10_000
+
+
+class Message(NamedTuple):
+    call: int
+    position: int
+    """Among the messages of its call. Ray may deliver two exchanges out of order."""
+    kind: Kind
+    value: Any
+
+
+class Service(Actor):
+    def __init__(self) -> None:
+        super().__init__()
+        self._channels: dict[str, _Channel] = {}
+        self._expired = Ledger[bool](_REMEMBERED)
+        self._cancelled_early = Ledger[bool](_REMEMBERED)
+        self._wire: WireServer | None = None
+        self._lifelines = defaultdict[str, asyncio.Event](asyncio.Event)
+
+    @property
+    def served(self) -> object:
+        """The object whose methods a channel calls."""
+        return self
+
+    async def exchange(self, name: str, calls: Calls) -> list[Message]:
+        """Start these calls, and wait for the next messages of the channel with this name."""
+        if name in self._expired:
+            raise LostError(f"its caller was silent for {LEASE_S} s or left, so its calls ended")
+        if (channel := self._channels.get(name)) is None:
+            channel = self._channels[name] = _Channel()
+            self._watch(name)
+        for number, (method, args) in calls.items():
+            if f"{name} {number}" not in self._cancelled_early:
+                channel.start(number, partial(self._invoke, method, args))
+        return await channel.take()
+
+    async def wire_address(self) -> str:
+        self._wire = self._wire or WireServer(self.exchange, self._end)
+        return self._wire.address
+
+    async def lifeline(self, caller: str) -> None:
+        """A call that lasts as long as its caller, who owns its result."""
+        await self._lifelines[caller].wait()
+
+    async def watch_lifeline(self, caller: str, lifeline: list[ObjectRef]) -> None:
+        """Ray fails that result when its owner dies. The caller's channels then end."""
+        with suppress(RayError):
+            await lifeline[0]
+        for name in [name for name in self._channels if name.startswith(caller)]:
+            self._end(name)
+        self._lifelines.pop(caller, asyncio.Event()).set()
+
+    async def cancel(self, name: str, numbers: list[int]) -> None:
+        channel = self._channels.get(name)
+        for number in numbers:
+            if not (channel and channel.cancel(number)):
+                # This may have overtaken the exchange that brings the call.
+                self._cancelled_early.put(f"{name} {number}", True, 1)
+
+    def _invoke(self, method: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self.served, method)(*args)
+
+    def _watch(self, name: str) -> None:
+        """Forget a channel once its lease is over."""
+        loop, channel = asyncio.get_running_loop(), self._channels.get(name)
+        if channel and (left_s := channel.heard_at + LEASE_S - loop.time()) > 0:
+            loop.call_later(left_s, self._watch, name)
+        else:
+            self._end(name)
+
+    def _end(self, name: str) -> None:
+        """End the calls of a channel whose caller is gone, as others may be waiting behind them."""
+        if (channel := self._channels.pop(name, None)) is None:
+            return
+        if channel.running or channel.messages:
+            self._expired.put(name, True, 1)
+        for number in [*channel.running]:
+            channel.cancel(number)
+
+
+class _Channel:
+    def __init__(self) -> None:
+        self.running: dict[int, asyncio.Task[None]] = {}
+        self.messages: list[Message] = []
+        self._loop = asyncio.get_running_loop()
+        self.heard_at = self._loop.time()
+        self._exchanges: deque[asyncio.Future[list[Message]]] = deque()
+        self._is_flush_due = False
+
+    def start(self, number: int, invoke: Callable[[], Any]) -> None:
+        self.running[number] = asyncio.create_task(self._run(number, invoke))
+
+    def cancel(self, number: int) -> bool:
+        """End a call and drop its messages. Returns whether it was running."""
+        self.messages = [message for message in self.messages if message.call != number]
+        self._flush_soon()
+        return number in self.running and self.running.pop(number).cancel()
+
+    async def take(self) -> list[Message]:
+        self.heard_at = self._loop.time()
+        self._exchanges.append(exchange := self._loop.create_future())
+        if self.messages or len(self._exchanges) > len(self.running):
+            self._flush_soon()
+        timer = self._loop.call_later(WAIT_S, self._answer_oldest)
+        try:
+            return await exchange
+        finally:
+            timer.cancel()
+
+    async def _run(self, number: int, invoke: Callable[[], Any]) -> None:
+        positions = count()
+
+        def post(kind: Kind, value: Any) -> None:
+            if number in self.running:  # or nobody listens
+                self.messages.append(Message(number, next(positions), kind, value))
+                self._flush_soon()
+
+        try:
+            if isinstance(work := invoke(), AsyncGenerator):
+                async with aclosing(work):
+                    async for value in work:
+                        post("yield", value)
+                post("return", None)
+            else:
+                post("return", await work)
+        except Exception as error:
+            post("raise", as_raypool_error(error))
+        except asyncio.CancelledError:
+            post("raise", UnavailableError("the call was cancelled inside its actor"))
+            raise
+        finally:
+            self.running.pop(number, None)
+
+    def _flush_soon(self) -> None:
+        """After this turn of the loop, so that all of its messages leave together."""
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        if self.messages:
+            self._answer_oldest()
+        while len(self._exchanges) > len(self.running):
+            self._answer_oldest()
+
+    def _answer_oldest(self) -> None:
+        """Ray keeps an exchange's arguments alive until it ends, and those may be large files."""
+        if self._exchanges:
+            self._exchanges.popleft().set_result(self.messages)
+            self.messages = []

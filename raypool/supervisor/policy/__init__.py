@@ -1,0 +1,1 @@
+"""The supervisor's decisions, as pure code: no Ray, torch, asyncio or clock."""

@@ -1,0 +1,1 @@
+"""Weight updates, pauses, sleep and LoRA adapters, as the supervisor carries them out."""

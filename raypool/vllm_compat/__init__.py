@@ -1,0 +1,1 @@
+"""What several processes need of vLLM: its config, errors, names and private parts."""

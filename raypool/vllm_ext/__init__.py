@@ -1,1 +1,0 @@
-"""Everything that touches vLLM's internals. A vLLM upgrade changes this package only."""

@@ -1,1 +1,0 @@
-"""From raypool's config and command line to vLLM's."""

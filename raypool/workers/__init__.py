@@ -1,1 +1,0 @@
-"""The actors that do the work: preprocessors, encoders and engines."""
