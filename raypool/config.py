@@ -21,12 +21,12 @@ from pydantic import (
 )
 
 from raypool.errors import ConfigError, suggestion
-from raypool.types import Adapter
 
 MAX_IMAGE_PIXELS = 210_000_000
 """Above the 200 megapixels of the largest phone cameras."""
 BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
 _PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
+_LORA_FIELDS = {"name", "path", "base_model_name", "is_3d_lora_weight"}
 
 # `auto` in YAML is `None` here: something else chooses.
 _Auto = BeforeValidator(lambda value: None if value == "auto" else value)
@@ -305,7 +305,8 @@ def _lora_module(given: Any) -> dict[str, Any]:
             fields = json.loads(given)
         elif isinstance(given, str):
             fields = dict(zip(("name", "path"), given.split("=", 1), strict=True))
-        Adapter(**fields)
+        if not _LORA_FIELDS >= {**fields}.keys() >= {"name", "path"}:
+            raise ValueError
         return {**fields, "path": os.fspath(fields["path"])}
     except (TypeError, ValueError):
         cause = f"lora_modules takes NAME=PATH, or the fields name and path; got {given!r}"

@@ -4,18 +4,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from raypool.types import Key, Layout
+from raypool.protocol.media import Key
 
 Entry = TypeVar("Entry")
-
-LAYOUTS_BYTES = 128 << 20
-"""For the router, and for each front end. A screenshot's layout is about 8 kB."""
-_OVERHEAD_BYTES = 1024
-"""The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
-
-
-def entry_bytes(layout: Layout, stored_bytes: int = 0) -> int:
-    return stored_bytes + layout.nbytes + _OVERHEAD_BYTES
 
 
 class Ledger(Generic[Entry]):

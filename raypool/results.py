@@ -1,12 +1,25 @@
 """What `Pool.render`, `Pool.generate` and `Pool.encode` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from raypool.types import Key, Source, Trace
+from raypool.protocol.media import Key, Source
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass
+class Trace:
+    """What one request cost."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By stage: read, prepare, render, encode (the wait for rows), generate."""
+    sources: list[Source] = field(default_factory=list)
+    """Where the rows of each distinct image came from."""
 
 
 @dataclass(frozen=True)

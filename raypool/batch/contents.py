@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from raypool.errors import BadRequestError
-from raypool.types import MODALITIES, Modality
+from raypool.protocol.media import MODALITIES, Modality
 
 _IMAGE_PARTS = ("image", "image_url", "input_image", "image_embeds")
 _IMAGE_FIELDS = ("image_url", "image", "image_embeds", "url", "path", "source", "bytes")

@@ -24,10 +24,10 @@ from raypool.media.page_process import PageProcess
 from raypool.media.pages import stored_page
 from raypool.media.sources import is_bare_base64, is_long_base64, read
 from raypool.media.tiff import is_tiff
-from raypool.runtime.actor import gather_or_cancel
+from raypool.protocol.media import Modality
+from raypool.runtime.calls import gather_or_cancel
 from raypool.storage import files
 from raypool.storage.files import Location
-from raypool.types import Modality
 
 # Hugging Face's struct, and the parts of OpenAI, Anthropic and chat templates.
 _FIELDS = ("bytes", "url", "path", "image", "image_url", "source", "data", "base64", "b64_json")

@@ -26,11 +26,12 @@ from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
 from raypool.config import Config
 from raypool.errors import JobError
-from raypool.runtime.actor import unwrap
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Measurement
+from raypool.runtime.calls import unwrap
 from raypool.storage.files import Location, credentials
 from raypool.storage.provenance import Provenance
 from raypool.supervisor import cluster
-from raypool.types import Measurement, Resolved
 
 # Twice what an engine runs at once by default, so that as many again are being read and encoded.
 _ROWS_PER_GPU, _ROWS_PER_CPU_ACTOR = 512, 32

@@ -19,8 +19,8 @@ from raypool.batch.contents import (
 from raypool.batch.settings import Columns, plain_name
 from raypool.errors import BadRequestError
 from raypool.media.sources import is_long_base64
+from raypool.protocol.media import MODALITIES, Modality
 from raypool.storage.files import Location
-from raypool.types import MODALITIES, Modality
 
 _FILE_NAME = re.compile(r"^\s*(data:|\w+://)|\.\w?[a-z]\w{1,2}\s*$", re.I)
 _QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""

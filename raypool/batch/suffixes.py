@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from raypool.types import Modality
+from raypool.protocol.media import Modality
 
 IMAGE_SUFFIXES = (
     "jpg jpeg jpe jfif png webp gif avif heic heif tif tiff bmp jp2 ppm pgm safetensors"

@@ -31,10 +31,12 @@ from raypool.errors import (
 )
 from raypool.media.decode import key_of
 from raypool.pool import Pool
-from raypool.runtime.actor import collect_garbage_less, gather_or_cancel
+from raypool.protocol.media import Modality, Source
+from raypool.protocol.pool import Resolved
+from raypool.runtime.actor import collect_garbage_less
+from raypool.runtime.calls import gather_or_cancel
 from raypool.storage.files import Location, adopt_credentials
 from raypool.storage.formats import rows_cell, stamp_of
-from raypool.types import Modality, Resolved, Source
 
 Cells = dict[str, Any]
 

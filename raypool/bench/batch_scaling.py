@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypool.bench.cheap import cheap_config
-from raypool.bench.hollow import hollow_config
 from raypool.bench.pictures import marked_jpeg, scene
+from raypool.bench.qwen import hollow_config
 from raypool.bench.report import Figures
 from raypool.bench.servers import command_for
 from raypool.config import Config

@@ -16,12 +16,12 @@ from raypool.config import Config
 from raypool.encoders.registry import create_backend, resolve
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.frontend.vllm.messages import take_media
-from raypool.lru import Ledger, entry_bytes
+from raypool.lru import Ledger
 from raypool.media.decode import Media, key_of, limit_pillow
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.protocol.keys import digest
-from raypool.types import Key, Options, Part
+from raypool.protocol.media import Key, Options, Part, entry_bytes
 
 _NEARLY_ALL = 0.95
 _MIB = 1 << 20

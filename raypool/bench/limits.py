@@ -20,11 +20,11 @@ from PIL import ExifTags, Image
 from pybase64 import b64encode_as_string
 
 from raypool.bench import servers
-from raypool.bench.hollow import hollow_config
 from raypool.bench.pictures import jpeg_screenshot
+from raypool.bench.qwen import hollow_config
 from raypool.bench.report import Figures
 from raypool.media.samples import png
-from raypool.runtime.actor import own_bytes
+from raypool.runtime.processes import own_bytes
 
 _CAP_BYTES = 4 << 30
 """What the preprocessor may allocate beyond what it has at the start."""

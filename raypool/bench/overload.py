@@ -12,8 +12,8 @@ import numpy as np
 
 from raypool.bench import servers
 from raypool.bench.cheap import CHAT, cheap_config, question
-from raypool.bench.hollow import SCREENSHOT_ROWS, hollow_config
 from raypool.bench.pictures import marked_jpeg
+from raypool.bench.qwen import SCREENSHOT_ROWS, hollow_config
 from raypool.bench.report import Figures
 from raypool.config import Config
 

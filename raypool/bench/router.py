@@ -16,15 +16,16 @@ from raypool.encoders.actor import Encoder
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.media.decode import Media
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import Ladder
 from raypool.protocol.keys import file_key
+from raypool.protocol.media import Encoded, Keyed, Layout
+from raypool.protocol.pool import Resolved
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.router.policy.budgets import Budgets
 from raypool.runtime.actor import Actor
 from raypool.supervisor import cluster
 from raypool.supervisor.launcher import ACTOR_OPTIONS
-from raypool.types import Encoded, Keyed, Layout, Resolved
 
 Results = dict[str, list[dict[str, float]]]
 _CLIENTS, _SECONDS = 64, 3

@@ -18,11 +18,11 @@ from raypool.bench.batch_scaling import (
     measure_pages_scaling,
 )
 from raypool.bench.client import Client, session
-from raypool.bench.hollow import hollow_config
 from raypool.bench.host import measure_start
 from raypool.bench.limits import measure_limits
 from raypool.bench.overload import measure_hollow_overload, measure_overload
 from raypool.bench.pictures import photo
+from raypool.bench.qwen import hollow_config
 from raypool.bench.soak import measure_hollow_soak, measure_soak
 from raypool.bench.training import training_config
 from raypool.bench.videos import video_config

@@ -15,8 +15,8 @@ import ray
 
 from raypool.bench import servers
 from raypool.bench.cheap import CHAT, WIDTH, cheap_config, question
-from raypool.bench.hollow import ROW_BYTES, SCREENSHOT_ROWS, hollow_config
 from raypool.bench.pictures import marked_jpeg
+from raypool.bench.qwen import ROW_BYTES, SCREENSHOT_ROWS, hollow_config
 from raypool.bench.report import Figures
 from raypool.config import Config
 from raypool.runtime.private import object_store_bytes

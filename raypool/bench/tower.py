@@ -14,7 +14,7 @@ from raypool.encoders.registry import resolve
 from raypool.encoders.runner import BatchRunner
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import Ladder
 
 _MATRIX = 2048
 

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from raypool.bench.client import Client, Runs, user
 from raypool.bench.pictures import photo
 from raypool.config import Config
-from raypool.vllm_compat.patches import publish_empty_patch
+from raypool.vllm_compat.stock import publish_empty_patch
 
 _IMAGES, _ROLLOUTS, _TOKENS = 16, 8, 16
 KEEPING = "encoder cache kept"

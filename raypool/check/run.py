@@ -15,20 +15,21 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raypool.check.agreement import Agreement, agreement, tolerance_for
-from raypool.check.stock import Stock
+from raypool.check.stock import Agreement, Stock, agreement, tolerance_for
 from raypool.config import Config
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
 from raypool.media.samples import frames_uri, noise, png, wav
 from raypool.media.sources import FRAMES
 from raypool.pool import Pool
-from raypool.runtime.actor import call, unwrap
+from raypool.protocol.encoder import Audit
+from raypool.protocol.media import Modality
+from raypool.protocol.pool import PoolInfo
+from raypool.runtime.calls import call, unwrap
 from raypool.supervisor import cluster
 from raypool.supervisor.launcher import Launcher
 from raypool.supervisor.nodes import survey
 from raypool.supervisor.policy.placement import Placement, place
-from raypool.types import Audit, Modality, PoolInfo
 
 _GREEDY = {
     "temperature": 0,

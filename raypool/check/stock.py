@@ -1,19 +1,20 @@
-"""Holds stock vLLM for `raypool check`, where an engine would be."""
+"""The reference for `raypool check`: stock vLLM in an actor, and a comparison of answers."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raypool.config import Config
 from raypool.runtime.actor import Actor
 
 if TYPE_CHECKING:
-    from raypool.engine.vllm.stock import StockLlm
+    from raypool.vllm_compat.stock import StockLlm
 
 
 class Stock(Actor):
     async def chat(self, config: Config, bodies: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
         def load() -> "StockLlm":
-            from raypool.engine.vllm.stock import StockLlm
+            from raypool.vllm_compat.stock import StockLlm
 
             return StockLlm(config)
 
@@ -22,3 +23,35 @@ class Stock(Actor):
             return await llm.chat(bodies)
         finally:
             await self._on_thread(llm.close)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    agrees: bool
+    tokens: str
+    """How the tokens compare, in words."""
+    logprob_gap: float = 0
+    """The largest difference, over the tokens that are equal."""
+
+
+def tolerance_for(dtype: str) -> float:
+    """In 16-bit types, vLLM differs from itself by about this much from one batch to another."""
+    return 1e-3 if dtype == "float32" else 0.15
+
+
+def agreement(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: float) -> Agreement:
+    """Takes chat completions with token ids and the top two log-probabilities."""
+    if ours["prompt_token_ids"] != stock["prompt_token_ids"]:
+        return Agreement(False, "the prompts differ")
+    (mine,), (theirs,) = ours["choices"], stock["choices"]
+    pairs = zip(mine["logprobs"]["content"], theirs["logprobs"]["content"], strict=True)
+    gap = 0.0
+    for index, (a, b) in enumerate(pairs):
+        if mine["token_ids"][index] != theirs["token_ids"][index]:
+            # Rounding may break a tie either way, and what follows cannot be compared.
+            rivals = {top["token"]: top["logprob"] for top in b["top_logprobs"]}
+            tie = b["logprob"] - rivals.get(a["token"], -float("inf")) <= tolerance
+            words = f"equal until a tie at {index + 1}" if tie else f"differ at {index + 1}"
+            return Agreement(tie and gap <= tolerance, words, gap)
+        gap = max(gap, abs(a["logprob"] - b["logprob"]))
+    return Agreement(gap <= tolerance, "equal", gap)

@@ -23,9 +23,8 @@ def serve(
     with plain_errors(), contextlib.suppress(KeyboardInterrupt):
         config, flags = read_command_line(words, context)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT
-        from raypool.frontend.http.environment import with_store_rule
-        from raypool.frontend.http.listener import check_port
-        from raypool.frontend.http.standalone import listening_at
+        from raypool.frontend.http.listener import check_port, listening_at
+        from raypool.runtime.environment import with_store_rule
         from raypool.supervisor import cluster
 
         listening = listening_at(host, port, config := with_store_rule(config))

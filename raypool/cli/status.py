@@ -64,7 +64,7 @@ def _from_http(url: str) -> Any:
 def _from_ray(address: str, name: str) -> Any:
     import ray
 
-    from raypool.runtime.actor import unwrap
+    from raypool.runtime.calls import unwrap
     from raypool.supervisor import cluster
 
     with cluster.connected(address, lambda _: None):

@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 
 from raypool.media.rows import as_rows
-from raypool.types import Rows
+from raypool.protocol.media import Rows
 
 logger = logging.getLogger(__name__)
 _AT_ONCE = 2

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raypool.errors import ConfigError, describe
 from raypool.media.rows import compare
-from raypool.types import GraphStatus
+from raypool.protocol.status import GraphStatus
 
 logger = logging.getLogger(__name__)
 

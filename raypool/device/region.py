@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 from raypool.errors import ConfigError
-from raypool.protocol.neighbours import SharedMemory
-from raypool.types import Rows, Runs
+from raypool.protocol.engine import Runs, SharedMemory
+from raypool.protocol.media import Rows
 
 logger = logging.getLogger(__name__)
 _FOLDER = "/dev/shm"

@@ -14,10 +14,12 @@ from raypool.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.neighbours import GpuShares
+from raypool.protocol.encoder import Audit, BatchReport, EncoderInfo, Ladder
+from raypool.protocol.engine import GpuShares
+from raypool.protocol.media import TowerVersion
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Measurement
 from raypool.runtime.actor import stopwatch
-from raypool.types import Audit, BatchReport, EncoderInfo, Measurement, Resolved, TowerVersion
 
 if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner

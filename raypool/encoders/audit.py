@@ -10,8 +10,7 @@ from raypool.encoders.base import EncoderBackend
 from raypool.errors import GraphError
 from raypool.media.decode import Media
 from raypool.media.rows import compare
-from raypool.protocol.buckets import Ladder
-from raypool.types import Audit
+from raypool.protocol.encoder import Audit, Ladder
 
 T = TypeVar("T")
 

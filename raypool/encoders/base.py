@@ -9,8 +9,9 @@ from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from raypool.errors import BadRequestError
+from raypool.protocol.media import Layout, Tensors
+from raypool.protocol.status import GraphStatus
 from raypool.results import ImageLayout
-from raypool.types import GraphStatus, Layout, Tensors
 
 if TYPE_CHECKING:
     import torch

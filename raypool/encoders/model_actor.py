@@ -5,9 +5,9 @@ from importlib import import_module
 from raypool.config import Config
 from raypool.encoders.registry import backend_class, resolve
 from raypool.errors import StartupError
+from raypool.protocol.pool import Resolved
 from raypool.runtime.actor import Actor
 from raypool.storage.model_files import check_files
-from raypool.types import Resolved
 
 
 class Worker(Actor):

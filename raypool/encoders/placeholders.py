@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from raypool.errors import MarkerError, RaypoolError
-from raypool.types import Layout
+from raypool.protocol.media import Layout
 
 _SHORTEST_SPAN = 4
 """The fewest placeholders in a row that count as a span. Qwen's smallest image has as many."""

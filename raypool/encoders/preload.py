@@ -7,10 +7,11 @@ import torch
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError
 from raypool.media.rows import to_rows
+from raypool.protocol.media import Key, Layout, Rows
+from raypool.protocol.pool import Resolved
 from raypool.storage.files import Location
 from raypool.storage.formats import embedding_files, read_embeddings
 from raypool.storage.provenance import StoredFile, check_settings
-from raypool.types import Key, Layout, Resolved, Rows
 
 
 def find_stored(resolved: Resolved) -> dict[Location, StoredFile]:

@@ -15,14 +15,15 @@ from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.model_actor import Worker
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
-from raypool.lru import entry_bytes
 from raypool.media.decode import Media, limit_pillow
 from raypool.media.page_process import PageProcess
 from raypool.media.pages import page_sizes, request_page
+from raypool.protocol.encoder import EncoderInfo, FileReport
 from raypool.protocol.keys import tile_key
+from raypool.protocol.media import File, Key, Keyed, Layout, Tensors, entry_bytes
+from raypool.protocol.pool import Resolved
 from raypool.runtime.actor import stopwatch
 from raypool.storage.provenance import StoredFile
-from raypool.types import EncoderInfo, File, FileReport, Key, Keyed, Layout, Resolved, Tensors
 
 
 class Preprocessor(Worker):

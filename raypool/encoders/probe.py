@@ -19,7 +19,9 @@ from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.errors import describe
 from raypool.media.decode import Media
 from raypool.protocol.keys import fingerprint
-from raypool.types import Measurement, Modality, Options, Probe, Resolved
+from raypool.protocol.media import Modality, Options
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Measurement, Probe
 
 logger = logging.getLogger(__name__)
 _FILES: dict[Modality, str] = {"image": "image.jpg", "video": "video.mp4", "audio": "audio.flac"}

@@ -7,7 +7,7 @@ from typing import Any
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError, describe, suggestion
-from raypool.types import Resolved
+from raypool.protocol.pool import Resolved
 
 _BUILTIN = {
     "vllm": "raypool.encoders.vllm.backend:VllmBackend",

@@ -15,8 +15,10 @@ from raypool.device.download import Download
 from raypool.device.weights import checksum, overwrite_tensors
 from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
-from raypool.protocol.neighbours import GpuShares
-from raypool.types import GraphStatus, Resolved, Rows
+from raypool.protocol.engine import GpuShares
+from raypool.protocol.media import Rows
+from raypool.protocol.pool import Resolved
+from raypool.protocol.status import GraphStatus
 
 logger = logging.getLogger(__name__)
 _UNMEASURED_SHARE = 0.1

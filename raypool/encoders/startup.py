@@ -8,8 +8,8 @@ from raypool.encoders.registry import create_backend
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
-from raypool.protocol.buckets import Ladder
-from raypool.types import EncoderInfo, Resolved
+from raypool.protocol.encoder import EncoderInfo, Ladder
+from raypool.protocol.pool import Resolved
 
 
 def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:

@@ -11,7 +11,7 @@ from raypool.device.graph_runner import GraphRunner, default_device
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.projector import load_projector
 from raypool.errors import ConfigError, suggestion
-from raypool.types import GraphStatus
+from raypool.protocol.status import GraphStatus
 
 if TYPE_CHECKING:
     from raypool.config import Config

@@ -14,15 +14,16 @@ from ray import ObjectRef
 from raypool.config import Config
 from raypool.encoders.model_actor import Worker
 from raypool.errors import RaypoolError
-from raypool.protocol.neighbours import Neighbours
-from raypool.protocol.training import Change
-from raypool.runtime.actor import fetch, own_bytes
-from raypool.runtime.calls import Merged
+from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
+from raypool.protocol.media import Key, TowerVersion
+from raypool.protocol.pool import Resolved
+from raypool.protocol.training import Adapter, Change
+from raypool.runtime.calls import Merged, fetch
+from raypool.runtime.processes import own_bytes
 from raypool.runtime.service import Service
 from raypool.storage.adapter_copies import AdapterFiles
 from raypool.training.state import Order
 from raypool.training.weights import Checksums, WorkerCall
-from raypool.types import Adapter, EngineCache, EngineInfo, Generation, Key, Resolved, TowerVersion
 
 if TYPE_CHECKING:
     from raypool.engine.vllm.llm import Llm

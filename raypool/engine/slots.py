@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from raypool.types import Key, Runs
+from pydantic import ByteSize
+
+from raypool.errors import ConfigError
+from raypool.protocol.engine import Neighbours, Runs, SharedMemory
+from raypool.protocol.media import Key
 
 PATIENCE_S = 0.5
 """Cached rows come sooner than this. An image that takes longer is waiting for an encoder."""
+
+_REGION_IMAGES, _MIN_REGION_BYTES, _REGION_SHARE = 4, 128 << 20, 0.25
 
 
 class Wants(NamedTuple):
@@ -210,3 +216,34 @@ def _joined(runs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
             start, length = next_start, 0
         length += next_length
     yield start, length
+
+
+def region_bytes(
+    given: int | None, least: int, longest: int, shared: SharedMemory, neighbours: Neighbours
+) -> int:
+    """The size of an engine's region. `least` is the most that one step needs for one prompt.
+
+    `longest` is the largest clip's size. By default it fits too, with an image beside it.
+    """
+    if given is not None and given < least:
+        raise ConfigError(
+            f"engine.region_size is {given:,} bytes, but one image, or without chunked prefill one "
+            f"prompt's images, can have {least:,} bytes of rows. Raise it, or leave it out"
+        )
+    ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
+    engines, store = neighbours.engines_on_node, neighbours.store_bytes
+    shared_bytes = shared.total_bytes
+    affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
+    nbytes = int(given or max(least, min(ample, affordable)))
+    # A store too large for /dev/shm lies on disk. Ray may size one to nearly all of /dev/shm, but
+    # it takes pages only as it fills, and the pool's caches leave out what the regions take.
+    room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
+    if engines * nbytes > room:
+        each, total, left = (ByteSize(n).human_readable() for n in (nbytes, shared_bytes, room))
+        raise ConfigError(
+            f"the regions of the {engines} engine(s) on this node need {each} each, but /dev/shm "
+            f"has {total}, of which Ray's object store leaves them {left}. Enlarge it with "
+            "Docker's --shm-size, or on Kubernetes with an emptyDir of medium Memory"
+            + (", or lower engine.region_size" if given else "")
+        )
+    return nbytes

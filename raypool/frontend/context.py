@@ -1,21 +1,27 @@
-"""What the two seams share: the request that is being served."""
+"""The request that is being served: its state, and its OpenTelemetry spans."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import propagate, trace
+from starlette.datastructures import Headers
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.types import Need, Part, Purpose, Reuse, Trace
+from raypool.protocol.media import Need, Part, Purpose, Reuse
+from raypool.results import Trace
 from raypool.vllm_compat.errors import PoolError
 
 if TYPE_CHECKING:
     from raypool.frontend.media import RequestImages
+
+_tracer = trace.get_tracer("raypool")
 
 
 @dataclass
@@ -74,3 +80,26 @@ def reported() -> Iterator[None]:
         if request := current_request(None):  # a GET has none
             request.failure = request.failure or error
         raise PoolError(error) from None
+
+
+def request_span(scope: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """A span in the trace that the client's headers name. It is free without a tracer provider."""
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return nullcontext()
+    headers = Headers(raw=scope["headers"])
+    attributes = {"url.path": scope["path"], "raypool.request_id": headers.get("x-request-id", "")}
+    return _tracer.start_as_current_span(
+        "raypool.request", propagate.extract(headers), trace.SpanKind.SERVER, attributes
+    )
+
+
+def note_status(status: int) -> None:
+    (span := trace.get_current_span()).set_attribute("http.response.status_code", status)
+    if status >= 500:
+        span.set_status(trace.StatusCode.ERROR)
+
+
+def stage_span(stage: str) -> AbstractContextManager[Any]:
+    if not trace.get_current_span().is_recording():
+        return nullcontext()
+    return _tracer.start_as_current_span(f"raypool.{stage}")

@@ -25,10 +25,10 @@ from raypool.frontend.media import RequestImages
 from raypool.frontend.pool_client import Link
 from raypool.frontend.retries import Retries
 from raypool.frontend.supply import Supply
+from raypool.protocol.engine import EngineCache, Generation
 from raypool.router.policy.affinity import Affinity, Assignment, Outline
-from raypool.runtime.actor import gather_or_cancel
+from raypool.runtime.calls import gather_or_cancel
 from raypool.runtime.channel import Channel
-from raypool.types import EngineCache, Generation
 
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1

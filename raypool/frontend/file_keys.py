@@ -6,7 +6,9 @@ from functools import cached_property
 from raypool.encoders.vllm.processor.clips import ClipProcessor
 from raypool.lru import Ledger
 from raypool.media.decode import Media, key_of
-from raypool.types import SMALL_BYTES, Key, Modality, Options, Preloaded, Resolved
+from raypool.protocol.media import SMALL_BYTES, Key, Modality, Options
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Preloaded
 from raypool.vllm_compat.args import model_config
 
 _SEARCH_BYTES = 1 << 30

@@ -23,9 +23,10 @@ from raypool.frontend.vllm.chunks import ChunkedPrompt, Sampling, generated
 from raypool.frontend.vllm.layer import ChatAnswer, OpenAILayer
 from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
 from raypool.media.rows import to_tensor
+from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
+from raypool.protocol.pool import Handles
 from raypool.results import EncodedImage, Generated, Rendered
-from raypool.runtime.actor import call, fetch, gather_or_cancel
-from raypool.types import Encoded, Handles, Kind, Part, PromptMedia
+from raypool.runtime.calls import call, fetch, gather_or_cancel
 
 
 class Frontend:

@@ -28,12 +28,9 @@ from raypool.errors import (
 )
 from raypool.frontend.pool_client import Link
 from raypool.frontend.uuids import Names
-from raypool.lru import entry_bytes
 from raypool.media.decode import declared_size
 from raypool.protocol.keys import key_with_options, later_page_key
-from raypool.router.client import TENSORS, RouterClient, not_cached
-from raypool.runtime.actor import fetch
-from raypool.types import (
+from raypool.protocol.media import (
     Encoded,
     Key,
     Keyed,
@@ -47,7 +44,10 @@ from raypool.types import (
     Reuse,
     Source,
     Tensors,
+    entry_bytes,
 )
+from raypool.router.client import TENSORS, RouterClient, not_cached
+from raypool.runtime.calls import fetch
 
 T = TypeVar("T")
 _HIT: Source = "hit"

@@ -13,21 +13,20 @@ from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
 from raypool.encoders.vllm.processor.frames import join_video
-from raypool.encoders.vllm.processor.pixels import restore
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
-from raypool.encoders.vllm.processor.tensors import to_wire
+from raypool.encoders.vllm.processor.tensors import restore, to_wire
 from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import RaypoolError
-from raypool.frontend.context import RequestContext, current_request
+from raypool.frontend.context import RequestContext, current_request, stage_span
 from raypool.frontend.engines import Engines
 from raypool.frontend.media import RequestImages
 from raypool.frontend.pool_client import Link
 from raypool.frontend.reader import Intake
 from raypool.frontend.response_room import ResponseRoom
-from raypool.frontend.tracing import stage_span
 from raypool.frontend.vllm.client import decoding_s, is_aborted
 from raypool.frontend.vllm.prompts import Prompts
-from raypool.types import Generation, Key, Layouts, Modality, Need, PromptMedia
+from raypool.protocol.engine import Generation
+from raypool.protocol.media import Key, Layouts, Modality, Need, PromptMedia
 
 T = TypeVar("T")
 Outputs = AsyncGenerator[Any, None]

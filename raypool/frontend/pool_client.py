@@ -11,12 +11,13 @@ from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
 from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
-from raypool.lru import LAYOUTS_BYTES, Ledger
-from raypool.protocol.events import Events
+from raypool.lru import Ledger
+from raypool.protocol.media import LAYOUTS_BYTES, Layout
+from raypool.protocol.pool import Roster
+from raypool.protocol.status import Events
 from raypool.router.client import RouterClient
 from raypool.router.policy.blame import Suspicion
-from raypool.runtime.actor import call
-from raypool.types import Layout, Roster
+from raypool.runtime.calls import call
 
 T = TypeVar("T")
 SYNC_EVERY_S = 1

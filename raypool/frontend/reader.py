@@ -16,18 +16,10 @@ from raypool.frontend.uuids import Names
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.protocol.keys import first_page_key, tensors_key
-from raypool.router.policy.senders import sender_of
-from raypool.runtime.actor import gather_or_cancel
-from raypool.types import (
-    Cached,
-    Key,
-    Keyed,
-    Layouts,
-    Part,
-    PoolInfo,
-    PromptMedia,
-    Tensors,
-)
+from raypool.protocol.media import Cached, Key, Keyed, Layouts, Part, PromptMedia, Tensors
+from raypool.protocol.pool import PoolInfo
+from raypool.router.policy.clients import sender_of
+from raypool.runtime.calls import gather_or_cancel
 
 
 class Intake:

@@ -9,9 +9,9 @@ from functools import cached_property
 from raypool.errors import CrashError, DiedError, LostError, RaypoolError, UnavailableError
 from raypool.frontend.context import RequestContext
 from raypool.frontend.pool_client import Link
+from raypool.protocol.engine import Generation
 from raypool.protocol.keys import digest
 from raypool.router.policy.blame import REMEMBERED_S, Suspicion
-from raypool.types import Generation
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 2

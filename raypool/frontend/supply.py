@@ -5,11 +5,13 @@ from contextlib import aclosing
 from typing import Any
 
 from raypool.engine.actor import Engine
+from raypool.frontend.context import stage_span
 from raypool.frontend.media import RequestImages
-from raypool.frontend.tracing import stage_span
+from raypool.protocol.engine import Waited, Want
+from raypool.protocol.media import Encoded
+from raypool.results import Trace
 from raypool.runtime.calls import Merged
 from raypool.runtime.channel import Channel
-from raypool.types import Encoded, Trace, Waited, Want
 
 
 class Supply:

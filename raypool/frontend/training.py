@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raypool.errors import BadRequestError
 from raypool.protocol.training import (
+    Adapter,
     Change,
     Pause,
     PauseMode,
@@ -16,11 +17,10 @@ from raypool.protocol.training import (
     Sleep,
     WakeUp,
 )
-from raypool.runtime.actor import call
+from raypool.runtime.calls import call
 from raypool.storage.model_files import local_or_hub
 from raypool.training import weights
 from raypool.training.weights import WorkerCall
-from raypool.types import Adapter
 
 if TYPE_CHECKING:
     from raypool.frontend.frontend import Frontend

@@ -5,8 +5,8 @@ from typing import Self
 
 from raypool.errors import BadRequestError, about_item
 from raypool.protocol.keys import MIN_UUID_LENGTH, is_private_name, scoped_name
+from raypool.protocol.media import Key, Keyed, Modality, PromptMedia
 from raypool.router.client import RouterClient
-from raypool.types import Key, Keyed, Modality, PromptMedia
 
 _NOT_PRIVATE = (
     "another client could use the same uuid, so it cannot stand alone; send the content, and from "

@@ -10,8 +10,7 @@ from PIL import Image, ImageSequence
 from raypool.config import MediaConfig
 from raypool.media.containers import check_length
 from raypool.media.decode import Media, as_shown
-from raypool.media.timeline import Timeline
-from raypool.media.video_source import Frame, check_frame_size
+from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _DEFAULT_MS, _SHORTEST_MS = 100, 11
 """Browsers show a frame for the default time if it asks for less than the shortest."""

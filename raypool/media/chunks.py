@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, Valid
 
 from raypool.errors import BadRequestError
 from raypool.media.sources import ImageSource
-from raypool.types import MODALITIES, Modality
+from raypool.protocol.media import MODALITIES, Modality
 
 
 class _Chunk(BaseModel):

@@ -18,7 +18,7 @@ from raypool.media import grey, png
 from raypool.media.strips import strips
 from raypool.media.tiff import has_later_pages
 from raypool.protocol.keys import file_key
-from raypool.types import Key, Modality, Options
+from raypool.protocol.media import Key, Modality, Options
 
 DECODE_POLICY = 2
 """Part of every key, so raising it makes all stored rows useless. See also `key_of`."""

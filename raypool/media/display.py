@@ -10,7 +10,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
 from raypool.media.decode import Decoding, as_shown
-from raypool.media.video_source import Frame
+from raypool.media.timeline import Frame
 
 # Code points of ITU-T H.273.
 _BT709, _UNSPECIFIED = 1, 2

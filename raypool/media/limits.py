@@ -8,7 +8,7 @@ from typing import Self
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
-from raypool.types import Modality
+from raypool.protocol.media import Modality
 
 
 @dataclass

@@ -19,6 +19,7 @@ import psutil
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import limit_pillow
+from raypool.runtime.processes import own_bytes
 
 T = TypeVar("T")
 _WATCH_EVERY_S = 0.02
@@ -74,8 +75,7 @@ class _Child:
 
     def _memory_bytes(self) -> int:
         with suppress(psutil.NoSuchProcess):
-            used = psutil.Process(self.process.pid).memory_info()
-            return used.rss - used.shared
+            return own_bytes([psutil.Process(self.process.pid)])
         return 0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from raypool.errors import GraphError
-from raypool.types import Rows
+from raypool.protocol.media import Rows
 
 # The store's memory is read-only, which torch cannot express. Nothing writes to rows.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)

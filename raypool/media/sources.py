@@ -20,8 +20,8 @@ from raypool.media.decode import as_shown
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
 from raypool.media.samples import png
-from raypool.storage.urls import path_of
-from raypool.types import SMALL_BYTES
+from raypool.protocol.media import SMALL_BYTES
+from raypool.storage.files import path_of
 
 ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
 """A string is a URL or an absolute path, and `media` limits what it may name. JSON can carry

@@ -1,18 +1,24 @@
-"""Puts a video's frames on an even grid of times, as vLLM's samplers and timestamps assume one."""
+"""What every kind of video offers a sampler: frames on the even grid of times that vLLM assumes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Self
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from raypool.config import MediaConfig
+from raypool.errors import BadRequestError
 
 _TOLERANCE_S = 0.05
 """How far a frame may be from its place on the grid. Prompts give times to a tenth of a second."""
 _ROUNDING_S = 0.001
 """Many containers count in milliseconds."""
 _MAX_RATE = 60
+
+Frame: TypeAlias = NDArray[np.uint8]
+"""`[height, width, 3]`, in RGB."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +70,21 @@ class Timeline:
 
 def _error_s(ticks: NDArray[np.int64], rate: float, times: NDArray[np.float64]) -> float:
     return float(np.abs(ticks / rate - times).max())
+
+
+class VideoSource(Protocol):
+    """A video whose times and size are known, and whose frames are decoded on demand."""
+
+    timeline: Timeline
+    size: tuple[int, int]
+    """The height and width of each frame."""
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
+        """Decode the frames with these numbers, which must be in rising order."""
+        ...
+
+
+def check_frame_size(width: int, height: int, limits: MediaConfig) -> None:
+    for name in ("max_image_pixels", "max_frame_pixels"):
+        if width * height > (limit := getattr(limits, name)):
+            raise BadRequestError(f"a frame has more pixels than media.{name} ({limit:,})")

@@ -23,8 +23,7 @@ from raypool.media.decode import Media
 from raypool.media.display import Display, has_alpha
 from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
-from raypool.media.timeline import Timeline
-from raypool.media.video_source import Frame, check_frame_size
+from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _UNTIMED_FORMATS = ("avi", "asf")
 """These record when a packet is decoded, and not when its frame is shown."""

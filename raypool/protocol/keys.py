@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from blake3 import blake3
 
-from raypool.types import Identity, Key, Modality, Options
+from raypool.protocol.media import Key, Modality, Options
+from raypool.protocol.stored import Identity
 
 _SINCE_FORMAT_3 = "3-"
 MIN_UUID_LENGTH = 22

@@ -1,9 +1,13 @@
-"""Pause and sleep, with the meanings that vLLM gives them."""
+"""What trainers ask of engines: pauses, sleep, calls to their workers, and LoRA adapters."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from raypool.errors import BadRequestError
+
+if TYPE_CHECKING:
+    pass
+
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 WEIGHTS, KV_CACHE = "weights", "kv_cache"
@@ -87,3 +91,17 @@ def _check(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         known = ", ".join(map(str, choices))
         raise BadRequestError(f"{name} must be one of {known}; got {value!r}", param=name)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. The first four fields are those of `--lora-modules`."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+    id: int = 0
+    """vLLM's, which the supervisor assigns. Each load gets a new one."""
+    digest: str = ""
+    """Of its files."""

@@ -6,12 +6,12 @@ from typing import Any
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.events import Events
+from raypool.protocol.encoder import Ladder
+from raypool.protocol.media import Key, Modality, TowerVersion
+from raypool.protocol.status import Events
 from raypool.router.policy.budgets import Budgets
 from raypool.router.router import Router, RouterReport
 from raypool.runtime.service import Service
-from raypool.types import Key, Modality, TowerVersion
 
 Actors = Sequence[ActorHandle]
 

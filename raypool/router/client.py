@@ -10,10 +10,7 @@ from ray.actor import ActorHandle
 
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.lru import Ledger
-from raypool.router.policy.affinity import Assignment, Outline
-from raypool.router.router import Router
-from raypool.runtime.channel import Channel
-from raypool.types import (
+from raypool.protocol.media import (
     SMALL_BYTES,
     Encoded,
     Key,
@@ -25,6 +22,9 @@ from raypool.types import (
     Seen,
     Source,
 )
+from raypool.router.policy.affinity import Assignment, Outline
+from raypool.router.router import Router
+from raypool.runtime.channel import Channel
 
 TENSORS = "features.kwargs_data"
 _REMEMBERED_SENDINGS = 20_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from raypool.errors import RaypoolError
-from raypool.types import Key
+from raypool.protocol.media import Key
 
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 from ray.actor import ActorHandle
 
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.events import Events
+from raypool.protocol.encoder import FileReport, Ladder
+from raypool.protocol.status import Events
 from raypool.router.policy.admission import Ratio
 from raypool.router.policy.packing import Batch
-from raypool.types import FileReport
 
 _METRICS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}
 _CALL_S, _MAX_FILES = 0.005, 16

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from raypool.errors import RaypoolError
-from raypool.types import Encoded, Key, Prepared
+from raypool.protocol.media import Encoded, Key, Prepared
 
 Encoding: TypeAlias = asyncio.Task[Encoded | RaypoolError]
 

@@ -20,20 +20,8 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
-from raypool.lru import entry_bytes
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.events import Events
-from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
-from raypool.router.policy.affinity import Affinity, Assignment, Outline
-from raypool.router.policy.blame import Abandoned
-from raypool.router.policy.budgets import Budgets
-from raypool.router.policy.packing import BATCHES_PER_WORKER
-from raypool.router.policy.senders import OPERATOR
-from raypool.router.prefetch import Ahead, Encoding, Hold
-from raypool.router.work_queue import resolved
-from raypool.router.workers import Calls, Piece
-from raypool.runtime.actor import call, fetch
-from raypool.types import (
+from raypool.protocol.encoder import Ladder
+from raypool.protocol.media import (
     Encoded,
     Key,
     Keyed,
@@ -44,7 +32,19 @@ from raypool.types import (
     Purpose,
     Seen,
     Source,
+    entry_bytes,
 )
+from raypool.protocol.status import Events
+from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
+from raypool.router.policy.affinity import Affinity, Assignment, Outline
+from raypool.router.policy.blame import Abandoned
+from raypool.router.policy.budgets import Budgets
+from raypool.router.policy.clients import OPERATOR
+from raypool.router.policy.packing import BATCHES_PER_WORKER
+from raypool.router.prefetch import Ahead, Encoding, Hold
+from raypool.router.work_queue import resolved
+from raypool.router.workers import Calls, Piece
+from raypool.runtime.calls import call, fetch
 
 T = TypeVar("T")
 _MIN_FILES_AT_ONCE = 16

@@ -11,10 +11,10 @@ from ray.actor import ActorHandle
 
 from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
 from raypool.lru import Ledger
+from raypool.protocol.media import Key
 from raypool.router.in_flight import InFlight
 from raypool.router.policy.packing import Batch, Packer
-from raypool.runtime.actor import call
-from raypool.types import Key
+from raypool.runtime.calls import call
 
 logger = logging.getLogger(__name__)
 Subject = TypeVar("Subject")

@@ -7,16 +7,15 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import LostError, RaypoolError, StaleError
-from raypool.lru import entry_bytes
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import BatchReport, FileReport, Ladder
+from raypool.protocol.media import Encoded, Keyed, Layout, Prepared, entry_bytes
 from raypool.router.meter import Meter
 from raypool.router.policy.admission import counted_bytes
 from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.packing import Batch, Packer
 from raypool.router.store import Store
 from raypool.router.work_queue import Job, WorkQueue
-from raypool.runtime.actor import call
-from raypool.types import BatchReport, Encoded, FileReport, Keyed, Layout, Prepared
+from raypool.runtime.calls import call
 
 _ONE_AT_A_TIME = Ladder((), max_cost=1)
 

@@ -6,21 +6,19 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import psutil
 import ray
-from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
-from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
-from raypool.runtime.private import has_died_on_a_living_node
-from raypool.types import Process
+from raypool.protocol.status import Process
+from raypool.runtime.calls import call
+from raypool.runtime.processes import own_bytes
 
 T = TypeVar("T")
-_inherited_bytes: dict[int, int] = {}
 
 
 def collect_garbage_less() -> None:
@@ -67,53 +65,9 @@ class Actor:
         """Called before the actor is killed, to end its child processes in order."""
 
 
-def own_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Their memory, without the object store's pages, the libraries' and the fork server's."""
-    total = 0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += (used := process.memory_info()).rss - used.shared
-            total -= _inherited_bytes.get(process.pid, 0)
-    return max(total, 0)
-
-
-def forget_inherited_memory() -> None:
-    """In a process that has just been forked."""
-    _inherited_bytes[os.getpid()] = own_bytes([psutil.Process()])
-
-
 def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:
     began = time.perf_counter()
     return work(*args), time.perf_counter() - began
-
-
-def unwrap(error: RayError, role: str) -> RaypoolError:
-    """The error that the actor raised, or one that says that it is gone."""
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, ObjectLostError):  # with its node or with its owner
-        lost = LostError(f"an object that the {role} needs was lost")
-        lost.object_id = cause.object_ref_hex
-        return lost
-    if isinstance(error, RayTaskError):
-        return as_raypool_error(cause)
-    if isinstance(error, TaskCancelledError):
-        return UnavailableError(f"the {role}'s work was cancelled")
-    message = f"the {role} is unavailable: {str(error).splitlines()[0]}"
-    if role == "router":
-        return LostError(message)
-    return DiedError(message) if has_died_on_a_living_node(error) else UnavailableError(message)
-
-
-async def call(ref: Awaitable[Any], role: str) -> Any:
-    """Await an actor's call, and cancel it if the caller is cancelled."""
-    try:
-        return await ref
-    except asyncio.CancelledError:
-        # Not recursively: the calls that it made may be serving other requests.
-        ray.cancel(ref, recursive=False)
-        raise
-    except RayError as error:
-        raise unwrap(error, role) from None
 
 
 async def kill_process(process: Process) -> None:
@@ -125,21 +79,3 @@ async def kill_process(process: Process) -> None:
 def _kill(pid: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
-
-
-async def fetch(ref: Awaitable[Any]) -> Any:
-    """An object from the store."""
-    try:
-        return await ref
-    except RayError as error:
-        raise unwrap(error, "request") from None
-
-
-async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

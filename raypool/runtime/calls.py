@@ -1,9 +1,15 @@
-"""One stream out of several sources."""
+"""Plain Ray calls with raypool's errors, and ways to await several calls or streams at once."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable
 from contextlib import aclosing
 from typing import Any, Generic, TypeVar
+
+import ray
+from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
+
+from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.runtime.private import has_died_on_a_living_node
 
 T = TypeVar("T")
 
@@ -44,3 +50,50 @@ class Merged(Generic[T]):
         async with aclosing(stream):
             async for item in stream:
                 self._items.put_nowait((item,))
+
+
+def unwrap(error: RayError, role: str) -> RaypoolError:
+    """The error that the actor raised, or one that says that it is gone."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, ObjectLostError):  # with its node or with its owner
+        lost = LostError(f"an object that the {role} needs was lost")
+        lost.object_id = cause.object_ref_hex
+        return lost
+    if isinstance(error, RayTaskError):
+        return as_raypool_error(cause)
+    if isinstance(error, TaskCancelledError):
+        return UnavailableError(f"the {role}'s work was cancelled")
+    message = f"the {role} is unavailable: {str(error).splitlines()[0]}"
+    if role == "router":
+        return LostError(message)
+    return DiedError(message) if has_died_on_a_living_node(error) else UnavailableError(message)
+
+
+async def call(ref: Awaitable[Any], role: str) -> Any:
+    """Await an actor's call, and cancel it if the caller is cancelled."""
+    try:
+        return await ref
+    except asyncio.CancelledError:
+        # Not recursively: the calls that it made may be serving other requests.
+        ray.cancel(ref, recursive=False)
+        raise
+    except RayError as error:
+        raise unwrap(error, role) from None
+
+
+async def fetch(ref: Awaitable[Any]) -> Any:
+    """An object from the store."""
+    try:
+        return await ref
+    except RayError as error:
+        raise unwrap(error, "request") from None
+
+
+async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -17,10 +17,10 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
-from raypool.runtime.actor import unwrap
+from raypool.protocol.media import SMALL_BYTES
+from raypool.runtime.calls import unwrap
 from raypool.runtime.service import Calls, Message
 from raypool.runtime.wire import Wire
-from raypool.types import SMALL_BYTES
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

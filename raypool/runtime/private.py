@@ -1,7 +1,7 @@
 """Every private name of Ray's that raypool uses, and every patch of Ray.
 
-Ray may change these in any release. tests/runtime/test_private.py fails when one has changed, and when
-another module uses one.
+Ray may change these in any release. tests/runtime/test_private.py fails when one has changed, and
+when another module uses one.
 """
 
 import os

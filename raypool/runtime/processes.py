@@ -1,13 +1,15 @@
-"""Ends a child process with its parent, however the parent went."""
+"""The operating system's processes: how much memory they take, and ending with their parents."""
 
 import os
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 
 _CHECK_EVERY_S = 0.5
+_inherited_bytes: dict[int, int] = {}
 
 
 def die_with_parent() -> None:
@@ -22,3 +24,18 @@ def die_with_parent() -> None:
                 process.kill()
 
     threading.Thread(target=watch, name="orphan-watch", daemon=True).start()
+
+
+def own_bytes(processes: Iterable[psutil.Process]) -> int:
+    """Their memory, without the object store's pages, the libraries' and the fork server's."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += (used := process.memory_info()).rss - used.shared
+            total -= _inherited_bytes.get(process.pid, 0)
+    return max(total, 0)
+
+
+def forget_inherited_memory() -> None:
+    """In a process that has just been forked."""
+    _inherited_bytes[os.getpid()] = own_bytes([psutil.Process()])

@@ -21,7 +21,7 @@ from ray.serve.handle import DeploymentHandle
 from raypool.config import Config, ConfigSource, api_key_in
 from raypool.errors import ConfigError, RaypoolError
 from raypool.runtime import private
-from raypool.runtime.actor import call
+from raypool.runtime.calls import call
 from raypool.supervisor import cluster
 
 _HANDOVER_S = 600

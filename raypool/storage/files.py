@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pyarrow import fs
 
 from raypool.errors import BadRequestError
-from raypool.storage.urls import path_of
 
 T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
@@ -208,3 +207,9 @@ def _system(scheme: str, bucket: str) -> fs.FileSystem:
         address = {"endpoint_override": emulator.netloc, "scheme": emulator.scheme}
         return fs.GcsFileSystem(anonymous=True, **address)
     return fs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]
+
+
+def path_of(file_url: str, base: str = ".") -> str:
+    """In `file://./a.png` and `file://media/a.png`, the "host" is a folder in `base`."""
+    host, path = map(unquote, urlsplit(file_url)[1:3])
+    return host + path if Path(base, host).is_dir() else path

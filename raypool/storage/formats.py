@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pyarrow import fs
 
 from raypool.errors import ConfigError, describe
+from raypool.protocol.media import MODALITIES, Key
 from raypool.results import ImageLayout
 from raypool.storage.files import Location
 from raypool.storage.provenance import Provenance, StoredFile
-from raypool.types import MODALITIES, Key
 
 VERSION = "3"
 READABLE = ("1", "2", VERSION)

@@ -6,8 +6,8 @@ from pathlib import Path
 from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.protocol.keys import digest
+from raypool.protocol.pool import Resolved
 from raypool.storage.cache import file_digest
-from raypool.types import Resolved
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _OTHER_FILES = re.compile(r"config|token|vocab|merges|template|\.index\.json|params\.json|\.py$")

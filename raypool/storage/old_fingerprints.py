@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from raypool.protocol.keys import fingerprint
-from raypool.types import Resolved
+from raypool.protocol.pool import Resolved
 
 _VLLM_BUILDS = ("", "+cpu", "+cu126", "+cu128", "+cu129", "+cu130")
 _TRANSFORMERS = [f"5.{minor}.{patch}" for minor in range(25, 41) for patch in range(5)]

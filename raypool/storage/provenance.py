@@ -13,8 +13,10 @@ from typing import Any
 
 from raypool.errors import ConfigError
 from raypool.protocol.keys import fingerprint, is_old_fingerprint
+from raypool.protocol.media import Key, Modality
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Identity, Measurement, Preloaded, Probe
 from raypool.storage import old_fingerprints
-from raypool.types import Identity, Key, Measurement, Modality, Preloaded, Probe, Resolved
 
 _FLOAT32_TOLERANCE = 5e-3
 """A probe's relative error. It leaves room for a GPU's convolutions, which round to 10 bits."""

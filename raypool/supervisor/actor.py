@@ -16,11 +16,14 @@ from raypool.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.events import Events
+from raypool.protocol.encoder import Audit, EncoderInfo, Ladder
+from raypool.protocol.pool import Handles, PoolInfo, Resolved, Roster
+from raypool.protocol.status import Events
+from raypool.protocol.stored import Measurement, Preloaded
+from raypool.protocol.training import Adapter
 from raypool.router.policy.blame import Suspicion
 from raypool.router.policy.budgets import Budgets
-from raypool.runtime.actor import call, gather_or_cancel
+from raypool.runtime.calls import call, gather_or_cancel
 from raypool.runtime.environment import Forks
 from raypool.storage.provenance import (
     StoredFile,
@@ -37,17 +40,6 @@ from raypool.supervisor.replicas import TICK_S, Replicas, step
 from raypool.supervisor.scaler import Scaler
 from raypool.training.api import Training
 from raypool.training.reconciler import Reconciler
-from raypool.types import (
-    Adapter,
-    Audit,
-    EncoderInfo,
-    Handles,
-    Measurement,
-    PoolInfo,
-    Preloaded,
-    Resolved,
-    Roster,
-)
 from raypool.vllm_compat.options import NO_EFFECT
 
 logger = logging.getLogger(__name__)

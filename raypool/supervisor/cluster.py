@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.runtime.actor import unwrap
+from raypool.runtime.calls import unwrap
 from raypool.runtime.environment import Forks, fork_server, passing_on
 from raypool.runtime.private import join, start_embedded, stay_on_loopback
 from raypool.storage.model_files import local_or_hub

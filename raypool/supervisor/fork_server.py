@@ -14,11 +14,20 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
-from raypool.runtime.actor import forget_inherited_memory
 from raypool.runtime.fork_client import FORKED, STANDARD_FILES, is_same_user
+from raypool.runtime.processes import forget_inherited_memory
 
+_PRELOADED = (
+    "raypool.vllm_compat.identity",
+    "raypool.engine.vllm.llm",
+    "raypool.frontend.vllm.layer",
+    "raypool.frontend.vllm.routers",
+    "raypool.encoders.vllm.processor.decoders",
+    "raypool.encoders.vllm.tower.model",
+)
 _M_ARENA_MAX = -8
 _OOM_SCORE = 1000
 
@@ -26,16 +35,17 @@ _OOM_SCORE = 1000
 def main() -> None:
     listening, given = socket.socket(fileno=int(sys.argv[1])), dict(os.environ)
     gc.disable()
-    from raypool.vllm_compat import preload
+    from raypool.vllm_compat.gpus import has_lost_cuda
 
-    preload.preload()
+    for name in _PRELOADED:
+        import_module(name)
     gc.collect()
     gc.freeze()  # or each worker's collections would write to every page, and so copy it
     gc.enable()
     set_by_imports = dict(os.environ.items() - given.items())
 
     with _fork_for_each_caller(listening) as stand_in:
-        if preload.has_lost_cuda():
+        if has_lost_cuda():
             return
         try:
             stand_in.sendall(FORKED)

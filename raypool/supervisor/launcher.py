@@ -14,11 +14,12 @@ from raypool.encoders.actor import Encoder
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.engine.actor import Engine
 from raypool.errors import RaypoolError, StartupError
+from raypool.protocol.status import Process
 from raypool.router.actor import RouterActor
-from raypool.runtime.actor import Actor, call, kill_process
+from raypool.runtime.actor import Actor, kill_process
+from raypool.runtime.calls import call
 from raypool.runtime.environment import Forks, actor_env, runtime_env, tower_env
 from raypool.supervisor.policy.placement import Placement, PoolPlacement
-from raypool.types import Process
 
 ROLES: dict[str, type[Actor]] = {
     "router": RouterActor,

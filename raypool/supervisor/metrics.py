@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from raypool.protocol.events import MAX_NOTES, Events, Note
+from raypool.protocol.status import MAX_NOTES, Events, Note
 
 STAGES = ("fetch", "preprocess", "queue", "encode", "first_token")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from raypool.errors import RaypoolError
-from raypool.runtime.actor import call
+from raypool.runtime.calls import call
 from raypool.supervisor.launcher import Instance
 from raypool.supervisor.policy.placement import Placement
 

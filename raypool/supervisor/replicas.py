@@ -14,19 +14,19 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
-from raypool.protocol.buckets import Ladder
-from raypool.protocol.events import Events
-from raypool.protocol.neighbours import GpuShares, Neighbours
+from raypool.protocol.encoder import Ladder
+from raypool.protocol.engine import GpuShares, Neighbours
+from raypool.protocol.pool import Resolved, Roster
+from raypool.protocol.status import Events
 from raypool.protocol.training import WEIGHTS
 from raypool.router.policy.blame import Suspects
 from raypool.router.policy.budgets import Budgets
-from raypool.runtime.actor import call
+from raypool.runtime.calls import call
 from raypool.supervisor.launcher import ROLES, Launcher
 from raypool.supervisor.nodes import NodeRequest, survey
 from raypool.supervisor.policy.placement import Placement, PoolPlacement, demand_for_one, place_one
 from raypool.supervisor.replica import Replica
 from raypool.training.state import Desired
-from raypool.types import Resolved, Roster
 
 logger = logging.getLogger(__name__)
 TICK_S = 1

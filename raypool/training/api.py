@@ -10,12 +10,11 @@ from raypool.errors import (
     UnsupportedError,
     error_for,
 )
-from raypool.protocol.training import WEIGHTS, Change, Rest, Sleep
+from raypool.protocol.training import WEIGHTS, Adapter, Change, Rest, Sleep
 from raypool.supervisor.replicas import Replicas
 from raypool.training.members import Member, outcomes, raise_first
 from raypool.training.reconciler import Reconciler
 from raypool.training.weights import INIT, SHUTDOWN, START, WorkerCall
-from raypool.types import Adapter
 
 _NOT_RUNNING = "no engine that this call is for is running; see /v1/pool"
 _NOTHING_TO_PATCH = "the weights that sparse_nccl would patch are lost; call reload_weights first"

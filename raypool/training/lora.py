@@ -8,11 +8,10 @@ from dataclasses import replace
 from itertools import count
 
 from raypool.errors import BadRequestError, RaypoolError, UnavailableError, describe, error_for
-from raypool.protocol.training import WEIGHTS
+from raypool.protocol.training import WEIGHTS, Adapter
 from raypool.storage.adapter_copies import AdapterCopies
 from raypool.training.members import RETRY_AFTER_S, Member, outcomes, raise_first
 from raypool.training.state import Desired
-from raypool.types import Adapter
 
 logger = logging.getLogger(__name__)
 _NOT_RUNNING = "no engine is running; see /v1/pool"

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from raypool.errors import RaypoolError, UnavailableError, WakeError, error_for
-from raypool.protocol.training import KV_CACHE, WEIGHTS, Change, Sleep
-from raypool.runtime.actor import call
+from raypool.protocol.training import KV_CACHE, WEIGHTS, Adapter, Change, Sleep
+from raypool.runtime.calls import call
 from raypool.supervisor.launcher import Instance
 from raypool.supervisor.replica import Replica
 from raypool.training.state import Desired, Order
 from raypool.training.weights import Copy, WorkerCall
-from raypool.types import Adapter
 
 logger = logging.getLogger(__name__)
 RETRY_AFTER_S = 15

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from raypool.protocol.training import Rest
+from raypool.protocol.media import TowerVersion
+from raypool.protocol.training import Adapter, Rest
 from raypool.training.weights import Checksums, Copy, Weights
-from raypool.types import Adapter, TowerVersion
 
 
 @dataclass(frozen=True)

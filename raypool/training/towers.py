@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raypool.errors import RaypoolError
-from raypool.runtime.actor import call
+from raypool.protocol.encoder import EncoderInfo
+from raypool.protocol.media import TowerVersion
+from raypool.runtime.calls import call
 from raypool.supervisor.launcher import Instance
 from raypool.supervisor.replica import Replica
 from raypool.supervisor.replicas import Replicas
 from raypool.training.members import RETRY_AFTER_S, Member
-from raypool.types import EncoderInfo, TowerVersion
 
 _ROUTER_TIMEOUT_S = 3
 """The router hears it again each second, and until then no engine takes its old rows."""

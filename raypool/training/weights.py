@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from raypool.types import TowerVersion
+from raypool.protocol.media import TowerVersion
 
 # vLLM's worker methods. Its routes of the same names only call them.
 INIT, SHUTDOWN = "init_weight_transfer_engine", "shutdown_weight_transfer_engine"

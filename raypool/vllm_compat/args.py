@@ -20,7 +20,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from raypool.config import Config
 from raypool.errors import ConfigError, suggestion
-from raypool.types import Adapter
+from raypool.protocol.training import Adapter
 from raypool.vllm_compat.options import NO_EFFECT, refusal, refused_value
 
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {

@@ -1,7 +1,9 @@
-"""What NVIDIA's management library says of this process's GPUs. Asking does not start CUDA."""
+"""What can be learnt about this process's GPUs without starting CUDA."""
 
+import torch
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import import_pynvml
+from vllm.utils.platform_utils import cuda_is_in_bad_fork
 
 
 def has_exclusive_gpu() -> bool:
@@ -16,3 +18,8 @@ def has_exclusive_gpu() -> bool:
         return nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS in modes
     finally:
         nvml.nvmlShutdown()
+
+
+def has_lost_cuda() -> bool:
+    """In a forked process, whether an import had started CUDA, which then cannot be used."""
+    return cuda_is_in_bad_fork() and torch.cuda.device_count() > 0

@@ -11,13 +11,14 @@ from raypool.errors import BadRequestError, ConfigError
 from raypool.media.decode import DECODE_POLICY, Decoding
 from raypool.media.rows import dtype_name
 from raypool.protocol.keys import encoder_fingerprint, fingerprint
+from raypool.protocol.pool import Resolved
+from raypool.protocol.stored import Identity
 from raypool.storage.model_files import (
     folder_digests,
     local_files,
     projector_digest,
     sizes_and_times,
 )
-from raypool.types import Identity, Resolved
 from raypool.vllm_compat.args import model_config, serve_args
 from raypool.vllm_compat.support import check_parsers, check_supported, deepstack_levels
 

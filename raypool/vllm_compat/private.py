@@ -1,7 +1,7 @@
 """Every private name of vLLM's that raypool uses, and every patch of vLLM or of torch under it.
 
-vLLM may change these in any release. tests/vllm_compat/test_private.py fails when one has changed, and
-when another module uses one. Each of vLLM's processes loads this module, so it imports late.
+vLLM may change these in any release. tests/vllm_compat/test_private.py fails when one has changed,
+and when another module uses one. Each of vLLM's processes loads this module, so it imports late.
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence

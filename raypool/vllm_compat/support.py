@@ -11,7 +11,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from raypool.errors import ConfigError, suggestion
-from raypool.types import MODALITIES, Modality
+from raypool.protocol.media import MODALITIES, Modality
 
 AUDIO_IN_VIDEO = (
     "use_audio_in_video and load_audio_from_video are not supported, as they weave two items into "

@@ -24,8 +24,8 @@ from raypool.batch.settings import Columns, Settings
 from raypool.batch.text_files import Broken
 from raypool.config import MediaConfig
 from raypool.errors import JobError
+from raypool.protocol.pool import Resolved
 from raypool.storage.files import Location
-from raypool.types import Resolved
 
 CLEAN = 'id,prompt,image\n007,"What, exactly,\nis this?",a.png\n1e3,Größe?,b.png\n'
 EXPECTED = [("007", "What, exactly,\nis this?", ["a.png"]), ("1e3", "Größe?", ["b.png"])]

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from raypool.check.agreement import Agreement, agreement
 from raypool.check.run import Report, show
+from raypool.check.stock import Agreement, agreement
 from raypool.encoders.audit import audit
-from raypool.protocol.buckets import Ladder
-from raypool.types import Audit
+from raypool.protocol.encoder import Audit, Ladder
 from tests.support.backends import Configurable
 
 

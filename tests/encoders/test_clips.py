@@ -9,9 +9,8 @@ from raypool import BadRequestError, Config, ConfigError, Media
 from raypool.encoders.registry import create_backend, resolve
 from raypool.encoders.vllm.processor.frames import join_video
 from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpans
-from raypool.encoders.vllm.processor.pixels import restore
-from raypool.encoders.vllm.processor.tensors import to_wire
-from raypool.types import Tensors
+from raypool.encoders.vllm.processor.tensors import restore, to_wire
+from raypool.protocol.media import Tensors
 from raypool.vllm_compat.args import model_config
 from tests.support.checkpoints import build
 from tests.support.clips import frames, sound, video_part

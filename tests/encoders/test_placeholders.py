@@ -2,7 +2,7 @@ import pytest
 
 from raypool import BadRequestError, RaypoolError
 from raypool.encoders.placeholders import Span, expand_markers, find_empty_span
-from raypool.types import Layout
+from raypool.protocol.media import Layout
 
 ROW = 9
 

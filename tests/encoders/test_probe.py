@@ -9,8 +9,8 @@ from raypool import ConfigError
 from raypool.encoders.probe import measure, probe_file, sketch, values_checksum
 from raypool.encoders.startup import build_backend
 from raypool.media.rows import relative_error
+from raypool.protocol.media import MODALITIES
 from raypool.storage.provenance import Provenance, StoredFile, check_measurement
-from raypool.types import MODALITIES
 from raypool.vllm_compat.identity import identify
 from tests.support.backends import resolved
 from tests.support.towers import save

@@ -8,8 +8,8 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 from raypool import Pool
 from raypool.bench.client import user
-from raypool.bench.hollow import hollow_config
 from raypool.bench.pictures import jpeg_screenshot
+from raypool.bench.qwen import hollow_config
 from raypool.runtime.private import start_embedded
 from tests.support.prompts import GREEDY, assert_same
 from tests.support.servers import stock_vllm

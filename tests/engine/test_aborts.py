@@ -1,4 +1,4 @@
-from raypool.engine.aborts import Aborts
+from raypool.engine.vllm.llm import Aborts
 
 
 def test_an_abort_covers_the_requests_of_its_id_that_began_before_it():

@@ -10,7 +10,9 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.media import RequestImages
 from raypool.frontend.pool_client import Link
 from raypool.frontend.uuids import Names
-from raypool.types import Generation, Keyed, Roster
+from raypool.protocol.engine import Generation
+from raypool.protocol.media import Keyed
+from raypool.protocol.pool import Roster
 
 
 class Empty:

@@ -4,7 +4,7 @@ import pytest
 
 from raypool import BadRequestError
 from raypool.frontend.uuids import Names
-from raypool.types import Keyed, Part, PromptMedia
+from raypool.protocol.media import Keyed, Part, PromptMedia
 
 A, B = Keyed("a", b"a"), Keyed("b", b"b")
 

@@ -4,8 +4,8 @@ import pytest
 from vllm.config import CacheConfig
 
 from raypool import ConfigError
-from raypool.engine.vllm.memory import fit_beside_encoder
-from raypool.protocol.neighbours import GpuShares
+from raypool.engine.vllm.config import fit_beside_encoder
+from raypool.protocol.engine import GpuShares
 from tests.gpu.conftest import FLAGS
 from tests.support.servers import BIN, Server
 

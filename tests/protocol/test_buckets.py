@@ -2,8 +2,7 @@ import pytest
 
 from raypool import ConfigError
 from raypool.config import RouterConfig
-from raypool.protocol.buckets import DEFAULT_BATCH_COST, Ladder, doubling
-from raypool.types import EncoderInfo
+from raypool.protocol.encoder import DEFAULT_BATCH_COST, EncoderInfo, Ladder, doubling
 
 
 def choose(buckets, backend_budget=None, **router):

@@ -11,7 +11,7 @@ from raypool.protocol.keys import (
     later_page_key,
     scoped_name,
 )
-from raypool.types import Options
+from raypool.protocol.media import Options
 from tests.support.prompts import encode
 
 

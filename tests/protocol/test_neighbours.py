@@ -1,4 +1,4 @@
-from raypool.protocol.neighbours import GpuShares
+from raypool.protocol.engine import GpuShares
 
 
 def test_an_engine_without_an_encoder_beside_it_has_its_gpus_to_itself():

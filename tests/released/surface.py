@@ -20,8 +20,8 @@ PATHS = [
     "raypool.serve:build_app",
 ]
 # Users get these from a `Pool`, and never import them.
-RESULTS = ["results:Placeholder", "results:Sample", "results:ImageLayout", "types:Trace"]
-RESULTS += ["types:GraphStatus"]
+RESULTS = ["results:Placeholder", "results:Sample", "results:ImageLayout", "results:Trace"]
+RESULTS += ["protocol.status:GraphStatus"]
 
 
 def released():

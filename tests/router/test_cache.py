@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypool.router.cache import RowsCache
-from raypool.types import Encoded, Layout
+from raypool.protocol.media import Encoded, Layout
+from raypool.router.store import RowsCache
 
 TILE_BYTES = 10_000
 

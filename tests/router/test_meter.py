@@ -1,7 +1,8 @@
 import pytest
 
+from raypool.protocol.encoder import FileReport
+from raypool.protocol.media import Layout
 from raypool.router.meter import Meter
-from raypool.types import FileReport, Layout
 
 
 @pytest.mark.parametrize(

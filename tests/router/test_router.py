@@ -20,14 +20,15 @@ from raypool.frontend.media import RequestImages
 from raypool.frontend.pool_client import Link
 from raypool.frontend.uuids import Names
 from raypool.media.rows import to_tensor
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import Ladder
 from raypool.protocol.keys import file_key
+from raypool.protocol.media import SMALL_BYTES, Keyed
+from raypool.protocol.pool import Roster
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.router.policy.budgets import Budgets
-from raypool.runtime.actor import gather_or_cancel
+from raypool.runtime.calls import gather_or_cancel
 from raypool.runtime.private import object_store_bytes
-from raypool.types import SMALL_BYTES, Keyed, Roster
 from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
 

@@ -1,4 +1,4 @@
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import Ladder
 from raypool.router.policy.packing import Packer
 from raypool.router.work_queue import WorkQueue
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import ray
 
-from raypool.runtime.actor import own_bytes
 from raypool.runtime.environment import Forks, actor_env, fork_server, runtime_env
+from raypool.runtime.processes import own_bytes
 from raypool.supervisor import cluster
 from tests.support.servers import alive, wait_until
 

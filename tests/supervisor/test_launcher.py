@@ -9,9 +9,8 @@ import torch
 
 from raypool import Config, ConfigError, Pool
 from raypool.errors import StartupError
-from raypool.frontend.http.environment import frontend_env
-from raypool.runtime.actor import call
-from raypool.runtime.environment import Forks, runtime_env
+from raypool.runtime.calls import call
+from raypool.runtime.environment import Forks, frontend_env, runtime_env
 from raypool.supervisor.launcher import ROLES, Launcher
 from raypool.supervisor.nodes import place_when_possible, survey
 from raypool.supervisor.policy.placement import place

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from raypool import Config, EncoderBackend, Packed, Preprocessed
-from raypool.types import Resolved
+from raypool.protocol.pool import Resolved
 
 WIDTH = 256  # a row is 1 KiB
 

@@ -38,9 +38,8 @@ def pretend():
 def describe(settings, free_share, encoders_share):
     from raypool import Config
     from raypool.encoders.registry import resolve
-    from raypool.engine.vllm.config import towerless_config
-    from raypool.engine.vllm.memory import ballast_bytes
-    from raypool.protocol.neighbours import GpuShares, Neighbours
+    from raypool.engine.vllm.config import ballast_bytes, towerless_config
+    from raypool.protocol.engine import GpuShares, Neighbours
     from raypool.vllm_compat.args import tower_config
 
     def facts(config):

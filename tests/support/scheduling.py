@@ -27,7 +27,7 @@ from raypool.device.region import RegionReader
 from raypool.engine.vllm.connector import Loaded, RowsConnector, attach
 from raypool.engine.vllm.region_writer import Filler
 from raypool.media.rows import to_rows
-from raypool.types import Generation, Waited
+from raypool.protocol.engine import Generation, Waited
 
 BLOCK, WIDTH = 16, 2
 ROW_BYTES = 4 * WIDTH

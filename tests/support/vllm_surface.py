@@ -25,7 +25,7 @@ RECORD = Path(__file__).parents[1] / "vllm_compat" / "surface.json"
 STAND_INS = {
     "frontend.vllm.client:PoolEngineClient": "engine.protocol:EngineClient",
     "engine.vllm.text_model:_TakesRows": "model_executor.models.interfaces:SupportsMultiModal",
-    "engine.vllm.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # its base without a GPU
+    "engine.vllm.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # without a GPU
     "encoders.vllm.processor.listed_frames:_BlankFrames": "multimodal.media:ImageMediaIO",
 }
 # vLLM may call any method of these on raypool's objects, so a new method needs a decision too.

@@ -99,8 +99,8 @@ def test_vllm_still_asks_for_each_kernel():
         "renderer:PoolRenderer",
         "tokens:PoolTokens",
         "tokens:PoolRender",
-        "responses:PoolResponses",
-        "models:PoolModels",
+        "handlers:PoolResponses",
+        "handlers:PoolModels",
     ],
 )
 def test_each_public_method_of_an_extension_overrides_one_of_vllms(path):

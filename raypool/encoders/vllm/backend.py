@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from vllm.multimodal.processing import BaseProcessingInfo
 
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
@@ -13,23 +14,28 @@ from raypool.encoders.vllm.processor.clips import ClipProcessor
 from raypool.encoders.vllm.processor.frames import split_video
 from raypool.encoders.vllm.processor.images import process_image
 from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpans, from_stored
-from raypool.encoders.vllm.processor.pixels import shrink
-from raypool.encoders.vllm.processor.settings import model_settings
+from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.processor.supplied import SuppliedTensors
-from raypool.encoders.vllm.processor.tensors import from_wire, size_of
+from raypool.encoders.vllm.processor.tensors import from_wire, shrink, size_of
 from raypool.encoders.vllm.processor.tiles import split
 from raypool.encoders.vllm.tower.graph_manager import TowerLife
 from raypool.encoders.vllm.tower.model import Item, Tower
-from raypool.encoders.vllm.tower.samples import cheapest_samples
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
+from raypool.protocol.media import Layout, Modality, Tensors
+from raypool.protocol.status import GraphStatus
 from raypool.results import ImageLayout
-from raypool.types import GraphStatus, Layout, Modality, Tensors
 from raypool.vllm_compat.args import model_config
 from raypool.vllm_compat.modules import weight_bytes
 
 # One image already saturates a CPU, so a larger batch only makes its first image wait.
 _CPU_BATCH_COST = 256
+
+_PROCESSORS = {
+    "image_processor": "image_processor",
+    "video_processor": "video_processor",
+    "feature_extractor": "audio_processor",
+}
 
 
 class VllmBackend(EncoderBackend):
@@ -129,3 +135,18 @@ class VllmBackend(EncoderBackend):
     def close(self) -> None:
         if hasattr(self, "_life"):  # unless it was never built
             self._life.close()
+
+
+def model_settings(info: BaseProcessingInfo) -> dict[str, Any]:
+    """The settings as they were loaded, so that it does not matter which file held them."""
+    whole, settings = info.get_hf_processor(), {"config": info.get_hf_config().to_dict()}
+    for attribute, name in _PROCESSORS.items():
+        if (part := getattr(whole, attribute, None)) is not None:
+            # Some of vLLM's own processors are plain objects.
+            settings[name] = part.to_dict() if hasattr(part, "to_dict") else _plain_fields(part)
+    return settings
+
+
+def _plain_fields(part: object) -> dict[str, Any]:
+    plain = (str, int, float, list, tuple, dict)
+    return {name: value for name, value in vars(part).items() if isinstance(value, plain)}

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from raypool.errors import describe
-from raypool.types import Adapter
+from raypool.protocol.training import Adapter
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import lora_request
 from raypool.vllm_compat.modules import tower_modules

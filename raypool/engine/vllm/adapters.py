@@ -12,9 +12,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.engine.vllm.adapter_checks import first_fault
 from raypool.errors import BadRequestError, MissingAdapterError, describe, error_for
+from raypool.protocol.engine import Generation
 from raypool.protocol.keys import digest, fingerprint
+from raypool.protocol.training import Adapter
 from raypool.storage.adapter_copies import AdapterCopies, AdapterFiles, read_adapter_files
-from raypool.types import Adapter, Generation
 from raypool.vllm_compat.args import lora_request
 
 _GRACE_S = 1

@@ -1,18 +1,23 @@
-"""vLLM's config for an engine without a tower."""
+"""vLLM's config for an engine without a tower: its worker, its share of memory and its ports."""
 
 import os
+from typing import Any
 
-from vllm.config import VllmConfig
+from vllm import envs
+from vllm.config import CacheConfig, VllmConfig
+from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
 from raypool.engine.vllm.connector import transfer_config
-from raypool.engine.vllm.memory import fit_beside_encoder
-from raypool.engine.vllm.ports import offset_ports
 from raypool.engine.vllm.text_model import class_overrides
-from raypool.protocol.neighbours import Neighbours
-from raypool.types import Resolved
+from raypool.errors import ConfigError
+from raypool.protocol.engine import GpuShares, Neighbours
+from raypool.protocol.pool import Resolved
 from raypool.vllm_compat.args import engine_config, model_config
+
+_COPIES_IN_A_STEP = 3
+"""Of a step's rows, as a model with deepstack joins them, splits them and spreads them out."""
 
 
 def towerless_config(resolved: Resolved, neighbours: Neighbours) -> VllmConfig:
@@ -37,3 +42,62 @@ def towerless_config(resolved: Resolved, neighbours: Neighbours) -> VllmConfig:
         # is set only now, as building the config warns of it as an unknown variable.
         os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
     return vllm_config
+
+
+def fit_beside_encoder(cache: CacheConfig, gpu: GpuShares) -> None:
+    """A share that the user has set is for the engine and the encoders on its GPU together."""
+    if (share := cache.gpu_memory_utilization) is None:
+        fit_default_share(cache, gpu.free)
+    elif share > gpu.encoders:
+        cache.gpu_memory_utilization = share - gpu.encoders
+    else:
+        raise ConfigError(
+            f"engine.args.gpu_memory_utilization is {share:g}, and the encoder on the engine's GPU "
+            f"takes {gpu.encoders:.2f} already. Raise it, or give encoders their own encoder.gpus"
+        )
+
+
+def fit_default_share(cache: CacheConfig, free_gpu_share: float) -> None:
+    """vLLM's extensible KV cache takes what it finds free. Any other asks for a fixed share."""
+    is_fixed = cache.gpu_memory_utilization is None and not cache.enable_extensible_kv_cache
+    if is_fixed and free_gpu_share < 1:
+        cache.gpu_memory_utilization = cache.resolved_gpu_memory_utilization - (1 - free_gpu_share)
+
+
+def ballast_bytes(vllm_config: VllmConfig, cached_rows: int, row_bytes: int) -> int:
+    """What rows can take on a device. vLLM measures that by running a tower, and there is none."""
+    in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
+    return (cached_rows + _COPIES_IN_A_STEP * in_a_step) * row_bytes
+
+
+def offset_ports(vllm_config: VllmConfig, index: int) -> None:
+    """Give an engine ports of its own for KV transfer and KV events.
+
+    vLLM's data parallelism keeps its engines' ports apart by their index. A pool's engines are
+    independent, so vLLM takes each for index 0. Call this once, in the engine's actor, whose
+    children inherit the variables that it sets.
+    """
+    if events := vllm_config.kv_events_config:
+        offset = ZmqEventPublisher.offset_endpoint_port
+        events.endpoint = offset(events.endpoint, index)
+        events.replay_endpoint = offset(events.replay_endpoint, index)
+    if transfer := vllm_config.kv_transfer_config:
+        _rename(vars(transfer), f"_dp{index}")
+        steps = {
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": 1,
+            "VLLM_P2P_SIDE_CHANNEL_PORT": 1,
+            "VLLM_MOONCAKE_BOOTSTRAP_PORT": vllm_config.parallel_config.tensor_parallel_size,
+        }
+        for name, step in steps.items():
+            os.environ[name] = str(getattr(envs, name) + index * step)
+
+
+def _rename(connector: dict[str, Any], suffix: str) -> None:
+    """Add the suffix to a connector's names, and to those of each connector that it holds."""
+    if "engine_id" in connector:  # a child without one takes its parent's
+        connector["engine_id"] = f"{connector['engine_id']}{suffix}"
+    extra = connector.setdefault("kv_connector_extra_config", {})
+    if connector.get("kv_connector") == "MooncakeStoreConnector":  # it names a Unix socket by this
+        extra["lookup_rpc_port"] = f"{extra.get('lookup_rpc_port', 0)}{suffix}"
+    for child in extra.get("connectors", ()):
+        _rename(child, suffix)

@@ -33,8 +33,8 @@ from raypool.device.region import Extent, RegionReader
 from raypool.engine.slots import Staging, Wants
 from raypool.engine.vllm.region_writer import CALLER, Filler, Mark, Orders, open_socket
 from raypool.media.rows import dtype_name
+from raypool.protocol.media import Key
 from raypool.runtime.processes import die_with_parent
-from raypool.types import Key
 from raypool.vllm_compat import private
 
 _LITTLE_TEXT = 128

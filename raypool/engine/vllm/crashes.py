@@ -13,8 +13,8 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from raypool.engine.vllm.controller import Follower
 from raypool.engine.vllm.region_writer import Filler, caller_of
 from raypool.errors import CrashError, LostError, UnavailableError
+from raypool.protocol.engine import Generation
 from raypool.router.policy.blame import Blame, Progress, share_blame
-from raypool.types import Generation
 
 
 @dataclass(frozen=True)

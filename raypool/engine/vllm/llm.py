@@ -4,9 +4,10 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
+from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -22,25 +23,44 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.device.region import shared_memory
-from raypool.engine.aborts import Aborts
+from raypool.engine.slots import region_bytes
 from raypool.engine.vllm.adapters import EngineAdapters
-from raypool.engine.vllm.config import towerless_config
+from raypool.engine.vllm.config import ballast_bytes, towerless_config
 from raypool.engine.vllm.connector import attach
 from raypool.engine.vllm.controller import Follower
 from raypool.engine.vllm.crashes import CrashWatch
-from raypool.engine.vllm.memory import ballast_bytes
 from raypool.engine.vllm.region_writer import Filler
 from raypool.engine.vllm.weights import EngineWeights
+from raypool.lru import Ledger
 from raypool.media.rows import dtype_name
-from raypool.protocol.neighbours import Neighbours
-from raypool.router.policy.budgets import region_bytes
+from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
+from raypool.protocol.pool import Resolved
 from raypool.storage.scratch import ScratchFolder
-from raypool.types import EngineCache, EngineInfo, Generation, Resolved
 from raypool.vllm_compat.errors import translated
 
 T = TypeVar("T")
 _SHUTDOWN_TIMEOUT_S = 5
 _is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
+
+_MAX_IDS = 100_000
+
+
+class Aborts:
+    def __init__(self) -> None:
+        self._at_s = Ledger[float](_MAX_IDS)
+        self._all_at_s = -inf
+
+    def add(self, request_ids: Iterable[str] | None, now_s: float) -> None:
+        """`None` stands for every request."""
+        if request_ids is None:
+            self._all_at_s = now_s
+        for request_id in request_ids or ():
+            self._at_s.put(request_id, now_s, 1)
+
+    def covers(self, request_id: str, began_s: float) -> bool:
+        """A request that began after its abort is another one, under the same id."""
+        at_s = self._at_s.peek(request_id)
+        return began_s <= max(self._all_at_s, -inf if at_s is None else at_s)
 
 
 class _AsyncLLM(AsyncLLM):

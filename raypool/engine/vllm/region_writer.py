@@ -16,7 +16,8 @@ from vllm.utils.network_utils import get_open_zmq_ipc_path
 from raypool.device.region import Region
 from raypool.encoders.vllm.processor.spans import ranges_of
 from raypool.errors import RaypoolError, StaleError
-from raypool.types import Generation, Key, Rows, Runs, TowerVersion, Waited, Want
+from raypool.protocol.engine import Generation, Runs, Waited, Want
+from raypool.protocol.media import Key, Rows, TowerVersion
 
 CALLER = "raypool_caller"
 """In a request's `extra_args`, which vLLM brings to the scheduler for each of its `n` samples."""

@@ -13,9 +13,9 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 from raypool.engine.vllm.adapter_checks import RankReport, load_adapter
-from raypool.engine.vllm.memory import fit_default_share
+from raypool.engine.vllm.config import fit_default_share
 from raypool.engine.vllm.updates import TakesUpdates
-from raypool.types import Adapter
+from raypool.protocol.training import Adapter
 from raypool.vllm_compat.modules import tower_modules, unload, weight_bytes
 
 

@@ -14,11 +14,9 @@ from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.frontend.context import addressed_engine
 from raypool.frontend.frontend import Frontend
 from raypool.frontend.http.adapter import Adapter
-from raypool.frontend.http.addressing import Addressing
-from raypool.frontend.http.auth import RequireKey
 from raypool.frontend.http.encode import EncodeRequest, encode_response
 from raypool.frontend.http.gate import Gate
-from raypool.frontend.http.page import status_page
+from raypool.frontend.http.middleware import Addressing, RequireKey
 from raypool.frontend.http.refused import refusal
 from raypool.frontend.http.replies import error_response, log_failure
 from raypool.frontend.vllm.routers import (
@@ -29,6 +27,7 @@ from raypool.frontend.vllm.routers import (
     new_app,
     vllm_routes,
 )
+from raypool.supervisor.overview import status_page
 
 
 class AbortRequest(BaseModel):

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import to_json
 
 from raypool.media.embeddings import embeddings_file
+from raypool.protocol.media import Kind
 from raypool.results import EncodedImage
-from raypool.types import Kind
 
 
 class EncodeRequest(BaseModel):

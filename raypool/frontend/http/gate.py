@@ -9,11 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
-from raypool.frontend.context import RequestContext, new_request
+from raypool.frontend.context import RequestContext, new_request, note_status, request_span
 from raypool.frontend.http.replies import error_response, request_id
 from raypool.frontend.pool_client import Link
-from raypool.frontend.tracing import note_status, request_span
-from raypool.types import Reuse
+from raypool.protocol.media import Reuse
 
 _TEXT_BYTES = 1 << 20
 """A quarter of a million tokens."""

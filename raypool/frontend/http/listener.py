@@ -7,15 +7,17 @@ import asyncio
 import socket
 import ssl
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import uvicorn
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.errors import StartupError
+from raypool.errors import ConfigError, StartupError
 from raypool.frontend.http.edge import Edge
 from raypool.runtime.actor import Actor
+from raypool.runtime.environment import frontend_env
 from raypool.supervisor.launcher import Listening
 
 _BACKLOG = 4096
@@ -93,3 +95,18 @@ class Listener(Actor):
         if self._serving is not None:
             self._server.should_exit = True
             await self._serving
+
+
+def listening_at(host: str, port: int, config: Config) -> Listening:
+    return Listening(Listener, host, port, _tls_files(config), frontend_env(config))
+
+
+def _tls_files(config: Config) -> dict[str, str]:
+    """vLLM's options for HTTPS, which are uvicorn's."""
+    names = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
+    files = {
+        name: Path(path).absolute() for name in names if (path := config.engine.args.get(name))
+    }
+    if files and not files.keys() >= {*names[:2]}:
+        raise ConfigError("HTTPS needs both ssl_keyfile and ssl_certfile")
+    return {name: str(path) for name, path in files.items()}

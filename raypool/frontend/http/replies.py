@@ -13,7 +13,7 @@ from starlette.types import Scope
 
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, error_body
 from raypool.frontend.vllm.routers import anthropic_error
-from raypool.types import SMALL_BYTES
+from raypool.protocol.media import SMALL_BYTES
 
 logger = logging.getLogger(__name__)
 _ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens")

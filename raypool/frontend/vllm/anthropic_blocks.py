@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from raypool.errors import BadRequestError
 from raypool.frontend.vllm.messages import STORES_NO_FILES
-from raypool.types import Part
+from raypool.protocol.media import Part
 
 Block: TypeAlias = Mapping[str, Any]
 _CONTENT = ("text", "image", "document", "search_result")

@@ -20,8 +20,9 @@ from raypool.encoders.vllm.processor.tensors import joined
 from raypool.errors import BadRequestError, about_item, suggestion
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.media.chunks import TextChunk, parse_chunks
-from raypool.results import Generated, Placeholder, Rendered, Sample
-from raypool.types import Generation, Layouts, Part, PromptMedia, Trace
+from raypool.protocol.engine import Generation
+from raypool.protocol.media import Layouts, Part, PromptMedia
+from raypool.results import Generated, Placeholder, Rendered, Sample, Trace
 from raypool.vllm_compat.errors import translated
 
 _REQUEST_FIELDS = ("cache_salt", "model", "priority")

@@ -11,9 +11,9 @@ from vllm.outputs import RequestOutput
 
 from raypool.frontend.context import addressed_engine, current_request, reported
 from raypool.frontend.vllm.prompts import Prompts
+from raypool.protocol.engine import Generation
 from raypool.protocol.training import PauseMode
 from raypool.training.weights import CHECKSUM
-from raypool.types import Generation
 
 if TYPE_CHECKING:
     from raypool.frontend.frontend import Frontend

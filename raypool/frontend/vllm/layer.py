@@ -17,14 +17,13 @@ from raypool.errors import BadRequestError, suggestion
 from raypool.frontend.context import current_request, new_request
 from raypool.frontend.vllm.anthropic_blocks import AnthropicBlocks
 from raypool.frontend.vllm.client import PoolEngineClient
+from raypool.frontend.vllm.handlers import PoolModels, PoolResponses
 from raypool.frontend.vllm.messages import take_media
-from raypool.frontend.vllm.models import PoolModels
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.frontend.vllm.renderer import PoolRenderer
 from raypool.frontend.vllm.response_items import with_joined_parts
-from raypool.frontend.vllm.responses import PoolResponses
 from raypool.frontend.vllm.tokens import PoolRender, PoolTokens
-from raypool.types import PoolInfo
+from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import frontend_config, serve_args
 from raypool.vllm_compat.errors import checked, translated

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from raypool.errors import BadRequestError, about_item
 from raypool.media.decode import EMBEDDINGS_ARE_OFF
 from raypool.media.sources import ImageSource, is_bare_base64
-from raypool.types import MODALITIES, Layouts, Modality, Part
+from raypool.protocol.media import MODALITIES, Layouts, Modality, Part
 
 STORES_NO_FILES = "this server stores no files, so a file_id names nothing; send the data or a URL"
 TAKES_NO_DOCUMENTS = "this pool takes embeddings, and draws no documents"

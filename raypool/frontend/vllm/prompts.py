@@ -23,17 +23,9 @@ from raypool.encoders.vllm.processor.spans import Spans, ranges_of
 from raypool.errors import BadRequestError, UnsupportedError, about_item
 from raypool.frontend.markers import Markers
 from raypool.media.decode import Decoding
-from raypool.types import (
-    MODALITIES,
-    EngineInfo,
-    Generation,
-    Key,
-    Layout,
-    Modality,
-    Options,
-    Part,
-    PoolInfo,
-)
+from raypool.protocol.engine import EngineInfo, Generation
+from raypool.protocol.media import MODALITIES, Key, Layout, Modality, Options, Part
+from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import translated
 from raypool.vllm_compat.options import AUDIO_FILE_SIZE

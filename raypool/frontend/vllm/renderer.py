@@ -22,7 +22,7 @@ from raypool.frontend.vllm.messages import (
 )
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.frontend.vllm.template_gaps import TemplateGaps
-from raypool.types import Layouts, PromptMedia
+from raypool.protocol.media import Layouts, PromptMedia
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import HALF_A_CHARACTER, translated
 

@@ -19,7 +19,16 @@ from raypool.errors import BadRequestError
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.vllm.messages import take_media
 from raypool.frontend.vllm.prompts import Prompts
-from raypool.types import MODALITIES, Cached, Layouts, Modality, Options, Part, PromptMedia, Tensors
+from raypool.protocol.media import (
+    MODALITIES,
+    Cached,
+    Layouts,
+    Modality,
+    Options,
+    Part,
+    PromptMedia,
+    Tensors,
+)
 from raypool.vllm_compat import private
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from pydantic import ByteSize
 
 from raypool.config import Config
 from raypool.errors import OverloadedError
-from raypool.types import Modality
+from raypool.protocol.media import Modality
 
 _MEMORY = 0.9
 _CLIPS_IN_A_FULL_QUEUE = 4

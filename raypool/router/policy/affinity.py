@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from raypool.lru import Ledger
 from raypool.protocol.keys import digest
-from raypool.types import Key
+from raypool.protocol.media import Key
 
 BLOCK = 32
 PREFIX_WORTH = 4

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from pydantic import ByteSize
 
 from raypool.config import Config
-from raypool.errors import ConfigError
-from raypool.protocol.neighbours import Neighbours, SharedMemory
-from raypool.types import EngineInfo
-
-_REGION_IMAGES, _MIN_REGION_BYTES, _REGION_SHARE = 4, 128 << 20, 0.25
+from raypool.protocol.engine import EngineInfo
 
 
 @dataclass(frozen=True)
@@ -64,33 +60,3 @@ class Budgets:
 
 def _readable(nbytes: float) -> str:
     return ByteSize(nbytes).human_readable()
-
-
-def region_bytes(
-    given: int | None, least: int, longest: int, shared: SharedMemory, neighbours: Neighbours
-) -> int:
-    """The size of an engine's region. `least` is the most that one step needs for one prompt.
-
-    `longest` is the largest clip's size. By default it fits too, with an image beside it.
-    """
-    if given is not None and given < least:
-        raise ConfigError(
-            f"engine.region_size is {given:,} bytes, but one image, or without chunked prefill one "
-            f"prompt's images, can have {least:,} bytes of rows. Raise it, or leave it out"
-        )
-    ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
-    engines, store = neighbours.engines_on_node, neighbours.store_bytes
-    shared_bytes = shared.total_bytes
-    affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
-    nbytes = int(given or max(least, min(ample, affordable)))
-    # A store too large for /dev/shm lies on disk. Ray may size one to nearly all of /dev/shm, but
-    # it takes pages only as it fills, and the pool's caches leave out what the regions take.
-    room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
-    if engines * nbytes > room:
-        raise ConfigError(
-            f"the regions of the {engines} engine(s) on this node need {_readable(nbytes)} each, "
-            f"but /dev/shm has {_readable(shared_bytes)}, of which Ray's object store leaves them "
-            f"{_readable(room)}. Enlarge it with Docker's --shm-size, or on Kubernetes with an "
-            f"emptyDir of medium Memory{', or lower engine.region_size' if given else ''}"
-        )
-    return nbytes

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import count, islice, takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from raypool.protocol.buckets import Ladder
-from raypool.types import Key
+from raypool.protocol.encoder import Ladder
+from raypool.protocol.media import Key
 
 Worker = TypeVar("Worker", bound=Hashable)
 

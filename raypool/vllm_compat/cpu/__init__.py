@@ -4,7 +4,16 @@ That wheel ships vLLM's whole CPU model runner, but not the compiled kernels tha
 imports this module in every process, so it stays light.
 """
 
-from raypool.vllm_compat.cpu.notices import mute
+import logging
+
+_NOTICES = {
+    "torch.utils.cpp_extension": ("No CUDA runtime is found",),
+    "vllm.config.model": ("Applying model_class_overrides",),
+    "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    "vllm.platforms.cpu": ("Reset SSM cache type",),
+    "vllm.utils.torch_utils": ("OMP_NUM_THREADS=%s is set",),
+    "vllm.v1.worker.cpu_worker": ("%s is not found in LD_PRELOAD", "CPU backend doesn't allow"),
+}
 
 
 def detect() -> str | None:
@@ -17,5 +26,15 @@ def detect() -> str | None:
 
     if any(probe() is not None for probe in builtin_platform_plugins.values()):
         return None
-    mute()
+    _mute_notices()
     return "raypool.vllm_compat.cpu.platform.ReferenceCpuPlatform"
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_NOTICES[record.name])
+
+
+def _mute_notices() -> None:
+    """Drop the warnings that every start on these kernels prints and nobody can act on."""
+    for name in _NOTICES:
+        logging.getLogger(name).addFilter(_is_news)

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from raypool.cli import app
-from raypool.frontend.http.page import status_page
+from raypool.supervisor.overview import status_page
 from tests.end_to_end.faults.conftest import new_image
 from tests.support.prompts import user
 from tests.support.servers import ROOT, free_port, wait_until

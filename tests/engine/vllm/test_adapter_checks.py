@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from raypool.engine.vllm.adapter_checks import RankReport, first_fault, load_adapter
-from raypool.types import Adapter
+from raypool.protocol.training import Adapter
 from tests.support.trained import weights_of
 from tests.support.workers import model_runner
 

@@ -8,7 +8,7 @@ import pytest
 from vllm import envs
 from vllm.config import KVEventsConfig, KVTransferConfig
 
-from raypool.engine.vllm.ports import offset_ports
+from raypool.engine.vllm.config import offset_ports
 
 PORTS = [
     "VLLM_NIXL_SIDE_CHANNEL_PORT",

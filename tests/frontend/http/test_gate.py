@@ -10,7 +10,7 @@ from raypool.config import RecoveryConfig, ServerConfig
 from raypool.frontend.context import current_request
 from raypool.frontend.http.gate import Gate
 from raypool.frontend.pool_client import Link
-from raypool.types import Roster
+from raypool.protocol.pool import Roster
 
 MIB = 1 << 20
 

@@ -6,7 +6,9 @@ from raypool import BadRequestError, Config
 from raypool.encoders.registry import resolve
 from raypool.frontend.context import new_request
 from raypool.frontend.vllm.layer import OpenAILayer
-from raypool.types import EncoderInfo, EngineInfo, Generation, PoolInfo
+from raypool.protocol.encoder import EncoderInfo
+from raypool.protocol.engine import EngineInfo, Generation
+from raypool.protocol.pool import PoolInfo
 
 pytestmark = pytest.mark.slow
 

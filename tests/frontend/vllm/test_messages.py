@@ -2,7 +2,7 @@ import pytest
 
 from raypool import BadRequestError
 from raypool.frontend.vllm.messages import name_media, take_media, with_listed_parts, with_pages
-from raypool.types import Layout, Part
+from raypool.protocol.media import Layout, Part
 
 
 def parts(*content):

@@ -28,7 +28,8 @@ from raypool.encoders.registry import resolve
 from raypool.frontend.context import new_request
 from raypool.frontend.vllm.layer import OpenAILayer
 from raypool.frontend.vllm.messages import take_media, with_listed_parts, write_markers
-from raypool.types import EncoderInfo, PoolInfo
+from raypool.protocol.encoder import EncoderInfo
+from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat.errors import translated
 from tests.support.routes import CHAT, MESSAGES, RESPONSES
 

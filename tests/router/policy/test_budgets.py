@@ -1,9 +1,9 @@
 import pytest
 
 from raypool import Config, ConfigError
-from raypool.protocol.neighbours import Neighbours, SharedMemory
-from raypool.router.policy.budgets import Budgets, region_bytes
-from raypool.types import EngineInfo
+from raypool.engine.slots import region_bytes
+from raypool.protocol.engine import EngineInfo, Neighbours, SharedMemory
+from raypool.router.policy.budgets import Budgets
 
 MB, GB = 1 << 20, 1 << 30
 ENGINE = EngineInfo(32768, 16384, 999, 256, 0, region_bytes=2 * GB, largest_image=16384)

@@ -1,5 +1,5 @@
-from raypool.router.policy.named_files import NamedFiles
-from raypool.types import Keyed
+from raypool.protocol.media import Keyed
+from raypool.router.policy.clients import NamedFiles
 
 A, B = Keyed("a", b"a", 2000), Keyed("b", b"b", 2000)
 

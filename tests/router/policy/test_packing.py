@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from raypool.protocol.buckets import Ladder
+from raypool.protocol.encoder import Ladder
 from raypool.router.policy.packing import BATCHES_PER_WORKER, Packer
 
 costs = st.integers(1, 80)

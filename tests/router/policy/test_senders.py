@@ -1,4 +1,4 @@
-from raypool.router.policy.senders import OPERATOR, Senders, sender_of
+from raypool.router.policy.clients import OPERATOR, Senders, sender_of
 
 ANN, BOB = sender_of("ann's key"), sender_of("bob's key")
 

@@ -18,7 +18,7 @@ from raypool.media.decode import Media
 from raypool.media.sound import Samples
 from raypool.media.sources import FRAMES
 from raypool.media.video import VideoFile
-from raypool.types import Layout
+from raypool.protocol.media import Layout
 
 _STOCKS_FRAMES = 32
 """By default, stock vLLM keeps only this many of a list of frames."""

@@ -27,8 +27,8 @@ from raypool.media.animation import Animation, is_webp
 from raypool.media.decode import Media
 from raypool.media.sound import load_sound
 from raypool.media.sources import FRAMES
+from raypool.media.timeline import Frame, VideoSource
 from raypool.media.video import VideoFile
-from raypool.media.video_source import Frame, VideoSource
 
 _ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
 """Other loaders may add frames after decoding, so the processor's size is not known before."""

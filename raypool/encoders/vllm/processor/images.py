@@ -16,7 +16,7 @@ from raypool.errors import BadRequestError
 from raypool.media.decode import Media
 from raypool.media.samples import noise
 from raypool.media.strips import strips
-from raypool.types import Layout
+from raypool.protocol.media import Layout
 
 _LARGE_PIXELS = 1 << 25
 """Given a PIL image, a processor makes four whole copies. Past this size it gets a tensor."""

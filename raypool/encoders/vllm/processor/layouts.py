@@ -23,7 +23,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from raypool.encoders.vllm.processor.spans import Spans, by_modality
 from raypool.encoders.vllm.processor.tensors import from_wire, to_wire
 from raypool.errors import BadRequestError, MarkerError
-from raypool.types import MODALITIES, Key, Layout, Layouts, Modality
+from raypool.protocol.media import MODALITIES, Key, Layout, Layouts, Modality
 from raypool.vllm_compat import private
 
 

@@ -14,7 +14,7 @@ from raypool.encoders.vllm.processor.video_loader import Sample
 from raypool.errors import BadRequestError
 from raypool.media.decode import Media
 from raypool.media.sources import FRAMES, from_base64
-from raypool.media.video_source import Frame
+from raypool.media.timeline import Frame
 
 
 def count_listed(file: bytes) -> int:

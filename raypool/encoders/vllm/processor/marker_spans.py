@@ -20,7 +20,7 @@ from raypool.encoders.vllm.processor.layouts import MediaProcessor, unpack
 from raypool.encoders.vllm.processor.spans import Place, Spans
 from raypool.errors import ConfigError, RaypoolError
 from raypool.media.samples import noise
-from raypool.types import Layout, Layouts
+from raypool.protocol.media import Layout, Layouts
 
 TEXT_MODEL_MARKER = "<|raypool_image|>"
 

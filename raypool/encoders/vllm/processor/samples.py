@@ -1,11 +1,16 @@
-"""Generated inputs of each modality, decoded, from which to learn what a processor makes."""
+"""Generated inputs, to learn what a processor makes, to warm a tower up and to check its graphs."""
 
 from typing import Any
 
 import numpy as np
+from vllm.multimodal.inputs import MultiModalKwargsItem
 
+from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.media.samples import noise
-from raypool.types import Modality
+from raypool.protocol.media import Modality
+
+# Families that tile are cheapest on a strip, and those that keep the size on a small image.
+_SIZES = ((448, 112), (112, 448), (224, 160))
 
 
 def decoded_samples(modality: Modality) -> list[Any]:
@@ -22,3 +27,11 @@ def _video(size: tuple[int, int], count: int) -> tuple[Any, dict[str, Any]]:
     times = {"total_num_frames": count, "fps": 2.0, "duration": count / 2}
     sampled = {"frames_indices": [*range(count)], "do_sample_frames": False}
     return np.stack([np.asarray(noise(size))] * count), times | sampled
+
+
+def cheapest_samples(processor: MediaProcessor) -> list[MultiModalKwargsItem]:
+    """Two different images, or else clips, the cheaper one first."""
+    modality = processor.modalities[0]
+    samples = [*map(noise, _SIZES)] if modality == "image" else decoded_samples(modality)
+    processed = [processor(sample, None, modality) for sample in samples]
+    return [item for item, _ in sorted(processed, key=lambda pair: pair[1].cost)[:2]]

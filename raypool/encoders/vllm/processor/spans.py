@@ -12,8 +12,8 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, 
 
 from raypool.encoders.placeholders import find_spans
 from raypool.errors import BadRequestError, about_item
+from raypool.protocol.media import Layout, Layouts, Modality
 from raypool.results import ImageLayout
-from raypool.types import Layout, Layouts, Modality
 
 T = TypeVar("T")
 

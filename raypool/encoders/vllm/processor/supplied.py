@@ -18,7 +18,7 @@ from raypool.encoders.vllm.processor.layouts import MediaProcessor, mask_of, pac
 from raypool.encoders.vllm.processor.samples import decoded_samples
 from raypool.encoders.vllm.processor.tensors import from_wire
 from raypool.errors import BadRequestError, describe
-from raypool.types import Layout, Modality, Tensors
+from raypool.protocol.media import Layout, Modality, Tensors
 from raypool.vllm_compat import private
 
 _SLACK = 4

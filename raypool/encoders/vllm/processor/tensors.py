@@ -1,15 +1,18 @@
-"""The processor's tensors outside the pool: on vLLM's wire, and in a trainer's hands."""
+"""The processor's tensors outside the processor: in the cache, on vLLM's wire and for trainers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pybase64
 import torch
 from vllm.config import ModelConfig
-from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.multimodal.inputs import MultiModalFieldElem, MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.utils.jsontree import json_iter_leaves, json_map_leaves
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from raypool.device.pixels import expanded, indexed
 from raypool.errors import BadRequestError, describe
 from raypool.vllm_compat import private
 
@@ -49,3 +52,20 @@ def _normalized(pixels: torch.Tensor, model: ModelConfig) -> torch.Tensor:
     leading = pixels.shape[:-3] if is_planar else pixels.shape[:-1]  # else a row is one patch
     channels = pixels.reshape(*leading, len(mean), -1) * scale
     return ((channels - torch.tensor(mean)[:, None]) / torch.tensor(std)[:, None]).view_as(pixels)
+
+
+def shrink(item: MultiModalKwargsItem) -> MultiModalKwargsItem:
+    return MultiModalKwargsItem({k: replace(v, data=indexed(v.data)) for k, v in item.items()})
+
+
+def restore(item: MultiModalKwargsItem, device: torch.device | None = None) -> MultiModalKwargsItem:
+    """With a GPU, the bytes cross the bus and are expanded there, on the current stream."""
+
+    def restored(element: MultiModalFieldElem) -> Any:
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            stays = device is None or element.field.keep_on_cpu
+            return tensor if stays else async_tensor_h2d(tensor, device=device)
+
+        return expanded(element.data, move)
+
+    return MultiModalKwargsItem({k: replace(v, data=restored(v)) for k, v in item.items()})

@@ -11,7 +11,7 @@ from vllm.multimodal.video_decoders import (
     resolve_video_backend_kwargs,
 )
 
-from raypool.media.video_source import Frame, VideoSource
+from raypool.media.timeline import Frame, VideoSource
 
 
 class Sample(NamedTuple):

@@ -18,7 +18,7 @@ from torch.export.pt2_archive._package import AOTICompiledModel
 
 from raypool.encoders.vllm.tower.graphs import Graphs, NoGraphsError
 from raypool.encoders.vllm.tower.model import Inputs, Tower
-from raypool.protocol.buckets import DEFAULT_BATCH_COST, doubling
+from raypool.protocol.encoder import DEFAULT_BATCH_COST, doubling
 
 _SIGNATURE = "signature.json"
 

@@ -16,9 +16,9 @@ from vllm.utils.system_utils import kill_process_tree
 
 from raypool.config import Config
 from raypool.encoders.vllm.processor.layouts import MediaProcessor
+from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.tower.compiled import CompiledGraphs
 from raypool.encoders.vllm.tower.model import Tower
-from raypool.encoders.vllm.tower.samples import cheapest_samples
 from raypool.errors import GraphError, describe
 from raypool.protocol.keys import fingerprint
 from raypool.runtime.processes import die_with_parent

@@ -12,13 +12,14 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
 from raypool.encoders.vllm.tower.model import Inputs, Item, Tower
-from raypool.encoders.vllm.tower.padding import pads_images, without_padding
 from raypool.errors import GraphError, describe
 from raypool.media.rows import compare
-from raypool.types import GraphStatus
+from raypool.protocol.status import GraphStatus
 from raypool.vllm_compat import private
 
 logger = logging.getLogger(__name__)
+
+_NO_POSITION = -1
 
 
 class NoGraphsError(GraphError):
@@ -160,3 +161,21 @@ class GraphedTower:
             except GraphError as error:
                 self.give_up(error)
         return eager
+
+
+def pads_images(model: torch.nn.Module) -> bool:
+    """By name, as importing a family takes a second."""
+    return any(kind.__name__ == "Gemma4ForConditionalGeneration" for kind in type(model).__mro__)
+
+
+def without_padding(rows: list[torch.Tensor], inputs: Inputs) -> list[torch.Tensor]:
+    """Cut off the rows that Gemma 4's graphs return for padding.
+
+    Gemma 4 pads every image to one number of patches. Its eager tower leaves the padding's rows
+    out, and the prompt has no place for them. They follow the image's own rows.
+    """
+    kept = []
+    for padded, positions in zip(rows, inputs["pixel_position_ids"], strict=True):
+        real_patches = int((positions != _NO_POSITION).any(-1).sum())
+        kept.append(padded[: len(padded) * real_patches // len(positions)])
+    return kept

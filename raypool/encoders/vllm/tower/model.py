@@ -24,7 +24,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from raypool.config import Config
 from raypool.device.download import reserve_pinned_memory
 from raypool.encoders.vllm.processor.frames import KEPT_ROWS, as_image, splits_video
-from raypool.encoders.vllm.processor.pixels import restore, shrink
+from raypool.encoders.vllm.processor.tensors import restore, shrink
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload

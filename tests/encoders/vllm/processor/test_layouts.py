@@ -6,7 +6,7 @@ from vllm.multimodal.inputs import (
 )
 
 from raypool.encoders.vllm.processor.layouts import ProcessorSpans, pack
-from raypool.types import Layout
+from raypool.protocol.media import Layout
 
 
 def test_stored_metadata_does_not_depend_on_the_order_of_an_items_fields():

@@ -3,7 +3,7 @@ import pickle
 import torch
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem
 
-from raypool.encoders.vllm.processor.pixels import restore, shrink
+from raypool.encoders.vllm.processor.tensors import restore, shrink
 
 
 def test_an_item_travels_small_and_arrives_whole():

@@ -9,7 +9,7 @@ from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpa
 from raypool.encoders.vllm.processor.supplied import SuppliedTensors
 from raypool.encoders.vllm.processor.tensors import joined, to_wire
 from raypool.media.samples import noise
-from raypool.types import Tensors
+from raypool.protocol.media import Tensors
 from raypool.vllm_compat.args import model_config
 from tests.support.checkpoints import FAMILIES, build
 

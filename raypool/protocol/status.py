@@ -1,10 +1,28 @@
-"""What a process has counted and timed since it last told the supervisor."""
+"""What each actor reports about itself, and the events that it counts for the supervisor."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    pass
 
 _MAX_OBSERVATIONS, MAX_NOTES = 100_000, 10
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    node: str
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphStatus:
+    graph_runs: int = 0
+    eager_runs: int = 0
+    graphs: Literal["ready", "compiling", "off", "failed"] = "off"
+    eager_reason: str | None = None
 
 
 class Note(NamedTuple):

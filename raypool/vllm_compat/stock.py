@@ -1,9 +1,10 @@
-"""Stock vLLM with its own tower, processor and chat handler, as a reference for `raypool check`."""
+"""The parts of stock vLLM that `raypool check` and `raypool bench` run for comparison."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.datastructures import State
+from vllm.distributed.weight_transfer.sparse_disk_engine import save_sparse_patches
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -31,3 +32,8 @@ class StockLlm:
 
     def close(self) -> None:
         self._llm.shutdown(timeout=5)
+
+
+def publish_empty_patch(folder: str, version: int) -> None:
+    """Act as the trainer of vLLM's `sparse_disk` transport, with an update that changes nothing."""
+    save_sparse_patches([], folder, version)

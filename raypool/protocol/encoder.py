@@ -1,13 +1,62 @@
-"""The sizes that a batch may have."""
+"""What preprocessors and encoders report, and the batch sizes that the router gives them."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raypool.config import RouterConfig
-from raypool.errors import ConfigError
-from raypool.types import EncoderInfo
+from raypool.errors import ConfigError, RaypoolError
+from raypool.protocol.media import Key, Layout
+
+if TYPE_CHECKING:
+    pass
 
 DEFAULT_BATCH_COST = 8192
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    """What an encoder reports after `build`."""
+
+    buckets: tuple[int, ...]
+    max_batch_cost: int | None
+    max_batch_items: int | None
+    width: int
+    image_token_id: int | None = None
+    embeddings_width: int | None = None
+    weight_bytes: int | None = None
+    tower_names: tuple[str, ...] | None = None
+    """The model's tensors that it holds, if it can follow their updates."""
+    tower_checksum: str = ""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What one image costs, and how its graphed rows compare with eager's."""
+
+    cost: int
+    prepare_s: float
+    eager_s: float
+    graphed_s: float | None = None
+    error: float | None = None
+    mismatch: str | None = None
+
+
+@dataclass(frozen=True)
+class FileReport:
+    layout: Layout
+    tiles: tuple[Key, ...]
+    nbytes: int
+    seconds: float
+    tile_costs: tuple[int, ...] = ()
+    whole_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    outcomes: list[int | RaypoolError]
+    """For each image, the size of its rows in bytes, or its error."""
+    seconds: float
 
 
 @dataclass(frozen=True)

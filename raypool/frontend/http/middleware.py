@@ -1,7 +1,8 @@
-"""The API key. Unlike vLLM's, it guards every route but /health."""
+"""The middleware that checks a request's API key, and finds the engine that its URL addresses."""
 
 import base64
 import contextlib
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -10,13 +11,18 @@ from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from raypool.errors import RaypoolError
+from raypool.errors import RaypoolError, error_for
+from raypool.frontend.context import addressed_engine
 from raypool.frontend.http.replies import error_response
 
 _PAGES = ("/", "/docs", "/redoc", "/openapi.json")
 
+_PREFIXED = re.compile(r"/engines/([0-9]{1,6})(/.*)")
+
 
 class RequireKey:
+    """Refuses a request without a valid API key. Unlike vLLM's, it guards all but /health."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, keys
 
@@ -58,3 +64,24 @@ def _credentials(scope: Scope) -> Iterator[bytes]:
 def _is_page(scope: Scope) -> bool:
     path = get_route_path(scope)
     return scope.get("method") == "GET" and (path in _PAGES or path.startswith("/static/"))
+
+
+class Addressing:
+    """Serves each engine under /engines/N, for trainers that take a list of server URLs."""
+
+    def __init__(self, app: ASGIApp, engines: int) -> None:
+        self._app, self._engines = app, engines
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = scope["type"] == "http" and _PREFIXED.fullmatch(get_route_path(scope))
+        if not found:
+            return await self._app(scope, receive, send)
+        if (engine := int(found[1])) >= self._engines:
+            refusal = error_for(404, f"there is no engine {engine}")
+            return await error_response(scope, refusal)(scope, receive, send)
+        scope["path"] = scope.get("root_path", "") + found[2]
+        token = addressed_engine.set(engine)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            addressed_engine.reset(token)
