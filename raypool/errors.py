@@ -30,7 +30,7 @@ class MarkerError(BadRequestError):
     """A prompt's markers do not match its images."""
 
 
-class PassingError(BadRequestError):
+class TransientError(BadRequestError):
     """An image could not be read now, and perhaps can be later. Clients retry a 502."""
 
     status = 502
@@ -121,7 +121,7 @@ class GraphError(RaypoolError):
 
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
     kinds = (BadRequestError, OverloadedError, UnsupportedError, UnavailableError, DeadlineError)
-    kind = next((kind for kind in (*kinds, PassingError) if kind.status == status), RaypoolError)
+    kind = next((kind for kind in (*kinds, TransientError) if kind.status == status), RaypoolError)
     return kind(message, status=status, param=param)
 
 

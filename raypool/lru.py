@@ -9,7 +9,7 @@ from raypool.protocol.media import Key
 Entry = TypeVar("Entry")
 
 
-class Ledger(Generic[Entry]):
+class LruCache(Generic[Entry]):
     """There are no pins. An entry is a ref, so whoever still holds one outlives its eviction."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -14,7 +14,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config, ConfigSource
 from raypool.errors import BadRequestError, UnavailableError
-from raypool.frontend.training import Controls
+from raypool.frontend.training import TrainerClient
 from raypool.protocol.media import Kind
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.supervisor import cluster
@@ -29,18 +29,18 @@ T = TypeVar("T")
 
 
 def _both(
-    method: Callable[Concatenate[Controls, P], Coroutine[None, None, T]],
+    method: Callable[Concatenate[TrainerClient, P], Coroutine[None, None, T]],
 ) -> tuple[
     Callable[Concatenate["TrainerCalls", P], T],
     Callable[Concatenate["TrainerCalls", P], Coroutine[Any, Any, T]],
 ]:
     @wraps(method)
     def waiting(self: "TrainerCalls", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._wait(method(self._controls, *args, **kwargs))
+        return self._wait(method(self._trainer, *args, **kwargs))
 
     @wraps(method)
     async def awaiting(self: "TrainerCalls", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.wrap_future(self._submit(method(self._controls, *args, **kwargs)))
+        return await asyncio.wrap_future(self._submit(method(self._trainer, *args, **kwargs)))
 
     return waiting, awaiting
 
@@ -48,37 +48,39 @@ def _both(
 class TrainerCalls:
     """To all of a pool's engines, or to one. It can be the client of vLLM's trainer engines."""
 
-    def __init__(self, controls: Controls, loop: asyncio.AbstractEventLoop) -> None:
-        self._controls, self._loop = controls, loop
+    def __init__(self, trainer: TrainerClient, loop: asyncio.AbstractEventLoop) -> None:
+        self._trainer, self._loop = trainer, loop
 
-    pause, pause_async = _both(Controls.pause)
-    resume, resume_async = _both(Controls.resume)
-    is_paused, is_paused_async = _both(Controls.is_paused)
-    is_sleeping, is_sleeping_async = _both(Controls.is_paused)
-    sleep, sleep_async = _both(Controls.sleep)
-    wake_up, wake_up_async = _both(Controls.wake_up)
-    release_kv_cache_memory, release_kv_cache_memory_async = _both(Controls.release_kv_cache_memory)
-    get_world_size, get_world_size_async = _both(Controls.get_world_size)
-    collective_rpc, collective_rpc_async = _both(Controls.collective_rpc)
+    pause, pause_async = _both(TrainerClient.pause)
+    resume, resume_async = _both(TrainerClient.resume)
+    is_paused, is_paused_async = _both(TrainerClient.is_paused)
+    is_sleeping, is_sleeping_async = _both(TrainerClient.is_paused)
+    sleep, sleep_async = _both(TrainerClient.sleep)
+    wake_up, wake_up_async = _both(TrainerClient.wake_up)
+    release_kv_cache_memory, release_kv_cache_memory_async = _both(
+        TrainerClient.release_kv_cache_memory
+    )
+    get_world_size, get_world_size_async = _both(TrainerClient.get_world_size)
+    collective_rpc, collective_rpc_async = _both(TrainerClient.collective_rpc)
     init_weight_transfer_engine, init_weight_transfer_engine_async = _both(
-        Controls.init_weight_transfer_engine
+        TrainerClient.init_weight_transfer_engine
     )
     shutdown_weight_transfer_engine, shutdown_weight_transfer_engine_async = _both(
-        Controls.shutdown_weight_transfer_engine
+        TrainerClient.shutdown_weight_transfer_engine
     )
-    start_weight_update, start_weight_update_async = _both(Controls.start_weight_update)
+    start_weight_update, start_weight_update_async = _both(TrainerClient.start_weight_update)
     start_draft_weight_update, start_draft_weight_update_async = _both(
-        Controls.start_draft_weight_update
+        TrainerClient.start_draft_weight_update
     )
-    update_weights, update_weights_async = _both(Controls.update_weights)
-    finish_weight_update, finish_weight_update_async = _both(Controls.finish_weight_update)
-    get_weight_version, get_weight_version_async = _both(Controls.get_weight_version)
-    update_weight_version, update_weight_version_async = _both(Controls.update_weight_version)
-    reset_prefix_cache, reset_prefix_cache_async = _both(Controls.reset_prefix_cache)
-    reset_mm_cache, reset_mm_cache_async = _both(Controls.reset_mm_cache)
-    reset_encoder_cache, reset_encoder_cache_async = _both(Controls.reset_encoder_cache)
-    load_lora_adapter, load_lora_adapter_async = _both(Controls.load_lora_adapter)
-    unload_lora_adapter, unload_lora_adapter_async = _both(Controls.unload_lora_adapter)
+    update_weights, update_weights_async = _both(TrainerClient.update_weights)
+    finish_weight_update, finish_weight_update_async = _both(TrainerClient.finish_weight_update)
+    get_weight_version, get_weight_version_async = _both(TrainerClient.get_weight_version)
+    update_weight_version, update_weight_version_async = _both(TrainerClient.update_weight_version)
+    reset_prefix_cache, reset_prefix_cache_async = _both(TrainerClient.reset_prefix_cache)
+    reset_mm_cache, reset_mm_cache_async = _both(TrainerClient.reset_mm_cache)
+    reset_encoder_cache, reset_encoder_cache_async = _both(TrainerClient.reset_encoder_cache)
+    load_lora_adapter, load_lora_adapter_async = _both(TrainerClient.load_lora_adapter)
+    unload_lora_adapter, unload_lora_adapter_async = _both(TrainerClient.unload_lora_adapter)
 
     def _submit(self, work: Coroutine[None, None, T]) -> Future[T]:
         if self._loop.is_closed():
@@ -137,7 +139,7 @@ class Pool(TrainerCalls):
             self._loop = stack.enter_context(_background_loop())
             self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
             stack.callback(lambda: self._wait(self._frontend.close()))
-            self._controls, self._stack = Controls(self._frontend), stack.pop_all()
+            self._trainer, self._stack = TrainerClient(self._frontend), stack.pop_all()
 
     def close(self) -> None:
         """Stop the actors, and Ray too if a pool started it and this is the last."""
@@ -198,7 +200,7 @@ class Pool(TrainerCalls):
 
     def engine(self, index: int) -> TrainerCalls:
         """A trainer's calls, to this engine alone. It ranks its workers as a server of its own."""
-        return TrainerCalls(Controls(self._frontend, index), self._loop)
+        return TrainerCalls(TrainerClient(self._frontend, index), self._loop)
 
     def reset_cache(self) -> None:
         """Drop the pool's cache and the engines'. Running requests go on."""

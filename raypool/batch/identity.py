@@ -12,7 +12,7 @@ from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.errors import ConfigError, JobError
 from raypool.protocol.keys import digest, is_old_fingerprint
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.storage.formats import stored_file
 from raypool.storage.model_files import folder_digests
@@ -45,7 +45,7 @@ def job_identity(settings: Settings) -> dict[str, Any]:
 
 
 def answers_identity(
-    resolved: Resolved, trained: str | None, output: Output, manifest: Mapping[str, Any]
+    resolved: ResolvedModel, trained: str | None, output: Output, manifest: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The manifest's entries for a pool that answers. Raises if the folder has others.
 
@@ -66,7 +66,7 @@ def answers_identity(
 
 
 def embeddings_identity(
-    resolved: Resolved, measurement: Measurement, output: Output
+    resolved: ResolvedModel, measurement: Measurement, output: Output
 ) -> dict[str, Any]:
     """The manifest's entries for a pool that embeds. Raises unless it could preload the folder."""
     with ThreadPoolExecutor(16) as threads:

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from raypool.batch.suffixes import is_pdf_name
 from raypool.config import MediaConfig
-from raypool.errors import BadRequestError, PassingError, about_item
+from raypool.errors import BadRequestError, TransientError, about_item
 from raypool.media.decode import is_pdf
 from raypool.media.fetch import fetch
 from raypool.media.limits import Allowance
@@ -77,7 +77,7 @@ async def read_files(
             for wait_s in files.RETRY_WAITS_S:
                 try:
                     return await _read(cell, folder, allowance.of(modality), dpi)
-                except PassingError:
+                except TransientError:
                     await asyncio.sleep(wait_s)
             return await _read(cell, folder, allowance.of(modality), dpi)
         except BadRequestError as error:
@@ -163,6 +163,6 @@ def _opening(name: str | Location, folder: Location, use: Callable[[Location], b
         raise BadRequestError(f"{name!s:.300} does not exist") from None
     except (OSError, ValueError) as error:
         passing = isinstance(error, OSError) and files.is_passing(error)
-        raise (PassingError if passing else BadRequestError)(
+        raise (TransientError if passing else BadRequestError)(
             f"cannot read {name!s:.300}: {error!s:.300}"
         ) from None

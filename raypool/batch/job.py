@@ -26,7 +26,7 @@ from raypool.batch.tally import Tally
 from raypool.batch.worker import Work
 from raypool.config import Config
 from raypool.errors import JobError
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.runtime.calls import unwrap
 from raypool.storage.files import Location, credentials
@@ -73,7 +73,7 @@ class Summary:
 class RunningPool:
     """What a job must know of the pool that it runs on."""
 
-    resolved: Resolved
+    resolved: ResolvedModel
     stats: dict[str, Any]
     trained: str | None = None
     """For answers: the checksum of the weights, if a trainer has changed them."""

@@ -32,7 +32,7 @@ from raypool.errors import (
 from raypool.media.decode import key_of
 from raypool.pool import Pool
 from raypool.protocol.media import Modality, Source
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.runtime.actor import collect_garbage_less
 from raypool.runtime.calls import gather_or_cancel
 from raypool.storage.files import Location, adopt_credentials
@@ -65,7 +65,7 @@ class _Result:
 @dataclass(frozen=True)
 class Work:
     settings: Settings
-    resolved: Resolved
+    resolved: ResolvedModel
     fingerprint: str
     """The output's. A folder of embeddings keeps the one that it began with."""
     provenance: str | None

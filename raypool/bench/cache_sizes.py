@@ -16,7 +16,7 @@ from raypool.config import Config
 from raypool.encoders.registry import create_backend, resolve
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.frontend.vllm.messages import take_media
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.media.decode import Media, key_of, limit_pillow
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
@@ -46,8 +46,8 @@ class Point:
 
 
 def hit_rate(uses: Sequence[Use], max_bytes: int, has_prefixes: bool) -> float:
-    """With the pool's own ledger."""
-    cache, hits = Ledger[bool](max_bytes), 0
+    """With the pool's own LRU cache."""
+    cache, hits = LruCache[bool](max_bytes), 0
     for key, nbytes, is_in_prefix in uses:
         if (has_prefixes and is_in_prefix) or cache.use(key):
             hits += 1

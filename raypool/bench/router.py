@@ -16,10 +16,10 @@ from raypool.encoders.actor import Encoder
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.media.decode import Media
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.keys import file_key
-from raypool.protocol.media import Encoded, Keyed, Layout
-from raypool.protocol.pool import Resolved
+from raypool.protocol.media import Encoded, KeyedFile, Layout
+from raypool.protocol.pool import ResolvedModel
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.router.policy.budgets import Budgets
@@ -69,11 +69,11 @@ async def _measure(runs: int) -> dict[str, Results]:
     bare, preprocessor, encoder, *routers = (ray.remote(**ACTOR_OPTIONS)(k).remote() for k in kinds)
     encoding = {"backend": f"{__name__}:NoOp"}
     config = Config(model="none", encoder=encoding, engine={"args": {"dtype": "float32"}})
-    resolved = Resolved(config, "bench", False, NoOp.width, 1, False)
+    resolved = ResolvedModel(config, "bench", False, NoOp.width, 1, False)
     await asyncio.gather(preprocessor.start.remote(resolved), encoder.start.remote(resolved))
     budgets = Budgets.choose(config, ray.cluster_resources()["object_store_memory"], 4 * NoOp.width)
     for router, entries in zip(routers, _ENTRIES, strict=True):
-        await router.start.remote(config, budgets, Ladder((), 256), [preprocessor], [encoder])
+        await router.start.remote(config, budgets, BatchLimits((), 256), [preprocessor], [encoder])
         await router.fill.remote(entries)
     numbers = count()
 
@@ -82,7 +82,7 @@ async def _measure(runs: int) -> dict[str, Results]:
 
     async def miss(size: int, client: RouterClient) -> None:
         file = str(next(numbers)).encode().ljust(size)
-        keyed = Keyed(file_key("bench", file), file, size)
+        keyed = KeyedFile(file_key("bench", file), file, size)
         images: Any = await client.prepare([keyed], "layout")
         async for _ in client.start(images, skips_seen=True):
             await client.rows(keyed.key, is_counted=True)

@@ -14,7 +14,7 @@ from raypool.encoders.registry import resolve
 from raypool.encoders.runner import BatchRunner
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 
 _MATRIX = 2048
 
@@ -25,8 +25,8 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
     while runner.graph_status().graphs == "compiling":
         time.sleep(1)
     item = runner.backend.preprocess(Media(png(image)))
-    rung, dtype = (
-        Ladder.choose(config.router, runner.info).rung_for(item.cost),
+    bucket, dtype = (
+        BatchLimits.choose(config.router, runner.info).bucket_for(item.cost),
         getattr(torch, args["dtype"]),
     )
 
@@ -42,7 +42,7 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
 
     towers: dict[str, Callable[[], object]] = {
         "transformers": lambda: model.get_image_features(**inputs),
-        "raypool": lambda: runner.collect(runner.run([item.item], [item.cost], rung)),
+        "raypool": lambda: runner.collect(runner.run([item.item], [item.cost], bucket)),
     }
     results: dict[str, list[dict[str, float]]] = {name: [] for name in towers}
     for _ in range(runs):

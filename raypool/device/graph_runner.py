@@ -20,10 +20,10 @@ def default_device() -> torch.device:
 
 
 class GraphRunner:
-    """Pads a batch to a rung, replays that rung's graph, and slices the result.
+    """Pads a batch to a bucket, replays that bucket's graph, and slices the result.
 
     `forward` maps `[tiles, *tile_shape]` to `[tiles, rows, width]`, each tile on its own. An image
-    is one tile or several. On CUDA each rung is a CUDA graph; on CPU the same static buffer goes
+    is one tile or several. On CUDA each bucket is a CUDA graph; on CPU the same static buffer goes
     through `torch.compile`. Construct and use a runner on one thread.
     """
 
@@ -37,14 +37,14 @@ class GraphRunner:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
     ) -> None:
-        """`buckets` are in rows: `None` for a default ladder, empty to run eagerly."""
+        """`buckets` are in rows: `None` for the default buckets, empty to run eagerly."""
         self._forward = forward
         self._input = torch.zeros(1, *tile_shape, dtype=dtype, device=device or default_device())
         _, self.tile_cost, self.width = forward(self._input).shape
         if buckets is None:
             tiles = (1, 2, 4, 8, 16, 32) if self._input.is_cuda else (1, 2, 4)
             buckets = [count * self.tile_cost for count in tiles]
-        if odd := [rung for rung in buckets if rung < 1 or rung % self.tile_cost]:
+        if odd := [bucket for bucket in buckets if bucket < 1 or bucket % self.tile_cost]:
             raise ConfigError(f"buckets {odd} are not multiples of a tile's {self.tile_cost} rows")
 
         self._replays: dict[int, Callable[[], Tensor]] = {}
@@ -62,7 +62,7 @@ class GraphRunner:
 
     @property
     def buckets(self) -> list[int]:
-        """The rungs that have a graph. Every one has been compared with eager."""
+        """The buckets that have a graph. Every one has been compared with eager."""
         return sorted(self._replays)
 
     @torch.inference_mode()
@@ -85,31 +85,31 @@ class GraphRunner:
         """Drop the graphs and their buffer. What it still runs, it runs eagerly."""
         self._replays, self._input = {}, self._input[:1].clone()
 
-    def _replay(self, images: Sequence[Tensor], rung: int) -> Tensor:
+    def _replay(self, images: Sequence[Tensor], bucket: int) -> Tensor:
         used = 0
         for image in images:
             self._input[used : used + len(image)] = image
             used += len(image)
-        self._input[used : rung // self.tile_cost] = 0
-        return self._replays[rung]()[:used].clone()  # the next replay overwrites its output
+        self._input[used : bucket // self.tile_cost] = 0
+        return self._replays[bucket]()[:used].clone()  # the next replay overwrites its output
 
-    def _capture(self, rungs: list[int]) -> None:
-        """From the top rung down, so that the smaller graphs fit in the first one's memory."""
-        self._input = self._input.new_zeros(rungs[0] // self.tile_cost, *self._input.shape[1:])
+    def _capture(self, buckets: list[int]) -> None:
+        """From the top bucket down, so that the smaller graphs fit in the first one's memory."""
+        self._input = self._input.new_zeros(buckets[0] // self.tile_cost, *self._input.shape[1:])
         if self._input.is_cuda:
             capture = partial(_cuda_graph, self._forward, torch.cuda.graph_pool_handle())
         else:
             capture = partial(_compiled, torch.compile(self._forward))
-        for rung in rungs:
-            self._replays[rung] = capture(self._input[: rung // self.tile_cost])
-        for rung in rungs:
+        for bucket in buckets:
+            self._replays[bucket] = capture(self._input[: bucket // self.tile_cost])
+        for bucket in buckets:
             # Part full where it can be, which also finds a `forward` that mixes tiles.
-            tiles = torch.randn_like(self._input[: max(1, rung // self.tile_cost - 1)])
-            compare(self._replay([tiles], rung), self._forward(tiles))
+            tiles = torch.randn_like(self._input[: max(1, bucket // self.tile_cost - 1)])
+            compare(self._replay([tiles], bucket), self._forward(tiles))
 
 
 def _compiled(forward: Callable[[Tensor], Tensor], buffer: Tensor) -> Callable[[], Tensor]:
-    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation for every rung but one tile
+    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation for every bucket but one tile
     return partial(forward, buffer)
 
 

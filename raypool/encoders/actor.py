@@ -14,10 +14,10 @@ from raypool.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from raypool.protocol.encoder import Audit, BatchReport, EncoderInfo, Ladder
+from raypool.protocol.encoder import Audit, BatchLimits, BatchReport, EncoderInfo
 from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import TowerVersion
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.runtime.actor import stopwatch
 
@@ -32,7 +32,7 @@ class Encoder(Worker):
     _is_asleep = False
     _measurement: Measurement | None = None
 
-    async def start(self, resolved: Resolved) -> EncoderInfo:
+    async def start(self, resolved: ResolvedModel) -> EncoderInfo:
         def build() -> "BatchRunner":
             from raypool.encoders.runner import BatchRunner
 
@@ -41,13 +41,13 @@ class Encoder(Worker):
         self._runner = await self._on_thread(build)
         return self._runner.info
 
-    async def audit(self, ladder: Ladder, file: bytes) -> Audit:
+    async def audit(self, limits: BatchLimits, file: bytes) -> Audit:
         from raypool.encoders.audit import audit
 
         assert self._runner is not None
-        return await self._on_thread(audit, self._runner.backend, ladder, file)
+        return await self._on_thread(audit, self._runner.backend, limits, file)
 
-    async def measure(self, resolved: Resolved) -> Measurement:
+    async def measure(self, resolved: ResolvedModel) -> Measurement:
         """Describe the tower that the pool started with, for stored embeddings."""
         from raypool.encoders.probe import measure
 
@@ -71,7 +71,7 @@ class Encoder(Worker):
         self,
         tower: TowerVersion,
         costs: Sequence[int],
-        rung: int | None,
+        bucket: int | None,
         tiles: Sequence[int],
         *pixels: Any,
     ) -> tuple[Any, ...]:
@@ -84,7 +84,7 @@ class Encoder(Worker):
 
         def run() -> Any:
             self._check(tower)  # again, on the thread that changes the weights
-            return runner.run(items, costs, rung)
+            return runner.run(items, costs, bucket)
 
         self._check(tower)
         # Off the tower's thread, so while the batch before this one runs.

@@ -10,17 +10,17 @@ from raypool.encoders.base import EncoderBackend
 from raypool.errors import GraphError
 from raypool.media.decode import Media
 from raypool.media.rows import compare
-from raypool.protocol.encoder import Audit, Ladder
+from raypool.protocol.encoder import Audit, BatchLimits
 
 T = TypeVar("T")
 
 
-def audit(backend: EncoderBackend, ladder: Ladder, file: bytes) -> Audit:
+def audit(backend: EncoderBackend, limits: BatchLimits, file: bytes) -> Audit:
     image, prepare_s = _timed(lambda: backend.preprocess(Media(file)))
 
     @torch.inference_mode()
-    def encode(rung: int | None) -> list[torch.Tensor]:
-        return [rows.to("cpu", copy=True) for rows in backend.forward_batch([image.item], rung)]
+    def encode(bucket: int | None) -> list[torch.Tensor]:
+        return [rows.to("cpu", copy=True) for rows in backend.forward_batch([image.item], bucket)]
 
     def graph_runs() -> int | None:
         status = backend.graph_status()
@@ -28,10 +28,10 @@ def audit(backend: EncoderBackend, ladder: Ladder, file: bytes) -> Audit:
 
     encode(None)  # the first run on a shape is slower
     eager, eager_s = _timed(lambda: encode(None))
-    # Twice if need be: a backend may answer a rung's first batch eagerly, to check the graph.
-    for _ in range(2 if (rung := ladder.rung_for(image.cost)) else 0):
+    # Twice if need be: a backend may answer a bucket's first batch eagerly, to check the graph.
+    for _ in range(2 if (bucket := limits.bucket_for(image.cost)) else 0):
         before = graph_runs()
-        graphed, graphed_s = _timed(lambda: encode(rung))
+        graphed, graphed_s = _timed(lambda: encode(bucket))
         if before is None or graph_runs() != before:
             try:
                 return Audit(image.cost, prepare_s, eager_s, graphed_s, compare(graphed, eager))

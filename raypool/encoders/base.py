@@ -66,10 +66,10 @@ class EncoderBackend(ABC):
     """Constructed in every preprocessor and every encoder. Attributes are read after `build`."""
 
     buckets: Sequence[int] | None = None
-    """The ladder: the batch costs that there is a graph for. Before `build`, raypool sets it to
+    """The buckets: the batch costs that there is a graph for. Before `build`, raypool sets it to
     `router.buckets` if that is given, and empties it if `encoder.graphs` is off."""
     max_batch_cost: int | None = None
-    """The budget of one batch. By default, the top rung."""
+    """The budget of one batch. By default, the top bucket."""
     max_batch_items: int | None = None
     image_token_id: int | None = None
     """The token that rows replace. By default the model's own, or a spare one on a text model."""

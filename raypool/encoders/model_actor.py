@@ -5,7 +5,7 @@ from importlib import import_module
 from raypool.config import Config
 from raypool.encoders.registry import backend_class, resolve
 from raypool.errors import StartupError
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.runtime.actor import Actor
 from raypool.storage.model_files import check_files
 
@@ -15,10 +15,10 @@ class Worker(Actor):
         """Import what `start` will need, while another actor reads the model."""
         await self._on_thread(backend_class, config)
 
-    async def resolve(self, config: Config) -> Resolved:
+    async def resolve(self, config: Config) -> ResolvedModel:
         return await self._on_thread(resolve, config)
 
-    async def check_model(self, resolved: Resolved, with_weights: bool) -> None:
+    async def check_model(self, resolved: ResolvedModel, with_weights: bool) -> None:
         """Other weights would give other answers under the same keys."""
         await self._on_thread(check_files, resolved, with_weights)
 

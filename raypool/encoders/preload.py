@@ -8,13 +8,13 @@ from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError
 from raypool.media.rows import to_rows
 from raypool.protocol.media import Key, Layout, Rows
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.storage.files import Location
 from raypool.storage.formats import embedding_files, read_embeddings
 from raypool.storage.provenance import StoredFile, check_settings
 
 
-def find_stored(resolved: Resolved) -> dict[Location, StoredFile]:
+def find_stored(resolved: ResolvedModel) -> dict[Location, StoredFile]:
     """The files of `cache.preload`. Raises if one was made with other settings than the pool's."""
     found: dict[Location, StoredFile] = {}
     for name in resolved.config.cache.preload:
@@ -27,7 +27,7 @@ def find_stored(resolved: Resolved) -> dict[Location, StoredFile]:
 
 
 def stored_images(
-    files: Sequence[Location], backend: EncoderBackend, resolved: Resolved, width: int
+    files: Sequence[Location], backend: EncoderBackend, resolved: ResolvedModel, width: int
 ) -> Iterator[tuple[Key, Layout, Rows]]:
     config = resolved.config
     for file in files:

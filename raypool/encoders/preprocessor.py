@@ -20,8 +20,8 @@ from raypool.media.page_process import PageProcess
 from raypool.media.pages import page_sizes, request_page
 from raypool.protocol.encoder import EncoderInfo, FileReport
 from raypool.protocol.keys import tile_key
-from raypool.protocol.media import File, Key, Keyed, Layout, Tensors, entry_bytes
-from raypool.protocol.pool import Resolved
+from raypool.protocol.media import File, Key, KeyedFile, Layout, Tensors, entry_bytes
+from raypool.protocol.pool import ResolvedModel
 from raypool.runtime.actor import stopwatch
 from raypool.storage.provenance import StoredFile
 
@@ -30,7 +30,7 @@ class Preprocessor(Worker):
     _decoded = 0
     _backend: EncoderBackend
 
-    async def start(self, resolved: Resolved) -> EncoderInfo:
+    async def start(self, resolved: ResolvedModel) -> EncoderInfo:
         """What the backend tells before it is built, which is all that rendering needs."""
         self._resolved, self._vocab_size = resolved, resolved.vocab_size
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
@@ -41,7 +41,7 @@ class Preprocessor(Worker):
             (), None, None, resolved.width, backend.image_token_id, backend.embeddings_width
         )
 
-    async def prepare(self, images: Sequence[Keyed], *files: File) -> tuple[Any, ...]:
+    async def prepare(self, images: Sequence[KeyedFile], *files: File) -> tuple[Any, ...]:
         """The reports, then each file's pixels, a return value that the router leaves shut.
 
         The files are arguments of their own, so that Ray fetches them before the call.
@@ -55,7 +55,7 @@ class Preprocessor(Worker):
         reports, pixels = zip(*results, strict=True)
         return reports, *pixels
 
-    async def find_stored(self, resolved: Resolved) -> dict[Any, StoredFile]:
+    async def find_stored(self, resolved: ResolvedModel) -> dict[Any, StoredFile]:
         """The files of `cache.preload`, by location. Raises if their settings are not ours."""
         from raypool.encoders.preload import find_stored
 
@@ -77,7 +77,7 @@ class Preprocessor(Worker):
             yield key, layout, rows.data.nbytes
             yield rows
 
-    def _prepare(self, image: Keyed, file: File) -> tuple[FileReport | RaypoolError, Any]:
+    def _prepare(self, image: KeyedFile, file: File) -> tuple[FileReport | RaypoolError, Any]:
         try:
             (layout, packed, pickles), seconds = stopwatch(self._preprocess, image, file)
         except Exception as error:
@@ -87,7 +87,7 @@ class Preprocessor(Worker):
         report = FileReport(layout, tiles, nbytes, seconds, costs, packed.whole_bytes)
         return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
 
-    def _preprocess(self, image: Keyed, file: File) -> tuple[Layout, Packed, list[bytes]]:
+    def _preprocess(self, image: KeyedFile, file: File) -> tuple[Layout, Packed, list[bytes]]:
         pages = 1
         sizes: tuple[tuple[int, int], ...] = ()
         try:

@@ -20,7 +20,7 @@ from raypool.errors import describe
 from raypool.media.decode import Media
 from raypool.protocol.keys import fingerprint
 from raypool.protocol.media import Modality, Options
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement, Probe
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _ABOUT_MEDIA = re.compile("image|video|audio|vision|visual|patch|projector|mm_|d
 _ABOUT_SAVING = re.compile(r"\._|dtype$|transformers_version$|processor_class$|auto_map")
 
 
-def measure(backend: EncoderBackend, resolved: Resolved) -> Measurement:
+def measure(backend: EncoderBackend, resolved: ResolvedModel) -> Measurement:
     weights = backend.tower_weights()
     probes = {modality: _probe(backend, resolved, modality) for modality in resolved.max_items}
     return Measurement(
@@ -80,7 +80,7 @@ def sketch(rows: torch.Tensor) -> list[float]:
     return [float(f"{each:.6g}") for each in sums]
 
 
-def _probe(backend: EncoderBackend, resolved: Resolved, modality: Modality) -> Probe | None:
+def _probe(backend: EncoderBackend, resolved: ResolvedModel, modality: Modality) -> Probe | None:
     """Encode the probe as a request's item would be. `None` if the backend cannot read it."""
     media = Media.of(probe_file(modality), resolved.config, modality, Options())
     made = None

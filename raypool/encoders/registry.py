@@ -7,7 +7,7 @@ from typing import Any
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend
 from raypool.errors import ConfigError, describe, suggestion
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 
 _BUILTIN = {
     "vllm": "raypool.encoders.vllm.backend:VllmBackend",
@@ -16,14 +16,14 @@ _BUILTIN = {
 }
 
 
-def resolve(config: Config) -> Resolved:
+def resolve(config: Config) -> ResolvedModel:
     """The model as this machine sees it, under the config's backend."""
     from raypool.vllm_compat import identity
 
     return identity.resolve(config, backend_class(config).uses_model_processor)
 
 
-def create_backend(resolved: Resolved) -> EncoderBackend:
+def create_backend(resolved: ResolvedModel) -> EncoderBackend:
     config = resolved.config
     kind, options = backend_class(config), config.encoder.options
     supplied = kind.arguments_from_pool(config, resolved.width)

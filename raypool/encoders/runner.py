@@ -17,7 +17,7 @@ from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
 from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import Rows
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import GraphStatus
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _MOST_CONTEXT_BYTES = 1 << 30
 class BatchRunner:
     """Run it on one thread: CUDA graphs belong to the thread and stream that captured them."""
 
-    def __init__(self, resolved: Resolved) -> None:
+    def __init__(self, resolved: ResolvedModel) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args["dtype"])
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
@@ -70,7 +70,7 @@ class BatchRunner:
             self.gpu_shares()
 
     def graph_status(self) -> GraphStatus:
-        """The backend's own word. Failing that, a batch with a rung counts as graphed."""
+        """The backend's own word. Failing that, a batch with a bucket counts as graphed."""
         status = self.backend.graph_status()
         if status is None:
             status = GraphStatus(self._graph_runs, self._eager_runs, "ready")
@@ -85,21 +85,21 @@ class BatchRunner:
             return self.backend.unpack_items(pieces)
 
     def run(
-        self, items: Sequence[Any], costs: Sequence[int], rung: int | None
+        self, items: Sequence[Any], costs: Sequence[int], bucket: int | None
     ) -> list[Download | RaypoolError]:
         """Run the tower. Returns before the rows are on the host: `collect` waits for that."""
-        if rung not in self.info.buckets:  # this encoder's capture failed, and another's did not
-            rung = None
+        if bucket not in self.info.buckets:  # this encoder's capture failed, and another's did not
+            bucket = None
         try:
             with _watching_the_device(), torch.inference_mode():
-                tensors = self.backend.forward_batch(items, rung)
-                self._graph_runs += rung is not None
-                self._eager_runs += rung is None
+                tensors = self.backend.forward_batch(items, bucket)
+                self._graph_runs += bucket is not None
+                self._eager_runs += bucket is None
                 self._check_shapes(tensors, costs)
                 return [Download(tensors, self._dtype)]
         except Exception as error:
             is_too_large = isinstance(error, torch.OutOfMemoryError | MemoryError)
-            if len(items) == 1 and rung is None:
+            if len(items) == 1 and bucket is None:
                 logger.exception("An image failed in the encoder")
                 return [RaypoolError(f"the encoder failed: {describe(error)}")]
         # Out here, the failed pass's tensors are free. A batch that was too large goes on in

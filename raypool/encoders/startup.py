@@ -8,11 +8,11 @@ from raypool.encoders.registry import create_backend
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
-from raypool.protocol.encoder import EncoderInfo, Ladder
-from raypool.protocol.pool import Resolved
+from raypool.protocol.encoder import BatchLimits, EncoderInfo
+from raypool.protocol.pool import ResolvedModel
 
 
-def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
+def build_backend(resolved: ResolvedModel) -> tuple[EncoderBackend, EncoderInfo]:
     config, backend = resolved.config, create_backend(resolved)
     wanted = () if config.encoder.graphs == "off" else config.router.buckets
     if wanted is not None:
@@ -33,7 +33,7 @@ def build_backend(resolved: Resolved) -> tuple[EncoderBackend, EncoderInfo]:
         )
         if wanted and info.buckets and set(wanted) != set(info.buckets):
             raise ConfigError(f"router.buckets: the backend has its own, {[*info.buckets]}")
-        Ladder.choose(config.router, info)
+        BatchLimits.choose(config.router, info)
         if not backend.uses_model_processor:  # whose rows the model itself defines
             _check_fit(backend, info, resolved)
     except BaseException:
@@ -58,7 +58,7 @@ def _measure_width(backend: EncoderBackend) -> int:
     return rows.shape[1]
 
 
-def _check_fit(backend: EncoderBackend, info: EncoderInfo, resolved: Resolved) -> None:
+def _check_fit(backend: EncoderBackend, info: EncoderInfo, resolved: ResolvedModel) -> None:
     model, token = resolved.config.model, info.image_token_id
     if info.width != resolved.width:
         raise ConfigError(

@@ -16,13 +16,13 @@ from raypool.encoders.model_actor import Worker
 from raypool.errors import RaypoolError
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
 from raypool.protocol.media import Key, TowerVersion
-from raypool.protocol.pool import Resolved
-from raypool.protocol.training import Adapter, Change
+from raypool.protocol.pool import ResolvedModel
+from raypool.protocol.training import Adapter, PauseChange
 from raypool.runtime.calls import Merged, fetch
 from raypool.runtime.processes import own_bytes
 from raypool.runtime.service import Service
 from raypool.storage.adapter_copies import AdapterFiles
-from raypool.training.state import Order
+from raypool.training.state import EngineTarget
 from raypool.training.weights import Checksums, WorkerCall
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Engine(Worker, Service):
     async def import_early(self, config: Config) -> None:
         await self._on_thread(import_module, "raypool.engine.vllm.llm")
 
-    async def start(self, resolved: Resolved, neighbours: Neighbours) -> EngineInfo:
+    async def start(self, resolved: ResolvedModel, neighbours: Neighbours) -> EngineInfo:
         def load() -> "Llm":
             from raypool.engine.vllm.llm import Llm
 
@@ -51,7 +51,7 @@ class Engine(Worker, Service):
     async def generate(
         self, pickled: bytes, width: int, new: list[Key], age_s: float
     ) -> AsyncGenerator[Any, None]:
-        """The outputs of a `Generation`, and a `Want` and a `Waited` for the rows that it lacks.
+        """Yield the outputs of a `Generation`, and an `EmbeddingRequest` for each item it lacks.
 
         It is unpickled here, so that a bad one fails alone.
         """
@@ -63,7 +63,7 @@ class Engine(Worker, Service):
         self._served += 1
         self._running += 1
         try:
-            with self._llm.filler.calling(generation, width, new) as told:
+            with self._llm.region_writer.calling(generation, width, new) as told:
                 messages = Merged[Any]().of(outputs, told) if generation.keys else outputs
                 async with aclosing(messages):
                     async for message in messages:
@@ -72,10 +72,10 @@ class Engine(Worker, Service):
             self._running -= 1
 
     async def supply(self, ticket: int, rows: Sequence[ObjectRef], tower: TowerVersion) -> None:
-        """The answer to a `Want`. The rows are read in place in the object store."""
+        """The answer to an `EmbeddingRequest`. The rows are read in place in the object store."""
         assert self._llm is not None
-        if self._llm.filler.is_open(ticket):
-            await self._llm.filler.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
+        if self._llm.region_writer.is_open(ticket):
+            await self._llm.region_writer.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
 
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. A hung core blocks this call."""
@@ -96,7 +96,7 @@ class Engine(Worker, Service):
 
     async def reset_all(self) -> None:
         assert self._llm is not None
-        await asyncio.shield(self._llm.follower.reset_all())  # or it might stay paused
+        await asyncio.shield(self._llm.controller.reset_all())  # or it might stay paused
 
     async def server_info(self, config_format: str) -> bytes:
         assert self._llm is not None
@@ -104,13 +104,13 @@ class Engine(Worker, Service):
 
     # For the supervisor
 
-    async def rest(self, change: Change) -> None:
+    async def rest(self, change: PauseChange) -> None:
         assert self._llm is not None
-        await self._llm.checked(self._llm.follower.rest(change))
+        await self._llm.checked(self._llm.controller.rest(change))
 
-    async def follow(self, order: Order) -> None:
+    async def follow(self, order: EngineTarget) -> None:
         assert self._llm is not None
-        await self._llm.checked(self._llm.follower.follow(order))
+        await self._llm.checked(self._llm.controller.follow(order))
 
     async def call_workers(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
         assert self._llm is not None
@@ -152,8 +152,8 @@ class Engine(Worker, Service):
             "memory_bytes": own_bytes(self._family),
             "tokens": int(self._llm.reading("vllm:generation_tokens_total")),
             "preemptions": int(self._llm.reading("vllm:num_preemptions_total")),
-            "images_copied": self._llm.filler.images,
-            "bytes_copied": self._llm.filler.nbytes,
+            "images_copied": self._llm.region_writer.images,
+            "bytes_copied": self._llm.region_writer.nbytes,
             "region_bytes": self._info.region_bytes,
             "weight_bytes": self._info.weight_bytes,
         }
@@ -167,4 +167,4 @@ class Engine(Worker, Service):
             self._llm.before_closing()
             await self._on_thread(self._llm.close)
             self._llm.adapters.close()
-            await self._llm.filler.close()
+            await self._llm.region_writer.close()

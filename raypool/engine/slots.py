@@ -17,7 +17,7 @@ PATIENCE_S = 0.5
 _REGION_IMAGES, _MIN_REGION_BYTES, _REGION_SHARE = 4, 128 << 20, 0.25
 
 
-class Wants(NamedTuple):
+class MissingItems(NamedTuple):
     """What one request lacks."""
 
     caller: str
@@ -48,7 +48,7 @@ class Slot:
 
 
 @dataclass
-class _Want:
+class _Missing:
     nbytes: int
     callers: list[str] = field(default_factory=list)
     is_fresh: bool = False
@@ -98,7 +98,7 @@ class Staging:
         """For one rank."""
         self._by_ticket[ticket].readers -= 1
 
-    def plan(self, requests: Iterable[Wants], now_s: float) -> tuple[list[Slot], list[Slot]]:
+    def plan(self, requests: Iterable[MissingItems], now_s: float) -> tuple[list[Slot], list[Slot]]:
         """Takes every request's wants, foremost first. Returns slots taken back, and new ones."""
         wants = self._merged(requests)
         old = [slot for slot in self.slots.values() if _is_spare(slot, wants.get(slot.key))]
@@ -125,7 +125,7 @@ class Staging:
                 break  # or small images could keep a large one waiting for good
         return old, new
 
-    def _note_late(self, wants: dict[Key, _Want], now_s: float) -> None:
+    def _note_late(self, wants: dict[Key, _Missing], now_s: float) -> None:
         """An evicted image is found missing only once it has a slot, by the time that it takes."""
         self._late &= wants.keys()
         for key, slot in self.slots.items():
@@ -134,7 +134,7 @@ class Staging:
         for key in self._late:
             wants[key].is_new = True
 
-    def _awaited(self, wants: dict[Key, _Want]) -> tuple[int, list[Key]]:
+    def _awaited(self, wants: dict[Key, _Missing]) -> tuple[int, list[Key]]:
         """The bytes of the slots that await an encoder, and the late ones beyond their share."""
         awaited, surplus = 0, []
         for key, want in wants.items():
@@ -149,14 +149,14 @@ class Staging:
         self.slots[key] = self._by_ticket[slot.ticket] = slot
         return slot
 
-    def _merged(self, requests: Iterable[Wants]) -> dict[Key, _Want]:
-        wants: dict[Key, _Want] = {}
+    def _merged(self, requests: Iterable[MissingItems]) -> dict[Key, _Missing]:
+        wants: dict[Key, _Missing] = {}
         for caller, images, is_fresh, new in requests:
             total = 0
             for index, (key, nbytes) in enumerate(dict(images).items()):
                 if (total := total + nbytes) > self._share and index:
                     break
-                want = wants.setdefault(key, _Want(nbytes))
+                want = wants.setdefault(key, _Missing(nbytes))
                 want.callers.append(caller)
                 want.is_fresh |= is_fresh
                 want.is_new |= key in new
@@ -179,7 +179,7 @@ class Staging:
             self._space.give(slot.runs)
 
 
-def _is_spare(slot: Slot, want: _Want | None) -> bool:
+def _is_spare(slot: Slot, want: _Missing | None) -> bool:
     """A caller that has left will never fill its slot, so another must be asked."""
     if want is None or want.nbytes != slot.nbytes or slot.is_spoiled:
         return not slot.readers

@@ -19,7 +19,7 @@ from raypool.results import Trace
 from raypool.vllm_compat.errors import PoolError
 
 if TYPE_CHECKING:
-    from raypool.frontend.media import RequestImages
+    from raypool.frontend.media import RequestMedia
 
 _tracer = trace.get_tracer("raypool")
 
@@ -37,7 +37,7 @@ class RequestContext:
     need: Need = "layout"
     """A render's answer needs more: the processor's tensors, or a pool that can serve its keys."""
     purpose: Purpose = "encode"
-    images: "list[RequestImages]" = field(default_factory=list)
+    images: "list[RequestMedia]" = field(default_factory=list)
     """Those of each prompt that it has rendered."""
     allowance: Allowance | None = None
     """One for all its prompts."""

@@ -21,12 +21,12 @@ from raypool.errors import (
     UnavailableError,
 )
 from raypool.frontend.context import RequestContext
-from raypool.frontend.media import RequestImages
-from raypool.frontend.pool_client import Link
+from raypool.frontend.media import RequestMedia
+from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
 from raypool.frontend.supply import Supply
 from raypool.protocol.engine import EngineCache, Generation
-from raypool.router.policy.affinity import Affinity, Assignment, Outline
+from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.runtime.calls import gather_or_cancel
 from raypool.runtime.channel import Channel
 
@@ -41,23 +41,23 @@ class _ConfinedError(Exception):
 
 
 class Engines:
-    def __init__(self, link: Link, count: int, width: int) -> None:
+    def __init__(self, pool: PoolClient, count: int, width: int) -> None:
         """`width` is that of a row, as the encoders measured it."""
-        self._link, self.count, self._width = link, count, width
+        self._pool, self.count, self._width = pool, count, width
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[tuple[int, bool], Channel] = {}
         self._checks: set[asyncio.Task[None]] = set()
 
     async def generate(
-        self, images: RequestImages, generation: Generation, request: RequestContext
+        self, images: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Unless it streams, a generation has one output, so it can be retried until its end."""
-        link, retries, has_output = self._link, Retries(self._link, generation, request), False
+        pool, retries, has_output = self._pool, Retries(self._pool, generation, request), False
         unable: dict[int, MissingAdapterError] = {}
         choices_now = partial(self._choices, generation.engine, retries, unable)
-        choose = partial(link.persist, choices_now, "an engine")
+        choose = partial(pool.retry, choices_now, "an engine")
         while True:
-            choices, actors = await choose(), link.roster.engines
+            choices, actors = await choose(), pool.roster.engines
             await retries.let_bystanders_go_first()
             try:
                 async with (
@@ -67,19 +67,19 @@ class Engines:
                     async for output in run:
                         has_output = True
                         if output.finished and request.confined_to is not None:
-                            link.router.absolve(retries.fingerprint)
+                            pool.router.absolve(retries.fingerprint)
                         yield output
                 return
             except _ConfinedError:
                 continue
             except OverloadedError as error:
-                if not link.waits:
+                if not pool.waits:
                     raise
                 await asyncio.sleep(error.retry_after_s)
             except MissingAdapterError as error:
                 unable[index] = error
             except PausedError:  # unless this front end had not heard that only it is
-                await link.sync()
+                await pool.sync()
                 if index in await choose():
                     raise
             except UnavailableError as error:
@@ -93,7 +93,7 @@ class Engines:
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
         allowed = retries.allowed(range(self.count) if wanted is None else [wanted])
         await self._refuse_if_stranded(allowed)
-        roster = self._link.roster
+        roster = self._pool.roster
         if not (choices := [i for i in roster.engines if i in allowed and i not in roster.silent]):
             raise LostError("no engine is serving")
         if unable.keys() >= {*choices}:
@@ -103,12 +103,12 @@ class Engines:
 
     async def _refuse_if_stranded(self, indices: Sequence[int]) -> None:
         """Only a trainer can bring such engines back, so a request does not wait for them."""
-        link = self._link
-        if not (link.roster.stranded and link.roster.stranded.keys() >= {*indices}):
+        pool = self._pool
+        if not (pool.roster.stranded and pool.roster.stranded.keys() >= {*indices}):
             return
-        await link.sync()  # the trainer may just have done so
-        if link.roster.stranded.keys() >= {*indices}:
-            cause = f"engine {indices[0]} is behind, as {link.roster.stranded[indices[0]]}"
+        await pool.sync()  # the trainer may just have done so
+        if pool.roster.stranded.keys() >= {*indices}:
+            cause = f"engine {indices[0]} is behind, as {pool.roster.stranded[indices[0]]}"
             raise UnavailableError(f"no engine can take this request: {cause}")
 
     @contextlib.asynccontextmanager
@@ -122,7 +122,7 @@ class Engines:
         is_free = generation.engine is None and request.confined_to is None
         fingerprint = retries.fingerprint if is_free else None
         async with contextlib.AsyncExitStack() as stack:
-            assign = partial(self._assign, Outline.of(*generation.prefix), fingerprint, stack)
+            assign = partial(self._assign, PromptOutline.of(*generation.prefix), fingerprint, stack)
             async with request.choosing_engine:
                 followed = request.engine if request.engine in choices else None
                 if followed is None:
@@ -137,7 +137,7 @@ class Engines:
             try:
                 yield assignment.engine
             except (asyncio.CancelledError, GeneratorExit):
-                self._link.router.note_abandoned(retries.fingerprint, assignment.engine)
+                self._pool.router.note_abandoned(retries.fingerprint, assignment.engine)
                 check = self._absolve_unless_hung(retries.fingerprint, assignment.engine)
                 self._checks.add(task := asyncio.create_task(check, context=Context()))
                 task.add_done_callback(self._checks.discard)
@@ -151,11 +151,11 @@ class Engines:
             # Any other error means that the node was lost, which no request can cause.
             is_innocent = not isinstance(error, DiedError | LostError)
         if is_innocent:
-            self._link.router.absolve(fingerprint)
+            self._pool.router.absolve(fingerprint)
 
     async def _assign(
         self,
-        prompt: Outline,
+        prompt: PromptOutline,
         fingerprint: str | None,
         until: contextlib.AsyncExitStack,
         choices: list[int],
@@ -166,7 +166,7 @@ class Engines:
             try:
                 async with asyncio.timeout(_CHOICE_TIMEOUT_S):
                     held = contextlib.aclosing(
-                        self._link.router.assign(choices, prompt, fingerprint)
+                        self._pool.router.assign(choices, prompt, fingerprint)
                     )
                     engine, is_confined = await anext(await until.enter_async_context(held))
                     choices = [engine]
@@ -176,7 +176,7 @@ class Engines:
         return Assignment(engine, is_confined)
 
     def _run(
-        self, index: int, images: RequestImages, generation: Generation, request: RequestContext
+        self, index: int, images: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - request.began_s
         outputs = self._channel(index, is_plain=True).stream(
@@ -207,24 +207,24 @@ class Engines:
         self, ask: Callable[[Channel], Awaitable[T]], only: int | None = None
     ) -> list[T]:
         """Waits until each engine has answered or is dead, as a silent one may serve again."""
-        link = self._link
+        pool = self._pool
 
         async def one(index: int) -> list[T]:
-            if index not in link.roster.engines:  # its replacement starts with nothing
+            if index not in pool.roster.engines:  # its replacement starts with nothing
                 return []
             try:
                 return [await ask(self._channel(index))]
             except UnavailableError as error:
                 raise LostError(str(error)) from None
 
-        await link.sync()
-        indices = [index for index in link.roster.engines if only in (None, index)]
-        asked = (link.persist(partial(one, index), f"engine {index}") for index in indices)
+        await pool.sync()
+        indices = [index for index in pool.roster.engines if only in (None, index)]
+        asked = (pool.retry(partial(one, index), f"engine {index}") for index in indices)
         answers = await gather_or_cancel(asked)
         return [answer for each in answers for answer in each]
 
     def _channel(self, index: int, is_plain: bool = False) -> Channel:
-        if (engine := self._link.roster.engines.get(index)) is None:
+        if (engine := self._pool.roster.engines.get(index)) is None:
             raise LostError("the engine has stopped serving")
         if (key := (index, is_plain)) not in self._channels or self._channels[key].actor != engine:
             self._channels[key] = Channel(engine, "engine", is_plain)

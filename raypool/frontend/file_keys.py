@@ -4,10 +4,10 @@ import threading
 from functools import cached_property
 
 from raypool.encoders.vllm.processor.clips import ClipProcessor
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.media.decode import Media, key_of
 from raypool.protocol.media import SMALL_BYTES, Key, Modality, Options
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Preloaded
 from raypool.vllm_compat.args import model_config
 
@@ -27,10 +27,10 @@ class FileKeys:
     reads it rightly, so the embeddings of a misread file are never served.
     """
 
-    def __init__(self, resolved: Resolved, preloaded: Preloaded) -> None:
+    def __init__(self, resolved: ResolvedModel, preloaded: Preloaded) -> None:
         self._resolved, self._stored = resolved, preloaded.keys
         self._fingerprints = dict(preloaded.fingerprints)
-        self._searched = Ledger[Key](_REMEMBERED_FILES)
+        self._searched = LruCache[Key](_REMEMBERED_FILES)
         """The result of each search, by the file's own key."""
         self._lock, self._checking = threading.Lock(), threading.Lock()
 

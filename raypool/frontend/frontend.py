@@ -13,18 +13,18 @@ from ray.actor import ActorHandle
 from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.context import RequestContext, current_request, new_request
 from raypool.frontend.engines import Engines
-from raypool.frontend.media import RequestImages
+from raypool.frontend.media import RequestMedia
 from raypool.frontend.path import RequestPath
-from raypool.frontend.pool_client import Link
-from raypool.frontend.reader import Intake
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.reader import MediaReader
 from raypool.frontend.response_room import ResponseRoom
-from raypool.frontend.training import Controls
+from raypool.frontend.training import TrainerClient
 from raypool.frontend.vllm.chunks import ChunkedPrompt, Sampling, generated
 from raypool.frontend.vllm.layer import ChatAnswer, OpenAILayer
 from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
 from raypool.media.rows import to_tensor
 from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
-from raypool.protocol.pool import Handles
+from raypool.protocol.pool import PoolSnapshot
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.runtime.calls import call, fetch, gather_or_cancel
 
@@ -32,36 +32,36 @@ from raypool.runtime.calls import call, fetch, gather_or_cancel
 class Frontend:
     """Any number may serve one pool. Each belongs to the event loop that connected it."""
 
-    def __init__(self, link: Link, handles: Handles, openai: OpenAILayer) -> None:
+    def __init__(self, pool: PoolClient, handles: PoolSnapshot, openai: OpenAILayer) -> None:
         self.config = handles.info.resolved.config
-        self.link, self.openai, self._prompts = link, openai, openai.prompts
-        self.engines = Engines(link, handles.engines, handles.info.encoder.width)
-        self._intake = Intake(handles.info, link)
+        self.pool, self.openai, self._prompts = pool, openai, openai.prompts
+        self.engines = Engines(pool, handles.engines, handles.info.encoder.width)
+        self._reader = MediaReader(handles.info, pool)
         self._room = ResponseRoom(self.config.server.max_response_size)
         self._row_bytes = handles.info.encoder.width * handles.info.resolved.value_bytes
-        room = None if link.waits else self._room  # a `Pool`'s results are its program's own
-        self._path = RequestPath(link, self._intake, self._prompts, self.engines, room)
+        room = None if pool.waits else self._room  # a `Pool`'s results are its program's own
+        self._path = RequestPath(pool, self._reader, self._prompts, self.engines, room)
 
     @classmethod
     async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
         """With `waits`, a request waits out an overload instead of being refused."""
-        handles: Handles = await call(supervisor.handles.remote(), "supervisor")
+        handles: PoolSnapshot = await call(supervisor.handles.remote(), "supervisor")
         openai = await OpenAILayer.load(handles.info)
-        link = Link(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
-        frontend = cls(link, handles, openai)
+        pool = PoolClient(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
+        frontend = cls(pool, handles, openai)
         await openai.connect(frontend._path, frontend)
         return frontend
 
-    def controls(self, engine: int | None = None) -> Controls:
-        return Controls(self, engine)
+    def trainer(self, engine: int | None = None) -> TrainerClient:
+        return TrainerClient(self, engine)
 
-    async def hear_of(self, model: object) -> None:
+    async def refresh_adapters(self, model: object) -> None:
         """Before a request's model is looked up. Another front end may just have loaded it."""
         if model and self.config.engine.args.get("enable_lora") and not self.openai.knows(model):
-            await self.link.sync()
+            await self.pool.sync()
 
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
-        await self.hear_of(params.get("model"))
+        await self.refresh_adapters(params.get("model"))
         with new_request() as request:
             answer = await self.openai.chat(messages, params)
         answer.trace = request.trace
@@ -78,7 +78,7 @@ class Frontend:
     async def generate(self, chunks: Any, params: Mapping[str, Any]) -> Generated:
         self._prompts.require_engine()
         chunked, sampling = ChunkedPrompt(self._prompts, chunks), Sampling(params)
-        await self.hear_of(sampling.model)
+        await self.refresh_adapters(sampling.model)
         adapter = await self.openai.adapter(sampling.model)
         with new_request() as request:
             media = replace(chunked.media, max_tokens=self.openai.info.max_model_len)
@@ -108,9 +108,9 @@ class Frontend:
         keep = _own_copy if with_rows else _nothing
         given = current_request(None)  # a `Pool` has none
         with nullcontext(given) if given else new_request() as request:
-            async with self.link.limited():
-                images = await self._intake.read(PromptMedia(parts), request)
-                if with_rows and not self.link.waits:
+            async with self.pool.limited():
+                images = await self._reader.read(PromptMedia(parts), request)
+                if with_rows and not self.pool.waits:
                     await self._prepare_to_send_rows(images, request)
                 else:
                     await images.prepare("rows", "encode", math.inf)
@@ -125,7 +125,7 @@ class Frontend:
             results[key] = EncodedImage(key, described, source, *copy)
         return [results[key] for key in images.keys]
 
-    async def _prepare_to_send_rows(self, images: RequestImages, request: RequestContext) -> None:
+    async def _prepare_to_send_rows(self, images: RequestMedia, request: RequestContext) -> None:
         room, row_bytes, forecast = self._room, self._row_bytes, self._prompts.forecast
         layouts = await room.unless_too_large(
             images.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
@@ -135,29 +135,29 @@ class Frontend:
         await room.take(nbytes, request.cleanup, images.drop_pixels)
 
     async def reset_cache(self) -> int:
-        entries = await self.link.persist(lambda: self.link.router.reset_cache(), "the router")
+        entries = await self.pool.retry(lambda: self.pool.router.reset_cache(), "the router")
         await self.engines.reset_all()
         return entries
 
     async def stats(self) -> dict[str, Any]:
-        await self.link.sync()
-        return await call(self.link.supervisor.stats.remote(), "supervisor")
+        await self.pool.sync()
+        return await call(self.pool.supervisor.stats.remote(), "supervisor")
 
-    async def ailment(self) -> str | None:
-        cause = await call(self.link.supervisor.ailment.remote(), "supervisor")
-        await self.link.sync()  # so that what /health says holds for this front end's requests
+    async def unhealthy_reason(self) -> str | None:
+        cause = await call(self.pool.supervisor.unhealthy_reason.remote(), "supervisor")
+        await self.pool.sync()  # so that what /health says holds for this front end's requests
         return cause
 
     async def metrics(self) -> bytes:
-        await self.link.sync()
-        return await call(self.link.supervisor.metrics.remote(), "supervisor")
+        await self.pool.sync()
+        return await call(self.pool.supervisor.metrics.remote(), "supervisor")
 
     async def load(self) -> int:
-        await self.link.sync()
-        return await call(self.link.supervisor.load.remote(), "supervisor")
+        await self.pool.sync()
+        return await call(self.pool.supervisor.load.remote(), "supervisor")
 
     async def close(self) -> None:
-        self.link.close()
+        self.pool.close()
         self.engines.close()
         self._prompts.close()
 

@@ -26,14 +26,14 @@ from raypool.errors import (
     StaleError,
     about_item,
 )
-from raypool.frontend.pool_client import Link
-from raypool.frontend.uuids import Names
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.uuids import Uuids
 from raypool.media.decode import declared_size
 from raypool.protocol.keys import key_with_options, later_page_key
 from raypool.protocol.media import (
     Encoded,
     Key,
-    Keyed,
+    KeyedFile,
     Layout,
     Layouts,
     Modality,
@@ -60,13 +60,13 @@ _REUSE: dict[Source | None, Reuse] = {
 }
 
 
-class RequestImages:
+class RequestMedia:
     """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
 
     def __init__(
         self,
-        link: Link,
-        names: Names,
+        pool: PoolClient,
+        uuids: Uuids,
         options: Mapping[Modality, Options],
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
         sender: str | None = None,
@@ -75,19 +75,19 @@ class RequestImages:
 
         `sender` names the client, in a pool that must keep several apart.
         """
-        self._link, self._names, self._options = link, names, options
+        self._pool, self._uuids, self._options = pool, uuids, options
         self._check_pages, self._sender = check_pages, sender
         self._page_counts: dict[Key, int] = {}
         """Of each document, by the key of its first page."""
         self._page_sizes = asyncio.Queue[list[tuple[int, int]]]()
         """Gets those of all documents, once their first pages are prepared."""
-        self._files: dict[Key, Keyed] = {}
+        self._files: dict[Key, KeyedFile] = {}
         self._part_of: dict[Key, int] = {}
         """The index of the first part of the request that has each image or page."""
         self._held: dict[Key, Encoded | Prepared] = {}
         """Pixels until the router has taken them on. For a key without a file, whatever it had."""
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
-        self._ahead: asyncio.Task[RaypoolError | None] | None = None
+        self._prefetching: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
         self._sources: dict[Key, Source] = {}
         self._copies: dict[Key, str] = {}
@@ -114,7 +114,7 @@ class RequestImages:
 
         async def find_layouts(keys: Sequence[Key]) -> None:
             for key in keys if need == "layout" else ():
-                if self._files[key].file and (layout := self._link.layouts.use(key)):
+                if self._files[key].file and (layout := self._pool.layouts.use(key)):
                     known[key] = layout
             room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
@@ -124,7 +124,7 @@ class RequestImages:
             known.update((image.key, image.layout) for image in images)
 
         async def attempt() -> None:
-            router, self._held = self._link.router, {}
+            router, self._held = self._pool.router, {}
             known.clear()
             files = await self._find_files(router)
             await self._check_sender(router)
@@ -142,10 +142,10 @@ class RequestImages:
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
                     raise self._about(key, BadRequestError(f"its key is that of {actual}"))
-            await self._names.remember(router)  # only now, so that a broken file spoils no uuid
+            await self._uuids.remember(router)  # only now, so that a broken file spoils no uuid
             await self._note_sender(router, need)
 
-        await self._link.persist(attempt, "a preprocessor", is_watched=True)
+        await self._pool.retry(attempt, "a preprocessor", is_watched=True)
         return [(key, self.layouts[key]) for key in self.keys]
 
     async def start(self, skips_seen: bool = True) -> None:
@@ -153,15 +153,15 @@ class RequestImages:
 
         async def attempt() -> None:
             new = [image for image in self._held.values() if isinstance(image, Prepared)]
-            if new and self._ahead is None:
-                sources = await anext(ahead := self._link.router.start(new, skips_seen))
-                self._ahead, self._sources = asyncio.create_task(_ending(ahead)), sources
+            if new and self._prefetching is None:
+                sources = await anext(stream := self._pool.router.start(new, skips_seen))
+                self._prefetching, self._sources = asyncio.create_task(_ending(stream)), sources
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
                 self._counted.update(sources)
             self.drop_pixels()
 
         async with self._starting:  # once for all of a request's beams
-            await self._link.persist(attempt, "the router")
+            await self._pool.retry(attempt, "the router")
 
     def drop_pixels(self) -> None:
         """Stop holding the pixels that can be made again from a file."""
@@ -177,7 +177,7 @@ class RequestImages:
         """
         if self._options.get("image", Options()) != Options():
             return
-        for image in self._names.sent:
+        for image in self._uuids.sent:
             if image.modality != "image" or image.page or not isinstance(image.file, bytes):
                 continue
             if size := await asyncio.to_thread(declared_size, image.file):
@@ -193,8 +193,8 @@ class RequestImages:
 
     async def aclose(self) -> None:
         """The pool need keep no more rows for this request."""
-        if self._ahead is not None:
-            self._ahead.cancel()
+        if self._prefetching is not None:
+            self._prefetching.cancel()
 
     @property
     def new(self) -> list[Key]:
@@ -203,10 +203,10 @@ class RequestImages:
 
     async def watch_encoders(self) -> None:
         """Raises if they stand still. The engine may be far from asking for these images."""
-        if self._ahead is not None:
-            await asyncio.wait([self._ahead])
-            if not self._ahead.cancelled() and isinstance(
-                end := self._ahead.result(), DeadlineError
+        if self._prefetching is not None:
+            await asyncio.wait([self._prefetching])
+            if not self._prefetching.cancelled() and isinstance(
+                end := self._prefetching.result(), DeadlineError
             ):
                 raise end
 
@@ -219,8 +219,8 @@ class RequestImages:
             if reuse is not None:
                 reuse.update(_REUSE[self._sources.get(key)] for key in self.layouts)
             for key, layout in self.layouts.items():
-                self._link.layouts.put(key, layout, entry_bytes(layout))
-            self._link.events.count("cache_hits", by=len(self.layouts) - len(self._sources))
+                self._pool.layouts.put(key, layout, entry_bytes(layout))
+            self._pool.events.count("cache_hits", by=len(self.layouts) - len(self._sources))
             self._sources = dict.fromkeys(self.layouts, _HIT) | self._sources
             self._settled = [*self._sources.values()]
             await self.aclose()
@@ -231,8 +231,8 @@ class RequestImages:
         sources = await self.settle()
         if (sender := self._sender) is None:
             return sources
-        known = await self._link.persist(
-            lambda: self._link.router.note_copies(sender, self._copies), "the router"
+        known = await self._pool.retry(
+            lambda: self._pool.router.note_copies(sender, self._copies), "the router"
         )
         return [self._sources[key] if key in known else "miss" for key in self.layouts]
 
@@ -253,14 +253,14 @@ class RequestImages:
                 await self._forget({key: image.rows[0], **dict(pieces)})
                 raise
 
-        return await self._link.persist(attempt, "an encoder")
+        return await self._pool.retry(attempt, "an encoder")
 
     async def pixels(self) -> list[Any]:
         """After `prepare("pixels")`."""
 
         async def attempt(key: Key) -> Any:
             if key not in self._held:
-                await self._find_files(self._link.router)
+                await self._find_files(self._pool.router)
                 (self._held[key],) = await self._prepare([key], "pixels", "rebuild")
             image: Any = self._held[key]
             try:
@@ -269,10 +269,10 @@ class RequestImages:
                 await self._forget({key: image.pixels})
                 raise
 
-        return [await self._link.persist(partial(attempt, k), "the pixels") for k in self.keys]
+        return [await self._pool.retry(partial(attempt, k), "the pixels") for k in self.keys]
 
     async def _encoded(self, key: Key) -> Encoded:
-        router, is_counted = self._link.router, key in self._counted
+        router, is_counted = self._pool.router, key in self._counted
         if isinstance(held := self._held.get(key), Encoded):
             return held
         self._counted.add(key)
@@ -295,10 +295,10 @@ class RequestImages:
         self, keys: Sequence[Key], need: Need, purpose: Purpose, max_cost: float | None = None
     ) -> Any:
         files = [self._files[key] for key in keys]
-        images = await self._link.router.prepare(files, need, purpose, max_cost)
+        images = await self._pool.router.prepare(files, need, purpose, max_cost)
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
-                raise about_item(self._part_of[key], image, self._names.kinds)
+                raise about_item(self._part_of[key], image, self._uuids.kinds)
         return images
 
     async def _check_sender(self, router: RouterClient) -> None:
@@ -306,7 +306,7 @@ class RequestImages:
         if self._sender is not None:
             alone = [key for key, file in self._files.items() if file.file is None]
             if unknown := await router.unknown_to(self._sender, alone):
-                raise about_item(self._part_of[unknown[0]], not_cached(), self._names.kinds)
+                raise about_item(self._part_of[unknown[0]], not_cached(), self._uuids.kinds)
 
     async def _note_sender(self, router: RouterClient, need: Need) -> None:
         if self._sender is not None:
@@ -315,9 +315,9 @@ class RequestImages:
             may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
             await router.note_sender(self._sender, [*sent], may_skip)
 
-    async def _find_files(self, router: RouterClient) -> list[Keyed]:
+    async def _find_files(self, router: RouterClient) -> list[KeyedFile]:
         files = []
-        for index, file in enumerate(await self._names.files(router)):
+        for index, file in enumerate(await self._uuids.files(router)):
             # A request's options are for files. A client's key or tensors are past that step.
             is_processed = file.file is None or isinstance(file.file, Tensors)
             options = (
@@ -331,7 +331,7 @@ class RequestImages:
         self._files |= {file.key: file for file in files if file.file is not None}
         return files
 
-    def _with_later_pages(self, file: Keyed) -> Iterator[Keyed]:
+    def _with_later_pages(self, file: KeyedFile) -> Iterator[KeyedFile]:
         yield file
         count = self._page_counts.get(file.key, 1) if file.page else 1
         for number in range(2, count + 1):
@@ -341,13 +341,13 @@ class RequestImages:
         for key in refs:
             self._held.pop(key, None)
         with contextlib.suppress(LostError):  # a new router has nothing to forget
-            await self._link.router.forget(refs)
+            await self._pool.router.forget(refs)
 
     def _about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the rows of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
-        return about_item(self._part_of[key], failure, self._names.kinds)
+        return about_item(self._part_of[key], failure, self._uuids.kinds)
 
 
 def _too_long(context: float | None) -> BadRequestError:

@@ -19,9 +19,9 @@ from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import RaypoolError
 from raypool.frontend.context import RequestContext, current_request, stage_span
 from raypool.frontend.engines import Engines
-from raypool.frontend.media import RequestImages
-from raypool.frontend.pool_client import Link
-from raypool.frontend.reader import Intake
+from raypool.frontend.media import RequestMedia
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.reader import MediaReader
 from raypool.frontend.response_room import ResponseRoom
 from raypool.frontend.vllm.client import decoding_s, is_aborted
 from raypool.frontend.vllm.prompts import Prompts
@@ -35,21 +35,21 @@ Outputs = AsyncGenerator[Any, None]
 class RequestPath:
     def __init__(
         self,
-        link: Link,
-        intake: Intake,
+        pool: PoolClient,
+        reader: MediaReader,
         prompts: Prompts,
         engines: Engines,
         room: ResponseRoom | None,
     ) -> None:
-        self._link, self._intake, self._prompts, self._engines = link, intake, prompts, engines
+        self._pool, self._reader, self._prompts, self._engines = pool, reader, prompts, engines
         self._room = room
 
     async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """From a prompt's images to its tokens. `fill` builds the prompt around their layouts."""
         request = current_request()
-        async with self._link.limited(request.began_s):
+        async with self._pool.limited(request.began_s):
             with _timed(request, "read"):
-                images = await self._intake.read(media, request)
+                images = await self._reader.read(media, request)
             with _timed(request, "prepare"):
                 layouts = await self._prepare(images, request, media.max_tokens or math.inf)
         request.images.append(images)
@@ -83,7 +83,7 @@ class RequestPath:
             return join(pieces, model)
 
         if self._room and images.keys:
-            async with self._link.limited(request.began_s):
+            async with self._pool.limited(request.began_s):
                 await self._room.take(images.tensor_bytes, request.cleanup, images.drop_pixels)
         pixels = await images.pixels()
         return await asyncio.to_thread(list, map(whole, images.keys, pixels)) if pixels else []
@@ -102,11 +102,11 @@ class RequestPath:
         if sum(map(len, spans.values())) == len(tensors):
             left = {modality: iter(each) for modality, each in spans.items()}
             own = [next(left[modality]) for modality in modalities_of(layouts)]
-            await self._intake.remember_rendered(layouts, tensors, own)
+            await self._reader.remember_rendered(layouts, tensors, own)
         return by_modality(layouts, tensors)
 
     async def _prepare(
-        self, images: RequestImages, request: RequestContext, context: float
+        self, images: RequestMedia, request: RequestContext, context: float
     ) -> Layouts:
         need = self._need(request)
         preparing = images.prepare(need, request.purpose, context)
@@ -116,10 +116,10 @@ class RequestPath:
         nbytes = (forecast.tensor_bytes async for forecast in forecasts)
         return await self._room.unless_too_large(preparing, nbytes)
 
-    async def _images_of(self, generation: Generation, request: RequestContext) -> RequestImages:
+    async def _images_of(self, generation: Generation, request: RequestContext) -> RequestMedia:
         """Only keys that this request's own rendering gave reach an engine, never a client's."""
         if not (keys := set(generation.keys)):  # vLLM builds some such prompts without its renderer
-            return await self._intake.read(PromptMedia(), request)
+            return await self._reader.read(PromptMedia(), request)
         covering = [images for images in request.images if keys <= images.layouts.keys()]
         if not covering:
             raise RaypoolError("the prompt was not rendered by this request")
@@ -137,14 +137,14 @@ class RequestPath:
         asked_s -= seconds["encode"]  # from here on, the wait for rows is left out of `generate`
         async with aclosing(outputs):
             while True:
-                async with self._link.limited(request.began_s):
+                async with self._pool.limited(request.began_s):
                     output = await anext(outputs, None)
                 if output is None:
                     return
                 seconds["generate"] = (now_s := time.monotonic()) - asked_s - seconds["encode"]
                 if is_first:
                     is_first, waited_s = False, now_s - request.began_s - decoding_s(output)
-                    self._link.events.observe(waited_s, "stage_seconds", "first_token")
+                    self._pool.events.observe(waited_s, "stage_seconds", "first_token")
                 yield output
 
 

@@ -11,7 +11,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
 from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.media import LAYOUTS_BYTES, Layout
 from raypool.protocol.pool import Roster
 from raypool.protocol.status import Events
@@ -25,14 +25,14 @@ _PAUSE_S = 0.1
 _CLOSING = "the server is shutting down, and this request outlasted server.drain_timeout_s"
 
 
-class Link:
+class PoolClient:
     def __init__(
         self, supervisor: ActorHandle, roster: Roster, config: RecoveryConfig, waits: bool
     ) -> None:
         """With `waits`, overload is a wait and not an error."""
         self.supervisor, self.roster, self.config = supervisor, roster, config
         self.events = Events()
-        self.layouts = Ledger[Layout](LAYOUTS_BYTES)
+        self.layouts = LruCache[Layout](LAYOUTS_BYTES)
         """Of the images that this front end has served. They need no call to the router."""
         self.in_flight = 0
         """Requests that a drain must wait for."""
@@ -75,7 +75,7 @@ class Link:
             self._refreshing = asyncio.create_task(check())
         await asyncio.shield(self._refreshing)
 
-    async def persist(
+    async def retry(
         self, step: Callable[[], Awaitable[T]], what: str, is_watched: bool = False
     ) -> T:
         """Repeat the step while something that it needs is lost, until the deadline.

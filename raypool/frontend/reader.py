@@ -10,43 +10,43 @@ from weakref import WeakSet
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.context import RequestContext
 from raypool.frontend.file_keys import FileKeys
-from raypool.frontend.media import RequestImages
-from raypool.frontend.pool_client import Link
-from raypool.frontend.uuids import Names
+from raypool.frontend.media import RequestMedia
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.uuids import Uuids
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.protocol.keys import first_page_key, tensors_key
-from raypool.protocol.media import Cached, Key, Keyed, Layouts, Part, PromptMedia, Tensors
+from raypool.protocol.media import Cached, Key, KeyedFile, Layouts, Part, PromptMedia, Tensors
 from raypool.protocol.pool import PoolInfo
 from raypool.router.policy.clients import sender_of
 from raypool.runtime.calls import gather_or_cancel
 
 
-class Intake:
-    def __init__(self, info: PoolInfo, link: Link) -> None:
+class MediaReader:
+    def __init__(self, info: PoolInfo, pool: PoolClient) -> None:
         resolved = info.resolved
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
         self._fingerprint = resolved.fingerprint
-        self._link, self._max_held = link, resolved.config.server.max_pending_size
+        self._pool, self._max_held = pool, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
         self._holding = WeakSet[Allowance]()
         """The allowances of the requests that hold files. The set is weak, because a background
         response may read files after its request's clean-up has run."""
 
-    async def read(self, media: PromptMedia, request: RequestContext) -> RequestImages:
+    async def read(self, media: PromptMedia, request: RequestContext) -> RequestMedia:
         """Fetch and hash every image of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
         allowance.count(len(kinds := [part.kind for part in media.parts]))
         sender = sender_of(request.api_key) if self._has_several_clients else None
 
-        async def one(index: int, part: Part) -> Keyed | None:
+        async def one(index: int, part: Part) -> KeyedFile | None:
             if part.source is None and part.uuid is not None:
                 return None
             if isinstance(part.source, Cached):
-                return Keyed(part.source.key, None, 0, part.modality)
+                return KeyedFile(part.source.key, None, 0, part.modality)
             if isinstance(part.source, Tensors):
-                return Keyed(
+                return KeyedFile(
                     *await self._identify(part.source, sender), len(part.source), part.modality
                 )
             try:
@@ -58,7 +58,9 @@ class Intake:
             key = hashing() if is_quick else await asyncio.to_thread(hashing)
             if part.is_document:
                 key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
-            return Keyed(key, file, len(file), part.modality, page=1 if part.is_document else None)
+            return KeyedFile(
+                key, file, len(file), part.modality, page=1 if part.is_document else None
+            )
 
         began = time.perf_counter()
         if media.parts:
@@ -66,10 +68,10 @@ class Intake:
             request.cleanup.callback(self._holding.discard, allowance)
         files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
         if files:
-            self._link.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
-        names = Names.of(media, request.api_key, files)
+            self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
+        uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        return RequestImages(self._link, names, media.options, check_pages, sender)
+        return RequestMedia(self._pool, uuids, media.options, check_pages, sender)
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
         """Apply the limits on images again, now that each document's pages are counted."""
@@ -83,16 +85,14 @@ class Intake:
 
     def _check_downloads(self) -> None:
         """The router admits an image only once it is read, as its key comes from its bytes."""
-        if not self._link.waits and sum(a.spent for a in self._holding) > self._max_held:
+        if not self._pool.waits and sum(a.spent for a in self._holding) > self._max_held:
             limit = f"server.max_pending_size ({self._max_held.human_readable()})"
             raise OverloadedError(f"the files being fetched or served exceed {limit}; try later")
 
     async def _identify(self, tensors: Tensors, sender: str | None) -> tuple[Key, Tensors]:
         """Key tensors by their own hash, or as the sender's image that they were rendered from."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
-        origin = await self._link.persist(
-            lambda: self._link.router.origin(key, sender), "the router"
-        )
+        origin = await self._pool.retry(lambda: self._pool.router.origin(key, sender), "the router")
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def remember_rendered(
@@ -105,4 +105,4 @@ class Intake:
                 yield tensors_key(self._fingerprint, data, span)
 
         origins = await asyncio.to_thread(lambda: dict(zip(keys(), layouts, strict=True)))
-        await self._link.persist(lambda: self._link.router.remember_rendered(origins), "the router")
+        await self._pool.retry(lambda: self._pool.router.remember_rendered(origins), "the router")

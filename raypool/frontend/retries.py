@@ -8,7 +8,7 @@ from functools import cached_property
 
 from raypool.errors import CrashError, DiedError, LostError, RaypoolError, UnavailableError
 from raypool.frontend.context import RequestContext
-from raypool.frontend.pool_client import Link
+from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.engine import Generation
 from raypool.protocol.keys import digest
 from raypool.router.policy.blame import REMEMBERED_S, Suspicion
@@ -26,14 +26,14 @@ class Retries:
     it fails. Otherwise it waits for that engine's replacement.
     """
 
-    def __init__(self, link: Link, generation: Generation, request: RequestContext) -> None:
-        self._link, self._generation, self._request = link, generation, request
+    def __init__(self, pool: PoolClient, generation: Generation, request: RequestContext) -> None:
+        self._pool, self._generation, self._request = pool, generation, request
         self._deaths = 0
         self._is_waiting_suspect = False
 
     def allowed(self, engines: Sequence[int]) -> Sequence[int]:
         """Those of the engines on which the request may run. It raises if there is none."""
-        roster = self._link.roster
+        roster = self._pool.roster
         if roster.suspects and self.fingerprint in roster.suspects:
             if (engine := roster.suspects[self.fingerprint]) is None:
                 raise RaypoolError(f"an engine has crashed on this request, {_REFUSED}")
@@ -56,15 +56,15 @@ class Retries:
         self, error: UnavailableError, engine: int, actor: str, has_output: bool
     ) -> None:
         """Prepare for another try after this actor's error, or raise what the client is told."""
-        link, request_id = self._link, self._generation.request_id
+        pool, request_id = self._pool, self._generation.request_id
         self._deaths += not isinstance(error, LostError)
         blame = _blame_in(error)
         if blame:
             self._request.confined_to = engine
         is_suspect = blame in ("alone", "likely") or self._deaths >= _MAX_DEATHS
         if is_suspect or (blame and has_output):  # the client of a stream sends it again itself
-            await link.report(Suspicion(self.fingerprint, engine, actor, blame == "alone"))
-        if is_suspect or has_output or self._deaths >= link.config.max_tries:
+            await pool.report(Suspicion(self.fingerprint, engine, actor, blame == "alone"))
+        if is_suspect or has_output or self._deaths >= pool.config.max_tries:
             logger.warning("Request %r is given up: %s", request_id, error)
             if blame == "alone":
                 raise RaypoolError(f"{error} while this was its only request, {_REFUSED}")
@@ -73,8 +73,8 @@ class Retries:
                 raise UnavailableError(f"{error}; {cause}")
             raise error
         logger.warning("Request %r is tried again: %s", request_id, error)
-        link.events.count("retries")
-        await link.refresh()
+        pool.events.count("retries")
+        await pool.refresh()
 
     @cached_property
     def fingerprint(self) -> str:

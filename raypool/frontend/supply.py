@@ -6,8 +6,8 @@ from typing import Any
 
 from raypool.engine.actor import Engine
 from raypool.frontend.context import stage_span
-from raypool.frontend.media import RequestImages
-from raypool.protocol.engine import Waited, Want
+from raypool.frontend.media import RequestMedia
+from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait
 from raypool.protocol.media import Encoded
 from raypool.results import Trace
 from raypool.runtime.calls import Merged
@@ -15,7 +15,7 @@ from raypool.runtime.channel import Channel
 
 
 class Supply:
-    def __init__(self, images: RequestImages, engine: Channel, trace: Trace) -> None:
+    def __init__(self, images: RequestMedia, engine: Channel, trace: Trace) -> None:
         self._images, self._engine, self._trace = images, engine, trace
 
     async def outputs(self, stream: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
@@ -25,9 +25,9 @@ class Supply:
         async def sorted_out() -> AsyncGenerator[Any, None]:
             async with aclosing(stream):
                 async for message in stream:
-                    if isinstance(message, Want):
+                    if isinstance(message, EmbeddingRequest):
                         merged.watch(self._answer(message))
-                    elif isinstance(message, Waited):
+                    elif isinstance(message, EmbeddingWait):
                         self._trace.seconds["encode"] += message.seconds
                     else:
                         yield message
@@ -38,7 +38,7 @@ class Supply:
             async for output in outputs:
                 yield output
 
-    async def _answer(self, want: Want) -> None:
+    async def _answer(self, want: EmbeddingRequest) -> None:
         async def send(image: Encoded) -> None:
             with stage_span("copy"):
                 await self._engine.call(Engine.supply, want.ticket, image.rows, image.tower)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from raypool.errors import BadRequestError
 from raypool.protocol.training import (
     Adapter,
-    Change,
     Pause,
+    PauseChange,
     PauseMode,
+    PauseState,
     ReleaseKvCache,
-    Rest,
     Resume,
     Sleep,
     WakeUp,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Controls:
+class TrainerClient:
     frontend: "Frontend"
     engine: int | None = None
     """The one that is addressed. Otherwise a call reaches all."""
@@ -127,19 +127,19 @@ class Controls:
             raise BadRequestError(f"The lora adapter '{lora_name}' conflicts with a base model.")
         adapter = Adapter(lora_name, local_or_hub(os.fspath(lora_path)), None, is_3d_lora_weight)
         await self._ask("load_adapter", adapter, load_inplace, self.engine is not None)
-        await self.frontend.link.sync()
+        await self.frontend.pool.sync()
 
     async def unload_lora_adapter(self, lora_name: str) -> None:
         await self._ask("unload_adapter", lora_name, self.engine is not None)
-        await self.frontend.link.sync()
+        await self.frontend.pool.sync()
 
     async def server_info(self, config_format: str) -> bytes:
         return await self._ask("server_info", config_format, self.engine)
 
-    async def _rest(self, change: Change) -> list[Rest]:
+    async def _rest(self, change: PauseChange) -> list[PauseState]:
         rests = await self._ask("rest", change, self.engine)
-        await self.frontend.link.sync()
+        await self.frontend.pool.sync()
         return rests
 
     async def _ask(self, method: str, *args: Any) -> Any:
-        return await call(self.frontend.link.supervisor.train.remote(method, *args), "supervisor")
+        return await call(self.frontend.pool.supervisor.train.remote(method, *args), "supervisor")

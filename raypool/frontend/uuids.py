@@ -5,7 +5,7 @@ from typing import Self
 
 from raypool.errors import BadRequestError, about_item
 from raypool.protocol.keys import MIN_UUID_LENGTH, is_private_name, scoped_name
-from raypool.protocol.media import Key, Keyed, Modality, PromptMedia
+from raypool.protocol.media import Key, KeyedFile, Modality, PromptMedia
 from raypool.router.client import RouterClient
 
 _NOT_PRIVATE = (
@@ -14,11 +14,11 @@ _NOT_PRIVATE = (
 )
 
 
-class Names:
+class Uuids:
     def __init__(
         self,
         names: Sequence[str | None],
-        sent: Sequence[Keyed | None],
+        sent: Sequence[KeyedFile | None],
         kinds: Sequence[str] = (),
     ) -> None:
         """For each image: its scoped uuid and its file, where those were sent, and its kind."""
@@ -27,10 +27,10 @@ class Names:
         self._with_content = [(name, file) for name, file in self._images if name and file]
 
     @classmethod
-    def of(cls, media: PromptMedia, api_key: str | None, sent: Sequence[Keyed | None]) -> Self:
+    def of(cls, media: PromptMedia, api_key: str | None, sent: Sequence[KeyedFile | None]) -> Self:
         """A uuid that other clients may use too holds only within this prompt."""
         scope, kinds = (api_key, media.cache_salt), [part.kind for part in media.parts]
-        own: dict[tuple[str | None, Modality], dict[Key, Keyed]] = {}
+        own: dict[tuple[str | None, Modality], dict[Key, KeyedFile]] = {}
         for part, file in zip(media.parts, sent, strict=True):
             if file:
                 own.setdefault((part.uuid, part.modality), {})[file.key] = file
@@ -46,13 +46,13 @@ class Names:
         return cls(names, files, kinds)
 
     @property
-    def sent(self) -> list[Keyed]:
+    def sent(self) -> list[KeyedFile]:
         return [file for _, file in self._images if file]
 
-    async def files(self, router: RouterClient) -> list[Keyed]:
+    async def files(self, router: RouterClient) -> list[KeyedFile]:
         """Every image's file. Content that came with a uuid always wins."""
         alone = [*dict.fromkeys(name for name, file in self._images if name and not file)]
-        found: dict[str | None, Keyed | BadRequestError] = {}
+        found: dict[str | None, KeyedFile | BadRequestError] = {}
         if alone:
             if any(name in alone for name, _ in self._with_content):
                 await self.remember(router)  # the prompt refers to one of its own images

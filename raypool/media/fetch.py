@@ -13,7 +13,7 @@ from aiohttp import AddrInfoType
 from yarl import URL
 
 from raypool.config import MediaConfig
-from raypool.errors import BadRequestError, PassingError
+from raypool.errors import BadRequestError, TransientError
 from raypool.media.limits import Allowance
 
 RETRY_WAITS_S = (0.2, 0.8, 2.0)
@@ -36,8 +36,8 @@ async def fetch(url: str, allowance: Allowance, retries: bool = True) -> bytes:
                 return await _try(url, allowance)
         except TimeoutError:
             limit = f"media.fetch_timeout_s ({config.fetch_timeout_s:g})"
-            raise PassingError(f"not fetched within {limit}") from None
-        except PassingError as error:
+            raise TransientError(f"not fetched within {limit}") from None
+        except TransientError as error:
             wait_s = max(next(waits, config.fetch_timeout_s), error.retry_after_s)
             if now() + wait_s >= deadline_s:
                 raise
@@ -65,9 +65,9 @@ async def _try(url: str, allowance: Allowance) -> bytes:
     except aiohttp.ClientResponseError as error:  # whose own text may have the proxy's password
         raise BadRequestError(f"cannot be fetched: a bad answer: {error.message}") from None
     except aiohttp.ClientProxyConnectionError as error:
-        raise PassingError(f"cannot be fetched: media.proxy is down: {error.strerror}") from None
+        raise TransientError(f"cannot be fetched: media.proxy is down: {error.strerror}") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        kind = PassingError if _may_pass(error) else BadRequestError
+        kind = TransientError if _may_pass(error) else BadRequestError
         raise kind(f"cannot be fetched: {error}") from None
 
 
@@ -132,7 +132,7 @@ def _dialling(url: URL, address: str | None) -> dict[str, Any]:
 
 
 def _unchecked(url: URL, error: socket.gaierror) -> BadRequestError:
-    return (PassingError if _may_pass(error) else BadRequestError)(
+    return (TransientError if _may_pass(error) else BadRequestError)(
         f"cannot be fetched: {url.host} has no address here ({error.strerror}), so nothing shows "
         "that it is public. If only the proxy can look it up, list it in media.allowed_domains"
     )
@@ -142,7 +142,7 @@ def _refused(who: str | None, status: int, retry_after: str = "") -> BadRequestE
     cause = f"cannot be fetched: {who} answered with status {status}"
     if status < 500 and status not in (408, 425, 429):
         return BadRequestError(cause)
-    error = PassingError(cause)
+    error = TransientError(cause)
     error.retry_after_s = int(retry_after[:9]) if retry_after.isdecimal() else 0
     return error
 

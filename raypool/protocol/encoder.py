@@ -60,17 +60,17 @@ class BatchReport:
 
 
 @dataclass(frozen=True)
-class Ladder:
-    rungs: tuple[int, ...]
+class BatchLimits:
+    buckets: tuple[int, ...]
     """The costs that encoders have a graph for, ascending. Empty if they only run eagerly."""
     max_cost: int
     max_items: int | None = None
 
     @classmethod
-    def choose(cls, config: RouterConfig, encoder: EncoderInfo) -> "Ladder":
-        """The encoders' ladder, with the user's budget if there is one."""
-        rungs = tuple(sorted(set(encoder.buckets)))
-        top = rungs[-1] if rungs else None
+    def choose(cls, config: RouterConfig, encoder: EncoderInfo) -> "BatchLimits":
+        """The encoders' buckets, with the user's budget if there is one."""
+        buckets = tuple(sorted(set(encoder.buckets)))
+        top = buckets[-1] if buckets else None
         if config.max_batch_cost:
             budget, origin = config.max_batch_cost, "router.max_batch_cost"
         else:
@@ -78,15 +78,15 @@ class Ladder:
             origin = "the backend's max_batch_cost"
         if top is not None and budget > top:
             raise ConfigError(
-                f"{origin} is {budget}, but the top rung is {top}, so full batches would have no "
-                "graph; lower the budget or add a rung to router.buckets"
+                f"{origin} is {budget}, but the top bucket is {top}, so full batches would have no "
+                "graph; lower the budget or add a bucket to router.buckets"
             )
-        return cls(rungs, budget, encoder.max_batch_items)
+        return cls(buckets, budget, encoder.max_batch_items)
 
-    def rung_for(self, cost: int) -> int | None:
-        """The lowest rung that holds the cost, or `None` to run eagerly."""
-        index = bisect_left(self.rungs, cost)
-        return self.rungs[index] if index < len(self.rungs) else None
+    def bucket_for(self, cost: int) -> int | None:
+        """The lowest bucket that holds the cost, or `None` to run eagerly."""
+        index = bisect_left(self.buckets, cost)
+        return self.buckets[index] if index < len(self.buckets) else None
 
 
 def doubling(low: int, high: int) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ Runs: TypeAlias = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Want:
+class EmbeddingRequest:
     """An engine's call for an image's rows."""
 
     ticket: int
@@ -24,7 +24,7 @@ class Want:
 
 
 @dataclass(frozen=True)
-class Waited:
+class EmbeddingWait:
     """An engine's word that a request has been without its next image's rows for this long."""
 
     seconds: float

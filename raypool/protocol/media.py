@@ -141,7 +141,7 @@ class PromptMedia:
 
 
 @dataclass(frozen=True)
-class Keyed:
+class KeyedFile:
     """An image that has been read and hashed."""
 
     key: Key

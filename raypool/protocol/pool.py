@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedModel:
     """The config and the model, as seen from where the tower runs."""
 
     config: Config
@@ -53,7 +53,7 @@ class Resolved:
 class PoolInfo:
     """What a front end must know, as settled at start-up."""
 
-    resolved: Resolved
+    resolved: ResolvedModel
     encoder: EncoderInfo
     engine: EngineInfo | None
     """`None` in a pool without engines."""
@@ -93,7 +93,7 @@ class Roster:
 
 
 @dataclass(frozen=True)
-class Handles:
+class PoolSnapshot:
     """All that a front end needs in order to serve."""
 
     info: PoolInfo

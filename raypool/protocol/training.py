@@ -15,7 +15,7 @@ MEMORY = frozenset((WEIGHTS, KV_CACHE))
 
 
 @dataclass(frozen=True)
-class Rest:
+class PauseState:
     """What trainers have asked of one engine. It outlives the engine's actor."""
 
     is_paused: bool = False
@@ -37,14 +37,14 @@ class Pause:
     def __post_init__(self) -> None:
         _check("mode", self.mode, get_args(PauseMode))
 
-    def after(self, rest: Rest) -> Rest:
+    def after(self, rest: PauseState) -> PauseState:
         return replace(rest, is_paused=True, refuses=self.mode != "keep")
 
 
 @dataclass(frozen=True)
 class Resume:
-    def after(self, rest: Rest) -> Rest:
-        return Rest(asleep=rest.asleep)
+    def after(self, rest: PauseState) -> PauseState:
+        return PauseState(asleep=rest.asleep)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Sleep:
         _check("level", self.level, (0, 1, 2))
         _check("mode", self.mode, get_args(PauseMode))
 
-    def after(self, rest: Rest) -> Rest:
+    def after(self, rest: PauseState) -> PauseState:
         return replace(rest, is_paused=True, asleep=MEMORY if self.level else rest.asleep)
 
 
@@ -66,7 +66,7 @@ class Sleep:
 class ReleaseKvCache:
     reset_connector: bool
 
-    def after(self, rest: Rest) -> Rest:
+    def after(self, rest: PauseState) -> PauseState:
         return replace(rest, asleep=rest.asleep | {KV_CACHE})
 
 
@@ -78,13 +78,13 @@ class WakeUp:
         for tag in self.tags or ():
             _check("tags", tag, (WEIGHTS, KV_CACHE, "scheduling"))
 
-    def after(self, rest: Rest) -> Rest:
+    def after(self, rest: PauseState) -> PauseState:
         """An engine that is wholly awake resumes."""
         asleep = rest.asleep.difference(MEMORY if self.tags is None else self.tags)
-        return replace(rest, asleep=asleep) if asleep else Rest()
+        return replace(rest, asleep=asleep) if asleep else PauseState()
 
 
-Change: TypeAlias = Pause | Resume | Sleep | ReleaseKvCache | WakeUp
+PauseChange: TypeAlias = Pause | Resume | Sleep | ReleaseKvCache | WakeUp
 
 
 def _check(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import Key, Modality, TowerVersion
 from raypool.protocol.status import Events
 from raypool.router.policy.budgets import Budgets
@@ -25,11 +25,11 @@ class RouterActor(Service):
         self,
         config: Config,
         budgets: Budgets,
-        ladder: Ladder,
+        limits: BatchLimits,
         preprocessors: Actors,
         encoders: Actors,
     ) -> None:
-        self._router = Router(config, budgets, ladder, preprocessors, encoders)
+        self._router = Router(config, budgets, limits, preprocessors, encoders)
 
     async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
         return await self._router.warm(files, width)

@@ -9,12 +9,12 @@ import ray
 from ray.actor import ActorHandle
 
 from raypool.errors import BadRequestError, LostError, RaypoolError
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.media import (
     SMALL_BYTES,
     Encoded,
     Key,
-    Keyed,
+    KeyedFile,
     Layout,
     Need,
     Prepared,
@@ -22,7 +22,7 @@ from raypool.protocol.media import (
     Seen,
     Source,
 )
-from raypool.router.policy.affinity import Assignment, Outline
+from raypool.router.policy.affinity import Assignment, PromptOutline
 from raypool.router.router import Router
 from raypool.runtime.channel import Channel
 
@@ -40,8 +40,8 @@ class RouterClient:
         """`None` while the router is being replaced."""
         self.router = router
         self._channel = None if router is None else Channel(router, "router")
-        self._noted = Ledger[bool](_REMEMBERED_SENDINGS)
-        self._putting: tuple[list[Sequence[Keyed]], asyncio.Task[list[Any]]] | None = None
+        self._noted = LruCache[bool](_REMEMBERED_SENDINGS)
+        self._putting: tuple[list[Sequence[KeyedFile]], asyncio.Task[list[Any]]] | None = None
 
     @property
     def channel(self) -> Channel:
@@ -55,7 +55,7 @@ class RouterClient:
 
     async def prepare(
         self,
-        files: Sequence[Keyed],
+        files: Sequence[KeyedFile],
         need: Need,
         purpose: Purpose = "encode",
         max_cost: float | None = None,
@@ -98,7 +98,7 @@ class RouterClient:
         return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
 
     def assign(
-        self, engines: Sequence[int], prompt: Outline, fingerprint: str | None
+        self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
         """Yields the request's engine. The request counts as load there until the stream closes."""
         return self.channel.stream(Router.assign, engines, prompt, fingerprint)
@@ -118,7 +118,7 @@ class RouterClient:
     async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
         return await self.channel.call(Router.origin, tensors, sender)
 
-    async def remember_named(self, named: Sequence[tuple[str, Keyed]]) -> None:
+    async def remember_named(self, named: Sequence[tuple[str, KeyedFile]]) -> None:
         """Note each file under its name, and send those that the router lacks."""
         names = [(name, file.key, file.nbytes) for name, file in named]
         if wanted := await self.channel.call(Router.note_names, names):
@@ -126,7 +126,7 @@ class RouterClient:
             sent = await self._put([*files.values()])
             await self.channel.call(Router.keep, sent, nbytes=_carried_bytes(sent))
 
-    async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
+    async def find_named(self, names: Sequence[str]) -> list[KeyedFile | BadRequestError]:
         return await self.channel.call(Router.find_named, names)
 
     async def note_sender(self, sender: str, keys: Sequence[Key], may_skip: bool) -> None:
@@ -145,7 +145,7 @@ class RouterClient:
     async def reset_cache(self) -> int:
         return await self.channel.call(Router.reset_cache)
 
-    async def _put(self, files: Sequence[Keyed]) -> Sequence[Keyed]:
+    async def _put(self, files: Sequence[KeyedFile]) -> Sequence[KeyedFile]:
         """Move large files to the object store. The router then passes them on unread."""
         if _carried_bytes(files) < SMALL_BYTES:
             return files
@@ -164,7 +164,7 @@ class RouterClient:
         return await asyncio.to_thread(list, map(_put_all, gathered))
 
 
-def _put_all(files: Sequence[Keyed]) -> list[Keyed] | Exception:
+def _put_all(files: Sequence[KeyedFile]) -> list[KeyedFile] | Exception:
     """The pages of a document share one object."""
     distinct = {id(each.file): each.file for each in files if not _is_stored(each)}
     try:
@@ -174,10 +174,10 @@ def _put_all(files: Sequence[Keyed]) -> list[Keyed] | Exception:
         return error
 
 
-def _is_stored(file: Keyed) -> bool:
+def _is_stored(file: KeyedFile) -> bool:
     return isinstance(file.file, ray.ObjectRef)
 
 
-def _carried_bytes(files: Sequence[Keyed]) -> int:
+def _carried_bytes(files: Sequence[KeyedFile]) -> int:
     """What a call with these would carry itself."""
     return sum(file.nbytes for file in files if not _is_stored(file))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ray.actor import ActorHandle
 
-from raypool.protocol.encoder import FileReport, Ladder
+from raypool.protocol.encoder import BatchLimits, FileReport
 from raypool.protocol.status import Events
 from raypool.router.policy.admission import Ratio
 from raypool.router.policy.packing import Batch
@@ -41,14 +41,18 @@ class Meter:
         return max(1, min(_MAX_FILES, int(_CALL_S / (self._file_s.value or _CALL_S))))
 
     def encoded(
-        self, batch: Batch[ActorHandle], ladder: Ladder, seconds: float, queued_at: Iterable[float]
+        self,
+        batch: Batch[ActorHandle],
+        limits: BatchLimits,
+        seconds: float,
+        queued_at: Iterable[float],
     ) -> None:
         events, began = self.events, time.monotonic() - seconds
         self.rate.add(batch.cost, seconds)
         self.count("batches")
         self.count("rows_encoded", batch.cost)
-        events.count("padding_rows", by=(batch.rung or batch.cost) - batch.cost)
-        events.observe(batch.cost / ladder.max_cost, "batch_fill")
+        events.count("padding_rows", by=(batch.bucket or batch.cost) - batch.cost)
+        events.observe(batch.cost / limits.max_cost, "batch_fill")
         events.observe(seconds, "stage_seconds", "encode")
         for at in queued_at:
             events.observe(max(0, began - at), "stage_seconds", "queue")

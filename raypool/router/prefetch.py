@@ -26,7 +26,7 @@ class Hold:
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Ahead:
+class Prefetcher:
     def __init__(self, max_cost: int, queue: Callable[[Prepared, int], Encoding]) -> None:
         """`queue` hands an image to the encoders, in a turn."""
         self._max_cost, self._queue = max_cost, queue

@@ -1,6 +1,6 @@
 """The one authority on what is cached, what is in flight and what is admitted.
 
-Its process makes every preprocessor and encoder call (`calls.py`), so it owns their results, and
+Its process makes every preprocessor and encoder call (`workers.py`), so it owns their results, and
 the cache outlives any of them. It handles keys, costs and refs, and never opens a tensor.
 """
 
@@ -20,11 +20,11 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import (
     Encoded,
     Key,
-    Keyed,
+    KeyedFile,
     Layout,
     Modality,
     Need,
@@ -36,15 +36,15 @@ from raypool.protocol.media import (
 )
 from raypool.protocol.status import Events
 from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
-from raypool.router.policy.affinity import Affinity, Assignment, Outline
+from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.router.policy.blame import Abandoned
 from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.clients import OPERATOR
 from raypool.router.policy.packing import BATCHES_PER_WORKER
-from raypool.router.prefetch import Ahead, Encoding, Hold
+from raypool.router.prefetch import Encoding, Hold, Prefetcher
 from raypool.router.work_queue import resolved
-from raypool.router.workers import Calls, Piece
-from raypool.runtime.calls import call, fetch
+from raypool.router.workers import Piece, Workers
+from raypool.runtime.workers import call, fetch
 
 T = TypeVar("T")
 _MIN_FILES_AT_ONCE = 16
@@ -63,19 +63,19 @@ class Router:
         self,
         config: Config,
         budgets: Budgets,
-        ladder: Ladder,
+        limits: BatchLimits,
         preprocessors: Sequence[ActorHandle],
         encoders: Sequence[ActorHandle],
     ) -> None:
         self._config, self._budgets = config, budgets
-        calls = Calls(config, budgets, ladder, preprocessors, encoders)
-        self.store, self._meter = calls.store, calls.meter
-        self._preparing, self._encoding = calls.preparing, calls.encoding
+        workers = Workers(config, budgets, limits, preprocessors, encoders)
+        self.store, self._meter = workers.store, workers.meter
+        self._preparing, self._encoding = workers.preparing, workers.encoding
         packer = self._encoding.packer
         # A burst waits as files, which are a small fraction of their pixels.
         self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
         self._encoding.on_progress = self._preparing.dispatch
-        self._ahead = Ahead(budgets.ahead // budgets.row_bytes, self._queue)
+        self._prefetcher = Prefetcher(budgets.ahead // budgets.row_bytes, self._queue)
         self._affinity, self._reported_cost = Affinity(), 0
         self._abandoned = Abandoned()
         packer.engine_load = self._affinity.load
@@ -97,7 +97,11 @@ class Router:
         return known
 
     async def prepare(
-        self, images: Sequence[Keyed], need: Need, purpose: Purpose, max_cost: float | None = None
+        self,
+        images: Sequence[KeyedFile],
+        need: Need,
+        purpose: Purpose,
+        max_cost: float | None = None,
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """Have the files decoded and processed. They are admitted together or not at all.
 
@@ -155,7 +159,7 @@ class Router:
             for image in images:
                 sources[image.key] = source = self._source(image)
                 self._meter.count(source)
-                holds.append(holding.enter_context(self._ahead.holding(image, turn)))
+                holds.append(holding.enter_context(self._prefetcher.holding(image, turn)))
             yield sources
             for hold in holds:
                 await self._until_over(hold)
@@ -164,7 +168,7 @@ class Router:
         self, key: Key, pixels: Prepared | None, is_counted: bool
     ) -> tuple[Encoded | RaypoolError, Source] | None:
         """An image's rows, for a request that is admitted. `None` if it must bring the file."""
-        hold = self._ahead.holds.get(key)
+        hold = self._prefetcher.holds.get(key)
         if (image := hold.image if hold else self._known(key, "rows") or pixels) is None:
             return None
         assert not isinstance(image, Seen)
@@ -172,13 +176,13 @@ class Router:
         self._meter.count(source, not is_counted)
         if isinstance(image, Encoded):
             return image, source
-        rows = self._ahead.take(key) if hold else self._queue(image, self._turn([image]))
+        rows = self._prefetcher.take(key) if hold else self._queue(image, self._turn([image]))
         if isinstance(made := await rows, Encoded) and made.tower != self.store.tower:
             return StaleError(_OLD_TOWER), source
         return made, source
 
     async def assign(
-        self, engines: Sequence[int], prompt: Outline, fingerprint: str | None
+        self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
         """Yields the engine for a request, which counts as its load until the stream is closed."""
         only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
@@ -210,7 +214,7 @@ class Router:
             self.store.named.note(name, key)
         return {key for _, key, nbytes in names if self.store.named.wants(key, nbytes)}
 
-    async def keep(self, images: Sequence[Keyed]) -> None:
+    async def keep(self, images: Sequence[KeyedFile]) -> None:
         """Keep named files. It copies them, as an object dies with the front end that put it."""
         for image in images:
             if isinstance(image.file, ObjectRef):
@@ -218,7 +222,7 @@ class Router:
                 image = replace(image, file=own)
             self.store.named.keep(image)
 
-    async def find_named(self, names: Sequence[str]) -> list[Keyed | BadRequestError]:
+    async def find_named(self, names: Sequence[str]) -> list[KeyedFile | BadRequestError]:
         return [*map(self.store.named.find, names)]
 
     async def note_sender(self, sender: str, keys: Sequence[Key]) -> None:
@@ -239,7 +243,7 @@ class Router:
 
     async def reset_cache(self) -> int:
         """Returns how many images had rows. Work in flight goes on, and is cached."""
-        entries = len(self.store.rows.ledger)
+        entries = len(self.store.rows.lru)
         self.store.clear()
         self._preparing.deaths.clear()
         self._encoding.deaths.clear()
@@ -255,7 +259,7 @@ class Router:
             self.store.rows.put(Encoded(key, layout, (await anext(stream),)), size)
             self.store.note_encoded(key, layout)
             self.store.senders.preloaded.add(key)
-        return {each.key: each.layout.modality for each in self.store.rows.ledger.values()}
+        return {each.key: each.layout.modality for each in self.store.rows.lru.values()}
 
     def set_workers(
         self,
@@ -265,8 +269,8 @@ class Router:
     ) -> None:
         """One that is left out finishes what it has, and gets no more."""
         self._encoding.packer.hosts = hosts
-        for queue, workers in ((self._encoding, encoders), (self._preparing, preprocessors)):
-            queue.packer.workers = [*workers]
+        for queue, actors in ((self._encoding, encoders), (self._preparing, preprocessors)):
+            queue.packer.workers = [*actors]
             queue.dispatch()
 
     def is_using(self, encoder: ActorHandle) -> bool:
@@ -275,7 +279,7 @@ class Router:
 
     def events(self) -> Events:
         """Since the last call."""
-        evictions = self.store.rows.ledger.evictions - self._meter.totals["cache_evictions"]
+        evictions = self.store.rows.lru.evictions - self._meter.totals["cache_evictions"]
         self._meter.count("cache_evictions", evictions)
         return self._meter.events.take()
 
@@ -300,12 +304,12 @@ class Router:
             "encoding": len(self._encoding.in_flight),
             "waiters": self._preparing.in_flight.waiters + self._encoding.in_flight.waiters,
             "queued_cost": packer.waiting_cost,
-            "ahead_bytes": self._ahead.cost * self._budgets.row_bytes,
+            "ahead_bytes": self._prefetcher.cost * self._budgets.row_bytes,
             "admitted_cost": round(load.cost),
             "admitted_bytes": load.nbytes,
             "rows_per_encoder_s": load.rate,
-            "rungs": list(packer.ladder.rungs),
-            "max_batch_cost": packer.ladder.max_cost,
+            "rungs": list(packer.limits.buckets),
+            "max_batch_cost": packer.limits.max_cost,
         }
 
     def _known(self, key: Key, need: Need) -> Seen | Encoded | Prepared | None:
@@ -313,31 +317,29 @@ class Router:
             return Seen(key, layout)
         if need != "pixels" and (rows := self.store.rows.use(key)):
             return rows if need == "rows" else Seen(key, rows.layout)
-        if hold := self._ahead.holds.get(key):
+        if hold := self._prefetcher.holds.get(key):
             return hold.image
         job = self._encoding.in_flight.get(key)
         return self.store.pixels.use(key) or (job.subject.image if job else None)
 
-    def _submit_file(self, file: Keyed, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
+    def _submit_file(self, file: KeyedFile, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
         nbytes = counted_bytes(file.nbytes // file.pages, file.modality, self._budgets.queued)
         return self._preparing.submit(file.key, file, 1, nbytes, turn, file.modality != "image")
 
     def _is_new(self, key: Key) -> bool:
-        return key not in self.store.rows.ledger and key not in self._encoding.in_flight
+        return key not in self.store.rows.lru and key not in self._encoding.in_flight
 
     def _source(self, image: Prepared) -> Source:
-        if hold := self._ahead.holds.get(image.key):
+        if hold := self._prefetcher.holds.get(image.key):
             return "hit" if hold.rows and hold.rows.done() else "joined"
         keys = self._pieces(image)
         if any(map(self._is_new, keys)):
             return "miss"
-        return "hit" if all(key in self.store.rows.ledger for key in keys) else "joined"
+        return "hit" if all(key in self.store.rows.lru for key in keys) else "joined"
 
     def _pieces(self, image: Prepared) -> tuple[Key, ...]:
         """Its own key will do if it is cached, as a preloaded image is without any tiles."""
-        return (
-            image.tiles if image.tiles and image.key not in self.store.rows.ledger else (image.key,)
-        )
+        return image.tiles if image.tiles and image.key not in self.store.rows.lru else (image.key,)
 
     async def _until_over(self, hold: Hold) -> None:
         """An engine may take long to ask. That is a failure only if the encoders stand still."""
@@ -374,7 +376,7 @@ class Router:
                 prepared.add_done_callback(lambda each: each.exception())
 
     def _waits_for_engines(self) -> bool:
-        return self._ahead.waiting_bytes >= self._budgets.queued
+        return self._prefetcher.waiting_bytes >= self._budgets.queued
 
     def _turn(self, images: Sequence[Prepared]) -> int:
         return self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
@@ -422,9 +424,9 @@ class Router:
         return Load(cost, nbytes, len(images.packer.workers), meter.rate.value, count)
 
     def _admitted(self) -> Load:
-        load, ahead = self._load(), self._ahead
-        cost, nbytes = load.cost + ahead.waiting_cost, load.nbytes + ahead.waiting_bytes
-        return replace(load, cost=cost, nbytes=nbytes, images=load.images + ahead.waiting)
+        load, prefetcher = self._load(), self._prefetcher
+        cost, nbytes = load.cost + prefetcher.waiting_cost, load.nbytes + prefetcher.waiting_bytes
+        return replace(load, cost=cost, nbytes=nbytes, images=load.images + prefetcher.waiting)
 
     def _adds_work(self, key: Key, known: Seen | Encoded | Prepared | None) -> bool:
         if isinstance(known, Prepared):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.media import (
     LAYOUTS_BYTES,
     Encoded,
@@ -27,27 +27,27 @@ class RowsCache:
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self.ledger = Ledger[Encoded](max_bytes)
+        self.lru = LruCache[Encoded](max_bytes)
 
     def use(self, key: Key) -> Encoded | None:
-        if entry := self.ledger.use(key):
+        if entry := self.lru.use(key):
             for tile in entry.tiles:
-                self.ledger.use(tile)
+                self.lru.use(tile)
         return entry
 
     def put(self, piece: Encoded, nbytes: int, is_tile: bool = False) -> None:
-        self.ledger.put(piece.key, piece, entry_bytes(piece.layout, nbytes), is_part=is_tile)
+        self.lru.put(piece.key, piece, entry_bytes(piece.layout, nbytes), is_part=is_tile)
 
     def put_tiled(self, image: Encoded) -> None:
         """Only while every one of its tiles is cached."""
         for tile in image.tiles:
-            self.ledger.use(tile)
+            self.lru.use(tile)
         self.put(image, _BYTES_PER_TILE * len(image.tiles))
-        cached = (self.ledger.use(tile) for tile in image.tiles)
+        cached = (self.lru.use(tile) for tile in image.tiles)
         if not all(
             tile and tile.rows == (ref,) for tile, ref in zip(cached, image.rows, strict=True)
         ):
-            self.ledger.discard(image.key)
+            self.lru.discard(image.key)
 
 
 class Store:
@@ -55,12 +55,12 @@ class Store:
         self.rows = RowsCache(budgets.rows)
         self.tower: TowerVersion = ""
         """That of all its rows."""
-        self.layouts = Ledger[Layout](LAYOUTS_BYTES)
+        self.layouts = LruCache[Layout](LAYOUTS_BYTES)
         """Of the images that a tower has had. They never change, so they outlive a reset too."""
-        self.pixels = Ledger[Prepared](budgets.pixels)
+        self.pixels = LruCache[Prepared](budgets.pixels)
         self.named = NamedFiles(budgets.files)
         self.senders = Senders()
-        self.rendered = Ledger[tuple[Key, Layout]](_RENDERED_BYTES)
+        self.rendered = LruCache[tuple[Key, Layout]](_RENDERED_BYTES)
         """By the hash of tensors that the pool has rendered: the image that they came from."""
 
     def note_encoded(self, key: Key, layout: Layout) -> None:
@@ -69,28 +69,28 @@ class Store:
     def forget(self, lost: Mapping[Key, str]) -> None:
         """Drop the entries that still hold the objects with these ids."""
         for key, object_id in lost.items():
-            if (encoded := self.rows.ledger.peek(key)) and encoded.rows[0].hex() == object_id:
-                self.rows.ledger.discard(key)
+            if (encoded := self.rows.lru.peek(key)) and encoded.rows[0].hex() == object_id:
+                self.rows.lru.discard(key)
             if (prepared := self.pixels.peek(key)) and prepared.pixels.hex() == object_id:
                 self.pixels.discard(key)
 
     def set_tower(self, tower: TowerVersion) -> None:
         if tower != self.tower:
             self.tower = tower
-            self.rows.ledger.clear()
+            self.rows.lru.clear()
 
     def clear(self) -> None:
         """Drop every object."""
-        self.rows.ledger.clear()
+        self.rows.lru.clear()
         self.pixels.clear()
         self.named.clear()
 
     def status(self) -> dict[str, int]:
         return {
-            "entries": len(self.rows.ledger),
-            "bytes": self.rows.ledger.bytes,
-            "max_bytes": self.rows.ledger.max_bytes,
-            "evictions": self.rows.ledger.evictions,
+            "entries": len(self.rows.lru),
+            "bytes": self.rows.lru.bytes,
+            "max_bytes": self.rows.lru.max_bytes,
+            "evictions": self.rows.lru.evictions,
             "pixels_bytes": self.pixels.bytes,
             "files_bytes": self.named.files.bytes,
         }

@@ -10,7 +10,7 @@ from typing import Generic, TypeAlias, TypeVar
 from ray.actor import ActorHandle
 
 from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.media import Key
 from raypool.router.in_flight import InFlight
 from raypool.router.policy.packing import Batch, Packer
@@ -42,7 +42,7 @@ class WorkQueue(Generic[Subject, Result]):
     ) -> None:
         self.packer = packer
         self.in_flight = InFlight[Job[Subject], Result](self._withdraw)
-        self.deaths = Ledger[int](_MAX_SUSPECTS)
+        self.deaths = LruCache[int](_MAX_SUSPECTS)
         """How many workers have died under an image. The count outlasts the requests for it."""
         self.cost = self.nbytes = 0
         """Of all that is in flight."""

@@ -7,8 +7,8 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import LostError, RaypoolError, StaleError
-from raypool.protocol.encoder import BatchReport, FileReport, Ladder
-from raypool.protocol.media import Encoded, Keyed, Layout, Prepared, entry_bytes
+from raypool.protocol.encoder import BatchLimits, BatchReport, FileReport
+from raypool.protocol.media import Encoded, KeyedFile, Layout, Prepared, entry_bytes
 from raypool.router.meter import Meter
 from raypool.router.policy.admission import counted_bytes
 from raypool.router.policy.budgets import Budgets
@@ -17,7 +17,7 @@ from raypool.router.store import Store
 from raypool.router.work_queue import Job, WorkQueue
 from raypool.runtime.calls import call
 
-_ONE_AT_A_TIME = Ladder((), max_cost=1)
+_ONE_AT_A_TIME = BatchLimits((), max_cost=1)
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,27 @@ class Piece:
     """Of those that the image's request found missing."""
 
 
-class Calls:
+class Workers:
     """What they return goes into the store."""
 
     def __init__(
         self,
         config: Config,
         budgets: Budgets,
-        ladder: Ladder,
+        limits: BatchLimits,
         preprocessors: Sequence[ActorHandle],
         encoders: Sequence[ActorHandle],
     ) -> None:
         self._budgets, tries = budgets, config.recovery.max_tries
         self.store, self.meter = Store(budgets), Meter()
-        packer = Packer(ladder, encoders, config.router.max_wait_ms / 1000)
+        packer = Packer(limits, encoders, config.router.max_wait_ms / 1000)
         self.encoding = WorkQueue[Piece, Encoded]("encoder", packer, self._encode_batch, tries)
-        self.preparing = WorkQueue[Keyed, Prepared](
+        self.preparing = WorkQueue[KeyedFile, Prepared](
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
         )
 
     async def _prepare_files(
-        self, batch: Batch[ActorHandle], jobs: list[Job[Keyed]]
+        self, batch: Batch[ActorHandle], jobs: list[Job[KeyedFile]]
     ) -> list[Prepared | RaypoolError]:
         prepare = batch.worker.prepare.options(num_returns=1 + len(jobs))
         described = [replace(job.subject, file=None) for job in jobs]
@@ -74,7 +74,7 @@ class Calls:
             )
             self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
             results.append(image)
-        self.preparing.packer.ladder = Ladder((), self.meter.files_per_call)
+        self.preparing.packer.limits = BatchLimits((), self.meter.files_per_call)
         return results
 
     async def _encode_batch(
@@ -84,7 +84,7 @@ class Calls:
         images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
         costs, tower = [job.cost for job in jobs], self.store.tower
         reported, *refs = encode.remote(
-            tower, costs, batch.rung, tiles, *(i.pixels for i in images)
+            tower, costs, batch.bucket, tiles, *(i.pixels for i in images)
         )
         try:
             report: BatchReport = await call(reported, "encoder")
@@ -96,8 +96,8 @@ class Calls:
                 {k: id for k, id in pixels.items() if id == error.object_id} or pixels
             )
             raise
-        ladder = self.encoding.packer.ladder
-        self.meter.encoded(batch, ladder, report.seconds, (job.queued_at for job in jobs))
+        limits = self.encoding.packer.limits
+        self.meter.encoded(batch, limits, report.seconds, (job.queued_at for job in jobs))
         self.meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
         if tower != self.store.tower:
             raise StaleError("the tower has changed since its batch began")

@@ -17,7 +17,7 @@ from ray import ObjectRef
 from ray.exceptions import RayError
 
 from raypool.errors import LostError, UnavailableError, as_raypool_error
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.runtime.actor import Actor
 from raypool.runtime.wire import WireServer
 
@@ -44,8 +44,8 @@ class Service(Actor):
     def __init__(self) -> None:
         super().__init__()
         self._channels: dict[str, _Channel] = {}
-        self._expired = Ledger[bool](_REMEMBERED)
-        self._cancelled_early = Ledger[bool](_REMEMBERED)
+        self._expired = LruCache[bool](_REMEMBERED)
+        self._cancelled_early = LruCache[bool](_REMEMBERED)
         self._wire: WireServer | None = None
         self._lifelines = defaultdict[str, asyncio.Event](asyncio.Event)
 

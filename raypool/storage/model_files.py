@@ -6,7 +6,7 @@ from pathlib import Path
 from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.protocol.keys import digest
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.storage.cache import file_digest
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -25,7 +25,7 @@ def local_or_hub(name: str) -> str:
     return str(path.absolute()) if name and (path := Path(name).expanduser()).exists() else name
 
 
-def check_files(resolved: Resolved, with_weights: bool = True) -> None:
+def check_files(resolved: ResolvedModel, with_weights: bool = True) -> None:
     """Raises unless this node has the files that the pool started with, and no more weights."""
     then, now = resolved.files, local_files(resolved.config)
     for name in then.keys() | {name for name in now if name.endswith(_WEIGHTS)}:

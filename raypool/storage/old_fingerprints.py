@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from raypool.protocol.keys import fingerprint
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 
 _VLLM_BUILDS = ("", "+cpu", "+cu126", "+cu128", "+cu129", "+cu130")
 _TRANSFORMERS = [f"5.{minor}.{patch}" for minor in range(25, 41) for patch in range(5)]
@@ -36,7 +36,7 @@ _WEIGHTS_PREFIXES = (
 )
 
 
-def is_this_encoder(stored: str, resolved: Resolved, **other_args: Any) -> bool:
+def is_this_encoder(stored: str, resolved: ResolvedModel, **other_args: Any) -> bool:
     """Whether an old release gave this fingerprint to the pool's weights and settings.
 
     `other_args` replace the pool's engine arguments, to find out what differs.
@@ -44,7 +44,7 @@ def is_this_encoder(stored: str, resolved: Resolved, **other_args: Any) -> bool:
     return stored in _fingerprints(resolved, resolved.config.engine.args | other_args)
 
 
-def _fingerprints(resolved: Resolved, engine_args: dict[str, Any]) -> Iterator[str]:
+def _fingerprints(resolved: ResolvedModel, engine_args: dict[str, Any]) -> Iterator[str]:
     config, identity = resolved.config, resolved.identity
     settings, installed = identity.settings, identity.libraries
     args = {
@@ -78,7 +78,7 @@ def _fingerprints(resolved: Resolved, engine_args: dict[str, Any]) -> Iterator[s
             )
 
 
-def decoder_hashes(resolved: Resolved) -> list[str]:
+def decoder_hashes(resolved: ResolvedModel) -> list[str]:
     """What format 2 may have appended to the fingerprint in a clip's key, the likeliest first.
 
     No folder records that hash, so only a clip's own file can tell which of these is right.

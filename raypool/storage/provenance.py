@@ -14,7 +14,7 @@ from typing import Any
 from raypool.errors import ConfigError
 from raypool.protocol.keys import fingerprint, is_old_fingerprint
 from raypool.protocol.media import Key, Modality
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Identity, Measurement, Preloaded, Probe
 from raypool.storage import old_fingerprints
 
@@ -56,7 +56,7 @@ class StoredFile:
     modalities: tuple[Modality, ...] = ()
 
 
-def check_settings(files: Iterable[StoredFile], resolved: Resolved) -> None:
+def check_settings(files: Iterable[StoredFile], resolved: ResolvedModel) -> None:
     """Raise if a file was made with other settings than the pool's. This needs no encoder."""
     recognised = set[str]()
     for file in files:
@@ -71,7 +71,7 @@ def check_settings(files: Iterable[StoredFile], resolved: Resolved) -> None:
             recognised.add(file.fingerprint)
 
 
-def needs_measurement(file: StoredFile, resolved: Resolved) -> bool:
+def needs_measurement(file: StoredFile, resolved: ResolvedModel) -> bool:
     """Whether equal settings leave it open that the pool would make the file's embeddings."""
     if file.provenance is None:
         return False
@@ -82,7 +82,9 @@ def needs_measurement(file: StoredFile, resolved: Resolved) -> bool:
     return not (is_same and is_checkpoints_tower)
 
 
-def check_measurement(files: Iterable[StoredFile], resolved: Resolved, now: Measurement) -> None:
+def check_measurement(
+    files: Iterable[StoredFile], resolved: ResolvedModel, now: Measurement
+) -> None:
     """Raise if a file that needs a measurement has one that disagrees with the pool's."""
     for file in files:
         if file.provenance and needs_measurement(file, resolved):
@@ -93,7 +95,7 @@ def check_measurement(files: Iterable[StoredFile], resolved: Resolved, now: Meas
 
 
 def find_preloaded(
-    files: Iterable[StoredFile], keys: Mapping[Key, Modality], resolved: Resolved
+    files: Iterable[StoredFile], keys: Mapping[Key, Modality], resolved: ResolvedModel
 ) -> Preloaded:
     """Tell front ends how to find preloaded items whose keys are not the pool's own."""
     stored = sorted({file.fingerprint for file in files})
@@ -124,7 +126,7 @@ def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
             yield f"{name} was {then.get(name)}, and is now {now.get(name)}"
 
 
-def _old_differences(stored: str, resolved: Resolved) -> Iterator[str]:
+def _old_differences(stored: str, resolved: ResolvedModel) -> Iterator[str]:
     if old_fingerprints.is_this_encoder(stored, resolved):
         return
     own = resolved.config.engine.args["dtype"]
@@ -139,7 +141,9 @@ def _old_differences(stored: str, resolved: Resolved) -> Iterator[str]:
     )
 
 
-def _tower_differences(stored: Provenance, resolved: Resolved, now: Measurement) -> Iterator[str]:
+def _tower_differences(
+    stored: Provenance, resolved: ResolvedModel, now: Measurement
+) -> Iterator[str]:
     then = stored.measurement
     if stored.identity.checkpoint == resolved.identity.checkpoint:
         # Another release of a library may hold more or fewer of the checkpoint's tensors.
@@ -170,7 +174,7 @@ def _default_differences(then: Measurement, now: Measurement, modality: Modality
 
 
 def _probe_differences(
-    stored: Provenance, resolved: Resolved, now: Measurement, modality: Modality
+    stored: Provenance, resolved: ResolvedModel, now: Measurement, modality: Modality
 ) -> Iterator[str]:
     before, after = stored.measurement.probes.get(modality), now.probes.get(modality)
     if before is None:  # its backend could not read the probe's file, so the settings must do

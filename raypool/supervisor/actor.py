@@ -16,8 +16,8 @@ from raypool.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from raypool.protocol.encoder import Audit, EncoderInfo, Ladder
-from raypool.protocol.pool import Handles, PoolInfo, Resolved, Roster
+from raypool.protocol.encoder import Audit, BatchLimits, EncoderInfo
+from raypool.protocol.pool import PoolInfo, PoolSnapshot, ResolvedModel, Roster
 from raypool.protocol.status import Events
 from raypool.protocol.stored import Measurement, Preloaded
 from raypool.protocol.training import Adapter
@@ -98,7 +98,7 @@ class Supervisor:
         # An engine's core starts last and takes longest, so what it waits for has the cores first.
         for replica in () if engines else preprocessors:
             replica.actor.import_early.remote(config)
-        resolved: Resolved = await step(first, first.actor.resolve.remote(config))
+        resolved: ResolvedModel = await step(first, first.actor.resolve.remote(config))
         replicas.resolved, config, reader = resolved, resolved.config, preprocessors[0]
         for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
             say(f"{name} has no effect: {NO_EFFECT[name]}")
@@ -118,7 +118,7 @@ class Supervisor:
         infos = dict(await gather_or_cancel(map(start, (first, *others))))
         encoder = min((infos[replica] for replica in encoders or preprocessors), key=_capacity)
         engine = min((infos[s] for s in engines), key=lambda e: e.max_model_len, default=None)
-        replicas.ladder = Ladder.choose(config.router, encoder)
+        replicas.batch_limits = BatchLimits.choose(config.router, encoder)
         # Rows lie in the stores of the nodes where they were made.
         makers = {each.node for each in whole.encoders or whole.preprocessors}
         store = sum(node.resources["object_store_memory"] for node in makers)
@@ -210,10 +210,12 @@ class Supervisor:
         await self.handles()
         return await asyncio.shield(self._in_background(getattr(self._training, method)(*args)))
 
-    async def handles(self) -> Handles:
+    async def handles(self) -> PoolSnapshot:
         if self._info is None:
             raise UnavailableError("the pool has not finished starting")
-        return Handles(self._info, len(self._replicas.by_role["engine"]), self._replicas.roster)
+        return PoolSnapshot(
+            self._info, len(self._replicas.by_role["engine"]), self._replicas.roster
+        )
 
     async def sync(
         self, frontend: str, version: int, in_flight: int, events: Events, check: bool
@@ -244,7 +246,7 @@ class Supervisor:
         while time.monotonic() < deadline and self._living_frontends():
             await asyncio.sleep(0.1)
 
-    async def ailment(self) -> str | None:
+    async def unhealthy_reason(self) -> str | None:
         """Why the pool is not healthy, from what is known. No actor is asked."""
         if (replicas := self._replicas).draining:
             return "shutting down"
@@ -262,7 +264,9 @@ class Supervisor:
 
     async def audit(self, file: bytes) -> Audit:
         encoder = self._replicas.by_role["encoder"][0]
-        return await call(encoder.actor.audit.remote(self._replicas.ladder, file), encoder.name)
+        return await call(
+            encoder.actor.audit.remote(self._replicas.batch_limits, file), encoder.name
+        )
 
     async def measure(self) -> Measurement:
         """What a job of embeddings records of the pool's encoders."""
@@ -297,7 +301,7 @@ class Supervisor:
         return {
             "name": replicas.resolved.config.name,
             "model": replicas.resolved.config.model,
-            "healthy": await self.ailment() is None,
+            "healthy": await self.unhealthy_reason() is None,
             "draining": replicas.draining,
             "images_decoded": sum(status.get("images_decoded", 0) for status in preprocessors),
             "images_encoded": router.pop("images_encoded", None),
@@ -339,7 +343,7 @@ class Supervisor:
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
-    """Orders encoders so that one whose capture failed does not take the ladder from the rest."""
+    """Orders encoders so that one whose capture failed does not take the buckets from the rest."""
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 

@@ -181,7 +181,7 @@ def watch(supervisor: ActorHandle) -> NoReturn:
     while True:
         time.sleep(1)
         try:
-            ray.get(supervisor.ailment.remote())
+            ray.get(supervisor.unhealthy_reason.remote())
         except RayError as error:
             raise unwrap(error, "supervisor") from None
 

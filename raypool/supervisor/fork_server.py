@@ -44,13 +44,13 @@ def main() -> None:
     gc.enable()
     set_by_imports = dict(os.environ.items() - given.items())
 
-    with _fork_for_each_caller(listening) as stand_in:
+    with _fork_for_each_caller(listening) as client:
         if has_lost_cuda():
             return
         try:
-            stand_in.sendall(FORKED)
-            _, files, _, _ = socket.recv_fds(stand_in, 1, len(STANDARD_FILES))
-            sys.argv, env, folder = pickle.load(stand_in.makefile("rb"))
+            client.sendall(FORKED)
+            _, files, _, _ = socket.recv_fds(client, 1, len(STANDARD_FILES))
+            sys.argv, env, folder = pickle.load(client.makefile("rb"))
         except (ConnectionError, EOFError):  # it gave up waiting
             return
         _take_over(files, env | set_by_imports, folder)

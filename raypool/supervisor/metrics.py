@@ -21,7 +21,7 @@ _COUNTERS = {
     "cache_evictions": ("Images whose rows made way for others.",),
     "images_encoded": ("Images that reached a tower.",),
     "rows_encoded": ("Their rows.",),
-    "padding_rows": ("Rows by which batches fell short of their rungs.",),
+    "padding_rows": ("Rows by which batches fell short of their buckets.",),
     "batches": ("Batches that encoders ran.",),
     "retries": ("Generations that began again after their engine was lost.",),
     "restarts": ("Actors that were replaced.", "role"),

@@ -14,9 +14,9 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.engine import GpuShares, Neighbours
-from raypool.protocol.pool import Resolved, Roster
+from raypool.protocol.pool import ResolvedModel, Roster
 from raypool.protocol.status import Events
 from raypool.protocol.training import WEIGHTS
 from raypool.router.policy.blame import Suspects
@@ -39,9 +39,9 @@ _EXCLUSIVE_GPU = (
 
 
 class Replicas:
-    resolved: Resolved
+    resolved: ResolvedModel
     budgets: Budgets
-    ladder: Ladder
+    batch_limits: BatchLimits
 
     def __init__(self) -> None:
         self.by_role: dict[str, list[Replica]] = {role: [] for role in (*ROLES, "listener")}
@@ -118,7 +118,7 @@ class Replicas:
         """Load a launched actor. Returns what it reports."""
         args: list[Any] = [self.resolved]
         if replica.role == "router":
-            args = [self.resolved.config, self.budgets, self.ladder, *self.workers()]
+            args = [self.resolved.config, self.budgets, self.batch_limits, *self.workers()]
         elif replica.role == "engine":
             args.append(await self._neighbours(replica))
         elif replica.role == "listener":

@@ -10,7 +10,7 @@ from raypool.errors import (
     UnsupportedError,
     error_for,
 )
-from raypool.protocol.training import WEIGHTS, Adapter, Change, Rest, Sleep
+from raypool.protocol.training import WEIGHTS, Adapter, PauseChange, PauseState, Sleep
 from raypool.supervisor.replicas import Replicas
 from raypool.training.members import Member, outcomes, raise_first
 from raypool.training.reconciler import Reconciler
@@ -26,10 +26,10 @@ class Training:
         self._args = replicas.resolved.config.engine.args
         self._count = len(replicas.by_role["engine"])
 
-    async def rests(self, engine: int | None) -> list[Rest]:
+    async def rests(self, engine: int | None) -> list[PauseState]:
         return [self._desired.rests[index] for index in self._indices(engine)]
 
-    async def rest(self, change: Change, engine: int | None) -> list[Rest]:
+    async def rest(self, change: PauseChange, engine: int | None) -> list[PauseState]:
         """It holds for an engine that is being replaced, too."""
         rests, running = self._desired.rests, {m.index: m for m in self._reconciler.members()}
         indices, rejections = self._indices(engine), self._desired.weights.rejections
@@ -43,7 +43,7 @@ class Training:
         self._raise_if_rejected(rejections)  # an update that was made in the pause that ends
         return await self.rests(engine)
 
-    async def _rest(self, member: Member, change: Change) -> None:
+    async def _rest(self, member: Member, change: PauseChange) -> None:
         member.wake_error = None
         was_awake = WEIGHTS not in self._desired.rests[member.index].asleep
         await member.rest(change, self._desired)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from raypool.errors import RaypoolError, UnavailableError, WakeError, error_for
-from raypool.protocol.training import KV_CACHE, WEIGHTS, Adapter, Change, Sleep
+from raypool.protocol.training import KV_CACHE, WEIGHTS, Adapter, PauseChange, Sleep
 from raypool.runtime.calls import call
 from raypool.supervisor.launcher import Instance
 from raypool.supervisor.replica import Replica
-from raypool.training.state import Desired, Order
+from raypool.training.state import Desired, EngineTarget
 from raypool.training.weights import Copy, WorkerCall
 
 logger = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ class Member:
     replica: Replica
     instance: Instance
     copy: Copy
-    order: Order = field(default_factory=Order)
+    order: EngineTarget = field(default_factory=EngineTarget)
     """The last that it followed."""
     ordering: asyncio.Lock = field(default_factory=asyncio.Lock)
-    change: Change | None = None
+    change: PauseChange | None = None
     """One that it is making, which may last as long as its requests do."""
     has_rested: bool = False
     """Since its last order, which thus no longer tells how it is."""
@@ -70,7 +70,7 @@ class Member:
         finally:
             self.calls -= 1
 
-    async def rest(self, change: Change, desired: Desired) -> None:
+    async def rest(self, change: PauseChange, desired: Desired) -> None:
         async with self.ordering:  # or an order with the old rest could resume it
             before = desired.rests[self.index]
             after, self.change = change.after(before), change

@@ -4,15 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from raypool.protocol.media import TowerVersion
-from raypool.protocol.training import Adapter, Rest
+from raypool.protocol.training import Adapter, PauseState
 from raypool.training.weights import Checksums, Copy, Weights
 
 
 @dataclass(frozen=True)
-class Order:
+class EngineTarget:
     """One engine's part. The defaults are how it starts."""
 
-    rest: Rest = field(default_factory=Rest)
+    rest: PauseState = field(default_factory=PauseState)
     is_held: bool = False
     """Whatever trainers ask, it computes nothing, as its weights are not the agreed ones."""
     refusal: str | None = None
@@ -25,7 +25,7 @@ class Order:
 @dataclass
 class Desired:
     weights: Weights = field(default_factory=lambda: Weights(Checksums()))
-    rests: defaultdict[int, Rest] = field(default_factory=lambda: defaultdict(Rest))
+    rests: defaultdict[int, PauseState] = field(default_factory=lambda: defaultdict(PauseState))
     """By engine."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
 
@@ -35,8 +35,10 @@ class Desired:
             return None
         return f"the pool serves nothing until its weights are sent again: {self.weights.detail}"
 
-    def order(self, copy: Copy) -> Order:
+    def order(self, copy: Copy) -> EngineTarget:
         """Only the agreed weights ever run. They change once every engine has left them."""
         weights, rest = self.weights, self.rests[copy.engine]
         is_held = bool(self.failure) or (copy.is_written and copy.checksums != weights.agreed)
-        return Order(rest, is_held, self.failure, weights.updates, weights.version, weights.tower)
+        return EngineTarget(
+            rest, is_held, self.failure, weights.updates, weights.version, weights.tower
+        )

@@ -150,7 +150,7 @@ def tower_config(config: Config) -> VllmConfig:
     """The same model on one device, without its language model."""
     args = {k: v for k, v in config.engine.args.items() if k not in _LANGUAGE_MODEL_ONLY}
     alone = config.model_copy(update={"engine": config.engine.model_copy(update={"args": args})})
-    # vLLM sizes the tower's ladder from this. Small prefill chunks are no reason for a short one.
+    # vLLM sizes the tower's buckets from this. Small prefill chunks are no reason for a short one.
     tokens = serve_args(alone).max_num_batched_tokens
     vllm_config = engine_config(
         alone, enforce_eager=True, max_num_batched_tokens=tokens and max(tokens, _MIN_TOWER_BATCH)

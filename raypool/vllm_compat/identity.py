@@ -11,7 +11,7 @@ from raypool.errors import BadRequestError, ConfigError
 from raypool.media.decode import DECODE_POLICY, Decoding
 from raypool.media.rows import dtype_name
 from raypool.protocol.keys import encoder_fingerprint, fingerprint
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Identity
 from raypool.storage.model_files import (
     folder_digests,
@@ -37,7 +37,7 @@ _LIBRARIES = (
 )
 
 
-def resolve(config: Config, uses_model_processor: bool) -> Resolved:
+def resolve(config: Config, uses_model_processor: bool) -> ResolvedModel:
     """Pins this machine's dtype and today's revision. Call it where the tower runs."""
     model = model_config(config)
     max_items = check_supported(model, uses_model_processor)
@@ -45,7 +45,7 @@ def resolve(config: Config, uses_model_processor: bool) -> Resolved:
     revision = getattr(model.revision, "resolved", model.revision)
     pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
     identity = identify(pinned)
-    return Resolved(
+    return ResolvedModel(
         config=pinned,
         fingerprint=encoder_fingerprint(identity),
         has_tower=model.is_multimodal_model,

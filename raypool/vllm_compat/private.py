@@ -162,10 +162,10 @@ class ReplayHook:
     """Goes before `EncoderCudaGraphManager` among a class's bases, and names its private step."""
 
     def replay(
-        self, inputs: dict[str, Any], rung: int, path: str, axis_keys: tuple[Hashable, ...]
+        self, inputs: dict[str, Any], bucket: int, path: str, axis_keys: tuple[Hashable, ...]
     ) -> Any:
         """Run one graph on inputs that fit it. `None` makes the manager run them eagerly."""
-        return super()._run_budget_graph(inputs, rung, path, axis_keys)  # type: ignore[misc]
+        return super()._run_budget_graph(inputs, bucket, path, axis_keys)  # type: ignore[misc]
 
     def _run_budget_graph(
         self,

@@ -24,7 +24,7 @@ from raypool.batch.settings import Columns, Settings
 from raypool.batch.text_files import Broken
 from raypool.config import MediaConfig
 from raypool.errors import JobError
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.storage.files import Location
 
 CLEAN = 'id,prompt,image\n007,"What, exactly,\nis this?",a.png\n1e3,Größe?,b.png\n'
@@ -214,7 +214,7 @@ def test_a_job_knows_a_template_by_its_contents_and_never_stores_a_token(tmp_pat
     def identity(folder, template):
         args = {"chat_template": str(saved(tmp_path, f"{folder}/t.jinja", template))}
         config = Config(model="m", engine={"args": args | {"hf_token": folder}})
-        resolved = Resolved(config, "", False, 1, 1, False)
+        resolved = ResolvedModel(config, "", False, 1, 1, False)
         return answers_identity(resolved, None, Output(Location.of(str(tmp_path))), {})
 
     assert identity("a", "{{ 1 }}") == identity("b", "{{ 1 }}") != identity("a", "{{ 2 }}")

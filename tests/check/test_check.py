@@ -6,7 +6,7 @@ import torch
 from raypool.check.run import Report, show
 from raypool.check.stock import Agreement, agreement
 from raypool.encoders.audit import audit
-from raypool.protocol.encoder import Audit, Ladder
+from raypool.protocol.encoder import Audit, BatchLimits
 from tests.support.backends import Configurable
 
 
@@ -41,11 +41,11 @@ def test_agreement(ours, agrees, words):
 @pytest.mark.parametrize(("factor", "mismatch"), [(1, False), (1.01, True)])
 def test_an_audit_compares_the_graph_with_eager(factor, mismatch):
     backend = Configurable("none")
-    backend.forward_batch = lambda _, rung: [torch.ones(4, 8) * (factor if rung else 1)]
-    result = audit(backend, Ladder((8,), 8), b"")
+    backend.forward_batch = lambda _, bucket: [torch.ones(4, 8) * (factor if bucket else 1)]
+    result = audit(backend, BatchLimits((8,), 8), b"")
     assert (result.cost, bool(result.mismatch)) == (4, mismatch)
     assert result.graphed_s is not None
-    assert audit(backend, Ladder((), 8), b"").graphed_s is None
+    assert audit(backend, BatchLimits((), 8), b"").graphed_s is None
 
 
 @pytest.mark.parametrize(

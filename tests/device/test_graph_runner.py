@@ -25,9 +25,9 @@ def images(*tiles):
     return [torch.randn(count, *TILE) for count in tiles]
 
 
-def assert_equals_eager(runner, batch, rung):
+def assert_equals_eager(runner, batch, bucket):
     before = runner.status.graph_runs
-    graphed = runner.run(batch, rung)
+    graphed = runner.run(batch, bucket)
     assert runner.status.graph_runs == before + 1
     for image, rows in zip(batch, graphed, strict=True):
         torch.testing.assert_close(rows, runner.run([image], None)[0], atol=1e-4, rtol=1e-4)
@@ -62,7 +62,7 @@ def test_a_batch_that_does_not_fit_its_buffer_is_refused(runner):
         runner.run([torch.ones(1, 1, 8)], 8)  # which would broadcast into the buffer
 
 
-def test_a_rung_must_be_whole_tiles():
+def test_a_bucket_must_be_whole_tiles():
     with pytest.raises(ConfigError, match=r"\[6\] are not multiples of a tile's 4 rows"):
         GraphRunner(lambda tiles: tiles, TILE, buckets=[4, 6])
 

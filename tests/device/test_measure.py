@@ -37,7 +37,7 @@ def test_every_section_is_measured_and_written(device, tmp_path):
     report = json.loads(output.read_text())
     tables = {table["section"]: table["rows"] for table in report["tables"]}
     assert ("CPU" in report["device"]) == (device.type == "cpu")
-    assert [(row["rung"], row["images"]) for row in tables["graphs"]] == [(8, 1), (16, 2)]
+    assert [(row["bucket"], row["images"]) for row in tables["graphs"]] == [(8, 1), (16, 2)]
     spreads = [
         *(row[way] for row in tables["graphs"] for way in ("graphed/s", "transformers/s")),
         *(row["ms"] for row in tables["copies"]),
@@ -51,7 +51,7 @@ def test_every_section_is_measured_and_written(device, tmp_path):
 
 
 @pytest.mark.extended
-def test_a_named_model_gets_a_table_of_its_rungs(tmp_path):
+def test_a_named_model_gets_a_table_of_its_buckets(tmp_path):
     save("siglip", tmp_path)
     lines = measure(tmp_path, "--tiles", "2", "4").splitlines()
     table = [[*map(float, line.split())] for line in lines[2:]]

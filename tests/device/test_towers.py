@@ -31,12 +31,12 @@ def test_every_tower_is_captured_in_cuda_graphs(family, dtype, tmp_path):
 def test_a_tower_that_sleeps_leaves_the_gpu_and_wakes_with_its_graphs(tmp_path):
     save("vit", tmp_path)
     (backend := TransformersBackend(str(tmp_path))).build("")
-    images, rung = [torch.randn(1, *backend.tile_shape)], backend.runner.tile_cost
-    before, held = backend.forward_batch(images, rung), torch.cuda.memory_allocated()
+    images, bucket = [torch.randn(1, *backend.tile_shape)], backend.runner.tile_cost
+    before, held = backend.forward_batch(images, bucket), torch.cuda.memory_allocated()
 
     backend.give_up_memory()
     assert torch.cuda.memory_allocated() <= held - backend.weight_bytes()
     backend.take_back_memory()
 
-    compare(backend.forward_batch(images, rung), before)
+    compare(backend.forward_batch(images, bucket), before)
     assert backend.graph_status().graph_runs == 1

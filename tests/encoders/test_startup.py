@@ -16,7 +16,7 @@ def start(backend="tests.support.backends:Configurable", graphs="auto", options=
         ({"options": {"image_token_id": 1000}}, "image_token_id is 1000, but .* from 0 to 999"),
         ({"options": {"image_token_id": -1}}, "image_token_id is -1"),
         ({"options": {"image_token_id": "<image>"}}, "image_token_id is '<image>'"),
-        ({"options": {"buckets": [8], "max_batch_cost": 9}}, "is 9, but the top rung is 8"),
+        ({"options": {"buckets": [8], "max_batch_cost": 9}}, "is 9, but the top bucket is 8"),
         ({"options": {"shape": (4, 100)}}, f"width 100, but none takes {WIDTH}"),
         ({"options": {"shape": (5, WIDTH)}}, r"shape \[5, 256\] for an image of cost 4"),
         ({"needs_grid": True}, "M-RoPE, which needs `Preprocessed.grid`"),
@@ -32,7 +32,7 @@ def test_a_backend_that_does_not_fit_fails_at_start_up(settings, cause):
         start(**settings)
 
 
-def test_the_config_sets_or_empties_a_backends_ladder():
+def test_the_config_sets_or_empties_a_backends_buckets():
     assert start(router={"buckets": [8, 64]}).info.buckets == (8, 64)
     runner = start(options={"buckets": [8]}, graphs="off")
     assert runner.info.buckets == ()

@@ -1,4 +1,4 @@
-"""Deadlines, on a link whose supervisor never has a router to offer."""
+"""Deadlines, on a client whose supervisor never has a router to offer."""
 
 import pytest
 import ray
@@ -7,11 +7,11 @@ from raypool.config import RecoveryConfig
 from raypool.errors import DeadlineError, OverloadedError, UnavailableError
 from raypool.frontend.context import RequestContext
 from raypool.frontend.engines import Engines
-from raypool.frontend.media import RequestImages
-from raypool.frontend.pool_client import Link
-from raypool.frontend.uuids import Names
+from raypool.frontend.media import RequestMedia
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.uuids import Uuids
 from raypool.protocol.engine import Generation
-from raypool.protocol.media import Keyed
+from raypool.protocol.media import KeyedFile
 from raypool.protocol.pool import Roster
 
 
@@ -26,25 +26,25 @@ def supervisor(local_ray):
 
 
 async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(supervisor):
-    link = Link(supervisor, Roster(), RecoveryConfig(wait_timeout_s=0.5), waits=False)
-    images = RequestImages(link, Names([None], [Keyed("key", b"file")]), {})
+    pool = PoolClient(supervisor, Roster(), RecoveryConfig(wait_timeout_s=0.5), waits=False)
+    images = RequestMedia(pool, Uuids([None], [KeyedFile("key", b"file")]), {})
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):
         await anext(
-            Engines(link, 1, 1).generate(images, Generation("id", {}, None, {}), RequestContext())
+            Engines(pool, 1, 1).generate(images, Generation("id", {}, None, {}), RequestContext())
         )
 
     ray.kill(supervisor)
-    link.config = RecoveryConfig()
+    pool.config = RecoveryConfig()
     with pytest.raises(UnavailableError, match="the supervisor is unavailable"):
         await images.prepare()
-    link.close()
+    pool.close()
 
 
 async def test_a_wait_for_room_may_last_as_long_as_a_request(supervisor):
     config = RecoveryConfig(wait_timeout_s=0.2, request_timeout_s=1.5)
-    link, full = Link(supervisor, Roster(), config, waits=True), OverloadedError("full")
+    pool, full = PoolClient(supervisor, Roster(), config, waits=True), OverloadedError("full")
     full.retry_after_s, refusals = 0.3, 2
 
     async def step():
@@ -53,8 +53,8 @@ async def test_a_wait_for_room_may_last_as_long_as_a_request(supervisor):
             raise full
         return "admitted"
 
-    assert await link.persist(step, "the router") == "admitted"
+    assert await pool.retry(step, "the router") == "admitted"
     refusals = 1000
     with pytest.raises(DeadlineError, match=r"no room within recovery\.request_timeout_s \(1\.5"):
-        await link.persist(step, "the router")
-    link.close()
+        await pool.retry(step, "the router")
+    pool.close()

@@ -3,15 +3,15 @@
 import pytest
 
 from raypool import BadRequestError
-from raypool.frontend.uuids import Names
-from raypool.protocol.media import Keyed, Part, PromptMedia
+from raypool.frontend.uuids import Uuids
+from raypool.protocol.media import KeyedFile, Part, PromptMedia
 
-A, B = Keyed("a", b"a"), Keyed("b", b"b")
+A, B = KeyedFile("a", b"a"), KeyedFile("b", b"b")
 
 
 def names(uuid, *files, api_key=None, salt=None):
     parts = [Part(file and file.file, uuid) for file in files]
-    return Names.of(PromptMedia(parts, cache_salt=salt), api_key, files)
+    return Uuids.of(PromptMedia(parts, cache_salt=salt), api_key, files)
 
 
 @pytest.mark.parametrize("files", [[None], [A, B, None]])

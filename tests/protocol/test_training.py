@@ -2,7 +2,15 @@ from functools import reduce
 
 import pytest
 
-from raypool.protocol.training import MEMORY, Pause, ReleaseKvCache, Rest, Resume, Sleep, WakeUp
+from raypool.protocol.training import (
+    MEMORY,
+    Pause,
+    PauseState,
+    ReleaseKvCache,
+    Resume,
+    Sleep,
+    WakeUp,
+)
 
 ABORT, KEEP, SLEEP = Pause("abort", True), Pause("keep", True), Sleep(1, "abort", True)
 
@@ -10,18 +18,18 @@ ABORT, KEEP, SLEEP = Pause("abort", True), Pause("keep", True), Sleep(1, "abort"
 @pytest.mark.parametrize(
     ("changes", "rest"),
     [
-        ([ABORT], Rest(True, True)),
-        ([ABORT, KEEP], Rest(True, False)),
-        ([ABORT, SLEEP], Rest(True, True, MEMORY)),
-        ([SLEEP, WakeUp(("weights",))], Rest(True, False, frozenset(["kv_cache"]))),
-        ([ABORT, SLEEP, WakeUp(("kv_cache",)), WakeUp(("weights",))], Rest()),
-        ([Sleep(0, "keep", True), WakeUp(("scheduling",))], Rest()),
-        ([KEEP, ReleaseKvCache(True), WakeUp(None)], Rest()),
+        ([ABORT], PauseState(True, True)),
+        ([ABORT, KEEP], PauseState(True, False)),
+        ([ABORT, SLEEP], PauseState(True, True, MEMORY)),
+        ([SLEEP, WakeUp(("weights",))], PauseState(True, False, frozenset(["kv_cache"]))),
+        ([ABORT, SLEEP, WakeUp(("kv_cache",)), WakeUp(("weights",))], PauseState()),
+        ([Sleep(0, "keep", True), WakeUp(("scheduling",))], PauseState()),
+        ([KEEP, ReleaseKvCache(True), WakeUp(None)], PauseState()),
     ],
 )
 def test_pause_and_sleep_combine_as_in_vllm(changes, rest):
-    assert reduce(lambda now, change: change.after(now), changes, Rest()) == rest
+    assert reduce(lambda now, change: change.after(now), changes, PauseState()) == rest
 
 
 def test_resuming_does_not_run_an_engine_that_has_no_memory():
-    assert Resume().after(SLEEP.after(Rest())).is_resting
+    assert Resume().after(SLEEP.after(PauseState())).is_resting

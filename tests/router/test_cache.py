@@ -19,7 +19,7 @@ def test_no_tiled_image_outlives_a_tile_of_its_own(room, images):
                     cache.put(piece, TILE_BYTES, is_tile=True)
                 refs += piece.rows
             cache.put_tiled(Encoded(name, Layout(len(name)), tuple(refs), tuple(name)))
-        held = [image for name in set(images) if (image := cache.ledger.peek(name))]
-        assert len(cache.ledger) == len(held)
+        held = [image for name in set(images) if (image := cache.lru.peek(name))]
+        assert len(cache.lru) == len(held)
         for image in held:
-            assert tuple(cache.ledger.peek(tile).rows[0] for tile in image.tiles) == image.rows
+            assert tuple(cache.lru.peek(tile).rows[0] for tile in image.tiles) == image.rows

@@ -16,13 +16,13 @@ from raypool.config import RecoveryConfig
 from raypool.encoders.actor import Encoder
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.errors import DeadlineError, LostError, OverloadedError
-from raypool.frontend.media import RequestImages
-from raypool.frontend.pool_client import Link
-from raypool.frontend.uuids import Names
+from raypool.frontend.media import RequestMedia
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.uuids import Uuids
 from raypool.media.rows import to_tensor
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.keys import file_key
-from raypool.protocol.media import SMALL_BYTES, Keyed
+from raypool.protocol.media import SMALL_BYTES, KeyedFile
 from raypool.protocol.pool import Roster
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
@@ -32,7 +32,7 @@ from raypool.runtime.private import object_store_bytes
 from tests.support.backends import WIDTH, file, resolved
 from tests.support.servers import wait_until
 
-LADDER = Ladder(rungs=(8, 16, 32), max_cost=32)
+LIMITS = BatchLimits(buckets=(8, 16, 32), max_cost=32)
 ENTRY = 5 << 10  # four rows and the router's overhead
 
 
@@ -41,7 +41,7 @@ def actors(local_ray):
     return [ray.remote(role).remote() for role in (RouterActor, Preprocessor, Encoder, Encoder)]
 
 
-class NoSupervisor(Link):
+class NoSupervisor(PoolClient):
     async def sync(self, check=False):
         pass
 
@@ -49,7 +49,7 @@ class NoSupervisor(Link):
 class Rig:
     def __init__(self, actors, folder):
         self.router, self.preprocessor, *self.encoders = actors
-        self.link = NoSupervisor(None, Roster(router=self.router), RecoveryConfig(), waits=False)
+        self.pool = NoSupervisor(None, Roster(router=self.router), RecoveryConfig(), waits=False)
         self._log, self.gate = folder / "batches", folder / "gate"
 
     async def start(self, encoders=1, **sections):
@@ -58,12 +58,12 @@ class Rig:
         await asyncio.gather(*(a.start.remote(model) for a in (self.preprocessor, *self.encoders)))
         budgets = Budgets.choose(model.config, 1 << 30, 4 * WIDTH)
         await self.router.start.remote(
-            model.config, budgets, LADDER, [self.preprocessor], self.encoders[:encoders]
+            model.config, budgets, LIMITS, [self.preprocessor], self.encoders[:encoders]
         )
 
     async def prepare(self, *files, need="layout", purpose="encode", context=None):
-        files = [each if isinstance(each, Keyed) else keyed(each) for each in files]
-        images = RequestImages(self.link, Names([None] * len(files), files), {})
+        files = [each if isinstance(each, KeyedFile) else keyed(each) for each in files]
+        images = RequestMedia(self.pool, Uuids([None] * len(files), files), {})
         await images.prepare(need, purpose, context)
         return images
 
@@ -107,7 +107,7 @@ class Rig:
 
 
 def keyed(file):
-    return Keyed(file_key("test", file), file, len(file))
+    return KeyedFile(file_key("test", file), file, len(file))
 
 
 async def itself(image):
@@ -126,7 +126,7 @@ async def rig(actors, tmp_path):
     rig.gate.touch()
     await rig.until(lambda s: s["preparing"] == s["encoding"] == s["admitted_bytes"] == 0)
     await rig.until(lambda status: status["ahead_bytes"] == 0)
-    rig.link.close()
+    rig.pool.close()
 
 
 async def test_rows_of_the_old_tower_are_never_handed_out_again(rig):
@@ -160,8 +160,8 @@ async def test_rows_of_the_old_tower_are_never_handed_out_again(rig):
 
 async def test_waiting_for_encoders_that_sleep_is_no_failure(rig):
     await rig.start(recovery={"wait_timeout_s": 1.5})
-    rig.link.config = RecoveryConfig(wait_timeout_s=1.5)
-    rig.link.roster = replace(rig.link.roster, is_asleep=True)
+    rig.pool.config = RecoveryConfig(wait_timeout_s=1.5)
+    rig.pool.roster = replace(rig.pool.roster, is_asleep=True)
     await rig.router.set_workers.remote([rig.preprocessor], [], "", True)
     images = await rig.admit(file(1))
     watching = asyncio.create_task(images.watch_encoders())
@@ -173,7 +173,7 @@ async def test_waiting_for_encoders_that_sleep_is_no_failure(rig):
     assert await number_in(await wanted) == 1 and await watching is None
 
 
-async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig):
+async def test_waiting_images_of_different_requests_share_a_batch_on_a_bucket(rig):
     await rig.start()
     busy = await rig.occupy_encoder()
     requests = asyncio.gather(rig.numbers(file(1, 3), file(2, 5)), rig.numbers(file(3, 2)))
@@ -181,8 +181,8 @@ async def test_waiting_images_of_different_requests_share_a_batch_on_a_rung(rig)
     rig.gate.touch()
     assert await requests == [[1, 2], [3]]
     await busy
-    numbers, rung = rig.batches[-1]
-    assert (sorted(numbers), rung) == ([1, 2, 3], 16)
+    numbers, bucket = rig.batches[-1]
+    assert (sorted(numbers), bucket) == ([1, 2, 3], 16)
 
 
 async def test_cheap_files_share_calls_and_a_bad_one_still_fails_alone(rig):
@@ -269,7 +269,7 @@ async def test_the_second_request_is_served_when_the_first_is_cancelled(rig, sta
 
     first.cancel()
     await asyncio.wait([first])
-    await rig.link.router.origin("")  # a call that follows the cancellation
+    await rig.pool.router.origin("")  # a call that follows the cancellation
     rig.gate.touch()
 
     assert await second == [1]
@@ -343,11 +343,11 @@ async def test_a_key_without_a_file_holds_its_rows_or_is_told_to_resend(rig):
     await rig.start(cache={"max_size": 3 * ENTRY, "max_pixels_size": 0})
     for number in (1, 2, 3):
         await rig.encode(file(number))
-    images = await rig.prepare(file(4), Keyed(keyed(file(1)).key, None))
+    images = await rig.prepare(file(4), KeyedFile(keyed(file(1)).key, None))
     await rig.encode(file(5), file(6), file(7))  # between the request's two steps, all is evicted
     assert [await images.use(key, number_in) for key in images.keys] == [4, 1]
     with pytest.raises(BadRequestError, match="image 2: its key is not in the cache; resend"):
-        await rig.prepare(file(4), Keyed(keyed(file(1)).key, None))
+        await rig.prepare(file(4), KeyedFile(keyed(file(1)).key, None))
 
 
 @pytest.mark.parametrize("size", [0, ENTRY])
@@ -439,11 +439,11 @@ async def test_an_image_that_was_encoded_once_costs_nothing_until_its_rows_are_w
     await rig.encode(file(1))
     decoded = (await rig.preprocessor.status.remote())["images_decoded"]
 
-    rig.link.roster = Roster()  # so any call to the router would wait
+    rig.pool.roster = Roster()  # so any call to the router would wait
     remembered = await asyncio.wait_for(rig.admit(file(1)), 5)
     assert await remembered.settle() == ["hit"]
-    rig.link.roster = Roster(router=rig.router)
-    rig.link.layouts.clear()  # as in another front end
+    rig.pool.roster = Roster(router=rig.router)
+    rig.pool.layouts.clear()  # as in another front end
     images = await rig.admit(file(1))
 
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded
@@ -551,7 +551,7 @@ async def test_pixels_that_an_encoder_finds_lost_evict_none_of_their_batch(rig):
             return [ray.put(bytes(1 << 20))]
 
     await rig.start()
-    files, router = [keyed(file(number)) for number in (1, 2, 3)], rig.link.router
+    files, router = [keyed(file(number)) for number in (1, 2, 3)], rig.pool.router
     *sound, last = await router.prepare(files, "pixels")
     decoded = (await rig.preprocessor.status.remote())["images_decoded"]
     (lost,) = await (owner := ray.remote(num_cpus=0)(Owner).remote()).put.remote()

@@ -1,4 +1,4 @@
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.router.policy.packing import Packer
 from raypool.router.work_queue import WorkQueue
 
@@ -9,7 +9,7 @@ async def test_a_call_that_cannot_be_made_fails_its_waiters_and_frees_the_key():
             raise TypeError("cannot be pickled")
         return ["done"]
 
-    queue = WorkQueue("encoder", Packer(Ladder((), 1), ["worker"]), work, max_tries=3)
+    queue = WorkQueue("encoder", Packer(BatchLimits((), 1), ["worker"]), work, max_tries=3)
     waiters = [queue.submit("key", "bad", 1, 1, 1) for _ in range(2)]
     queue.dispatch()
     assert [str(await waiter) for waiter in waiters] == ["TypeError: cannot be pickled"] * 2

@@ -102,13 +102,13 @@ def test_a_forked_worker_is_the_process_that_ray_meant_to_start(embedded):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_leaves_neither_its_children_nor_its_stand_in(embedded):
-    wait_until(lambda: not running("stand_in.py"), 30)
+def test_a_killed_worker_leaves_neither_its_children_nor_its_client(embedded):
+    wait_until(lambda: not running("fork_client.py"), 30)
     actor = probe()
     family = [*map(psutil.Process, ray.get([actor.pid.remote(), actor.child.remote()]))]
-    (stand_in,) = running("stand_in.py")
+    (client,) = running("fork_client.py")
     family[0].kill()
-    wait_until(lambda: not alive([*family, stand_in]), 30)
+    wait_until(lambda: not alive([*family, client]), 30)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raypool import Config
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.storage.model_files import folder_digests, local_files, sizes_and_times
 from raypool.storage.old_fingerprints import is_this_encoder
 from raypool.vllm_compat.identity import identify
@@ -37,7 +37,7 @@ def recognises(stored, encoder=None, **args):
     config = Config(model="model", encoder=encoder or {}, engine=engine)
     seen = {"files": local_files(config), "identity": identify(config)}
     seen |= {"model_digests": folder_digests("model"), "model_times": sizes_and_times("model")}
-    return is_this_encoder(stored, Resolved(config, "", True, 1, 1, False, **seen))
+    return is_this_encoder(stored, ResolvedModel(config, "", True, 1, 1, False, **seen))
 
 
 def test_format_1_knew_a_folder_by_its_times_and_format_2_by_its_content():

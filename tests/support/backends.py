@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from raypool import Config, EncoderBackend, Packed, Preprocessed
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 
 WIDTH = 256  # a row is 1 KiB
 
@@ -16,7 +16,7 @@ WIDTH = 256  # a row is 1 KiB
 def resolved(model="none", width=WIDTH, needs_grid=False, dtype="float32", **sections):
     """What start-up would have learnt of a text-only model with 1,000 tokens."""
     config = Config(model=model, engine={"args": {"dtype": dtype}}, **sections)
-    return Resolved(config, "test", False, width, 1000, needs_grid)
+    return ResolvedModel(config, "test", False, width, 1000, needs_grid)
 
 
 def file(number, cost=4, **behaviour):

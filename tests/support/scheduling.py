@@ -1,4 +1,4 @@
-"""vLLM's real scheduler with raypool's connector, filler and region, and no model.
+"""vLLM's real scheduler with raypool's connector, writer and region, and no model.
 
 A step checks what a model would need: that every rank has the right rows of each image in it.
 """
@@ -25,9 +25,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from raypool.device.region import RegionReader
 from raypool.engine.vllm.connector import Loaded, RowsConnector, attach
-from raypool.engine.vllm.region_writer import Filler
+from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.media.rows import to_rows
-from raypool.protocol.engine import Generation, Waited
+from raypool.protocol.engine import EmbeddingWait, Generation
 
 BLOCK, WIDTH = 16, 2
 ROW_BYTES = 4 * WIDTH
@@ -65,7 +65,7 @@ class SlowReader(RegionReader):
 class Rig:
     def __init__(self, config, *, region=200, encoder_cache=100, blocks=200, ranks=1, **options):
         """Sizes are in rows. `options` may have any of `SchedulerConfig`'s."""
-        self.filler = Filler(region * ROW_BYTES, "float32")
+        self.region_writer = RegionWriter(region * ROW_BYTES, "float32")
         has_ended, caches = options.pop("has_ended", lambda: True), options.pop("caches", True)
         config = copy.copy(config)
         for name in ("scheduler_config", "cache_config", "parallel_config", "ec_transfer_config"):
@@ -75,7 +75,7 @@ class Rig:
             block_size=BLOCK, num_gpu_blocks=blocks, enable_prefix_caching=caches
         )
         config.parallel_config.world_size = ranks
-        attach(config, self.filler)
+        attach(config, self.region_writer)
         spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         group = KVCacheGroup(
@@ -90,7 +90,7 @@ class Rig:
         self.scheduler.encoder_cache_manager.reset()
         self._ranks = [(RowsConnector(config, ECConnectorRole.WORKER), {}) for _ in range(ranks)]
         for rank, _ in self._ranks:
-            rank._reader = SlowReader(self.filler.region.path, has_ended)
+            rank._reader = SlowReader(self.region_writer.region.path, has_ended)
         init_none_hash(sha256)
         self._steps, self._calls = deque(), {}
         self.requests, self.wants, self.asked = {}, [], []
@@ -111,7 +111,7 @@ class Rig:
             tokens += [99] * span.length
         params, stack = SamplingParams(max_tokens=max_tokens, ignore_eos=True), ExitStack()
         new = [feature.identifier for feature in features if is_new]
-        calling = self.filler.calling(Generation(name, {}, params, {}), WIDTH, new)
+        calling = self.region_writer.calling(Generation(name, {}, params, {}), WIDTH, new)
         wants = stack.enter_context(calling)
         stack.callback(asyncio.create_task(self._listen(name, wants)).cancel)
         self._calls[name] = stack
@@ -126,7 +126,7 @@ class Rig:
 
     async def _listen(self, name, messages):
         async for message in messages:
-            if isinstance(message, Waited):
+            if isinstance(message, EmbeddingWait):
                 self.waited_s[name] += message.seconds
             else:
                 self.wants.append((name, message))
@@ -135,7 +135,7 @@ class Rig:
     async def answer(self, index=0, tile=1000):
         _, want = self.wants.pop(index)
         pieces = [*map(to_rows, rows_of(want.key).split(tile))]
-        await self.filler.fill(want.ticket, pieces, self.filler.tower)
+        await self.region_writer.fill(want.ticket, pieces, self.region_writer.tower)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -162,7 +162,7 @@ class Rig:
         for name in [name for name in self._calls if self.requests[name].is_finished()]:
             self._calls.pop(name).close()
         self.wants = [(name, want) for name, want in self.wants if name in self._calls]
-        for _ in range(6):  # for the orders to reach the filler, and its wants their callers
+        for _ in range(6):  # for the orders to reach the writer, and its wants their callers
             await asyncio.sleep(0)
 
     async def run(self, steps=3000, answers=lambda key: True):
@@ -208,11 +208,11 @@ class Rig:
     def assert_nothing_is_left(self):
         connector = self.scheduler.ec_connector
         assert not self.is_busy and not connector._prefills and not connector._staging.slots
-        assert connector._staging._space._runs == [(0, self.filler.region.nbytes)]
-        assert not self.filler._open and not self.filler._callers
+        assert connector._staging._space._runs == [(0, self.region_writer.region.nbytes)]
+        assert not self.region_writer._open and not self.region_writer._callers
 
     async def close(self):
         for call in self._calls.values():
             call.close()
         self.scheduler.ec_connector.shutdown()
-        await self.filler.close()
+        await self.region_writer.close()

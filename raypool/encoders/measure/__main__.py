@@ -20,7 +20,7 @@ import transformers
 
 from raypool.device.graph_runner import default_device
 from raypool.encoders.measure.copies import measure_copies, measure_delivery
-from raypool.encoders.measure.graphs import measure_rounding, measure_rung
+from raypool.encoders.measure.graphs import measure_bucket, measure_rounding
 from raypool.encoders.measure.sharing import Decoder, measure_sharing
 from raypool.encoders.measure.towers import Subject, pretrained, random_qwen
 from raypool.errors import RaypoolError
@@ -65,7 +65,7 @@ def _arguments() -> argparse.Namespace:
         "model that the transformers backend runs (default: %(default)s)",
     )
     parser.add_argument("--dtype", default="bfloat16" if has_gpu else "float32")
-    parser.add_argument("--tiles", type=int, nargs="+", help="the rungs, in one-tile images")
+    parser.add_argument("--tiles", type=int, nargs="+", help="the buckets, in one-tile images")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each")
     parser.add_argument(
         "--only",
@@ -94,10 +94,12 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, Subject, Table]]:
             yield "rounding", subject, [*measure_rounding(subject)]
         if set(sections) == {"rounding"}:
             continue
-        runner = subject.graphed(args.tiles or subject.rungs)
+        runner = subject.graphed(args.tiles or subject.batch_sizes)
         if "graphs" in sections:
-            rungs = [measure_rung(subject, runner, rung, args.seconds) for rung in runner.buckets]
-            yield "graphs", subject, rungs
+            rows = [
+                measure_bucket(subject, runner, bucket, args.seconds) for bucket in runner.buckets
+            ]
+            yield "graphs", subject, rows
         if "copies" in sections:
             yield "copies", subject, [*measure_copies(subject, args.seconds)]
             yield "delivery", subject, [measure_delivery(subject, runner, args.seconds)]

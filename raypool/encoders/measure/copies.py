@@ -56,12 +56,12 @@ def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]
 
 
 def measure_delivery(subject: Subject, runner: GraphRunner, seconds: float) -> dict[str, Any]:
-    """Images per second on the lowest rung, by how their rows leave the device."""
-    rung = runner.buckets[0]
-    images = subject.images(rung // runner.tile_cost).split(1)
+    """Images per second on the lowest bucket, by how their rows leave the device."""
+    bucket = runner.buckets[0]
+    images = subject.images(bucket // runner.tile_cost).split(1)
 
     def batches() -> Iterator[list[Tensor]]:
-        return (runner.run(images, rung) for _ in range(_BATCHES))
+        return (runner.run(images, bucket) for _ in range(_BATCHES))
 
     def pageable(batch: list[Tensor]) -> object:
         return [to_rows(rows) for rows in batch]
@@ -83,7 +83,7 @@ def measure_delivery(subject: Subject, runner: GraphRunner, seconds: float) -> d
         "pinned, overlapped/s": overlapped,
     }
     rates = in_turns(ways, seconds, lambda call_s: _BATCHES * len(images) / call_s)
-    return {"rung": rung, **rates}
+    return {"bucket": bucket, **rates}
 
 
 def _next(ring: deque[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The graph runner against eager: whether each rung agrees, how fast it is, and what rounds."""
+"""The graph runner against eager: whether each bucket agrees, how fast it is, and what rounds."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -16,14 +16,14 @@ from raypool.media.rows import compare, relative_error
 _STALE_SHARE = 16
 
 
-def measure_rung(
-    subject: Subject, runner: GraphRunner, rung: int, seconds: float
+def measure_bucket(
+    subject: Subject, runner: GraphRunner, bucket: int, seconds: float
 ) -> dict[str, Any]:
     """A full batch, already on the device. Raises if the graph disagrees with eager."""
-    batch = subject.images(count := rung // runner.tile_cost)
+    batch = subject.images(count := bucket // runner.tile_cost)
     images = batch.split(1)
     ways: dict[str, Callable[[], Any]] = {
-        "graphed/s": partial(runner.run, images, rung),
+        "graphed/s": partial(runner.run, images, bucket),
         "eager/s": partial(runner.run, images, None),
     }
     if subject.stock is not None:
@@ -31,7 +31,7 @@ def measure_rung(
     graphed, *others = (way() for way in ways.values())
     error = max(compare(graphed, other) for other in others)
     rates = in_turns(ways, seconds, lambda call_s: count / call_s)
-    return {"rung": rung, "images": count, "error": error, **rates}
+    return {"bucket": bucket, "images": count, "error": error, **rates}
 
 
 def measure_rounding(subject: Subject) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,7 @@ class Subject:
     """From `[images, *tile_shape]` to `[images, rows, width]`."""
     tile_shape: tuple[int, ...]
     dtype: torch.dtype
-    rungs: Sequence[int] | None = None
+    batch_sizes: Sequence[int] | None = None
     """In images. By default, the graph runner's."""
     stock: Callable[[Tensor], Tensor] | None = None
     """The same rows from the call that transformers' users make, if `tower` is not that call."""
@@ -30,9 +30,9 @@ class Subject:
         noise = torch.rand(count, *self.tile_shape, device=default_device())
         return (2 * noise - 1).to(self.dtype)
 
-    def graphed(self, rungs: Sequence[int] | None) -> GraphRunner:
+    def graphed(self, batch_sizes: Sequence[int] | None) -> GraphRunner:
         cost = self.tower(self.images(1)).shape[1]
-        buckets = rungs and [images * cost for images in rungs]
+        buckets = batch_sizes and [images * cost for images in batch_sizes]
         runner = GraphRunner(self.tower, self.tile_shape, buckets=buckets, dtype=self.dtype)
         if not runner.buckets:
             raise GraphError(f"no graphs: {runner.status.eager_reason}")
@@ -50,7 +50,7 @@ def pretrained(model: str, dtype: str) -> Subject:
 def random_qwen(
     shape: dict[str, Any], sizes: Mapping[tuple[int, int], Sequence[int]], dtype: torch.dtype
 ) -> list[Subject]:
-    """Qwen3-VL's tower with random weights, for each size in pixels and its rungs."""
+    """Qwen3-VL's tower with random weights, for each size in pixels and its buckets."""
     with default_device():
         vision = AutoModel.from_config(Qwen3VLVisionConfig(**shape), dtype=dtype).eval()
     towers = {size: _Qwen(vision, *size) for size in sizes}

@@ -18,7 +18,7 @@ from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.processor.supplied import SuppliedTensors
 from raypool.encoders.vllm.processor.tensors import from_wire, shrink, size_of
 from raypool.encoders.vllm.processor.tiles import split
-from raypool.encoders.vllm.tower.graph_manager import TowerLife
+from raypool.encoders.vllm.tower.graph_manager import GraphManager
 from raypool.encoders.vllm.tower.model import Item, Tower
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
@@ -103,19 +103,19 @@ class VllmBackend(EncoderBackend):
 
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config)
-        self._life = TowerLife(tower, cheapest_samples(self._processor)[0], self._config)
-        self._life.start(self.buckets)
-        self.width, self.buckets = self._life.width, self._life.buckets
-        self.max_batch_items = self._life.max_batch_items
+        self._graphs = GraphManager(tower, cheapest_samples(self._processor)[0], self._config)
+        self._graphs.start(self.buckets)
+        self.width, self.buckets = self._graphs.width, self._graphs.buckets
+        self.max_batch_items = self._graphs.max_batch_items
         budget = _CPU_BATCH_COST if tower.on_cpu else tower.max_batch_cost
         self.max_batch_cost = min(budget, max(self.buckets, default=budget))
 
     def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
-        # vLLM's manager rounds up to the same rung from the same ladder.
-        return self._life.graphed.encode(items, graphed=target_bucket is not None)
+        # vLLM's manager rounds up to the same bucket from the same buckets.
+        return self._graphs.graphed.encode(items, graphed=target_bucket is not None)
 
     def graph_status(self) -> GraphStatus:
-        return self._life.graphed.status
+        return self._graphs.graphed.status
 
     def weight_bytes(self) -> int:
         return weight_bytes(self._tower.model)
@@ -124,17 +124,17 @@ class VllmBackend(EncoderBackend):
         return self._tower.tensors()
 
     def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
-        return self._life.updating(is_as_built)
+        return self._graphs.updating(is_as_built)
 
     def give_up_memory(self) -> None:
-        self._life.sleep()
+        self._graphs.sleep()
 
     def take_back_memory(self) -> None:
-        self._life.wake()
+        self._graphs.wake()
 
     def close(self) -> None:
         if hasattr(self, "_life"):  # unless it was never built
-            self._life.close()
+            self._graphs.close()
 
 
 def model_settings(info: BaseProcessingInfo) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from raypool.engine.vllm.connector import transfer_config
 from raypool.engine.vllm.text_model import class_overrides
 from raypool.errors import ConfigError
 from raypool.protocol.engine import GpuShares, Neighbours
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.vllm_compat.args import engine_config, model_config
 
 _COPIES_IN_A_STEP = 3
 """Of a step's rows, as a model with deepstack joins them, splits them and spreads them out."""
 
 
-def towerless_config(resolved: Resolved, neighbours: Neighbours) -> VllmConfig:
+def towerless_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmConfig:
     config, overrides = resolved.config, dict[str, object]()
     worker = "UpdatableWorker" if config.engine.updatable else "TowerlessWorker"
     if not resolved.has_tower:

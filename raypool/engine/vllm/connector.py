@@ -1,7 +1,8 @@
 """The splice. vLLM's scheduler asks for the rows that it lacks, and its workers load them.
 
 Only the scheduler knows what the prefix cache and the encoder cache cover. It gives each other
-image a slot in the region, the engine's actor fills that (`filler.py`), and the ranks copy from it.
+image a slot in the region. The engine's actor fills the slot (`region_writer.py`), and the ranks
+copy from it.
 """
 
 import atexit
@@ -30,8 +31,14 @@ from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from raypool.device.region import Extent, RegionReader
-from raypool.engine.slots import Staging, Wants
-from raypool.engine.vllm.region_writer import CALLER, Filler, Mark, Orders, open_socket
+from raypool.engine.slots import MissingItems, Staging
+from raypool.engine.vllm.region_writer import (
+    CALLER,
+    RegionWriter,
+    RequestTag,
+    StepDecisions,
+    open_socket,
+)
 from raypool.media.rows import dtype_name
 from raypool.protocol.media import Key
 from raypool.runtime.processes import die_with_parent
@@ -50,27 +57,27 @@ def transfer_config() -> ECTransferConfig:
     )
 
 
-def attach(vllm_config: VllmConfig, filler: Filler, ballast_bytes: int = 0) -> None:
-    """Make an engine with `transfer_config` take its rows from this filler."""
+def attach(vllm_config: VllmConfig, region_writer: RegionWriter, ballast_bytes: int = 0) -> None:
+    """Make an engine with `transfer_config` take its rows from this writer."""
     own = vllm_config.ec_manager_config
     vllm_config.ec_transfer_config.ec_connector_extra_config = {
-        "address": filler.address,
-        "region": filler.region.path,
-        "nbytes": filler.region.nbytes,
+        "address": region_writer.address,
+        "region": region_writer.region.path,
+        "nbytes": region_writer.region.nbytes,
         "ballast_bytes": ballast_bytes,
         "manager": own.encoder_cache_manager_cls,
     }
-    gate = f"{__name__}.{Gate.__name__}"
+    gate = f"{__name__}.{GatedEncoderCache.__name__}"
     vllm_config.ec_manager_config = EncoderCacheManagerConfig(gate, own.manager_config)
 
 
-class Gate(EncoderCacheManager):
+class GatedEncoderCache(EncoderCacheManager):
     """Rows that have not come look like a full encoder cache, which ends a chunk before them."""
 
     has_rows: Callable[[Request, MultiModalFeatureSpec], bool]
 
     @classmethod
-    def create_manager(cls, *, cache_size: int, vllm_config: VllmConfig) -> "Gate":
+    def create_manager(cls, *, cache_size: int, vllm_config: VllmConfig) -> "GatedEncoderCache":
         """In front of the class that `--ec-manager-config` names, if any."""
         if name := vllm_config.ec_transfer_config.ec_connector_extra_config["manager"]:
             cls = type(cls.__name__, (cls, resolve_name(name)), {})
@@ -138,7 +145,7 @@ class RowsConnector(ECConnectorBase):
     # In the scheduler
 
     def bind_encoder_cache_query(self, query: Callable[..., int | None]) -> None:
-        self._gate: Gate = private.encoder_cache_of(query)
+        self._gate: GatedEncoderCache = private.encoder_cache_of(query)
         self._gate.has_rows = self._has_rows
 
     def has_cache_item(self, identifier: str) -> bool:
@@ -162,7 +169,7 @@ class RowsConnector(ECConnectorBase):
         return runs
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
-        shape = request.get_num_encoder_embeds(index), _mark(request).width
+        shape = request.get_num_encoder_embeds(index), _tag(request).width
         self._loads[request.mm_features[index].identifier] = shape
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Loads:
@@ -175,7 +182,9 @@ class RowsConnector(ECConnectorBase):
         if self._prefills or self._staging.slots or self._waiting_since_s:
             self._order_rows(scheduler_output.num_scheduled_tokens)
         if started := scheduler_output.scheduled_new_reqs:
-            self._socket.send_json(Orders([], [], [], [_mark(each).caller for each in started]))
+            self._socket.send_json(
+                StepDecisions([], [], [], [_tag(each).caller for each in started])
+            )
         self._rest_if_idle(scheduler_output)
         self._has_listened, self._parked = False, 0
         return loads
@@ -207,10 +216,10 @@ class RowsConnector(ECConnectorBase):
         self._has_listened = True
 
     def _has_rows(self, request: Request, image: MultiModalFeatureSpec) -> bool:
-        return self._staging.has(image.identifier, self._nbytes(_mark(request), image))
+        return self._staging.has(image.identifier, self._nbytes(_tag(request), image))
 
-    def _nbytes(self, mark: Mark, image: MultiModalFeatureSpec) -> int:
-        return image.mm_position.get_num_embeds() * mark.width * self._dtype.itemsize
+    def _nbytes(self, tag: RequestTag, image: MultiModalFeatureSpec) -> int:
+        return image.mm_position.get_num_embeds() * tag.width * self._dtype.itemsize
 
     def _lacking(self, prefill: _Prefill) -> Iterator[MultiModalFeatureSpec]:
         for image in prefill.request.mm_features:
@@ -226,15 +235,15 @@ class RowsConnector(ECConnectorBase):
         for prefill in sorted(self._prefills.values(), key=lambda each: each.rank):
             request = prefill.request
             prefill.computed += scheduled.get(request.request_id, 0)
-            mark = _mark(request)
-            images = [(i.identifier, self._nbytes(mark, i)) for i in self._lacking(prefill)]
+            tag = _tag(request)
+            images = [(i.identifier, self._nbytes(tag, i)) for i in self._lacking(prefill)]
             is_fresh = prefill.is_fresh or request.status == RequestStatus.RUNNING
-            requests.append(Wants(mark.caller, images, is_fresh, mark.new))
+            requests.append(MissingItems(tag.caller, images, is_fresh, tag.new))
             if is_fresh and images and not self._staging.has(*images[0]):
-                waiting.add(mark.caller)
+                waiting.add(tag.caller)
             prefill.is_fresh = False
         old, new = self._staging.plan(requests, time.monotonic())
-        orders = Orders(
+        orders = StepDecisions(
             [slot.ticket for slot in old if not slot.is_filled],
             [(slot.ticket, slot.caller, slot.key, slot.runs) for slot in new],
             self._ended_waits(waiting),
@@ -251,7 +260,7 @@ class RowsConnector(ECConnectorBase):
     def _rest_if_idle(self, step: SchedulerOutput) -> None:
         """While requests wait for rows, the core would run a thousand empty steps a second.
 
-        The filler ends a rest, for rows or for a new request. The first rests are short, as that
+        The writer ends a rest, for rows or for a new request. The first rests are short, as that
         request may still be on its way to the core.
         """
         self._empty_steps = 0 if step.total_num_scheduled_tokens else self._empty_steps + 1
@@ -291,5 +300,5 @@ class RowsConnector(ECConnectorBase):
             self._reader.close()
 
 
-def _mark(request: Request | NewRequestData) -> Mark:
-    return Mark(*request.sampling_params.extra_args[CALLER])
+def _tag(request: Request | NewRequestData) -> RequestTag:
+    return RequestTag(*request.sampling_params.extra_args[CALLER])

@@ -5,25 +5,25 @@ from dataclasses import replace
 
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from raypool.engine.vllm.region_writer import Filler
+from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.errors import PausedError, WakeError
 from raypool.protocol.training import (
     KV_CACHE,
     MEMORY,
-    Change,
     Pause,
+    PauseChange,
     PauseMode,
     ReleaseKvCache,
     Sleep,
 )
-from raypool.training.state import Order
+from raypool.training.state import EngineTarget
 
 
-class Follower:
+class EngineController:
     """vLLM has one pause, which here serves the trainer and the pool's hold alike."""
 
-    def __init__(self, llm: AsyncLLM, filler: Filler) -> None:
-        self._llm, self._filler, self._order = llm, filler, Order()
+    def __init__(self, llm: AsyncLLM, region_writer: RegionWriter) -> None:
+        self._llm, self._region_writer, self._order = llm, region_writer, EngineTarget()
         self._is_paused, self._asleep = False, frozenset[str]()
         self._was_held = False
         self._lock = asyncio.Lock()
@@ -38,7 +38,7 @@ class Follower:
         if self._order.rest.refuses:
             raise PausedError("Generation is paused. Please retry after it resumes.")
 
-    async def rest(self, change: Change) -> None:
+    async def rest(self, change: PauseChange) -> None:
         """The part of a change that happens once. Waking and resuming are left to `follow`."""
         async with self._lock:
             before = self._order
@@ -49,7 +49,7 @@ class Follower:
                 self._order = before
                 raise
 
-    async def _rest(self, change: Change) -> None:
+    async def _rest(self, change: PauseChange) -> None:
         match change:
             case Pause(mode, clear_cache):
                 await self._llm.pause_generation(mode=self._safe(mode), clear_cache=clear_cache)
@@ -67,7 +67,7 @@ class Follower:
         """Requests cannot be waited for while they must not run."""
         return "keep" if mode == "wait" and (self._order.is_held or self._asleep) else mode
 
-    async def follow(self, order: Order) -> None:
+    async def follow(self, order: EngineTarget) -> None:
         async with self._lock:
             before, self._order, llm = self._order, order, self._llm
             may_run = not (order.is_held or order.rest.is_resting)
@@ -79,7 +79,7 @@ class Follower:
             if order.version != before.version:
                 await llm.update_weight_version(order.version)
             if order.updates != before.updates:
-                self._filler.tower = order.tower
+                self._region_writer.tower = order.tower
                 await self._pause(clear_cache=True)
             elif may_run and self._was_held:  # a reload empties the workers' half of this cache
                 await llm.reset_encoder_cache()

@@ -10,8 +10,8 @@ import psutil
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from raypool.engine.vllm.controller import Follower
-from raypool.engine.vllm.region_writer import Filler, caller_of
+from raypool.engine.vllm.controller import EngineController
+from raypool.engine.vllm.region_writer import RegionWriter, caller_of
 from raypool.errors import CrashError, LostError, UnavailableError
 from raypool.protocol.engine import Generation
 from raypool.router.policy.blame import Blame, Progress, share_blame
@@ -26,8 +26,10 @@ class _Request:
 class CrashWatch:
     """Knows an engine's requests, and judges them all at the moment when the engine dies."""
 
-    def __init__(self, llm: AsyncLLM, filler: Filler, follower: Follower) -> None:
-        self._llm, self._filler, self._follower = llm, filler, follower
+    def __init__(
+        self, llm: AsyncLLM, region_writer: RegionWriter, controller: EngineController
+    ) -> None:
+        self._llm, self._region_writer, self._controller = llm, region_writer, controller
         self._requests: dict[str, _Request] = {}
         self._blame: dict[str, Blame] | None = None
         self._last_left_s = 0.0
@@ -64,7 +66,7 @@ class CrashWatch:
         self._llm.output_processor.propagate_error(EngineDeadError())
 
     def _judge(self, before_s: float) -> dict[str, Blame]:
-        if self._follower.is_paused:
+        if self._controller.is_paused:
             return {}
         states = self._llm.output_processor.request_states.values()
         decoding = {state.external_req_id for state in states if not state.is_prefilling}
@@ -72,7 +74,7 @@ class CrashWatch:
         for caller, request in self._requests.items():
             if request.request_id in decoding:
                 progress[caller] = "decoding"
-            elif self._filler.has_started(caller):
+            elif self._region_writer.has_started(caller):
                 progress[caller] = "prefilling"
             elif request.began_s <= before_s:
                 progress[caller] = "queued"

@@ -27,14 +27,14 @@ from raypool.engine.slots import region_bytes
 from raypool.engine.vllm.adapters import EngineAdapters
 from raypool.engine.vllm.config import ballast_bytes, towerless_config
 from raypool.engine.vllm.connector import attach
-from raypool.engine.vllm.controller import Follower
+from raypool.engine.vllm.controller import EngineController
 from raypool.engine.vllm.crashes import CrashWatch
-from raypool.engine.vllm.region_writer import Filler
+from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.weights import EngineWeights
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
-from raypool.protocol.pool import Resolved
+from raypool.protocol.pool import ResolvedModel
 from raypool.storage.scratch import ScratchFolder
 from raypool.vllm_compat.errors import translated
 
@@ -45,9 +45,9 @@ _is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
 _MAX_IDS = 100_000
 
 
-class Aborts:
+class AbortLog:
     def __init__(self) -> None:
-        self._at_s = Ledger[float](_MAX_IDS)
+        self._at_s = LruCache[float](_MAX_IDS)
         self._all_at_s = -inf
 
     def add(self, request_ids: Iterable[str] | None, now_s: float) -> None:
@@ -73,7 +73,7 @@ class _AsyncLLM(AsyncLLM):
 
 
 class Llm:
-    def __init__(self, resolved: Resolved, neighbours: Neighbours) -> None:
+    def __init__(self, resolved: ResolvedModel, neighbours: Neighbours) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
         config = resolved.config
         self._sockets = ScratchFolder()
@@ -98,19 +98,19 @@ class Llm:
         sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory()
         nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
         self._fitting_rows = nbytes // row_bytes
-        self.filler = Filler(nbytes, dtype_name(model.dtype))
+        self.region_writer = RegionWriter(nbytes, dtype_name(model.dtype))
         ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
-        attach(vllm_config, self.filler, ballast)
+        attach(vllm_config, self.region_writer, ballast)
         self._probe: asyncio.Task[None] | None = None
-        self._aborts = Aborts()
+        self._aborts = AbortLog()
         self._running = Counter[str]()
         self._llm = _AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
             disable_log_stats=config.engine.args.get("disable_log_stats", False),
         )
-        self.follower = Follower(self._llm, self.filler)
-        self._crashes = CrashWatch(self._llm, self.filler, self.follower)
+        self.controller = EngineController(self._llm, self.region_writer)
+        self._crashes = CrashWatch(self._llm, self.region_writer, self.controller)
         self._stuck_after_s = config.recovery.stuck_after_s
         self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
 
@@ -125,7 +125,7 @@ class Llm:
             max_images=budget.mm_limits.get("image", 0),
             max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
             weight_bytes=sum(weights),
-            region_bytes=self.filler.region.nbytes,
+            region_bytes=self.region_writer.region.nbytes,
             largest_image=self._largest_image,
             world_size=self._llm.vllm_config.parallel_config.world_size,
         )
@@ -176,7 +176,7 @@ class Llm:
         self, generation: Generation, began_s: float
     ) -> AsyncGenerator[RequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
-        self.follower.check_open()
+        self.controller.check_open()
         request_id = generation.request_id
         _is_aborted.set(lambda: self._aborts.covers(request_id, began_s))
         self._running[request_id] += 1

@@ -16,21 +16,21 @@ from vllm.utils.network_utils import get_open_zmq_ipc_path
 from raypool.device.region import Region
 from raypool.encoders.vllm.processor.spans import ranges_of
 from raypool.errors import RaypoolError, StaleError
-from raypool.protocol.engine import Generation, Runs, Waited, Want
+from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, Generation, Runs
 from raypool.protocol.media import Key, Rows, TowerVersion
 
 CALLER = "raypool_caller"
 """In a request's `extra_args`, which vLLM brings to the scheduler for each of its `n` samples."""
 
 
-class Mark(NamedTuple):
+class RequestTag(NamedTuple):
     caller: str
     width: int
     new: list[Key]
     """The images that are still being encoded."""
 
 
-class Orders(NamedTuple):
+class StepDecisions(NamedTuple):
     """What the scheduler has decided in one step. The answer to a fill is its ticket."""
 
     withdrawn: list[int]
@@ -44,12 +44,12 @@ class Orders(NamedTuple):
 
 class _Caller(NamedTuple):
     width: int
-    messages: asyncio.Queue[Want | Waited]
+    messages: asyncio.Queue[EmbeddingRequest | EmbeddingWait]
 
 
 def caller_of(generation: Generation) -> str:
-    """The name that `Filler.calling` has given it."""
-    return Mark(*generation.params.extra_args[CALLER]).caller
+    """The name that `RegionWriter.calling` has given it."""
+    return RequestTag(*generation.params.extra_args[CALLER]).caller
 
 
 def open_socket(context: Any) -> Any:
@@ -59,7 +59,7 @@ def open_socket(context: Any) -> Any:
     return socket
 
 
-class Filler:
+class RegionWriter:
     def __init__(self, nbytes: int, dtype: str) -> None:
         self.region, self._dtype = Region(nbytes), dtype
         self.address = get_open_zmq_ipc_path()
@@ -78,7 +78,7 @@ class Filler:
     @contextmanager
     def calling(
         self, generation: Generation, width: int, new: list[Key]
-    ) -> Iterator[AsyncGenerator[Want | Waited, None]]:
+    ) -> Iterator[AsyncGenerator[EmbeddingRequest | EmbeddingWait, None]]:
         """Marks a generation as one caller's, and gives what the scheduler will tell that."""
         costs = [span.get_num_embeds() for span in ranges_of(generation.prompt)]
         nbytes = width * getattr(torch, self._dtype).itemsize * max(costs, default=0)
@@ -87,9 +87,9 @@ class Filler:
         params = generation.params
         self._listening = self._listening or asyncio.create_task(self._listen())
         name, caller = uuid4().hex, _Caller(width, asyncio.Queue())
-        params.extra_args = (params.extra_args or {}) | {CALLER: [*Mark(name, width, new)]}
+        params.extra_args = (params.extra_args or {}) | {CALLER: [*RequestTag(name, width, new)]}
 
-        async def messages() -> AsyncGenerator[Want | Waited, None]:
+        async def messages() -> AsyncGenerator[EmbeddingRequest | EmbeddingWait, None]:
             while True:
                 yield await caller.messages.get()
 
@@ -132,17 +132,17 @@ class Filler:
 
     async def _listen(self) -> None:
         while True:
-            orders = Orders(*await self._socket.recv_json())
+            orders = StepDecisions(*await self._socket.recv_json())
             self._started.update(self._callers.keys() & orders.started)
             for ticket in orders.withdrawn:
                 self._open.pop(ticket, None)
             for ticket, name, key, runs in orders.fills:
                 if caller := self._callers.get(name):  # else the scheduler will soon ask another
                     self._open[ticket] = caller, runs
-                    caller.messages.put_nowait(Want(ticket, key))
+                    caller.messages.put_nowait(EmbeddingRequest(ticket, key))
             for name, seconds in orders.waits:
                 if caller := self._callers.get(name):
-                    caller.messages.put_nowait(Waited(seconds))
+                    caller.messages.put_nowait(EmbeddingWait(seconds))
 
     async def close(self) -> None:
         if self._listening is not None:

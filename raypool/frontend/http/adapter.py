@@ -33,7 +33,7 @@ _DECISIONS = "/v1/systemone"
 """vLLM's /invocations takes this route's requests too."""
 
 
-class Adapter(APIRoute):
+class AdaptedRoute(APIRoute):
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
         # Those with a schema for their body, and those that read it by hand.
@@ -70,7 +70,7 @@ class Adapter(APIRoute):
         if self.path == "/invocations" and {"state", "questions"} <= body.keys():
             cause = f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}"
             raise RaypoolError(cause, status=404)
-        await frontend.hear_of(body.get("model"))
+        await frontend.refresh_adapters(body.get("model"))
         body = frontend.openai.hold_content(self.path, body)
         if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.frontend.context import addressed_engine
 from raypool.frontend.frontend import Frontend
-from raypool.frontend.http.adapter import Adapter
+from raypool.frontend.http.adapter import AdaptedRoute
 from raypool.frontend.http.encode import EncodeRequest, encode_response
 from raypool.frontend.http.gate import Gate
 from raypool.frontend.http.middleware import Addressing, RequireKey
@@ -54,7 +54,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
             response_model=route.response_model,
             responses=route.responses,
             openapi_extra=route.openapi_extra,
-            route_class_override=Adapter,
+            route_class_override=AdaptedRoute,
         )
     app.include_router(_work_routes(frontend))
     app.include_router(_status_routes(frontend))
@@ -64,7 +64,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
     # The last to be added is the first to see a request.
     app.add_middleware(
         Gate,
-        link=frontend.link,
+        pool=frontend.pool,
         config=server,
         tells_reuse=frontend.openai.args.enable_prompt_tokens_details,
     )
@@ -76,7 +76,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
 
 
 def _work_routes(frontend: Frontend) -> APIRouter:
-    router = APIRouter(route_class=Adapter)
+    router = APIRouter(route_class=AdaptedRoute)
 
     @router.post("/v1/encode")
     async def encode(request: EncodeRequest) -> Response:
@@ -101,12 +101,12 @@ def _work_routes(frontend: Frontend) -> APIRouter:
 
         @router.get("/get_world_size")
         async def get_world_size(include_dp: bool = True) -> Response:
-            size = await frontend.controls(addressed_engine.get()).get_world_size(include_dp)
+            size = await frontend.trainer(addressed_engine.get()).get_world_size(include_dp)
             return JSONResponse({"world_size": size})
 
         @router.get("/server_info")
         async def server_info(config_format: Literal["text", "json"] = "text") -> Response:
-            info = await frontend.controls(addressed_engine.get()).server_info(config_format)
+            info = await frontend.trainer(addressed_engine.get()).server_info(config_format)
             return Response(info, media_type="application/json")
 
     return router
@@ -135,7 +135,7 @@ def _status_routes(frontend: Frontend) -> APIRouter:
     @router.get("/ping")
     @router.post("/ping")
     async def health(http: Request) -> Response:
-        if cause := await frontend.ailment():
+        if cause := await frontend.unhealthy_reason():
             return error_response(http.scope, UnavailableError(cause))
         return Response()
 

@@ -11,7 +11,7 @@ from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
 from raypool.frontend.context import RequestContext, new_request, note_status, request_span
 from raypool.frontend.http.replies import error_response, request_id
-from raypool.frontend.pool_client import Link
+from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.media import Reuse
 
 _TEXT_BYTES = 1 << 20
@@ -21,9 +21,9 @@ _PIECE_BYTES = 1 << 20
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, link: Link, config: ServerConfig, tells_reuse: bool = False
+        self, app: ASGIApp, pool: PoolClient, config: ServerConfig, tells_reuse: bool = False
     ) -> None:
-        self._app, self._link, self._config = app, link, config
+        self._app, self._pool, self._config = app, pool, config
         self._tells_reuse = tells_reuse
         self._pending_bytes = 0
 
@@ -63,30 +63,30 @@ class Gate:
                     counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
                     headers.append("X-Raypool-Images", ", ".join(counts))
             if len(message.get("body", b"")) > _PIECE_BYTES:
-                async with self._link.limited(request.began_s):
+                async with self._pool.limited(request.began_s):
                     return await self._send_in_pieces(message, send)
             await send(message)
 
         if refusal := self._refusal(scope):
             return await error_response(scope, refusal)(scope, receive, annotated)
-        self._link.in_flight += 1
+        self._pool.in_flight += 1
         try:
             await self._app(scope, counted, annotated)
         finally:
-            self._link.in_flight -= 1
+            self._pool.in_flight -= 1
             self._pending_bytes -= received
 
     def _record(self, scope: Scope, status: int) -> None:
         """The cause stays in the log, as it may quote what a client sent."""
-        self._link.events.count("responses", str(status))
+        self._pool.events.count("responses", str(status))
         note_status(status)
         if status >= 500:
             detail = f"{scope['path']:.80}, request {request_id(scope)!s:.80}"
-            self._link.events.note(time.time(), f"status {status}", detail)
+            self._pool.events.note(time.time(), f"status {status}", detail)
 
     async def _next_piece(self, receive: Receive) -> Message:
         try:
-            async with self._link.limited(), asyncio.timeout(self._config.upload_timeout_s):
+            async with self._pool.limited(), asyncio.timeout(self._config.upload_timeout_s):
                 return await receive()
         except TimeoutError:
             limit = f"server.upload_timeout_s ({self._config.upload_timeout_s:g})"
@@ -105,7 +105,7 @@ class Gate:
                 await send(piece)
 
     def _refusal(self, scope: Scope) -> RaypoolError | None:
-        if self._link.roster.draining:
+        if self._pool.roster.draining:
             return UnavailableError("the server is shutting down")
         declared = int(Headers(scope=scope).get("content-length") or 0)
         return self._overload(declared, self._pending_bytes)

@@ -69,7 +69,7 @@ class Listener(Actor):
         from raypool.frontend.http.app import connect_routes
 
         app = await connect_routes(supervisor)
-        self._link = app.state.frontend.link
+        self._pool = app.state.frontend.pool
         config = uvicorn.Config(
             Edge(app),
             lifespan="off",
@@ -89,7 +89,7 @@ class Listener(Actor):
         assert self._serving is not None
         if self._serving.done():
             raise StartupError(f"its HTTP server has stopped: {self._serving.exception()}")
-        return await super().status() | {"in_flight": self._link.in_flight}
+        return await super().status() | {"in_flight": self._pool.in_flight}
 
     async def close(self) -> None:
         if self._serving is not None:

@@ -68,9 +68,9 @@ class PoolEngineClient:
         return True  # a failure raises
 
     async def _control(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        controls = self._frontend.controls(addressed_engine.get())
+        trainer = self._frontend.trainer(addressed_engine.get())
         with reported():
-            return await getattr(controls, name)(*args, **kwargs)
+            return await getattr(trainer, name)(*args, **kwargs)
 
     resume_generation = partialmethod(_control, "resume")
     is_paused = is_sleeping = partialmethod(_control, "is_paused")

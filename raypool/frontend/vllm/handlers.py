@@ -14,7 +14,7 @@ from raypool.vllm_compat.args import lora_request
 from raypool.vllm_compat.errors import PoolError
 
 if TYPE_CHECKING:
-    from raypool.frontend.pool_client import Link
+    from raypool.frontend.pool_client import PoolClient
 
 Events = AsyncGenerator[Any, None]
 
@@ -22,18 +22,18 @@ Events = AsyncGenerator[Any, None]
 class PoolModels(OpenAIServingModels):
     """vLLM's list of models, with the pool's adapters in place of one process's own."""
 
-    _link: "Link"
+    _pool: "PoolClient"
 
     @classmethod
-    def install(cls, models: OpenAIServingModels, link: "Link") -> None:
-        private.extend(models, cls)._link = link
+    def install(cls, models: OpenAIServingModels, pool: "PoolClient") -> None:
+        private.extend(models, cls)._pool = pool
 
     @property
     def lora_requests(self) -> dict[str, LoRARequest]:
-        return {adapter.name: lora_request(adapter) for adapter in self._link.roster.adapters}
+        return {adapter.name: lora_request(adapter) for adapter in self._pool.roster.adapters}
 
     async def show_available_models(self) -> Any:
-        await self._link.sync()
+        await self._pool.sync()
         return await super().show_available_models()
 
     async def load_lora_adapter(self, request: Any, base_model_name: str | None = None) -> str:

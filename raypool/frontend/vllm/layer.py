@@ -73,7 +73,7 @@ class OpenAILayer:
         client = PoolEngineClient(self.prompts, path, frontend)
         with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
             await init_app_state(client, self.state, self.args, ("generate",))
-        PoolModels.install(self.state.openai_serving_models, frontend.link)
+        PoolModels.install(self.state.openai_serving_models, frontend.pool)
         PoolTokens.install(self.state.serving_tokens, self.prompts, path)
         PoolRender.install(self.state.serving_render, self.prompts, path)
         private.extend(self.state.openai_serving_responses, PoolResponses)

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from raypool.errors import BadRequestError
 from raypool.frontend.vllm.messages import is_stub
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.keys import fingerprint
 
 Message: TypeAlias = Mapping[str, Any]
@@ -27,7 +27,7 @@ class TemplateGaps:
     """Renders a prompt with other words in a place, and remembers the places where they show."""
 
     def __init__(self) -> None:
-        self._shown = Ledger[bool](_REMEMBERED_PLACES)
+        self._shown = LruCache[bool](_REMEMBERED_PLACES)
 
     async def closed(self, messages: list[Message], template: Any, render: Render) -> list[Message]:
         """The messages in a form that the template shows whole. `template` tells which it is."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import NamedTuple, Self
 
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.keys import digest
 from raypool.protocol.media import Key
 
@@ -23,7 +23,7 @@ _GROWTH = 16
 
 
 @dataclass(frozen=True)
-class Outline:
+class PromptOutline:
     """What the choice needs of a prompt."""
 
     stretches: tuple[tuple[str, int], ...] = ()
@@ -54,11 +54,11 @@ class Affinity:
 
     def __init__(self) -> None:
         self.load = Counter[int]()
-        self._prefixes = defaultdict[int, Ledger[bool]](lambda: Ledger(_REMEMBERED_TOKENS))
-        self._images = defaultdict[int, Ledger[bool]](lambda: Ledger(_REMEMBERED_IMAGES))
+        self._prefixes = defaultdict[int, LruCache[bool]](lambda: LruCache(_REMEMBERED_TOKENS))
+        self._images = defaultdict[int, LruCache[bool]](lambda: LruCache(_REMEMBERED_IMAGES))
         self._chosen_at, self._clock = Counter[int](), count(1)
 
-    def choose(self, engines: Sequence[int], prompt: Outline) -> int:
+    def choose(self, engines: Sequence[int], prompt: PromptOutline) -> int:
         worth = PREFIX_WORTH + min(self.load[engine] for engine in engines) / 4
         tokens = sum(length for _, length in prompt.stretches)
 
@@ -78,7 +78,7 @@ class Affinity:
         return engine
 
     @contextmanager
-    def assigned(self, engines: Sequence[int], prompt: Outline) -> Iterator[int]:
+    def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[int]:
         """The request counts as that engine's load until the block ends."""
         self.load[engine := self.choose(engines, prompt)] += 1
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 
 Progress: TypeAlias = Literal["prefilling", "decoding", "queued"]
 Blame: TypeAlias = Literal["alone", "likely", "possible"]
@@ -71,7 +71,7 @@ class Abandoned:
     """
 
     def __init__(self) -> None:
-        self._records = Ledger[tuple[int, float]](_MAX_ABANDONED)
+        self._records = LruCache[tuple[int, float]](_MAX_ABANDONED)
 
     def add(self, fingerprint: str, engine: int, now_s: float) -> None:
         self._records.put(fingerprint, (engine, now_s + REMEMBERED_S), 1)

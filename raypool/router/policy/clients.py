@@ -1,9 +1,9 @@
 """What clients have sent: the files that they gave a uuid, and which client sent which item."""
 
 from raypool.errors import BadRequestError
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.keys import digest
-from raypool.protocol.media import Key, Keyed
+from raypool.protocol.media import Key, KeyedFile
 
 _MAX_NAMES = 200_000
 _OVERHEAD_BYTES = 1024
@@ -18,8 +18,8 @@ class NamedFiles:
     """A name leads to a key, and is never one. Names that share a file share its bytes."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._keys = Ledger[Key](_MAX_NAMES)
-        self.files = Ledger[Keyed](max_bytes)
+        self._keys = LruCache[Key](_MAX_NAMES)
+        self.files = LruCache[KeyedFile](max_bytes)
 
     def note(self, name: str, key: Key) -> None:
         """The name came with this content. After a second content, it stands for neither."""
@@ -29,10 +29,10 @@ class NamedFiles:
         """Whether it lacks this file and has room for it."""
         return self.files.use(key) is None and nbytes + _OVERHEAD_BYTES <= self.files.max_bytes
 
-    def keep(self, file: Keyed) -> None:
+    def keep(self, file: KeyedFile) -> None:
         self.files.put(file.key, file, file.nbytes + _OVERHEAD_BYTES)
 
-    def find(self, name: str) -> Keyed | BadRequestError:
+    def find(self, name: str) -> KeyedFile | BadRequestError:
         if (key := self._keys.use(name)) == _DISPUTED:
             return BadRequestError("its uuid has come with two different files; send the content")
         file = key and self.files.use(key)
@@ -56,7 +56,7 @@ class Senders:
 
     def __init__(self) -> None:
         self.preloaded: set[Key] = set()
-        self._records = Ledger[bool](_MAX_RECORDS)
+        self._records = LruCache[bool](_MAX_RECORDS)
 
     def note(self, sender: str, key: Key, copy: str = "") -> None:
         """`copy` names one set of the item's embeddings, which an eviction or a reset ends."""

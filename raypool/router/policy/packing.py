@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice, takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import Key
 
 Worker = TypeVar("Worker", bound=Hashable)
@@ -24,7 +24,7 @@ class Batch(Generic[Worker]):
     worker: Worker
     keys: tuple[Key, ...]
     cost: int
-    rung: int | None
+    bucket: int | None
     is_suspect: bool = False
     """One image with the worker to itself, so that if the worker dies, the cause is known."""
     is_long: bool = False
@@ -46,8 +46,10 @@ class Packer(Generic[Worker]):
     So a large request holds up no small one, and no stream of small ones holds it up for long.
     """
 
-    def __init__(self, ladder: Ladder, workers: Iterable[Worker], max_wait_s: float = 0) -> None:
-        self.ladder = ladder
+    def __init__(
+        self, limits: BatchLimits, workers: Iterable[Worker], max_wait_s: float = 0
+    ) -> None:
+        self.limits = limits
         self.workers = [*workers]
         """Those that take new batches. It may change at any time."""
         self.hosts: Mapping[Worker, int] = {}
@@ -113,7 +115,7 @@ class Packer(Generic[Worker]):
     @property
     def backlogged(self) -> bool:
         """Whether what a new single image would wait behind can keep every worker busy."""
-        room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.ladder.max_cost
+        room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.limits.max_cost
         ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
         return any((room := room - entry.cost) <= 0 for entry in ahead)
 
@@ -137,7 +139,7 @@ class Packer(Generic[Worker]):
         worker = min(without_long or free, key=self._rank)
         if worker in self.hosts:
             self._last_turn[worker] = next(self._turns)
-        batch = Batch(worker, tuple(keys), cost, self.ladder.rung_for(cost), is_suspect, is_long)
+        batch = Batch(worker, tuple(keys), cost, self.limits.bucket_for(cost), is_suspect, is_long)
         self._running.setdefault(worker, []).append(batch)
         return batch
 
@@ -158,13 +160,13 @@ class Packer(Generic[Worker]):
         )
 
     def _full(self) -> bool:
-        max_items = self.ladder.max_items or LOOKAHEAD
-        return self.waiting_cost >= self.ladder.max_cost or len(self._queue) >= max_items
+        max_items = self.limits.max_items or LOOKAHEAD
+        return self.waiting_cost >= self.limits.max_cost or len(self._queue) >= max_items
 
     def _budget(self) -> int:
         """Idle workers share what is waiting: two halves finish sooner than one whole."""
         idle = max(1, sum(worker not in self._running for worker in self.workers))
-        return min(self.ladder.max_cost, -(-self.waiting_cost // idle))
+        return min(self.limits.max_cost, -(-self.waiting_cost // idle))
 
     def _pack(self) -> tuple[list[Key], int]:
         """First fit. The first image always goes, alone if it is over budget, so none starves."""
@@ -174,6 +176,6 @@ class Packer(Generic[Worker]):
             if not keys or total + entry.cost <= budget:
                 keys.append(entry.key)
                 total += entry.cost
-            if total >= budget or len(keys) == self.ladder.max_items:
+            if total >= budget or len(keys) == self.limits.max_items:
                 break
         return keys, total

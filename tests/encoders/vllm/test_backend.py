@@ -161,15 +161,15 @@ def runs(graphed):
     return graphed.status.graph_runs, graphed.status.eager_runs
 
 
-def test_each_rung_is_audited_once_and_then_serves(tower, graphed, item):
+def test_each_bucket_is_audited_once_and_then_serves(tower, graphed, item):
     for items, expected in [
-        ([item(10)], (1, 0)),  # the rung of the start-up sample
+        ([item(10)], (1, 0)),  # the bucket of the start-up sample
         ([item(10), item(30)], (1, 1)),
         ([item(20), item(20, 1)], (2, 1)),  # the same total, split differently
         ([item(96)], (2, 2)),
         ([item(96, 1)], (3, 2)),
         ([item(10)], (4, 2)),  # small again after large
-        ([item(96), item(96, 1)], (4, 3)),  # over the top rung
+        ([item(96), item(96, 1)], (4, 3)),  # over the top bucket
     ]:
         assert_equal_alone(tower, items, graphed.encode(items, graphed=True))
         assert runs(graphed) == expected
@@ -185,7 +185,7 @@ def test_nans_left_in_the_buffers_do_not_reach_real_rows(tower, graphs, graphed,
     assert runs(graphed) == (1, 0)
 
 
-def test_a_rung_that_disagrees_with_eager_never_serves(tower, graphs, graphed, item, caplog):
+def test_a_bucket_that_disagrees_with_eager_never_serves(tower, graphs, graphed, item, caplog):
     graphs.budget_graphs["default"][48].graph.scale = 1.01
     for _ in range(2):
         assert_equal_alone(tower, [item(30)], graphed.encode([item(30)], graphed=True))

@@ -10,7 +10,7 @@ from uuid import uuid4
 import httpx
 import pytest
 
-from raypool.frontend.media import RequestImages
+from raypool.frontend.media import RequestMedia
 from tests.support.prompts import GREEDY, assert_same, picture, user
 from tests.support.routes import CHAT, DIRECT, MESSAGES, post
 from tests.support.servers import KEY, wait_until
@@ -79,13 +79,13 @@ def test_without_ids_every_request_is_aborted_and_later_ones_run(server):
 async def test_an_abort_reaches_a_request_before_its_engine_or_while_that_waits_for_rows(
     server, connect, monkeypatch, step
 ):
-    http, original, id = await connect(), getattr(RequestImages, step), uuid4().hex
+    http, original, id = await connect(), getattr(RequestMedia, step), uuid4().hex
 
     async def aborted_meanwhile(*args):
         await asyncio.to_thread(server.call, "/abort_requests", request_ids=[f"chatcmpl-{id}"])
         return await original(*args)
 
-    monkeypatch.setattr(RequestImages, step, aborted_meanwhile)
+    monkeypatch.setattr(RequestMedia, step, aborted_meanwhile)
     messages = [user(picture(300 + len(step), (96, 64)))]
     body = {"messages": messages, "max_tokens": 200, "ignore_eos": True, "request_id": id}
     assert (await http.post(CHAT, json=body)).json()["choices"][0]["finish_reason"] == "abort"

@@ -139,8 +139,10 @@ def test_a_conversation_returns_to_the_engine_that_holds_its_prefix(pool):
 
 
 def test_a_request_that_outlasts_its_deadline_is_a_504_and_frees_its_engine(pool, monkeypatch):
-    link = pool._frontend.link
-    monkeypatch.setattr(link, "config", link.config.model_copy(update={"request_timeout_s": 0.001}))
+    client = pool._frontend.pool
+    monkeypatch.setattr(
+        client, "config", client.config.model_copy(update={"request_timeout_s": 0.001})
+    )
     with pytest.raises(DeadlineError, match="request_timeout_s") as error:
         pool.chat([user("Hi")], max_tokens=200, ignore_eos=True)
     assert error.value.status == 504

@@ -38,7 +38,7 @@ def ask(server, messages, **params):
 
 async def evict_from_the_pool_alone():
     other = await Frontend.connect(cluster.find("default"))
-    await other.link.router.reset_cache()
+    await other.pool.router.reset_cache()
     await other.close()
 
 

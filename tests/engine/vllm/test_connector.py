@@ -62,13 +62,13 @@ async def test_after_a_reset_for_a_new_tower_the_region_holds_nothing_of_the_old
     await rig.run(3, answers=lambda key: False)
     ((_, want),), rig.wants = rig.wants, []
     if is_filled:
-        await rig.filler.fill(want.ticket, old)
+        await rig.region_writer.fill(want.ticket, old)
 
-    rig.filler.tower = "new"
+    rig.region_writer.tower = "new"
     rig.reset()
     if not is_filled:
         with pytest.raises(StaleError):
-            await rig.filler.fill(want.ticket, old)
+            await rig.region_writer.fill(want.ticket, old)
     await rig.run()
 
     assert rig.asked == [A, A] and finished(rig) == ["kept"]  # and each step has checked its rows
@@ -131,7 +131,12 @@ async def test_the_actor_knows_which_requests_have_begun_their_steps(start):
         rig.add(name, *parts, max_tokens=5)
     rig.add("no room", 7)
     await rig.run(2, answers=lambda key: False)
-    assert [*map(rig.filler.has_started, rig.filler._callers)] == [True, False, True, False]
+    assert [*map(rig.region_writer.has_started, rig.region_writer._callers)] == [
+        True,
+        False,
+        True,
+        False,
+    ]
 
 
 class UsersManager(EncoderCacheManager):
@@ -186,9 +191,9 @@ async def test_when_a_caller_leaves_another_is_asked_and_the_late_answer_is_drop
     await rig.run(3, answers=lambda _: False)
     assert [name for name, _ in rig.wants] == ["stays"]
 
-    await rig.filler.fill(late.ticket, [to_rows(torch.zeros(40, WIDTH))])
+    await rig.region_writer.fill(late.ticket, [to_rows(torch.zeros(40, WIDTH))])
     await rig.run()
-    assert rig.filler.images == 1
+    assert rig.region_writer.images == 1
     rig.assert_nothing_is_left()
 
 
@@ -246,7 +251,7 @@ async def test_wrong_rows_never_reach_vllm(start, shapes):
         with pytest.raises(
             RaypoolError, match="expected 320 bytes of float32 rows of width 2, got"
         ):
-            await rig.filler.fill(rig.wants[0][1].ticket, [*map(to_rows, pieces)])
+            await rig.region_writer.fill(rig.wants[0][1].ticket, [*map(to_rows, pieces)])
     await rig.run()
     rig.assert_nothing_is_left()
 

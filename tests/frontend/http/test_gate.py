@@ -9,13 +9,13 @@ from raypool import RaypoolError
 from raypool.config import RecoveryConfig, ServerConfig
 from raypool.frontend.context import current_request
 from raypool.frontend.http.gate import Gate
-from raypool.frontend.pool_client import Link
+from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.pool import Roster
 
 MIB = 1 << 20
 
 
-class NoSupervisor(Link):
+class NoSupervisor(PoolClient):
     async def sync(self, check=False):
         pass
 
@@ -50,10 +50,10 @@ async def post():
             return error.status
         return sent[0]["status"]
 
-    link = NoSupervisor(None, Roster(), RecoveryConfig(), waits=False)
-    gate = Gate(app, link, ServerConfig(max_pending_size=4 * MIB, upload_timeout_s=0.2))
+    pool = NoSupervisor(None, Roster(), RecoveryConfig(), waits=False)
+    gate = Gate(app, pool, ServerConfig(max_pending_size=4 * MIB, upload_timeout_s=0.2))
     yield post
-    link.close()
+    pool.close()
 
 
 async def test_a_stalled_upload_holds_only_what_it_sent_and_times_out(post):
@@ -79,9 +79,9 @@ async def test_a_large_response_leaves_in_pieces_and_counts_until_its_reader_is_
         if len(events) == 2:
             await asyncio.Event().wait()
 
-    link = NoSupervisor(None, Roster(), RecoveryConfig(), waits=False)
-    gate = Gate(app, link, ServerConfig(upload_timeout_s=0.1))
+    pool = NoSupervisor(None, Roster(), RecoveryConfig(), waits=False)
+    gate = Gate(app, pool, ServerConfig(upload_timeout_s=0.1))
     with pytest.raises(TimeoutError):
         await gate({"type": "http", "method": "POST", "path": "/", "headers": []}, None, send)
     assert events == [(MIB, True), (MIB, True), "freed"]
-    link.close()
+    pool.close()

@@ -1,4 +1,4 @@
-from raypool.router.policy.affinity import BLOCK, PREFIX_WORTH, Affinity, Outline
+from raypool.router.policy.affinity import BLOCK, PREFIX_WORTH, Affinity, PromptOutline
 
 BOTH = [0, 1]
 
@@ -6,7 +6,7 @@ BOTH = [0, 1]
 def conversation(number, turns=1, image=None, salt=None):
     """After a system prompt that all share."""
     tokens = [0] * BLOCK + [number] * 4 * BLOCK * turns
-    return Outline.of(tokens, {BLOCK + 3: image or f"image {number}"}, salt)
+    return PromptOutline.of(tokens, {BLOCK + 3: image or f"image {number}"}, salt)
 
 
 def test_a_conversation_returns_to_the_engine_that_holds_its_prefix():
@@ -31,9 +31,9 @@ def test_it_leaves_an_engine_that_is_much_the_busier_or_gone():
 
 def test_another_question_goes_where_its_image_has_been():
     affinity = Affinity()
-    affinity.choose([1], Outline.of([1] * BLOCK, {9: "a"}, None))
-    assert affinity.choose(BOTH, Outline.of([2] * BLOCK, {9: "a"}, None)) == 1
-    assert affinity.choose(BOTH, Outline.of([3] * BLOCK, {9: "b"}, None)) == 0
+    affinity.choose([1], PromptOutline.of([1] * BLOCK, {9: "a"}, None))
+    assert affinity.choose(BOTH, PromptOutline.of([2] * BLOCK, {9: "a"}, None)) == 1
+    assert affinity.choose(BOTH, PromptOutline.of([3] * BLOCK, {9: "b"}, None)) == 0
 
 
 def test_equal_tokens_with_another_image_or_salt_are_another_prefix():
@@ -50,7 +50,7 @@ def test_a_long_prompt_has_a_short_outline_that_begins_with_that_of_its_prefix()
 
 def test_a_request_is_load_until_it_ends_and_without_a_prefix_engines_take_turns():
     affinity = Affinity()
-    assert [affinity.choose([0, 1, 2], Outline()) for _ in range(6)] == [0, 1, 2] * 2
-    with affinity.assigned(BOTH, Outline()) as busy:
-        assert busy not in {affinity.choose(BOTH, Outline()) for _ in range(3)}
+    assert [affinity.choose([0, 1, 2], PromptOutline()) for _ in range(6)] == [0, 1, 2] * 2
+    with affinity.assigned(BOTH, PromptOutline()) as busy:
+        assert busy not in {affinity.choose(BOTH, PromptOutline()) for _ in range(3)}
     assert affinity.load.total() == 0

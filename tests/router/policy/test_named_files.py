@@ -1,7 +1,7 @@
-from raypool.protocol.media import Keyed
+from raypool.protocol.media import KeyedFile
 from raypool.router.policy.clients import NamedFiles
 
-A, B = Keyed("a", b"a", 2000), Keyed("b", b"b", 2000)
+A, B = KeyedFile("a", b"a", 2000), KeyedFile("b", b"b", 2000)
 
 
 def named(max_bytes=10_000, **files):

@@ -2,26 +2,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from raypool.protocol.encoder import Ladder
+from raypool.protocol.encoder import BatchLimits
 from raypool.router.policy.packing import BATCHES_PER_WORKER, Packer
 
 costs = st.integers(1, 80)
 
 
 @st.composite
-def ladders(draw):
-    rungs = tuple(sorted(draw(st.sets(st.integers(1, 64), max_size=4))))
-    budget = draw(st.integers(1, max(rungs, default=64)))
-    return Ladder(rungs, budget, draw(st.none() | st.integers(1, 5)))
+def batch_limits(draw):
+    buckets = tuple(sorted(draw(st.sets(st.integers(1, 64), max_size=4))))
+    budget = draw(st.integers(1, max(buckets, default=64)))
+    return BatchLimits(buckets, budget, draw(st.none() | st.integers(1, 5)))
 
 
 class Packing(RuleBasedStateMachine):
     """Any order of arrivals, withdrawals and completions, against a plain model."""
 
-    @initialize(ladder=ladders(), encoders=st.integers(1, 3))
-    def start(self, ladder, encoders):
-        self.ladder, self.encoders = ladder, range(encoders)
-        self.packer = Packer(ladder, self.encoders)
+    @initialize(limits=batch_limits(), encoders=st.integers(1, 3))
+    def start(self, limits, encoders):
+        self.limits, self.encoders = limits, range(encoders)
+        self.packer = Packer(limits, self.encoders)
         self.waiting, self.running, self.arrivals = {}, [], 0
 
     def batches_of(self, encoder):
@@ -53,9 +53,11 @@ class Packing(RuleBasedStateMachine):
         assert self.load(batch.worker) == min(map(self.load, free))
         assert batch.keys[0] == next(iter(self.waiting)), "the oldest goes first"
         assert batch.cost == sum(self.waiting.pop(key) for key in batch.keys), "each goes once"
-        assert batch.cost <= self.ladder.max_cost or len(batch.keys) == 1
-        assert len(batch.keys) <= (self.ladder.max_items or len(batch.keys))
-        assert batch.rung == min((r for r in self.ladder.rungs if r >= batch.cost), default=None)
+        assert batch.cost <= self.limits.max_cost or len(batch.keys) == 1
+        assert len(batch.keys) <= (self.limits.max_items or len(batch.keys))
+        assert batch.bucket == min(
+            (r for r in self.limits.buckets if r >= batch.cost), default=None
+        )
         self.running.append(batch)
 
     @precondition(lambda self: self.running)
@@ -74,7 +76,7 @@ TestPacking = Packing.TestCase
 
 
 def packer_with(queue, encoders=1, max_wait_s=0):
-    packer = Packer(Ladder((64,), 64), range(encoders), max_wait_s)
+    packer = Packer(BatchLimits((64,), 64), range(encoders), max_wait_s)
     for key, cost in enumerate(queue):
         packer.add(str(key), cost, 0)
     return packer
@@ -141,7 +143,7 @@ def test_a_suspect_goes_first_and_has_a_worker_to_itself():
 
 
 def test_a_worker_has_one_long_item_at_most_and_short_ones_go_past_the_rest():
-    packer = Packer(Ladder((), 4), ["a", "b"])
+    packer = Packer(BatchLimits((), 4), ["a", "b"])
     for key in ("film 1", "film 2", "film 3", "photo 1", "photo 2"):
         packer.add(key, 1, 0, is_long="film" in key)
     batches = [*iter(lambda: packer.next_batch(0), None)]
@@ -162,7 +164,7 @@ def under_light_load(packer, images):
 
 
 def test_an_idle_encoder_beside_the_least_busy_engine_is_chosen_and_equals_take_turns():
-    packer = Packer(Ladder((), 8), "abcd")
+    packer = Packer(BatchLimits((), 8), "abcd")
     packer.hosts = {"a": 0, "b": 1, "c": 2, "d": 3}
     assert under_light_load(packer, 8) == [*"abcdabcd"]
     packer.engine_load.update({0: 5, 1: 2, 2: 3, 3: 2})
@@ -170,7 +172,7 @@ def test_an_idle_encoder_beside_the_least_busy_engine_is_chosen_and_equals_take_
 
 
 def test_an_image_does_not_wait_for_a_busy_encoder_to_spare_an_engine():
-    packer = Packer(Ladder((), 8), "ab")
+    packer = Packer(BatchLimits((), 8), "ab")
     packer.hosts = {"a": 0, "b": 1}
     packer.engine_load[1] = 100
     packer.add("running", 1, 0)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raypool.errors import BadRequestError
-from raypool.lru import Ledger
+from raypool.lru import LruCache
 from raypool.protocol.keys import fingerprint
 
 _RATE = 16_000
@@ -34,7 +34,7 @@ class Hearing:
     """
 
     def __init__(self, process: Callable[[Any, Mapping[str, Any]], tuple[Any, ...]]) -> None:
-        self._process, self._known = process, Ledger[_Known](_REMEMBERED_SETTINGS)
+        self._process, self._known = process, LruCache[_Known](_REMEMBERED_SETTINGS)
 
     def check(self, seconds: float, settings: Mapping[str, Any]) -> None:
         """Raise if the processor, with these settings of a request's, would cut such a sound."""

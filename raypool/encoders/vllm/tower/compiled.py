@@ -1,7 +1,7 @@
 """The CPU's form of a graph: the tower, compiled ahead of time with frozen weights.
 
 Padding that is nearly free on a GPU costs a CPU whole seconds, so one program with a dynamic batch
-size stands in for every rung. It compiles the function that vLLM would capture in a CUDA graph.
+size stands in for every bucket. It compiles the function that vLLM would capture in a CUDA graph.
 """
 
 import json
@@ -48,7 +48,9 @@ class CompiledGraphs(Graphs):
         top = max(tower.budget.mm_max_toks_per_item.get("image", 0), DEFAULT_BATCH_COST)
         super().__init__(tower, buckets or doubling(64, top))
         if list(self.config.paths) != ["default"] or self.config.capture_axes:
-            raise NoGraphsError("the tower takes several graphs per rung, which only CUDA supports")
+            raise NoGraphsError(
+                "the tower takes several graphs per bucket, which only CUDA supports"
+            )
 
     def compile(self, inputs: Inputs, folder: Path) -> None:
         """Write the program. `inputs` holds two images, as export takes a size of 1 for fixed."""
@@ -91,7 +93,7 @@ class CompiledGraphs(Graphs):
         }
 
     def replay(
-        self, inputs: Inputs, rung: int, path: str, axis_keys: tuple[Hashable, ...]
+        self, inputs: Inputs, bucket: int, path: str, axis_keys: tuple[Hashable, ...]
     ) -> torch.Tensor | None:
         values = self._values(inputs)
         # The program checks nothing itself. For inputs that it was not made for, run eagerly.

@@ -13,7 +13,7 @@ from raypool.encoders.vllm.tower.model import Item, Tower
 _FROZEN = "its weights have been updated, and the compiled tower has the first ones"
 
 
-class TowerLife:
+class GraphManager:
     def __init__(self, tower: Tower, sample: Item, config: Config) -> None:
         self._tower, self._sample, self._config = tower, sample, config
         self.graphed = GraphedTower(tower)
@@ -27,7 +27,7 @@ class TowerLife:
         self._is_as_built, self._changing = True, threading.Lock()
 
     def start(self, buckets: Sequence[int] | None) -> None:
-        """`None` for vLLM's ladder, and empty to run eagerly."""
+        """`None` for vLLM's buckets, and empty to run eagerly."""
         if buckets != ():
             with self._or_eager():
                 self._make_graphs(buckets)

@@ -27,7 +27,7 @@ class NoGraphsError(GraphError):
 
 
 class Graphs(private.ReplayHook, EncoderCudaGraphManager):
-    """vLLM's manager, which pads a batch to a rung, replays its CUDA graph and slices."""
+    """vLLM's manager, which pads a batch to a bucket, replays its CUDA graph and slices."""
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
         if "image" not in tower.budget.mm_max_toks_per_item:
@@ -79,11 +79,11 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
         return used
 
     def replay(
-        self, inputs: Inputs, rung: int, path: str, axis_keys: tuple[Hashable, ...]
+        self, inputs: Inputs, bucket: int, path: str, axis_keys: tuple[Hashable, ...]
     ) -> torch.Tensor | None:
-        output = super().replay(inputs, rung, path, axis_keys)
+        output = super().replay(inputs, bucket, path, axis_keys)
         if output is not None:
-            self._replayed.add((path, rung, axis_keys))
+            self._replayed.add((path, bucket, axis_keys))
         return output
 
 
@@ -149,9 +149,9 @@ class GraphedTower:
     def _audit(
         self, inputs: Inputs, rows: list[torch.Tensor], used: set[Hashable]
     ) -> list[torch.Tensor]:
-        """A rung's first batch runs both ways and is answered by eager.
+        """A bucket's first batch runs both ways and is answered by eager.
 
-        Real images reach every rung of every model, which no generated sample can promise.
+        Real images reach every bucket of every model, which no generated sample can promise.
         """
         eager = self._eager(inputs)
         if all(expected.isfinite().all() for expected in eager):
