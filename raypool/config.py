@@ -21,11 +21,11 @@ from pydantic import (
 )
 
 from raypool.errors import ConfigError, suggestion
+from raypool.vllm_compat.names import Flag, Variable
 
 MAX_IMAGE_PIXELS = 210_000_000
 """Above the 200 megapixels of the largest phone cameras."""
 BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
-_PARALLEL_ARGS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 _LORA_FIELDS = {"name", "path", "base_model_name", "is_3d_lora_weight"}
 
 # `auto` in YAML is `None` here: something else chooses.
@@ -34,17 +34,17 @@ _Count = Annotated[int, Field(ge=1, strict=True)]
 AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
 AutoSize: TypeAlias = Annotated[Annotated[ByteSize, Field(ge=0)] | None, _Auto]
 PositiveAutoSize: TypeAlias = Annotated[Annotated[ByteSize, Field(gt=0)] | None, _Auto]
-Replicas: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
+ReplicaCount: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
 _OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
 _PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 
 # Options of `vllm serve` that are keys of raypool's own.
 _OWN_KEYS = {
-    "allowed_local_media_path": ("media", "allowed_paths"),
-    "allowed_media_domains": ("media", "allowed_domains"),
-    "api_key": ("server", "api_keys"),
-    "data_parallel_size": ("engine", "replicas"),
-    "mm_processor_kwargs": ("processor",),
+    Flag.ALLOWED_LOCAL_MEDIA_PATH: ("media", "allowed_paths"),
+    Flag.ALLOWED_MEDIA_DOMAINS: ("media", "allowed_domains"),
+    Flag.API_KEY: ("server", "api_keys"),
+    Flag.DATA_PARALLEL_SIZE: ("engine", "replicas"),
+    Flag.MM_PROCESSOR_KWARGS: ("processor",),
 }
 
 
@@ -77,12 +77,16 @@ class ScalingConfig(_Section):
 class EncoderConfig(RoleConfig):
     backend: str = "vllm"
     options: dict[str, Any] = {}
-    replicas: Replicas = None
+    replicas: ReplicaCount = None
     max_replicas: AutoCount = None
     scaling: ScalingConfig = ScalingConfig()
     gpus: Annotated[Annotated[float, Field(ge=0.01, le=1, strict=True)] | None, _Auto] = None
     graphs: Literal["auto", "off"] = "auto"
     threads: AutoCount = None
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.backend in BUILTIN_BACKENDS
 
     @model_validator(mode="after")
     def _scales_upwards_from_at_least_one(self) -> Self:
@@ -136,7 +140,7 @@ class CacheConfig(_Section):
 
 
 class EngineConfig(RoleConfig):
-    replicas: Replicas = None
+    replicas: ReplicaCount = None
     threads: AutoCount = None
     region_size: PositiveAutoSize = None
     updatable: Annotated[Annotated[bool, Field(strict=True)] | None, _Auto] = None
@@ -147,24 +151,24 @@ class EngineConfig(RoleConfig):
     def _spell_with_underscores(cls, args: dict[str, Any]) -> dict[str, Any]:
         args = {_option_name(name): value for name, value in args.items()}
         # vLLM checks the others, but placement reads these first.
-        for name in _PARALLEL_ARGS:
+        for name in Flag.PARALLEL_SIZES:
             if type(size := args.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
-        if modules := args.get("lora_modules"):
+        if modules := args.get(Flag.LORA_MODULES):
             listed = modules if isinstance(modules, list | tuple) else [modules]
-            args["lora_modules"] = [_lora_module(each) for each in listed if each]
+            args[Flag.LORA_MODULES] = [_lora_module(each) for each in listed if each]
         return args
 
     def media_io(self, modality: str) -> Any:
         """What `--media-io-kwargs` says of it."""
-        settings = self.args.get("media_io_kwargs") or {}
+        settings = self.args.get(Flag.MEDIA_IO_KWARGS) or {}
         return (json.loads(settings) if isinstance(settings, str) else settings).get(modality) or {}
 
     @property
     def gpus(self) -> int:
         """How many GPUs one engine spans."""
         gpus = 1
-        for name in _PARALLEL_ARGS:
+        for name in Flag.PARALLEL_SIZES:
             gpus *= self.args.get(name, 1)
         return gpus
 
@@ -254,6 +258,12 @@ class Config(_Section):
             raise ValueError("encoder.replicas is 0, so engine.replicas must be 0 too")
         return self
 
+    @property
+    def served_model_name(self) -> str:
+        """The name that clients give as their request's `model`."""
+        names = self.engine.args.get(Flag.SERVED_MODEL_NAME) or self.model
+        return names if isinstance(names, str) else names[0]
+
     @classmethod
     def load(cls, source: "ConfigSource") -> "Config":
         """From a YAML file, a mapping, or just a model's name or folder."""
@@ -281,7 +291,7 @@ class Config(_Section):
         return (
             self
             if self.server.api_keys
-            else self.with_options({"api_key": api_key_in(environment)})
+            else self.with_options({Flag.API_KEY: api_key_in(environment)})
         )
 
     def with_engine_args(self, **args: Any) -> Self:
@@ -294,7 +304,7 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 def api_key_in(environment: Mapping[str, str]) -> str | None:
     """vLLM's variable counts too, so that no server opens up unseen on moving to raypool."""
-    return environment.get("RAYPOOL_API_KEY") or environment.get("VLLM_API_KEY")
+    return environment.get("RAYPOOL_API_KEY") or environment.get(Variable.API_KEY)
 
 
 def _lora_module(given: Any) -> dict[str, Any]:

@@ -125,6 +125,10 @@ def error_for(status: int, message: str, param: str | None = None) -> RaypoolErr
     return kind(message, status=status, param=param)
 
 
+def gave_up_waiting(what: str, limit_s: float) -> DeadlineError:
+    return DeadlineError(f"gave up waiting for {what} after recovery.wait_timeout_s ({limit_s:g})")
+
+
 def error_body(error: RaypoolError) -> dict[str, Any]:
     """In OpenAI's shape, with vLLM's names for the types."""
     kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"

@@ -4,8 +4,6 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from raypool.protocol.media import Key
-
 Entry = TypeVar("Entry")
 
 
@@ -16,29 +14,29 @@ class LruCache(Generic[Entry]):
         self.max_bytes = max_bytes
         self.bytes = 0
         self.evictions = 0
-        self._entries: OrderedDict[Key, tuple[Entry, int]] = OrderedDict()
-        self._parts: set[Key] = set()
+        self._entries: OrderedDict[str, tuple[Entry, int]] = OrderedDict()
+        self._parts: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._entries) - len(self._parts)
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: str) -> bool:
         return key in self._entries
 
     def values(self) -> Iterator[Entry]:
         return (entry for entry, _ in self._entries.values())
 
-    def peek(self, key: Key) -> Entry | None:
+    def peek(self, key: str) -> Entry | None:
         return self._entries[key][0] if key in self._entries else None
 
-    def use(self, key: Key) -> Entry | None:
+    def use(self, key: str) -> Entry | None:
         """The entry, which becomes the last to be evicted."""
         if key not in self._entries:
             return None
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
-    def put(self, key: Key, entry: Entry, nbytes: int, is_part: bool = False) -> None:
+    def put(self, key: str, entry: Entry, nbytes: int, is_part: bool = False) -> None:
         """Add the entry and evict the oldest. One that can never fit evicts nothing.
 
         A part takes its bytes, but counts neither as an entry nor as an eviction.
@@ -54,7 +52,7 @@ class LruCache(Generic[Entry]):
         self._entries[key] = entry, nbytes
         self.bytes += nbytes
 
-    def discard(self, key: Key) -> None:
+    def discard(self, key: str) -> None:
         if key in self._entries:
             self.bytes -= self._entries.pop(key)[1]
             self._parts.discard(key)

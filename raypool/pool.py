@@ -139,7 +139,8 @@ class Pool(TrainerCalls):
             self._loop = stack.enter_context(_background_loop())
             self._frontend = self._wait(Frontend.connect(supervisor, waits=True))
             stack.callback(lambda: self._wait(self._frontend.close()))
-            self._trainer, self._stack = TrainerClient(self._frontend), stack.pop_all()
+            self._trainer = self._frontend.trainer()
+            self._stack = stack.pop_all()
 
     def close(self) -> None:
         """Stop the actors, and Ray too if a pool started it and this is the last."""
@@ -200,7 +201,7 @@ class Pool(TrainerCalls):
 
     def engine(self, index: int) -> TrainerCalls:
         """A trainer's calls, to this engine alone. It ranks its workers as a server of its own."""
-        return TrainerCalls(TrainerClient(self._frontend, index), self._loop)
+        return TrainerCalls(self._frontend.trainer(index), self._loop)
 
     def reset_cache(self) -> None:
         """Drop the pool's cache and the engines'. Running requests go on."""
@@ -211,10 +212,10 @@ class Pool(TrainerCalls):
 
     def stats(self) -> dict[str, Any]:
         """What `GET /v1/pool` returns."""
-        return self._wait(self._frontend.stats())
+        return dict(self._wait(self._frontend.stats()))
 
     async def stats_async(self) -> dict[str, Any]:
-        return await asyncio.wrap_future(self._submit(self._frontend.stats()))
+        return dict(await asyncio.wrap_future(self._submit(self._frontend.stats())))
 
     async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
         if not isinstance(extra := params.pop("extra_body", None) or {}, Mapping):

@@ -1,15 +1,21 @@
 """What `Pool.render`, `Pool.generate` and `Pool.encode` return."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from raypool.protocol.media import Key, Source
+from raypool.protocol.media import Key, Reuse
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-if TYPE_CHECKING:
-    pass
+Source: TypeAlias = Literal["hit", "joined", "miss"]
+SOURCES: dict[Reuse, Source] = {
+    "covered": "hit",
+    "cached": "hit",
+    "joined": "joined",
+    "encoded": "miss",
+}
+"""The words in which results report an item's reuse."""
 
 
 @dataclass

@@ -162,7 +162,7 @@ def _open_pool(
     else:
         stack.enter_context(cluster.connected(address or "auto", say))
         supervisor = cluster.find(pool)
-    handles, stats = ray.get([supervisor.handles.remote(), supervisor.stats.remote()])
+    handles, stats = ray.get([supervisor.snapshot.remote(), supervisor.stats.remote()])
     resolved, role = handles.info.resolved, "engines" if is_answers else "encoders"
     if not stats[role]:
         raise JobError(f"the pool has no {role}")

@@ -31,8 +31,9 @@ from raypool.errors import (
 )
 from raypool.media.decode import key_of
 from raypool.pool import Pool
-from raypool.protocol.media import Modality, Source
+from raypool.protocol.media import Modality
 from raypool.protocol.pool import ResolvedModel
+from raypool.results import Source
 from raypool.runtime.actor import collect_garbage_less
 from raypool.runtime.calls import gather_or_cancel
 from raypool.storage.files import Location, adopt_credentials

@@ -30,6 +30,8 @@ from raypool.supervisor import cluster
 from raypool.supervisor.launcher import Launcher
 from raypool.supervisor.nodes import survey
 from raypool.supervisor.policy.placement import Placement, place
+from raypool.supervisor.roles import Role
+from raypool.vllm_compat.names import Flag
 
 _GREEDY = {
     "temperature": 0,
@@ -71,7 +73,7 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
         engine_placement = place(config, survey()).engines[0]
         with Pool(config, progress=say) as pool:
             supervisor = cluster.find(config.name)
-            info: PoolInfo = ray.get(supervisor.handles.remote()).info
+            info: PoolInfo = ray.get(supervisor.snapshot.remote()).info
             for kind in own.keys() - info.resolved.max_items.keys():
                 raise BadRequestError(f"--{kind}: this pool takes no {kind}")
             files = own or {kind: _samples(info, kind) for kind in info.resolved.max_items}
@@ -90,7 +92,7 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
             prompts = {"text only": prompts["text only"]}
         stock = asyncio.run(_ask_stock(info.resolved.config, engine_placement, prompts))
 
-    tolerance = tolerance_for(info.resolved.config.engine.args["dtype"])
+    tolerance = tolerance_for(info.resolved.config.engine.args[Flag.DTYPE])
     answers = {
         n: agreement(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()
     }
@@ -151,9 +153,9 @@ def _wait_for_graphs(pool: Pool, say: cluster.Progress) -> None:
 async def _ask_stock(
     config: Config, placement: Placement, prompts: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    launcher = Launcher()
+    launcher = Launcher(config)
     try:
-        stock = await launcher.launch(Stock, "stock vLLM", placement)
+        stock = await launcher.launch(Role("stock", Stock), "stock vLLM", placement)
         answers = await call(stock.actor.chat.remote(config, [*prompts.values()]), stock.name)
         return dict(zip(prompts, answers, strict=True))
     finally:

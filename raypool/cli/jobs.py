@@ -11,6 +11,7 @@ from raypool.cli.common import AddressOption, plain_errors
 from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 from raypool.config import Config
 from raypool.errors import ConfigError
+from raypool.vllm_compat.names import Flag
 
 _COLUMNS: dict[str, Any] = {"rich_help_panel": "Columns"}
 _SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling (greedy by default)"}
@@ -149,7 +150,9 @@ def embed(
         if isinstance(pool := _pool(words, attach, context), Config):
             # Without engines, and without the preload that this job may be about to write.
             cache = pool.cache.model_copy(update={"preload": ()})
-            pool = pool.with_options({"data_parallel_size": 0}).model_copy(update={"cache": cache})
+            pool = pool.with_options({Flag.DATA_PARALLEL_SIZE: 0}).model_copy(
+                update={"cache": cache}
+            )
         _run(
             pool,
             Settings(

@@ -38,7 +38,7 @@ def serve(
             with cluster.running(config, say, listening) as supervisor:
                 try:
                     url = f"{'https' if listening.tls else 'http'}://{host}:{port}/v1"
-                    say(f"Serving {config.model} at {url} (Ctrl-C stops it)")
+                    say(f"Serving {config.served_model_name} at {url} (Ctrl-C stops it)")
                     cluster.watch(supervisor)
                 finally:
                     cluster.drain(supervisor)

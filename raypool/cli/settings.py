@@ -9,6 +9,7 @@ import yaml
 
 from raypool.config import Config
 from raypool.errors import BadRequestError, ConfigError
+from raypool.vllm_compat.names import Flag
 from raypool.vllm_compat.options import refusal
 
 WORDS: dict[str, Any] = {"metavar": "CONFIG [VLLM FLAGS]"}
@@ -55,7 +56,7 @@ def read_command_line(
         for name, why in objections(config.engine.args, serve_parser()).items():
             spelling = f"--{name.replace('_', '-')}" if name in flags else f"engine.args.{name}"
             complaints.append(f"{spelling}: {why}")
-    if isinstance(config.engine.args.get("media_io_kwargs"), dict):
+    if isinstance(config.engine.args.get(Flag.MEDIA_IO_KWARGS), dict):
         from raypool.media.decode import Decoding
 
         try:
@@ -83,8 +84,8 @@ def show_dry_run(config: Config, address: str | None, listens: bool = False) -> 
 
     serve_args(config)  # which checks each value
     settings = config.model_dump(mode="json")
-    if isinstance(config.engine.args.get("hf_token"), str):
-        settings["engine"]["args"]["hf_token"] = _HIDDEN
+    if isinstance(config.engine.args.get(Flag.HF_TOKEN), str):
+        settings["engine"]["args"][Flag.HF_TOKEN] = _HIDDEN
     if (proxy := config.media.proxy) and proxy.password:
         settings["media"]["proxy"] = str(proxy).replace(f":{proxy.password}@", f":{_HIDDEN}@")
     print(yaml.safe_dump(settings, sort_keys=False), flush=True)

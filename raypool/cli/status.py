@@ -35,7 +35,9 @@ def status(
     else:
         console, state = Console(highlight=False), condition(stats)
         console.print(
-            Text.assemble(f"{stats['name']} ({stats['model']}): ", (state, _COLOURS[state]))
+            Text.assemble(
+                f"{stats['name']} ({stats['served_model_name']}): ", (state, _COLOURS[state])
+            )
         )
         for section in sections(stats):
             table = Table(

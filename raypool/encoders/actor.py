@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import asdict
 from operator import getitem
 from typing import TYPE_CHECKING, Any
 
-from raypool.encoders.model_actor import Worker
+from raypool.encoders.model_actor import ModelActor
 from raypool.errors import (
     TOWER_IS_TRAINED,
     RaypoolError,
@@ -18,6 +17,9 @@ from raypool.protocol.encoder import Audit, BatchLimits, BatchReport, EncoderInf
 from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import TowerVersion
 from raypool.protocol.pool import ResolvedModel
+from raypool.protocol.status import (
+    EncoderStatus,
+)
 from raypool.protocol.stored import Measurement
 from raypool.runtime.actor import stopwatch
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner
 
 
-class Encoder(Worker):
+class Encoder(ModelActor):
     _runner: "BatchRunner | None" = None
     _tower: TowerVersion | None = ""
     """`None` while its weights are neither one version nor the next."""
@@ -119,10 +121,18 @@ class Encoder(Worker):
         await self._on_thread(self._runner.sleep if is_asleep else self._runner.wake)
         self._is_asleep = is_asleep
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> EncoderStatus:
         assert self._runner is not None
-        graphs = asdict(self._runner.graph_status())
-        return await super().status() | graphs | {"weight_bytes": self._runner.info.weight_bytes}
+        graphs = self._runner.graph_status()
+        return {
+            **await super().status(),
+            "graph_runs": graphs.graph_runs,
+            "eager_runs": graphs.eager_runs,
+            "graphs": graphs.graphs,
+            "eager_reason": graphs.eager_reason,
+            "weight_bytes": self._runner.info.weight_bytes,
+            "asleep": self._is_asleep,
+        }
 
     async def close(self) -> None:
         if self._runner is not None:

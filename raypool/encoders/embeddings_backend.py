@@ -13,6 +13,7 @@ from raypool.errors import BadRequestError
 from raypool.media.decode import Media
 from raypool.media.embeddings import load_embeddings
 from raypool.media.rows import dtype_name
+from raypool.vllm_compat.names import Flag
 
 
 class EmbeddingsBackend(EncoderBackend):
@@ -27,7 +28,7 @@ class EmbeddingsBackend(EncoderBackend):
 
     @classmethod
     def arguments_from_pool(cls, config: Config, width: int) -> dict[str, Any]:
-        return {"dtype": config.engine.args["dtype"], "width": width}
+        return {"dtype": config.engine.args[Flag.DTYPE], "width": width}
 
     def preprocess(self, media: Media) -> Preprocessed:
         rows = load_embeddings(media.data, self.embeddings_width).to(self._dtype)

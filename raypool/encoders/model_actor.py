@@ -10,7 +10,9 @@ from raypool.runtime.actor import Actor
 from raypool.storage.model_files import check_files
 
 
-class Worker(Actor):
+class ModelActor(Actor):
+    """The base of the actors that read the model: preprocessors, encoders and engines."""
+
     async def import_early(self, config: Config) -> None:
         """Import what `start` will need, while another actor reads the model."""
         await self._on_thread(backend_class, config)

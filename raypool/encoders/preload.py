@@ -12,6 +12,7 @@ from raypool.protocol.pool import ResolvedModel
 from raypool.storage.files import Location
 from raypool.storage.formats import embedding_files, read_embeddings
 from raypool.storage.provenance import StoredFile, check_settings
+from raypool.vllm_compat.names import Flag
 
 
 def find_stored(resolved: ResolvedModel) -> dict[Location, StoredFile]:
@@ -36,6 +37,6 @@ def stored_images(
                 layout, rows = backend.restore_layout(stored), torch.tensor(values)
                 if rows.shape != (layout.cost, width) or not rows.isfinite().all():
                     raise ValueError(f"the rows of {key} do not fit their layout")
-                yield key, layout, to_rows(rows.to(getattr(torch, config.engine.args["dtype"])))
+                yield key, layout, to_rows(rows.to(getattr(torch, config.engine.args[Flag.DTYPE])))
         except (OSError, ValueError) as error:
             raise ConfigError(f"cache.preload: {file} is damaged: {error}") from None

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 
 from raypool.encoders.base import EncoderBackend, Packed
-from raypool.encoders.model_actor import Worker
+from raypool.encoders.model_actor import ModelActor
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
@@ -22,11 +22,14 @@ from raypool.protocol.encoder import EncoderInfo, FileReport
 from raypool.protocol.keys import tile_key
 from raypool.protocol.media import File, Key, KeyedFile, Layout, Tensors, entry_bytes
 from raypool.protocol.pool import ResolvedModel
+from raypool.protocol.status import (
+    PreprocessorStatus,
+)
 from raypool.runtime.actor import stopwatch
 from raypool.storage.provenance import StoredFile
 
 
-class Preprocessor(Worker):
+class Preprocessor(ModelActor):
     _decoded = 0
     _backend: EncoderBackend
 
@@ -119,5 +122,5 @@ class Preprocessor(Worker):
                 return page, count, self._pages.run(partial(page_sizes, file, limits), limits)
         return page, count, ()
 
-    async def status(self) -> dict[str, Any]:
-        return await super().status() | {"images_decoded": self._decoded}
+    async def status(self) -> PreprocessorStatus:
+        return {**await super().status(), "images_decoded": self._decoded}

@@ -19,6 +19,7 @@ from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import Rows
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import GraphStatus
+from raypool.vllm_compat.names import Flag
 
 logger = logging.getLogger(__name__)
 _UNMEASURED_SHARE = 0.1
@@ -31,7 +32,7 @@ class BatchRunner:
     """Run it on one thread: CUDA graphs belong to the thread and stream that captured them."""
 
     def __init__(self, resolved: ResolvedModel) -> None:
-        self._dtype = getattr(torch, resolved.config.engine.args["dtype"])
+        self._dtype = getattr(torch, resolved.config.engine.args[Flag.DTYPE])
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
         self.backend, self.info = build_backend(resolved)

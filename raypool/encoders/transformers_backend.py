@@ -12,6 +12,7 @@ from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.projector import load_projector
 from raypool.errors import ConfigError, suggestion
 from raypool.protocol.status import GraphStatus
+from raypool.vllm_compat.names import Flag
 
 if TYPE_CHECKING:
     from raypool.config import Config
@@ -55,8 +56,8 @@ class TransformersBackend(EncoderBackend):
     def arguments_from_pool(cls, config: "Config", width: int) -> dict[str, Any]:
         args = config.engine.args
         has_own = {"model", "revision"} & config.encoder.options.keys()
-        revision = {} if has_own else {"revision": args.get("revision")}
-        return {"dtype": args["dtype"], "processor": config.processor, **revision}
+        revision = {} if has_own else {"revision": args.get(Flag.REVISION)}
+        return {"dtype": args[Flag.DTYPE], "processor": config.processor, **revision}
 
     @cached_property
     def _processor(self) -> Any:

@@ -12,25 +12,27 @@ import psutil
 from ray import ObjectRef
 
 from raypool.config import Config
-from raypool.encoders.model_actor import Worker
+from raypool.encoders.model_actor import ModelActor
 from raypool.errors import RaypoolError
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
 from raypool.protocol.media import Key, TowerVersion
 from raypool.protocol.pool import ResolvedModel
-from raypool.protocol.training import Adapter, PauseChange
+from raypool.protocol.status import EngineStatus
+from raypool.protocol.training import Adapter, Checksums, EngineTarget, PauseChange, WorkerCall
 from raypool.runtime.calls import Merged, fetch
 from raypool.runtime.processes import own_bytes
 from raypool.runtime.service import Service
 from raypool.storage.adapter_copies import AdapterFiles
-from raypool.training.state import EngineTarget
-from raypool.training.weights import Checksums, WorkerCall
+from raypool.vllm_compat.names import Metric
 
 if TYPE_CHECKING:
     from raypool.engine.vllm.llm import Llm
 
 
-class Engine(Worker, Service):
-    _llm: "Llm | None" = None
+class Engine(ModelActor, Service):
+    """The actor that holds one vLLM engine. Front ends and the supervisor call it."""
+
+    _llm: "Llm"
     _served = _running = 0
 
     async def import_early(self, config: Config) -> None:
@@ -55,7 +57,6 @@ class Engine(Worker, Service):
 
         It is unpickled here, so that a bad one fails alone.
         """
-        assert self._llm is not None
         generation: Generation = pickle.loads(pickled)
         outputs: AsyncGenerator[Any, None] = self._llm.generate(
             generation, time.monotonic() - age_s
@@ -73,13 +74,11 @@ class Engine(Worker, Service):
 
     async def supply(self, ticket: int, rows: Sequence[ObjectRef], tower: TowerVersion) -> None:
         """The answer to an `EmbeddingRequest`. The rows are read in place in the object store."""
-        assert self._llm is not None
         if self._llm.region_writer.is_open(ticket):
             await self._llm.region_writer.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
 
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. A hung core blocks this call."""
-        assert self._llm is not None
         try:
             await self._llm.wait_for_step()
         except RaypoolError:
@@ -87,71 +86,58 @@ class Engine(Worker, Service):
         return True
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
-        assert self._llm is not None
         return await self._llm.abort(request_ids)
 
     async def reset(self, cache: EngineCache, flags: Sequence[bool]) -> bool:
-        assert self._llm is not None
         return await self._llm.reset(cache, *flags)
 
     async def reset_all(self) -> None:
-        assert self._llm is not None
         await asyncio.shield(self._llm.controller.reset_all())  # or it might stay paused
 
     async def server_info(self, config_format: str) -> bytes:
-        assert self._llm is not None
         return await self._llm.server_info(config_format)
 
     # For the supervisor
 
-    async def rest(self, change: PauseChange) -> None:
-        assert self._llm is not None
-        await self._llm.checked(self._llm.controller.rest(change))
+    async def change_pause(self, change: PauseChange) -> None:
+        await self._llm.checked(self._llm.controller.change_pause(change))
 
-    async def follow(self, order: EngineTarget) -> None:
-        assert self._llm is not None
-        await self._llm.checked(self._llm.controller.follow(order))
+    async def follow(self, target: EngineTarget) -> None:
+        await self._llm.checked(self._llm.controller.follow(target))
 
     async def call_workers(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
-        assert self._llm is not None
         return await self._llm.checked(self._llm.weights.call(call, place, needs_all))
 
     async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
-        assert self._llm is not None
         return await self._llm.checked(self._llm.weights.checksums(tower_names))
 
     async def tower(self, tower_names: Sequence[str]) -> Any:
-        assert self._llm is not None
         return await self._llm.checked(self._llm.weights.tower(tower_names))
 
-    async def copy_adapter(self, adapter: Adapter, files: AdapterFiles | None = None) -> str:
-        assert self._llm is not None
+    async def copy_adapter(self, adapter: Adapter, files: AdapterFiles | None) -> str:
         return await self._llm.checked(self._llm.adapters.copy(adapter, files))
 
     async def adapter_files(self, adapter: Adapter) -> AdapterFiles:
-        assert self._llm is not None
         return await self._llm.checked(self._llm.adapters.files(adapter))
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        assert self._llm is not None
         await self._llm.checked(self._llm.adapters.load(adapter))
 
     async def serve_adapters(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
-        assert self._llm is not None
         self._llm.adapters.serve(adapters, lacking)
 
-    async def status(self) -> dict[str, Any]:
-        assert self._llm is not None
+    async def status(self) -> EngineStatus:
+        if not self._llm.alive:
+            raise RaypoolError("its core process died")
         return {
-            "state": "ready" if self._llm.alive else "dead",
             "busy_s": round(self._llm.unanswered_s(), 1),
             "requests": self._served,
             "running": self._running,
-            "waiting": int(self._llm.reading("vllm:num_requests_waiting")),
-            "kv_cache_share": self._llm.reading("vllm:kv_cache_usage_perc"),
+            "waiting": int(self._llm.reading(Metric.WAITING)),
+            "kv_cache_share": self._llm.reading(Metric.KV_CACHE_SHARE),
             "memory_bytes": own_bytes(self._family),
-            "tokens": int(self._llm.reading("vllm:generation_tokens_total")),
-            "preemptions": int(self._llm.reading("vllm:num_preemptions_total")),
+            "tokens": int(self._llm.reading(Metric.TOKENS)),
+            "preemptions": int(self._llm.reading(Metric.PREEMPTIONS)),
             "images_copied": self._llm.region_writer.images,
             "bytes_copied": self._llm.region_writer.nbytes,
             "region_bytes": self._info.region_bytes,
@@ -159,11 +145,10 @@ class Engine(Worker, Service):
         }
 
     async def metrics(self) -> list[Any]:
-        assert self._llm is not None
         return self._llm.metrics()
 
     async def close(self) -> None:
-        if self._llm is not None:
+        if hasattr(self, "_llm"):  # unless it never started
             self._llm.before_closing()
             await self._on_thread(self._llm.close)
             self._llm.adapters.close()

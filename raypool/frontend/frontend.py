@@ -25,39 +25,48 @@ from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
 from raypool.media.rows import to_tensor
 from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
 from raypool.protocol.pool import PoolSnapshot
+from raypool.protocol.status import (
+    PoolStatus,
+)
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.runtime.calls import call, fetch, gather_or_cancel
+from raypool.supervisor.actor import Supervisor
+from raypool.vllm_compat.names import Flag
 
 
 class Frontend:
     """Any number may serve one pool. Each belongs to the event loop that connected it."""
 
-    def __init__(self, pool: PoolClient, handles: PoolSnapshot, openai: OpenAILayer) -> None:
-        self.config = handles.info.resolved.config
+    def __init__(self, pool: PoolClient, snapshot: PoolSnapshot, openai: OpenAILayer) -> None:
+        self.config = snapshot.info.resolved.config
         self.pool, self.openai, self._prompts = pool, openai, openai.prompts
-        self.engines = Engines(pool, handles.engines, handles.info.encoder.width)
-        self._reader = MediaReader(handles.info, pool)
+        self.engines = Engines(pool, snapshot.engines, snapshot.info.encoder.width)
+        self._reader = MediaReader(snapshot.info, pool)
         self._room = ResponseRoom(self.config.server.max_response_size)
-        self._row_bytes = handles.info.encoder.width * handles.info.resolved.value_bytes
+        self._row_bytes = snapshot.info.encoder.width * snapshot.info.resolved.value_bytes
         room = None if pool.waits else self._room  # a `Pool`'s results are its program's own
         self._path = RequestPath(pool, self._reader, self._prompts, self.engines, room)
 
     @classmethod
     async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
         """With `waits`, a request waits out an overload instead of being refused."""
-        handles: PoolSnapshot = await call(supervisor.handles.remote(), "supervisor")
-        openai = await OpenAILayer.load(handles.info)
-        pool = PoolClient(supervisor, handles.roster, handles.info.resolved.config.recovery, waits)
-        frontend = cls(pool, handles, openai)
-        await openai.connect(frontend._path, frontend)
+        snapshot: PoolSnapshot = await call(supervisor.snapshot.remote(), "supervisor")
+        openai = await OpenAILayer.load(snapshot.info)
+        pool = PoolClient(
+            supervisor, snapshot.roster, snapshot.info.resolved.config.recovery, waits
+        )
+        frontend = cls(pool, snapshot, openai)
+        await openai.connect(frontend._path, pool, frontend.trainer)
         return frontend
 
     def trainer(self, engine: int | None = None) -> TrainerClient:
-        return TrainerClient(self, engine)
+        return TrainerClient(
+            self.pool, self.engines, self._prompts, self.openai.is_base_model, engine
+        )
 
     async def refresh_adapters(self, model: object) -> None:
         """Before a request's model is looked up. Another front end may just have loaded it."""
-        if model and self.config.engine.args.get("enable_lora") and not self.openai.knows(model):
+        if model and self.config.engine.args.get(Flag.ENABLE_LORA) and not self.openai.knows(model):
             await self.pool.sync()
 
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
@@ -139,22 +148,22 @@ class Frontend:
         await self.engines.reset_all()
         return entries
 
-    async def stats(self) -> dict[str, Any]:
+    async def stats(self) -> PoolStatus:
         await self.pool.sync()
-        return await call(self.pool.supervisor.stats.remote(), "supervisor")
+        return await self.pool.ask(Supervisor.stats)
 
     async def unhealthy_reason(self) -> str | None:
-        cause = await call(self.pool.supervisor.unhealthy_reason.remote(), "supervisor")
+        cause = await self.pool.ask(Supervisor.unhealthy_reason)
         await self.pool.sync()  # so that what /health says holds for this front end's requests
         return cause
 
     async def metrics(self) -> bytes:
         await self.pool.sync()
-        return await call(self.pool.supervisor.metrics.remote(), "supervisor")
+        return await self.pool.ask(Supervisor.metrics)
 
     async def load(self) -> int:
         await self.pool.sync()
-        return await call(self.pool.supervisor.load.remote(), "supervisor")
+        return await self.pool.ask(Supervisor.load)
 
     async def close(self) -> None:
         self.pool.close()

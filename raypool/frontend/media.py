@@ -42,22 +42,15 @@ from raypool.protocol.media import (
     Prepared,
     Purpose,
     Reuse,
-    Source,
     Tensors,
     entry_bytes,
 )
+from raypool.results import SOURCES, Source
 from raypool.router.client import TENSORS, RouterClient, not_cached
 from raypool.runtime.calls import fetch
 
 T = TypeVar("T")
-_HIT: Source = "hit"
 _MAX_REMADE_AT_ONCE = 16
-_REUSE: dict[Source | None, Reuse] = {
-    None: "covered",
-    "hit": "cached",
-    "joined": "cached",
-    "miss": "encoded",
-}
 
 
 class RequestMedia:
@@ -89,7 +82,7 @@ class RequestMedia:
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._prefetching: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
-        self._sources: dict[Key, Source] = {}
+        self._reuse: dict[Key, Reuse] = {}
         self._copies: dict[Key, str] = {}
         """For a sender: the ids of the objects that held each image's rows."""
         self._settled: list[Source] | None = None
@@ -145,7 +138,7 @@ class RequestMedia:
             await self._uuids.remember(router)  # only now, so that a broken file spoils no uuid
             await self._note_sender(router, need)
 
-        await self._pool.retry(attempt, "a preprocessor", is_watched=True)
+        await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
 
     async def start(self, skips_seen: bool = True) -> None:
@@ -154,10 +147,11 @@ class RequestMedia:
         async def attempt() -> None:
             new = [image for image in self._held.values() if isinstance(image, Prepared)]
             if new and self._prefetching is None:
-                sources = await anext(stream := self._pool.router.start(new, skips_seen))
-                self._prefetching, self._sources = asyncio.create_task(_ending(stream)), sources
+                stream = self._pool.router.start(new, skips_seen)
+                self._reuse = await anext(stream)
+                self._prefetching = asyncio.create_task(_ending(stream))
+                self._counted.update(self._reuse)
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
-                self._counted.update(sources)
             self.drop_pixels()
 
         async with self._starting:  # once for all of a request's beams
@@ -199,7 +193,7 @@ class RequestMedia:
     @property
     def new(self) -> list[Key]:
         """The images that had no rows at `start`."""
-        return [key for key, source in self._sources.items() if source != "hit"]
+        return [key for key, reuse in self._reuse.items() if reuse != "cached"]
 
     async def watch_encoders(self) -> None:
         """Raises if they stand still. The engine may be far from asking for these images."""
@@ -216,13 +210,13 @@ class RequestMedia:
         One that nobody asked for was covered by the engine's caches, and counts as a hit.
         """
         if self._settled is None:
-            if reuse is not None:
-                reuse.update(_REUSE[self._sources.get(key)] for key in self.layouts)
             for key, layout in self.layouts.items():
                 self._pool.layouts.put(key, layout, entry_bytes(layout))
-            self._pool.events.count("cache_hits", by=len(self.layouts) - len(self._sources))
-            self._sources = dict.fromkeys(self.layouts, _HIT) | self._sources
-            self._settled = [*self._sources.values()]
+            self._pool.events.count("cache_hits", by=len(self.layouts) - len(self._reuse))
+            self._reuse = {key: self._reuse.get(key, "covered") for key in self.layouts}
+            if reuse is not None:
+                reuse.update(self._reuse.values())
+            self._settled = [SOURCES[each] for each in self._reuse.values()]
             await self.aclose()
         return self._settled
 
@@ -234,7 +228,7 @@ class RequestMedia:
         known = await self._pool.retry(
             lambda: self._pool.router.note_copies(sender, self._copies), "the router"
         )
-        return [self._sources[key] if key in known else "miss" for key in self.layouts]
+        return [SOURCES[self._reuse[key]] if key in known else "miss" for key in self.layouts]
 
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
         """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
@@ -288,7 +282,7 @@ class RequestMedia:
             self._held.pop(key, None)
             await self._find_files(router)
             raise
-        self._sources.setdefault(key, found[1])
+        self._reuse.setdefault(key, found[1])
         return rows
 
     async def _prepare(

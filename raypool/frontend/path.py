@@ -8,7 +8,14 @@ import asyncio
 import math
 import pickle
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
@@ -17,13 +24,16 @@ from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
 from raypool.encoders.vllm.processor.tensors import restore, to_wire
 from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import RaypoolError
-from raypool.frontend.context import RequestContext, current_request, stage_span
+from raypool.frontend.context import (
+    RequestContext,
+    current_request,
+    stage_span,
+)
 from raypool.frontend.engines import Engines
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.reader import MediaReader
 from raypool.frontend.response_room import ResponseRoom
-from raypool.frontend.vllm.client import decoding_s, is_aborted
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.engine import Generation
 from raypool.protocol.media import Key, Layouts, Modality, Need, PromptMedia
@@ -66,7 +76,7 @@ class RequestPath:
             with _timed(request, "encode", span="start"):
                 await images.start()  # the new ones, which nobody waits for until an engine does
             async for output in watched:
-                if not is_aborted(output):
+                if not _is_aborted(output):
                     request.trace.sources = await images.settle(request.reuse)
                 yield output
 
@@ -143,7 +153,7 @@ class RequestPath:
                     return
                 seconds["generate"] = (now_s := time.monotonic()) - asked_s - seconds["encode"]
                 if is_first:
-                    is_first, waited_s = False, now_s - request.began_s - decoding_s(output)
+                    is_first, waited_s = False, now_s - request.began_s - _decoding_s(output)
                     self._pool.events.observe(waited_s, "stage_seconds", "first_token")
                 yield output
 
@@ -154,3 +164,13 @@ def _timed(request: RequestContext, stage: str, span: str | None = None) -> Iter
     with stage_span(span or stage):
         yield
     seconds[stage] = seconds.get(stage, 0) + time.perf_counter() - began
+
+
+def _is_aborted(output: Any) -> bool:
+    return any(sample.finish_reason == "abort" for sample in output.outputs)
+
+
+def _decoding_s(output: Any) -> float:
+    """How long ago its first token came. An answer that does not stream arrives whole."""
+    stats = output.metrics
+    return stats.last_token_ts - stats.first_token_ts if stats else 0

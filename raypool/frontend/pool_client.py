@@ -4,22 +4,30 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 from uuid import uuid4
 
 from ray.actor import ActorHandle
 
 from raypool.config import RecoveryConfig
-from raypool.errors import DeadlineError, LostError, OverloadedError, UnavailableError
+from raypool.errors import (
+    DeadlineError,
+    LostError,
+    OverloadedError,
+    UnavailableError,
+    gave_up_waiting,
+)
 from raypool.lru import LruCache
 from raypool.protocol.media import LAYOUTS_BYTES, Layout
 from raypool.protocol.pool import Roster
 from raypool.protocol.status import Events
 from raypool.router.client import RouterClient
 from raypool.router.policy.blame import Suspicion
-from raypool.runtime.calls import call
+from raypool.runtime.calls import call, submit
+from raypool.supervisor.actor import Supervisor
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 SYNC_EVERY_S = 1
 _PAUSE_S = 0.1
 _CLOSING = "the server is shutting down, and this request outlasted server.drain_timeout_s"
@@ -40,7 +48,6 @@ class PoolClient:
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
         self._limits: set[asyncio.Timeout] = set()
-        self._waits: set[asyncio.Timeout] = set()
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     @property
@@ -49,10 +56,14 @@ class PoolClient:
             self._router = RouterClient(self.roster.router)
         return self._router
 
+    async def ask(self, method: Callable[[Supervisor, *Args], Awaitable[T]], *args: *Args) -> T:
+        """Call a method of the supervisor."""
+        return await call(submit(self.supervisor, method, *args), "supervisor")
+
     async def sync(self, check: bool = False) -> None:
         """Hand over the events and take the roster. With `check`, every actor is asked first."""
         report = self._id, self.roster.version, self.in_flight, self.events.take()
-        roster = await call(self.supervisor.sync.remote(*report, check), "supervisor")
+        roster = await self.ask(Supervisor.sync, *report, check)
         if roster is not None and roster.version > self.roster.version:
             self.roster = roster
             for limit in self._limits if roster.closing else ():
@@ -61,7 +72,7 @@ class PoolClient:
 
     async def report(self, suspicion: Suspicion) -> None:
         """Tell the pool of a request that may have crashed an engine, before its client hears."""
-        await call(self.supervisor.suspect.remote(suspicion), "supervisor")
+        await self.ask(Supervisor.suspect, suspicion)
         await self.sync()
 
     async def refresh(self) -> None:
@@ -75,55 +86,31 @@ class PoolClient:
             self._refreshing = asyncio.create_task(check())
         await asyncio.shield(self._refreshing)
 
-    async def retry(
-        self, step: Callable[[], Awaitable[T]], what: str, is_watched: bool = False
-    ) -> T:
-        """Repeat the step while something that it needs is lost, until the deadline.
+    async def retry(self, step: Callable[[], Awaitable[T]], what: str) -> T:
+        """Repeat a step while an actor or an object that it needs is lost, or the pool is full.
 
-        A full pool is not stuck, so only the whole request's deadline ends a wait for room.
-        If the router `is_watched` over the step, the deadline holds only between the tries.
+        The router judges whether a step has stalled. This counts only the time between tries, and
+        none while encoders sleep. A full pool is not stuck, so a wait for room may last as long as
+        a whole request.
         """
-        now, config = asyncio.get_running_loop().time, self.config
-        began_s, lost_s = now(), 0.0
-        try:
-            async with self._patience() as deadline:
-                while True:
-                    try:
-                        if is_watched:
-                            deadline.reschedule(None)
-                        return await step()
-                    except LostError:
-                        if is_watched:
-                            lost_s = lost_s or now()
-                            deadline.reschedule(lost_s + config.wait_timeout_s)
-                        await self.refresh()
-                    except OverloadedError as error:
-                        if not self.waits:
-                            raise
-                        if now() - began_s > config.request_timeout_s:
-                            limit = f"recovery.request_timeout_s ({config.request_timeout_s:g})"
-                            raise DeadlineError(f"the pool had no room within {limit}") from error
-                        deadline.reschedule(now() + error.retry_after_s + config.wait_timeout_s)
-                        await asyncio.sleep(error.retry_after_s)
-        except TimeoutError:
-            limit = f"recovery.wait_timeout_s ({config.wait_timeout_s:g})"
-            raise DeadlineError(f"gave up waiting for {what} after {limit}") from None
-
-    @contextlib.asynccontextmanager
-    async def _patience(self) -> AsyncIterator[asyncio.Timeout]:
-        async with asyncio.timeout(self.config.wait_timeout_s) as deadline:
-            self._waits.add(deadline)
+        config, began_s = self.config, time.monotonic()
+        waited_s = 0.0
+        while True:
             try:
-                yield deadline
-            finally:
-                self._waits.discard(deadline)
-
-    def _wait_out_sleep(self) -> None:
-        """While encoders sleep, waiting for them is no failure."""
-        later_s = asyncio.get_running_loop().time() + self.config.wait_timeout_s + SYNC_EVERY_S
-        for deadline in self._waits if self.roster.is_asleep else ():
-            if deadline.when() is not None and not deadline.expired():
-                deadline.reschedule(later_s)
+                return await step()
+            except LostError:
+                if waited_s >= config.wait_timeout_s:
+                    raise gave_up_waiting(what, config.wait_timeout_s) from None
+                lost_at_s = time.monotonic()
+                await self.refresh()
+                waited_s = 0 if self.roster.is_asleep else waited_s + time.monotonic() - lost_at_s
+            except OverloadedError as error:
+                if not self.waits:
+                    raise
+                if time.monotonic() - began_s > config.request_timeout_s:
+                    limit = f"recovery.request_timeout_s ({config.request_timeout_s:g})"
+                    raise DeadlineError(f"the pool had no room within {limit}") from error
+                await asyncio.sleep(error.retry_after_s)
 
     @contextlib.asynccontextmanager
     async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
@@ -154,5 +141,4 @@ class PoolClient:
         while True:
             with contextlib.suppress(UnavailableError):  # each request finds that out for itself
                 await self.sync()
-            self._wait_out_sleep()
             await asyncio.sleep(SYNC_EVERY_S)

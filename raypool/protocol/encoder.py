@@ -2,14 +2,10 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from raypool.config import RouterConfig
 from raypool.errors import ConfigError, RaypoolError
 from raypool.protocol.media import Key, Layout
-
-if TYPE_CHECKING:
-    pass
 
 DEFAULT_BATCH_COST = 8192
 

@@ -3,12 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from raypool.protocol.media import Key
-
-if TYPE_CHECKING:
-    pass
 
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Runs: TypeAlias = Sequence[tuple[int, int]]

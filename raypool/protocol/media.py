@@ -22,9 +22,9 @@ Modality: TypeAlias = Literal["image", "video", "audio"]
 MODALITIES: tuple[Modality, ...] = ("image", "video", "audio")
 Kind: TypeAlias = Modality | Literal["document"]
 """What a request may send. A document is a PDF or a TIFF, each of whose pages is an image."""
-Source: TypeAlias = Literal["hit", "joined", "miss"]
-Reuse: TypeAlias = Literal["covered", "cached", "encoded"]
-"""What a prompt's image took: nothing, as the engine's caches held it; rows; or the tower."""
+Reuse: TypeAlias = Literal["covered", "cached", "joined", "encoded"]
+"""What a request's item cost: nothing, as the engine's own caches covered it; a copy of cached
+embeddings; a wait for another request's encoding; or a run of the tower."""
 Purpose: TypeAlias = Literal["encode", "describe", "rebuild"]
 """Why a file is prepared: for a tower, for its tokens alone, or for an admitted request's want."""
 Need: TypeAlias = Literal["layout", "rows", "pixels"]

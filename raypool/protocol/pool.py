@@ -1,7 +1,6 @@
 """What the supervisor tells the other processes about the pool as a whole."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from raypool.config import Config
 from raypool.protocol.encoder import EncoderInfo
@@ -9,9 +8,6 @@ from raypool.protocol.engine import EngineInfo
 from raypool.protocol.media import ActorHandle, Modality
 from raypool.protocol.stored import Identity, Preloaded
 from raypool.protocol.training import Adapter
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

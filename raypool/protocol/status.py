@@ -2,12 +2,14 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-if TYPE_CHECKING:
-    pass
-
-_MAX_OBSERVATIONS, MAX_NOTES = 100_000, 10
+_MAX_OBSERVATIONS = 100_000
+MAX_NOTES = 10
+GraphState: TypeAlias = Literal["ready", "compiling", "off", "failed"]
+ReplicaState: TypeAlias = Literal[
+    "starting", "ready", "unresponsive", "dead", "waiting", "draining"
+]
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,136 @@ class Process:
 class GraphStatus:
     graph_runs: int = 0
     eager_runs: int = 0
-    graphs: Literal["ready", "compiling", "off", "failed"] = "off"
+    graphs: GraphState = "off"
     eager_reason: str | None = None
+
+
+class ActorStatus(TypedDict, total=False):
+    """What every actor reports, and what the supervisor adds about the actor's replica.
+
+    These records are the JSON of /v1/pool, whose fields docs/api.md describes. An actor that has
+    died or has yet to answer has only the supervisor's fields.
+    """
+
+    busy_s: float
+    """How long the step in progress has taken, which shows a stuck actor."""
+    memory_bytes: int
+
+    index: int
+    pid: int | None
+    node: str | None
+    gpus: list[str]
+    address: str
+    state: ReplicaState | Literal["behind"]
+    behind: str | None
+    restarts: int
+    last_failure: str | None
+
+
+class PreprocessorStatus(ActorStatus, total=False):
+    """A preprocessor's entry in /v1/pool."""
+
+    images_decoded: int
+
+
+class EncoderStatus(ActorStatus, total=False):
+    """An encoder's entry in /v1/pool."""
+
+    graph_runs: int
+    eager_runs: int
+    graphs: GraphState
+    eager_reason: str | None
+    weight_bytes: int | None
+    asleep: bool
+
+
+class EngineStatus(ActorStatus, total=False):
+    """An engine's entry in /v1/pool."""
+
+    requests: int
+    running: int
+    waiting: int
+    kv_cache_share: float
+    tokens: int
+    preemptions: int
+    images_copied: int
+    bytes_copied: int
+    region_bytes: int
+    weight_bytes: int
+    paused: bool
+    asleep: bool
+
+
+class ListenerStatus(ActorStatus, total=False):
+    """A listener's entry in /v1/pool."""
+
+    in_flight: int
+
+
+class CacheStatus(TypedDict):
+    """What the cache holds, and how often it has spared the encoders."""
+
+    hits: int
+    misses: int
+    joined: int
+    entries: int
+    bytes: int
+    max_bytes: int
+    evictions: int
+    pixels_bytes: int
+    files_bytes: int
+
+
+class RouterStatus(ActorStatus, total=False):
+    """The router's entry in /v1/pool. Its first two fields move to the top level there."""
+
+    images_encoded: int
+    cache: CacheStatus
+    batches: int
+    rows_encoded: int
+    preparing: int
+    encoding: int
+    waiters: int
+    queued_cost: int
+    ahead_bytes: int
+    admitted_cost: int
+    admitted_bytes: int
+    rows_per_encoder_s: float | None
+    rungs: list[int]
+    max_batch_cost: int
+
+
+class WeightsStatus(TypedDict):
+    """Which weights the pool serves, and how the update under way is going."""
+
+    state: str
+    detail: str | None
+    version: str
+    updates: int
+    tower: str | None
+
+
+class PoolStatus(TypedDict):
+    """The answer of GET /v1/pool and of `Pool.stats`."""
+
+    name: str
+    model: str
+    served_model_name: str
+    healthy: bool
+    draining: bool
+    images_decoded: int
+    images_encoded: int | None
+    cache: CacheStatus | None
+    """`None` while the router is being replaced."""
+    weights: WeightsStatus
+    adapters: list[str]
+    latency: dict[str, dict[str, float]]
+    router: RouterStatus
+    preprocessors: list[PreprocessorStatus]
+    encoders: list[EncoderStatus]
+    engines: list[EngineStatus]
+    listeners: list[ListenerStatus]
+    recent: list[dict[str, Any]]
 
 
 class Note(NamedTuple):

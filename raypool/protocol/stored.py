@@ -1,12 +1,9 @@
 """The records with which a pool tells whether stored embeddings are ones that it would make."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raypool.protocol.media import Key, Modality
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -1,56 +1,65 @@
-"""What trainers ask of engines: pauses, sleep, calls to their workers, and LoRA adapters."""
+"""What trainers ask of engines: pauses, sleep, calls to their workers, and LoRA adapters.
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+Pause and sleep have the meanings that vLLM gives them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, get_args
 
 from raypool.errors import BadRequestError
-
-if TYPE_CHECKING:
-    pass
-
+from raypool.protocol.media import TowerVersion
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
-WEIGHTS, KV_CACHE = "weights", "kv_cache"
+WEIGHTS = "weights"
+KV_CACHE = "kv_cache"
 MEMORY = frozenset((WEIGHTS, KV_CACHE))
+"""The parts of its GPU memory that an engine can give up."""
 
 
 @dataclass(frozen=True)
 class PauseState:
-    """What trainers have asked of one engine. It outlives the engine's actor."""
+    """Whether trainers want one engine paused or asleep. It outlives the engine's actor."""
 
     is_paused: bool = False
-    refuses: bool = False
-    """New requests, which it otherwise queues."""
+    refuses_requests: bool = False
+    """Otherwise a paused engine queues new requests."""
     asleep: frozenset[str] = frozenset()
-    """The parts of `MEMORY` that it has given up."""
+    """The parts of `MEMORY` that the engine has given up."""
 
     @property
-    def is_resting(self) -> bool:
+    def is_stopped(self) -> bool:
         return self.is_paused or bool(self.asleep)
 
 
 @dataclass(frozen=True)
 class Pause:
+    """A trainer's call to stop generating. `mode` says what becomes of running requests."""
+
     mode: PauseMode
     clear_cache: bool
 
     def __post_init__(self) -> None:
         _check("mode", self.mode, get_args(PauseMode))
 
-    def after(self, rest: PauseState) -> PauseState:
-        return replace(rest, is_paused=True, refuses=self.mode != "keep")
+    def after(self, state: PauseState) -> PauseState:
+        return replace(state, is_paused=True, refuses_requests=self.mode != "keep")
 
 
 @dataclass(frozen=True)
 class Resume:
-    def after(self, rest: PauseState) -> PauseState:
-        return PauseState(asleep=rest.asleep)
+    """A trainer's call to end a pause. An engine that sleeps stays stopped."""
+
+    def after(self, state: PauseState) -> PauseState:
+        return PauseState(asleep=state.asleep)
 
 
 @dataclass(frozen=True)
 class Sleep:
+    """A trainer's call to pause and free GPU memory."""
+
     level: int
-    """0 only pauses. 1 moves the weights to the host, and 2 drops them."""
+    """Level 0 only pauses. Level 1 moves the weights to the host, and level 2 drops them."""
     mode: PauseMode
     reset_connector: bool
 
@@ -58,39 +67,78 @@ class Sleep:
         _check("level", self.level, (0, 1, 2))
         _check("mode", self.mode, get_args(PauseMode))
 
-    def after(self, rest: PauseState) -> PauseState:
-        return replace(rest, is_paused=True, asleep=MEMORY if self.level else rest.asleep)
+    def after(self, state: PauseState) -> PauseState:
+        return replace(state, is_paused=True, asleep=MEMORY if self.level else state.asleep)
 
 
 @dataclass(frozen=True)
 class ReleaseKvCache:
+    """A trainer's call to free the KV cache's memory, and keep the weights."""
+
     reset_connector: bool
 
-    def after(self, rest: PauseState) -> PauseState:
-        return replace(rest, asleep=rest.asleep | {KV_CACHE})
+    def after(self, state: PauseState) -> PauseState:
+        return replace(state, asleep=state.asleep | {KV_CACHE})
 
 
 @dataclass(frozen=True)
 class WakeUp:
+    """A trainer's call to take memory back. An engine resumes once it is wholly awake."""
+
     tags: tuple[str, ...] | None
+    """The parts of the memory to take back, or `None` for all."""
 
     def __post_init__(self) -> None:
         for tag in self.tags or ():
             _check("tags", tag, (WEIGHTS, KV_CACHE, "scheduling"))
 
-    def after(self, rest: PauseState) -> PauseState:
-        """An engine that is wholly awake resumes."""
-        asleep = rest.asleep.difference(MEMORY if self.tags is None else self.tags)
-        return replace(rest, asleep=asleep) if asleep else PauseState()
+    def after(self, state: PauseState) -> PauseState:
+        asleep = state.asleep.difference(MEMORY if self.tags is None else self.tags)
+        return replace(state, asleep=asleep) if asleep else PauseState()
 
 
 PauseChange: TypeAlias = Pause | Resume | Sleep | ReleaseKvCache | WakeUp
 
 
-def _check(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        known = ", ".join(map(str, choices))
-        raise BadRequestError(f"{name} must be one of {known}; got {value!r}", param=name)
+@dataclass(frozen=True)
+class EngineTarget:
+    """One engine's part of the desired state. An engine starts with the defaults."""
+
+    pause: PauseState = field(default_factory=PauseState)
+    is_held: bool = False
+    """Whether the pool keeps the engine stopped, because its weights are not the agreed ones."""
+    refusal: str | None = None
+    """The error that every new request gets, after a failed update."""
+    updates: int = 0
+    """How many updates the pool has had. The engine clears its caches when this changes."""
+    version: str = "default"
+    tower: TowerVersion = ""
+
+
+@dataclass(frozen=True)
+class WorkerCall:
+    """A trainer's call of a method of vLLM's workers, as in vLLM's `collective_rpc`."""
+
+    method: str
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    timeout_s: float | None = None
+    engine: int | None = None
+    """Set if the call addresses one engine, which then ranks its workers as a lone server does."""
+    version: str | None = None
+    """The trainer's name for the weights that the call leaves."""
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """The checksums of all of an engine's weights, and of its tower's alone."""
+
+    whole: str = ""
+    tower: str = ""
+
+
+HALF_LOADED = Checksums("half loaded")
+"""What an engine reports in the middle of a reload."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +150,12 @@ class Adapter:
     base_model_name: str | None = None
     is_3d_lora_weight: bool = False
     id: int = 0
-    """vLLM's, which the supervisor assigns. Each load gets a new one."""
+    """The id by which vLLM knows the adapter. The supervisor gives each load a new one."""
     digest: str = ""
-    """Of its files."""
+    """A hash of the adapter's files."""
+
+
+def _check(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        known = ", ".join(map(str, choices))
+        raise BadRequestError(f"{name} must be one of {known}; got {value!r}", param=name)

@@ -8,7 +8,10 @@ from ray.actor import ActorHandle
 from raypool.config import Config
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import Key, Modality, TowerVersion
-from raypool.protocol.status import Events
+from raypool.protocol.status import (
+    Events,
+    RouterStatus,
+)
 from raypool.router.policy.budgets import Budgets
 from raypool.router.router import Router, RouterReport
 from raypool.runtime.service import Service
@@ -59,5 +62,5 @@ class RouterActor(Service):
     async def report(self) -> RouterReport:
         return self._router.report()
 
-    async def status(self) -> dict[str, Any]:
-        return await super().status() | self._router.status()
+    async def status(self) -> RouterStatus:
+        return {**await super().status(), **self._router.status()}

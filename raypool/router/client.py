@@ -19,8 +19,8 @@ from raypool.protocol.media import (
     Need,
     Prepared,
     Purpose,
+    Reuse,
     Seen,
-    Source,
 )
 from raypool.router.policy.affinity import Assignment, PromptOutline
 from raypool.router.router import Router
@@ -86,14 +86,14 @@ class RouterClient:
 
     def start(
         self, images: Sequence[Prepared], skips_seen: bool
-    ) -> AsyncGenerator[dict[Key, Source], None]:
+    ) -> AsyncGenerator[dict[Key, Reuse], None]:
         """Yields where the rows will come from. Until it is closed, they wait for `rows`."""
         nbytes = sum(image.layout.nbytes for image in images)
         return self.channel.stream(Router.start, images, skips_seen, nbytes=nbytes)
 
     async def rows(
         self, key: Key, pixels: Prepared | None = None, is_counted: bool = False
-    ) -> tuple[Encoded | RaypoolError, Source] | None:
+    ) -> tuple[Encoded | RaypoolError, Reuse] | None:
         nbytes = pixels.layout.nbytes if pixels else 0
         return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
 

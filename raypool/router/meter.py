@@ -11,7 +11,7 @@ from raypool.protocol.status import Events
 from raypool.router.policy.admission import Ratio
 from raypool.router.policy.packing import Batch
 
-_METRICS = {"hit": "cache_hits", "miss": "cache_misses", "joined": "cache_joins"}
+_METRICS = {"cached": "cache_hits", "encoded": "cache_misses", "joined": "cache_joins"}
 _CALL_S, _MAX_FILES = 0.005, 16
 
 

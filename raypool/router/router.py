@@ -9,17 +9,17 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.errors import BadRequestError, DeadlineError, OverloadedError, RaypoolError, StaleError
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError, StaleError
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import (
     Encoded,
@@ -30,11 +30,14 @@ from raypool.protocol.media import (
     Need,
     Prepared,
     Purpose,
+    Reuse,
     Seen,
-    Source,
     entry_bytes,
 )
-from raypool.protocol.status import Events
+from raypool.protocol.status import (
+    Events,
+    RouterStatus,
+)
 from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.router.policy.blame import Abandoned
@@ -42,11 +45,11 @@ from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.clients import OPERATOR
 from raypool.router.policy.packing import BATCHES_PER_WORKER
 from raypool.router.prefetch import Encoding, Hold, Prefetcher
+from raypool.router.stalls import unless_stalled
 from raypool.router.work_queue import resolved
 from raypool.router.workers import Piece, Workers
-from raypool.runtime.workers import call, fetch
+from raypool.runtime.calls import call, fetch
 
-T = TypeVar("T")
 _MIN_FILES_AT_ONCE = 16
 _OLD_TOWER = "the tower has changed since the image was encoded"
 
@@ -127,14 +130,17 @@ class Router:
 
         if max_cost is None:
             queue_next(len(images))
-            return await self._while_moving(asyncio.gather(*waiters))
+            async with self._while_preprocessors_work():
+                return await asyncio.gather(*waiters)
         queue_next(max(_MIN_FILES_AT_ONCE, 2 * BATCHES_PER_WORKER * len(queue.packer.workers)))
         results: list[Any] = []
         needs_pixels = purpose != "describe" or need != "layout"
         room = self._budgets.queued if need == "rows" else math.inf
         try:
             while waiters:
-                if isinstance(image := await self._while_moving(waiters.popleft()), RaypoolError):
+                async with self._while_preprocessors_work():
+                    image = await waiters.popleft()
+                if isinstance(image, RaypoolError):
                     return [*results, image]
                 results.append(
                     image if needs_pixels and room > 0 else Seen(image.key, image.layout)
@@ -150,36 +156,39 @@ class Router:
 
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool
-    ) -> AsyncGenerator[dict[Key, Source], None]:
+    ) -> AsyncGenerator[dict[Key, Reuse], None]:
         """Queue a request's images and yield once. Then keep their rows until `rows` asks."""
         images = [i for i in images if not (skips_seen and i.key in self.store.layouts)]
-        turn, sources, holds = self._turn(images), {}, []
+        turn, reuses, holds = self._turn(images), {}, []
         with ExitStack() as holding:
             holding.callback(self._preparing.dispatch)  # files may have waited for this room
             for image in images:
-                sources[image.key] = source = self._source(image)
-                self._meter.count(source)
+                reuses[image.key] = reuse = self._reuse(image)
+                self._meter.count(reuse)
                 holds.append(holding.enter_context(self._prefetcher.holding(image, turn)))
-            yield sources
+            yield reuses
             for hold in holds:
-                await self._until_over(hold)
+                async with self._while_encoders_work(hold):
+                    await hold.is_over.wait()
 
     async def rows(
         self, key: Key, pixels: Prepared | None, is_counted: bool
-    ) -> tuple[Encoded | RaypoolError, Source] | None:
+    ) -> tuple[Encoded | RaypoolError, Reuse] | None:
         """An image's rows, for a request that is admitted. `None` if it must bring the file."""
         hold = self._prefetcher.holds.get(key)
         if (image := hold.image if hold else self._known(key, "rows") or pixels) is None:
             return None
         assert not isinstance(image, Seen)
-        source = self._source(image) if isinstance(image, Prepared) else "hit"
-        self._meter.count(source, not is_counted)
+        reuse = self._reuse(image) if isinstance(image, Prepared) else "cached"
+        self._meter.count(reuse, not is_counted)
         if isinstance(image, Encoded):
-            return image, source
+            return image, reuse
         rows = self._prefetcher.take(key) if hold else self._queue(image, self._turn([image]))
-        if isinstance(made := await rows, Encoded) and made.tower != self.store.tower:
-            return StaleError(_OLD_TOWER), source
-        return made, source
+        async with self._while_encoders_work():
+            made = await rows
+        if isinstance(made, Encoded) and made.tower != self.store.tower:
+            return StaleError(_OLD_TOWER), reuse
+        return made, reuse
 
     async def assign(
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
@@ -288,16 +297,11 @@ class Router:
         # More encoders would not help the images that wait for an engine.
         return RouterReport(self._load(), self._reported_cost - before)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> RouterStatus:
         packer, load, totals = self._encoding.packer, self._admitted(), self._meter.totals
         return {
             "images_encoded": totals["images_encoded"],
-            "cache": {
-                "hits": totals["hit"],
-                "misses": totals["miss"],
-                "joined": totals["joined"],
-                **self.store.status(),
-            },
+            "cache": self.store.status(totals),
             "batches": totals["batches"],
             "rows_encoded": totals["rows_encoded"],
             "preparing": len(self._preparing.in_flight),
@@ -329,51 +333,39 @@ class Router:
     def _is_new(self, key: Key) -> bool:
         return key not in self.store.rows.lru and key not in self._encoding.in_flight
 
-    def _source(self, image: Prepared) -> Source:
+    def _reuse(self, image: Prepared) -> Reuse:
         if hold := self._prefetcher.holds.get(image.key):
-            return "hit" if hold.rows and hold.rows.done() else "joined"
+            return "cached" if hold.rows and hold.rows.done() else "joined"
         keys = self._pieces(image)
         if any(map(self._is_new, keys)):
-            return "miss"
-        return "hit" if all(key in self.store.rows.lru for key in keys) else "joined"
+            return "encoded"
+        return "cached" if all(key in self.store.rows.lru for key in keys) else "joined"
 
     def _pieces(self, image: Prepared) -> tuple[Key, ...]:
         """Its own key will do if it is cached, as a preloaded image is without any tiles."""
         return image.tiles if image.tiles and image.key not in self.store.rows.lru else (image.key,)
 
-    async def _until_over(self, hold: Hold) -> None:
-        """An engine may take long to ask. That is a failure only if the encoders stand still."""
-        limit_s = self._config.recovery.wait_timeout_s
-        while not hold.is_over.is_set():
-            batches, was_busy = self._meter.totals["batches"], len(self._encoding.in_flight)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limit_s):
-                    await hold.is_over.wait()
-            is_made = hold.is_over.is_set() or (hold.rows and hold.rows.done())
-            has_moved = self.is_asleep or batches != self._meter.totals["batches"]
-            if was_busy and not is_made and not has_moved:
-                limit = f"recovery.wait_timeout_s ({limit_s:g})"
-                raise DeadlineError(f"gave up waiting for an encoder after {limit}")
+    def _while_encoders_work(self, hold: Hold | None = None) -> AbstractAsyncContextManager[None]:
+        """Around a wait for embeddings. Those that are made may wait long for their engine."""
 
-    async def _while_moving(self, prepared: "asyncio.Future[T]") -> T:
-        """Files are admitted on a guess of their cost, so a long wait alone is no failure."""
+        def is_excused() -> bool:
+            is_made = bool(hold and hold.rows and hold.rows.done())
+            return self.is_asleep or is_made or not len(self._encoding.in_flight)
+
         limit_s, totals = self._config.recovery.wait_timeout_s, self._meter.totals
-        try:
-            while not prepared.done():
-                before = totals["batches"], self._meter.files
-                await asyncio.wait([prepared], timeout=limit_s)
-                has_moved = prepared.done() or before != (totals["batches"], self._meter.files)
-                # Engines that are busy with other requests have not failed.
-                is_excused = self.is_asleep or (
-                    self._waits_for_engines() and not self._encoding.cost
-                )
-                if not has_moved and not is_excused:
-                    limit = f"recovery.wait_timeout_s ({limit_s:g})"
-                    raise DeadlineError(f"gave up waiting for a preprocessor after {limit}")
-            return prepared.result()
-        finally:
-            if prepared.cancel():  # or asyncio would log that nobody read its cancellation
-                prepared.add_done_callback(lambda each: each.exception())
+        return unless_stalled("an encoder", limit_s, lambda: totals["batches"], is_excused)
+
+    def _while_preprocessors_work(self) -> AbstractAsyncContextManager[None]:
+        """Around a wait for layouts. Files are held back while encoders or engines are busy."""
+
+        def progress() -> tuple[int, int]:
+            return self._meter.files, self._meter.totals["batches"]
+
+        def is_excused() -> bool:
+            return self.is_asleep or (self._waits_for_engines() and not self._encoding.cost)
+
+        limit_s = self._config.recovery.wait_timeout_s
+        return unless_stalled("a preprocessor", limit_s, progress, is_excused)
 
     def _waits_for_engines(self) -> bool:
         return self._prefetcher.waiting_bytes >= self._budgets.queued
@@ -430,5 +422,5 @@ class Router:
 
     def _adds_work(self, key: Key, known: Seen | Encoded | Prepared | None) -> bool:
         if isinstance(known, Prepared):
-            return key not in self.store.layouts and self._source(known) == "miss"
+            return key not in self.store.layouts and self._reuse(known) == "encoded"
         return known is None and key not in self._preparing.in_flight

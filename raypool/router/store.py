@@ -12,6 +12,9 @@ from raypool.protocol.media import (
     TowerVersion,
     entry_bytes,
 )
+from raypool.protocol.status import (
+    CacheStatus,
+)
 from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.clients import NamedFiles, Senders
 
@@ -85,8 +88,11 @@ class Store:
         self.pixels.clear()
         self.named.clear()
 
-    def status(self) -> dict[str, int]:
+    def status(self, reuse: Mapping[str, int]) -> CacheStatus:
         return {
+            "hits": reuse["cached"],
+            "misses": reuse["encoded"],
+            "joined": reuse["joined"],
             "entries": len(self.rows.lru),
             "bytes": self.rows.lru.bytes,
             "max_bytes": self.rows.lru.max_bytes,

@@ -14,7 +14,10 @@ from typing import Any, TypeVar
 import psutil
 import ray
 
-from raypool.protocol.status import Process
+from raypool.protocol.status import (
+    ActorStatus,
+    Process,
+)
 from raypool.runtime.calls import call
 from raypool.runtime.processes import own_bytes
 
@@ -51,12 +54,15 @@ class Actor:
         """Long work that calls this as it goes on is not taken for stuck."""
         self._busy_since[threading.get_ident()] = time.monotonic()
 
+    async def start(self, *args: Any, **kwargs: Any) -> Any:
+        """Load what the actor needs. Each role has arguments and a report of its own."""
+
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         return Process(os.getpid(), ray.get_runtime_context().get_node_id(), gpus)
 
-    async def status(self) -> dict[str, Any]:
-        """`busy_s` is the age of the step in progress, which shows a stuck actor."""
+    async def status(self) -> ActorStatus:
+        """The supervisor asks for this once a second, and replaces the actor if it raises."""
         now = time.monotonic()
         busy_s = round(now - min([now, *self._busy_since.values()]), 1)
         return {"busy_s": busy_s, "memory_bytes": own_bytes([psutil.Process()])}

@@ -1,17 +1,19 @@
 """Plain Ray calls with raypool's errors, and ways to await several calls or streams at once."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import aclosing
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import ObjectLostError, RayError, RayTaskError, TaskCancelledError
 
 from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
 from raypool.runtime.private import has_died_on_a_living_node
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Merged(Generic[T]):
@@ -79,6 +81,13 @@ async def call(ref: Awaitable[Any], role: str) -> Any:
         raise
     except RayError as error:
         raise unwrap(error, role) from None
+
+
+def submit(
+    actor: ActorHandle, method: Callable[[Any, *Args], Awaitable[object]], *args: *Args
+) -> ray.ObjectRef:
+    """Start a call of an actor's method. Unlike Ray's own form, it can be type-checked."""
+    return getattr(actor, method.__name__).remote(*args)
 
 
 async def fetch(ref: Awaitable[Any]) -> Any:

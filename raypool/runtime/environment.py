@@ -14,20 +14,20 @@ from uuid import uuid4
 from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.runtime import fork_client
+from raypool.vllm_compat.names import Flag, Variable
 
 # By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
 # beside a tower. Some microseconds still carry it from one of a step's operators to the next.
 _WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
 _ENV_DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    Variable.LOGGING_LEVEL: "WARNING",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # An engine never spans nodes, so its processes need no outside address.
-    "VLLM_HOST_IP": "127.0.0.1",
+    Variable.HOST_IP: "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
-_STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
-_VLLM_SWITCHES = (_STORE, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+_VLLM_SWITCHES = (Variable.RESPONSES_STORE, Variable.RUNTIME_LORA)
 
 
 def actor_env() -> dict[str, str]:
@@ -40,7 +40,7 @@ def actor_env() -> dict[str, str]:
 
 def trainers_env() -> dict[str, str]:
     """vLLM's variables that weight updates need, for a process on whichever node."""
-    names = ("VLLM_ALLOW_INSECURE_SERIALIZATION", "VLLM_RELOAD_MODE", "VLLM_SERVER_DEV_MODE")
+    names = Variable.FOR_TRAINERS
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
@@ -100,17 +100,18 @@ def frontend_env(config: Config) -> dict[str, str]:
     env = actor_env() | {name: os.environ[name] for name in _VLLM_SWITCHES if name in os.environ}
     # Bodies are parsed on many threads, and glibc would keep each thread's own peak of them.
     env["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
-    if config.engine.args.get("enable_log_requests"):
-        env["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL", "INFO")
+    if config.engine.args.get(Flag.ENABLE_LOG_REQUESTS):
+        env[Variable.LOGGING_LEVEL] = os.environ.get(Variable.LOGGING_LEVEL, "INFO")
     return env
 
 
 def with_store_rule(config: Config) -> Config:
     """vLLM keeps stored responses in one front end's memory."""
-    if os.environ.get(_STORE, "0") == "0":
+    if os.environ.get(Variable.RESPONSES_STORE, "0") == "0":
         return config
     if (config.server.replicas or 1) > 1:
         raise ConfigError(
-            f"{_STORE} keeps responses in one front end's memory, so server.replicas must be 1"
+            f"{Variable.RESPONSES_STORE} keeps responses in one front end's memory, "
+            "so server.replicas must be 1"
         )
     return config.model_copy(update={"server": config.server.model_copy(update={"replicas": 1})})

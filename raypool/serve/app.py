@@ -71,7 +71,7 @@ class Ingress:
 
     async def check_health(self) -> None:
         """If the pool has been replaced, Serve replaces this replica too."""
-        await call(self._supervisor.handles.remote(), "supervisor")
+        await call(self._supervisor.snapshot.remote(), "supervisor")
 
 
 @contextlib.contextmanager

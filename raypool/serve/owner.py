@@ -23,6 +23,7 @@ from raypool.errors import ConfigError, RaypoolError
 from raypool.runtime import private
 from raypool.runtime.calls import call
 from raypool.supervisor import cluster
+from raypool.vllm_compat.names import Flag
 
 _HANDOVER_S = 600
 _RELEASE_S = 5
@@ -58,7 +59,7 @@ def _load(given: ConfigSource, key: str | None) -> Config:
     config = Config.load(given)
     if tls := [name for name in config.engine.args if name.startswith("ssl_")]:
         raise ConfigError(f"engine.args.{tls[0]}: under Serve, set it in `http_options`")
-    return config if config.server.api_keys else config.with_options({"api_key": key})
+    return config if config.server.api_keys else config.with_options({Flag.API_KEY: key})
 
 
 class PoolOwner:
@@ -82,7 +83,7 @@ class PoolOwner:
 
     async def check_health(self) -> None:
         """Serve does not see a change in a file that `args` names, so this replica steps down."""
-        await call(self._supervisor.handles.remote(), "supervisor")
+        await call(self._supervisor.snapshot.remote(), "supervisor")
         if not self._outdated_by and self._source.file:
             self._outdated_by = await asyncio.to_thread(self._deployed_change)
         if self._outdated_by:
@@ -129,7 +130,7 @@ async def pool_of(owner: DeploymentHandle) -> ActorHandle:
     while True:
         with contextlib.suppress(RaypoolError, RayError):
             supervisor = await owner.supervisor.remote()
-            if not (await call(supervisor.handles.remote(), "supervisor")).roster.draining:
+            if not (await call(supervisor.snapshot.remote(), "supervisor")).roster.draining:
                 return supervisor
         await asyncio.sleep(1)
 

@@ -17,6 +17,7 @@ from raypool.protocol.media import Key, Modality
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Identity, Measurement, Preloaded, Probe
 from raypool.storage import old_fingerprints
+from raypool.vllm_compat.names import Flag
 
 _FLOAT32_TOLERANCE = 5e-3
 """A probe's relative error. It leaves room for a GPU's convolutions, which round to 10 bits."""
@@ -129,7 +130,7 @@ def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
 def _old_differences(stored: str, resolved: ResolvedModel) -> Iterator[str]:
     if old_fingerprints.is_this_encoder(stored, resolved):
         return
-    own = resolved.config.engine.args["dtype"]
+    own = resolved.config.engine.args[Flag.DTYPE]
     for dtype in _DTYPES:
         if dtype != own and old_fingerprints.is_this_encoder(stored, resolved, dtype=dtype):
             yield f"dtype was {dtype}, and is now {own}"

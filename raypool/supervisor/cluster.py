@@ -23,14 +23,10 @@ from raypool.runtime.private import join, start_embedded, stay_on_loopback
 from raypool.storage.model_files import local_or_hub
 from raypool.supervisor.actor import Supervisor
 from raypool.supervisor.launcher import Listening
+from raypool.vllm_compat.names import Flag, Variable
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
-_PATH_ARGS = (
-    *("chat_template", "hf_config_path", "tokenizer"),
-    *("reasoning_parser_plugin", "tool_parser_plugin"),
-)
-_TRAINERS_ARGS = ("enable_sleep_mode", "weight_transfer_config", "worker_extension_cls")
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -146,8 +142,8 @@ def _with_update_rule(config: Config) -> Config:
     """Unless the config says, a pool is updatable if it has any of vLLM's switches for trainers."""
     if config.engine.updatable is not None:
         return config
-    is_dev_mode = os.environ.get("VLLM_SERVER_DEV_MODE", "0") != "0"
-    updatable = is_dev_mode or any(map(config.engine.args.get, _TRAINERS_ARGS))
+    is_dev_mode = os.environ.get(Variable.DEV_MODE, "0") != "0"
+    updatable = is_dev_mode or any(map(config.engine.args.get, Flag.FOR_TRAINERS))
     return config.model_copy(
         update={"engine": config.engine.model_copy(update={"updatable": updatable})}
     )
@@ -156,16 +152,16 @@ def _with_update_rule(config: Config) -> Config:
 def _with_absolute_paths(config: Config) -> Config:
     """Actors may have another working folder."""
     args = config.engine.args
-    paths = {name: str(args[name]) for name in _PATH_ARGS if args.get(name)}
+    paths = {name: str(args[name]) for name in Flag.PATHS if args.get(name)}
     found: dict[str, Any] = {}
     for name, path in paths.items():
         with contextlib.suppress(OSError):  # a template's text may be too long for a path
             found[name] = str(Path(path).absolute()) if Path(path).exists() else path
-    if modules := args.get("lora_modules"):
-        found["lora_modules"] = [each | {"path": local_or_hub(each["path"])} for each in modules]
+    if modules := args.get(Flag.LORA_MODULES):
+        found[Flag.LORA_MODULES] = [each | {"path": local_or_hub(each["path"])} for each in modules]
     if (folder := Path(config.model).expanduser()).is_dir():
         names = [*dict.fromkeys((config.model, str(folder.resolve())))]
-        found["served_model_name"] = args.get("served_model_name") or names
+        found[Flag.SERVED_MODEL_NAME] = args.get(Flag.SERVED_MODEL_NAME) or names
         config = config.model_copy(update={"model": names[-1]})
     allowed = tuple(path.expanduser().absolute() for path in config.media.allowed_paths)
     media = config.media.model_copy(update={"allowed_paths": allowed})

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -10,23 +11,16 @@ from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayError
 
 from raypool.config import Config
-from raypool.encoders.actor import Encoder
-from raypool.encoders.preprocessor import Preprocessor
-from raypool.engine.actor import Engine
+from raypool.encoders.model_actor import ModelActor
 from raypool.errors import RaypoolError, StartupError
 from raypool.protocol.status import Process
-from raypool.router.actor import RouterActor
 from raypool.runtime.actor import Actor, kill_process
-from raypool.runtime.calls import call
-from raypool.runtime.environment import Forks, actor_env, runtime_env, tower_env
+from raypool.runtime.calls import call, submit
+from raypool.runtime.environment import Forks, actor_env, runtime_env
 from raypool.supervisor.policy.placement import Placement, PoolPlacement
+from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, PREPROCESSOR, ROUTER, Role
+from raypool.vllm_compat.names import Flag, Variable
 
-ROLES: dict[str, type[Actor]] = {
-    "router": RouterActor,
-    "preprocessor": Preprocessor,
-    "encoder": Encoder,
-    "engine": Engine,
-}
 _SCHEDULING_TIMEOUT_S = 120
 _CLOSE_TIMEOUT_S = 10
 ACTOR_OPTIONS: dict[str, Any] = {
@@ -42,7 +36,7 @@ ACTOR_OPTIONS: dict[str, Any] = {
 class Listening:
     """How a pool serves HTTP by itself."""
 
-    role: type[Actor]
+    actor_class: type[Actor]
     host: str
     port: int
     tls: dict[str, Any]
@@ -51,79 +45,71 @@ class Listening:
 
 @dataclass(frozen=True)
 class Instance:
+    """An actor that has its process and its devices."""
+
     name: str
     actor: ActorHandle
     process: Process
 
 
-@dataclass
 class Launcher:
-    listening: Listening | None = None
-    forks: Forks | None = None
-    has_users_tower: bool = False
-    router: Instance = field(init=False)
-    preprocessors: list[Instance] = field(default_factory=list)
-    encoders: list[Instance] = field(default_factory=list)
-    engines: list[Instance] = field(default_factory=list)
-    listeners: list[Instance] = field(default_factory=list)
-    _actors: dict[ActorHandle, Process | None] = field(default_factory=dict)
-    _engines_have_peers: bool = False
-    """Whether programs on other nodes connect to the engines, for KV transfer or KV events."""
+    """Starts actors' processes on their nodes and GPUs, and ends them."""
 
-    async def create(self, whole: PoolPlacement, config: Config | None = None) -> None:
-        """Every actor gets its process and its devices. None has loaded anything yet.
+    def __init__(
+        self, config: Config, listening: Listening | None = None, forks: Forks | None = None
+    ) -> None:
+        self._config, self.listening, self._forks = config, listening, forks
+        self._actors: dict[ActorHandle, Process | None] = {}
 
-        With the config, those that hold the model begin their imports, as they take longest.
-        """
-        args = config.engine.args if config else {}
-        self._engines_have_peers = any(map(args.get, ("kv_transfer_config", "kv_events_config")))
+    async def create(self, whole: PoolPlacement) -> dict[Role, list[tuple[Placement, Instance]]]:
+        """Launch every actor of a pool. None has loaded anything yet."""
+        launched: dict[Role, list[tuple[Placement, Instance]]] = {}
+
+        async def launch_all(role: Role, placements: Sequence[Placement]) -> None:
+            instances = await asyncio.gather(
+                *(launch(role, *each) for each in enumerate(placements))
+            )
+            launched[role] = [*zip(placements, instances, strict=True)]
+
+        async def launch(role: Role, index: int, placement: Placement) -> Instance:
+            host = launched[ENGINE][placement.beside[0]][1] if placement.beside else None
+            return await self.launch(role, f"{role.name} {index}", placement, host)
 
         async def with_the_model() -> None:
-            self.engines = await self._create("engine", whole.engines)
-            self.encoders = await self._create("encoder", whole.encoders)
-            for instance in (*self.engines, *self.encoders) if config else ():
-                instance.actor.import_early.remote(config)
+            await launch_all(ENGINE, whole.engines)  # first, as encoders may share their GPUs
+            await launch_all(ENCODER, whole.encoders)
+            for _, instance in (*launched[ENGINE], *launched[ENCODER]):  # they take the longest
+                submit(instance.actor, ModelActor.import_early, self._config)
 
-        _, self.preprocessors, (self.router,), self.listeners = await asyncio.gather(
+        await asyncio.gather(
             with_the_model(),
-            self._create("preprocessor", whole.preprocessors),
-            self._create("router", (whole.router,)),
-            self._create("listener", whole.listeners),
+            launch_all(PREPROCESSOR, whole.preprocessors),
+            launch_all(ROUTER, [whole.router]),
+            launch_all(LISTENER, whole.listeners),
         )
-
-    async def _create(self, role: str, placements: tuple[Placement, ...]) -> list[Instance]:
-        instances = (
-            self.launch(self.class_of(role), f"{role} {i}", at) for i, at in enumerate(placements)
-        )
-        return await asyncio.gather(*instances)
-
-    def class_of(self, role: str) -> type[Actor]:
-        return self.listening.role if self.listening and role == "listener" else ROLES[role]
+        return launched
 
     async def launch(
-        self, role: type[Actor], name: str, placement: Placement, host: Instance | None = None
+        self, role: Role, name: str, placement: Placement, host: Instance | None = None
     ) -> Instance:
-        """`host` is the engine whose GPU it shares, if that is no longer the one first launched."""
-        listening = self.listening
-        env = {**listening.env} if listening and role is listening.role else actor_env()
+        """`host` is the engine whose GPU the actor shares, if its placement has one."""
+        actor_class, env = self._class_and_env(role)
         # Each of an engine's ranks loads with its GPU's share of the cores. Ray would give it one.
         threads = placement.threads or max(1, placement.node.cpus // placement.node.gpus)
         env["OMP_NUM_THREADS"] = str(threads)
-        if role is Engine and self._engines_have_peers:
-            del env["VLLM_HOST_IP"]  # so vLLM advertises its own node's address, and not this one's
-        if role is Encoder:
-            env |= tower_env()
         if placement.beside is not None:
             # Ray cannot lend part of a GPU that the engine holds whole, so it is named directly.
-            engine, gpu = placement.beside
-            env["CUDA_VISIBLE_DEVICES"] = (host or self.engines[engine]).process.gpus[gpu]
+            assert host is not None
+            env["CUDA_VISIBLE_DEVICES"] = host.process.gpus[placement.beside[1]]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        # vLLM looks at the GPUs as it is imported, so an actor that has one must import it itself.
+        is_forked = not placement.has_gpu and role.may_be_forked(self._config)
         actor = ray.remote(
             num_gpus=placement.gpus,
             label_selector={"ray.io/node-id": placement.node.id},
-            runtime_env=runtime_env(env, self._forks_for(role, placement)),
+            runtime_env=runtime_env(env, self._forks if is_forked else None),
             **ACTOR_OPTIONS,
-        )(role).remote()
+        )(actor_class).remote()
         self._actors[actor] = None
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
@@ -138,12 +124,14 @@ class Launcher:
                 "another job may have taken those resources, see `ray status`"
             ) from None
 
-    def _forks_for(self, role: type[Actor], placement: Placement) -> Forks | None:
-        if placement.gpus or placement.beside is not None:  # vLLM looks at them as it is imported
-            return None
-        if role is Encoder and self.has_users_tower:  # NumPy would keep the server's one thread
-            return None
-        return None if role is RouterActor else self.forks
+    def _class_and_env(self, role: Role) -> tuple[type[Actor], dict[str, str]]:
+        if role.actor_class is None:
+            assert self.listening is not None
+            return self.listening.actor_class, {**self.listening.env}
+        env = {**actor_env(), **role.env()}
+        if role is ENGINE and any(map(self._config.engine.args.get, Flag.FOR_PEERS)):
+            del env[Variable.HOST_IP]  # so that vLLM advertises its own node's address to its peers
+        return role.actor_class, env
 
     def kill(self, actor: ActorHandle) -> None:
         self._actors.pop(actor, None)

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from raypool.protocol.status import MAX_NOTES, Events, Note
+from raypool.protocol.status import MAX_NOTES, Events, Note, PoolStatus
 
 STAGES = ("fetch", "preprocess", "queue", "encode", "first_token")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -89,7 +89,7 @@ class Metrics:
         }
         return {s: {"count": len(seen[s]), "p50_s": c[9], "p95_s": c[18]} for s, c in cuts.items()}
 
-    def exposition(self, stats: Mapping[str, Any], engines: Mapping[int, list[Metric]]) -> bytes:
+    def exposition(self, stats: PoolStatus, engines: Mapping[int, list[Metric]]) -> bytes:
         own = (family for metric in self._own.values() for family in metric.collect())
         return generate_latest(_Families([*own, *_of_now(stats), *_merged(engines)]))
 

@@ -134,7 +134,7 @@ def status_page(stats: Stats) -> str:
         '<meta name="viewport" content="width=device-width"><meta http-equiv="refresh" content="3">'
         f'<link rel="icon" href="data:,"><title>raypool: {state}</title><style>{_STYLE}</style>'
         f'<h1>raypool is <span class="{state}">{state}</span></h1>'
-        f"<p>{escape(stats['model'])}, in the pool &ldquo;{name}&rdquo;</p>"
+        f"<p>{escape(stats['served_model_name'])}, in the pool &ldquo;{name}&rdquo;</p>"
         + "".join(map(_table, sections(stats)))
     )
 

@@ -1,52 +1,58 @@
-"""One replica of a role, which outlives its actors, and the health of its latest one."""
+"""One replica of a role, which outlives its actors, and the health of its latest actor."""
 
 import asyncio
 import logging
 import time
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeAlias
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, TypeVarTuple
 
-from raypool.errors import RaypoolError
-from raypool.runtime.calls import call
+from ray import ObjectRef
+from ray.actor import ActorHandle
+
+from raypool.errors import ConfigError, RaypoolError, StartupError
+from raypool.protocol.status import ActorStatus, ReplicaState
+from raypool.runtime.actor import Actor
+from raypool.runtime.calls import call, submit
 from raypool.supervisor.launcher import Instance
 from raypool.supervisor.policy.placement import Placement
+from raypool.supervisor.roles import Role
+from raypool.training.state import CATCHING_UP, Behind
 
 logger = logging.getLogger(__name__)
-State: TypeAlias = Literal["starting", "ready", "unresponsive", "dead", "waiting", "draining"]
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 _STATUS_TIMEOUT_S = 10
-_LISTENER_GRACE_S = 20
-"""After its first missed answer. The kernel deals a frozen listener its share of connections."""
 
 
 @dataclass(eq=False)
 class Replica:
-    role: str
+    """A place for one actor of a role. When the actor dies, a new one takes the same place."""
+
+    role: Role
     index: int
     placement: Placement
     instance: Instance | None = None
-    """The latest, dead or alive."""
-    state: State = "starting"
+    """The latest actor, dead or alive."""
+    state: ReplicaState = "starting"
     holds_devices: bool = True
-    """Whether `instance` is the one that holds the placement's devices now."""
+    """Whether `instance` holds the placement's devices now."""
     restarts: int = 0
     last_failure: str | None = None
-    status: dict[str, Any] = field(default_factory=dict)
+    status: ActorStatus = field(default_factory=ActorStatus)
     info: Any = None
-    """What its latest actor reported on starting."""
-    behind: str | None = None
-    """Why it is not in the roster, though it runs: what it lacks of the desired state."""
-    is_stranded: bool = False
-    """It stays behind until a trainer acts, so no request should wait for it."""
+    """What the latest actor's `start` returned."""
+    behind: Behind | None = None
     is_asleep: bool = False
-    _heard_at: float = 0
-    _missed_at: float = 0
+    _heard_at_s: float = 0
+    _missed_at_s: float = 0
 
     @property
     def name(self) -> str:
-        return f"{self.role} {self.index}"
+        return f"{self.role.name} {self.index}"
 
     @property
-    def actor(self) -> Any:
+    def actor(self) -> ActorHandle:
         assert self.instance is not None
         return self.instance.actor
 
@@ -54,41 +60,45 @@ class Replica:
     def is_running(self) -> bool:
         return self.state in ("ready", "unresponsive")
 
-    def begin_serving(self) -> None:
-        self.state, self._heard_at = "ready", time.monotonic()
+    async def call(self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args) -> T:
+        return await call(submit(self.actor, method, *args), self.name)
 
-    def fall_behind(self, cause: str, is_stranded: bool = False) -> None:
-        if cause != self.behind:
-            logger.warning("%s stays out of the roster: %s", self.name.capitalize(), cause)
-        self.behind = cause
-        self.is_stranded = is_stranded
+    async def call_to_start(self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args) -> T:
+        """Make a call that is part of starting, whose error then says so."""
+        try:
+            return await self.call(method, *args)
+        except ConfigError:
+            raise
+        except RaypoolError as error:
+            raise StartupError(f"{self.name} failed to start: {error}") from None
+
+    def begin_serving(self) -> None:
+        self.state = "ready"
+        self._heard_at_s = time.monotonic()
 
     def fail(self, cause: str) -> None:
-        self.state, self.last_failure, self.status = "dead", cause, {}
-        self.holds_devices = self.is_asleep = self.is_stranded = False
+        self.state = "dead"
+        self.last_failure = cause
+        self.status = {}
+        self.holds_devices = self.is_asleep = False
 
     async def check(self, stuck_after_s: float) -> None:
-        """Ask the actor for its status, and judge it."""
+        """Ask the actor for its status, and mark it dead if it has died or is stuck."""
         if not self.is_running:
             return
-        instance, status, cause = self.instance, None, None
+        instance = self.instance
+        status: ActorStatus | None = None
         try:
             async with asyncio.timeout(min(_STATUS_TIMEOUT_S, stuck_after_s)):
-                status = await call(self.actor.status.remote(), self.role)
+                status = await call(submit(self.actor, Actor.status), self.role.name)
+            cause = None
         except TimeoutError:
-            if time.monotonic() - self._heard_at >= stuck_after_s:
-                cause = f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
-            elif self.state == "ready":
-                self._missed_at = time.monotonic()
-            elif self.role == "listener" and time.monotonic() - self._missed_at > _LISTENER_GRACE_S:
-                cause = f"it was silent for {time.monotonic() - self._heard_at:.0f} s"
+            cause = self._judge_silence(stuck_after_s)
         except RaypoolError as error:
             cause = str(error)
         if self.instance is not instance or not self.is_running:  # another check has judged it
             return
-        if status and status.pop("state", None) == "dead":
-            cause = "its core process died"
-        elif status and status.get("busy_s", 0) >= stuck_after_s:
+        if status and status.get("busy_s", 0) >= stuck_after_s:
             cause = f"one step took longer than recovery.stuck_after_s ({stuck_after_s:g})"
         if cause:
             self.fail(cause)
@@ -98,11 +108,67 @@ class Replica:
             self.status = status
             self.begin_serving()
 
-    def describe(self) -> dict[str, Any]:
-        process = asdict(self.instance.process) if self.instance else {"pid": None, "node": None}
-        gpus = self.instance.process.gpus if self.instance else ()
-        where = {"gpus": [*gpus], "address": self.placement.node.address}
-        behind = self.behind if self.state == "ready" else None
-        state = {"state": "behind" if behind else self.state, "behind": behind}
-        health = {"restarts": self.restarts, "last_failure": self.last_failure}
-        return {"index": self.index} | process | where | state | health | self.status
+    def describe(self) -> ActorStatus:
+        """The replica's entry in /v1/pool."""
+        process = self.instance.process if self.instance else None
+        behind = self.behind.cause if self.behind and self.state == "ready" else None
+        return {
+            "index": self.index,
+            "pid": process.pid if process else None,
+            "node": process.node if process else None,
+            "gpus": [*process.gpus] if process else [],
+            "address": self.placement.node.address,
+            "state": "behind" if behind else self.state,
+            "behind": behind,
+            "restarts": self.restarts,
+            "last_failure": self.last_failure,
+            **self.status,
+        }
+
+    def _judge_silence(self, stuck_after_s: float) -> str | None:
+        """The cause for which to replace an actor that has missed an answer, if there is one."""
+        now_s, grace_s = time.monotonic(), self.role.silence_grace_s
+        if now_s - self._heard_at_s >= stuck_after_s:
+            return f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
+        if self.state == "ready":
+            self._missed_at_s = now_s
+        elif grace_s is not None and now_s - self._missed_at_s > grace_s:
+            return f"it was silent for {now_s - self._heard_at_s:.0f} s"
+        return None
+
+
+@dataclass(frozen=True)
+class Incarnation:
+    """One actor of a replica, as training's `LiveActor`. Once replaced, it changes nothing."""
+
+    replica: Replica
+    instance: Instance
+
+    @property
+    def index(self) -> int:
+        return self.replica.index
+
+    @property
+    def is_alive(self) -> bool:
+        return self.replica.instance is self.instance and self.replica.is_running
+
+    async def call(self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args) -> T:
+        return await call(self.submit(method, *args), self.replica.name)
+
+    def submit(self, method: Callable[[Any, *Args], Awaitable[object]], *args: *Args) -> ObjectRef:
+        return submit(self.instance.actor, method, *args)
+
+    def fail(self, cause: str) -> None:
+        if self.is_alive:
+            self.replica.fail(cause)
+
+    def set_behind(self, behind: Behind | None) -> None:
+        if self.is_alive:
+            self.replica.behind = behind
+            if behind and behind != CATCHING_UP:
+                name = self.replica.name.capitalize()
+                logger.warning("%s gets no requests: %s", name, behind.cause)
+
+    def set_asleep(self, is_asleep: bool) -> None:
+        if self.is_alive:
+            self.replica.is_asleep = is_asleep

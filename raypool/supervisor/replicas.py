@@ -12,25 +12,31 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raypool.config import Config
-from raypool.errors import ConfigError, RaypoolError, ShortfallError, StartupError
+from raypool.config import RoleConfig
+from raypool.encoders.actor import Encoder
+from raypool.encoders.model_actor import ModelActor
+from raypool.errors import RaypoolError, ShortfallError, StartupError
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.engine import GpuShares, Neighbours
 from raypool.protocol.pool import ResolvedModel, Roster
 from raypool.protocol.status import Events
-from raypool.protocol.training import WEIGHTS
+from raypool.router.actor import RouterActor
 from raypool.router.policy.blame import Suspects
 from raypool.router.policy.budgets import Budgets
-from raypool.runtime.calls import call
-from raypool.supervisor.launcher import ROLES, Launcher
+from raypool.runtime.actor import Actor
+from raypool.runtime.calls import call, submit
+from raypool.supervisor.launcher import Launcher
 from raypool.supervisor.nodes import NodeRequest, survey
 from raypool.supervisor.policy.placement import Placement, PoolPlacement, demand_for_one, place_one
-from raypool.supervisor.replica import Replica
-from raypool.training.state import Desired
+from raypool.supervisor.replica import Incarnation, Replica
+from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, PREPROCESSOR, ROLES, ROUTER, Role
+from raypool.training.state import CATCHING_UP, Desired, EncoderState, TowerWeights
 
 logger = logging.getLogger(__name__)
 TICK_S = 1
 _MAX_BACKOFF_S = 60
+_ROUTER_TIMEOUT_S = 3
+"""The router is told again each second, and until then no engine takes its old embeddings."""
 _EXCLUSIVE_GPU = (
     "Several of the pool's actors share a GPU, but that GPU is in EXCLUSIVE_PROCESS mode, which "
     "admits one process. Give each encoder a GPU of its own with `encoder.gpus: 1`, start NVIDIA's "
@@ -39,112 +45,151 @@ _EXCLUSIVE_GPU = (
 
 
 class Replicas:
+    """All of a pool's replicas. Each has a keeper: a task that replaces its actor when it dies."""
+
     resolved: ResolvedModel
     budgets: Budgets
     batch_limits: BatchLimits
 
-    def __init__(self) -> None:
-        self.by_role: dict[str, list[Replica]] = {role: [] for role in (*ROLES, "listener")}
+    def __init__(self, launcher: Launcher) -> None:
+        self.by_role: dict[Role, list[Replica]] = {role: [] for role in ROLES}
         self.events = Events()
         self.draining = self.closing = False
         self.desired = Desired()
         self.suspects = Suspects()
         self.on_replaced: Callable[[], object] = lambda: None
-        self._launcher, self._roster = Launcher(), Roster()
+        self._launcher = launcher
+        self._roster = Roster()
+        self._router_knows: object = None
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
 
     def __iter__(self) -> Iterator[Replica]:
         return (replica for group in self.by_role.values() for replica in group)
 
-    def serving(self, role: str) -> list[Replica]:
+    def serving(self, role: Role) -> list[Replica]:
         return [replica for replica in self.by_role[role] if replica.state == "ready"]
-
-    def workers(self) -> list[list[ActorHandle]]:
-        """The router's: preprocessors and encoders."""
-        roles = map(self.serving, ("preprocessor", "encoder"))
-        return [[s.actor for s in role if not (s.behind or s.is_asleep)] for role in roles]
 
     @property
     def is_asleep(self) -> bool:
-        return any(replica.is_asleep for replica in self.by_role["encoder"])
+        return any(replica.is_asleep for replica in self.by_role[ENCODER])
 
-    def tell_router(self, router: Replica) -> Any:
-        tower = self.desired.weights.tower
-        encoders = self.serving("encoder")
-        hosts = {each.actor: host.index for each in encoders if (host := self._host(each))}
-        return router.actor.set_workers.remote(*self.workers(), tower, self.is_asleep, hosts)
+    @property
+    def unhealthy_reason(self) -> str | None:
+        if self.draining:
+            return "shutting down"
+        if all(self.serving(role) for role in ROLES if role.is_vital and self.by_role[role]):
+            return None
+        return "a role has no actor; see /v1/pool"
 
     @property
     def roster(self) -> Roster:
-        router = next(
-            (replica.actor for replica in self.by_role["router"] if replica.is_running), None
-        )
-        running = [replica for replica in self.by_role["engine"] if replica.is_running]
-        stranded = {each.index: each.behind for each in running if each.behind and each.is_stranded}
-        running = [replica for replica in running if not replica.behind]
-        engines = {replica.index: replica.actor for replica in running}
-        silent = frozenset(replica.index for replica in running if replica.state != "ready")
+        """What front ends need in order to send requests. Its version grows with each change."""
+        routers = [replica.actor for replica in self.by_role[ROUTER] if replica.is_running]
+        running = [replica for replica in self.by_role[ENGINE] if replica.is_running]
+        current = [replica for replica in running if not replica.behind]
         now = Roster(
-            self._roster.version,
-            router,
-            engines,
-            silent,
-            self.draining,
-            self.closing,
-            paused=frozenset(i for i, rest in self.desired.rests.items() if rest.is_resting),
+            version=self._roster.version,
+            router=routers[0] if routers else None,
+            engines={replica.index: replica.actor for replica in current},
+            silent=frozenset(replica.index for replica in current if replica.state != "ready"),
+            draining=self.draining,
+            closing=self.closing,
+            paused=frozenset(i for i, pause in self.desired.pauses.items() if pause.is_stopped),
             is_asleep=self.is_asleep,
             adapters=tuple(self.desired.adapters.values()),
-            stranded=stranded,
+            stranded={
+                r.index: r.behind.cause for r in running if r.behind and r.behind.is_stranded
+            },
             suspects=self.suspects.engines(time.monotonic()),
         )
         if now != self._roster:
             self._roster = replace(now, version=now.version + 1)
         return self._roster
 
-    async def create(self, launcher: Launcher, whole: PoolPlacement, config: Config) -> None:
-        self._launcher = launcher
-        await launcher.create(whole, config)
-        launched = {
-            "router": zip([whole.router], [launcher.router], strict=True),
-            "preprocessor": zip(whole.preprocessors, launcher.preprocessors, strict=True),
-            "encoder": zip(whole.encoders, launcher.encoders, strict=True),
-            "engine": zip(whole.engines, launcher.engines, strict=True),
-            "listener": zip(whole.listeners, launcher.listeners, strict=True),
-        }
-        for role, pairs in launched.items():
-            self.by_role[role] = [Replica(role, index, *pair) for index, pair in enumerate(pairs)]
+    def tell_router(self, router: Replica) -> ray.ObjectRef:
+        """Send the router its preprocessors and encoders, and the version of the tower."""
+        encoders = self.serving(ENCODER)
+        hosts = {each.actor: host.index for each in encoders if (host := self._host(each))}
+        tower = self.desired.weights.tower
+        workers = self._workers()
+        return submit(router.actor, RouterActor.set_workers, *workers, tower, self.is_asleep, hosts)
 
-    async def start(self, replica: Replica) -> Any:
-        """Load a launched actor. Returns what it reports."""
-        args: list[Any] = [self.resolved]
-        if replica.role == "router":
-            args = [self.resolved.config, self.budgets, self.batch_limits, *self.workers()]
-        elif replica.role == "engine":
-            args.append(await self._neighbours(replica))
-        elif replica.role == "listener":
-            is_alone = len(self.by_role["listener"]) == 1
-            args = [ray.get_runtime_context().current_actor, self._launcher.listening, is_alone]
-        if replica.placement.gpus or replica.placement.beside:
-            await step(replica, replica.actor.check_gpu.remote())
+    def _workers(self) -> tuple[list[ActorHandle], list[ActorHandle]]:
+        """The preprocessors and the encoders that the router may use."""
+        encoders = (each for each in self.serving(ENCODER) if not (each.behind or each.is_asleep))
+        return [each.actor for each in self.serving(PREPROCESSOR)], [e.actor for e in encoders]
+
+    # For the reconciler, as its `LiveActors`
+
+    def live_engines(self) -> list[Incarnation]:
+        return self._incarnations(ENGINE)
+
+    def live_encoders(self) -> list[tuple[Incarnation, EncoderState]]:
+        def first_state(encoder: Replica) -> EncoderState:
+            tower = TowerWeights("", encoder.info.tower_checksum)
+            return EncoderState(encoder.index, tower, self._sleeps_with(encoder))
+
+        return [(each, first_state(each.replica)) for each in self._incarnations(ENCODER)]
+
+    async def update_router(self) -> None:
+        routers = self.serving(ROUTER)
+        news = [each.instance for each in routers], self._workers(), self.desired.weights.tower
+        if news == self._router_knows:
+            return
+        self._router_knows = news
+        for router in routers:
+            with contextlib.suppress(RaypoolError, TimeoutError):
+                async with asyncio.timeout(_ROUTER_TIMEOUT_S):
+                    await call(self.tell_router(router), router.name)
+
+    def note_failure(self, what: str, detail: str) -> None:
+        self.events.note(time.time(), what, detail)
+
+    def _incarnations(self, role: Role) -> list[Incarnation]:
+        return [
+            Incarnation(r, r.instance) for r in self.by_role[role] if r.is_running and r.instance
+        ]
+
+    # Starting, keeping and ending actors
+
+    async def create(self, whole: PoolPlacement) -> None:
+        for role, launched in (await self._launcher.create(whole)).items():
+            self.by_role[role] = [Replica(role, i, *each) for i, each in enumerate(launched)]
+
+    async def start(self, replica: Replica) -> None:
+        """Have a launched actor load what it needs. Its report is then in `replica.info`."""
+        args = await self._start_args(replica)
+        if replica.placement.has_gpu:
+            await replica.call_to_start(ModelActor.check_gpu)
         await self._check_model(replica)
         try:
-            info = await step(replica, replica.actor.start.remote(*args))
+            info = await replica.call_to_start(Actor.start, *args)
         except StartupError as error:
             if await self._shares_an_exclusive_gpu(replica):
                 raise StartupError(f"{_EXCLUSIVE_GPU}\n{error}") from None
             raise
         await self._check_model(replica)  # which may have changed while it loaded
         replica.info = info
-        if replica.role in ("encoder", "engine"):
-            replica.behind = "it is being brought up to date"
+        replica.behind = CATCHING_UP if replica.role.is_trained else None
         replica.begin_serving()
-        return info
+
+    async def _start_args(self, replica: Replica) -> tuple[Any, ...]:
+        """The arguments of the `start` method, which differ from role to role."""
+        role, resolved = replica.role, self.resolved
+        if role is ROUTER:
+            return (resolved.config, self.budgets, self.batch_limits, *self._workers())
+        if role is ENGINE:
+            return (resolved, await self._neighbours(replica))
+        if role is LISTENER:
+            supervisor = ray.get_runtime_context().current_actor
+            return (supervisor, self._launcher.listening, len(self.by_role[role]) == 1)
+        return (resolved,)
 
     async def _check_model(self, replica: Replica) -> None:
-        if self.resolved.files and replica.role not in ("router", "listener"):
+        if self.resolved.files and replica.role.reads_model:
             # A trainer may write over the files. Checksums then tell what each actor has loaded.
             with_weights = not (self.desired.weights.updates and self.resolved.uses_model_processor)
-            await step(replica, replica.actor.check_model.remote(self.resolved, with_weights))
+            await replica.call_to_start(ModelActor.check_model, self.resolved, with_weights)
 
     async def check(self) -> None:
         """One that is known to be silent is left to its keeper, so that nobody waits for it."""
@@ -157,22 +202,23 @@ class Replicas:
                 self._keepers[replica] = asyncio.create_task(self._keep(replica))
 
     def add_encoder(self) -> None:
-        encoders = self.by_role["encoder"]
+        encoders = self.by_role[ENCODER]
         index = next(i for i in count() if i not in {replica.index for replica in encoders})
-        encoders.append(Replica("encoder", index, encoders[0].placement, state="waiting"))
+        encoders.append(Replica(ENCODER, index, encoders[0].placement, state="waiting"))
         self.keep_all()
 
     async def remove_encoder(self, replica: Replica) -> None:
         """It finishes its batches first. Its rows stay cached, as the router owns them."""
         self._keepers.pop(replica).cancel()
-        replica.state, (router,) = "draining", self.by_role["router"]
+        replica.state = "draining"
+        (router,) = self.by_role[ROUTER]
         if replica.instance is not None:
             with contextlib.suppress(RaypoolError, TimeoutError):
                 async with asyncio.timeout(self.resolved.config.recovery.stuck_after_s):
-                    while await call(router.actor.is_using.remote(replica.actor), "router"):
+                    while await router.call(RouterActor.is_using, replica.actor):
                         await asyncio.sleep(TICK_S)
             await self._launcher.dismiss(replica.actor)
-        self.by_role["encoder"].remove(replica)
+        self.by_role[ENCODER].remove(replica)
 
     async def stop(self) -> None:
         for keeper in self._keepers.values():
@@ -185,10 +231,8 @@ class Replicas:
             if replica.state == "dead":
                 logger.warning("Replacing %s: %s", replica.name, replica.last_failure)
                 replica.restarts += 1
-                self.events.count("restarts", replica.role)
-                self.events.note(
-                    time.time(), f"{replica.name} replaced", replica.last_failure or ""
-                )
+                self.events.count("restarts", replica.role.name)
+                self.note_failure(f"{replica.name} replaced", replica.last_failure or "")
             if not replica.is_running:
                 await self._fill(replica)
             await asyncio.sleep(TICK_S)
@@ -206,7 +250,7 @@ class Replicas:
                 replica.state = "starting"
                 host = engine.instance if (engine := self._host(replica)) else None
                 replica.instance = await self._launcher.launch(
-                    self._launcher.class_of(replica.role), replica.name, replica.placement, host
+                    replica.role, replica.name, replica.placement, host
                 )
                 replica.holds_devices = True
                 self._move_guests(replica)
@@ -220,7 +264,8 @@ class Replicas:
                 await asyncio.sleep(min(_MAX_BACKOFF_S, 2**failures))
 
     async def _find_placement(self, replica: Replica) -> Placement:
-        config, role, like = self.resolved.config, replica.role, replica.placement
+        role, like = replica.role, replica.placement
+        section = role.section(self.resolved.config)
         with contextlib.closing(NodeRequest()) as request:
             while True:
                 nodes = await asyncio.to_thread(survey)
@@ -231,37 +276,40 @@ class Replicas:
                     others = (s for s in self.by_role[role] if s is not replica)
                     peers = [s.placement for s in others if s.state not in ("dead", "waiting")]
                     try:
-                        return place_one(role, config, nodes, like, peers)
+                        return place_one(role.name, section, nodes, like, peers)
                     except ShortfallError:
-                        request.renew([demand_for_one(role, config, like, nodes)])
+                        request.renew([demand_for_one(section or RoleConfig(), like, nodes)])
                 replica.state = "waiting"
                 await asyncio.sleep(TICK_S)
 
     def _gpu_is_lent(self, replica: Replica) -> bool:
-        """Starting on it would take the memory that a trainer is using."""
-        if not (replica.placement.gpus or replica.placement.beside):
+        """Whether starting the replica would take GPU memory that a trainer is using."""
+        if not replica.placement.has_gpu:
             return False
-        if replica.role == "engine":
-            return bool(self.desired.rests[replica.index].asleep)
-        return self.should_sleep(replica)
+        if replica.role is ENGINE:
+            return bool(self.desired.pauses[replica.index].asleep)
+        return self.desired.are_asleep(self._sleeps_with(replica))
 
-    def should_sleep(self, encoder: Replica) -> bool:
-        """With its engine, if it shares that one's GPU. Without a whole GPU, with the last one."""
-        engines = [host] if (host := self._host(encoder)) else self.by_role["engine"]
-        asleep = [WEIGHTS in self.desired.rests[engine.index].asleep for engine in engines]
-        return encoder.placement.gpus < 1 and any(asleep) and all(asleep)
+    def _sleeps_with(self, encoder: Replica) -> tuple[int, ...]:
+        """The engines with which an encoder sleeps.
+
+        That is the engine whose GPU it shares, or else all engines. An encoder that has a whole
+        GPU to itself never sleeps.
+        """
+        if encoder.placement.gpus >= 1:
+            return ()
+        engines = [host] if (host := self._host(encoder)) else self.by_role[ENGINE]
+        return tuple(engine.index for engine in engines)
 
     # Encoders that share an engine's GPU
 
     def _host(self, replica: Replica) -> Replica | None:
         return (
-            self.by_role["engine"][replica.placement.beside[0]]
-            if replica.placement.beside
-            else None
+            self.by_role[ENGINE][replica.placement.beside[0]] if replica.placement.beside else None
         )
 
     def _guests(self, engine: Replica) -> list[Replica]:
-        return [replica for replica in self.by_role["encoder"] if self._host(replica) is engine]
+        return [replica for replica in self.by_role[ENCODER] if self._host(replica) is engine]
 
     def _move_guests(self, engine: Replica) -> None:
         """Ray may have given the new engine other GPUs than the old one had."""
@@ -276,7 +324,7 @@ class Replicas:
                 self._launcher.kill(guest.actor)
 
     async def _neighbours(self, engine: Replica) -> Neighbours:
-        engines, node = self.by_role["engine"], engine.placement.node
+        engines, node = self.by_role[ENGINE], engine.placement.node
         return Neighbours(
             index=engine.index,
             random_stream=engine.index + engine.restarts * len(engines),
@@ -291,7 +339,7 @@ class Replicas:
         while True:
             if guest.state == "ready":
                 with contextlib.suppress(RaypoolError):
-                    shares = await call(guest.actor.gpu_shares.remote(), guest.name)
+                    shares = await guest.call(Encoder.gpu_shares)
                     return guest.placement.beside[1], shares
             await asyncio.sleep(TICK_S)
 
@@ -299,15 +347,5 @@ class Replicas:
         """It is asked only after a failure, since MPS lets processes share such a GPU."""
         if self._guests(replica) or replica.placement.beside or 0 < replica.placement.gpus < 1:
             with contextlib.suppress(RaypoolError):
-                return await call(replica.actor.has_exclusive_gpu.remote(), replica.name)
+                return await replica.call(ModelActor.has_exclusive_gpu)
         return False
-
-
-async def step(replica: Replica, ref: Any) -> Any:
-    """A call that is part of starting."""
-    try:
-        return await call(ref, replica.name)
-    except ConfigError:
-        raise
-    except RaypoolError as error:
-        raise StartupError(f"{replica.name} failed to start: {error}") from None

@@ -7,11 +7,12 @@ from raypool.router.policy.admission import Ratio
 from raypool.router.router import RouterReport
 from raypool.supervisor.policy.scaling import Scaling
 from raypool.supervisor.replicas import Replicas
+from raypool.supervisor.roles import ENCODER
 
 
 class Scaler:
     def __init__(self, replicas: Replicas) -> None:
-        encoder, low = replicas.resolved.config.encoder, len(replicas.by_role["encoder"])
+        encoder, low = replicas.resolved.config.encoder, len(replicas.by_role[ENCODER])
         self._replicas = replicas
         self._policy = Scaling(encoder.scaling, low, encoder.max_replicas or low)
         self._served, self._reported_at = Ratio(), time.monotonic()
@@ -22,9 +23,7 @@ class Scaler:
         self._served.add(report.served_cost, now_s - self._reported_at)
         self._reported_at, load = now_s, report.load
         target = self._policy.observe(now_s, load.cost, self._served.value or 0, load.rate)
-        staying = [
-            replica for replica in replicas.by_role["encoder"] if replica.state != "draining"
-        ]
+        staying = [replica for replica in replicas.by_role[ENCODER] if replica.state != "draining"]
         for _ in range(target - len(staying)):
             replicas.add_encoder()
         # Those that do not serve go first, then the newest.

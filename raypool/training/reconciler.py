@@ -1,18 +1,36 @@
-"""Brings engines and encoders to the desired state, after a trainer's call or an actor's start."""
+"""Carries out the plan, after a trainer's call, after an actor's start, and once a second."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Sequence
 
+from raypool.config import Config
+from raypool.engine.actor import Engine
 from raypool.errors import RaypoolError
-from raypool.supervisor.replicas import Replicas
+from raypool.protocol.training import Checksums, WorkerCall
+from raypool.training.actors import LiveActors, TrackedEncoder, TrackedEngine, outcomes
 from raypool.training.lora import Adapters
-from raypool.training.members import Member, outcomes
-from raypool.training.towers import Towers
-from raypool.training.weights import RELOAD, Checksums, Copy, Weights, WorkerCall
+from raypool.training.plan import (
+    Action,
+    Announce,
+    Follow,
+    LoadAdapter,
+    LoadTower,
+    Measure,
+    Replay,
+    ServeAdapters,
+    SetAsleep,
+    Settle,
+    SetUpTransfer,
+    plan,
+)
+from raypool.training.state import Desired, EngineState, Observed
+from raypool.training.weights import PoolWeights, Settled, Unmeasured, begin_call, measure, settle
 
 logger = logging.getLogger(__name__)
+_MAX_STEPS = 1000
+"""The most steps in one run, so that changes that keep coming cannot hold the lock for ever."""
 _NOT_UPDATABLE = (
     "this pool's engines have dropped their towers, so it takes no weight update and no "
     "collective_rpc; start it with `engine.updatable: true` or VLLM_SERVER_DEV_MODE=1"
@@ -20,141 +38,158 @@ _NOT_UPDATABLE = (
 
 
 class Reconciler:
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas, self.desired = replicas, replicas.desired
-        self._config, self._members = replicas.resolved.config, list[Member]()
-        self._first = (replicas.by_role["encoder"] or replicas.by_role["preprocessor"])[0].info
-        self._towers, self.adapters = Towers(replicas, self._first), Adapters(self.desired)
+    """Brings the engines and encoders to the desired state."""
+
+    def __init__(self, desired: Desired, actors: LiveActors) -> None:
+        self.desired, self._actors = desired, actors
+        self.adapters = Adapters(desired)
         self.lock = asyncio.Lock()
         """Held while actors are brought up to date, and never during a trainer's own call."""
         self.refusal: str | None = _NOT_UPDATABLE
-        """Why it takes no updates, if so."""
-        self.transfer: WorkerCall | None = None
-        """How the trainer has set up its transport, if a new engine can do the same alone."""
+        """Why the pool takes no weight updates, or `None` if it takes them."""
+        self._engines: dict[int, TrackedEngine] = {}
+        self._encoders: dict[int, TrackedEncoder] = {}
 
-    async def start(self) -> None:
-        if self._config.engine.updatable and self.members():
-            self.refusal = await self._measure_first()
+    async def start(self, config: Config) -> None:
+        if config.engine.updatable and self.engines():
+            self.refusal = await self._measure_first(config)
             if self.refusal:
                 logger.warning("%s", self.refusal)
         await self.run()
 
-    async def _measure_first(self) -> str | None:
-        names, members = self._first.tower_names, self.members()
-        first, *others = await outcomes(member.ask("checksums", names) for member in members)
-        if isinstance(first, RaypoolError):
+    async def run(self) -> None:
+        """Plan and act until nothing more can be done."""
+        async with self.lock:
+            now_s = time.monotonic()  # one time for the whole run, so that it retries no load
+            for _ in range(_MAX_STEPS):
+                if not (actions := self._plan(now_s)):
+                    break
+                await outcomes(self._carry_out(action, now_s) for action in actions)
+            await self._actors.update_router()
+
+    async def hold(self, engines: Sequence[TrackedEngine]) -> None:
+        """Stop these engines before a call that may write their weights."""
+        for engine in engines:
+            engine.state.weights = begin_call(engine.state.weights)
+        self._settle()
+        await asyncio.gather(*(engine.follow() for engine in engines))
+
+    def engines(self) -> list[TrackedEngine]:
+        """The engines that run now."""
+        known = {engine.actor: engine for engine in self._engines.values()}
+        self._engines = {
+            actor.index: known.get(actor)
+            or TrackedEngine(actor, EngineState(actor.index), self.desired)
+            for actor in self._actors.live_engines()
+        }
+        engines = [*self._engines.values()]
+        for engine in engines if self.refusal else ():  # nothing can change their weights
+            engine.state.weights = Settled(self.desired.weights.agreed)
+        return engines
+
+    def _plan(self, now_s: float) -> list[Action]:
+        known = {encoder.actor: encoder for encoder in self._encoders.values()}
+        self._encoders = {
+            actor.index: known.get(actor) or TrackedEncoder(actor, first_state)
+            for actor, first_state in self._actors.live_encoders()
+        }
+        engines = [engine.state for engine in self.engines()]
+        encoders = [encoder.state for encoder in self._encoders.values()]
+        return plan(self.desired, Observed(engines, encoders), now_s)
+
+    async def _carry_out(self, action: Action, now_s: float) -> None:
+        # A trainer's call may have begun since the plan was made, such as one that frees weights.
+        if action not in self._plan(now_s):
+            return
+        match action:
+            case Follow(index):
+                await self._engines[index].follow()
+            case Measure(index):
+                await self._measure(self._engines[index])
+            case Settle():
+                self._settle()
+            case SetUpTransfer(index, call):
+                self._engines[index].state.has_transfer = True
+                await self._engines[index].call_workers(call)
+            case Replay(index, calls):
+                await self._replay(self._engines[index], calls)
+            case LoadAdapter(index, adapter):
+                await self.adapters.send(self._engines[index], adapter)
+            case ServeAdapters(index, served):
+                await self.adapters.serve(self._engines[index], served)
+            case SetAsleep(index, is_asleep):
+                await self._encoders[index].set_asleep(is_asleep)
+                await self._actors.update_router()
+            case LoadTower(indices, source):
+                await self._load_tower([self._encoders[index] for index in indices], source)
+            case Announce():
+                await self._announce(action)
+
+    async def _measure_first(self, config: Config) -> str | None:
+        """Learn the weights that the pool starts with. Returns why it takes no updates, if so."""
+        names, engines = self.desired.tower_names, self.engines()
+        first, *others = await outcomes(engine.call(Engine.checksums, names) for engine in engines)
+        if not isinstance(first, Checksums):
             return f"this pool takes no weight update, as it cannot read its weights: {first}"
         if any(other != first for other in others):
             return "this pool takes no weight update, as its engines hold theirs in unlike forms"
-        fixed = None
+        fixed_tower = None
         if names is None:
-            fixed = f"the {self._config.encoder.backend} backend does not run the engines' tower"
-        elif first.tower != self._first.tower_checksum:
-            fixed = "the engines hold it in another form than the encoders, such as in shards"
-        self.desired.weights = Weights(first, fixed)
-        for member in members:
-            member.copy.measure(first)
+            fixed_tower = f"the {config.encoder.backend} backend does not run the engines' tower"
+        elif first.tower != self.desired.first_tower:
+            fixed_tower = "the engines hold it in another form than the encoders, such as in shards"
+        self.desired.weights = PoolWeights(first, first, fixed_tower)
+        for engine in engines:
+            engine.state.weights = Settled(first)
         return None
 
-    def members(self) -> list[Member]:
-        known = {member.replica: member for member in self._members if member.is_alive}
-        self._members = [
-            known.get(replica) or Member(replica, replica.instance, Copy(replica.index))
-            for replica in self._replicas.by_role["engine"]
-            if replica.is_running and replica.instance
-        ]
-        return self._members
-
-    async def run(self) -> None:
-        async with self.lock:
-            await self._order()  # first, as it may wake the weights that are to be measured
-            await outcomes(map(self._measure, self.members()))
-            self._settle()
-            await outcomes(map(self._catch_up, self.members()))
-            await outcomes(map(self._bring_adapters, self.members()))
-            self._settle()
-            await self._towers.follow(next(filter(self._can_give_tower, self.members()), None))
-            await self._order()
-            for member in self.members():
-                self._publish(member)
-
-    async def _order(self) -> None:
-        """One that is pausing is left to that call, which ends in another run."""
-        await asyncio.gather(*(m.follow(self.desired) for m in self.members() if not m.change))
-
-    async def hold(self, members: Sequence[Member]) -> None:
-        """Before a call that may write. It returns once these engines compute nothing."""
-        for member in members:
-            member.copy.begin()
-        self._settle()
-        await asyncio.gather(*(member.follow(self.desired) for member in members))
+    async def _measure(self, engine: TrackedEngine) -> None:
+        weights = engine.state.weights
+        try:
+            checksums = await engine.call(Engine.checksums, self.desired.tower_names)
+        except RaypoolError as error:
+            engine.actor.fail(f"its weights could not be read: {error}")
+            return
+        if engine.state.weights is weights:  # or a sleep has dropped them meanwhile
+            engine.state.weights = measure(weights, checksums)
 
     def _settle(self) -> None:
-        before = self.desired.failure
-        self.desired.weights.settle([member.copy for member in self.members()])
-        if (failure := self.desired.failure) and failure != before:
-            logger.warning("A weight update failed, and %s", failure)
-            self._replicas.events.note(time.time(), "weight update failed", failure)
+        desired, engines = self.desired, [engine.state for engine in self.engines()]
+        failure = desired.failure
+        desired.weights, weights, current = settle(desired.agreement(engines))
+        for engine in engines:
+            engine.weights = weights[engine.index]
+            engine.is_current = engine.index in current
+        if desired.failure and desired.failure != failure:
+            logger.warning("A weight update failed, and %s", desired.failure)
+            self._actors.note_failure("weight update failed", desired.failure)
 
-    async def _measure(self, member: Member) -> None:
-        if self.refusal:
-            member.copy.measure(Checksums())
-        elif member.is_idle(self.desired) and member.copy.is_due(member.order.rest.is_resting):
-            try:
-                member.copy.measure(await member.ask("checksums", self._first.tower_names))
-            except RaypoolError as error:
-                member.fail(f"its weights could not be read: {error}")
-
-    async def _catch_up(self, member: Member) -> None:
-        """Replay on a new engine what can be: the transport's set-up, and the update."""
-        copy, weights = member.copy, self.desired.weights
-        is_idle = member.is_idle(self.desired)
-        if self.transfer and is_idle and not member.has_transfer:
-            member.has_transfer = True
-            await member.call_workers(self.transfer)
-        is_due = weights.state == "settled" and member.replayed != weights.updates
-        if is_idle and is_due and copy.checksums and not copy.is_current:
-            member.replayed = weights.updates
-            member.lacks_weights = await self._replay(member)
-
-    async def _bring_adapters(self, member: Member) -> None:
-        await self.adapters.bring(member, member.is_idle(self.desired))
-
-    async def _replay(self, member: Member) -> str:
-        """Returns why the engine still lacks the weights, for if it does.
-
-        Any other call might wait for a trainer that is not sending, or join a later transfer.
-        """
-        calls = self.desired.weights.calls
-        is_from_disk = bool(calls) and (
-            not calls[0].args and calls[0].kwargs.keys() <= {"weights_path"}
-            if calls[0].method == RELOAD
-            else self.transfer is not None
-        )
-        if not is_from_disk:
-            return "only the trainer has them"
+    async def _replay(self, engine: TrackedEngine, calls: Sequence[WorkerCall]) -> None:
+        """The cause that this records is shown only if the engine still lacks the weights."""
+        state, update = engine.state, self.desired.weights.updates
+        if not calls:
+            state.replay = update, "only the trainer has them"
+            return
+        state.replay = update, "the files of the last update have changed"
+        state.weights = Unmeasured()
         try:
-            for worker_call in calls:
-                await member.call_workers(worker_call)
-            return "the files of the last update have changed"
+            for call in calls:
+                await engine.call_workers(call)
         except RaypoolError as error:
-            return f"the last update failed on it: {error}"
-        finally:
-            member.copy.checksums = None
-            await self._measure(member)
+            state.replay = update, f"the last update failed on it: {error}"
 
-    def _can_give_tower(self, member: Member) -> bool:
-        return member.is_idle(self.desired) and member.copy.checksums == self.desired.weights.agreed
+    async def _load_tower(self, encoders: Sequence[TrackedEncoder], source: int | None) -> None:
+        weights, names = None, self.desired.tower_names
+        if source is not None and names:
+            weights = self._engines[source].actor.submit(Engine.tower, names)
+        await asyncio.gather(*(each.load_tower(self.desired.tower, weights) for each in encoders))
+        await self._actors.update_router()
 
-    def _publish(self, member: Member) -> None:
-        has_order = member.order == self.desired.order(member.copy)
-        if member.copy.is_current and self.adapters.is_awaited_by(member):
-            member.replica.fall_behind("it gets its adapters when its weights are awake and idle")
-        elif member.copy.is_current:
-            if has_order:
-                member.replica.behind = None
-        elif member.lacks_weights:
-            cause = f"it lacks the current weights ({member.lacks_weights}); send them again"
-            member.replica.fall_behind(cause, is_stranded=True)
-        else:
-            member.replica.fall_behind("it waits for the end of a sleep or of an update")
+    async def _announce(self, news: Announce) -> None:
+        for index, behind in news.engines.items():
+            self._engines[index].state.behind = behind
+            self._engines[index].actor.set_behind(behind)
+        for index, behind in news.encoders.items():
+            self._encoders[index].state.behind = behind
+            self._encoders[index].actor.set_behind(behind)
+        await self._actors.update_router()

@@ -16,7 +16,7 @@ ABORT, KEEP, SLEEP = Pause("abort", True), Pause("keep", True), Sleep(1, "abort"
 
 
 @pytest.mark.parametrize(
-    ("changes", "rest"),
+    ("changes", "state"),
     [
         ([ABORT], PauseState(True, True)),
         ([ABORT, KEEP], PauseState(True, False)),
@@ -27,9 +27,9 @@ ABORT, KEEP, SLEEP = Pause("abort", True), Pause("keep", True), Sleep(1, "abort"
         ([KEEP, ReleaseKvCache(True), WakeUp(None)], PauseState()),
     ],
 )
-def test_pause_and_sleep_combine_as_in_vllm(changes, rest):
-    assert reduce(lambda now, change: change.after(now), changes, PauseState()) == rest
+def test_pause_and_sleep_combine_as_in_vllm(changes, state):
+    assert reduce(lambda now, change: change.after(now), changes, PauseState()) == state
 
 
 def test_resuming_does_not_run_an_engine_that_has_no_memory():
-    assert Resume().after(SLEEP.after(PauseState())).is_resting
+    assert Resume().after(SLEEP.after(PauseState())).is_stopped

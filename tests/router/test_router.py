@@ -500,6 +500,19 @@ async def test_an_image_that_no_engine_has_asked_for_gives_up_only_if_encoders_s
         await stuck.watch_encoders()
 
 
+async def test_an_engines_wait_gives_up_if_the_encoders_stand_still(rig):
+    await rig.start(recovery={"wait_timeout_s": 0.5})
+    stuck = await rig.prepare(file(1, gate=str(rig.gate)))
+    with pytest.raises(DeadlineError, match=r"an encoder after recovery\.wait_timeout_s"):
+        await stuck.use(stuck.keys[0], itself)
+
+
+async def test_a_wait_gives_up_if_the_preprocessors_stand_still(rig):
+    await rig.start(recovery={"wait_timeout_s": 0.5})
+    with pytest.raises(DeadlineError, match=r"a preprocessor after recovery\.wait_timeout_s"):
+        await rig.prepare(file(1, prepare_gate=str(rig.gate)))
+
+
 async def test_a_burst_that_was_admitted_on_a_wrong_guess_is_served(rig):
     await rig.start(router={"max_queued_cost": 64}, recovery={"wait_timeout_s": 2})
     await rig.numbers(*(file(n, 1) for n in range(30)))

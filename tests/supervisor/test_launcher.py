@@ -11,9 +11,10 @@ from raypool import Config, ConfigError, Pool
 from raypool.errors import StartupError
 from raypool.runtime.calls import call
 from raypool.runtime.environment import Forks, frontend_env, runtime_env
-from raypool.supervisor.launcher import ROLES, Launcher
+from raypool.supervisor.launcher import Launcher
 from raypool.supervisor.nodes import place_when_possible, survey
 from raypool.supervisor.policy.placement import place
+from raypool.supervisor.roles import ENCODER, ENGINE
 from tests.support.servers import alive, wait_until
 
 pytestmark = pytest.mark.slow
@@ -36,15 +37,18 @@ def free_gpus():
 
 @pytest.fixture
 async def launch():
-    launcher = Launcher()
+    launchers = []
 
     async def launch(**sections):
-        await launcher.create(place(Config(model="none", **sections), survey()))
+        config = Config(model="none", **sections)
+        launchers.append(Launcher(config))
+        launched = await launchers[-1].create(place(config, survey()))
         await asyncio.to_thread(wait_until, lambda: free_gpus() == 0, 30)
-        return [[m.process.gpus for m in role] for role in (launcher.engines, launcher.encoders)]
+        return [[each.process.gpus for _, each in launched[role]] for role in (ENGINE, ENCODER)]
 
     yield launch
-    await launcher.stop()
+    for launcher in launchers:
+        await launcher.stop()
     wait_until(lambda: free_gpus() == 8, 60)
 
 
@@ -64,8 +68,8 @@ async def test_six_engines_and_two_dedicated_encoders(launch):
 
 @pytest.mark.extended
 async def test_an_actor_that_has_long_been_frozen_is_ended_and_frees_its_gpus():
-    launcher, config = Launcher(), Config(model="none", engine={"replicas": 1})
-    engine = await launcher.launch(ROLES["engine"], "engine", place(config, survey()).engines[0])
+    launcher = Launcher(config := Config(model="none", engine={"replicas": 1}))
+    engine = await launcher.launch(ENGINE, "engine", place(config, survey()).engines[0])
     frozen = psutil.Process(engine.process.pid)
     frozen.suspend()
     try:
@@ -80,10 +84,11 @@ async def test_an_actor_that_has_long_been_frozen_is_ended_and_frees_its_gpus():
 
 
 async def test_an_actor_with_a_gpu_is_not_forked():
-    launcher, whole = Launcher(forks=Forks("false", {})), place(Config(model="none"), survey())
+    config = Config(model="none")
+    launcher, whole = Launcher(config, forks=Forks("false", {})), place(config, survey())
     try:
-        engine = await launcher.launch(ROLES["engine"], "engine", whole.engines[0])
-        encoder = await launcher.launch(ROLES["encoder"], "encoder", whole.encoders[0], engine)
+        engine = await launcher.launch(ENGINE, "engine", whole.engines[0])
+        encoder = await launcher.launch(ENCODER, "encoder", whole.encoders[0], engine)
         assert encoder.process.gpus == engine.process.gpus != ()
     finally:
         await launcher.stop()
@@ -101,9 +106,9 @@ async def test_only_an_engine_with_peers_may_advertise_its_node(monkeypatch, arg
         return runtime_env(env, forks)
 
     monkeypatch.setattr("raypool.supervisor.launcher.runtime_env", noting)
-    launcher = Launcher()
+    launcher = Launcher(config)
     try:
-        await launcher.create(place(config, survey()), config)
+        await launcher.create(place(config, survey()))
     finally:
         await launcher.stop()
     assert sum("VLLM_HOST_IP" not in env for env in asked) == (1 if args else 0)
@@ -135,7 +140,7 @@ def test_an_actor_that_sees_no_gpu_where_ray_has_some_refuses_to_start():
     if torch.cuda.device_count():
         pytest.skip("this machine has a GPU")
     with pytest.raises(StartupError, match="placed on a GPU, and its process sees none"):
-        asyncio.run(ROLES["encoder"]().check_gpu())
+        asyncio.run(ENCODER.actor_class().check_gpu())
 
 
 def test_front_ends_have_two_malloc_arenas_unless_the_user_says_otherwise(monkeypatch):

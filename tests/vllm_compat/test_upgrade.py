@@ -16,7 +16,7 @@ from tests.support.servers import ROOT
 pytestmark = pytest.mark.slow
 
 WHAT_TO_DO = {
-    "routes": "Serve it in frontend/vllm/routers.py, or refuse it in frontend/http/refused.py.",
+    "routes": "List it in vllm_compat/routes.py. To serve it, see frontend/vllm/routers.py.",
     "fields": "Test that it works as in stock, or refuse it in OpenAILayer.screen.",
     "content parts": "Take it or refuse it in frontend/vllm/messages.py, unless it is text.",
     "flags": "Check that it works in a pool, or list it in vllm_compat/options.py.",

@@ -1,4 +1,4 @@
-"""Brings an engine to the supervisor's order: paused, asleep, held, or on new weights."""
+"""Brings an engine to the supervisor's target: paused, asleep, held, or on new weights."""
 
 import asyncio
 from dataclasses import replace
@@ -10,20 +10,23 @@ from raypool.errors import PausedError, WakeError
 from raypool.protocol.training import (
     KV_CACHE,
     MEMORY,
+    EngineTarget,
     Pause,
     PauseChange,
     PauseMode,
     ReleaseKvCache,
     Sleep,
 )
-from raypool.training.state import EngineTarget
 
 
 class EngineController:
-    """vLLM has one pause, which here serves the trainer and the pool's hold alike."""
+    """Pauses, sleeps and resumes one vLLM engine.
+
+    vLLM has one pause. The controller keeps it up while either a trainer or the pool wants it.
+    """
 
     def __init__(self, llm: AsyncLLM, region_writer: RegionWriter) -> None:
-        self._llm, self._region_writer, self._order = llm, region_writer, EngineTarget()
+        self._llm, self._region_writer, self._target = llm, region_writer, EngineTarget()
         self._is_paused, self._asleep = False, frozenset[str]()
         self._was_held = False
         self._lock = asyncio.Lock()
@@ -33,23 +36,23 @@ class EngineController:
         return self._is_paused
 
     def check_open(self) -> None:
-        if self._order.refusal:
-            raise PausedError(self._order.refusal)
-        if self._order.rest.refuses:
+        if self._target.refusal:
+            raise PausedError(self._target.refusal)
+        if self._target.pause.refuses_requests:
             raise PausedError("Generation is paused. Please retry after it resumes.")
 
-    async def rest(self, change: PauseChange) -> None:
+    async def change_pause(self, change: PauseChange) -> None:
         """The part of a change that happens once. Waking and resuming are left to `follow`."""
         async with self._lock:
-            before = self._order
-            self._order = replace(before, rest=change.after(before.rest))
+            before = self._target
+            self._target = replace(before, pause=change.after(before.pause))
             try:
-                await self._rest(change)
+                await self._apply(change)
             except Exception:
-                self._order = before
+                self._target = before
                 raise
 
-    async def _rest(self, change: PauseChange) -> None:
+    async def _apply(self, change: PauseChange) -> None:
         match change:
             case Pause(mode, clear_cache):
                 await self._llm.pause_generation(mode=self._safe(mode), clear_cache=clear_cache)
@@ -65,27 +68,28 @@ class EngineController:
 
     def _safe(self, mode: PauseMode) -> PauseMode:
         """Requests cannot be waited for while they must not run."""
-        return "keep" if mode == "wait" and (self._order.is_held or self._asleep) else mode
+        return "keep" if mode == "wait" and (self._target.is_held or self._asleep) else mode
 
-    async def follow(self, order: EngineTarget) -> None:
+    async def follow(self, target: EngineTarget) -> None:
         async with self._lock:
-            before, self._order, llm = self._order, order, self._llm
-            may_run = not (order.is_held or order.rest.is_resting)
-            self._was_held |= order.is_held
+            llm, before = self._llm, self._target
+            self._target = target
+            may_run = not (target.is_held or target.pause.is_stopped)
+            self._was_held |= target.is_held
             if not may_run and not self._is_paused:
                 await self._pause()
-            if order.rest.asleep - self._asleep:  # it has replaced an engine that slept
-                await self._rest(Sleep(1, "keep", reset_connector=False))
-            if order.version != before.version:
-                await llm.update_weight_version(order.version)
-            if order.updates != before.updates:
-                self._region_writer.tower = order.tower
+            if target.pause.asleep - self._asleep:  # it has replaced an engine that slept
+                await self._apply(Sleep(1, "keep", reset_connector=False))
+            if target.version != before.version:
+                await llm.update_weight_version(target.version)
+            if target.updates != before.updates:
+                self._region_writer.tower = target.tower
                 await self._pause(clear_cache=True)
             elif may_run and self._was_held:  # a reload empties the workers' half of this cache
                 await llm.reset_encoder_cache()
             self._was_held &= not may_run
             # vLLM resumes as soon as it is wholly awake, so the KV cache wakes only for that.
-            if waking := self._asleep - order.rest.asleep - {None if may_run else KV_CACHE}:
+            if waking := self._asleep - target.pause.asleep - {None if may_run else KV_CACHE}:
                 try:
                     await llm.wake_up(sorted(waking))
                 except Exception as error:  # such as when the trainer still has the memory

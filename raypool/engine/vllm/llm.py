@@ -30,13 +30,14 @@ from raypool.engine.vllm.connector import attach
 from raypool.engine.vllm.controller import EngineController
 from raypool.engine.vllm.crashes import CrashWatch
 from raypool.engine.vllm.region_writer import RegionWriter
-from raypool.engine.vllm.weights import EngineWeights
+from raypool.engine.vllm.weights import WeightCalls
 from raypool.lru import LruCache
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
 from raypool.protocol.pool import ResolvedModel
 from raypool.storage.scratch import ScratchFolder
 from raypool.vllm_compat.errors import translated
+from raypool.vllm_compat.names import Flag, Metric, Variable
 
 T = TypeVar("T")
 _SHUTDOWN_TIMEOUT_S = 5
@@ -107,12 +108,12 @@ class Llm:
         self._llm = _AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
-            disable_log_stats=config.engine.args.get("disable_log_stats", False),
+            disable_log_stats=config.engine.args.get(Flag.DISABLE_LOG_STATS, False),
         )
         self.controller = EngineController(self._llm, self.region_writer)
         self._crashes = CrashWatch(self._llm, self.region_writer, self.controller)
         self._stuck_after_s = config.recovery.stuck_after_s
-        self.weights, self.adapters = EngineWeights(self._llm), EngineAdapters(self._llm)
+        self.weights, self.adapters = WeightCalls(self._llm), EngineAdapters(self._llm)
 
     async def choose_random_stream(self, stream: int) -> None:
         await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
@@ -165,7 +166,7 @@ class Llm:
             await self.wait_for_step()
 
     def metrics(self) -> list[Any]:
-        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
+        return [family for family in REGISTRY.collect() if family.name.startswith(Metric.PREFIX)]
 
     def reading(self, name: str) -> float:
         """One of vLLM's own Prometheus counters or gauges, read without its many histograms."""
@@ -224,4 +225,4 @@ class Llm:
 def _keep_sockets_in(folder: Path) -> None:
     """vLLM leaves the files of its sockets behind, so they go where they can all be deleted."""
     if len(os.fsencode(folder / str(uuid4()))) <= zmq.IPC_PATH_MAX_LEN:
-        os.environ.setdefault("VLLM_RPC_BASE_PATH", str(folder))
+        os.environ.setdefault(Variable.RPC_BASE_PATH, str(folder))

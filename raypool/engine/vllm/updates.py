@@ -18,9 +18,9 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from raypool.device.weights import checksum, write_tensors
 from raypool.engine.vllm.partial_updates import PartialUpdates
 from raypool.errors import describe
-from raypool.training.weights import FINISH, RELOAD, START, START_DRAFT, UPDATE
 from raypool.vllm_compat import private
 from raypool.vllm_compat.modules import tower_modules
+from raypool.vllm_compat.names import Method
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -44,7 +44,7 @@ class TakesUpdates(Worker):
         """For mistakes that can be found first. vLLM would begin to reload, and then fail."""
         if not callable(getattr(self, method, None)):
             return f"the workers have no method {method!r}; see --worker-extension-cls"
-        if method == RELOAD and (path := kwargs.get("weights_path", [*args, None, None][1])):
+        if method == Method.RELOAD and (path := kwargs.get("weights_path", [*args, None, None][1])):
             model = copy.copy(self.model_config)
             model.model, model.model_weights, model.revision = path, "", None
             try:
@@ -69,7 +69,7 @@ class TakesUpdates(Worker):
         finally:
             parallel.data_parallel_index = own
         partial.check_kept(self.get_model())
-        if needs_all and method in (FINISH, RELOAD):
+        if needs_all and method in (Method.FINISH, Method.RELOAD):
             partial.check_whole(self.get_model(), self.model_config.sleep_preserve_parameter_names)
         return result
 
@@ -79,11 +79,11 @@ class TakesUpdates(Worker):
 
     def _call_or_abandon(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            if method in (START, START_DRAFT, RELOAD):
+            if method in (Method.START, Method.START_DRAFT, Method.RELOAD):
                 self._abandon_update()
             return getattr(self, method)(*args, **kwargs)
         except Exception:
-            if method in (UPDATE, FINISH, RELOAD):
+            if method in (Method.UPDATE, Method.FINISH, Method.RELOAD):
                 self._abandon_update()
             raise
 

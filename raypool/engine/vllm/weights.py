@@ -12,10 +12,12 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.protocol.keys import fingerprint
-from raypool.training.weights import HALF_LOADED, Checksums, WorkerCall
+from raypool.protocol.training import HALF_LOADED, Checksums, WorkerCall
 
 
-class EngineWeights:
+class WeightCalls:
+    """Passes a trainer's calls to vLLM's workers, and reads the weights that the calls leave."""
+
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
         self.calls = 0

@@ -19,25 +19,20 @@ from starlette.types import Message, Scope
 from raypool.errors import RaypoolError
 from raypool.frontend.context import RequestContext, current_request
 from raypool.frontend.frontend import Frontend
-from raypool.frontend.http.refused import refusal
 from raypool.frontend.http.replies import json_body, log_failure, require_json
 from raypool.vllm_compat.errors import translated
+from raypool.vllm_compat.routes import DECISIONS, INVOCATIONS, route_at, why_not_served
 
 Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
 Events: TypeAlias = AsyncGenerator[Any, None]
 _GRACE_S = 0.1
-_OF_ANY_TYPE = ("/abort_requests", "/collective_rpc")
-"""vLLM takes their bodies whatever the Content-Type."""
-_WITHOUT_A_TOWER = ("/tokenize", "/render", "/count_tokens", "/input_tokens")
-_DECISIONS = "/v1/systemone"
-"""vLLM's /invocations takes this route's requests too."""
 
 
 class AdaptedRoute(APIRoute):
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
-        # Those with a schema for their body, and those that read it by hand.
-        takes_json = self.body_field or self.path.endswith(("/invocations", *_OF_ANY_TYPE))
+        route = route_at(self.path)
+        takes_json = self.body_field or route.body in ("json", "any type")
 
         async def adapted(http: Request) -> Response:
             if http.method != "POST":
@@ -46,7 +41,7 @@ class AdaptedRoute(APIRoute):
             request, began = current_request(), time.perf_counter()
             body = await self._read(http) if takes_json and not self._is_bare(http) else None
             request.began_s = time.monotonic()
-            if self.path.endswith(_WITHOUT_A_TOWER):
+            if route.needs_no_tower:
                 request.purpose = "describe"
             try:
                 with translated():
@@ -60,15 +55,15 @@ class AdaptedRoute(APIRoute):
     def _is_bare(self, http: Request) -> bool:
         """Whether it has no body, and needs none."""
         has_body = int(http.headers.get("content-length") or "transfer-encoding" in http.headers)
-        return self.path == "/finish_weight_update" and not has_body
+        return route_at(self.path).body == "optional" and not has_body
 
     async def _read(self, http: Request) -> dict[str, Any]:
         frontend: Frontend = http.app.state.frontend
-        if not self.path.endswith(_OF_ANY_TYPE):
+        if route_at(self.path).body != "any type":
             require_json(http)
         body = frontend.openai.screen(await json_body(http, frontend.config.server.max_body_size))
-        if self.path == "/invocations" and {"state", "questions"} <= body.keys():
-            cause = f"this is a request for {_DECISIONS}. {refusal(_DECISIONS)}"
+        if self.path == INVOCATIONS and {"state", "questions"} <= body.keys():
+            cause = f"this is a request for {DECISIONS}. {why_not_served(DECISIONS)}"
             raise RaypoolError(cause, status=404)
         await frontend.refresh_adapters(body.get("model"))
         body = frontend.openai.hold_content(self.path, body)

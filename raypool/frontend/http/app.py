@@ -17,7 +17,6 @@ from raypool.frontend.http.adapter import AdaptedRoute
 from raypool.frontend.http.encode import EncodeRequest, encode_response
 from raypool.frontend.http.gate import Gate
 from raypool.frontend.http.middleware import Addressing, RequireKey
-from raypool.frontend.http.refused import refusal
 from raypool.frontend.http.replies import error_response, log_failure
 from raypool.frontend.vllm.routers import (
     add_vllm_middleware,
@@ -28,6 +27,7 @@ from raypool.frontend.vllm.routers import (
     vllm_routes,
 )
 from raypool.supervisor.overview import status_page
+from raypool.vllm_compat.routes import why_not_served
 
 
 class AbortRequest(BaseModel):
@@ -146,7 +146,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         failure = as_raypool_error(error)
         log_failure(http, failure.status, str(failure))
-    elif reason := refusal(get_route_path(http.scope)):
+    elif reason := why_not_served(get_route_path(http.scope)):
         failure = RaypoolError(reason, status=404)
     else:
         failure = RaypoolError(error.detail, status=error.status_code)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import get_args
+from collections import Counter
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -60,8 +60,7 @@ class Gate:
                 if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
                     headers.append("Server-Timing", ", ".join(timings))
                 if self._tells_reuse and request.has_output:
-                    counts = (f"{how}={request.reuse[how]}" for how in get_args(Reuse))
-                    headers.append("X-Raypool-Images", ", ".join(counts))
+                    headers.append("X-Raypool-Images", _reuse_header(request.reuse))
             if len(message.get("body", b"")) > _PIECE_BYTES:
                 async with self._pool.limited(request.began_s):
                     return await self._send_in_pieces(message, send)
@@ -116,3 +115,8 @@ class Gate:
             return None
         cause = f"the requests being served hold server.max_pending_size ({limit.human_readable()})"
         return OverloadedError(f"{cause}; try later")
+
+
+def _reuse_header(reuse: Counter[Reuse]) -> str:
+    cached = reuse["cached"] + reuse["joined"]
+    return f"covered={reuse['covered']}, cached={cached}, encoded={reuse['encoded']}"

@@ -8,7 +8,6 @@ import socket
 import ssl
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 from ray.actor import ActorHandle
@@ -16,9 +15,13 @@ from ray.actor import ActorHandle
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
 from raypool.frontend.http.edge import Edge
+from raypool.protocol.status import (
+    ListenerStatus,
+)
 from raypool.runtime.actor import Actor
 from raypool.runtime.environment import frontend_env
 from raypool.supervisor.launcher import Listening
+from raypool.vllm_compat.names import Flag
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 90
@@ -53,9 +56,9 @@ class Listener(Actor):
             return
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(tls["ssl_certfile"], tls["ssl_keyfile"])
+            context.load_cert_chain(tls[Flag.SSL_CERTFILE], tls[Flag.SSL_KEYFILE])
         except OSError as error:
-            files = f"{tls['ssl_certfile']} and {tls['ssl_keyfile']}"
+            files = f"{tls[Flag.SSL_CERTFILE]} and {tls[Flag.SSL_KEYFILE]}"
             raise StartupError(f"cannot use {files} for HTTPS: {error}") from None
 
     async def import_early(self, config: Config | None = None) -> None:
@@ -85,11 +88,11 @@ class Listener(Actor):
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([early or _listen(*address)]))
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> ListenerStatus:
         assert self._serving is not None
         if self._serving.done():
             raise StartupError(f"its HTTP server has stopped: {self._serving.exception()}")
-        return await super().status() | {"in_flight": self._pool.in_flight}
+        return {**await super().status(), "in_flight": self._pool.in_flight}
 
     async def close(self) -> None:
         if self._serving is not None:
@@ -103,10 +106,8 @@ def listening_at(host: str, port: int, config: Config) -> Listening:
 
 def _tls_files(config: Config) -> dict[str, str]:
     """vLLM's options for HTTPS, which are uvicorn's."""
-    names = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
-    files = {
-        name: Path(path).absolute() for name in names if (path := config.engine.args.get(name))
-    }
-    if files and not files.keys() >= {*names[:2]}:
+    args = config.engine.args
+    files = {name: Path(path).absolute() for name in Flag.FOR_TLS if (path := args.get(name))}
+    if files and not files.keys() >= {Flag.SSL_KEYFILE, Flag.SSL_CERTFILE}:
         raise ConfigError("HTTPS needs both ssl_keyfile and ssl_certfile")
     return {name: str(path) for name, path in files.items()}

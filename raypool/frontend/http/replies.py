@@ -14,9 +14,9 @@ from starlette.types import Scope
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, error_body
 from raypool.frontend.vllm.routers import anthropic_error
 from raypool.protocol.media import SMALL_BYTES
+from raypool.vllm_compat.routes import route_at
 
 logger = logging.getLogger(__name__)
-_ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens")
 
 
 def require_json(request: Request) -> None:
@@ -52,7 +52,8 @@ def _parse(chunks: list[bytes]) -> dict[str, Any]:
 
 def error_response(scope: Scope, error: RaypoolError) -> Response:
     """In the shape of the route's API."""
-    status, is_anthropic = error.status, get_route_path(scope) in _ANTHROPIC
+    status = error.status
+    is_anthropic = route_at(get_route_path(scope)).has_anthropic_errors
     body = anthropic_error(status, str(error)) if is_anthropic else error_body(error)
     response = Response(json.dumps(body), status, media_type="application/json")
     if isinstance(error, OverloadedError):

@@ -1,33 +1,50 @@
 """The second seam: the part of vLLM's `EngineClient` that its routers and handlers use."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from functools import partialmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from opentelemetry import propagate, trace
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestOutput
 
 from raypool.frontend.context import addressed_engine, current_request, reported
+from raypool.frontend.path import RequestPath
+from raypool.frontend.training import TrainerClient
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.engine import Generation
 from raypool.protocol.training import PauseMode
-from raypool.training.weights import CHECKSUM
+from raypool.vllm_compat.names import Method
 
-if TYPE_CHECKING:
-    from raypool.frontend.frontend import Frontend
-    from raypool.frontend.path import RequestPath
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def _forwarded(
+    method: Callable[Concatenate[TrainerClient, P], Awaitable[T]],
+) -> Callable[Concatenate["PoolEngineClient", P], Awaitable[T]]:
+    """A method of `EngineClient` that is this method of `TrainerClient`, with its arguments."""
+
+    async def forward(self: "PoolEngineClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with reported():
+            return await method(self._trainer(), *args, **kwargs)
+
+    return forward
 
 
 class PoolEngineClient:
     errored = False
     """A pool outlives its engines."""
 
-    def __init__(self, prompts: Prompts, path: "RequestPath", frontend: "Frontend") -> None:
+    def __init__(
+        self,
+        prompts: Prompts,
+        path: RequestPath,
+        trainer_for: Callable[[int | None], TrainerClient],
+    ) -> None:
         self.vllm_config, self.model_config = prompts.vllm_config, prompts.model_config
         self.renderer, self.input_processor = prompts.renderer, prompts.input_processor
-        self._path, self._frontend = path, frontend
+        self._path, self._trainer_for = path, trainer_for
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
         """Each engine applies its own limits later, and a response waits for its word."""
@@ -51,52 +68,46 @@ class PoolEngineClient:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         request_ids = [request_id] if isinstance(request_id, str) else [*request_id]
-        await self._frontend.engines.abort(request_ids, addressed_engine.get())
+        await self._trainer().engines.abort(request_ids, addressed_engine.get())
 
     async def pause_generation(self, *, mode: PauseMode, clear_cache: bool) -> None:
-        await self._control("pause", mode, clear_cache)
+        with reported():
+            await self._trainer().pause(mode, clear_cache)
 
     async def init_weight_transfer_engine(self, request: Any) -> None:
-        await self._control("init_weight_transfer_engine", request.init_info)
+        with reported():
+            await self._trainer().init_weight_transfer_engine(request.init_info)
 
     async def update_weights(self, request: Any) -> None:
-        await self._control("update_weights", request.update_info)
+        with reported():
+            await self._trainer().update_weights(request.update_info)
+
+    async def compute_weight_checksums(self) -> list[Any]:
+        return await self.collective_rpc(Method.CHECKSUM)
 
     async def add_lora(self, request: LoRARequest) -> bool:
         """For an adapter that one of vLLM's resolvers has found, as any front end's may."""
-        await self._control("load_lora_adapter", request.lora_name, request.lora_path, True)
+        await self.load_lora_adapter(request.lora_name, request.lora_path, True)
         return True  # a failure raises
 
-    async def _control(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._frontend.trainer(addressed_engine.get())
-        with reported():
-            return await getattr(trainer, name)(*args, **kwargs)
+    resume_generation = _forwarded(TrainerClient.resume)
+    is_paused = is_sleeping = _forwarded(TrainerClient.is_paused)
+    sleep = _forwarded(TrainerClient.sleep)
+    wake_up = _forwarded(TrainerClient.wake_up)
+    release_kv_cache_memory = _forwarded(TrainerClient.release_kv_cache_memory)
+    collective_rpc = _forwarded(TrainerClient.collective_rpc)
+    shutdown_weight_transfer_engine = _forwarded(TrainerClient.shutdown_weight_transfer_engine)
+    start_weight_update = _forwarded(TrainerClient.start_weight_update)
+    start_draft_weight_update = _forwarded(TrainerClient.start_draft_weight_update)
+    finish_weight_update = _forwarded(TrainerClient.finish_weight_update)
+    get_weight_version = _forwarded(TrainerClient.get_weight_version)
+    update_weight_version = _forwarded(TrainerClient.update_weight_version)
+    reset_prefix_cache = _forwarded(TrainerClient.reset_prefix_cache)
+    reset_mm_cache = _forwarded(TrainerClient.reset_mm_cache)
+    reset_encoder_cache = _forwarded(TrainerClient.reset_encoder_cache)
+    load_lora_adapter = _forwarded(TrainerClient.load_lora_adapter)
+    unload_lora_adapter = _forwarded(TrainerClient.unload_lora_adapter)
 
-    resume_generation = partialmethod(_control, "resume")
-    is_paused = is_sleeping = partialmethod(_control, "is_paused")
-    compute_weight_checksums = partialmethod(_control, "collective_rpc", CHECKSUM)
-    sleep = partialmethod(_control, "sleep")
-    wake_up = partialmethod(_control, "wake_up")
-    release_kv_cache_memory = partialmethod(_control, "release_kv_cache_memory")
-    collective_rpc = partialmethod(_control, "collective_rpc")
-    shutdown_weight_transfer_engine = partialmethod(_control, "shutdown_weight_transfer_engine")
-    start_weight_update = partialmethod(_control, "start_weight_update")
-    start_draft_weight_update = partialmethod(_control, "start_draft_weight_update")
-    finish_weight_update = partialmethod(_control, "finish_weight_update")
-    get_weight_version = partialmethod(_control, "get_weight_version")
-    update_weight_version = partialmethod(_control, "update_weight_version")
-    reset_prefix_cache = partialmethod(_control, "reset_prefix_cache")
-    reset_mm_cache = partialmethod(_control, "reset_mm_cache")
-    reset_encoder_cache = partialmethod(_control, "reset_encoder_cache")
-    load_lora_adapter = partialmethod(_control, "load_lora_adapter")
-    unload_lora_adapter = partialmethod(_control, "unload_lora_adapter")
-
-
-def is_aborted(output: RequestOutput) -> bool:
-    return any(sample.finish_reason == "abort" for sample in output.outputs)
-
-
-def decoding_s(output: RequestOutput) -> float:
-    """How long ago its first token came. An answer that does not stream arrives whole."""
-    stats = output.metrics
-    return stats.last_token_ts - stats.first_token_ts if stats else 0
+    def _trainer(self) -> TrainerClient:
+        """A client for the engine that the request's URL addresses, or else for all engines."""
+        return self._trainer_for(addressed_engine.get())

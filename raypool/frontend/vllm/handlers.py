@@ -2,19 +2,17 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.lora.request import LoRARequest
 
+from raypool.frontend.pool_client import PoolClient
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import lora_request
 from raypool.vllm_compat.errors import PoolError
-
-if TYPE_CHECKING:
-    from raypool.frontend.pool_client import PoolClient
 
 Events = AsyncGenerator[Any, None]
 
@@ -22,10 +20,10 @@ Events = AsyncGenerator[Any, None]
 class PoolModels(OpenAIServingModels):
     """vLLM's list of models, with the pool's adapters in place of one process's own."""
 
-    _pool: "PoolClient"
+    _pool: PoolClient
 
     @classmethod
-    def install(cls, models: OpenAIServingModels, pool: "PoolClient") -> None:
+    def install(cls, models: OpenAIServingModels, pool: PoolClient) -> None:
         private.extend(models, cls)._pool = pool
 
     @property

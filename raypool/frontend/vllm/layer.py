@@ -1,8 +1,8 @@
 """vLLM's handlers for one pool, with the two seams in place."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias
 
 from starlette.datastructures import State
 from vllm.entrypoints.common.cli_args import init_parser_plugin
@@ -15,6 +15,9 @@ from vllm.lora.request import LoRARequest
 
 from raypool.errors import BadRequestError, suggestion
 from raypool.frontend.context import current_request, new_request
+from raypool.frontend.path import RequestPath
+from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.training import TrainerClient
 from raypool.frontend.vllm.anthropic_blocks import AnthropicBlocks
 from raypool.frontend.vllm.client import PoolEngineClient
 from raypool.frontend.vllm.handlers import PoolModels, PoolResponses
@@ -27,10 +30,7 @@ from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import frontend_config, serve_args
 from raypool.vllm_compat.errors import checked, translated
-
-if TYPE_CHECKING:
-    from raypool.frontend.frontend import Frontend
-    from raypool.frontend.path import RequestPath
+from raypool.vllm_compat.routes import route_at
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
 _FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
@@ -67,13 +67,15 @@ class OpenAILayer:
     async def load(cls, info: PoolInfo) -> Self:
         return await asyncio.to_thread(cls, info)
 
-    async def connect(self, path: "RequestPath", frontend: "Frontend") -> None:
+    async def connect(
+        self, path: RequestPath, pool: PoolClient, trainer: Callable[[int | None], TrainerClient]
+    ) -> None:
         """Have vLLM build its handlers, over this pool."""
         PoolRenderer.install(self.prompts, path)
-        client = PoolEngineClient(self.prompts, path, frontend)
+        client = PoolEngineClient(self.prompts, path, trainer)
         with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
             await init_app_state(client, self.state, self.args, ("generate",))
-        PoolModels.install(self.state.openai_serving_models, frontend.pool)
+        PoolModels.install(self.state.openai_serving_models, pool)
         PoolTokens.install(self.state.serving_tokens, self.prompts, path)
         PoolRender.install(self.state.serving_render, self.prompts, path)
         private.extend(self.state.openai_serving_responses, PoolResponses)
@@ -104,7 +106,7 @@ class OpenAILayer:
 
     def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """The body for this route, with each content part in a form that vLLM does not drop."""
-        if route.startswith("/v1/messages"):
+        if route_at(route).takes_anthropic_blocks:
             blocks = AnthropicBlocks()
             current_request().held = blocks.documents
             return blocks.rewritten(body)
@@ -142,8 +144,11 @@ class OpenAILayer:
         return request
 
     def knows(self, model: object) -> bool:
-        models = self.state.openai_serving_models
-        return models.is_base_model(model) or str(model) in models.lora_requests
+        adapters = self.state.openai_serving_models.lora_requests
+        return self.is_base_model(model) or str(model) in adapters
+
+    def is_base_model(self, model: object) -> bool:
+        return self.state.openai_serving_models.is_base_model(model)
 
     async def adapter(self, model: str | None) -> LoRARequest | None:
         """`None` for the base model. Any other name is an error."""

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from raypool.encoders.vllm.processor.marker_spans import TEXT_MODEL_MARKER
 from raypool.errors import BadRequestError, MarkerError
 from raypool.frontend.context import current_request, reported
+from raypool.frontend.path import RequestPath
 from raypool.frontend.vllm.messages import (
     name_media,
     take_media,
@@ -26,17 +27,14 @@ from raypool.protocol.media import Layouts, PromptMedia
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import HALF_A_CHARACTER, translated
 
-if TYPE_CHECKING:
-    from raypool.frontend.path import RequestPath
-
 
 class PoolRenderer(BaseRenderer):
     _prompts: Prompts
-    _path: "RequestPath"
+    _path: RequestPath
     _gaps: TemplateGaps
 
     @classmethod
-    def install(cls, prompts: Prompts, path: "RequestPath") -> None:
+    def install(cls, prompts: Prompts, path: RequestPath) -> None:
         renderer = private.extend(prompts.renderer, cls)
         renderer._prompts, renderer._path = prompts, path
         renderer._gaps = TemplateGaps()

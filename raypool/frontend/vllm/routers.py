@@ -30,11 +30,10 @@ from vllm.tracing import init_tracer
 
 from raypool.frontend.vllm.layer import OpenAILayer
 from raypool.vllm_compat.errors import hide_pool_tracebacks
+from raypool.vllm_compat.routes import Route, Switch, route_at
 
 _ROUTERS = (chat, completions, responses, messages, tokens, render, derender, models, basic)
 _DEV_ROUTERS = (resets, rl, rpc, sleep)
-# vLLM answers these for one engine or one process.
-_NOT_VLLMS = {"/ping", "/load", "/kv_event_sources", "/abort_requests", "/get_world_size"}
 
 
 def is_dev_mode() -> bool:
@@ -77,20 +76,27 @@ def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
     sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
     lora.attach_router(gathered)  # after that, which would add routes of its own for adapters
     logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
-    # Another backend lays out images in its own way, which vLLM's fingerprint does not cover.
-    has_fingerprint = layer.args.enable_scale_out and layer.info.resolved.uses_model_processor
-    switches = {
-        "/inference/v1/render_fingerprint": has_fingerprint,
-        "/inference/v1/abort_requests": layer.args.enable_scale_out,
-        "/tokenizer_info": layer.args.enable_tokenizer_info_endpoint,
+    switched_on = _switches(layer)
+
+    def is_served(route: Route) -> bool:
+        return not (route.refusal or route.is_own) and switched_on[route.switch]
+
+    found = (each for each in gathered.routes if isinstance(each, APIRoute))
+    return [each for each in found if is_served(route_at(each.path))]
+
+
+def _switches(layer: OpenAILayer) -> dict[Switch | None, bool]:
+    args = layer.args
+    return {
+        None: True,
+        Switch.DEV_MODE: is_dev_mode(),
+        Switch.RUNTIME_LORA: envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
+        Switch.SCALE_OUT: args.enable_scale_out,
+        # Another backend lays out images in its own way, which vLLM's fingerprint does not cover.
+        Switch.RENDER_FINGERPRINT: args.enable_scale_out
+        and layer.info.resolved.uses_model_processor,
+        Switch.TOKENIZER_INFO: args.enable_tokenizer_info_endpoint,
     }
-    return [
-        route
-        for route in gathered.routes
-        if isinstance(route, APIRoute)
-        and route.path not in _NOT_VLLMS
-        and switches.get(route.path, True)
-    ]
 
 
 def add_vllm_middleware(app: FastAPI, layer: OpenAILayer) -> None:

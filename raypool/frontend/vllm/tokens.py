@@ -7,7 +7,7 @@ render handler exports what the renderer saw, which here is no pixel.
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
@@ -17,6 +17,7 @@ from vllm.inputs import EngineInput
 from raypool.encoders.vllm.processor.spans import Place
 from raypool.errors import BadRequestError
 from raypool.frontend.context import current_request, reported
+from raypool.frontend.path import RequestPath
 from raypool.frontend.vllm.messages import take_media
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.media import (
@@ -31,16 +32,13 @@ from raypool.protocol.media import (
 )
 from raypool.vllm_compat import private
 
-if TYPE_CHECKING:
-    from raypool.frontend.path import RequestPath
-
 
 class PoolTokens(ServingTokens):
     _prompts: Prompts
-    _path: "RequestPath"
+    _path: RequestPath
 
     @classmethod
-    def install(cls, handler: ServingTokens, prompts: Prompts, path: "RequestPath") -> None:
+    def install(cls, handler: ServingTokens, prompts: Prompts, path: RequestPath) -> None:
         extended = private.extend(handler, cls)
         extended._prompts, extended._path = prompts, path
 
@@ -114,10 +112,10 @@ def _field_of(part: Mapping[str, Any]) -> str:
 
 
 class PoolRender(ServingRender):
-    _path: "RequestPath"
+    _path: RequestPath
 
     @classmethod
-    def install(cls, handler: ServingRender, prompts: Prompts, path: "RequestPath") -> None:
+    def install(cls, handler: ServingRender, prompts: Prompts, path: RequestPath) -> None:
         private.extend(handler, cls)._path = path
         if prompts.info.resolved.has_tower:
             private.share_data_parser(handler, prompts.renderer.get_mm_processor().info.data_parser)

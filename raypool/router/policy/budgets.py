@@ -41,13 +41,10 @@ class Budgets:
         """For start-up."""
         if engine is not None:
             largest = engine.largest_image * self.row_bytes
-            cache, region = (
-                f"{nbytes // largest:,} ({_readable(nbytes)})"
-                for nbytes in (self.rows, engine.region_bytes)
-            )
             yield (
-                f"The largest image has {_readable(largest)} of rows. The cache holds {cache}, "
-                f"and each engine's region {region}"
+                f"The cache has room for {self.rows // largest:,} images of the largest size "
+                f"({_readable(largest)} each, {_readable(self.rows)} in all). Each engine's "
+                f"staging region has room for {engine.region_bytes // largest:,}"
             )
         # The queue counts twice, as an admitted request may pass its bound.
         total = self.rows + self.pixels + self.files + 2 * self.queued + self.ahead

@@ -40,6 +40,10 @@ class Placement:
     threads: int | None = None
     """`None` leaves the choice to vLLM."""
 
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.gpus) or self.beside is not None
+
     def __str__(self) -> str:
         if self.beside is not None:
             return f"{self.node.address}, on GPU {self.beside[1]} of engine {self.beside[0]}"
@@ -118,12 +122,15 @@ def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
 
 
 def place_one(
-    name: str, config: Config, nodes: Sequence[Node], like: Placement, peers: Sequence[Placement]
+    name: str,
+    role: RoleConfig | None,
+    nodes: Sequence[Node],
+    like: Placement,
+    peers: Sequence[Placement],
 ) -> Placement:
     """For a replacement or one more actor: a placement like this one, given the role's others."""
-    if name in ("router", "listener"):
+    if role is None:
         return replace(like, node=next((node for node in nodes if node.is_head), like.node))
-    role: RoleConfig = getattr(config, name)
     chosen, taken = select(name, role, nodes), Counter(placement.node.id for placement in peers)
     if like.gpus:
         roomy = [node for node in chosen if node.resources_free.get("GPU", 0) >= like.gpus]
@@ -149,9 +156,8 @@ def demand(config: Config) -> list[Demand]:
     return [({"GPU": gpus} | role.resources, role.labels) for role, gpus in roles]
 
 
-def demand_for_one(name: str, config: Config, like: Placement, nodes: Sequence[Node]) -> Demand:
+def demand_for_one(role: RoleConfig, like: Placement, nodes: Sequence[Node]) -> Demand:
     """What `place_one` lacks. Actors reserve no cores, so Ray must be told that these are full."""
-    role: RoleConfig = getattr(config, name)
     elsewhere = {"ray.io/node-id": f"!in({','.join(node.id for node in nodes)})"}
     return _claim(like) | role.resources, role.labels | ({} if like.gpus else elsewhere)
 

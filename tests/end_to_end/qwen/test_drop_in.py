@@ -7,7 +7,7 @@ import httpx
 import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from raypool.frontend.http.refused import refusal as refused_route
+from raypool.vllm_compat.routes import why_not_served
 from tests.support.prompts import data_uri, picture, user
 from tests.support.servers import KEY, ROOT
 from tests.support.vllm_surface import declared_routes
@@ -228,7 +228,7 @@ def test_every_route_of_vllm_works_or_is_refused_by_name_and_is_documented(serve
     for method, path in routes:
         response = None if path in trainers else server.http.request(method, path, json={})
         if path not in served:
-            assert refusal(response, 404) == refused_route(path)
+            assert refusal(response, 404) == why_not_served(path)
         elif "{response_id}" in path:
             assert "not found" in refusal(response, 404)
         elif response is not None:

@@ -340,7 +340,7 @@ def test_an_engine_without_the_weights_stays_out_until_they_come(server, version
         updating.result()
 
     assert "only the trainer has them" in replaced("behind")["behind"]
-    wait_until(lambda: "Engine 1 stays out of the roster: it lacks the current" in server.log, 30)
+    wait_until(lambda: "Engine 1 gets no requests: it lacks the current" in server.log, 30)
     assert_serves(server, stock("both"), engines=[None] * 3)
     rpc(server, "load_folder", versions["language"])
     assert_serves(server, stock("language"))

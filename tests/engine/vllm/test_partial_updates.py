@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 from raypool import RaypoolError
 from raypool.engine.vllm.updates import TakesUpdates
-from raypool.training.weights import RELOAD
+from raypool.vllm_compat.names import Method
 from tests.support.trained import weights_of
 from tests.support.workers import model_runner
 
@@ -31,7 +31,7 @@ class Worker(TakesUpdates):
 
     def send(self, weights, needs_all=False):
         """Returns the model's parameters afterwards."""
-        self.raypool_call(0, needs_all, RELOAD, [weights], {})
+        self.raypool_call(0, needs_all, Method.RELOAD, [weights], {})
         return self.parameters()
 
     def parameters(self):

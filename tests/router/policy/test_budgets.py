@@ -13,8 +13,8 @@ def test_the_defaults_fit_any_store_and_start_up_counts_the_largest_images():
     for store in (GB, 100 * GB):
         (line,) = Budgets.choose(Config(model="m"), store, 32 << 10).describe(store, ENGINE)
     assert line == (
-        "The largest image has 512.0MiB of rows. The cache holds 80 (40.0GiB), "
-        "and each engine's region 4 (2.0GiB)"
+        "The cache has room for 80 images of the largest size (512.0MiB each, 40.0GiB in all). "
+        "Each engine's staging region has room for 4"
     )
 
 

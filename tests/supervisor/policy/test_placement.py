@@ -146,13 +146,13 @@ def test_roles_select_nodes_by_label_or_resource():
 def test_one_more_actor_goes_where_there_is_room_or_waits():
     busy, free = (Node(n, n, 4, 1, resources_free={"GPU": g}) for n, g in (("a", 0.25), ("b", 1)))
     config, half = Config(model="m", encoder={"threads": 4}), Placement(busy, gpus=0.5)
-    assert place_one("encoder", config, [busy, free], half, [half]).node == free
+    assert place_one("encoder", config.encoder, [busy, free], half, [half]).node == free
     on_cpu = Placement(busy, threads=4)
-    assert place_one("encoder", config, [busy, free], on_cpu, [on_cpu]).node == free
+    assert place_one("encoder", config.encoder, [busy, free], on_cpu, [on_cpu]).node == free
     for placement in (half, on_cpu):
         with pytest.raises(ShortfallError, match="no node has room for another encoder"):
-            place_one("encoder", config, [busy], placement, [placement])
-    assert [demand_for_one("encoder", config, each, [busy, free]) for each in (half, on_cpu)] == [
+            place_one("encoder", config.encoder, [busy], placement, [placement])
+    assert [demand_for_one(config.encoder, each, [busy, free]) for each in (half, on_cpu)] == [
         ({"GPU": 0.5}, {}),
         ({"CPU": 4}, {"ray.io/node-id": "!in(a,b)"}),
     ]

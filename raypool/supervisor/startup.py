@@ -1,0 +1,131 @@
+"""Starts a pool: places its actors, has them load the model, and sizes the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+from raypool.config import Config
+from raypool.encoders.actor import Encoder
+from raypool.encoders.model_actor import ModelActor
+from raypool.encoders.preprocessor import Preprocessor
+from raypool.errors import ConfigError
+from raypool.protocol.encoder import BatchLimits, EncoderInfo
+from raypool.protocol.engine import EngineInfo
+from raypool.protocol.pool import PoolInfo
+from raypool.protocol.stored import Preloaded
+from raypool.router.actor import RouterActor
+from raypool.router.policy.budgets import Budgets
+from raypool.runtime.calls import call, gather_or_cancel, submit
+from raypool.storage.provenance import (
+    StoredFile,
+    check_measurement,
+    find_preloaded,
+    needs_measurement,
+)
+from raypool.supervisor.launcher import Listening
+from raypool.supervisor.nodes import place_when_possible
+from raypool.supervisor.policy.placement import PoolPlacement, with_listeners
+from raypool.supervisor.replica import Replica
+from raypool.supervisor.replicas import Replicas
+from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, PREPROCESSOR, ROUTER
+from raypool.vllm_compat.names import Flag
+from raypool.vllm_compat.options import NO_EFFECT
+
+Say = Callable[[str], None]
+
+
+async def start_actors(
+    replicas: Replicas, config: Config, listening: Listening | None, say: Say
+) -> PoolInfo:
+    """Start every actor but the listeners, which need a pool that serves."""
+    whole = await place_when_possible(config, say)
+    whole = with_listeners(config, whole) if listening else whole
+    say(f"Placement:\n{whole}")
+    await replicas.create(whole)
+    (router,), preprocessors = replicas.by_role[ROUTER], replicas.by_role[PREPROCESSOR]
+    encoders, engines = replicas.by_role[ENCODER], replicas.by_role[ENGINE]
+    if listening:
+        await _check_listening(replicas, listening)
+
+    say(f"Reading the config and tokenizer of {config.served_model_name}")
+    loaders = [*encoders, *preprocessors, *engines]
+    # An engine's core starts last and takes longest, so what it waits for has the cores first.
+    for replica in () if engines else preprocessors:
+        submit(replica.actor, ModelActor.import_early, config)
+    resolved = replicas.resolved = await loaders[0].call_to_start(ModelActor.resolve, config)
+    config = resolved.config
+    for name in sorted(config.engine.args.keys() & NO_EFFECT.keys()):
+        say(f"{name} has no effect: {NO_EFFECT[name]}")
+    stored: dict[Any, StoredFile] = {}
+    if config.cache.preload:  # before any weights load, so that wrong settings fail early
+        stored = await preprocessors[0].call_to_start(Preprocessor.find_stored, resolved)
+
+    async def start(replica: Replica) -> None:
+        await replicas.start(replica)
+        say(f"{replica.name} is ready")
+
+    for replica in replicas.by_role[LISTENER]:
+        replica.actor.import_early.remote(config)
+    if encoders:
+        say(f"Loading weights in {config.engine.args[Flag.DTYPE]} (the first run downloads them)")
+    await gather_or_cancel(map(start, loaders))
+
+    encoder: EncoderInfo = min((each.info for each in encoders or preprocessors), key=_capacity)
+    engine_infos: list[EngineInfo] = [each.info for each in engines]
+    engine = min(engine_infos, key=lambda info: info.max_model_len, default=None)
+    replicas.batch_limits = BatchLimits.choose(config.router, encoder)
+    store_bytes = _store_bytes(whole, engines)
+    replicas.budgets = Budgets.choose(config, store_bytes, encoder.width * resolved.value_bytes)
+    for line in replicas.budgets.describe(store_bytes, engine):
+        say(line)
+    await replicas.start(router)
+    preloaded = await _preload(replicas, stored, encoder.width, say) if stored else Preloaded()
+
+    first: EncoderInfo = loaders[0].info
+    replicas.desired.tower_names = first.tower_names
+    replicas.desired.first_tower = first.tower_checksum
+    return PoolInfo(resolved, encoder, engine, preloaded)
+
+
+async def start_listeners(replicas: Replicas, listening: Listening) -> None:
+    await _check_listening(replicas, listening)  # again, as loading took a while
+    await gather_or_cancel(map(replicas.start, replicas.by_role[LISTENER]))
+
+
+async def _check_listening(replicas: Replicas, listening: Listening) -> None:
+    first = replicas.by_role[LISTENER][0]
+    await call(first.actor.check.remote(listening), first.name)
+
+
+def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
+    """Orders encoders so that one whose capture failed does not take the buckets from the rest."""
+    return not encoder.buckets, encoder.max_batch_cost or 0
+
+
+def _store_bytes(whole: PoolPlacement, engines: list[Replica]) -> float:
+    """The room for embeddings, which lie in the object stores of the nodes that made them."""
+    makers = {each.node for each in whole.encoders or whole.preprocessors}
+    stores = sum(node.resources["object_store_memory"] for node in makers)
+    # Ray may have sized its store to nearly all of /dev/shm, where the staging regions are too.
+    regions = sum(each.info.region_bytes for each in engines if each.placement.node in makers)
+    return max(stores - regions, stores / 10)
+
+
+async def _preload(
+    replicas: Replicas, stored: dict[Any, StoredFile], width: int, say: Say
+) -> Preloaded:
+    """Fill the cache from these files, once an encoder has vouched for those that need it."""
+    resolved = replicas.resolved
+    (router,), encoders = replicas.by_role[ROUTER], replicas.by_role[ENCODER]
+    unproven = {at for at, file in stored.items() if needs_measurement(file, resolved)}
+    if unproven and encoders:
+        measurement = await encoders[0].call_to_start(Encoder.measure, resolved)
+        try:
+            check_measurement(stored.values(), resolved, measurement)
+        except ConfigError as error:
+            raise ConfigError(f"cache.preload: {error}") from None
+    elif unproven:  # such a pool serves no embeddings, so it only loses their layouts
+        say(f"Not preloading {len(unproven)} files, as only an encoder could check them")
+        stored = {at: file for at, file in stored.items() if at not in unproven}
+    keys = await router.call_to_start(RouterActor.warm, [*stored], width)
+    say(f"Preloaded {len(keys)} images")
+    return find_preloaded(stored.values(), keys, resolved)
