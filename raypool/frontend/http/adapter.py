@@ -14,6 +14,7 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Scope
 
 from raypool.errors import RaypoolError
@@ -43,10 +44,13 @@ class AdaptedRoute(APIRoute):
             request.began_s = time.monotonic()
             if route.needs_no_tower:
                 request.purpose = "describe"
-            try:
+
+            async def answer(parsed: Request) -> Response:
                 with translated():
-                    response = await _Parsed(http.scope, body).answer(handle)
-                    return await _checked(response, request, http)
+                    return await _checked(await handle(parsed), request, http)
+
+            try:
+                return await unless_client_leaves(http, body, answer)
             finally:
                 request.trace.seconds["total"] = time.perf_counter() - began
 
@@ -73,12 +77,40 @@ class AdaptedRoute(APIRoute):
         return body
 
 
-class _Parsed(Request):
-    """A request whose body has been read."""
+async def unless_client_leaves(
+    http: Request, body: dict[str, Any] | None, answer: Handler
+) -> Response:
+    """Answer a request whose body has been read, or raise `ClientDisconnect` if its client leaves.
+
+    An ASGI server tells of that with a message. Ray Serve cancels this task as well.
+    """
+    parsed = _ParsedRequest(http.scope, body)
+    answering = asyncio.create_task(answer(parsed))
+    # After a body, the only message that can come is a disconnect.
+    leaving = [] if body is None else [asyncio.ensure_future(http.receive())]
+    try:
+        await asyncio.wait([answering, *leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            raise ClientDisconnect
+        return answering.result()
+    finally:
+        for task in leaving:
+            task.cancel()
+        if not answering.done():
+            # Most of vLLM's routes answer in a task of their own, which a cancellation would leave
+            # running. They end that task when they get the message.
+            parsed.has_left.set()
+            asyncio.get_running_loop().call_later(_GRACE_S, answering.cancel)
+            answering.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+
+class _ParsedRequest(Request):
+    """The request that a handler gets, with a body that is already parsed."""
 
     def __init__(self, scope: Scope, body: dict[str, Any] | None) -> None:
         super().__init__(scope, self._disconnect)
-        self._parsed, self._has_left = body, asyncio.Event()
+        self._parsed = body
+        self.has_left = asyncio.Event()
 
     async def body(self) -> bytes:
         """FastAPI asks for `json` unless this is empty."""
@@ -87,21 +119,8 @@ class _Parsed(Request):
     async def json(self) -> Any:
         return self._parsed or {}
 
-    async def answer(self, handle: Handler) -> Response:
-        """A client that leaves has this cancelled. vLLM expects a message.
-
-        Most of its routes answer in a task of their own, which a cancellation would leave running.
-        """
-        handling = asyncio.create_task(handle(self))
-        try:
-            return await asyncio.shield(handling)
-        except asyncio.CancelledError:
-            self._has_left.set()
-            asyncio.get_running_loop().call_later(_GRACE_S, handling.cancel)
-            raise
-
     async def _disconnect(self) -> Message:
-        await self._has_left.wait()
+        await self.has_left.wait()
         return {"type": "http.disconnect"}
 
 

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raypool.config import ServerConfig
@@ -17,6 +19,7 @@ from raypool.protocol.media import Reuse
 _TEXT_BYTES = 1 << 20
 """A quarter of a million tokens."""
 _PIECE_BYTES = 1 << 20
+_CLIENT_CLOSED_REQUEST = 499
 
 
 class Gate:
@@ -71,6 +74,8 @@ class Gate:
         self._pool.in_flight += 1
         try:
             await self._app(scope, counted, annotated)
+        except ClientDisconnect:  # nobody reads this response, and no metric counts it
+            await Response(status_code=_CLIENT_CLOSED_REQUEST)(scope, receive, send)
         finally:
             self._pool.in_flight -= 1
             self._pending_bytes -= received

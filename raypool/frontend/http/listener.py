@@ -14,7 +14,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.frontend.http.edge import Edge
+from raypool.frontend.http.middleware import AsBehindServe
 from raypool.protocol.status import (
     ListenerStatus,
 )
@@ -74,7 +74,7 @@ class Listener(Actor):
         app = await connect_routes(supervisor)
         self._pool = app.state.frontend.pool
         config = uvicorn.Config(
-            Edge(app),
+            AsBehindServe(app),
             lifespan="off",
             log_config=None,
             access_log=False,

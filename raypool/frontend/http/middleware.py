@@ -1,4 +1,4 @@
-"""The middleware that checks a request's API key, and finds the engine that its URL addresses."""
+"""Middleware for a request's id, its API key, and the engine that its URL addresses."""
 
 import base64
 import contextlib
@@ -6,18 +6,47 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from itertools import product
+from uuid import uuid4
 
 from starlette._utils import get_route_path
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raypool.errors import RaypoolError, error_for
 from raypool.frontend.context import addressed_engine
 from raypool.frontend.http.replies import error_response
 
+_PROXY_ROUTES: dict[str, ASGIApp] = {
+    "/-/healthz": PlainTextResponse("success"),
+    "/-/routes": JSONResponse({"/": "raypool"}),
+}
 _PAGES = ("/", "/docs", "/redoc", "/openapi.json")
 
 _PREFIXED = re.compile(r"/engines/([0-9]{1,6})(/.*)")
+
+
+class AsBehindServe:
+    """Does for a listener what Ray Serve's proxy does under `serve deploy`.
+
+    It gives each request an id, and answers the proxy's two routes. vLLM's own middleware for ids
+    will not do, because the handler and the logs never see an id that it generates.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request_id = MutableHeaders(scope=scope).setdefault("x-request-id", str(uuid4()))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = request_id
+            await send(message)
+
+        await _PROXY_ROUTES.get(scope["path"], self._app)(scope, receive, send_with_id)
 
 
 class RequireKey:
