@@ -1,20 +1,32 @@
-"""Medians, spreads and ratios: as JSON, as a table and as a chart."""
+"""Medians, spreads and ratios: as JSON, as a table and as a chart.
+
+`python -m raypool.bench.report RESULTS.json CHART.png` draws the summary chart of the docs.
+"""
 
 import json
 import os
 import platform
+import sys
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
 _TABLE_WIDTH = 140
+_SUMMARY = {
+    ("interference", "text_first_token_p95_s"): "Text beside image requests\nfirst token, p95",
+    ("screenshots", "first_token_s"): "A screenshot that changed in one place\nfirst token",
+    ("follow-up", "time_s"): "A follow-up on 8 screenshots\ntime to answer",
+    ("second-pass", "first_token_s"): "A new question on an earlier image\nfirst token",
+    ("training", "rollouts_s"): "RL rollouts with a frozen tower\ntime for a step's rollouts",
+    ("all-new", "requests_per_second"): "Every image is new\nthroughput",
+}
+"""The label of each workload and figure that the summary chart shows."""
 Sides = dict[str, list[dict[str, float]]]
 """For each system, the figures of each run."""
 Figures = list[dict[str, Any]]
@@ -51,6 +63,8 @@ def rows_of(results: dict[str, Sides]) -> list[Row]:
 
 
 def write(folder: Path, rows: list[Row], about: dict[str, Any]) -> None:
+    import torch  # only here, so that drawing a chart does not load it
+
     gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
     machine = {"cores": len(os.sched_getaffinity(0)), "cpu": platform.machine(), "gpus": gpus}
     machine["versions"] = {name: version(name) for name in ("raypool", "vllm", "ray", "torch")}
@@ -77,6 +91,46 @@ def chart(rows: list[Row]) -> Figure:
     return figure
 
 
+def summary_chart(rows: list[Row]) -> Figure:
+    """The main workloads: raypool against stock's defaults, and against the best tuned stock."""
+    figure = Figure((9, 5.2), layout="constrained")
+    axes = figure.subplots()
+    for place, shown in enumerate(_SUMMARY):
+        ratios = {
+            row.system: row.raypool_is
+            for row in rows
+            if (row.workload, row.figure) == shown and row.system != "raypool" and row.raypool_is
+        }
+        bars = []
+        if "stock" in ratios:
+            bars.append((ratios.pop("stock"), "#9ecae1", "against stock's defaults"))
+        if ratios:
+            bars.append((min(ratios.values()), "#08519c", "against stock at its best (where run)"))
+        for number, (ratio, colour, label) in enumerate(bars):
+            middle = place + 0.36 * (number - (len(bars) - 1) / 2)
+            bar = axes.barh(middle, ratio - 1, 0.34, left=1, color=colour, label=label)
+            axes.bar_label(bar, [f"{ratio:.{1 if ratio >= 4 else 2}f}x"], padding=4, weight="bold")
+    ticks = 0.5, 1, 2, 4, 8, 16
+    axes.set(xscale="log", xlim=(0.5, 22), ylim=(len(_SUMMARY) - 0.5, -0.5))
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.set_yticks(range(len(_SUMMARY)), _SUMMARY.values())
+    axes.set_title("How many times as fast raypool is as stock vLLM")
+    axes.set_xlabel("median of the runs; left of 1x, stock is faster")
+    axes.minorticks_off()
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False)
+    axes.axvline(1, color="black", linewidth=0.8)
+    handles, labels = axes.get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    axes.legend(legend.values(), legend.keys(), loc="lower right", frameon=False)
+    return figure
+
+
+def read_rows(results: Path) -> list[Row]:
+    """The rows of a JSON file that `write` made."""
+    return [Row(**row) for row in json.loads(results.read_text())["results"]]
+
+
 def show(rows: list[Row]) -> None:
     headers = "workload", "figure", "system", "median", "least to most", "raypool is"
     table = Table(*headers, box=None)
@@ -98,3 +152,8 @@ def show_figures(name: str, figures: Figures) -> None:
             *(f"{c:.4g}" if isinstance(c, float) else "" if c is None else str(c) for c in cells)
         )
     Console(width=_TABLE_WIDTH).print(table)
+
+
+if __name__ == "__main__":
+    results_path, chart_path = map(Path, sys.argv[1:])
+    summary_chart(read_rows(results_path)).savefig(chart_path, dpi=110)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import nbformat
@@ -44,6 +45,16 @@ def test_the_json_has_every_run_and_the_chart_is_drawn(tmp_path):
     assert written["results"][0]["runs"] == [9, 8, 100] and written["machine"]["cores"] >= 1
     with Image.open(tmp_path / "chart.png") as chart:
         assert len(chart.getcolors(1 << 16)) > 2
+
+
+def test_the_summary_chart_has_the_ratios_of_the_readme_and_of_the_performance_page():
+    chart = report.summary_chart(report.read_rows(ROOT / "docs" / "performance.json"))
+    drawn = [text.get_text() for text in chart.axes[0].texts]
+    assert len(drawn) == 9
+    for page in ("README.md", "docs/performance.md"):
+        lines = (ROOT / page).read_text().splitlines()
+        table = "\n".join(line for line in lines if line.startswith("|"))
+        assert re.findall(r"\b\d+\.\d+x", table)[: len(drawn)] == drawn
 
 
 @pytest.mark.slow
