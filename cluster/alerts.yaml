@@ -1,4 +1,4 @@
-# Prometheus rules, for a scrape job called `raypool`. docs/operations.md has that job.
+# Prometheus alerts. They expect a scrape job named `raypool`, as shown in docs/operations.md.
 groups:
   - name: raypool
     rules:

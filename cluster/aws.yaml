@@ -1,4 +1,4 @@
-# ray up cluster/aws.yaml. See docs/deploy.md.
+# A Ray cluster on AWS. Start it with `ray up cluster/aws.yaml`. See docs/deploy.md.
 cluster_name: raypool
 max_workers: 12
 idle_timeout_minutes: 10
@@ -13,8 +13,8 @@ available_node_types:
       InstanceType: m7i.4xlarge
       ImageId: &image AMI_ID  # your region's Deep Learning Base GPU AMI, which has Docker
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
-      # Its role needs AmazonEC2FullAccess, your buckets, and iam:PassRole on the workers' role.
-      # The role that Ray would make lacks the last, so no worker would launch.
+      # The head's role needs AmazonEC2FullAccess, access to your buckets, and iam:PassRole on the
+      # workers' role. Ray's default role lacks that iam:PassRole, so no worker would launch.
       IamInstanceProfile: {Arn: HEAD_PROFILE_ARN}
   encoders:
     min_workers: 2
@@ -45,7 +45,7 @@ docker:
     - --env RAY_AUTH_MODE=token
     - --volume /var/cache/huggingface:/root/.cache/huggingface
 
-# `ray get-auth-token --generate` makes this file. Every node, and you, need the same one.
+# `ray get-auth-token --generate` makes this file. Every node and client needs the same token.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
@@ -54,7 +54,8 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
-# The head offers no CPU, so it holds only the router, the supervisor and Serve's controller.
+# The head node offers no CPU to Ray, so no engine, encoder or preprocessor runs there.
+# It runs the router, the supervisor, the front ends and Serve's controller.
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --num-cpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml

@@ -1,4 +1,4 @@
-# ray up cluster/gcp.yaml. See docs/deploy.md.
+# A Ray cluster on GCP. Start it with `ray up cluster/gcp.yaml`. See docs/deploy.md.
 cluster_name: raypool
 max_workers: 12
 idle_timeout_minutes: 10
@@ -51,12 +51,13 @@ docker:
     - --env RAY_AUTH_MODE=token
     - --volume /var/cache/huggingface:/root/.cache/huggingface
 
-# `ray get-auth-token --generate` makes this file. Every node, and you, need the same one.
+# `ray get-auth-token --generate` makes this file. Every node and client needs the same token.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
 initialization_commands:  # put `docker login` here too if the registry is private
-  # The image installs its driver after it boots. Until then, Ray starts a container without GPUs.
+  # The VM installs its NVIDIA driver after it boots. Wait for the driver, or Ray would start the
+  # container without GPUs.
   - >-
     if grep -qx 0x10de /sys/bus/pci/devices/*/vendor;
     then timeout 1200 bash -c 'until nvidia-smi; do sleep 5; done'; fi
@@ -64,7 +65,8 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
-# The head offers no CPU, so it holds only the router, the supervisor and Serve's controller.
+# The head node offers no CPU to Ray, so no engine, encoder or preprocessor runs there.
+# It runs the router, the supervisor, the front ends and Serve's controller.
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --num-cpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml

@@ -1,5 +1,7 @@
-# ray up cluster/on-premises.yaml. See docs/deploy.md.
-# Ray knows only one kind of host here, so each worker names its own group. On each, run one of:
+# A Ray cluster on your own machines. Start it with `ray up cluster/on-premises.yaml`.
+# See docs/deploy.md.
+# This launcher has only one kind of worker, so a file on each worker labels its role.
+# On each worker, run one of:
 #   echo 'raypool/role: encoder' | sudo tee /etc/raypool-labels.yaml
 #   echo 'raypool/role: engine' | sudo tee /etc/raypool-labels.yaml
 cluster_name: raypool
@@ -21,7 +23,7 @@ docker:
   worker_run_options:
     - --volume /etc/raypool-labels.yaml:/etc/raypool-labels.yaml:ro
 
-# `ray get-auth-token --generate` makes this file. Every node, and you, need the same one.
+# `ray get-auth-token --generate` makes this file. Every node and client needs the same token.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
@@ -30,7 +32,8 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
-# The head offers no CPU, so it holds only the router, the supervisor and Serve's controller.
+# The head node offers no CPU to Ray, so no engine, encoder or preprocessor runs there.
+# It runs the router, the supervisor, the front ends and Serve's controller.
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --num-cpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml

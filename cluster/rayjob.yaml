@@ -1,4 +1,5 @@
-# kubectl apply -f cluster/rayjob.yaml, with KubeRay 1.6 or later. See docs/deploy.md.
+# One batch job on Kubernetes. It needs KubeRay 1.6 or later. See docs/deploy.md.
+# Start it with `kubectl apply -f cluster/rayjob.yaml`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -7,7 +8,7 @@ spec:
   entrypoint: >-
     raypool batch /opt/raypool/configs/multi-node.yaml
     --input s3://BUCKET/questions.parquet --output s3://BUCKET/answers --max-tokens 256
-  backoffLimit: 2  # each try resumes the last
+  backoffLimit: 2  # each retry resumes where the last try stopped
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
@@ -17,9 +18,10 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
-          # For s3:// or gs://, bind it to a cloud role. KubeRay adds the autoscaler's rights to it.
+          # To use s3:// or gs://, bind this service account to a cloud role.
+          # KubeRay adds the autoscaler's rights to the account.
           serviceAccountName: raypool
-          volumes: &volumes  # downloaded weights outlive a pod on its node
+          volumes: &volumes  # the node keeps the downloaded weights after a pod ends
             - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
@@ -37,7 +39,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's label for it
+            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's GPU label
             serviceAccountName: raypool
             volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
@@ -56,7 +58,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's GPU label
             serviceAccountName: raypool
             volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]

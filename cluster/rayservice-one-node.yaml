@@ -1,4 +1,5 @@
-# kubectl apply -f cluster/rayservice-one-node.yaml, with KubeRay 1.6 or later. See docs/deploy.md.
+# A server on one Kubernetes node of 8 GPUs. It needs KubeRay 1.6 or later. See docs/deploy.md.
+# Start it with `kubectl apply -f cluster/rayservice-one-node.yaml`.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -24,10 +25,10 @@ spec:
       rayStartParams: {}
       template:
         spec:
-          nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+          nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's GPU label
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           serviceAccountName: raypool
-          volumes:  # downloaded weights outlive a pod on its node
+          volumes:  # the node keeps the downloaded weights after a pod ends
             - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head

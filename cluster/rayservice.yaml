@@ -1,4 +1,5 @@
-# kubectl apply -f cluster/rayservice.yaml, with KubeRay 1.6 or later. See docs/deploy.md.
+# A server on several Kubernetes nodes. It needs KubeRay 1.6 or later. See docs/deploy.md.
+# Start it with `kubectl apply -f cluster/rayservice.yaml`.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -20,9 +21,10 @@ spec:
       template:
         metadata: {labels: {app: raypool-api}}
         spec:
-          # For s3:// or gs://, bind it to a cloud role. KubeRay adds the autoscaler's rights to it.
+          # To use s3:// or gs://, bind this service account to a cloud role.
+          # KubeRay adds the autoscaler's rights to the account.
           serviceAccountName: raypool
-          volumes: &volumes  # downloaded weights outlive a pod on its node
+          volumes: &volumes  # the node keeps the downloaded weights after a pod ends
             - {name: weights, hostPath: {path: /var/cache/raypool, type: DirectoryOrCreate}}
           containers:
             - name: ray-head
@@ -44,7 +46,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's label for it
+            nodeSelector: {nvidia.com/gpu.product: ENCODER_GPU}  # or your cloud's GPU label
             serviceAccountName: raypool
             volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
@@ -53,7 +55,7 @@ spec:
                 image: *image
                 envFrom: *secrets
                 volumeMounts: *mounts
-                # KubeRay's own probe wants a Serve proxy, which only the head has.
+                # KubeRay's default probe needs a Serve proxy, which only the head node has.
                 readinessProbe: &raylet
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   timeoutSeconds: 5
@@ -67,7 +69,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's label for it
+            nodeSelector: {nvidia.com/gpu.product: ENGINE_GPU}  # or your cloud's GPU label
             serviceAccountName: raypool
             volumes: *volumes
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
@@ -80,7 +82,8 @@ spec:
                 resources:
                   limits: {cpu: "32", memory: 192Gi, nvidia.com/gpu: "4"}
 ---
-# KubeRay's own raypool-serve-svc would send requests to the workers too.
+# Use this service. KubeRay's own raypool-serve-svc would also send requests to the workers,
+# which have no Serve proxy.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,5 +1,5 @@
 # A small model that runs on two CPU cores.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-# One tile per image. The model's default is up to 17, and a tile takes a CPU a second or two.
+# Use one tile per image. The model's default is up to 17 tiles, which is slow on a CPU.
 processor: {size: {longest_edge: 512}}
 engine: {replicas: 1, args: {max_model_len: 2048}}

@@ -1,4 +1,5 @@
-# For the clusters in cluster/: two encoders on small GPUs, and two engines on four large ones each.
+# For the multi-node clusters in cluster/. Two encoders run on one small GPU each, and two engines
+# run on four large GPUs each.
 model: Qwen/Qwen3-VL-32B-Instruct
 encoder:
   replicas: 2

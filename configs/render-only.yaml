@@ -1,4 +1,5 @@
-# Renders and tokenizes on CPUs, with no weights, for engines that run elsewhere.
+# A server that only renders and tokenizes prompts, for engines that run elsewhere.
+# It runs on CPUs and loads no weights.
 model: Qwen/Qwen3-VL-8B-Instruct
 encoder: {replicas: 0}
 engine: {replicas: 0, args: {max_model_len: 32768}}
