@@ -1,1 +1,1 @@
-"""What runs on a GPU and needs only torch, so that it is tested on a box without Ray or vLLM."""
+"""Code that runs on a GPU and needs only torch, so that it can be tested without Ray or vLLM."""

@@ -1,4 +1,4 @@
-"""Brings a batch's rows to the host, while the tower goes on with the next batch."""
+"""Brings a batch's embeddings to the host, while the tower goes on with the next batch."""
 
 import logging
 from collections.abc import Sequence
@@ -11,19 +11,20 @@ from raypool.protocol.media import Rows
 
 logger = logging.getLogger(__name__)
 _AT_ONCE = 2
-"""One batch goes into the object store while the next leaves the GPU."""
+"""Buffers of each size: one batch goes into the object store while the next leaves the GPU."""
 _LEAST_RESERVED_BYTES = 64 << 10
 
 
 class Download:
-    """One batch on its way to the host. Make it on the tower's thread, and wait on any other.
+    """The copy of one batch to the host. Create it on the tower's thread, and wait on any other.
 
-    A GPU's rows cross on a side stream, into pinned memory. That comes from torch's cache, and
-    returns to it with the last of the `Rows`. So put them in the object store and let them go.
+    From a GPU, the embeddings are copied on a side stream, into pinned memory. That memory comes
+    from torch's cache, and returns there when the batch's last `Rows` is freed. So put the `Rows`
+    in the object store, and keep no reference to them.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
-        """Takes `[cost, width]` for each image. Raises `ValueError` unless all are finite."""
+        """Takes a `[cost, width]` tensor per item. Raises `ValueError` if a value is not finite."""
         self._costs = [len(tensor) for tensor in tensors]
         # A copy, because the tensors may be views of what a graph's next replay overwrites.
         batch = tensors[0].new_empty(sum(self._costs), tensors[0].shape[1], dtype=dtype)
@@ -39,7 +40,7 @@ class Download:
             stream.wait_stream(torch.cuda.current_stream(batch.device))
             batch.record_stream(stream)
             with torch.cuda.stream(stream):
-                self._host = batch.to("cpu", non_blocking=True)  # which pins its result
+                self._host = batch.to("cpu", non_blocking=True)  # torch pins this copy's result
             self._arrived = stream.record_event(torch.cuda.Event(blocking=True))
         else:
             self._host = batch.cpu()
@@ -51,9 +52,10 @@ class Download:
 
 
 def reserve_pinned_memory(most_bytes: int) -> None:
-    """Fill torch's cache for batches up to this size, as pinning stalls the GPU for milliseconds.
+    """Fill torch's cache of pinned memory for batches of up to `most_bytes`.
 
-    torch rounds each request up to a power of two, and reuses a buffer only for that same size.
+    Pinning on demand would stall the GPU for milliseconds. torch rounds each request up to a power
+    of two, and reuses a buffer only for that same size.
     """
     nbytes = _LEAST_RESERVED_BYTES
     new_buffer = partial(torch.empty, dtype=torch.uint8, pin_memory=True)

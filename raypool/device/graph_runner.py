@@ -1,4 +1,4 @@
-"""Graphs for a tower with inputs of one fixed size. It needs only torch."""
+"""Runs a tower whose inputs have one fixed size from graphs. It needs only torch."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class GraphRunner:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
     ) -> None:
-        """`buckets` are in rows: `None` for the default buckets, empty to run eagerly."""
+        """`buckets` are in embedding tokens: `None` for the defaults, or empty to run eagerly."""
         self._forward = forward
         self._input = torch.zeros(1, *tile_shape, dtype=dtype, device=device or default_device())
         _, self.tile_cost, self.width = forward(self._input).shape
@@ -62,12 +62,15 @@ class GraphRunner:
 
     @property
     def buckets(self) -> list[int]:
-        """The buckets that have a graph. Every one has been compared with eager."""
+        """The buckets that have a graph. Each graph has been checked against the eager tower."""
         return sorted(self._replays)
 
     @torch.inference_mode()
     def run(self, images: Sequence[Tensor], target_bucket: int | None) -> list[Tensor]:
-        """`[rows, width]` for each image of `[tiles, *tile_shape]`, eagerly without a bucket."""
+        """Encode images of `[tiles, *tile_shape]`, and return `[rows, width]` for each.
+
+        Without a bucket, the batch runs eagerly.
+        """
         if odd := [[*i.shape] for i in images if i.shape[1:] != self._input.shape[1:]]:
             raise ValueError(f"expected tiles of {[*self._input.shape[1:]]}, got images of {odd}")
         costs = [len(image) * self.tile_cost for image in images]
@@ -82,7 +85,7 @@ class GraphRunner:
         return list(output.flatten(0, 1).split(costs))
 
     def give_up_memory(self) -> None:
-        """Drop the graphs and their buffer. What it still runs, it runs eagerly."""
+        """Drop the graphs and their input buffer. Any later batch runs eagerly."""
         self._replays, self._input = {}, self._input[:1].clone()
 
     def _replay(self, images: Sequence[Tensor], bucket: int) -> Tensor:
@@ -94,7 +97,7 @@ class GraphRunner:
         return self._replays[bucket]()[:used].clone()  # the next replay overwrites its output
 
     def _capture(self, buckets: list[int]) -> None:
-        """From the top bucket down, so that the smaller graphs fit in the first one's memory."""
+        """Capture the largest bucket first, so that the smaller graphs fit in its memory."""
         self._input = self._input.new_zeros(buckets[0] // self.tile_cost, *self._input.shape[1:])
         if self._input.is_cuda:
             capture = partial(_cuda_graph, self._forward, torch.cuda.graph_pool_handle())
@@ -103,13 +106,13 @@ class GraphRunner:
         for bucket in buckets:
             self._replays[bucket] = capture(self._input[: bucket // self.tile_cost])
         for bucket in buckets:
-            # Part full where it can be, which also finds a `forward` that mixes tiles.
+            # Leave a tile of padding if there is room, to also catch a `forward` that mixes tiles.
             tiles = torch.randn_like(self._input[: max(1, bucket // self.tile_cost - 1)])
             compare(self._replay([tiles], bucket), self._forward(tiles))
 
 
 def _compiled(forward: Callable[[Tensor], Tensor], buffer: Tensor) -> Callable[[], Tensor]:
-    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation for every bucket but one tile
+    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation serves all buckets of 2+ tiles
     return partial(forward, buffer)
 
 

@@ -1,8 +1,10 @@
-"""The form in which pixels travel and are cached: one byte for each value.
+"""Packs pixels into one byte per value, the form in which they travel and are cached.
 
-Normalizing maps each channel's 256 levels to 256 floats, so a plane is bytes and a palette. No
-family's formula is assumed: a tensor that this does not restore bit for bit travels as it is.
-The Qwen family makes a video of two equal frames of an image, and one of those travels.
+Normalizing maps each channel's 256 levels to 256 floats, so a colour plane can be stored as bytes
+and a palette. No model family's formula is assumed: a tensor that would not be restored bit for bit
+travels as it is.
+
+Qwen's processors repeat an image as two equal frames, and only one of the frames travels.
 """
 
 from collections.abc import Callable
@@ -32,7 +34,7 @@ class _OneFrame:
 
 
 def expanded(data: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Undo `indexed`. `move` brings a tensor to its device, so only the bytes cross the bus."""
+    """Undo `indexed`. `move` copies to the device first, so only packed data crosses the bus."""
     if isinstance(data, _Indexed):
         return move(data.palettes).gather(1, move(data.codes).long()).view(data.shape)
     if isinstance(data, _OneFrame):
@@ -41,7 +43,7 @@ def expanded(data: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
 
 
 def indexed(data: Any) -> Any:
-    """A tensor of pixels in its small form. Anything else comes back as it is."""
+    """Return a tensor of pixels in its packed form. Anything else is returned as it is."""
     if isinstance(data, torch.Tensor) and data.ndim == 2:
         return _without_repeats(data)
     if not (isinstance(data, torch.Tensor) and data.ndim >= 3 and data.itemsize in _BITS):
@@ -50,7 +52,7 @@ def indexed(data: Any) -> Any:
         return data
     planes = data.reshape(-1, data.shape[-2:].numel())
     bits = planes.view(_BITS[data.itemsize]).numpy()
-    # 16 bits tell the levels apart, so a table stands in for a sort.
+    # 16 bits are enough to tell the levels apart, so a lookup table finds them without a sort.
     patterns = (planes if data.itemsize == 2 else planes.half()).view(torch.uint16).numpy()
     codes, palettes = np.empty(bits.shape, np.uint8), np.zeros((len(bits), _LEVELS), bits.dtype)
     for plane, pattern, code, palette in zip(bits, patterns, codes, palettes, strict=True):

@@ -1,7 +1,7 @@
-"""Shared memory through which rows reach a device, with one copy on the host.
+"""The staging region: shared memory through which embeddings reach a device, with one host copy.
 
-One process writes rows into the region. Every rank of an engine maps it, pins it, and copies from
-it to its own device. Which bytes are free is the caller's to know.
+One process writes embeddings into the region. Every rank of an engine maps the region, pins it, and
+copies from it to the rank's own device. The caller keeps track of which bytes are free.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ _FOLDER = "/dev/shm"
 
 @dataclass(frozen=True)
 class Extent:
-    """Where one image's rows lie in a region."""
+    """Where one item's embeddings lie in a staging region."""
 
     runs: Runs
     shape: tuple[int, ...]
@@ -42,7 +42,10 @@ def shared_memory() -> SharedMemory:
 
 
 class Region:
-    """The writer's side. Its file has no name, so it ends with its processes, however they end."""
+    """A staging region, as the process that writes to it holds it.
+
+    The region's file has no name, so the memory is freed when its processes end, however they end.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self._file = tempfile.TemporaryFile(dir=_FOLDER)  # noqa: SIM115
@@ -57,11 +60,11 @@ class Region:
             ) from None
         self.nbytes = nbytes
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
-        """What a `RegionReader` on this machine opens, until `close`."""
+        """The path that a `RegionReader` on this machine opens. It is valid until `close`."""
         self._bytes = _mapped(self.path)
 
     def write(self, runs: Runs, pieces: Sequence[Rows]) -> Extent:
-        """Lay an image's pieces, such as its tiles, side by side. They must fill the runs."""
+        """Write an item's pieces, such as its tiles, end to end. They must fill `runs` exactly."""
         if len(kinds := {(piece.shape[1:], piece.dtype) for piece in pieces}) != 1:
             raise ValueError(f"an image's pieces must have one width and dtype, not {kinds}")
         places = deque(place.numpy() for place in _views(self._bytes, runs))
@@ -78,13 +81,13 @@ class Region:
         return Extent(runs, shape, pieces[0].dtype)
 
     def close(self) -> None:
-        """Readers keep what they have mapped."""
+        """Release the writer's mapping. Readers keep the mappings that they already have."""
         self._bytes = torch.empty(0, dtype=torch.uint8)
         self._file.close()
 
 
 class RegionReader:
-    """One rank's side. Use it on one thread."""
+    """Copies embeddings from a staging region to one rank's device. Use it on one thread."""
 
     def __init__(self, path: str, device: torch.device) -> None:
         self._bytes, self._device = _mapped(path), device
@@ -93,7 +96,10 @@ class RegionReader:
         self._unpin = None if self._stream is None else self._pin(self._stream)
 
     def _pin(self, stream: torch.cuda.Stream) -> Callable[[], object] | None:
-        """Returns what unpins it. Where the driver refuses, copies still work, but are slower."""
+        """Pin the region, and return the function that unpins it.
+
+        If the driver refuses, return `None`. Copies then still work, but are slower.
+        """
         memory, cuda = self._bytes, torch.cuda.cudart()
         with torch.cuda.device(self._device):
             result = cuda.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)
@@ -108,11 +114,11 @@ class RegionReader:
             stream.synchronize()
             torch.cuda.check_error(cuda.cudaHostUnregister(memory.data_ptr()))
 
-        # Also without `close`: CUDA would take whatever is next mapped there for the region.
+        # Unpin even without `close`, or CUDA would mistake the next mapping there for the region.
         return weakref.finalize(self, unpin)
 
     def load(self, extent: Extent) -> torch.Tensor:
-        """The rows on the device. The current stream waits for them, and the host does not."""
+        """Copy embeddings to the device. The current stream waits for them; the host does not."""
         if self._stream is None:
             self._copies.append((extent, None))
             return self._copy(extent)  # a view would change with the next write
@@ -133,7 +139,10 @@ class RegionReader:
         return rows
 
     def finished(self) -> list[Extent]:
-        """The loads that have ended since the last call. Until then, nobody may write there."""
+        """Return the extents whose loads have ended since the last call.
+
+        Nobody may overwrite an extent before it is returned here.
+        """
         ended = []
         while self._copies and ((arrived := self._copies[0][1]) is None or arrived.query()):
             ended.append(self._copies.popleft()[0])
@@ -146,7 +155,7 @@ class RegionReader:
 
 
 def _mapped(path: str) -> torch.Tensor:
-    """The mapping lasts as long as the tensor. Its pages are faulted in now, not by a request."""
+    """Map a file for as long as the tensor lives. Pages are faulted in now, not by a request."""
     with Path(path).open("r+b") as file:
         memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Checksums of weights, computed where they lie, and their way from one process to another."""
+"""Computes checksums of weights on their own device, and copies weights between processes."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,13 @@ from torch import Tensor
 
 _ROW_WORDS = 1 << 14
 _ROWS_AT_ONCE = {"cpu": 8}
-"""Few enough for its caches. A GPU takes more, for fewer launches."""
+"""Few enough rows to fit a CPU's caches. A GPU takes `_MANY_ROWS`, for fewer kernel launches."""
 _MANY_ROWS = 512
 
 
 @torch.no_grad()
 def checksum(tensors: Mapping[str, Tensor]) -> str:
-    """The same on any device. It finds accidents, not forgeries.
+    """Return a checksum that is the same on any device. It detects accidents, not forgeries.
 
     Copying a large model to the host would take seconds. So each row of 32-bit words is multiplied
     by fixed random numbers and summed, modulo 2**64, and only the sums are hashed.
@@ -38,7 +38,10 @@ def write_tensors(tensors: Mapping[str, Tensor], file: BinaryIO) -> None:
 
 @torch.no_grad()
 def overwrite_tensors(tensors: Mapping[str, Tensor], written: memoryview) -> None:
-    """From `write_tensors` of their like. In place, where a CUDA graph expects them."""
+    """Overwrite the tensors with what `write_tensors` wrote for the same names, shapes and dtypes.
+
+    They change in place, because a CUDA graph reads them at fixed addresses.
+    """
     if (nbytes := sum(tensor.nbytes for tensor in tensors.values())) != len(written):
         raise ValueError(f"expected {nbytes:,} bytes of weights, got {len(written):,}")
     for _, tensor in sorted(tensors.items()):
@@ -53,7 +56,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _rows(data: Tensor) -> Iterator[Tensor]:
-    """Whole rows of words, several at a time, and then one with the rest."""
+    """Yield the bytes as full rows of 32-bit words, several at a time, then the rest as one row."""
     data = data.clone() if data.storage_offset() % 4 else data
     whole = len(data) - len(data) % (4 * _ROW_WORDS)
     if whole:

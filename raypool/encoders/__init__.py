@@ -1,1 +1,1 @@
-"""The backend contract, the built-in backends, and what runs them."""
+"""The backend contract, the built-in backends, and the actors that run them."""

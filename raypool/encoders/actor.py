@@ -1,4 +1,4 @@
-"""Holds a tower and runs batches on it."""
+"""The encoder actor."""
 
 import asyncio
 from collections.abc import Sequence
@@ -28,9 +28,11 @@ if TYPE_CHECKING:
 
 
 class Encoder(ModelActor):
+    """The Ray actor that holds a tower and runs batches on it."""
+
     _runner: "BatchRunner | None" = None
     _tower: TowerVersion | None = ""
-    """`None` while its weights are neither one version nor the next."""
+    """The version of the tower's weights, or `None` while an update is incomplete."""
     _is_asleep = False
     _measurement: Measurement | None = None
 
@@ -77,9 +79,11 @@ class Encoder(ModelActor):
         tiles: Sequence[int],
         *pixels: Any,
     ) -> tuple[Any, ...]:
-        """A report, then one return value per image or tile. `tiles` picks from each of `pixels`.
+        """Encode a batch. Returns a `BatchReport`, then the embeddings of each item or tile.
 
-        Each is then an object of its own, which the router owns and can evict alone.
+        Each of `pixels` is a list of pickled pieces, and `tiles` has the index to take from each
+        list. Each return value becomes its own Ray object, which the router owns and can evict
+        alone.
         """
         runner = self._runner
         assert runner is not None
@@ -89,11 +93,11 @@ class Encoder(ModelActor):
             return runner.run(items, costs, bucket)
 
         self._check(tower)
-        # Off the tower's thread, so while the batch before this one runs.
+        # Unpack on another thread, so that the tower can run the previous batch meanwhile.
         pickles = [*map(getitem, pixels, tiles)]
         items = await asyncio.to_thread(self._watched, runner.unpack, pickles)
         outcomes, seconds = await self._on_thread(stopwatch, run)
-        # Off it again, so while the next batch runs.
+        # Collect on another thread too, so that the tower can run the next batch meanwhile.
         results = await asyncio.to_thread(self._watched, runner.collect, outcomes)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)
@@ -104,7 +108,7 @@ class Encoder(ModelActor):
             raise StaleError("the encoder is asleep, or has another version of the tower")
 
     async def load_tower(self, tower: TowerVersion, checksum: str, written: Any) -> None:
-        """Without `written`, it has those weights already."""
+        """Switch to this version of the weights. `written` is `None` if the encoder has them."""
 
         def load() -> None:
             assert self._runner is not None

@@ -1,4 +1,4 @@
-"""One image through a built backend, graphed and eagerly, for `raypool check`."""
+"""Times one image through a built backend, with a graph and eagerly, for `raypool check`."""
 
 import time
 from collections.abc import Callable

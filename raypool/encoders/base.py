@@ -22,15 +22,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Preprocessed:
+    """The result of `EncoderBackend.preprocess`: one item's tower input, and its layout."""
+
     item: Any
-    """What `forward_batch` receives for this image. It must pickle."""
+    """What `forward_batch` receives for this item. It must pickle."""
     cost: int
-    """How many rows `forward_batch` returns for it."""
+    """The item's number of embedding tokens: how many rows `forward_batch` returns for it."""
     _: KW_ONLY
     tokens: Sequence[int] | None = None
-    """The image's span, if not just `cost` of `image_token_id`. Rows land on that id alone."""
+    """The token ids of the item's span, unless it is just `image_token_id` repeated `cost` times.
+
+    Embeddings go only to the positions that hold `image_token_id`.
+    """
     grid: tuple[int, int] | None = None
-    """The height and width in which the rows lie. M-RoPE models need it."""
+    """The height and width of the grid that the embedding tokens form. M-RoPE models need it."""
     expansion: bytes | None = None
     """vLLM's prompt updates, from a backend that `uses_model_processor`."""
 
@@ -53,33 +58,48 @@ class Packed:
     """An item in the form in which it is cached and travels to an encoder."""
 
     pieces: Sequence[Any]
-    """One, or one for each tile, if tiles encode on their own."""
+    """The whole item as one piece, or one piece per tile if each tile is encoded on its own."""
     tile_hashes: Sequence[str] = ()
-    """Of each tile's pixels. Images that share a tile then share its rows."""
+    """The hash of each tile's pixels. Items that share a tile then share the tile's embeddings."""
     tile_costs: Sequence[int] = ()
-    """The rows of each tile, unless they are all equal."""
+    """Each tile's number of embedding tokens. Empty if all tiles have the same number."""
     whole_bytes: int = 0
-    """The size of the item before it was packed, if render hands it out."""
+    """The item's size before packing, which is what it counts for in a render route's response."""
 
 
 class EncoderBackend(ABC):
-    """Constructed in every preprocessor and every encoder. Attributes are read after `build`."""
+    """The base class of a backend, which preprocesses media and runs a tower on it.
+
+    raypool constructs the backend in every preprocessor and every encoder. It reads the attributes
+    after `build`.
+    """
 
     buckets: Sequence[int] | None = None
-    """The buckets: the batch costs that there is a graph for. Before `build`, raypool sets it to
-    `router.buckets` if that is given, and empties it if `encoder.graphs` is off."""
+    """The batch sizes, in embedding tokens, for which the backend has a graph.
+
+    Before `build`, raypool sets this attribute to `router.buckets` if the config has that key, or
+    to `()` if `encoder.graphs` is off.
+    """
     max_batch_cost: int | None = None
-    """The budget of one batch. By default, the top bucket."""
+    """The most embedding tokens in one batch. The default is the largest bucket."""
     max_batch_items: int | None = None
     image_token_id: int | None = None
-    """The token that rows replace. By default the model's own, or a spare one on a text model."""
+    """The token id that stands in the prompt for each embedding token.
+
+    The default is the model's own image token, or a spare token on a text-only model.
+    """
     embeddings_width: int | None = None
-    """Set by a backend that takes embeddings of this width. They come in `data:` URIs only."""
+    """The width of the embeddings that clients send, if the backend takes embeddings as its input.
+
+    Clients may send them in `data:` URIs only.
+    """
     width: int | None = None
-    """Of a row. By default it is measured on a generated image."""
+    """The width of the embeddings. By default, raypool measures it on a generated image."""
     uses_model_processor: ClassVar[bool] = False
-    """Whether its items and layouts are those of vLLM's processor for the served model. Prompts
-    are then expanded by that processor, and clients may exchange its tensors."""
+    """Whether the backend's items and layouts come from vLLM's processor for the served model.
+
+    If so, that processor also expands prompts, and clients may send and receive its tensors.
+    """
 
     def __init__(self, model_id: str, **options: Any) -> None:
         """Keep this cheap, and load no weights."""
@@ -88,12 +108,15 @@ class EncoderBackend(ABC):
 
     @classmethod
     def arguments_from_pool(cls, config: "Config", width: int) -> dict[str, Any]:
-        """Constructor arguments that come from the pool. `width` is what the model takes."""
+        """Return extra constructor arguments. `width` is the language model's embedding width."""
         return {}
 
     @abstractmethod
     def preprocess(self, media: "Media") -> Preprocessed:
-        """Runs in a preprocessor, without a GPU or `build`. A `ValueError` becomes a 400."""
+        """Turn one file into the tower's input. A `ValueError` becomes a 400.
+
+        It runs in a preprocessor, which has no GPU and never calls `build`.
+        """
 
     @abstractmethod
     def build(self, model_id: str) -> None:
@@ -103,36 +126,39 @@ class EncoderBackend(ABC):
     def forward_batch(
         self, items: Sequence[Any], target_bucket: int | None
     ) -> Sequence["torch.Tensor"]:
-        """One `[rows, width]` tensor per item, in order. Without a bucket, run eagerly."""
+        """Return one `[rows, width]` tensor per item, in order. Without a bucket, run eagerly."""
 
     def pack_item(self, item: Any, cost: int) -> Packed:
-        """Runs in a preprocessor, on what `preprocess` made."""
+        """Pack an item from `preprocess` for the cache and for transfer. Runs in a preprocessor."""
         return Packed([item])
 
     def unpack_items(self, pieces: Sequence[Any]) -> Sequence[Any]:
-        """From packed pieces to what `forward_batch` takes. It runs beside the batch before."""
+        """Turn packed pieces into items for `forward_batch`, while the previous batch runs."""
         return pieces
 
     def preprocess_tensors(self, tensors: Tensors) -> tuple[Any, Layout]:
-        """In place of `preprocess`, for an image that a client sends already processed."""
+        """Take the place of `preprocess` for an item that a client sends already processed."""
         raise BadRequestError("this backend takes no kwargs_data; send content_parts")
 
     def restore_layout(self, stored: ImageLayout) -> Layout:
-        """The layout of an image that `raypool embed` stored."""
+        """Rebuild the layout of an item that `raypool embed` stored."""
         grid = json.loads(stored.metadata)
         tokens = None if all(stored.mask) else tuple(stored.tokens)
         return Layout(stored.cost, tokens=tokens, grid=grid and tuple(grid))
 
     def span_tokens(self, layout: Layout) -> Sequence[int]:
-        """The tokens of an item's span, if the backend chooses them. A stored probe holds them."""
+        """Return an item's span, if the backend chooses its tokens. Stored probes hash them."""
         return layout.tokens or ()
 
     def tower_weights(self) -> "Iterable[torch.Tensor] | None":
-        """All the weights that it runs. With them, stored embeddings also serve a fine-tune."""
+        """Return all the tower's weights, so that stored embeddings can also serve a fine-tune."""
         return None
 
     def model_settings(self) -> Mapping[str, Any]:
-        """The model's own configs that it follows. A fine-tune must have the same for its media."""
+        """Return the model's configs that the backend follows.
+
+        To use stored embeddings, a fine-tune must have the same media settings in these configs.
+        """
         return {}
 
     def graph_status(self) -> GraphStatus | None:
@@ -144,21 +170,26 @@ class EncoderBackend(ABC):
         return None
 
     def model_tensors(self) -> "Mapping[str, torch.Tensor] | None":
-        """The served model's tensors that it runs, as vLLM names and holds them, if it does so.
+        """Return the served model's tensors that the backend runs, as vLLM names and holds them.
 
-        A weight update overwrites them in place, within `updating_tensors`.
+        Return `None` if it runs no such tensors. A weight update overwrites the tensors in place,
+        within `updating_tensors`.
         """
         return None
 
     def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
-        """On leaving, renew what was derived from them. The flag tells of the new values."""
+        """Return the context manager within which an update overwrites `model_tensors`.
+
+        On exit, it must recompute whatever was derived from those tensors. `is_as_built` is true if
+        the new weights equal the ones that `build` loaded.
+        """
         return nullcontext()
 
     def give_up_memory(self) -> None:  # noqa: B027
-        """The pool goes to sleep. Move off the GPU, which a trainer is about to use."""
+        """Move off the GPU when the pool goes to sleep, as a trainer is about to use the GPU."""
 
     def take_back_memory(self) -> None:  # noqa: B027
-        """The pool wakes. No batch has run since `give_up_memory`."""
+        """Move back to the GPU when the pool wakes. No batch has run since `give_up_memory`."""
 
     def close(self) -> None:  # noqa: B027
         """Release what `build` took."""

@@ -1,4 +1,4 @@
-"""No tower: clients send the rows."""
+"""The `embeddings` backend."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,8 @@ from raypool.vllm_compat.names import Flag
 
 
 class EmbeddingsBackend(EncoderBackend):
+    """A backend without a tower: clients send embeddings, which may go through a projector."""
+
     embeddings_width: int
 
     def __init__(self, model_id: str, *, width: int, dtype: str, projector: str | None = None):

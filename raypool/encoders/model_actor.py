@@ -21,11 +21,11 @@ class ModelActor(Actor):
         return await self._on_thread(resolve, config)
 
     async def check_model(self, resolved: ResolvedModel, with_weights: bool) -> None:
-        """Other weights would give other answers under the same keys."""
+        """Check the model's files, as other weights would give other answers for the same keys."""
         await self._on_thread(check_files, resolved, with_weights)
 
     async def check_gpu(self) -> None:
-        """Without its GPU, vLLM would fall back on the CPU kernels, and serve at a crawl."""
+        """Raise if this process sees no GPU. vLLM would fall back on the very slow CPU kernels."""
         torch = await self._on_thread(import_module, "torch")
         if not torch.cuda.device_count():
             raise StartupError(

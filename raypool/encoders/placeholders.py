@@ -1,4 +1,4 @@
-"""Expands markers for backends that bring no layout of vLLM's, and finds spans in tokens."""
+"""Expands markers for backends that do not use vLLM's processor, and finds spans in a prompt."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,13 @@ from raypool.errors import MarkerError, RaypoolError
 from raypool.protocol.media import Layout
 
 _SHORTEST_SPAN = 4
-"""The fewest placeholders in a row that count as a span. Qwen's smallest image has as many."""
+"""The fewest consecutive placeholders that count as a span. Qwen's smallest image has this many."""
 
 
 @dataclass(frozen=True)
 class Span:
+    """Where an item's span starts in a prompt, and which of its tokens take an embedding."""
+
     offset: int
     takes_row: tuple[bool, ...]
 
@@ -27,7 +29,7 @@ def check_span(layout: Layout, image_token_id: int) -> None:
 def expand_markers(
     token_ids: Sequence[int], marker: Sequence[int], layouts: Sequence[Layout], image_token_id: int
 ) -> tuple[list[int], list[Span]]:
-    """Replace each marker with its image's tokens. Only those take rows, never the text's."""
+    """Replace each marker with its item's span. Tokens outside the spans never take embeddings."""
     pieces = _split(list(token_ids), list(marker))
     if len(pieces) - 1 != len(layouts):
         raise MarkerError(
@@ -45,7 +47,7 @@ def expand_markers(
 
 
 def find_spans(token_ids: Sequence[int], spans: Sequence[Sequence[int]]) -> list[int] | None:
-    """Where each span begins, if the prompt holds them all already, in order."""
+    """Return each span's offset, or `None` unless the prompt already holds them all, in order."""
     tokens, offsets, start = list(token_ids), [], 0
     for span in map(list, spans):
         if (offset := _find(tokens, span, start)) is None:
@@ -63,9 +65,10 @@ def find_empty_span(
 ) -> int | None:
     """The offset of a span of placeholder tokens that no item fills, if the prompt has one.
 
-    `filled` has the offset and length of each item's span. A model may sample a placeholder, and
-    a later prompt then holds it. So a span is a run of several, or any that stand within one of
-    the `frames`: the two tokens that a chat template puts around an item.
+    `filled` has the offset and length of each item's span. A model may sample a placeholder, and a
+    later prompt then holds it. So a run of placeholders counts as a span only if it is long enough,
+    or stands inside one of `frames`. A frame is the pair of tokens that a chat template puts around
+    an item.
     """
     tokens = [*token_ids, -1]
     for offset, length in filled:

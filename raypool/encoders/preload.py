@@ -1,4 +1,4 @@
-"""Reads the output of `raypool embed` back into layouts and rows."""
+"""Reads the output of `raypool embed` back into layouts and embeddings."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ from raypool.vllm_compat.names import Flag
 
 
 def find_stored(resolved: ResolvedModel) -> dict[Location, StoredFile]:
-    """The files of `cache.preload`. Raises if one was made with other settings than the pool's."""
+    """List the files of `cache.preload`. Raises if a file's settings differ from the pool's."""
     found: dict[Location, StoredFile] = {}
     for name in resolved.config.cache.preload:
         found |= embedding_files(name)

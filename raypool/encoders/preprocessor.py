@@ -1,4 +1,4 @@
-"""Turns an image's or a clip's file into its layout and its pixels."""
+"""The preprocessor actor."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -30,11 +30,13 @@ from raypool.storage.provenance import StoredFile
 
 
 class Preprocessor(ModelActor):
+    """The Ray actor that turns an item's file into its layout and its pixels."""
+
     _decoded = 0
     _backend: EncoderBackend
 
     async def start(self, resolved: ResolvedModel) -> EncoderInfo:
-        """What the backend tells before it is built, which is all that rendering needs."""
+        """Create the backend, and report what is known before `build`. Rendering needs no more."""
         self._resolved, self._vocab_size = resolved, resolved.vocab_size
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
         self._backend = backend = await self._on_thread(create_backend, resolved)
@@ -45,12 +47,13 @@ class Preprocessor(ModelActor):
         )
 
     async def prepare(self, images: Sequence[KeyedFile], *files: File) -> tuple[Any, ...]:
-        """The reports, then each file's pixels, a return value that the router leaves shut.
+        """Preprocess files. Returns a tuple of their reports, then each file's pixels.
 
-        The files are arguments of their own, so that Ray fetches them before the call.
+        The pixels are separate return values, so the router can pass them on without reading them.
+        The files are separate arguments, so that Ray fetches them before the call.
         """
         self._decoded += sum(not isinstance(file, Tensors) for file in files)
-        # A clip, which comes alone, may take minutes. Images go on beside it.
+        # A clip comes alone and may take minutes, so clips have their own thread.
         thread = self._thread if images[0].modality == "image" else self._clips_thread
         results: list[Any] = await asyncio.get_running_loop().run_in_executor(
             thread, self._watched, list, map(self._prepare, images, files)
@@ -59,13 +62,17 @@ class Preprocessor(ModelActor):
         return reports, *pixels
 
     async def find_stored(self, resolved: ResolvedModel) -> dict[Any, StoredFile]:
-        """The files of `cache.preload`, by location. Raises if their settings are not ours."""
+        """List the files of `cache.preload`. Raises if their settings differ from the pool's."""
         from raypool.encoders.preload import find_stored
 
         return await self._on_thread(find_stored, resolved)
 
     async def stored(self, files: list[Any], width: int, room: int) -> AsyncIterator[Any]:
-        """For each image, its key, layout and size, then its rows, which the router leaves shut."""
+        """Stream the items of stored embedding files, up to a total of `room` bytes.
+
+        Each item takes two yields: its key, layout and size, and then its embeddings. So the router
+        can cache the embeddings without reading them.
+        """
         from raypool.encoders.preload import stored_images
 
         images = stored_images(files, self._backend, self._resolved, width)
@@ -88,14 +95,16 @@ class Preprocessor(ModelActor):
         tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
         nbytes, costs = sum(map(len, pickles)), (*packed.tile_costs,)
         report = FileReport(layout, tiles, nbytes, seconds, costs, packed.whole_bytes)
-        return report, [np.frombuffer(each, np.uint8) for each in pickles]  # shared uncopied
+        # Ray shares numpy arrays without a copy.
+        return report, [np.frombuffer(each, np.uint8) for each in pickles]
 
     def _preprocess(self, image: KeyedFile, file: File) -> tuple[Layout, Packed, list[bytes]]:
         pages = 1
         sizes: tuple[tuple[int, int], ...] = ()
         try:
             if isinstance(file, Tensors):
-                pages = file.layout.pages if file.layout else 1  # they may have a page's key
+                # The tensors may have the key of a document's page, so keep its page count.
+                pages = file.layout.pages if file.layout else 1
                 item, layout = self._backend.preprocess_tensors(file)
             else:
                 if image.page:
@@ -114,11 +123,15 @@ class Preprocessor(ModelActor):
         return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
 
     def _draw(self, file: bytes, number: int) -> tuple[bytes, int, tuple[tuple[int, int], ...]]:
-        """A page, its document's count of pages, and with the first of several, all their sizes."""
+        """Draw a document's page. Returns the page's image, the page count and the page sizes.
+
+        The sizes are those of all pages, and are given only with the first of several pages.
+        """
         limits = self._resolved.config.media
         page, count = self._pages.run(partial(request_page, file, number, limits), limits)
         if number == 1 and count > 1:
-            with suppress(BadRequestError):  # a damaged page fails by its number, once it is drawn
+            # A damaged page fails later, when it is drawn, with an error that gives its number.
+            with suppress(BadRequestError):
                 return page, count, self._pages.run(partial(page_sizes, file, limits), limits)
         return page, count, ()
 

@@ -1,7 +1,7 @@
-"""Measures a built backend, so that its embeddings can be compared with those of another day.
+"""Measures a built backend, so that a pool can tell whether stored embeddings match its own.
 
-The probes are the files in `raypool/media/probes`. Stored folders hold what earlier releases made
-of them, so neither those files nor the arithmetic here may ever change.
+The probes are the files in `raypool/media/probes`. Stored embeddings record what earlier releases
+computed from the probes, so neither the probe files nor the arithmetic here may ever change.
 """
 
 import hashlib
@@ -71,7 +71,10 @@ def values_checksum(tensors: Iterable[torch.Tensor]) -> str:
 
 
 def sketch(rows: torch.Tensor) -> list[float]:
-    """A few sums of the values, with fixed random signs, which keep distances to about a tenth."""
+    """Reduce embeddings to a few sums of their values, with fixed random signs.
+
+    The distance between two sketches is that between their embeddings, to within about a tenth.
+    """
     values = rows.float().numpy().astype(np.float64).reshape(-1)
     values = np.pad(values, (0, -len(values) % _SKETCH_SIZE))
     # NumPy does not promise the same random numbers in its next release, and a hash does.
@@ -88,8 +91,8 @@ def _probe(backend: EncoderBackend, resolved: ResolvedModel, modality: Modality)
         made = backend.preprocess(media)
         rows = _encode(backend, made)
     except Exception as error:
-        # A user's backend may take any kind of file, and find out in either step that this is not
-        # one. The model's own tower must be able to encode what its processor has made.
+        # A user's backend may take any kind of file, and may reject the probe in either step. But
+        # the model's own tower must be able to encode what its processor has made.
         if made is not None and backend.uses_model_processor:
             raise
         logger.info("The backend does not take the %s probe: %s", modality, describe(error))

@@ -11,7 +11,7 @@ from raypool.errors import ConfigError
 
 
 def load_projector(path: str) -> torch.nn.Sequential:
-    """Layers are `NAME.weight` with an optional `NAME.bias`, in the order of the names' numbers."""
+    """Load each `NAME.weight` and optional `NAME.bias` as a layer, ordered by NAME's numbers."""
     try:
         tensors = load_file(Path(path).expanduser())
     except (OSError, SafetensorError) as error:

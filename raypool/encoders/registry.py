@@ -1,4 +1,4 @@
-"""From `encoder.backend` to an instance. Built-in backends are imported late, as they are heavy."""
+"""Creates the backend that `encoder.backend` names. Built-ins are heavy, so they import lazily."""
 
 import inspect
 from pkgutil import resolve_name
@@ -17,7 +17,7 @@ _BUILTIN = {
 
 
 def resolve(config: Config) -> ResolvedModel:
-    """The model as this machine sees it, under the config's backend."""
+    """Resolve the config's model as this machine sees it, for the config's backend."""
     from raypool.vllm_compat import identity
 
     return identity.resolve(config, backend_class(config).uses_model_processor)

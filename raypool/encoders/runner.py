@@ -1,4 +1,4 @@
-"""Runs a backend's batches so that a bad image fails alone and bad rows go nowhere."""
+"""Runs a backend's batches so that a bad item fails alone, and bad embeddings are never served."""
 
 import gc
 import logging
@@ -23,20 +23,27 @@ from raypool.vllm_compat.names import Flag
 
 logger = logging.getLogger(__name__)
 _UNMEASURED_SHARE = 0.1
-"""Of a shared GPU, for the batches of a backend whose largest image is not known."""
+"""The share of a shared GPU to reserve for a backend whose largest image is not known."""
 _MOST_CONTEXT_BYTES = 1 << 30
-"""What CUDA takes beside torch's memory. In a container, it cannot be told from other programs'."""
+"""An upper bound on the memory that CUDA takes besides torch's.
+
+In a container, this memory cannot be told apart from that of other programs.
+"""
 
 
 class BatchRunner:
-    """Run it on one thread: CUDA graphs belong to the thread and stream that captured them."""
+    """Builds an encoder's backend, and runs batches on it.
+
+    Use it on one thread: CUDA graphs belong to the thread and stream that captured them.
+    """
 
     def __init__(self, resolved: ResolvedModel) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args[Flag.DTYPE])
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
         self.backend, self.info = build_backend(resolved)
-        self._has_room = self.backend.uses_model_processor  # that one has run its worst batch
+        # The `vllm` backend has already reserved its memory, by running its worst-case batch.
+        self._has_room = self.backend.uses_model_processor
 
     def gpu_shares(self) -> GpuShares:
         """How much of its GPU this process holds, and how much it leaves to an engine."""
@@ -45,13 +52,13 @@ class BatchRunner:
         free, total = torch.cuda.mem_get_info()
         if not self._has_room:
             self._has_room, nbytes = True, int(min(_UNMEASURED_SHARE * total, free / 2))
-            torch.empty(nbytes, dtype=torch.uint8, device="cuda")  # which torch keeps for later
+            torch.empty(nbytes, dtype=torch.uint8, device="cuda")  # torch caches it for batches
             free, _ = torch.cuda.mem_get_info()
         own = min(total - free, torch.cuda.memory_reserved() + _MOST_CONTEXT_BYTES)
         return GpuShares(free / total, own / total)
 
     def load_tower(self, written: memoryview, expected: str) -> None:
-        """Take the weights that an engine has written, whose checksum that is."""
+        """Load the weights that an engine wrote. Raises unless `expected` is their checksum."""
         tensors, first = self.backend.model_tensors() or {}, self.info.tower_checksum
         with _watching_the_device(), self.backend.updating_tensors(expected == first):
             overwrite_tensors(tensors, written)
@@ -71,7 +78,7 @@ class BatchRunner:
             self.gpu_shares()
 
     def graph_status(self) -> GraphStatus:
-        """The backend's own word. Failing that, a batch with a bucket counts as graphed."""
+        """Return the backend's status. If it has none, batches with a bucket count as graphed."""
         status = self.backend.graph_status()
         if status is None:
             status = GraphStatus(self._graph_runs, self._eager_runs, "ready")
@@ -80,7 +87,7 @@ class BatchRunner:
         return replace(status, eager_reason="encoder.graphs is off") if self._graphs_off else status
 
     def unpack(self, pickles: Sequence[Any]) -> Sequence[Any]:
-        """A batch's items, from what the preprocessors stored. Any thread may call this."""
+        """Unpack a batch's items from the preprocessors' pickles. Any thread may call this."""
         pieces = [*map(pickle.loads, pickles)]
         with _watching_the_device():
             return self.backend.unpack_items(pieces)
@@ -88,7 +95,7 @@ class BatchRunner:
     def run(
         self, items: Sequence[Any], costs: Sequence[int], bucket: int | None
     ) -> list[Download | RaypoolError]:
-        """Run the tower. Returns before the rows are on the host: `collect` waits for that."""
+        """Run the tower. The embeddings may still be on the device: `collect` waits for them."""
         if bucket not in self.info.buckets:  # this encoder's capture failed, and another's did not
             bucket = None
         try:
@@ -103,14 +110,15 @@ class BatchRunner:
             if len(items) == 1 and bucket is None:
                 logger.exception("An image failed in the encoder")
                 return [RaypoolError(f"the encoder failed: {describe(error)}")]
-        # Out here, the failed pass's tensors are free. A batch that was too large goes on in
-        # halves. Otherwise each image runs alone, where no neighbour or padding can harm it.
+        # Outside the `except` block, the failed pass's tensors are freed. A batch that was too
+        # large is retried in halves. Otherwise each item runs alone, where no neighbour or padding
+        # can harm it.
         step = -(-len(items) // 2) if is_too_large else 1
         parts = (slice(start, start + step) for start in range(0, len(items), step))
         return [each for part in parts for each in self.run(items[part], costs[part], None)]
 
     def collect(self, outcomes: Sequence[Download | RaypoolError]) -> list[Rows | RaypoolError]:
-        """Each image's rows or its error, from what `run` returned. Any thread may call this."""
+        """Wait for `run`'s result: each item's embeddings or error. Any thread may call this."""
         results: list[Rows | RaypoolError] = []
         with _watching_the_device():
             for outcome in outcomes:
@@ -127,7 +135,10 @@ class BatchRunner:
 
 @contextmanager
 def _watching_the_device() -> Iterator[None]:
-    """Exit if it fails, as every later call on it would too. The supervisor starts an encoder."""
+    """Exit the process if the device fails, as every later call on the device would fail too.
+
+    The supervisor then starts a new encoder.
+    """
     try:
         yield
     except torch.AcceleratorError as error:

@@ -34,7 +34,7 @@ def build_backend(resolved: ResolvedModel) -> tuple[EncoderBackend, EncoderInfo]
         if wanted and info.buckets and set(wanted) != set(info.buckets):
             raise ConfigError(f"router.buckets: the backend has its own, {[*info.buckets]}")
         BatchLimits.choose(config.router, info)
-        if not backend.uses_model_processor:  # whose rows the model itself defines
+        if not backend.uses_model_processor:  # the model's own tower always fits the model
             _check_fit(backend, info, resolved)
     except BaseException:
         backend.close()

@@ -1,4 +1,4 @@
-"""A fixed-size vision model from transformers, on the graph runner. It needs no Ray or vLLM."""
+"""The `transformers` backend. It needs no Ray or vLLM."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -23,6 +23,8 @@ _PLAIN = ("vit", "siglip_vision_model", "clip_vision_model", "dinov2")
 
 
 class TransformersBackend(EncoderBackend):
+    """A backend that runs a transformers vision model of fixed input size on a `GraphRunner`."""
+
     def __init__(
         self,
         model_id: str,
@@ -72,7 +74,7 @@ class TransformersBackend(EncoderBackend):
 
     @cached_property
     def tile_shape(self) -> tuple[int, int, int]:
-        """What the processor makes, which for DINOv2 is not the size in the model's config."""
+        """The shape of the processor's tiles. For DINOv2 it differs from the model's config."""
         if self._tiled:
             return 3, self._vision.image_size, self._vision.image_size
         size = self._processor.crop_size if self._processor.do_center_crop else self._processor.size
@@ -152,7 +154,7 @@ class TransformersBackend(EncoderBackend):
 
 
 def _is_vlm(config: Any) -> bool:
-    """LLaVA and its kin hold a CLIP or SigLIP tower, but not as `vision_model`."""
+    """Whether this is a model like LLaVA, whose CLIP or SigLIP tower is not its `vision_model`."""
     return hasattr(config, "vision_config") and config.model_type not in ("clip", "siglip")
 
 
@@ -174,7 +176,8 @@ class _Tower(torch.nn.Module):
 class _Tiles(torch.nn.Module):
     """SmolVLM's tower on whole tiles, which need no mask.
 
-    Its own `forward` makes one on the CPU and copies it over, which a CUDA graph cannot capture.
+    The tower's own `forward` makes a mask on the CPU and copies it to the device, which a CUDA
+    graph cannot capture.
     """
 
     def __init__(self, vision: torch.nn.Module, head: torch.nn.Module):

@@ -1,1 +1,4 @@
-"""`python -m raypool.encoders.measure`. It needs only torch and transformers, and no network."""
+"""The command `python -m raypool.encoders.measure`.
+
+It needs only torch and transformers, and no network.
+"""

@@ -39,7 +39,7 @@ def main() -> None:
     began, tables = time.monotonic(), []
     try:
         for section, subject, table in _measure(args):
-            if args.only or subject.stock:  # else there is just one table
+            if args.only or subject.stock:  # otherwise the only table needs no heading
                 print(f"\n{section}: {subject.name}")
             print(*_lines(table), sep="\n", flush=True)
             tables.append({"section": section, "image": subject.name, "rows": table})
@@ -111,7 +111,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, Subject, Table]]:
 
 def _subjects(model: str, dtype: str) -> tuple[list[Subject], Decoder]:
     if model == "random-8b":
-        # transformers' defaults are the 8B model's, but for the width of a row.
+        # transformers' defaults are those of the 8B model, except for the embeddings' width.
         sizes = {(1920, 1088): (1, 2, 4, 8), (448, 448): (1, 2, 4, 8, 16, 32)}
         return random_qwen({"out_hidden_size": 4096}, sizes, getattr(torch, dtype)), _QWEN3_8B
     if model == "random-tiny":

@@ -1,4 +1,4 @@
-"""What it costs to move one image's rows off the device and back on."""
+"""Measures what it costs to move one image's embeddings off the device and back."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _BATCHES = 8
 
 
 def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]:
-    """Each copy alone, in milliseconds. Raises unless the rows come back bit for bit."""
+    """Time each kind of copy, in milliseconds. Raises unless a round trip keeps every bit."""
     (rows,) = subject.tower(subject.images(1))
     device, pins = rows.device, rows.is_cuda
     stored = deque(to_rows(rows) for _ in range(_BUFFERS))
@@ -56,7 +56,7 @@ def measure_copies(subject: Subject, seconds: float) -> Iterator[dict[str, Any]]
 
 
 def measure_delivery(subject: Subject, runner: GraphRunner, seconds: float) -> dict[str, Any]:
-    """Images per second on the lowest bucket, by how their rows leave the device."""
+    """Measure images per second on the smallest bucket, for each way of copying to the host."""
     bucket = runner.buckets[0]
     images = subject.images(bucket // runner.tile_cost).split(1)
 

@@ -1,4 +1,4 @@
-"""The graph runner against eager: whether each bucket agrees, how fast it is, and what rounds."""
+"""Compares graphs with the eager tower: each bucket's error and speed, and rounding errors."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -19,7 +19,7 @@ _STALE_SHARE = 16
 def measure_bucket(
     subject: Subject, runner: GraphRunner, bucket: int, seconds: float
 ) -> dict[str, Any]:
-    """A full batch, already on the device. Raises if the graph disagrees with eager."""
+    """Time a full batch that is already on the device. Raises if the graph disagrees with eager."""
     batch = subject.images(count := bucket // runner.tile_cost)
     images = batch.split(1)
     ways: dict[str, Callable[[], Any]] = {
@@ -35,7 +35,7 @@ def measure_bucket(
 
 
 def measure_rounding(subject: Subject) -> Iterator[dict[str, Any]]:
-    """How far one image's rows move for harmless reasons, and for a fault.
+    """Measure how much one image's embeddings change for harmless reasons, and after a fault.
 
     The limit on a graph's error must lie between the two.
     """

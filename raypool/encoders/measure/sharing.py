@@ -1,4 +1,4 @@
-"""A tower and a decode-like load on one device: what each costs the other."""
+"""Measures how much a tower and a decode-like load on one device slow each other down."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,14 +19,15 @@ from raypool.errors import GraphError
 
 _STREAMS = 32
 _IMAGES_PER_S = 4
-# Layers share a few sets of weights. Each is far larger than a GPU's cache, so as much is read.
+# Layers share a few sets of weights. Each set is far larger than a GPU's cache, so a step reads as
+# much memory as it would with distinct weights.
 _DISTINCT_LAYERS = 4
 _LEAD_S = 0.1
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The matrix products of a language model's decode step, without attention."""
+    """The sizes of the matrix products in a language model's decode step, without attention."""
 
     layers: int
     width: int
@@ -38,7 +39,10 @@ class Decoder:
 def measure_sharing(
     encode: Callable[[], object], decoder: Decoder, dtype: torch.dtype, seconds: float
 ) -> Iterator[dict[str, Any]]:
-    """`encode` is one image. In one loop, they run as in stock vLLM; apart, as in raypool."""
+    """Time decode steps and `encode`, which encodes one image, alone and together.
+
+    Together, they run in one loop, as in stock vLLM, and in two processes, as in raypool.
+    """
 
     def soon() -> tuple[float, float]:
         begin = time.monotonic() + _LEAD_S  # a clock that all processes share
@@ -50,7 +54,7 @@ def measure_sharing(
             steps = engine.submit(_decode, decoder, dtype, *(window := soon()))
             return _loop(*window, encode=encode, every_s=every_s) | steps.result()
 
-        engine.submit(_decode, decoder, dtype, 0, 0).result()  # which loads it
+        engine.submit(_decode, decoder, dtype, 0, 0).result()  # builds the decoder there
         step, every_s, paced = _step(decoder, dtype), 1 / _IMAGES_PER_S, f"{_IMAGES_PER_S} images/s"
         loads = {
             "decoding alone": _loop(*soon(), step),
@@ -102,13 +106,13 @@ def _loop(
 
 
 def _decode(decoder: Decoder, dtype: torch.dtype, begin: float, end: float) -> dict[str, float]:
-    """Runs in the other process."""
+    """Run the decode loop. This is called in the second process, which plays the engine."""
     return _loop(begin, end, _step(decoder, dtype))
 
 
 @cache
 def _step(decoder: Decoder, dtype: torch.dtype) -> Callable[[], object]:
-    """Graphed on a GPU, as an engine's decode step is."""
+    """Return a function that runs one decode step. On a GPU it is a graph, as in an engine."""
     width, device = decoder.width, default_device()
 
     def weight(outputs: int, inputs: int = width) -> Tensor:

@@ -1,4 +1,4 @@
-"""Times several ways of doing one thing, in turns, so that a drift in speed reaches all alike."""
+"""Times several ways of doing one thing, in turns, so that a drift in speed affects all alike."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +12,8 @@ _TURNS = 3
 
 @dataclass(frozen=True)
 class Spread:
+    """The median, minimum and maximum of one figure over several turns."""
+
     median: float
     least: float
     most: float
@@ -28,7 +30,7 @@ def synchronize() -> None:
 def in_turns(
     ways: Mapping[str, Callable[[], object]], seconds: float, figure: Callable[[float], float]
 ) -> dict[str, Spread]:
-    """Each way runs for about this long in all. `figure` takes the seconds of one call."""
+    """Time each way for about `seconds` in all. `figure` maps seconds per call to the result."""
     for work in ways.values():
         _seconds_per_call(work, 0)  # the first call sets things up
     figures: dict[str, list[float]] = {name: [] for name in ways}

@@ -1,4 +1,4 @@
-"""What is measured: a tower, at one size of image."""
+"""Builds the towers that are measured."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ from raypool.errors import GraphError
 
 @dataclass(frozen=True)
 class Subject:
+    """A tower to measure, at one size of image."""
+
     name: str
     tower: torch.nn.Module
-    """From `[images, *tile_shape]` to `[images, rows, width]`."""
+    """Maps `[images, *tile_shape]` to `[images, rows, width]`."""
     tile_shape: tuple[int, ...]
     dtype: torch.dtype
     batch_sizes: Sequence[int] | None = None
-    """In images. By default, the graph runner's."""
+    """The buckets, counted in images. `None` means the graph runner's defaults."""
     stock: Callable[[Tensor], Tensor] | None = None
-    """The same rows from the call that transformers' users make, if `tower` is not that call."""
+    """Computes the same embeddings as transformers' users would, if `tower` does it differently."""
 
     def images(self, count: int) -> Tensor:
         """Noise in the range of normalized pixels, on the device."""
@@ -40,7 +42,7 @@ class Subject:
 
 
 def pretrained(model: str, dtype: str) -> Subject:
-    """A model that the `transformers` backend runs."""
+    """Load a model that the `transformers` backend can run."""
     backend = TransformersBackend(model, dtype=dtype)
     backend.buckets = ()
     backend.build(model)
@@ -50,7 +52,7 @@ def pretrained(model: str, dtype: str) -> Subject:
 def random_qwen(
     shape: dict[str, Any], sizes: Mapping[tuple[int, int], Sequence[int]], dtype: torch.dtype
 ) -> list[Subject]:
-    """Qwen3-VL's tower with random weights, for each size in pixels and its buckets."""
+    """Build Qwen3-VL's tower with random weights. `sizes` maps image sizes to their buckets."""
     with default_device():
         vision = AutoModel.from_config(Qwen3VLVisionConfig(**shape), dtype=dtype).eval()
     towers = {size: _Qwen(vision, *size) for size in sizes}
@@ -63,8 +65,8 @@ def random_qwen(
 class _Qwen(torch.nn.Module):
     """Qwen3-VL's tower for images of one size, so that each is a tile for the graph runner.
 
-    Left alone, it reads each image's size back from the device, which a graph cannot capture. So
-    it is given its positions ready-made, and the bounds of its images on the host.
+    The tower normally reads each image's size back from the device, which a graph cannot capture.
+    So this class passes it precomputed positions, and keeps the images' boundaries on the host.
     """
 
     def __init__(self, vision: Any, width: int, height: int) -> None:
@@ -96,6 +98,6 @@ class _Qwen(torch.nn.Module):
 
     def _rows(self, tiles: Tensor, **ready: Tensor) -> Tensor:
         output = self.vision(tiles.flatten(0, 1), self._grid.expand(len(tiles), 3), **ready)
-        # As in vLLM, the deepstack levels lie beside the last layer's rows.
+        # As in vLLM, the deepstack features are concatenated to the last layer's output.
         rows = torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
         return rows.unflatten(0, (len(tiles), -1))

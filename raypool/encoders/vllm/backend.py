@@ -1,4 +1,4 @@
-"""The default backend: the model's own processor and tower, as vLLM implements them."""
+"""The `vllm` backend, which is the default."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -39,6 +39,8 @@ _PROCESSORS = {
 
 
 class VllmBackend(EncoderBackend):
+    """A backend that runs the model's own processor and tower, as vLLM implements them."""
+
     uses_model_processor = True
 
     def __init__(self, model_id: str, *, config: Config) -> None:
@@ -53,7 +55,7 @@ class VllmBackend(EncoderBackend):
         return {"config": config}
 
     def preprocess(self, media: Media) -> Preprocessed:
-        """A clip may be given on another thread, while this one has an image."""
+        """Process one item. One thread may process a clip while another processes an image."""
         if media.modality == "image":
             item, layout = process_image(self._processor, media)
         else:
@@ -111,7 +113,7 @@ class VllmBackend(EncoderBackend):
         self.max_batch_cost = min(budget, max(self.buckets, default=budget))
 
     def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
-        # vLLM's manager rounds up to the same bucket from the same buckets.
+        # vLLM's graph manager has the same buckets, so it picks `target_bucket` by itself.
         return self._graphs.graphed.encode(items, graphed=target_bucket is not None)
 
     def graph_status(self) -> GraphStatus:
@@ -133,12 +135,12 @@ class VllmBackend(EncoderBackend):
         self._graphs.wake()
 
     def close(self) -> None:
-        if hasattr(self, "_life"):  # unless it was never built
+        if hasattr(self, "_life"):  # a backend that was never built has no graphs
             self._graphs.close()
 
 
 def model_settings(info: BaseProcessingInfo) -> dict[str, Any]:
-    """The settings as they were loaded, so that it does not matter which file held them."""
+    """Return the model's and processors' settings as loaded, whichever files they came from."""
     whole, settings = info.get_hf_processor(), {"config": info.get_hf_config().to_dict()}
     for attribute, name in _PROCESSORS.items():
         if (part := getattr(whole, attribute, None)) is not None:

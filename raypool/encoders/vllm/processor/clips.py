@@ -1,4 +1,4 @@
-"""From a video's or a sound's file to the tower's input and its layout."""
+"""Turns a video or audio file into the tower's input and its layout."""
 
 from functools import partial
 
@@ -21,11 +21,14 @@ from raypool.media.video import VideoFile
 from raypool.protocol.media import Layout
 
 _STOCKS_FRAMES = 32
-"""By default, stock vLLM keeps only this many of a list of frames."""
+"""By default, stock vLLM keeps only this many frames of a video that is sent as a list."""
 
 
 class ClipProcessor:
-    """It may run on one thread while another has an image."""
+    """Decodes a clip and runs the model's processor on it.
+
+    It has its own tokenizer, so it can run on one thread while another thread processes an image.
+    """
 
     def __init__(self, model: ModelConfig, limits: MediaConfig) -> None:
         self.processor = MediaProcessor(model, has_own_tokenizer=True)

@@ -1,4 +1,4 @@
-"""Video and audio, from a file to what the processor takes, with vLLM's own sampling."""
+"""Decodes video and audio files into the processor's input, with vLLM's own frame sampling."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -31,15 +31,18 @@ from raypool.media.timeline import Frame, VideoSource
 from raypool.media.video import VideoFile
 
 _ADD_NO_FRAMES = VideoBackend, Qwen2VLVideoBackend, Qwen3VLVideoBackend
-"""Other loaders may add frames after decoding, so the processor's size is not known before."""
+"""The video loaders that add no frames after decoding.
+
+With any other loader, the size to which the processor resizes frames is not known in advance.
+"""
 _MISCOUNTED = 1
-"""OpenCV often counts a frame too many, and vLLM then goes on without the last that it sampled."""
+"""OpenCV often counts a frame too many, and vLLM then goes on without its last sampled frame."""
 _MAX_LISTED_FRAMES = 1 << 17
 """The longest list of frames that is sampled from. Frames that are not chosen cost time too."""
 
 
 class Decoders:
-    """Decodes clips within the limits of `media`, for one model."""
+    """Decodes clips for one model, within the limits of the config's `media` section."""
 
     def __init__(self, info: BaseProcessingInfo, limits: MediaConfig) -> None:
         self._limits, self._video_defaults = limits, dict[str, Any]()
@@ -56,7 +59,7 @@ class Decoders:
             return decode(media, self.video_settings(media), shrinker)
         except BadRequestError:
             raise
-        except Exception as error:  # the loaders trust neither the file nor the settings
+        except Exception as error:  # a bad file or setting may raise any error
             cause = error if isinstance(error, ValueError) else describe(error)
             raise BadRequestError(f"cannot be decoded: {cause}") from error
 
@@ -86,7 +89,10 @@ class Decoders:
     def _by_stock(
         self, file: bytes, source: VideoSource, settings: Mapping[str, Any]
     ) -> MediaWithBytes:
-        """With a decoder that the settings name, or a loader that takes no other than its own."""
+        """Decode a video with vLLM's own code. Raises if that code would misread the file.
+
+        This is for settings that name a decoder, and for loaders whose decoder cannot be replaced.
+        """
         if isinstance(source, VideoFile) and source.has_alpha:
             source.look_through()
         if not (isinstance(source, VideoFile) and stock_reads_video(file, source, _MISCOUNTED)):
@@ -101,7 +107,7 @@ class Decoders:
             charged += nbytes
             self._check(charged // frame_bytes, charged)
 
-        # vLLM tells its image loader's budget of each allocation first.
+        # vLLM charges its image loader's budget before each allocation, so check the limits there.
         images = SimpleNamespace(decoded_budget=SimpleNamespace(charge=charge))
         video = VideoMediaIO(images, **settings).load_bytes(file)
         decoded, sampled = len(video.media[0]), charged // frame_bytes

@@ -1,4 +1,4 @@
-"""How large an image's tensors and embeddings will be, from its size alone.
+"""Predicts how large an image's tensors and embeddings will be, from its size alone.
 
 The model's own processor runs on a tensor that has the image's size and no data.
 """
@@ -20,7 +20,7 @@ _MAX_CHANNELS = 4
 
 
 class Forecast(NamedTuple):
-    """Lower bounds, which are 0 where nothing is known."""
+    """Lower bounds on an image's embedding tokens and its tensors' bytes. 0 means unknown."""
 
     cost: int = 0
     tensor_bytes: int = 0
@@ -38,7 +38,7 @@ class Forecaster:
 
     def __call__(self, size: tuple[int, int]) -> Forecast:
         """The forecast under the pool's processor settings, not under a request's own."""
-        # The processor would take a side of a few pixels for the channels.
+        # The processor would mistake a side of a few pixels for the channel dimension.
         if min(size) <= _MAX_CHANNELS:
             return Forecast()
         # A header does not always say whether the image will be turned upright.
@@ -56,13 +56,14 @@ class Forecaster:
         try:
             with _BlankOnTheHost():
                 item, layout = self._processor(blank)
-        except Exception:  # it needs the data, or an error that is real comes with the real image
+        # Either the processor needs real data, or the real image will raise this error again.
+        except Exception:
             return Forecast()
         return Forecast(layout.cost, size_of(item))
 
 
 class _BlankOnTheHost(TorchFunctionMode):
-    """vLLM copies the processor's output to the host. Here it gets one zero, repeated."""
+    """Makes `.cpu()` of a meta tensor return zeros, as vLLM calls it on the processor's output."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,6 +1,6 @@
-"""Cuts a video into frames, or pairs of them, in the families whose towers encode each on its own.
+"""Cuts a video into frames or pairs of frames, for towers that encode each on its own.
 
-Timestamps and positions are in the layout, so a frame's rows depend on its pixels alone.
+Timestamps and positions are in the layout, so a frame's embeddings depend on its pixels alone.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from raypool.encoders.vllm.processor.tiles import Tile, tile_of
 from raypool.errors import BadRequestError
 
 KEPT_ROWS = "raypool_kept_rows"
-"""In a frame's item: the first of the tower's rows that are its own, and their number."""
+"""The field of a frame's item that says which rows of the tower's output to keep: start, count."""
 _PIXELS, _GRID, _COUNT = "pixel_values_videos", "video_grid_thw", "video_num_patches"
 _SECONDS, _MOST_POSITIONS_A_SECOND = "second_per_grid_ts", 25
 _QWEN = (
@@ -34,7 +34,10 @@ def splits_video(model: ModelConfig) -> bool:
 
 
 def with_enough_frames(video: MediaWithBytes, model: ModelConfig) -> Any:
-    """Qwen's processors fill up the last pair by repeating a frame, but may refuse a lone one."""
+    """Repeat the frame of a one-frame video, for Qwen.
+
+    Qwen's processors fill up the last pair by repeating a frame, but may refuse a lone frame.
+    """
     frames, metadata = video.media
     if len(frames) > 1 or model.architecture not in _QWEN:
         return video
@@ -43,7 +46,7 @@ def with_enough_frames(video: MediaWithBytes, model: ModelConfig) -> Any:
 
 
 def split_video(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> list[Tile]:
-    """Nothing if the video stays whole."""
+    """Cut a video into tiles of one or two frames. Returns `[]` if the video stays whole."""
     if _PIXELS not in item or not splits_video(model):
         return []
     pixels = item[_PIXELS].data
@@ -56,7 +59,7 @@ def split_video(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> li
     def tile(frame: torch.Tensor, rows: int, others: dict[str, MultiModalFieldElem]) -> Tile:
         return tile_of({_PIXELS: replace(item[_PIXELS], data=frame), **others}, rows)
 
-    if model.architecture == _ONEVISION:  # whose tower ends any video with one constant row
+    if model.architecture == _ONEVISION:  # its tower ends every video with one constant embedding
         tiles = [tile(frame, each, _keeping(0, each)) for frame in frames]
         return [*tiles, tile(torch.zeros_like(frames[0]), 1, _keeping(each, 1))]
     name = _GRID if model.architecture in _QWEN else _COUNT
@@ -70,21 +73,28 @@ def split_video(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> li
 def join_video(
     frames: Sequence[MultiModalKwargsItem], metadata: MultiModalKwargsItem
 ) -> MultiModalKwargsItem:
-    """`metadata` is the layout's, and has all but the pixels."""
+    """Undo `split_video`. `metadata` comes from the layout, and has every field but the pixels."""
     frames = frames[:-1] if KEPT_ROWS in frames[-1] else frames
     pixels = torch.cat([frame[_PIXELS].data for frame in frames])
     return MultiModalKwargsItem({**metadata, _PIXELS: replace(frames[0][_PIXELS], data=pixels)})
 
 
 def as_image(item: MultiModalKwargsItem, model: ModelConfig) -> MultiModalKwargsItem:
-    """To Qwen's tower a pair of frames is an image, so it shares their batches and graphs."""
+    """Relabel a Qwen frame pair as an image, so that it shares the images' batches and graphs.
+
+    Qwen's tower treats the two alike. Any other item is returned as it is.
+    """
     if model.architecture in _QWEN and _GRID in item and item[_GRID].data[0] == 1:
         return MultiModalKwargsItem({"pixel_values": item[_PIXELS], "image_grid_thw": item[_GRID]})
     return item
 
 
 def check_times(videos: Sequence[MultiModalKwargsItem], model: ModelConfig) -> None:
-    """Qwen2.5 places frames by their time. An engine dies of a position beyond its table."""
+    """Raise if a prompt's videos last longer than the model has positions for.
+
+    Qwen2.5 derives a frame's position from its time, and a position beyond the model's table would
+    crash the engine.
+    """
     config = getattr(model.hf_config, "thinker_config", model.hf_config)
     steps = [
         (int(video[_GRID].data[0]) - 1) * float(video[_SECONDS].data)
@@ -94,7 +104,7 @@ def check_times(videos: Sequence[MultiModalKwargsItem], model: ModelConfig) -> N
     if not steps:
         return
     per_second = getattr(config.vision_config, "tokens_per_second", _MOST_POSITIONS_A_SECOND)
-    # vLLM's table is four times the context, of which the prompt's tokens may take one.
+    # vLLM's table has positions for four contexts, and the prompt's tokens may fill one context.
     limit_s = 3 * model.hf_text_config.max_position_embeddings / per_second
     if not (all(step >= 0 for step in steps) and sum(steps) <= limit_s):
         cause = f"the model has positions for {limit_s:,.0f} s"

@@ -1,4 +1,4 @@
-"""Finds out how much of a sound a model hears. Some processors cut the rest off without a word."""
+"""Finds the longest audio that a model takes whole. Some processors silently cut off the rest."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from raypool.protocol.keys import fingerprint
 
 _RATE = 16_000
 _PADDING_S = 0.1
-"""Lossy formats add up to this much silence to a sound that was cut to the limit."""
+"""Lossy formats add up to this much silence to audio that was cut to the limit."""
 _FIRST_TRY_S = 16
 _REMEMBERED_SETTINGS = 64
 
@@ -22,22 +22,23 @@ _REMEMBERED_SETTINGS = 64
 @dataclass
 class _Known:
     heard_s: int = 0
-    """The longest sound that the processor is known to take whole."""
+    """The longest audio that the processor is known to take whole."""
     is_limit: bool = False
 
 
 class Hearing:
-    """Tries the processor on a tone, with and without its last second, and compares the results.
+    """Refuses audio that is so long that the model's processor would truncate it.
 
-    No setting tells the limit: Qwen2-Audio and Qwen2.5-Omni have the same kind of feature
-    extractor, and call it differently.
+    It finds the limit by processing a tone with and without its last second muted, and comparing
+    the results. No setting gives the limit: Qwen2-Audio and Qwen2.5-Omni have the same kind of
+    feature extractor, and call it differently.
     """
 
     def __init__(self, process: Callable[[Any, Mapping[str, Any]], tuple[Any, ...]]) -> None:
         self._process, self._known = process, LruCache[_Known](_REMEMBERED_SETTINGS)
 
     def check(self, seconds: float, settings: Mapping[str, Any]) -> None:
-        """Raise if the processor, with these settings of a request's, would cut such a sound."""
+        """Raise if the processor, with a request's `settings`, would cut audio of this length."""
         if (known := self._known.use(name := fingerprint(settings))) is None:
             self._known.put(name, known := _Known(), 1)
         needed_s = ceil(seconds - _PADDING_S)
@@ -58,6 +59,7 @@ class Hearing:
     def _cuts(self, seconds: int, settings: Mapping[str, Any]) -> bool:
         tone = np.tile(np.sin(np.arange(_RATE, dtype=np.float32) / 5) / 2, seconds)
         muted = tone.copy()
-        muted[-_RATE * 9 // 10 :] = 0  # a window that ends before that second overlaps its start
+        # Mute only 0.9 s, as a window that ends before the last second still overlaps its start.
+        muted[-_RATE * 9 // 10 :] = 0
         whole, shorter = (self._process((each, _RATE), settings)[0] for each in (tone, muted))
         return bool(whole == shorter)

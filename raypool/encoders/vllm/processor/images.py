@@ -1,4 +1,4 @@
-"""From an image's file to the tower's input and its layout, in bounded memory."""
+"""Turns an image file into the tower's input and its layout, in bounded memory."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -19,7 +19,7 @@ from raypool.media.strips import strips
 from raypool.protocol.media import Layout
 
 _LARGE_PIXELS = 1 << 25
-"""Given a PIL image, a processor makes four whole copies. Past this size it gets a tensor."""
+"""Larger images go to the processor as tensors, as it makes four whole copies of a PIL image."""
 _NARROW_RATIO = 20
 _PROBE_SIZE = 211, 157
 
@@ -28,7 +28,7 @@ def process_image(processor: MediaProcessor, media: Media) -> tuple[MultiModalKw
     image = media.image()
     is_narrow = max(image.size) > _NARROW_RATIO * min(image.size)
     is_large = prod(image.size) > _LARGE_PIXELS and image.mode == "RGB"
-    # A tensor that is a few pixels wide would be taken for one with its channels last.
+    # The processor would mistake a tensor that is a few pixels wide for a channels-last tensor.
     is_tensor = is_large and image.width > 4 and takes_tensors(processor, media.processor_kwargs)
     given = _as_tensor(image) if is_tensor else image
     del image
@@ -37,12 +37,12 @@ def process_image(processor: MediaProcessor, media: Media) -> tuple[MultiModalKw
 
 
 def takes_tensors(processor: MediaProcessor, settings: Mapping[str, Any]) -> bool:
-    """Whether the processor makes of a tensor just what it makes of the same image."""
+    """Whether the processor gives the same result for an image as a tensor and as a PIL image."""
     probe = noise(_PROBE_SIZE)
     try:
         item, layout = processor(_as_tensor(probe), settings)
         expected, expected_layout = processor(probe, settings)
-    except Exception:  # an error that is real comes again, with the real image
+    except Exception:  # the real image will raise any real error again
         return False
     return item == expected and layout.cost == expected_layout.cost
 
@@ -55,7 +55,10 @@ def _as_tensor(image: Image.Image) -> torch.Tensor:
 
 
 class _LimitedResize(TorchFunctionMode):
-    """Some processors scale an image by its shorter side, which makes a narrow one enormous."""
+    """Refuses a resize to more than `max_pixels`.
+
+    Some processors scale an image by its shorter side, which makes a narrow image enormous.
+    """
 
     def __init__(self, max_pixels: int) -> None:
         super().__init__()

@@ -1,7 +1,8 @@
-"""Splits vLLM's multimodal processing in two: each image alone, then prompts without pixels.
+"""Splits vLLM's multimodal processing in two: each item alone, then prompts without pixels.
 
-Both halves run the model's own processor and meet in its cache interface. The first records what
-the processor would cache for an image; the second offers that back as a cache hit.
+Both halves run the model's own processor, and exchange data through its cache interface.
+`MediaProcessor` records what the processor would cache for an item. `ProcessorSpans` gives that
+record back to the processor as a cache hit.
 """
 
 import copy
@@ -69,8 +70,10 @@ def _apply(
 
 
 class MediaProcessor:
+    """Runs vLLM's processor for the model on one decoded item, apart from any prompt."""
+
     def __init__(self, model: ModelConfig, has_own_tokenizer: bool = False) -> None:
-        """Two threads must not share a tokenizer."""
+        """Set `has_own_tokenizer` for use on a second thread, as threads must not share one."""
         tokenizer = cached_tokenizer_from_config(model)
         tokenizer = copy.deepcopy(tokenizer) if has_own_tokenizer else tokenizer
         self.processor = MULTIMODAL_REGISTRY.create_processor(model, tokenizer=tokenizer)
@@ -81,7 +84,7 @@ class MediaProcessor:
     def __call__(
         self, decoded: Any, settings: Mapping[str, Any] | None = None, modality: Modality = "image"
     ) -> tuple[MultiModalKwargsItem, Layout]:
-        """The tower's input, and the item's layout. `settings` override the pool's."""
+        """Return the tower's input and the item's layout. `settings` override the pool's."""
         cache, tokens = _Handover({}), [*self._prompts[modality]]
         try:
             prompt = _apply(
@@ -90,7 +93,7 @@ class MediaProcessor:
         except Exception as error:
             if not (settings or isinstance(error, ValueError | VLLMValidationError)):
                 raise
-            # vLLM buries the processor's words under all its arguments.
+            # vLLM's message buries the processor's own error under a dump of all its arguments.
             raise BadRequestError(str(error.__cause__ or error)) from error
         if "it" not in cache.entries:
             raise RuntimeError("this model's processor cannot treat an item apart from its prompt")
@@ -100,13 +103,13 @@ class MediaProcessor:
 
 
 class ProcessorSpans(Spans):
-    """For the `vllm` backend, whose layouts hold the processor's own prompt updates."""
+    """The `Spans` of the `vllm` backend, whose layouts hold the processor's own prompt updates."""
 
     def __init__(self, processor: BaseMultiModalProcessor) -> None:
         self._processor = processor
 
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
-        """Exactly as if the images were here."""
+        """Expand the markers exactly as the processor would if it had the media itself."""
         cache = _Handover({key: unpack(layout) for key, layout in images})
         absent = by_modality(images, [None] * len(images))
         keys = by_modality(images, [key for key, _ in images])
@@ -139,8 +142,8 @@ def from_stored(metadata: str) -> tuple[Modality, MultiModalKwargsItem]:
 
 
 def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) -> bytes:
-    # What the language model reads of an item, such as M-RoPE's grid, stays on the CPU.
-    # It is sorted, since vLLM's order is that of a set, which differs from process to process.
+    # Fields that the language model reads, such as M-RoPE's grid, are those kept on the CPU. They
+    # are sorted, as vLLM's order is that of a set, which differs from process to process.
     metadata = MultiModalKwargsItem({k: item[k] for k in sorted(item) if item[k].field.keep_on_cpu})
     return cloudpickle.dumps((metadata, updates))
 
@@ -151,7 +154,7 @@ def unpack(layout: Layout) -> tuple[MultiModalKwargsItem, Sequence[ResolvedPromp
 
 def mask_of(update: ResolvedPromptUpdate, tokens: list[int]) -> list[bool]:
     if update.content.is_embed is None:
-        # Most dense spans are one token repeated, which shows up a wrong offset.
+        # Most dense spans repeat one token. In those, any other token reveals a wrong offset.
         own = set(update.content.full)
         return [len(own) > 1 or token in own for token in tokens]
     mask = update.content.is_embed(tokens).tolist()

@@ -1,4 +1,4 @@
-"""A video that comes as a list of image files, in vLLM's `data:video/jpeg;base64,A,B,C`."""
+"""Reads a video that is sent as a list of image files, in vLLM's `data:video/jpeg;base64,A,B,C`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -22,15 +22,16 @@ def count_listed(file: bytes) -> int:
 
 
 def sample_listed(media: Media, settings: Mapping[str, Any]) -> Sample:
-    """All of the frames, or as many as `num_frames` asks for, spread evenly over the list."""
-    commas = [comma.start() for comma in re.finditer(b",", media.data)]  # one ends the header
+    """Choose all frames, or as many as `num_frames` asks for, spread evenly over the list."""
+    # The first comma ends the URI's header.
+    commas = [comma.start() for comma in re.finditer(b",", media.data)]
     spans = [*pairwise([*commas, len(media.data)])]
     wanted = settings.get("num_frames", -1)
     if not wanted:
         raise BadRequestError("num_frames must be greater than 0, or -1 for all frames")
     count = min(wanted, len(spans)) if wanted > 0 else len(spans)
     chosen = np.linspace(0, len(spans) - 1, count, dtype=int).tolist()
-    # vLLM checks the client's own times and fills in the rest. It need not see the pictures.
+    # vLLM checks the client's timing metadata and fills in the rest, which needs no real frames.
     loader = VideoMediaIO(_BlankFrames(), **{**settings, "num_frames": -1})
     _, metadata = loader.load_base64("video/jpeg", "," * (len(spans) - 1)).media
     metadata["frames_indices"] = [metadata["frames_indices"][index] for index in chosen]

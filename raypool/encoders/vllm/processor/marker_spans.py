@@ -1,4 +1,4 @@
-"""Puts the rows of a backend into a prompt, without the model's own processor."""
+"""Places a backend's embeddings in a prompt, without the model's own processor."""
 
 import json
 from dataclasses import dataclass
@@ -27,22 +27,26 @@ TEXT_MODEL_MARKER = "<|raypool_image|>"
 
 @dataclass(frozen=True)
 class MarkerSpans(Spans):
+    """The `Spans` of backends that do not use vLLM's processor. It expands the markers itself."""
+
     marker: list[int]
-    """What stands for an image once the prompt is tokenized."""
+    """The token ids that stand for an image in a tokenized prompt."""
     image_token_id: int
     merge_size: int | None = None
-    """For M-RoPE: patches per side of one row."""
+    """For M-RoPE: the side, in patches, of the square that one embedding token covers."""
 
     @classmethod
     def of_text_model(cls, model: ModelConfig, image_token_id: int | None) -> Self:
-        """Call it before the renderer copies the tokenizer.
+        """Add a marker token to a text-only model's tokenizer, and return the spans that use it.
 
-        The marker is a token that only the front end knows, so it can clash with no template.
+        Call this before the renderer copies the tokenizer. Only the front end knows the marker
+        token, so it cannot clash with any template.
         """
         tokenizer = cached_tokenizer_from_config(model)
         tokenizer.add_tokens([AddedToken(TEXT_MODEL_MARKER, special=True, normalized=False)])
         if image_token_id is None:
-            # Rows hide the token from the model, but a repetition penalty would still see an EOS.
+            # Avoid EOS: embeddings hide the token from the model, but a repetition penalty would
+            # still see it.
             spare = (tokenizer.unk_token_id, tokenizer.pad_token_id, tokenizer.bos_token_id, 0, 1)
             image_token_id = next(t for t in spare if t not in (None, tokenizer.eos_token_id))
         return cls([tokenizer.convert_tokens_to_ids(TEXT_MODEL_MARKER)], image_token_id)
@@ -76,7 +80,7 @@ class MarkerSpans(Spans):
     def metadata(self, layout: Layout) -> MultiModalKwargsItem:
         if self.merge_size is None:
             return MultiModalKwargsItem({})
-        if layout.grid is None:  # without it, vLLM's core would die
+        if layout.grid is None:  # a missing grid would crash vLLM's engine core
             raise RaypoolError("the model uses M-RoPE, but the backend gave an image no grid")
         patches = torch.tensor([1, *(side * self.merge_size for side in layout.grid)])
         element = MultiModalFieldElem(patches, MultiModalBatchedField(keep_on_cpu=True))

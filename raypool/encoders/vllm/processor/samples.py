@@ -9,12 +9,12 @@ from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.media.samples import noise
 from raypool.protocol.media import Modality
 
-# Families that tile are cheapest on a strip, and those that keep the size on a small image.
+# A strip is cheapest for families that tile, and a small image for families that keep the size.
 _SIZES = ((448, 112), (112, 448), (224, 160))
 
 
 def decoded_samples(modality: Modality) -> list[Any]:
-    """Three, of different sizes and lengths."""
+    """Return three generated items of this modality, of different sizes and lengths."""
     if modality == "image":
         return [noise(size) for size in ((224, 224), (1120, 336), (448, 1344))]
     if modality == "video":
@@ -30,7 +30,7 @@ def _video(size: tuple[int, int], count: int) -> tuple[Any, dict[str, Any]]:
 
 
 def cheapest_samples(processor: MediaProcessor) -> list[MultiModalKwargsItem]:
-    """Two different images, or else clips, the cheaper one first."""
+    """Return two cheap, different items, the cheaper first: images, if the model takes them."""
     modality = processor.modalities[0]
     samples = [*map(noise, _SIZES)] if modality == "image" else decoded_samples(modality)
     processed = [processor(sample, None, modality) for sample in samples]

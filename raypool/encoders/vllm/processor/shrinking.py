@@ -17,13 +17,15 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
 _BYTES_PER_VALUE = 4
-"""Of the processor's output: a float, or the copies that it makes of a byte."""
+"""The bytes per value of the processor's output: one float, or several copies of one byte."""
 _ODD_FRAME = 37, 41, 3
-"""Every processor resizes it."""
+"""A frame shape that every processor resizes."""
 
 
 @dataclass(frozen=True)
 class Resize:
+    """The processor's resize, in a form that can be applied to one frame."""
+
     size: tuple[int, ...]
     mode: InterpolationMode
     antialias: bool
@@ -35,14 +37,16 @@ class Resize:
 
 
 class Plan(NamedTuple):
+    """How to decode a video's frames: the resize to apply, and the memory that they will take."""
+
     resize: Resize | None
-    """Only if it makes the frames smaller."""
+    """`None` unless the processor's resize makes the frames smaller."""
     nbytes: int
-    """Of the frames that are held, or of what the processor makes of them if that is more."""
+    """The size of the decoded frames or of the processor's output, whichever is larger."""
 
 
 class _Stopped(BaseException):
-    """No `Exception`, or vLLM would report it as the processor's failure."""
+    """Stops the processor. If it were an `Exception`, vLLM would report it as a failure."""
 
 
 class _UntilResize(TorchFunctionMode):
@@ -60,7 +64,10 @@ class _UntilResize(TorchFunctionMode):
 
 
 class Shrinker:
-    """For one video, whose processor resizes all frames alike before it does anything else."""
+    """Plans how one video's frames shrink as they are decoded.
+
+    The model's processor must resize all frames alike, before it does anything else.
+    """
 
     def __init__(
         self, process: Callable[[Any, Mapping[str, Any]], object], settings: Mapping[str, Any]
@@ -70,14 +77,14 @@ class Shrinker:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """The processor's, for the frames that were read."""
+        """The processor's settings, with resizing turned off if the frames are already resized."""
         if not self.has_resized:
             return self._settings
         own = {**(self._settings.get("videos_kwargs") or {}), "do_resize": False}
         return {**self._settings, "videos_kwargs": own}
 
     def plan(self, shape: Sequence[int], metadata: Mapping[str, Any]) -> Plan:
-        """`shape` is `[frames, height, width, channels]`."""
+        """Plan the decoding of a video whose `shape` is `[frames, height, width, channels]`."""
         (count, *full, channels), blank = (
             shape,
             torch.empty(shape, dtype=torch.uint8, device="meta"),
@@ -87,14 +94,18 @@ class Shrinker:
         size = whole.found.size
         made = _BYTES_PER_VALUE * whole.planes * prod(size)
         if prod(size) < prod(full):
-            # Off the CPU, transformers puts another filter in the place of Lanczos.
+            # Off the CPU, transformers replaces Lanczos, so learn the filter from frames on the
+            # CPU.
             small = np.zeros((count, *_ODD_FRAME), np.uint8)
             if on_cpu := self._watch(small, metadata).found:
                 return Plan(replace(on_cpu, size=size), max(made, count * channels * prod(size)))
         return Plan(None, max(made, prod(shape)))
 
     def _watch(self, frames: Any, metadata: Mapping[str, Any]) -> _UntilResize:
-        """An error that is real comes again, with the real frames."""
+        """Run the processor up to its first resize.
+
+        Errors are ignored, as the real frames will raise any real error again.
+        """
         with suppress(_Stopped, Exception), (watch := _UntilResize()):
             self._process((frames, metadata), self._settings)
         return watch

@@ -1,4 +1,4 @@
-"""Where images sit in a prompt, whether markers are expanded here or a client brings the spans."""
+"""Places items in a prompt, whether their markers are expanded here or a client sends the spans."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def by_modality(images: Layouts, values: Sequence[T]) -> dict[Modality, list[T]]:
-    """A value for each image, grouped as vLLM groups everything about a prompt's media."""
+    """Group one value per item by modality, as vLLM groups everything about a prompt's media."""
     groups: dict[Modality, list[T]] = {}
     for (_, layout), value in zip(images, values, strict=True):
         groups.setdefault(layout.modality, []).append(value)
@@ -44,7 +44,7 @@ def numbers_of(modalities: Sequence[Modality]) -> list[int]:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a span is said to be."""
+    """The claimed position of a span in a prompt. `Spans.assemble` checks the claim."""
 
     offset: int
     length: int
@@ -52,27 +52,30 @@ class Place:
 
 
 class Spans(ABC):
-    """Reads the layouts of one kind of backend."""
+    """Turns the layouts of one kind of backend into spans in a prompt."""
 
     @abstractmethod
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
-        """Replace each image's marker with its span."""
+        """Replace each item's marker with its span."""
 
     @abstractmethod
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:
-        """The span of a prompt's image at this index. A few families number their images."""
+        """Return the tokens of an item's span.
+
+        `index` counts the prompt's earlier items of this modality, as a few families number them.
+        """
 
     @abstractmethod
     def mask(self, layout: Layout, tokens: list[int]) -> list[bool]:
-        """Which of these tokens would take a row."""
+        """Return, for each of these tokens, whether it would take an embedding."""
 
     @abstractmethod
     def metadata(self, layout: Layout) -> MultiModalKwargsItem:
-        """What the language model reads of an image beside its rows."""
+        """Return what the language model reads of an item besides embeddings, such as its grid."""
 
     @abstractmethod
     def stored_metadata(self, layout: Layout) -> str:
-        """As text. A layout is never stored as it is, since reading a pickle runs code."""
+        """Return the metadata as text, for storage. A pickled layout would run code when read."""
 
     def describe(self, layout: Layout) -> ImageLayout:
         tokens, grid = self.tokens(layout), self.metadata(layout).get(f"{layout.modality}_grid_thw")
@@ -84,7 +87,10 @@ class Spans(ABC):
     def locate(
         self, token_ids: list[int], images: Layouts, earlier: Layouts = ()
     ) -> tuple[list[int], list[Place]]:
-        """The prompt with each image expanded exactly once, whether it had markers or spans."""
+        """Return the expanded prompt and each item's place, whether it came with markers or spans.
+
+        `earlier` has the items that precede `token_ids`, which count when items are numbered.
+        """
         numbers = numbers_of(modalities_of([*earlier, *images]))[len(earlier) :]
         spans = [self.tokens(layout, n) for (_, layout), n in zip(images, numbers, strict=True)]
         if (offsets := find_spans(token_ids, spans)) is not None:
@@ -108,7 +114,7 @@ class Spans(ABC):
         return token_ids, places
 
     def assemble(self, token_ids: list[int], images: Layouts, places: list[Place]) -> EngineInput:
-        """An engine's input, from a prompt that is already expanded."""
+        """Build an engine's input from a prompt that is already expanded."""
         if not images:
             return tokens_input(token_ids)
         ranges, numbers = [], numbers_of(modalities := modalities_of(images))
@@ -136,7 +142,8 @@ class Spans(ABC):
         elif given != mask:
             cause = "its is_embed mask does not mark the image tokens of its span"
         elif layout.modality != "image" and span != self.tokens(layout, number):
-            cause = "its span is not the one that it renders to"  # an engine looks for frames in it
+            # An engine looks for a clip's frames in the span, so every token must match.
+            cause = "its span is not the one that it renders to"
         else:
             return PlaceholderRange(
                 place.offset, place.length, None if all(mask) else torch.tensor(mask)

@@ -19,8 +19,11 @@ _SAME_LENGTH_S, _SAME_LOUDNESS = 0.1, 0.1
 
 
 def stock_reads_video(file: bytes, video: VideoFile, miscounted: int = 0) -> bool:
-    """Whether OpenCV finds the same times, and the same pictures as far as ours are decoded."""
-    # OpenCV has an FFmpeg of its own, which reads this whenever it opens a file.
+    """Whether OpenCV finds the same timing as raypool, and the same pictures.
+
+    The pictures are judged only by the frames that `video` has decoded so far.
+    """
+    # OpenCV has its own FFmpeg, which reads this variable whenever it opens a file.
     os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = "|".join(map(";".join, CONFINED.items()))
     if not video.is_plain:
         return False
@@ -37,7 +40,7 @@ def stock_reads_sound(media: Media, samples: Samples, rate: int) -> bool:
     seconds = len(samples) / rate
 
     def agrees(*backends: str) -> bool:
-        """Judges by the first of these backends that takes the file."""
+        """Whether the first of these backends that can read the file agrees with `samples`."""
         for backend in backends:
             with suppress(ValueError, RuntimeError, ImportError):
                 theirs, their_rate = load_audio(BytesIO(media.data), sr=None, backend=backend)

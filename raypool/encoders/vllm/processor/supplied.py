@@ -1,4 +1,4 @@
-"""Checks tensors that a client supplies, as a graph or an engine can die of a wrong shape."""
+"""Checks tensors that a client supplies, as a wrong shape can crash a graph or an engine."""
 
 from dataclasses import replace
 from math import prod
@@ -25,7 +25,7 @@ _SLACK = 4
 
 
 class SuppliedTensors:
-    """Learns what the processor's outputs look like from a few items of one modality."""
+    """Checks a client's tensors of one modality against what the processor makes of samples."""
 
     def __init__(self, processor: MediaProcessor, modality: Modality = "image") -> None:
         self._processor, self._modality = processor.processor, modality
@@ -38,7 +38,7 @@ class SuppliedTensors:
         self._per_row = max(size / layout.cost for size, layout in zip(sizes, layouts, strict=True))
 
     def __call__(self, tensors: Tensors) -> tuple[MultiModalKwargsItem, Layout]:
-        """The tower's input, and the layout that the span claims for it."""
+        """Check the tensors. Returns the tower's input, and the layout that their span claims."""
         given, names = from_wire(tensors.data), sorted(self._samples[0])
         if sorted(map(str, given)) != names:
             raise BadRequestError(f"expected the tensors {names}, got {[*given]!r:.200}")
@@ -49,7 +49,7 @@ class SuppliedTensors:
             raise BadRequestError(f"the tensors contradict each other: {describe(error)}") from None
 
         layout = self.layout(item, [*tensors.span])
-        # The router batches by cost, so far more work must not hide behind a short span.
+        # The router batches by token count, so large tensors must not hide behind a short span.
         if _size(item) > max(self._largest, _SLACK * self._per_row * layout.cost):
             raise BadRequestError(f"its tensors are too large for a span of {layout.cost} rows")
         return item, replace(layout, claimed=True)
@@ -70,7 +70,7 @@ class SuppliedTensors:
         return Layout(cost, pack(item, updates), modality=self._modality)
 
     def _field(self, name: str, data: Any) -> MultiModalFieldElem:
-        """Only the values are the client's. How they are batched is the processor's."""
+        """Check one of the client's tensors, and wrap it in the processor's own batching rule."""
         own = self._samples[0][name]
         if isinstance(own.field, MultiModalSharedField):
             return own
@@ -78,7 +78,8 @@ class SuppliedTensors:
             return replace(own, data=data)
         if not isinstance(data, torch.Tensor):
             raise BadRequestError(f"{name} is not a tensor")
-        # A size that no sample changes is the model's. The first often counts tiles.
+        # A dimension is fixed if all samples agree on it, except the first, which often counts the
+        # item's tiles.
         sizes = zip(*(sample[name].data.shape for sample in self._samples), strict=True)
         shape = [s[0] if len(set(s)) == 1 and axis else "n" for axis, s in enumerate(sizes)]
         fits = data.ndim == len(shape) and all(
@@ -95,7 +96,7 @@ class SuppliedTensors:
         return replace(own, data=data)
 
     def _check_grid(self, grid: list[int], cost: int) -> None:
-        """The engine reads it too, for M-RoPE."""
+        """Raise unless the grid is valid and fits `cost`. The engine also reads it, for M-RoPE."""
         own = self._samples[0][self._grid].data.tolist()
         vision = getattr(self._processor.info.get_hf_config(), "vision_config", None)
         side = getattr(vision, "spatial_merge_size", 1)
@@ -106,7 +107,7 @@ class SuppliedTensors:
             raise BadRequestError(
                 f"{self._grid} is {grid}, which is no grid of one {self._modality}"
             )
-        is_dense = prod(own) == self._cost * side**2  # some families add rows between the lines
+        is_dense = prod(own) == self._cost * side**2  # some add tokens between grid lines
         if is_dense and (rows := prod(grid) // side**2) != cost:
             raise BadRequestError(f"it has {rows} rows, but its span has places for {cost}")
 

@@ -1,4 +1,4 @@
-"""The processor's tensors outside the processor: in the cache, on vLLM's wire and for trainers."""
+"""Converts the processor's tensors for the cache, for vLLM's wire format and for trainers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +16,8 @@ from raypool.device.pixels import expanded, indexed
 from raypool.errors import BadRequestError, describe
 from raypool.vllm_compat import private
 
-# vLLM's own two functions share one codec, which only one thread may use at a time.
+# `to_wire` and `from_wire` make a codec per call. vLLM's own two functions for this share one
+# codec, which only one thread may use at a time.
 
 
 def to_wire(item: MultiModalKwargsItem) -> str:
@@ -27,17 +28,17 @@ def to_wire(item: MultiModalKwargsItem) -> str:
 def from_wire(data: str) -> MultiModalKwargsItem:
     try:
         return MsgpackDecoder(MultiModalKwargsItem).decode(pybase64.b64decode(data, validate=True))
-    except Exception as error:  # the decoder trusts its input, so anything may come of it
+    except Exception as error:  # the decoder trusts its input, so it may raise anything
         raise BadRequestError(f"not tensors in vLLM's format: {describe(error):.200}") from None
 
 
 def size_of(item: MultiModalKwargsItem) -> int:
-    """In bytes."""
+    """Return the size of the item's tensors in bytes."""
     return sum(getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves(item.get_data()))
 
 
 def joined(items: Mapping[Any, list[MultiModalKwargsItem]], model: ModelConfig) -> dict[str, Any]:
-    """What the model's processor in transformers gives for these items, by modality, together."""
+    """Batch items, given by modality, into the tensors that transformers' processor would give."""
     tensors = MultiModalKwargsItems(items).get_data()
     for name in tensors.keys() & {"pixel_values", "pixel_values_videos"}:
         if model.multimodal_config.mm_device_do_normalize:
@@ -46,7 +47,7 @@ def joined(items: Mapping[Any, list[MultiModalKwargsItem]], model: ModelConfig) 
 
 
 def _normalized(pixels: torch.Tensor, model: ModelConfig) -> torch.Tensor:
-    """For some families, vLLM leaves this last step of the processor to its own tower."""
+    """Normalize pixels. For some families, vLLM moves this step from the processor to the tower."""
     mean, std, scale = private.norm_params(model)
     is_planar = pixels.ndim >= 3 and pixels.shape[-3] == len(mean)
     leading = pixels.shape[:-3] if is_planar else pixels.shape[:-1]  # else a row is one patch
@@ -59,7 +60,7 @@ def shrink(item: MultiModalKwargsItem) -> MultiModalKwargsItem:
 
 
 def restore(item: MultiModalKwargsItem, device: torch.device | None = None) -> MultiModalKwargsItem:
-    """With a GPU, the bytes cross the bus and are expanded there, on the current stream."""
+    """Undo `shrink`. With a `device`, pixels move there and expand on the current stream."""
 
     def restored(element: MultiModalFieldElem) -> Any:
         def move(tensor: torch.Tensor) -> torch.Tensor:

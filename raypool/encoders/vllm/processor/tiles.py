@@ -14,7 +14,7 @@ from raypool.protocol.keys import digest
 @dataclass(frozen=True)
 class _Family:
     tensors: tuple[str, ...]
-    """Those with one entry for each tile. The rows follow in the same order."""
+    """The names of the tensors with one entry per tile. The embeddings come in the same order."""
     count: str
 
 
@@ -27,13 +27,15 @@ _FAMILIES = {
 
 
 class Tile(NamedTuple):
+    """A part of an item that the tower encodes on its own, with the hash of its pixels."""
+
     pixels_hash: str
     item: MultiModalKwargsItem
     cost: int
 
 
 def split(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> list[Tile]:
-    """Each tile as an image. Nothing if the image stays whole."""
+    """Cut an image into tiles, each an item of its own. Returns `[]` if the image stays whole."""
     family = _FAMILIES.get(model.architecture)
     if family is None or family.count not in item:
         return []
@@ -48,7 +50,7 @@ def split(item: MultiModalKwargsItem, cost: int, model: ModelConfig) -> list[Til
 
 
 def tile_of(elements: dict[str, MultiModalFieldElem], cost: int) -> Tile:
-    """One whose rows depend on all of these."""
+    """Make a tile whose hash covers all of `elements`, as its embeddings depend on them all."""
     pixels_hash = _hash_of([element.data for element in elements.values()], cost)
     return Tile(pixels_hash, MultiModalKwargsItem(elements), cost)
 

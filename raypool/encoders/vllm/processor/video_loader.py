@@ -1,4 +1,4 @@
-"""Gives vLLM's video loaders raypool's decoder, so that their sampling stays as it is."""
+"""Plugs raypool's decoder into vLLM's video loaders, which keep their own frame sampling."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 
 def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sample], Any]) -> Any:
-    """A loader like this one that samples `source`, and has `read` decode what it chose.
+    """Return a loader like `loader` that samples `source`, and has `read` decode the sample.
 
     vLLM's loaders set their defaults and then call `VideoBackend.load_bytes`, which decodes with
     OpenCV. The class below takes that method's place among their bases.
@@ -47,7 +47,7 @@ def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sampl
             whole = VideoSourceMetadata(timeline.length, timeline.rate, timeline.seconds)
             target = VideoTargetMetadata(num_frames, fps, max_duration)
             sampling, _ = resolve_video_backend_kwargs(backend, kwargs)
-            if whole.total_frames_num == 1:  # of which Qwen2's sampler would take none
+            if whole.total_frames_num == 1:  # Qwen2's sampler would choose no frame
                 ticks = [0]
             else:
                 ticks = sorted({*cls.compute_frames_index_to_sample(whole, target, **sampling)})
@@ -61,7 +61,7 @@ def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sampl
 
 
 def _frames_at(source: VideoSource, ticks: Sequence[int]) -> Iterator[Frame]:
-    """A frame that is held over several ticks is decoded once."""
+    """Yield the frame shown at each tick. A frame that lasts several ticks is decoded once."""
     numbers, repeats = np.unique(source.timeline.frames_at(ticks), return_counts=True)
     for frame, times in zip(source.frames(numbers.tolist()), repeats, strict=True):
         yield from [frame] * times

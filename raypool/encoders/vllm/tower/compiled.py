@@ -1,7 +1,8 @@
 """The CPU's form of a graph: the tower, compiled ahead of time with frozen weights.
 
 Padding that is nearly free on a GPU costs a CPU whole seconds, so one program with a dynamic batch
-size stands in for every bucket. It compiles the function that vLLM would capture in a CUDA graph.
+size serves every bucket. The program is compiled from the function that vLLM would capture in a
+CUDA graph.
 """
 
 import json
@@ -24,7 +25,7 @@ _SIGNATURE = "signature.json"
 
 
 class _DataAsDetach(torch.overrides.TorchFunctionMode):
-    """Export cannot follow `weight.data`, which vLLM's RMSNorm reads."""
+    """Turns `weight.data`, which vLLM's RMSNorm reads and export cannot trace, into `detach()`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_data = (
@@ -44,6 +45,8 @@ class _Forward(torch.nn.Module):
 
 
 class CompiledGraphs(Graphs):
+    """The `Graphs` of a CPU, where every bucket runs the same AOTInductor program."""
+
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
         top = max(tower.budget.mm_max_toks_per_item.get("image", 0), DEFAULT_BATCH_COST)
         super().__init__(tower, buckets or doubling(64, top))
@@ -53,7 +56,10 @@ class CompiledGraphs(Graphs):
             )
 
     def compile(self, inputs: Inputs, folder: Path) -> None:
-        """Write the program. `inputs` holds two images, as export takes a size of 1 for fixed."""
+        """Compile the tower into `folder`.
+
+        `inputs` must hold two images, as `torch.export` treats a dimension of size 1 as fixed.
+        """
         values = self._values(inputs)
         tensors = {name: value for name, value in values.items() if value is not None}
         dynamic = {
@@ -65,13 +71,14 @@ class CompiledGraphs(Graphs):
             program = torch.export.export(_Forward(self.model), (values,), dynamic_shapes=[dynamic])
             signature = dict(zip(tensors, _traced_shapes(program), strict=True))
             options = {"freezing": True, "cpp.dynamic_threads": True}
-            # For one build they double g++'s time, and they leave 300 MB in /tmp.
+            # For a single build, precompiled headers double g++'s time and leave 300 MB in /tmp.
             options["aot_inductor.precompile_headers"] = False
             options["cpp.weight_prepack"] = _prepacking_is_faster(self.dtype)
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(archive), inductor_configs=options
             )
-        # Unpacked once here, or each load would unpack it into /tmp, and a kill would leave it.
+        # Unpack the archive once, here. Otherwise each load would unpack it into /tmp, and a killed
+        # process would leave the files there.
         with zipfile.ZipFile(archive) as package:
             package.extractall(folder)
         archive.unlink()
@@ -86,7 +93,7 @@ class CompiledGraphs(Graphs):
         replay = self.model.prepare_encoder_cudagraph_replay_buffers(
             inputs, self.max_batch_size, self.max_frames_per_batch
         )
-        # Copied to the layout that was traced. The program reads raw memory.
+        # The program reads raw memory, so each tensor must be contiguous, as it was when traced.
         return {
             name: None if value is None else value.contiguous()
             for name, value in sorted(replay.values.items())
@@ -104,9 +111,11 @@ class CompiledGraphs(Graphs):
 
 
 def _prepacking_is_faster(dtype: torch.dtype) -> bool:
-    """Prepacked weights go to oneDNN. In float32 the rest go to MKL, and CPUs differ on the winner.
+    """Whether matrix products are faster on this CPU with prepacked weights.
 
-    It is judged by processor time, as the compiler shares its cores with a serving pool.
+    Prepacked weights run on oneDNN. In float32, other weights run on MKL, and the faster library
+    differs between CPUs. The test uses CPU time, as the compiler shares its cores with a serving
+    pool.
     """
     if dtype != torch.float32 or not torch.backends.mkl.is_available():
         return True

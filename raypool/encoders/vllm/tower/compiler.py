@@ -30,6 +30,8 @@ _FORMAT = 2
 
 
 class Compiler:
+    """Finds a tower's compiled program in the cache on disk, or else compiles it."""
+
     def __init__(self, config: Config) -> None:
         # The program holds the weights, and instructions that another CPU may lack.
         instructions = [name for name, has in torch.cpu.get_capabilities().items() if has is True]
@@ -64,7 +66,7 @@ class Compiler:
             kill_process_tree(self._process.pid)
 
     def _compile(self) -> None:
-        if self.cancelled:  # while it waited for another encoder's lock
+        if self.cancelled:  # perhaps while this encoder waited for another encoder's lock
             raise GraphError("compiling was cancelled")
         if not shutil.which(compiler := os.environ.get("CXX", "g++")):
             raise GraphError(f"compiling it needs {compiler}, which is not installed")

@@ -1,4 +1,4 @@
-"""A tower's graphs through its life: made at the start, and again after an update or a sleep."""
+"""Manages a tower's graphs through start-up, weight updates and sleep."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,8 @@ _FROZEN = "its weights have been updated, and the compiled tower has the first o
 
 
 class GraphManager:
+    """Makes a tower's graphs, rechecks them after a weight update, and remakes them after sleep."""
+
     def __init__(self, tower: Tower, sample: Item, config: Config) -> None:
         self._tower, self._sample, self._config = tower, sample, config
         self.graphed = GraphedTower(tower)
@@ -22,12 +24,12 @@ class GraphManager:
         self.buckets: Sequence[int] = ()
         self.max_batch_items: int | None = None
         self._graphs: Graphs | None = None
-        """Once they can run, even while they do not serve."""
+        """Set once the graphs can run, and kept even while the tower runs eagerly."""
         self._compiler: Compiler | None = None
         self._is_as_built, self._changing = True, threading.Lock()
 
     def start(self, buckets: Sequence[int] | None) -> None:
-        """`None` for vLLM's buckets, and empty to run eagerly."""
+        """Make the graphs. `buckets` is `None` for vLLM's defaults, or `()` to run eagerly."""
         if buckets != ():
             with self._or_eager():
                 self._make_graphs(buckets)
@@ -37,8 +39,12 @@ class GraphManager:
 
     @contextmanager
     def updating(self, is_as_built: bool) -> Iterator[None]:
-        """CUDA graphs read the new weights where the old ones were, and are checked again."""
-        with self._changing:  # so that no compiled tower is checked in the midst of it
+        """Wrap an in-place weight update, and check the graphs again afterwards.
+
+        CUDA graphs read the new weights at the old addresses. A compiled tower has its weights
+        frozen in, so it serves only if `is_as_built`.
+        """
+        with self._changing:  # so that no compiled tower is checked during the update
             yield
             self._tower.renew_derived_tensors()
             self._is_as_built = is_as_built
@@ -47,13 +53,14 @@ class GraphManager:
                 self._adopt()
 
     def sleep(self) -> None:
-        """The graphs go, as their memory cannot be freed and taken again."""
+        """Move the tower off the GPU. Graphs are dropped, as they cannot free and retake memory."""
         if not self._tower.on_cpu:
             if self._graphs is not None:
                 self._graphs = None
                 self.graphed.stay_eager("it is asleep")
             self._tower.move_to("cpu")
-            self._sample_rows = self._sample_rows.cpu()  # or torch keeps the segment around them
+            # On the GPU, this tensor would keep torch from freeing its whole memory segment.
+            self._sample_rows = self._sample_rows.cpu()
 
     def wake(self) -> None:
         if not self._tower.on_cpu:

@@ -1,4 +1,4 @@
-"""The tower's fast path, and the check that every graph passes before it serves."""
+"""Runs the tower from graphs, and checks every graph against the eager tower before it serves."""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -23,11 +23,11 @@ _NO_POSITION = -1
 
 
 class NoGraphsError(GraphError):
-    """The model has no graphed form here. That is a fact, not a failure."""
+    """The tower cannot have graphs on this device. This is expected, and is not a failure."""
 
 
 class Graphs(private.ReplayHook, EncoderCudaGraphManager):
-    """vLLM's manager, which pads a batch to a bucket, replays its CUDA graph and slices."""
+    """vLLM's graph manager, which pads a batch to a bucket, replays its CUDA graph and slices."""
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
         if "image" not in tower.budget.mm_max_toks_per_item:
@@ -42,7 +42,8 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
             super().__init__(tower.vllm_config, tower.device, tower.dtype, tower.model)
         if not self.supports_modality("image"):
             raise NoGraphsError("vLLM does not graph this tower on this device with these options")
-        self.max_frames_per_batch = 0  # only images are replayed, and room for frames pads a graph
+        # Only images are replayed, and room for video frames would only add padding to a graph.
+        self.max_frames_per_batch = 0
         self._replayed: set[Hashable] = set()
         self._tower = tower
 
@@ -54,11 +55,11 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
 
     @torch.inference_mode()
     def run(self, inputs: Inputs) -> tuple[list[torch.Tensor], set[Hashable]]:
-        """The rows, and the graphs that made them: none if the manager fell back to eager."""
+        """Return the embeddings, and the graphs that made them: none if the batch ran eagerly."""
         self._replayed = set()
         if not pads_images(self.model):
             return self.execute(inputs), self._replayed
-        # When the manager runs these eagerly, it still slices the result as if it were padded.
+        # When vLLM's manager runs such a model eagerly, it still slices the result as if padded.
         if self._fits_a_graph(inputs):
             rows = self.execute(inputs)
             if self._replayed:
@@ -71,7 +72,10 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
         return len(items) <= self.max_batch_size and rows <= self.token_budgets[-1]
 
     def verify(self, inputs: Inputs, eager: Sequence[torch.Tensor]) -> set[Hashable]:
-        """The graphs that reproduced these rows. Raises if they did not, or were never used."""
+        """Run `inputs`, and return the graphs used. Raises if the result differs from `eager`.
+
+        It also raises if no graph was used, although the inputs fit a bucket.
+        """
         rows, used = self.run(inputs)
         if not used and sum(map(len, eager)) <= self.token_budgets[-1]:
             raise GraphError("the graphs do not accept the processor's output")
@@ -88,14 +92,14 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
 
 
 class GraphedTower:
-    """Runs eagerly until it is given graphs, and again for good if one of them misbehaves."""
+    """A tower that runs eagerly until it is given graphs, and again if a graph misbehaves."""
 
     def __init__(self, tower: Tower) -> None:
         self._tower = tower
         self._graphs: Graphs | None = None
         self._trusted: set[Hashable] = set()
         self._tensors: set[str] = set()
-        """The names in a batch of images. Any other batch runs eagerly."""
+        """The names of the tensors in a batch of images. A batch with other names runs eagerly."""
         self._state = GraphStatus()
         self._graph_runs = self._eager_runs = 0
 
@@ -135,7 +139,8 @@ class GraphedTower:
             rows, used = graphs.run(inputs)
         except Exception as error:
             rows = self._eager(inputs)  # if this raises too, the images are at fault
-            if not isinstance(error, torch.OutOfMemoryError):  # which may pass
+            # Running out of memory may be temporary, so it is no reason to give up the graphs.
+            if not isinstance(error, torch.OutOfMemoryError):
                 self.give_up(error)
             return rows
         if not used:
@@ -149,9 +154,9 @@ class GraphedTower:
     def _audit(
         self, inputs: Inputs, rows: list[torch.Tensor], used: set[Hashable]
     ) -> list[torch.Tensor]:
-        """A bucket's first batch runs both ways and is answered by eager.
+        """Check a graph's first batch against the eager tower, and return the eager embeddings.
 
-        Real images reach every bucket of every model, which no generated sample can promise.
+        The check uses real images, as generated samples may not reach every bucket of every model.
         """
         eager = self._eager(inputs)
         if all(expected.isfinite().all() for expected in eager):
@@ -164,7 +169,7 @@ class GraphedTower:
 
 
 def pads_images(model: torch.nn.Module) -> bool:
-    """By name, as importing a family takes a second."""
+    """Whether the model is Gemma 4. It goes by class name, as importing a family takes a second."""
     return any(kind.__name__ == "Gemma4ForConditionalGeneration" for kind in type(model).__mro__)
 
 
@@ -172,7 +177,8 @@ def without_padding(rows: list[torch.Tensor], inputs: Inputs) -> list[torch.Tens
     """Cut off the rows that Gemma 4's graphs return for padding.
 
     Gemma 4 pads every image to one number of patches. Its eager tower leaves the padding's rows
-    out, and the prompt has no place for them. They follow the image's own rows.
+    out, and the prompt has no place for them. In a graph's output, they follow the image's own
+    rows.
     """
     kept = []
     for padded, positions in zip(rows, inputs["pixel_position_ids"], strict=True):

@@ -1,4 +1,4 @@
-"""A model's own towers, loaded by vLLM without the language model."""
+"""Loads and runs a model's towers through vLLM, without the language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -30,12 +30,14 @@ from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload
 
 Item: TypeAlias = MultiModalKwargsItem
-"""One image, as the processor made it."""
+"""One item or tile, as the processor made it."""
 Inputs: TypeAlias = dict[str, Any]
-"""Several images, batched on the tower's device."""
+"""Several items, batched on the tower's device."""
 
 
 class Tower:
+    """A model's towers, as vLLM loads them, on one device. This class runs them eagerly."""
+
     def __init__(self, config: Config) -> None:
         self.vllm_config = tower_config(config)
         self.dtype: torch.dtype = self.vllm_config.model_config.dtype
@@ -58,7 +60,7 @@ class Tower:
 
     @property
     def max_batch_cost(self) -> int:
-        """vLLM's budget, but for what a long clip adds to that. Such a clip runs alone."""
+        """vLLM's encoder budget, without the extra room for a long clip. Such a clip runs alone."""
         image = self.budget.mm_max_toks_per_item.get("image", 0)
         in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
         return min(self.budget.get_encoder_budget(), max(image, in_a_step))
@@ -97,20 +99,22 @@ class Tower:
     def to_device(self, items: Sequence[Item]) -> list[Item]:
         """Bring shrunk items to the device. Another thread may call this during a forward pass.
 
-        The caller holds the result until its rows are on the host, so no stream outlives it.
+        The caller must hold the result until its embeddings are on the host, so that its memory is
+        not freed while a stream still uses it.
         """
         if self._copies is None:
             return [*map(restore, items)]
         try:
             with current_platform.stream(self._copies):
                 return [restore(item, self.device) for item in items]
-        except torch.OutOfMemoryError:  # they then move with their batch, which can be split
+        # The items then move to the device with their batch, which can be split.
+        except torch.OutOfMemoryError:
             return [*map(restore, items)]
         finally:
             self._copies.synchronize()
 
     def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
-        """In order. Items that cannot share a batch, which is rare, are split over several."""
+        """Group items into batches, in order. Usually all of the items can share one batch."""
         # vLLM batches only items with the same tensors, so their modality need not be known.
         tagged = [("any", as_image(item, self.vllm_config.model_config)) for item in items]
         for *_, inputs in group_and_batch_mm_kwargs(
@@ -120,7 +124,7 @@ class Tower:
 
     @torch.inference_mode()
     def forward(self, inputs: Inputs) -> list[torch.Tensor]:
-        """The very call that a stock engine makes."""
+        """Run the tower eagerly, with the same call that a stock engine makes."""
         inputs = {**inputs}
         kept, rows = inputs.pop(KEPT_ROWS, None), self.model.embed_multimodal(**inputs)
         if kept is None:
@@ -131,11 +135,11 @@ class Tower:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """All that a checkpoint gives it, which may be more than the model marks as its towers."""
+        """Return all tensors loaded from the checkpoint, even any not marked as part of a tower."""
         return {name: tensor for name, tensor in loadable_tensors(self.model) if not tensor.is_meta}
 
     def renew_derived_tensors(self) -> None:
-        """As vLLM does after a reload in the kernels' own format."""
+        """Recompute tensors derived from the weights, as vLLM does after a kernel-format reload."""
         with set_current_vllm_config(self.vllm_config), weights_already_processed():
             finalize_model_weights(self.model)
 
@@ -144,9 +148,9 @@ class Tower:
             tensor.data = tensor.data.to(device)
 
     def reserve_memory(self, buckets: Sequence[int], small: Item) -> None:
-        """Run vLLM's worst cases, to claim that memory before an engine takes the rest.
+        """Run vLLM's worst-case batches, to claim their memory before an engine takes the rest.
 
-        A small item runs too, as torch keeps memory for small tensors apart.
+        A small item runs too, as torch has a separate memory pool for small tensors.
         """
         batch_cost = min(self.max_batch_cost, max(buckets, default=self.max_batch_cost))
         most_bytes = 0
@@ -154,18 +158,19 @@ class Tower:
             # torch keeps memory per stream, and one batch is copied while another runs.
             shrunk = [*map(shrink, batch)]
             running, _waiting = self.to_device(shrunk), self.to_device(shrunk)
-            # `Download` copies a batch's rows, and the last batch's may still be leaving.
+            # `Download` copies a batch's embeddings, and the previous batch's copy may still exist.
             if rows := self.encode(running):
                 _leaving = [torch.cat(rows) for _ in range(2)]
                 most_bytes = max(most_bytes, _leaving[0].nbytes)
-            if self._copies is not None:  # that stream is about to get `running`'s memory back
+            if self._copies is not None:  # the copy stream is about to reuse `running`'s memory
                 torch.accelerator.synchronize()
         reserve_pinned_memory(most_bytes)
 
     def _worst_batches(self, batch_cost: int) -> Iterator[list[Item]]:
         modalities = [*self.budget.mm_max_toks_per_item]
         if {"image", "video"} <= {*modalities} and splits_video(self.vllm_config.model_config):
-            modalities.remove("video")  # whose frames come in batches no larger than images do
+            # A split video's frames come in batches no larger than those of images.
+            modalities.remove("video")
         for modality in modalities:
             fitting = max(1, batch_cost // self.budget.mm_max_toks_per_item[modality])
             many = self.budget.get_dummy_encoder_profile_inputs(modality)[:fitting]
