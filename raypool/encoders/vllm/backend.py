@@ -135,7 +135,7 @@ class VllmBackend(EncoderBackend):
         self._graphs.wake()
 
     def close(self) -> None:
-        if hasattr(self, "_life"):  # a backend that was never built has no graphs
+        if hasattr(self, "_graphs"):  # a backend that was never built has no graphs
             self._graphs.close()
 
 
