@@ -1,4 +1,4 @@
-"""Holds a vLLM engine."""
+"""The Ray actor around one vLLM engine. It imports vLLM only when it starts."""
 
 import asyncio
 import pickle
@@ -55,7 +55,9 @@ class Engine(ModelActor, Service):
     ) -> AsyncGenerator[Any, None]:
         """Yield the outputs of a `Generation`, and an `EmbeddingRequest` for each item it lacks.
 
-        It is unpickled here, so that a bad one fails alone.
+        The generation is unpickled here, so that a bad pickle fails only its own request. `new` has
+        the keys of the items that are still being encoded. `age_s` is the time since the request
+        reached its front end.
         """
         generation: Generation = pickle.loads(pickled)
         outputs: AsyncGenerator[Any, None] = self._llm.generate(
@@ -73,7 +75,7 @@ class Engine(ModelActor, Service):
             self._running -= 1
 
     async def supply(self, ticket: int, rows: Sequence[ObjectRef], tower: TowerVersion) -> None:
-        """The answer to an `EmbeddingRequest`. The rows are read in place in the object store."""
+        """Answer an `EmbeddingRequest`. The embeddings are read in place in the object store."""
         if self._llm.region_writer.is_open(ticket):
             await self._llm.region_writer.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
 
@@ -92,7 +94,8 @@ class Engine(ModelActor, Service):
         return await self._llm.reset(cache, *flags)
 
     async def reset_all(self) -> None:
-        await asyncio.shield(self._llm.controller.reset_all())  # or it might stay paused
+        # Shielded, because a cancelled reset might leave the engine paused.
+        await asyncio.shield(self._llm.controller.reset_all())
 
     async def server_info(self, config_format: str) -> bytes:
         return await self._llm.server_info(config_format)
@@ -148,7 +151,7 @@ class Engine(ModelActor, Service):
         return self._llm.metrics()
 
     async def close(self) -> None:
-        if hasattr(self, "_llm"):  # unless it never started
+        if hasattr(self, "_llm"):  # an engine that never started has nothing to close
             self._llm.before_closing()
             await self._on_thread(self._llm.close)
             self._llm.adapters.close()

@@ -1,4 +1,7 @@
-"""Which images have a place in an engine's region, through which rows reach its ranks."""
+"""Sizes an engine's staging region, and decides which items get a slot in it.
+
+Embeddings reach the engine's ranks through that region. This module only keeps the books.
+"""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,28 +15,33 @@ from raypool.protocol.engine import Neighbours, Runs, SharedMemory
 from raypool.protocol.media import Key
 
 PATIENCE_S = 0.5
-"""Cached rows come sooner than this. An image that takes longer is waiting for an encoder."""
+"""Cached embeddings arrive within this time. An item that takes longer awaits an encoder."""
 
 _REGION_IMAGES, _MIN_REGION_BYTES, _REGION_SHARE = 4, 128 << 20, 0.25
 
 
 class MissingItems(NamedTuple):
-    """What one request lacks."""
+    """The items whose embeddings one request lacks."""
 
     caller: str
-    """Who can get its rows."""
+    """The request's `RequestTag.caller`, by which the engine asks its front end for embeddings."""
     images: Iterable[tuple[Key, int]]
-    """With their bytes, in the prompt's order."""
+    """Each item's key and the size of its embeddings in bytes, in the prompt's order."""
     is_fresh: bool = True
-    """Otherwise the prefix cache may cover them by now. They keep their slots, and get none."""
+    """Whether this list is up to date.
+
+    If not, the prefix cache may cover the items by now. They keep their slots, but get no new ones.
+    """
     new: Container[Key] = ()
-    """Those that were still to be encoded when it came."""
+    """The keys of the items that were still to be encoded when the request arrived."""
 
 
 @dataclass
 class Slot:
+    """The part of the staging region that is reserved for one item's embeddings."""
+
     ticket: int
-    """Names this use of these bytes, so that a late message is not taken for a newer use."""
+    """Identifies this reservation, so a late message is not applied to a reuse of its bytes."""
     key: Key
     caller: str
     runs: Runs
@@ -49,40 +57,44 @@ class Slot:
 
 @dataclass
 class _Missing:
+    """One missing item, merged over all the requests that lack it."""
+
     nbytes: int
     callers: list[str] = field(default_factory=list)
     is_fresh: bool = False
     is_next: bool = False
-    """Some request cannot go on without it."""
+    """Whether some request cannot make progress without this item."""
     is_new: bool = False
 
 
 class Staging:
-    """A slot is given out, filled by the engine's actor, read by every rank, and taken back.
+    """The allocator of the staging region's slots.
 
-    A slot that is not filled yet may be taken back at once. The actor writes in the order of the
-    tickets that it hears of, so a stale write always lands before the next one to those bytes.
+    A slot is given out, filled by the engine's actor, read by every rank, and taken back. A slot
+    that is not filled yet may be taken back at once. That is safe because the actor writes in
+    ticket order, so a stale write always lands before the next write to the same bytes.
     """
 
     def __init__(self, nbytes: int, ranks: int, is_chunked: bool) -> None:
-        """Unless prefill is chunked, a request needs all its images in one step."""
+        """Without chunked prefill (`is_chunked`), a request needs all its items in one step."""
         self._ranks, self._is_chunked = ranks, is_chunked
-        # Half, so that neither one request nor a queue for the encoders holds up cached images.
+        # One request may take half the region, and so may all items that await an encoder. Then
+        # neither can hold up cached items.
         self._share, self._max_awaited = nbytes // 2 if is_chunked else nbytes, nbytes // 2
         self._space = _Space(nbytes)
         self._tickets = count()
         self._by_ticket: dict[int, Slot] = {}
         self.slots: dict[Key, Slot] = {}
         self._late: set[Key] = set()
-        """The wanted images that have kept a slot waiting. They count as new from then on."""
+        """The items whose slots stayed empty for over `PATIENCE_S`. They then count as new."""
 
     def has(self, key: Key, nbytes: int) -> bool:
-        """Whether rows of this size can be read now."""
+        """Whether the item's slot holds embeddings of this size that can be read now."""
         slot = self.slots.get(key)
         return bool(slot and slot.is_filled and not slot.is_spoiled and slot.nbytes == nbytes)
 
     def spoil_all(self) -> None:
-        """What the slots hold, or are about to, is not to be used. Their images are asked anew."""
+        """Invalidate every slot, filled or not, so that its embeddings are requested again."""
         for slot in self.slots.values():
             slot.is_spoiled = True
 
@@ -95,11 +107,14 @@ class Staging:
         return self.slots[key]
 
     def end_reading(self, ticket: int) -> None:
-        """For one rank."""
+        """Record that one rank has finished reading the slot."""
         self._by_ticket[ticket].readers -= 1
 
     def plan(self, requests: Iterable[MissingItems], now_s: float) -> tuple[list[Slot], list[Slot]]:
-        """Takes every request's wants, foremost first. Returns slots taken back, and new ones."""
+        """Assign slots for one step, and return the slots taken back and the new slots.
+
+        `requests` must have every request that lacks items, in order of priority.
+        """
         wants = self._merged(requests)
         old = [slot for slot in self.slots.values() if _is_spare(slot, wants.get(slot.key))]
         new: list[Slot] = []
@@ -115,18 +130,22 @@ class Staging:
             ):
                 continue
             if want.is_next and want.nbytes > self._space.free:
-                # Or requests that cannot run yet might hold the region against one that can.
+                # Displace later items, or requests that cannot run yet might fill the region and
+                # block a request that can.
                 later = [each for each in keys[position + 1 :] if each not in surplus]
                 self._take_back(displaced := self._in_the_way(want.nbytes, later + surplus))
                 old += displaced
             if want.nbytes <= self._space.free:
                 new.append(self._give_slot(key, want.callers[0], want.nbytes, now_s))
             elif want.is_next:
-                break  # or small images could keep a large one waiting for good
+                break  # otherwise small items could starve a large item
         return old, new
 
     def _note_late(self, wants: dict[Key, _Missing], now_s: float) -> None:
-        """An evicted image is found missing only once it has a slot, by the time that it takes."""
+        """Count an item as new if its slot has stayed empty for too long.
+
+        That delay is the only sign that the pool has evicted the item, and must encode it again.
+        """
         self._late &= wants.keys()
         for key, slot in self.slots.items():
             if not slot.is_filled and now_s - slot.asked_s > PATIENCE_S:
@@ -135,7 +154,10 @@ class Staging:
             wants[key].is_new = True
 
     def _awaited(self, wants: dict[Key, _Missing]) -> tuple[int, list[Key]]:
-        """The bytes of the slots that await an encoder, and the late ones beyond their share."""
+        """Return the total size of the slots that await an encoder, and the surplus items.
+
+        Those are the late items that exceed the share of the region which such slots may take.
+        """
         awaited, surplus = 0, []
         for key, want in wants.items():
             if want.is_new and key in self.slots and not self.slots[key].is_filled:
@@ -164,7 +186,10 @@ class Staging:
         return wants
 
     def _in_the_way(self, nbytes: int, later: Sequence[Key]) -> list[Slot]:
-        """The fewest of the last slots that make this much room, once all reading has ended."""
+        """Choose the slots to displace, last first, to free `nbytes` once all reads have ended.
+
+        Returns no slots if displacing them all would not be enough.
+        """
         room = self._space.free + sum(slot.nbytes for slot in self.slots.values() if slot.readers)
         displaced = []
         for key in reversed(later):
@@ -180,14 +205,17 @@ class Staging:
 
 
 def _is_spare(slot: Slot, want: _Missing | None) -> bool:
-    """A caller that has left will never fill its slot, so another must be asked."""
+    """Whether the slot can be taken back.
+
+    That includes an empty slot whose caller has left, because another caller must then be asked.
+    """
     if want is None or want.nbytes != slot.nbytes or slot.is_spoiled:
         return not slot.readers
     return not (slot.is_filled or slot.caller in want.callers)
 
 
 class _Space:
-    """An image may lie in several runs of bytes, so no free byte is ever too scattered to use."""
+    """The region's free list. An item may span several runs, so fragmentation wastes no bytes."""
 
     def __init__(self, nbytes: int) -> None:
         self.free, self._runs = nbytes, [(0, nbytes)]
@@ -221,9 +249,10 @@ def _joined(runs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
 def region_bytes(
     given: int | None, least: int, longest: int, shared: SharedMemory, neighbours: Neighbours
 ) -> int:
-    """The size of an engine's region. `least` is the most that one step needs for one prompt.
+    """Choose the size of an engine's staging region, or raise if /dev/shm is too small.
 
-    `longest` is the largest clip's size. By default it fits too, with an image beside it.
+    `given` is the user's size, if any. `least` is the most that one step needs for one prompt.
+    `longest` is the largest clip's size. By default that clip fits too, with an image beside it.
     """
     if given is not None and given < least:
         raise ConfigError(
@@ -235,8 +264,9 @@ def region_bytes(
     shared_bytes = shared.total_bytes
     affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
     nbytes = int(given or max(least, min(ample, affordable)))
-    # A store too large for /dev/shm lies on disk. Ray may size one to nearly all of /dev/shm, but
-    # it takes pages only as it fills, and the pool's caches leave out what the regions take.
+    # Ray puts its object store on disk if it is too large for /dev/shm. A store may also be sized
+    # to nearly all of /dev/shm. The regions can still have half then, because the store takes pages
+    # only as it fills, and the pool's caches leave room for the regions.
     room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
     if engines * nbytes > room:
         each, total, left = (ByteSize(n).human_readable() for n in (nbytes, shared_bytes, room))

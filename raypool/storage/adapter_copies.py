@@ -14,13 +14,13 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
 
 
 def read_adapter_files(folder: Path) -> AdapterFiles:
-    """Read the files that vLLM would. A folder without a config raises `FileNotFoundError`."""
+    """Read the files that vLLM would load. A folder without a config raises `FileNotFoundError`."""
     weights = [name for name in _WEIGHTS if (folder / name).is_file()]
     return {name: (folder / name).read_bytes() for name in (_CONFIG, *weights[:1])}
 
 
 class AdapterCopies:
-    """One process's copies, each in a folder that is named after the adapter's id."""
+    """One process's copies of adapters, each in a folder that is named after the adapter's id."""
 
     def __init__(self) -> None:
         self._scratch = ScratchFolder()

@@ -1,4 +1,4 @@
-"""What a node keeps on its disk between runs, and can always make again."""
+"""A node's disk cache, for results that outlive a run and can always be computed again."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ def cache_root() -> Path:
 
 
 def file_digest(file: Path) -> str:
-    """Of its content. Weights take long to read, so it is kept until the file is written again."""
+    """Hash a file's content. A large file's hash is cached on disk until the file changes."""
     status = file.stat()
     state = [str(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     kept = cache_root() / "digests" / fingerprint({"file": state})

@@ -1,4 +1,4 @@
-"""One way to name and reach a local file, `s3://` and `gs://`."""
+"""Reads, writes and lists files, whether they are local or at `s3://` and `gs://` URLs."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ from raypool.errors import BadRequestError
 
 T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
-# The variables that name a file, each with those that mean nothing without it.
+# The variables that name a credentials file, each with the variables that depend on that file.
 _CREDENTIAL_FILES = {
     "GOOGLE_APPLICATION_CREDENTIALS": (),
     "AWS_CA_BUNDLE": (),
@@ -32,14 +32,16 @@ _CREDENTIAL_FILES = {
 
 @dataclass(frozen=True)
 class Location:
+    """The address of a file or folder, on the local disk or in a bucket."""
+
     scheme: str
     """Empty for a local file."""
     path: str
-    """Absolute, or beginning with the bucket. Never percent-encoded."""
+    """An absolute path, or a path that begins with the bucket. It is never percent-encoded."""
 
     @classmethod
     def of(cls, name: str | os.PathLike[str], base: "Location | None" = None) -> "Location":
-        """A relative name lies in `base`, or else in the working folder."""
+        """Parse a path or a URL. A relative path starts from `base`, or else the working folder."""
         name = os.fspath(name)
         scheme, is_uri, rest = name.partition("://")
         if is_uri and scheme.lower() in ("s3", "gs"):
@@ -74,7 +76,7 @@ class Location:
         return retried(lambda: self.system.get_file_info(self.path))
 
     def entries(self, recursive: bool = False) -> list[fs.FileInfo]:
-        """Of this folder, by name. None if it does not exist."""
+        """List this folder, sorted by name. The list is empty if the folder does not exist."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         try:
             entries = retried(lambda: self.system.get_file_info(selector))
@@ -85,10 +87,14 @@ class Location:
             ) from None
 
     def walk(self, enters: Callable[["Location"], bool]) -> Iterator["Entry"]:
-        """Every file under this folder, by name, and on a disk each folder that is not entered."""
+        """Yield every file under this folder, sorted by name.
+
+        On a disk, a subfolder for which `enters` is false is not searched, and is yielded instead.
+        """
         if not self.scheme:
             return _walk_disk(self, enters, frozenset())
-        # A bucket has no folders, and a listing level by level misses those without a marker.
+        # A bucket has no real folders. Listing level by level would miss any without a marker
+        # object.
         files = (info for info in self.entries(recursive=True) if info.is_file)
         return (Entry(Location(self.scheme, f.path), f.size, f.mtime_ns or 0) for f in files)
 
@@ -100,9 +106,10 @@ class Location:
         return retried(read)
 
     def write(self, pieces: Callable[[], Iterable[bytes]]) -> None:
-        """A file that exists is replaced whole or not at all. A kill may leave part of a new one.
+        """Write the file. An existing file is replaced whole or not at all.
 
-        New files are written in place, as a bucket that is mounted as a disk cannot rename.
+        A new file is written in place, as a bucket that is mounted as a disk cannot rename. So a
+        killed process may leave part of a new file.
         """
         is_replaced = not self.scheme and Path(self.path).exists()
         target = self.parent / f".{self.name}.new" if is_replaced else self
@@ -124,19 +131,21 @@ class Location:
 
 
 class Entry(NamedTuple):
+    """A file that `Location.walk` found, or something that it could not read as a file."""
+
     location: Location
     size: int = 0
     mtime_ns: int = 0
     problem: str | None = None
-    """Why it cannot be read as a file."""
+    """Why the entry cannot be read as a file, if it cannot."""
     is_shut: bool = False
-    """Whether it is a folder that could not be listed."""
+    """Whether the entry is a folder that could not be listed."""
 
 
 def _walk_disk(
     folder: Location, enters: Callable[[Location], bool], above: frozenset[Path]
 ) -> Iterator[Entry]:
-    """Arrow's own listing leaves broken links out, and follows a link to a parent in circles."""
+    """Walk a local folder. Arrow's listing omits broken links, and loops on a link to a parent."""
     if (real := Path(folder.path).resolve()) in above:
         yield Entry(folder, problem="a link to a folder above it")
         return
@@ -163,6 +172,7 @@ def _walk_disk(
 
 
 def is_passing(error: OSError) -> bool:
+    """Whether the error may be transient, so that a retry is worthwhile."""
     if error.errno or isinstance(error, FileNotFoundError):  # from a disk, or a network mount
         return error.errno in (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE)
     return not any(words in str(error) for words in ("ACCESS_DENIED", "is a directory", "NO_SUCH"))
@@ -180,13 +190,16 @@ def retried(work: Callable[[], T]) -> T:
 
 
 def credentials() -> dict[str, str]:
-    """The variables by which this process reaches buckets."""
+    """Return the environment variables with which this process reaches buckets."""
     names = (name for name in os.environ if name.startswith(("AWS_", "GOOGLE_")))
     return {name: os.environ[name] for name in names}
 
 
 def adopt_credentials(variables: Mapping[str, str]) -> None:
-    """Take another process's. If they name a file that this node lacks, its own account holds."""
+    """Copy another process's `credentials` into this process's environment.
+
+    Variables that need a file which this node lacks are skipped, so the node's own account applies.
+    """
     absent = [n for n in _CREDENTIAL_FILES if n in variables and not Path(variables[n]).is_file()]
     left_out = {*absent, *(other for name in absent for other in _CREDENTIAL_FILES[name])}
     os.environ.update({name: v for name, v in variables.items() if name not in left_out})
@@ -210,6 +223,6 @@ def _system(scheme: str, bucket: str) -> fs.FileSystem:
 
 
 def path_of(file_url: str, base: str = ".") -> str:
-    """In `file://./a.png` and `file://media/a.png`, the "host" is a folder in `base`."""
+    """Return a file URL's path. In `file://media/a.png`, the "host" may be a folder in `base`."""
     host, path = map(unquote, urlsplit(file_url)[1:3])
     return host + path if Path(base, host).is_dir() else path

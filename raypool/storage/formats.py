@@ -1,4 +1,4 @@
-"""The Parquet that jobs write. docs/batch.md describes it, and a change needs a new version."""
+"""The Parquet formats that jobs write, as in docs/batch.md. Any change needs a new `VERSION`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,9 +28,9 @@ ANSWERS = pa.schema(
     }
 )
 RESPONSE = pa.field("response", pa.string())
-"""Follows the columns of `ANSWERS`, where a job asks for more than they hold."""
+"""The column after those of `ANSWERS`, if a job asks for more than they can hold."""
 PAGE = pa.field("page", pa.int64())
-"""Follows those, where a job began with a document among its files."""
+"""The next column, if a job had a document among its files when it began."""
 _LAYOUT = {
     "cost": pa.int64(),
     "tokens": pa.list_(pa.int64()),
@@ -51,6 +51,7 @@ EMBEDDINGS = pa.schema(
 
 
 def with_stamp(schema: pa.Schema, **fields: object) -> pa.Schema:
+    """Return the schema with a stamp: these fields, as `raypool.*` keys of its metadata."""
     return schema.with_metadata({f"raypool.{name}": str(value) for name, value in fields.items()})
 
 
@@ -60,14 +61,14 @@ def stamp_of(schema: pa.Schema) -> dict[str, str]:
 
 
 def rows_cell(rows: NDArray[np.float32]) -> pa.Scalar:
-    """Without a Python object for each number."""
+    """Turn embeddings into a cell of the `rows` column, without a Python object for each number."""
     offsets = np.arange(len(rows) + 1) * rows.shape[1]
     inner = pa.LargeListArray.from_arrays(offsets, rows.reshape(-1))
     return pa.LargeListArray.from_arrays([0, len(rows)], inner)[0]
 
 
 def modalities_of(embeddings: pa.Table) -> str:
-    """For a file's stamp: which modalities it holds. A clip's metadata begins with its own."""
+    """List the table's modalities, for a file's stamp. A clip's metadata names its modality."""
     layouts = (layout for layout in embeddings["layout"] if layout.is_valid)
     tags = {layout["metadata"].as_py().partition(":")[0] for layout in layouts}
     return ",".join(sorted({tag if tag in MODALITIES else "image" for tag in tags}))
@@ -91,7 +92,7 @@ def stored_file(location: Location, schema: pa.Schema) -> StoredFile:
 
 
 def embedding_files(name: str) -> dict[Location, StoredFile]:
-    """The files of an output of `raypool embed`, or one file of it."""
+    """Read the footers of an output folder of `raypool embed`, or of a single file in it."""
     location = Location.of(name)
     files, found = [location], {}
     try:

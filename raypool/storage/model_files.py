@@ -1,4 +1,4 @@
-"""A local model's files, and a projector's. Unlike a hub's revision, they can change."""
+"""Hashes the files of a local model and of a projector, which can change, unlike a hub revision."""
 
 import re
 from pathlib import Path
@@ -15,18 +15,18 @@ _TRAINERS_FILES = (".", "optimizer", "scheduler", "scaler", "rng_state", "traine
 
 
 def projector_digest(config: Config) -> dict[str, str]:
-    """Its contents in place of its path, as stored rows outlive a retraining."""
+    """Hash the projector's file, if any. Its path will not do, as retraining keeps the path."""
     path = Path(str(config.encoder.options.get("projector")))
     return {"projector": digest(path.read_bytes())} if path.is_file() else {}
 
 
 def local_or_hub(name: str) -> str:
-    """A folder's absolute path, as actors may have another working folder. Else the same name."""
+    """Make a local path absolute, as actors may have another working folder. Keep a hub's name."""
     return str(path.absolute()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 def check_files(resolved: ResolvedModel, with_weights: bool = True) -> None:
-    """Raises unless this node has the files that the pool started with, and no more weights."""
+    """Raise unless this node has the model files that the pool started with, and no new weights."""
     then, now = resolved.files, local_files(resolved.config)
     for name in then.keys() | {name for name in now if name.endswith(_WEIGHTS)}:
         if then.get(name) != now.get(name) and (with_weights or not name.endswith(_WEIGHTS)):
@@ -44,13 +44,13 @@ def local_files(config: Config) -> dict[str, str]:
 
 
 def folder_digests(model: str) -> dict[str, str]:
-    """A model in a folder has no revision, so the digests of its files stand in."""
+    """Hash each file that defines a local model. The digests take the place of a revision."""
     files = filter(Path.is_file, Path(model).iterdir()) if Path(model).is_dir() else ()
     read = (f for f in files if f.suffix in _WEIGHTS or _OTHER_FILES.search(f.name))
     return {f.name: file_digest(f) for f in read if not f.name.startswith(_TRAINERS_FILES)}
 
 
 def sizes_and_times(model: str) -> list[tuple[str, int, int]]:
-    """The name, size and time of each file in a model's folder, by which format 1 knew it."""
+    """List each file's name, size and time, by which format 1 identified a model's folder."""
     files = sorted(filter(Path.is_file, Path(model).iterdir())) if Path(model).is_dir() else []
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

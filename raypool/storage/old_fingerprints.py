@@ -25,7 +25,7 @@ _DECODERS = {
     "soundfile": ("0.14.0", "0.13.1", "0.13.0", "0.12.1"),
     "soxr": ("1.2.0", "1.1.0", "1.0.0", "0.5.0.post1", "0.5.0", "0.4.0", "0.3.7"),
 }
-"""Newest first. The first of each is the version that format 2's release was tested with."""
+"""The decoders' versions, newest first. Format 2's release was tested with the first of each."""
 _WEIGHTS_ARGS = (
     *("dtype", "revision", "code_revision"),
     *("load_format", "model_impl", "mm_device_do_normalize"),
@@ -52,7 +52,7 @@ def _fingerprints(resolved: ResolvedModel, engine_args: dict[str, Any]) -> Itera
         for name, value in engine_args.items()
         if name in _WEIGHTS_ARGS or name.startswith(_WEIGHTS_PREFIXES)
     }
-    # Format 1 knew a model's folder by its path and its files' times, and format 2 by its content.
+    # Format 1 identified a local model by its path and file times, and format 2 by its content.
     models: list[dict[str, Any]] = [{"model": config.model, "files": resolved.model_times}]
     if resolved.model_digests:
         models.append({"model": resolved.model_digests, "files": []})
@@ -79,9 +79,9 @@ def _fingerprints(resolved: ResolvedModel, engine_args: dict[str, Any]) -> Itera
 
 
 def decoder_hashes(resolved: ResolvedModel) -> list[str]:
-    """What format 2 may have appended to the fingerprint in a clip's key, the likeliest first.
+    """Return the hashes that format 2 may have appended to a clip's fingerprint, likeliest first.
 
-    No folder records that hash, so only a clip's own file can tell which of these is right.
+    No folder records that hash, so the right one can only be found by hashing a clip's own file.
     """
     clips, installed = resolved.identity.clip_settings, resolved.identity.libraries
     settings = {

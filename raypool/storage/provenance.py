@@ -20,7 +20,7 @@ from raypool.storage import old_fingerprints
 from raypool.vllm_compat.names import Flag
 
 _FLOAT32_TOLERANCE = 5e-3
-"""A probe's relative error. It leaves room for a GPU's convolutions, which round to 10 bits."""
+"""The limit on a probe's relative error. It allows for a GPU's convolutions, which keep 10 bits."""
 _16_BIT_TOLERANCE = 5e-2
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -73,7 +73,7 @@ def check_settings(files: Iterable[StoredFile], resolved: ResolvedModel) -> None
 
 
 def needs_measurement(file: StoredFile, resolved: ResolvedModel) -> bool:
-    """Whether equal settings leave it open that the pool would make the file's embeddings."""
+    """Whether the file needs an encoder's measurement, as equal settings are not proof enough."""
     if file.provenance is None:
         return False
     then, now = file.provenance.identity, resolved.identity
@@ -86,7 +86,7 @@ def needs_measurement(file: StoredFile, resolved: ResolvedModel) -> bool:
 def check_measurement(
     files: Iterable[StoredFile], resolved: ResolvedModel, now: Measurement
 ) -> None:
-    """Raise if a file that needs a measurement has one that disagrees with the pool's."""
+    """Raise if a file needs a measurement, and its stored measurement disagrees with the pool's."""
     for file in files:
         if file.provenance and needs_measurement(file, resolved):
             _refuse_any(file, _tower_differences(file.provenance, resolved, now))
@@ -159,9 +159,10 @@ def _tower_differences(
 
 
 def _default_differences(then: Measurement, now: Measurement, modality: Modality) -> Iterator[str]:
-    """A library may change a processor's default, such as a limit that a small probe never meets.
+    """Yield the processor's numeric settings that have changed.
 
-    It may also add, rename and restyle settings, so only numbers that both sides have count.
+    A library may change a default, such as a limit that a small probe never meets. It may also add,
+    rename and restyle settings, so only the numbers that both measurements have are compared.
     """
     before, after = (
         {
@@ -178,7 +179,8 @@ def _probe_differences(
     stored: Provenance, resolved: ResolvedModel, now: Measurement, modality: Modality
 ) -> Iterator[str]:
     before, after = stored.measurement.probes.get(modality), now.probes.get(modality)
-    if before is None:  # its backend could not read the probe's file, so the settings must do
+    # No probe is stored if the backend could not read its file. Equal settings must then suffice.
+    if before is None:
         if stored.identity.checkpoint != resolved.identity.checkpoint:
             yield f"the model's checkpoint differs, and there is no stored {modality} probe"
         return

@@ -13,8 +13,8 @@ _PREFIX = "raypool-scratch-"
 class ScratchFolder:
     """A temporary folder that is made on first use, and is locked for as long as it is in use.
 
-    The lock keeps systemd's cleaner away. It also tells which folders were left by processes that
-    were killed, and each new folder deletes those.
+    The lock keeps systemd's cleaner away. An unlocked folder was left by a killed process, and is
+    deleted whenever a new folder is made.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class ScratchFolder:
     def path(self) -> Path:
         if self._path is None:
             _delete_abandoned()
-            # It gets its name only when it is locked, or another process might delete it.
+            # The folder gets its final name only once locked, or another process might delete it.
             new = Path(mkdtemp(prefix=f".{_PREFIX}"))
             self._lock = _lock(new)
             self._path = new.rename(new.with_name(new.name.removeprefix(".")))
@@ -39,7 +39,7 @@ class ScratchFolder:
 
 def _delete_abandoned() -> None:
     for folder in Path(gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # it is in use, or it is another user's
+        with suppress(OSError):  # the folder is in use, or is another user's
             lock = _lock(folder)
             shutil.rmtree(folder, ignore_errors=True)
             os.close(lock)

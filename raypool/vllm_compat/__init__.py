@@ -1,1 +1,1 @@
-"""What several processes need of vLLM: its config, errors, names and private parts."""
+"""The parts of vLLM that several processes share: its config, errors, names and private API."""

@@ -1,4 +1,4 @@
-"""From raypool's config to vLLM's, through the parser of `vllm serve` itself."""
+"""Turns raypool's config into vLLM's, through the parser of `vllm serve` itself."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def serve_parser() -> FlexibleArgumentParser:
 
 
 def objections(options: Mapping[str, Any], parser: FlexibleArgumentParser) -> dict[str, str]:
-    """For each option that is refused or unknown, why."""
+    """Return each option that is refused or unknown, with the reason."""
     known, found = {action.dest for action in parser._actions} - {"help"}, {}
     for name, value in options.items():
         if (reason := refusal(name)) and not _is_default(value, parser.get_default(name)):
@@ -83,13 +83,13 @@ def serve_args(config: Config) -> Namespace:
     args.model = config.model
     args.mm_processor_kwargs = config.processor or None
     args.mm_processor_cache_gb = 0
-    if config.encoder.backend != "vllm":  # the others take only images
+    if config.encoder.backend != "vllm":  # the other backends take only images
         args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
     return args
 
 
 def stock_flags(config: Config) -> list[str]:
-    """With which `vllm serve` runs the model as this config's engines do."""
+    """Return the flags with which `vllm serve` runs the model as this config's engines do."""
     defaults, parser = _CPU_DEFAULTS if current_platform.is_cpu() else {}, serve_parser()
     options = {**defaults, **config.engine.args, "mm_processor_kwargs": config.processor or None}
     return [word for item in options.items() for word in _words(parser, *item)]
@@ -115,7 +115,7 @@ def _words(parser: FlexibleArgumentParser, name: str, value: Any) -> Iterator[st
 
 
 def model_config(config: Config) -> ModelConfig:
-    """Enough for tokenizers and processors, on any machine."""
+    """Build a `ModelConfig`, which is enough for tokenizers and processors, on any machine."""
     return AsyncEngineArgs.from_cli_args(serve_args(config)).create_model_config()
 
 
@@ -130,7 +130,7 @@ def lora_request(adapter: Adapter) -> LoRARequest:
 
 
 def frontend_config(args: Namespace) -> VllmConfig:
-    """As in vLLM's own render server, nothing in it needs the engine's kind of device."""
+    """Build a front end's config. As in vLLM's render server, it needs no particular device."""
     engine_args = AsyncEngineArgs.from_cli_args(args)
     model = engine_args.create_model_config()
     model.quantization = None
@@ -147,10 +147,10 @@ def engine_config(config: Config, **overrides: Any) -> VllmConfig:
 
 
 def tower_config(config: Config) -> VllmConfig:
-    """The same model on one device, without its language model."""
+    """Build an encoder's config: the same model on one device, without its language model."""
     args = {k: v for k, v in config.engine.args.items() if k not in _LANGUAGE_MODEL_ONLY}
     alone = config.model_copy(update={"engine": config.engine.model_copy(update={"args": args})})
-    # vLLM sizes the tower's buckets from this. Small prefill chunks are no reason for a short one.
+    # vLLM sizes the tower's buckets from this value. Small prefill chunks should not shrink them.
     tokens = serve_args(alone).max_num_batched_tokens
     vllm_config = engine_config(
         alone, enforce_eager=True, max_num_batched_tokens=tokens and max(tokens, _MIN_TOWER_BATCH)

@@ -1,4 +1,4 @@
-"""vLLM's errors as raypool's, with the status and the words that `vllm serve` would give."""
+"""Translates vLLM's errors into raypool's, with the status and message of `vllm serve`."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ HALF_A_CHARACTER = "the text has half of a character; cut it only between whole 
 
 
 class PoolError(GracefulHTTPError):
-    """One of raypool's errors on its way through vLLM's handlers, which keep its status."""
+    """A wrapper that carries a raypool error through vLLM's handlers, with its HTTP status."""
 
     def __init__(self, error: RaypoolError) -> None:
         super().__init__(str(error), HTTPStatus(error.status))
@@ -36,7 +36,7 @@ class PoolError(GracefulHTTPError):
 
 
 def hide_pool_tracebacks() -> None:
-    """vLLM's handlers would log one for each, though a 429 is no fault of the program's."""
+    """Stop vLLM from logging a traceback for each `PoolError`, as an error like a 429 is no bug."""
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(_is_not_the_pools)
 
@@ -47,14 +47,17 @@ def _is_not_the_pools(record: logging.LogRecord) -> bool:
 
 def from_response(response: ErrorResponse) -> RaypoolError:
     error = response.error
-    if "surrogates not allowed" in error.message:  # from whichever part first wrote it as UTF-8
+    if "surrogates not allowed" in error.message:  # raised wherever the text is first encoded
         return BadRequestError(f"{HALF_A_CHARACTER} ({error.message})", param=error.param)
     return error_for(error.code, error.message, error.param)
 
 
 @contextmanager
 def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator[None]:
-    """`within` is the path of the field that pydantic is validating, if not the whole request."""
+    """Within this block, raise the errors of vLLM, FastAPI and pydantic as raypool's.
+
+    `within` is the path of the field that pydantic is validating, if not the whole request.
+    """
     try:
         yield
     except RaypoolError:
@@ -81,7 +84,7 @@ def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator
 
 
 async def checked(handling: Awaitable[Any]) -> Any:
-    """What one of vLLM's handlers answers. They raise some errors and return others."""
+    """Await one of vLLM's handlers and raise any error. They raise some, and return others."""
     with translated():
         response = await handling
     if isinstance(response, ErrorResponse):
@@ -90,7 +93,11 @@ async def checked(handling: Awaitable[Any]) -> Any:
 
 
 def _invalid(problems: Sequence[Any], within: str) -> BadRequestError:
-    """A union reports one failure per member, each under a path that names the member."""
+    """Turn pydantic's validation errors into one short error.
+
+    A union reports one failure per member, each under a path that names the member. Those names are
+    dropped, and equal lines are merged.
+    """
 
     def path(location: tuple[int | str, ...]) -> str:
         steps = (within, *map(str, location))

@@ -1,4 +1,4 @@
-"""A command line of `vllm serve`, as the options that a YAML file would hold."""
+"""Parses the flags of `vllm serve` into a config's options, and checks a job's chat parameters."""
 
 import json
 from argparse import SUPPRESS, Namespace
@@ -20,10 +20,10 @@ _UNKNOWN = "unrecognized arguments: "
 def parse_flags(
     words: Sequence[str], own_flags: Iterable[str] = ()
 ) -> tuple[dict[str, Any], list[str]]:
-    """Only what the words set, and a complaint for each word that vLLM does not know.
+    """Return the options that the words set, and an error message for each unknown word.
 
-    vLLM's parser reads every spelling, but converts nothing yet. A misspelt flag may have been
-    meant for one of the command's `own_flags`.
+    vLLM's parser reads every spelling of a flag, but its defaults and conversions are turned off.
+    `own_flags` are the command's other flags, which may be suggested for a misspelt word.
     """
     parser = serve_parser()
     is_text = {action.dest: action.type is str for action in parser._actions}
@@ -48,7 +48,7 @@ def parse_flags(
 
 
 def _value(word: Any) -> Any:
-    if isinstance(word, list):  # `--lora-modules` builds its records even so
+    if isinstance(word, list):  # `--lora-modules` builds its records even without conversions
         return [asdict(each) if isinstance(each, LoRAModulePath) else each for each in word]
     try:
         value = json.loads(word)
@@ -58,7 +58,11 @@ def _value(word: Any) -> Any:
 
 
 def check_chat_params(params: Mapping[str, Any]) -> None:
-    """Before a job starts, as every row would fail on them, or vLLM would ignore a misspelling."""
+    """Raise if a job's chat parameters are invalid or unknown.
+
+    This runs before the job starts. Otherwise every row would fail on an invalid value, and vLLM
+    would ignore a misspelt name.
+    """
     known = ChatCompletionRequest.model_fields.keys() - {"messages", "stream"}
     for name in params.keys() - known:
         raise ConfigError(f"{name} is no field of a chat request{suggestion(name, known)}")

@@ -7,7 +7,7 @@ from vllm.utils.platform_utils import cuda_is_in_bad_fork
 
 
 def has_exclusive_gpu() -> bool:
-    """Whether any is in the compute mode that admits one process only."""
+    """Whether any visible GPU is in the compute mode that admits only one process."""
     if not current_platform.is_cuda():
         return False
     nvml, devices = import_pynvml(), range(current_platform.device_count())
@@ -21,5 +21,5 @@ def has_exclusive_gpu() -> bool:
 
 
 def has_lost_cuda() -> bool:
-    """In a forked process, whether an import had started CUDA, which then cannot be used."""
+    """Whether this process was forked after an import had started CUDA, and so cannot use CUDA."""
     return cuda_is_in_bad_fork() and torch.cuda.device_count() > 0

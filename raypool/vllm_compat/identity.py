@@ -1,4 +1,4 @@
-"""Pins what each machine would otherwise decide for itself, and names the result."""
+"""Pins a model's dtype and revision for the whole pool, and computes its fingerprints."""
 
 import json
 from importlib.metadata import PackageNotFoundError, version
@@ -30,7 +30,7 @@ _LOADING_ARGS = (
 _TOWER_ARGS = ("dtype", "mm_device_do_normalize", "mm_encoder_attn", "mm_encoder_fp8")
 """Prefixes of the engine arguments that decide how the tower computes."""
 _CLIP_DECODE_POLICY = 2
-"""In every clip's key. Keys without it are of clips that vLLM's decoders read; see `FileKeys`."""
+"""A version in every clip's key. Older keys are of clips that vLLM decoded; see `FileKeys`."""
 _LIBRARIES = (
     *("raypool", "vllm", "transformers", "torch", "torchvision", "pillow", "pillow-heif"),
     *("av", "opencv-python-headless", "soundfile", "soxr"),
@@ -38,7 +38,10 @@ _LIBRARIES = (
 
 
 def resolve(config: Config, uses_model_processor: bool) -> ResolvedModel:
-    """Pins this machine's dtype and today's revision. Call it where the tower runs."""
+    """Check the model, and pin its dtype and its current revision.
+
+    Call this where the tower runs, because the dtype depends on the machine.
+    """
     model = model_config(config)
     max_items = check_supported(model, uses_model_processor)
     check_parsers(serve_args(config))
@@ -68,7 +71,11 @@ def resolve(config: Config, uses_model_processor: bool) -> ResolvedModel:
 
 
 def identify(pinned: Config) -> Identity:
-    """Stored folders hold the result, so a setting that is added must be absent by default."""
+    """Collect everything that determines the embeddings.
+
+    Stored embeddings record the result, so any setting that is added here must be absent by
+    default.
+    """
     settings = _args(pinned, _TOWER_ARGS)
     for name, value in (pinned.encoder.options | projector_digest(pinned)).items():
         # An option of a user's backend may be a secret, so only its hash is stored.
@@ -93,7 +100,7 @@ def identify(pinned: Config) -> Identity:
 
 
 def weights_fingerprint(pinned: Config) -> str:
-    """Covers what decides the tower's function, which includes the libraries that define it."""
+    """Hash all that determines what the tower computes, including the libraries' versions."""
     return fingerprint(
         {
             "checkpoint": _checkpoint(pinned),
@@ -122,7 +129,7 @@ def _decoding(config: Config) -> dict[str, object]:
 
 
 def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no tuples, so the settings must go through it to equal a stored copy."""
+    """Pass the settings through JSON, which has no tuples, so that they can equal a stored copy."""
     return json.loads(json.dumps(settings, default=repr))
 
 

@@ -21,7 +21,7 @@ def weight_bytes(model: torch.nn.Module) -> int:
 
 
 def unload(model: torch.nn.Module, names: Iterable[str]) -> None:
-    """Free these submodules. Their attributes stay readable, and calling one raises."""
+    """Free these submodules. Their attributes stay readable, but calling a freed module raises."""
     for name in names:
         module = model.get_submodule(name)
         if not isinstance(module, StageMissingLayer):

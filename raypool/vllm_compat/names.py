@@ -32,7 +32,7 @@ class Flag:
         "pipeline_parallel_size",
         "prefill_context_parallel_size",
     )
-    """Their product is the number of GPUs of one engine."""
+    """The options whose product is the number of GPUs of one engine."""
     PATHS = (
         "chat_template",
         "hf_config_path",
@@ -40,11 +40,11 @@ class Flag:
         "reasoning_parser_plugin",
         "tool_parser_plugin",
     )
-    """Each may name a local file or folder."""
+    """The options that may name a local file or folder."""
     FOR_TLS = (SSL_KEYFILE, SSL_CERTFILE, "ssl_ca_certs")
     FOR_TRAINERS = ("enable_sleep_mode", WEIGHT_TRANSFER_CONFIG, "worker_extension_cls")
     FOR_PEERS = ("kv_transfer_config", "kv_events_config")
-    """With any of these, programs on other nodes connect to the engines."""
+    """The options with which programs on other nodes connect to the engines."""
 
 
 class Variable:

@@ -27,7 +27,7 @@ NO_EFFECT = _by_name(
         ),
     }
 )
-"""Accepted, with a notice at start-up, since leaving them out changes no answer."""
+"""The options that are ignored with a notice at start-up, since they would change no answer."""
 
 REFUSED = _by_name(
     {
@@ -51,7 +51,7 @@ REFUSED = _by_name(
         "an engine runs on one node": "nnodes node_rank",
         "it is a flag of `raypool serve`, not a key": "config host port",
         "use the top-level key `model`": "model model_tag",
-        # A config moves these to their keys, unless it was built from a ready `EngineConfig`.
+        # `Config` moves these to their own keys, unless it is given an `EngineConfig` object.
         "it has a key of its own": (
             "allowed_local_media_path allowed_media_domains api_key mm_processor_kwargs"
         ),
@@ -71,7 +71,7 @@ def refusal(name: str) -> str | None:
 
 
 def refused_value(args: Namespace) -> str | None:
-    """For the options that pass to vLLM with most values: which has one that a pool cannot take."""
+    """Return an error message if an otherwise supported option has a value that a pool refuses."""
     transport = getattr(args.weight_transfer_config, "backend", None)
     if need := _REFUSED_TRANSPORTS.get(transport or ""):
         return f"weight_transfer_config: {transport} needs {need}; use nccl, ipc or sparse_disk"

@@ -1,7 +1,8 @@
 """Every private name of vLLM's that raypool uses, and every patch of vLLM or of torch under it.
 
-vLLM may change these in any release. tests/vllm_compat/test_private.py fails when one has changed,
-and when another module uses one. Each of vLLM's processes loads this module, so it imports late.
+vLLM may change these in any release. tests/vllm_compat/test_private.py fails when a name has
+changed, or when another module uses a private name. Each of vLLM's processes loads this module, so
+it imports vLLM and torch only inside functions.
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +16,9 @@ T = TypeVar("T")
 
 
 def extend(instance: object, subclass: type[T]) -> T:
-    """Give an object that vLLM has built the methods of a subclass of ours.
+    """Give an object that vLLM has built the methods of one of raypool's subclasses.
 
-    vLLM picks the classes of its renderer and handlers itself, and has no hook for another.
+    vLLM picks the classes of its renderer and handlers itself, and has no hook to replace them.
     """
     built = type(instance)
     # vLLM's render fingerprint names a renderer by its module.
@@ -34,12 +35,12 @@ def replace_media_processing(
 
 
 def share_data_parser(render_handler: Any, parser: Any) -> None:
-    """Or the handler's first request would build a processor of its own, on the event loop."""
+    """Give the handler a parser, or its first request would build a processor on the event loop."""
     render_handler._placeholder_metadata_parser = parser
 
 
 def connector_reuses_token_ids(args: Any) -> bool:
-    """Whether these options name a KV connector, beside which vLLM takes a prompt's token ids."""
+    """Whether these options name a KV connector with which vLLM accepts a prompt's token ids."""
     from vllm.renderers.online_renderer import _has_prompt_token_id_reuse_connector
 
     return _has_prompt_token_id_reuse_connector(SimpleNamespace(config=args))
@@ -50,12 +51,12 @@ def check_prompt_length(input_processor: Any, length: int) -> None:
 
 
 def renumbered(processor: Any, update: Any, index: int) -> Any:
-    """An image's prompt update, for the image at this index of a prompt."""
+    """Return a copy of an item's prompt update, for the item at this index of a prompt."""
     return processor._recompute_cached_prompt_update(update, index)
 
 
 def span_of(processor: Any, modality: str, items: Any) -> list[int]:
-    """The tokens that the processor puts in a prompt for the one item that it made these of."""
+    """Return the tokens that the processor puts in a prompt for one item, given its tensors."""
     absent = processor.info.parse_mm_data({modality: [None]})
     ((update, *_),) = processor._get_mm_prompt_updates(absent, {}, items)[modality]
     return [*update.content.full]
@@ -77,7 +78,7 @@ def bound_metadata(connector: Any) -> Any:
 
 
 def encoder_cache_of(query: Any) -> Any:
-    """The scheduler's encoder cache manager, from the method of it that a connector is given."""
+    """Return the scheduler's encoder cache manager, from the bound method that a connector gets."""
     return query.__self__
 
 
@@ -87,16 +88,17 @@ def tower_names(model: Any) -> tuple[str, ...]:
 
 
 def end_weight_update(worker: Any) -> None:
-    """Close a transfer that was never finished, after which vLLM would start no other."""
+    """Close a weight transfer that was never finished, as vLLM would refuse to start another."""
     if worker._weight_update_active:
         worker._end_weight_update(refresh=False)
 
 
 @contextmanager
 def before_layers_are_rebuilt(may_rebuild: Callable[[Any, Any], bool]) -> Iterator[None]:
-    """Within this block, a layerwise reload asks before it builds a layer from what was sent.
+    """Within this block, a layerwise reload calls `may_rebuild` before it rebuilds a layer.
 
-    The function gets the layer and vLLM's record of it. If it says no, the layer stays as it was.
+    `may_rebuild` gets the layer and vLLM's record of what was sent for it. If it returns `False`,
+    the layer stays as it was.
     """
     from vllm.model_executor.model_loader.reload import layerwise
 
@@ -117,7 +119,7 @@ def before_layers_are_rebuilt(may_rebuild: Callable[[Any, Any], bool]) -> Iterat
 
 
 def read_adapter(lora_manager: Any, request: Any) -> Any:
-    """An adapter's checked weights, which the model does not get."""
+    """Read and check an adapter's weights, without adding them to the model."""
     return lora_manager._load_adapter(request)
 
 
@@ -138,7 +140,7 @@ def merge_rows(embeddings: T, rows: Sequence[Any], is_multimodal: Any) -> T:
 
 
 class WithoutFieldsOrUpdates:
-    """The abstract methods of `BaseMultiModalProcessor`, for one that never sees an image."""
+    """Stubs for the abstract methods of a `BaseMultiModalProcessor` that never sees media."""
 
     def _get_mm_fields_config(self, *_: object) -> Mapping[str, Any]:
         return {}
@@ -148,7 +150,7 @@ class WithoutFieldsOrUpdates:
 
 
 def install_kernels(kernels: Iterable[Callable[..., Any]]) -> None:
-    """Put them where vLLM looks for its compiled ones."""
+    """Put the kernels where vLLM looks for its compiled kernels."""
     import torch
 
     for kernel in kernels:
@@ -159,7 +161,10 @@ def install_kernels(kernels: Iterable[Callable[..., Any]]) -> None:
 
 
 class ReplayHook:
-    """Goes before `EncoderCudaGraphManager` among a class's bases, and names its private step."""
+    """A mixin that exposes the private `_run_budget_graph` as `replay`, for subclasses to override.
+
+    It must come before `EncoderCudaGraphManager` among a class's bases.
+    """
 
     def replay(
         self, inputs: dict[str, Any], bucket: int, path: str, axis_keys: tuple[Hashable, ...]
@@ -179,7 +184,7 @@ class ReplayHook:
 
 @contextmanager
 def one_process_group() -> Iterator[None]:
-    """Within this block, every group that vLLM asks torch for is the world's."""
+    """Within this block, vLLM gets the world group whenever it asks torch for a new group."""
     import torch
 
     new_group = torch.distributed.new_group

@@ -27,10 +27,13 @@ class Route:
     """Why a pool does not serve the route. A client gets this in a 404."""
     switch: Switch | None = None
     is_own: bool = False
-    """Whether raypool has a handler of its own, as vLLM's answers for one engine or process."""
+    """Whether raypool has its own handler, as vLLM's answers for only one engine or process."""
     body: Literal["by schema", "json", "any type", "optional"] = "by schema"
-    """By default, a route takes JSON if its handler has a schema for the body. Some handlers read
-    the body themselves, as "json" or whatever its Content-Type. An "optional" body may be absent.
+    """What kind of body the route takes.
+
+    "by schema" means JSON if the handler has a schema for the body. Some handlers read the body
+    themselves: "json" requires JSON, and "any type" accepts any Content-Type. An "optional" body
+    may be absent.
     """
     needs_no_tower: bool = False
     """Whether the route only turns a prompt into tokens, so that its media are never encoded."""
@@ -144,7 +147,7 @@ ROUTES = {
 
 
 def route_at(path: str) -> Route:
-    """A path that vLLM lacks, such as one of raypool's own, gets the defaults."""
+    """Look up a route. A path that vLLM lacks, such as one of raypool's own, gets the defaults."""
     return ROUTES.get(path, _SERVED)
 
 

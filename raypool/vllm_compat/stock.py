@@ -15,6 +15,8 @@ from raypool.vllm_compat.errors import checked, translated
 
 
 class StockLlm:
+    """An unmodified vLLM engine with its own tower, which answers chat requests without HTTP."""
+
     def __init__(self, config: Config) -> None:
         """Blocks until the model is loaded."""
         self._args = serve_args(config)

@@ -21,14 +21,17 @@ _DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "Unlimite
 
 
 def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Modality, int]:
-    """Returns how many of each modality one prompt may have. Nothing for a text model."""
+    """Raise if the model is unsupported, or else return one prompt's limit for each modality.
+
+    The result is empty for a text-only model.
+    """
     if reason := _obstacle(model, uses_model_processor):
         raise _refusal(model, reason)
     if not model.is_multimodal_model:
         return {}
     info = MULTIMODAL_REGISTRY.create_processor(model).info
     limits = {each: n for each in MODALITIES if (n := info.allowed_mm_limits.get(each))}
-    if deepstack_levels(model):  # its sounds have narrower rows than its pictures
+    if deepstack_levels(model):  # such a model's audio embeddings are narrower than its images'
         limits.pop("audio", None)
     if not limits:
         cause = (
@@ -49,14 +52,14 @@ def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Moda
 
 
 def deepstack_levels(model: ModelConfig) -> int:
-    """With deepstack, a row also carries what is added to this many of the first layers."""
+    """Return how many of the first layers take deepstack features, which widen the embeddings."""
     config = getattr(model.hf_config, "thinker_config", model.hf_config)
     vision = getattr(config, "vision_config", None)
     return len(getattr(vision, "deepstack_visual_indexes", None) or ())
 
 
 def check_parsers(args: Namespace) -> None:
-    """The front end would find a wrong name too, but only after the weights have loaded."""
+    """Raise on an unknown tool or reasoning parser now, not after the weights have loaded."""
     args.structured_outputs_config.reasoning_parser = (
         args.reasoning_parser or args.structured_outputs_config.reasoning_parser
     )
@@ -72,10 +75,13 @@ def _refusal(model: ModelConfig, reason: str) -> ConfigError:
 
 
 def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
-    """vLLM drops an unknown key with a warning. No list of keys is whole, so only a typo fails."""
+    """Raise if a processor key looks like a typo, which vLLM would drop with only a warning.
+
+    Other unknown keys pass, because no list of the valid keys is complete.
+    """
     try:
         by_modality = info.supported_mm_processor_kwargs
-    except AttributeError:  # one of vLLM's own processors, which declares none
+    except AttributeError:  # vLLM's own processors declare no keys
         return
     known = set(by_modality).union(*by_modality.values())
     for name in names - known:

@@ -18,11 +18,11 @@ from raypool.vllm_compat.args import lora_request
 from raypool.vllm_compat.modules import tower_modules
 
 _RTOL, _ATOL = 0.01, 1e-6
-"""A trainer may hold the same weights in another dtype."""
+"""Tolerances for comparing weights, as a trainer may hold the same weights in another dtype."""
 
 
 class RankReport(TypedDict):
-    """What one rank made of an adapter. A rank may hold only some of the model's layers."""
+    """One rank's result of loading an adapter. A rank may hold only some of the model's layers."""
 
     fault: str | None
     matched: list[str]
@@ -34,7 +34,10 @@ class RankReport(TypedDict):
 
 
 def load_adapter(model_runner: Any, adapter: Adapter) -> RankReport:
-    """This never raises, because vLLM would then leave the other ranks' answers unread."""
+    """Check the adapter, and load it on this rank if it passes.
+
+    Errors go in the report. If this raised, vLLM would leave the other ranks' answers unread.
+    """
     manager = model_runner.lora_manager
     report = RankReport(fault=None, matched=[], unmatched={}, example="")
     request = lora_request(adapter)
@@ -54,7 +57,7 @@ def load_adapter(model_runner: Any, adapter: Adapter) -> RankReport:
 
 
 def first_fault(ranks: Sequence[RankReport]) -> str | None:
-    """Why the adapter must be refused, if it must."""
+    """Return the reason to refuse the adapter, or `None` if there is none."""
     for rank in ranks:
         if rank["fault"]:
             return rank["fault"]
@@ -62,7 +65,7 @@ def first_fault(ranks: Sequence[RankReport]) -> str | None:
     unmatched = {name: changes for rank in ranks for name, changes in rank["unmatched"].items()}
     if not matched and not unmatched:
         return "it has no weights"
-    # PEFT's usual targets also match layers that are not trained, and those stay at zero.
+    # PEFT's usual targets also match layers that are not trained, whose weights stay at zero.
     ignored = [
         name
         for name, changes in unmatched.items()
@@ -104,7 +107,10 @@ def _inspect(model_runner: Any, weights: Any, report: RankReport) -> None:
 
 
 def _changed_embeddings(model: torch.nn.Module, folder: Path) -> str | None:
-    """PEFT saves the whole of an embedding layer that it adapts, in case that was trained too."""
+    """Return the name of an embedding layer in the adapter's file that differs from the model's.
+
+    When PEFT adapts an embedding layer, it saves the whole layer, in case that was trained too.
+    """
     if not (file := folder / "adapter_model.safetensors").is_file():
         return None
     layers = {
@@ -116,7 +122,7 @@ def _changed_embeddings(model: torch.nn.Module, folder: Path) -> str | None:
         for name in filter(is_base_embedding_weights, saved.keys()):
             layer = layers.get(name.split(".")[-3])
             if layer is None or layer.weight.shape[1:] != (layer.embedding_dim,):
-                continue  # it is on another rank, or quantized
+                continue  # the layer is on another rank, or quantized
             shard = layer.shard_indices
             rows = saved.get_slice(name)[shard.org_vocab_start_index : shard.org_vocab_end_index]
             own = layer.weight[: shard.num_org_elements].cpu()
@@ -126,7 +132,7 @@ def _changed_embeddings(model: torch.nn.Module, folder: Path) -> str | None:
 
 
 def _adaptable_layers(manager: Any) -> Iterator[tuple[str, tuple[int | None, int] | None]]:
-    """Each name that vLLM looks up in an adapter. A linear layer's has its outputs and inputs."""
+    """Yield each name that vLLM looks up in an adapter, with (outputs, inputs) if it is linear."""
     for name, module in manager.modules.items():
         layer = getattr(module, "base_layer", None)
         parts = manager.packed_modules.get(name, ())
@@ -142,7 +148,7 @@ def _adaptable_layers(manager: Any) -> Iterator[tuple[str, tuple[int | None, int
 
 
 def _output_widths(layer: LinearBase) -> list[int]:
-    """As in the checkpoint. vLLM's own sizes count the heads that it repeats across ranks."""
+    """Return the widths as in the checkpoint. vLLM's sizes count heads repeated across ranks."""
     if isinstance(layer, QKVParallelLinear):
         heads = layer.total_num_kv_heads
         queries = layer.total_num_heads * layer.head_size
@@ -151,7 +157,10 @@ def _output_widths(layer: LinearBase) -> list[int]:
 
 
 def _layer_fault(layer: LoRALayerWeights, shape: tuple[int | None, int] | None) -> str | None:
-    """vLLM would pad a matrix that is too small with zeros."""
+    """Say what is wrong with an adapter's layer, if anything.
+
+    The shapes are checked because vLLM would pad a matrix that is too small with zeros.
+    """
     a, b = layer.lora_a, layer.lora_b
     if a is None or b is None:
         return f"has no {'lora_A' if a is None else 'lora_B'}"

@@ -1,4 +1,4 @@
-"""An engine's LoRA adapters. They change the language model alone, so all share the same rows."""
+"""An engine's LoRA adapters. They change only the language model, so all share embeddings."""
 
 import asyncio
 from collections import Counter
@@ -19,7 +19,10 @@ from raypool.storage.adapter_copies import AdapterCopies, AdapterFiles, read_ada
 from raypool.vllm_compat.args import lora_request
 
 _GRACE_S = 1
-"""vLLM may tell its core of a request's end a moment after it has told the request's caller."""
+"""The delay before an unused adapter is deleted.
+
+vLLM may tell its core that a request has ended a moment after it has told the request's caller.
+"""
 
 
 class EngineAdapters:
@@ -41,7 +44,7 @@ class EngineAdapters:
         self._deleting: set[asyncio.Task[None]] = set()
 
     async def copy(self, adapter: Adapter, files: AdapterFiles | None = None) -> str:
-        """Keep these files, or else those at the adapter's path, and return their digest."""
+        """Copy the given files, or else the files at the adapter's path. Return their digest."""
         if files is None:
             files = await asyncio.to_thread(_read, adapter)
         folder = self._copies.folder(adapter.id)
@@ -58,7 +61,7 @@ class EngineAdapters:
         return await asyncio.to_thread(self._copies.read, adapter.id)
 
     async def load(self, adapter: Adapter) -> None:
-        """Load the copy on every rank. This raises unless the model can take all of it."""
+        """Load the adapter's copy on every rank. Raise if any part of it would not be applied."""
         own = self._with_own_path(adapter)
         ranks = await self._llm.collective_rpc("raypool_load_adapter", args=(asdict(own),))
         if fault := first_fault(ranks):
@@ -66,9 +69,10 @@ class EngineAdapters:
             raise BadRequestError(f"adapter {adapter.name!r}: {cause}")
 
     def serve(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
-        """Give these loaded adapters to all new requests, and retire every other copy.
+        """Serve these loaded adapters to new requests, and retire every other copy.
 
-        `lacking` has the pool's other adapters by name, each with the reason why it is not here.
+        `lacking` has the pool's other adapters by name, each with the reason why this engine lacks
+        it.
         """
         self._served = {adapter.name: adapter for adapter in adapters}
         self._lacking = lacking
@@ -80,7 +84,10 @@ class EngineAdapters:
 
     @contextmanager
     def applied(self, generation: Generation) -> Iterator[Generation]:
-        """Give a request the adapter that has its name now, which its front end may not know."""
+        """Yield the generation with its adapter applied, and keep the adapter's copy meanwhile.
+
+        The adapter is looked up by name, because the front end may not know of its latest load.
+        """
         if (name := generation.adapter) is None:
             yield generation
             return
@@ -88,7 +95,8 @@ class EngineAdapters:
             raise MissingAdapterError(self._lacking[name])
         if (adapter := self._served.get(name)) is None:
             raise error_for(404, f"The model `{name}` does not exist.", "model")
-        # A KV connector's store may know an adapter only by its name, which a reload keeps.
+        # Salt the cache for each load. A KV connector's store may know an adapter only by its name,
+        # which stays the same after a reload.
         own = generation.prompt.get("cache_salt")
         salt = fingerprint({"files": adapter.digest, "load": adapter.id, "salt": own})
         prompt = generation.prompt | {"cache_salt": salt}
@@ -121,7 +129,7 @@ class EngineAdapters:
         # The core answers this only after the steps that may still use the adapter.
         with suppress(Exception):  # a dead core needs no files
             await self._llm.remove_lora(adapter_id)
-        if adapter_id not in self._copied:  # or a failed load has been tried again since
+        if adapter_id not in self._copied:  # a failed load may have been retried since
             self._copies.delete(adapter_id)
 
 

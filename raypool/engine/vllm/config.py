@@ -17,7 +17,7 @@ from raypool.protocol.pool import ResolvedModel
 from raypool.vllm_compat.args import engine_config, model_config
 
 _COPIES_IN_A_STEP = 3
-"""Of a step's rows, as a model with deepstack joins them, splits them and spreads them out."""
+"""How many copies of a step's embeddings can exist: deepstack joins, splits and scatters them."""
 
 
 def towerless_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmConfig:
@@ -38,14 +38,18 @@ def towerless_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmCon
     fit_beside_encoder(vllm_config.cache_config, neighbours.gpu)
     offset_ports(vllm_config, neighbours.index)
     if config.engine.threads is None and not current_platform.is_cpu():
-        # Each rank then loads with the threads that the launcher gave it, and serves on one. This
-        # is set only now, as building the config warns of it as an unknown variable.
+        # With this variable, each rank loads with the threads that the launcher gave it, and serves
+        # on one thread. It is set this late because building the config would warn that it is
+        # unknown.
         os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
     return vllm_config
 
 
 def fit_beside_encoder(cache: CacheConfig, gpu: GpuShares) -> None:
-    """A share that the user has set is for the engine and the encoders on its GPU together."""
+    """Lower the engine's `gpu_memory_utilization` to leave room for the encoders on its GPU.
+
+    A value that the user has set covers the engine and those encoders together.
+    """
     if (share := cache.gpu_memory_utilization) is None:
         fit_default_share(cache, gpu.free)
     elif share > gpu.encoders:
@@ -58,14 +62,20 @@ def fit_beside_encoder(cache: CacheConfig, gpu: GpuShares) -> None:
 
 
 def fit_default_share(cache: CacheConfig, free_gpu_share: float) -> None:
-    """vLLM's extensible KV cache takes what it finds free. Any other asks for a fixed share."""
+    """Lower vLLM's default `gpu_memory_utilization` by the share of the GPU that is in use.
+
+    vLLM's extensible KV cache needs no such change, because it takes whatever memory is free.
+    """
     is_fixed = cache.gpu_memory_utilization is None and not cache.enable_extensible_kv_cache
     if is_fixed and free_gpu_share < 1:
         cache.gpu_memory_utilization = cache.resolved_gpu_memory_utilization - (1 - free_gpu_share)
 
 
 def ballast_bytes(vllm_config: VllmConfig, cached_rows: int, row_bytes: int) -> int:
-    """What rows can take on a device. vLLM measures that by running a tower, and there is none."""
+    """Return how much device memory to reserve for embeddings while vLLM sizes its KV cache.
+
+    vLLM would measure this by running the tower, which the engine does not have.
+    """
     in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
     return (cached_rows + _COPIES_IN_A_STEP * in_a_step) * row_bytes
 
@@ -73,9 +83,9 @@ def ballast_bytes(vllm_config: VllmConfig, cached_rows: int, row_bytes: int) -> 
 def offset_ports(vllm_config: VllmConfig, index: int) -> None:
     """Give an engine ports of its own for KV transfer and KV events.
 
-    vLLM's data parallelism keeps its engines' ports apart by their index. A pool's engines are
-    independent, so vLLM takes each for index 0. Call this once, in the engine's actor, whose
-    children inherit the variables that it sets.
+    vLLM offsets each engine's ports by its data-parallel index. A pool's engines are independent,
+    so they all have index 0. Call this once, in the engine's actor, whose child processes inherit
+    the environment variables that it sets.
     """
     if events := vllm_config.kv_events_config:
         offset = ZmqEventPublisher.offset_endpoint_port
@@ -93,11 +103,12 @@ def offset_ports(vllm_config: VllmConfig, index: int) -> None:
 
 
 def _rename(connector: dict[str, Any], suffix: str) -> None:
-    """Add the suffix to a connector's names, and to those of each connector that it holds."""
-    if "engine_id" in connector:  # a child without one takes its parent's
+    """Add the suffix to the ids of a KV connector, and of every connector nested in it."""
+    if "engine_id" in connector:  # a nested connector may inherit its parent's id
         connector["engine_id"] = f"{connector['engine_id']}{suffix}"
     extra = connector.setdefault("kv_connector_extra_config", {})
-    if connector.get("kv_connector") == "MooncakeStoreConnector":  # it names a Unix socket by this
+    # Mooncake's store connector names a Unix socket after `lookup_rpc_port`.
+    if connector.get("kv_connector") == "MooncakeStoreConnector":
         extra["lookup_rpc_port"] = f"{extra.get('lookup_rpc_port', 0)}{suffix}"
     for child in extra.get("connectors", ()):
         _rename(child, suffix)

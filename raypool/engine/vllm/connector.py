@@ -1,8 +1,8 @@
-"""The splice. vLLM's scheduler asks for the rows that it lacks, and its workers load them.
+"""The encoder-cache connector, through which vLLM asks for embeddings and loads them.
 
-Only the scheduler knows what the prefix cache and the encoder cache cover. It gives each other
-image a slot in the region. The engine's actor fills the slot (`region_writer.py`), and the ranks
-copy from it.
+Only vLLM's scheduler knows which items its prefix cache and its encoder cache cover. It gives every
+other item a slot in the staging region. The engine's actor fills the slot (`region_writer.py`), and
+the ranks copy from it.
 """
 
 import atexit
@@ -45,7 +45,10 @@ from raypool.runtime.processes import die_with_parent
 from raypool.vllm_compat import private
 
 _LITTLE_TEXT = 128
-"""Tokens. For fewer, a head start is not worth a place in the batch and its KV blocks."""
+"""The fewest tokens of text that are prefilled early, while the item after them is still missing.
+
+A shorter head start is not worth a place in the batch and its KV blocks.
+"""
 _IDLE_AFTER_STEPS, _MAX_REST_MS = 4, 50
 
 
@@ -58,7 +61,7 @@ def transfer_config() -> ECTransferConfig:
 
 
 def attach(vllm_config: VllmConfig, region_writer: RegionWriter, ballast_bytes: int = 0) -> None:
-    """Make an engine with `transfer_config` take its rows from this writer."""
+    """Make an engine that uses `transfer_config` take its embeddings from this region writer."""
     own = vllm_config.ec_manager_config
     vllm_config.ec_transfer_config.ec_connector_extra_config = {
         "address": region_writer.address,
@@ -72,13 +75,16 @@ def attach(vllm_config: VllmConfig, region_writer: RegionWriter, ballast_bytes: 
 
 
 class GatedEncoderCache(EncoderCacheManager):
-    """Rows that have not come look like a full encoder cache, which ends a chunk before them."""
+    """An encoder cache manager that looks full for an item whose embeddings have not arrived.
+
+    vLLM's scheduler then ends the prefill chunk before that item.
+    """
 
     has_rows: Callable[[Request, MultiModalFeatureSpec], bool]
 
     @classmethod
     def create_manager(cls, *, cache_size: int, vllm_config: VllmConfig) -> "GatedEncoderCache":
-        """In front of the class that `--ec-manager-config` names, if any."""
+        """Create the manager, subclassing the class that `--ec-manager-config` names, if any."""
         if name := vllm_config.ec_transfer_config.ec_connector_extra_config["manager"]:
             cls = type(cls.__name__, (cls, resolve_name(name)), {})
         return super().create_manager(cache_size=cache_size, vllm_config=vllm_config)
@@ -90,14 +96,18 @@ class GatedEncoderCache(EncoderCacheManager):
 
 @dataclass
 class Loads(ECConnectorMetadata):
+    """The scheduler's message to the workers: which items to copy from the region in this step."""
+
     images: list[tuple[int, Key, Extent]] = field(default_factory=list)
-    """Each with its slot's ticket."""
+    """Each item's ticket, key and place in the region."""
 
 
 @dataclass
 class Loaded(ECConnectorWorkerMetadata):
+    """The workers' message to the scheduler: which slots they have finished copying."""
+
     tickets: list[int]
-    """One for each rank whose copy has ended."""
+    """A slot's ticket appears once for each rank that has finished its copy."""
 
     def aggregate(self, other: "Loaded") -> "Loaded":
         return Loaded(self.tickets + other.tickets)
@@ -105,12 +115,12 @@ class Loaded(ECConnectorWorkerMetadata):
 
 @dataclass
 class _Prefill:
-    """A request that has images ahead of it."""
+    """A request whose prefill has not yet passed its last item."""
 
     request: Request
     computed: int
     is_fresh: bool = True
-    """The scheduler has looked at it in this step."""
+    """Whether the scheduler has looked at the request in this step, so `computed` is current."""
 
     @property
     def rank(self) -> tuple[bool, bool, Request]:
@@ -119,10 +129,16 @@ class _Prefill:
 
 
 class RowsConnector(ECConnectorBase):
+    """The encoder-cache connector that brings embeddings from the staging region into vLLM.
+
+    vLLM creates one instance in its scheduler, and one in each worker.
+    """
+
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        die_with_parent()  # this is the one piece of raypool in each of an engine's processes
-        # Python's last collections would take seconds, and vLLM kills a process that exits slowly.
+        # This is done here, as the connector is the one part of raypool in every engine process.
+        die_with_parent()
+        # Garbage collection at exit would take seconds, and vLLM kills a process that exits slowly.
         atexit.register(gc.freeze)
         self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
         self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
@@ -130,7 +146,8 @@ class RowsConnector(ECConnectorBase):
         self._reading: list[int] = []
         if role == ECConnectorRole.SCHEDULER:
             parallel = vllm_config.parallel_config
-            ranks = parallel.world_size // parallel.pipeline_parallel_size  # the first stage's
+            # Only the ranks of the first pipeline stage read embeddings.
+            ranks = parallel.world_size // parallel.pipeline_parallel_size
             is_chunked = vllm_config.scheduler_config.enable_chunked_prefill
             self._staging = Staging(self._shared["nbytes"], ranks, is_chunked)
             self._socket = open_socket(zmq.Context.instance())
@@ -139,7 +156,8 @@ class RowsConnector(ECConnectorBase):
             self._waiting_since_s: dict[str, float] = {}
             self._loads: dict[Key, tuple[int, int]] = {}
             self._has_listened, self._empty_steps = False, 0
-            # The other half of the batch is for requests that can run.
+            # Requests that wait for embeddings may fill half the batch. The rest is for those that
+            # can run.
             self._parked, self._max_parked = 0, vllm_config.scheduler_config.max_num_seqs // 2
 
     # In the scheduler
@@ -149,11 +167,14 @@ class RowsConnector(ECConnectorBase):
         self._gate.has_rows = self._has_rows
 
     def has_cache_item(self, identifier: str) -> bool:
-        """`False` would not wait, but call the tower that is gone."""
+        """Always claim the item. On `False`, vLLM would not wait, but call the missing tower."""
         return True
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
-        """Note how far the request is. A waiting one pins no blocks, so that can change."""
+        """Record the request's progress, and return whether it may be scheduled in this step.
+
+        A waiting request pins no KV blocks, so its number of computed tokens can change.
+        """
         last = request.mm_features[-1].mm_position
         if last.offset + last.length <= num_computed_tokens:
             self._prefills.pop(request.request_id, None)
@@ -175,7 +196,7 @@ class RowsConnector(ECConnectorBase):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Loads:
         loads, dtype = Loads(), dtype_name(self._dtype)
         for key, shape in self._loads.items():
-            if key in self._gate.cached:  # or its request was preempted in this very step
+            if key in self._gate.cached:  # false if its request was preempted in this step
                 slot = self._staging.begin_reading(key)
                 loads.images.append((slot.ticket, key, Extent(slot.runs, shape, dtype)))
         self._loads.clear()
@@ -195,11 +216,11 @@ class RowsConnector(ECConnectorBase):
                 self._staging.end_reading(ticket)
 
     def has_pending_push_work(self) -> bool:
-        """Ranks report only in a step, so the core must go on until their slots are free."""
+        """Keep the core stepping until the slots are free, as ranks report only during a step."""
         return any(slot.readers or not self._prefills for slot in self._staging.slots.values())
 
     def reset(self) -> None:
-        """The encoder cache was emptied, perhaps for a new tower, so the region is too."""
+        """Invalidate the region along with the encoder cache, as the tower may have changed."""
         if self.role == ECConnectorRole.SCHEDULER:
             self._staging.spoil_all()
 
@@ -208,7 +229,7 @@ class RowsConnector(ECConnectorBase):
         return False, None
 
     def _listen(self) -> None:
-        """Once a step, so that all its requests see the same slots filled."""
+        """Read which slots were filled. This happens once a step, so all requests see the same."""
         while not self._has_listened and self._socket.get(zmq.EVENTS) & zmq.POLLIN:
             if (ticket := self._socket.recv_json()) is not None:
                 self._staging.filled(ticket)
@@ -252,16 +273,20 @@ class RowsConnector(ECConnectorBase):
             self._socket.send_json(orders)
 
     def _ended_waits(self, waiting: set[str]) -> list[tuple[str, float]]:
-        """Only the scheduler knows of these: of all who lack a key, one is asked for it."""
+        """Return each caller whose wait for embeddings has just ended, with its length in seconds.
+
+        Only the scheduler can time the waits: of all the callers that lack an item, just one is
+        asked.
+        """
         before, now_s = self._waiting_since_s, time.monotonic()
         self._waiting_since_s = {caller: before.get(caller, now_s) for caller in waiting}
         return [(caller, now_s - before[caller]) for caller in before.keys() - waiting]
 
     def _rest_if_idle(self, step: SchedulerOutput) -> None:
-        """While requests wait for rows, the core would run a thousand empty steps a second.
+        """Sleep while requests only wait for embeddings, to avoid a thousand empty steps a second.
 
-        The writer ends a rest, for rows or for a new request. The first rests are short, as that
-        request may still be on its way to the core.
+        The region writer ends the sleep when embeddings or a new request arrive. The first sleeps
+        are short, as such a request may still be on its way to the core.
         """
         self._empty_steps = 0 if step.total_num_scheduled_tokens else self._empty_steps + 1
         if (rests := self._empty_steps - _IDLE_AFTER_STEPS) > 0 and self._prefills:

@@ -22,7 +22,8 @@ from raypool.protocol.training import (
 class EngineController:
     """Pauses, sleeps and resumes one vLLM engine.
 
-    vLLM has one pause. The controller keeps it up while either a trainer or the pool wants it.
+    vLLM has a single paused state. The controller keeps it set while a trainer has paused the
+    engine, or while the pool holds it (`EngineTarget.is_held`).
     """
 
     def __init__(self, llm: AsyncLLM, region_writer: RegionWriter) -> None:
@@ -36,13 +37,14 @@ class EngineController:
         return self._is_paused
 
     def check_open(self) -> None:
+        """Raise `PausedError` if the engine refuses new requests."""
         if self._target.refusal:
             raise PausedError(self._target.refusal)
         if self._target.pause.refuses_requests:
             raise PausedError("Generation is paused. Please retry after it resumes.")
 
     async def change_pause(self, change: PauseChange) -> None:
-        """The part of a change that happens once. Waking and resuming are left to `follow`."""
+        """Carry out the one-off part of a change, such as aborting. `follow` wakes and resumes."""
         async with self._lock:
             before = self._target
             self._target = replace(before, pause=change.after(before.pause))
@@ -57,7 +59,8 @@ class EngineController:
             case Pause(mode, clear_cache):
                 await self._llm.pause_generation(mode=self._safe(mode), clear_cache=clear_cache)
                 self._is_paused = True
-                if mode != "keep":  # or vLLM would go on refusing in a hold that follows
+                # Switch to "keep", or vLLM would still refuse requests during a later hold.
+                if mode != "keep":
                     await self._pause()
             case Sleep(level, mode, reset_connector):
                 await self._llm.sleep(level, self._safe(mode), reset_connector)
@@ -67,10 +70,11 @@ class EngineController:
                 self._asleep |= {KV_CACHE}
 
     def _safe(self, mode: PauseMode) -> PauseMode:
-        """Requests cannot be waited for while they must not run."""
+        """Turn "wait" into "keep" if the engine is held or asleep, as no request could finish."""
         return "keep" if mode == "wait" and (self._target.is_held or self._asleep) else mode
 
     async def follow(self, target: EngineTarget) -> None:
+        """Bring the engine to the target's pause, sleep and version of the weights."""
         async with self._lock:
             llm, before = self._llm, self._target
             self._target = target
@@ -78,17 +82,18 @@ class EngineController:
             self._was_held |= target.is_held
             if not may_run and not self._is_paused:
                 await self._pause()
-            if target.pause.asleep - self._asleep:  # it has replaced an engine that slept
+            if target.pause.asleep - self._asleep:  # this engine replaces a sleeping one
                 await self._apply(Sleep(1, "keep", reset_connector=False))
             if target.version != before.version:
                 await llm.update_weight_version(target.version)
             if target.updates != before.updates:
                 self._region_writer.tower = target.tower
                 await self._pause(clear_cache=True)
-            elif may_run and self._was_held:  # a reload empties the workers' half of this cache
+            # A reload of the weights empties the encoder cache only on the workers' side.
+            elif may_run and self._was_held:
                 await llm.reset_encoder_cache()
             self._was_held &= not may_run
-            # vLLM resumes as soon as it is wholly awake, so the KV cache wakes only for that.
+            # vLLM resumes once it is wholly awake, so wake the KV cache only if the engine may run.
             if waking := self._asleep - target.pause.asleep - {None if may_run else KV_CACHE}:
                 try:
                     await llm.wake_up(sorted(waking))
@@ -100,7 +105,7 @@ class EngineController:
                 self._is_paused = False
 
     async def reset_all(self) -> None:
-        """Running requests are preempted, and go on from nothing, asking for their rows again."""
+        """Clear vLLM's caches. Running requests are preempted, and ask for embeddings again."""
         async with self._lock:
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=True)

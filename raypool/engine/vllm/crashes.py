@@ -24,7 +24,7 @@ class _Request:
 
 
 class CrashWatch:
-    """Knows an engine's requests, and judges them all at the moment when the engine dies."""
+    """Tracks an engine's requests, and decides when it dies which of them may be the cause."""
 
     def __init__(
         self, llm: AsyncLLM, region_writer: RegionWriter, controller: EngineController
@@ -37,7 +37,7 @@ class CrashWatch:
 
     @contextmanager
     def watching(self, generation: Generation) -> Iterator[None]:
-        """Within this block, the engine's death is a `CrashError` if the request may be why."""
+        """Within this block, a crash that the request may have caused raises `CrashError`."""
         if self._llm.errored or self._blame is not None:
             raise LostError(self._cause)
         caller = caller_of(generation)
@@ -55,7 +55,7 @@ class CrashWatch:
             self._last_left_s = time.monotonic()
 
     def before_closing(self, stuck_since_s: float | None) -> None:
-        """Fail the requests of a core that hangs. If the pool ends any other, no request is why."""
+        """If the core is stuck, blame and fail its requests. Other shutdowns blame no request."""
         if self._blame is not None or self._llm.errored:
             return
         if stuck_since_s is None or _is_any_child_stopped():
@@ -80,7 +80,7 @@ class CrashWatch:
                 progress[caller] = "queued"
         cores = self._llm.engine_core.resources.engine_manager.processes
         if any(core.exitcode == -signal.SIGKILL for core in cores):
-            # That is a person's doing, or the kernel's if a request took too much memory.
+            # SIGKILL comes from a person, or from the kernel if a request took too much memory.
             return dict.fromkeys(progress, "possible")
         if self._last_left_s > before_s and len(progress) == 1:
             return dict.fromkeys(progress, "likely")  # another request has left during the hang
@@ -88,7 +88,7 @@ class CrashWatch:
 
 
 def _is_any_child_stopped() -> bool:
-    """No request can suspend a process."""
+    """Whether a child process is suspended. No request can cause a hang of that kind."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             if child.status() == psutil.STATUS_STOPPED:

@@ -1,4 +1,4 @@
-"""A vLLM engine without a tower, which asks for the rows that it lacks."""
+"""A vLLM engine without a tower, which asks for the embeddings that it lacks."""
 
 import asyncio
 import os
@@ -47,26 +47,28 @@ _MAX_IDS = 100_000
 
 
 class AbortLog:
+    """A record of recent aborts, for requests that reach the engine after their own abort."""
+
     def __init__(self) -> None:
         self._at_s = LruCache[float](_MAX_IDS)
         self._all_at_s = -inf
 
     def add(self, request_ids: Iterable[str] | None, now_s: float) -> None:
-        """`None` stands for every request."""
+        """Record an abort of these requests, or of every request if `request_ids` is `None`."""
         if request_ids is None:
             self._all_at_s = now_s
         for request_id in request_ids or ():
             self._at_s.put(request_id, now_s, 1)
 
     def covers(self, request_id: str, began_s: float) -> bool:
-        """A request that began after its abort is another one, under the same id."""
+        """Whether the request was aborted. An abort before it began was for an earlier request."""
         at_s = self._at_s.peek(request_id)
         return began_s <= max(self._all_at_s, -inf if at_s is None else at_s)
 
 
 class _AsyncLLM(AsyncLLM):
     async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
-        """An abort may come before its request does, whose images were still being read."""
+        """Add the request, then abort it if an abort came while its media were being read."""
         outputs = await super().add_request(request_id, *args, **kwargs)
         if _is_aborted.get()():
             await self.abort(outputs.request_id, internal=True)
@@ -74,6 +76,8 @@ class _AsyncLLM(AsyncLLM):
 
 
 class Llm:
+    """vLLM's `AsyncLLM`, with the staging region, adapters and controls that a pool adds to it."""
+
     def __init__(self, resolved: ResolvedModel, neighbours: Neighbours) -> None:
         """Blocks until the model is loaded. Construct it off the event loop."""
         config = resolved.config
@@ -93,7 +97,8 @@ class Llm:
         largest = budget.mm_max_toks_per_item
         self._largest_image = min(largest.get("image") or max(largest.values()), self._most_rows)
         least = self._most_rows
-        if is_chunked and len(largest) > 1:  # a region without room for the longest clip will do
+        # With chunked prefill, the region need not have room for the longest clip.
+        if is_chunked and len(largest) > 1:
             in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
             least = min(least, max(self._largest_image, in_a_step))
         sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory()
@@ -132,13 +137,13 @@ class Llm:
         )
 
     async def server_info(self, config_format: str) -> bytes:
-        """What vLLM's route of that name answers, which reads nothing else of its request."""
+        """Return the body of vLLM's /server_info, whose handler reads only the app's config."""
         state = SimpleNamespace(vllm_config=self._llm.vllm_config)
         request = SimpleNamespace(app=SimpleNamespace(state=state))
         return (await show_server_info(request, config_format)).body
 
     async def checked(self, work: Awaitable[T]) -> T:
-        """With vLLM's errors as raypool's."""
+        """Await `work`, and translate vLLM's errors into raypool's."""
         with translated(is_dead=lambda: not self.alive):
             return await work
 
@@ -151,25 +156,25 @@ class Llm:
         await self.checked(self._llm.is_paused())
 
     def unanswered_s(self) -> float:
-        """How long the core has owed an answer. It gives one between any two steps."""
+        """How long the core has left a probe unanswered. It answers between any two steps."""
         if self._probe is None or self._probe.done():
             self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
         return time.monotonic() - self._probed_at
 
     def before_closing(self) -> None:
-        """If the engine is closed for a step that hangs, its requests are told."""
+        """If the engine is being closed because a step hangs, fail its requests with that cause."""
         is_stuck = round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls
         self._crashes.before_closing(self._probed_at if is_stuck else None)
 
     async def _ask_core(self) -> None:
-        with suppress(Exception):  # `alive` tells of a dead core
+        with suppress(Exception):  # `alive` reports a dead core
             await self.wait_for_step()
 
     def metrics(self) -> list[Any]:
         return [family for family in REGISTRY.collect() if family.name.startswith(Metric.PREFIX)]
 
     def reading(self, name: str) -> float:
-        """One of vLLM's own Prometheus counters or gauges, read without its many histograms."""
+        """Read one of vLLM's Prometheus counters or gauges, without collecting its histograms."""
         families = REGISTRY.restricted_registry([name]).collect()
         return sum(sample.value for family in families for sample in family.samples)
 
@@ -193,7 +198,7 @@ class Llm:
                 async with aclosing(outputs):  # closing it aborts the request
                     yield await anext(outputs)
                     async for output in outputs:
-                        output.prompt = output.prompt_token_ids = None  # the first one had them
+                        output.prompt = output.prompt_token_ids = None  # sent in the first output
                         yield output
         finally:
             self._running[request_id] -= 1
@@ -209,7 +214,7 @@ class Llm:
         return len(running)
 
     async def reset(self, cache: EngineCache, *args: bool) -> bool:
-        """As vLLM's `reset_prefix_cache`, `reset_mm_cache` and `reset_encoder_cache` do."""
+        """Call vLLM's `reset_prefix_cache`, `reset_mm_cache` or `reset_encoder_cache`."""
         resets = {
             "prefix": self._llm.reset_prefix_cache,
             "mm": self._llm.reset_mm_cache,
@@ -223,6 +228,6 @@ class Llm:
 
 
 def _keep_sockets_in(folder: Path) -> None:
-    """vLLM leaves the files of its sockets behind, so they go where they can all be deleted."""
+    """Have vLLM put its socket files in this folder, as it never deletes them itself."""
     if len(os.fsencode(folder / str(uuid4()))) <= zmq.IPC_PATH_MAX_LEN:
         os.environ.setdefault(Variable.RPC_BASE_PATH, str(folder))

@@ -1,7 +1,8 @@
 """Keeps the weights that an update does not send, where vLLM would replace them with zeros.
 
-Under LoRA, offloading or online quantization, vLLM reloads layer by layer. It builds each layer
-that got any tensor anew from zeros, so `q_proj` alone would erase the `k_proj` that is fused to it.
+Under LoRA, offloading or online quantization, vLLM reloads layer by layer. Each layer that got any
+tensor is rebuilt from zeros, so sending `q_proj` alone would erase the `k_proj` that is fused to
+it.
 """
 
 from collections import defaultdict
@@ -22,13 +23,13 @@ from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
 from raypool.errors import RaypoolError
 
 _PLAIN_METHODS = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-"""These leave a layer's tensors as the checkpoint has them."""
+"""The quantization methods that leave a layer's tensors as the checkpoint has them."""
 _SUFFIXES = ("weight", "weight_packed", "weight_scale", "weight_scale_inv", "scales", "bias")
-"""Of the tensors that a checkpoint must have. vLLM computes others, or has defaults for them."""
+"""The name endings of the tensors that a checkpoint must have. vLLM can do without the others."""
 
 
 class PartialUpdates:
-    """Watches the layers of one worker as vLLM rebuilds them."""
+    """Watches one worker's layerwise reload, and keeps or reports what the update leaves out."""
 
     def __init__(self) -> None:
         self._sent: set[int] = set()
@@ -44,8 +45,11 @@ class PartialUpdates:
 
     @torch.no_grad()
     def may_rebuild(self, layer: torch.nn.Module, info: LayerReloadingInfo) -> bool:
-        """Start a layer from its old weights if need be. If that cannot be, it stays as it was."""
-        if info.kernel_tensors is None:  # it is being loaded for the first time
+        """Whether vLLM may rebuild the layer. A partly sent layer first gets its old weights.
+
+        A quantized or repacked layer cannot get them. If it lacks a part, it must stay as it was.
+        """
+        if info.kernel_tensors is None:  # the layer is being loaded for the first time
             return True
         old = info.kernel_tensors[0] | info.kernel_tensors[1]
         self._sent.update(id(old[name]) for name, _ in info.loaded_weights if name in old)
@@ -65,10 +69,10 @@ class PartialUpdates:
         elif part:
             self._refused.append(layer)
             return False
-        return True  # what else a quantized layer lacks is its padding
+        return True  # a quantized layer that has every part lacks only its padding
 
     def check_kept(self, model: torch.nn.Module) -> None:
-        """Raise if a layer had to refuse what it was sent."""
+        """Raise if `may_rebuild` refused a layer, because the update had only a part of it."""
         if self._refused:
             layer, self._refused = self._refused[0], []
             raise RaypoolError(
@@ -78,13 +82,13 @@ class PartialUpdates:
             )
 
     def check_whole(self, model: torch.nn.Module, preserved: Iterable[str]) -> None:
-        """Raise if the update left out a weight. vLLM's other way to reload checks this itself."""
+        """Raise if a layerwise update left out a weight. vLLM's direct reload has its own check."""
         if not self._sent:
             return
         missing = [f"{part} of {_name_of(model, layer)}" for layer, part in self._lacking.items()]
         for name, weight in model.named_parameters():
             is_preserved = any(fnmatchcase(name, pattern) for pattern in preserved)
-            # A quantized model has scales of one number that no checkpoint needs to have.
+            # A quantized model has scalar scales, which a checkpoint may leave out.
             if id(weight) not in self._sent and weight.numel() > 1 and not is_preserved:
                 missing.append(name.replace(".base_layer.", "."))
         if missing:
@@ -95,7 +99,7 @@ class PartialUpdates:
 
 
 def _missing_part(layer: torch.nn.Module, info: LayerReloadingInfo) -> str | None:
-    """A tensor of the layer that was not sent, or a shard of a fused one."""
+    """Name a tensor of the layer, or a shard of a fused tensor, that the update did not send."""
     calls = defaultdict[str, list[dict[str, Any]]](list)
     for name, bound in info.loaded_weights:
         calls[name].append(bound.arguments)
@@ -113,7 +117,7 @@ def _missing_shard(layer: torch.nn.Module, name: str, calls: list[dict[str, Any]
         return _missing_expert(layer, name, calls)
     ids = [call.get("loaded_shard_id") for call in calls]
     sent = {each for group in ids for each in (group if isinstance(group, tuple) else [group])}
-    if None in sent:  # the checkpoint has it in one piece
+    if None in sent:  # the checkpoint has the tensor in one piece
         return None
     if isinstance(layer, QKVParallelLinear):
         return next((f"{shard}_proj" for shard in "qkv" if shard not in sent), None)
@@ -124,8 +128,8 @@ def _missing_shard(layer: torch.nn.Module, name: str, calls: list[dict[str, Any]
 
 
 def _missing_expert(layer: Any, name: str, calls: list[dict[str, Any]]) -> str | None:
-    """Under expert parallelism, the calls may name the experts of other ranks too."""
-    if not name.endswith("weight") or calls[0]["shard_id"] is None:  # it came in one piece
+    """Name an expert's weight that was not sent. The calls may name other ranks' experts too."""
+    if not name.endswith("weight") or calls[0]["shard_id"] is None:  # sent in one piece
         return None
     sent = {(call["expert_id"], call["shard_id"]) for call in calls}
     is_fused = name.startswith("w13") and layer.moe_config.is_act_and_mul

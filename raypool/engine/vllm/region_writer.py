@@ -1,4 +1,4 @@
-"""The engine actor's part of the splice: it passes the scheduler's wants on, and writes rows."""
+"""Forwards the scheduler's requests for embeddings, and writes the answers to the region."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -20,26 +20,34 @@ from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, Generation,
 from raypool.protocol.media import Key, Rows, TowerVersion
 
 CALLER = "raypool_caller"
-"""In a request's `extra_args`, which vLLM brings to the scheduler for each of its `n` samples."""
+"""The key of the `RequestTag` in `extra_args`, which reach the scheduler with all `n` samples."""
 
 
 class RequestTag(NamedTuple):
+    """What the engine's actor attaches to a request, for the connector in vLLM's scheduler.
+
+    `caller` is a unique name for one call of `Engine.generate`. `width` is its embeddings' width.
+    """
+
     caller: str
     width: int
     new: list[Key]
-    """The images that are still being encoded."""
+    """The keys of the items that are still being encoded."""
 
 
 class StepDecisions(NamedTuple):
-    """What the scheduler has decided in one step. The answer to a fill is its ticket."""
+    """The scheduler's message to the region writer about one step.
+
+    The writer answers each of the `fills` with its ticket, once the slot is written.
+    """
 
     withdrawn: list[int]
     fills: list[tuple[int, str, Key, Runs]]
-    """A ticket, a caller, and what to write where."""
+    """The new slots, each as its ticket, the caller to ask, the item's key and where to write."""
     waits: list[tuple[str, float]]
-    """Callers whose wait for rows has ended, and its seconds."""
+    """The callers whose wait for embeddings has ended, each with the wait's length in seconds."""
     started: Sequence[str] = ()
-    """Callers whose request is in its first step. If the core dies, these are suspected."""
+    """The callers whose requests are in their first step. They are suspects if the core dies."""
 
 
 class _Caller(NamedTuple):
@@ -48,23 +56,31 @@ class _Caller(NamedTuple):
 
 
 def caller_of(generation: Generation) -> str:
-    """The name that `RegionWriter.calling` has given it."""
+    """Return the caller's name with which `RegionWriter.calling` tagged the generation."""
     return RequestTag(*generation.params.extra_args[CALLER]).caller
 
 
 def open_socket(context: Any) -> Any:
-    """It never blocks a sender. vLLM's own calls into its core cannot reach a connector."""
+    """Open one end of the socket between the writer and the connector. Sending never blocks.
+
+    They need a socket of their own, because vLLM's calls into its core cannot reach a connector.
+    """
     socket = context.socket(zmq.PAIR)
     socket.hwm = socket.linger = 0
     return socket
 
 
 class RegionWriter:
+    """Owns the staging region, and fills the slots that the scheduler assigns.
+
+    It runs in the engine's actor, and asks each request's front end for the embeddings.
+    """
+
     def __init__(self, nbytes: int, dtype: str) -> None:
         self.region, self._dtype = Region(nbytes), dtype
         self.address = get_open_zmq_ipc_path()
         self.images = self.nbytes = 0
-        """What it has written so far."""
+        """How many items and bytes have been written so far."""
         self.tower: TowerVersion = ""
         self._socket = open_socket(zmq.asyncio.Context.instance())
         self._socket.bind(self.address)
@@ -79,10 +95,10 @@ class RegionWriter:
     def calling(
         self, generation: Generation, width: int, new: list[Key]
     ) -> Iterator[AsyncGenerator[EmbeddingRequest | EmbeddingWait, None]]:
-        """Marks a generation as one caller's, and gives what the scheduler will tell that."""
+        """Tag a generation with a new caller, and yield the scheduler's messages to that caller."""
         costs = [span.get_num_embeds() for span in ranges_of(generation.prompt)]
         nbytes = width * getattr(torch, self._dtype).itemsize * max(costs, default=0)
-        if nbytes > self.region.nbytes:  # only if the model's rows are wider than it says
+        if nbytes > self.region.nbytes:  # only if the embeddings are wider than the model declares
             raise RaypoolError(f"an image has {nbytes:,} bytes of rows; raise engine.region_size")
         params = generation.params
         self._listening = self._listening or asyncio.create_task(self._listen())
@@ -94,7 +110,7 @@ class RegionWriter:
                 yield await caller.messages.get()
 
         self._callers[name] = caller
-        if self._open:  # so the scheduler may be resting. This wakes it.
+        if self._open:  # the scheduler may be asleep, waiting for embeddings, so wake it
             self._socket.send_json(None)
         try:
             yield messages()
@@ -109,7 +125,10 @@ class RegionWriter:
         return ticket in self._open
 
     async def fill(self, ticket: int, pieces: Sequence[Rows], tower: TowerVersion = "") -> None:
-        """Unless it was withdrawn. Rows are checked here, as a wrong shape kills vLLM's core."""
+        """Write an item's embeddings to its slot, unless the scheduler has withdrawn the ticket.
+
+        The embeddings are checked here, because a wrong shape would kill vLLM's core.
+        """
         if ticket not in self._open:
             return
         if tower != self.tower:
@@ -137,7 +156,8 @@ class RegionWriter:
             for ticket in orders.withdrawn:
                 self._open.pop(ticket, None)
             for ticket, name, key, runs in orders.fills:
-                if caller := self._callers.get(name):  # else the scheduler will soon ask another
+                # If the caller has left, the scheduler will soon ask another caller.
+                if caller := self._callers.get(name):
                     self._open[ticket] = caller, runs
                     caller.messages.put_nowait(EmbeddingRequest(ticket, key))
             for name, seconds in orders.waits:

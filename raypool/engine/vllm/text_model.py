@@ -1,4 +1,4 @@
-"""Lets a text-only model take rows.
+"""Lets a text-only model take embeddings of media.
 
 The model is subclassed, not wrapped, so it keeps its weights' names and the interfaces that it
 declares to vLLM.
@@ -23,7 +23,7 @@ from vllm.multimodal.processing import (
 from raypool.vllm_compat import private
 
 _MAX_ROWS = 16384
-"""Per image. It sizes the engine's encoder cache."""
+"""The most embedding tokens that one image may have. This sizes the engine's encoder cache."""
 
 
 def class_overrides(model: ModelConfig) -> dict[str, str]:
@@ -49,7 +49,7 @@ class _NoDummyInputs(BaseDummyInputsBuilder):
 
 
 class _NoProcessor(private.WithoutFieldsOrUpdates, BaseMultiModalProcessor):
-    """vLLM wants one. Prompts reach the engine already expanded."""
+    """An unused processor, which vLLM requires. Prompts reach the engine already expanded."""
 
 
 class _TakesRows(torch.nn.Module):
@@ -71,7 +71,7 @@ class _TakesRows(torch.nn.Module):
 
 @cache
 def __getattr__(name: str) -> type:
-    """`a.b.Model` is that class, taking rows."""
+    """Resolve the attribute `a.b.Model` to a subclass of `a.b.Model` that takes embeddings."""
     if "." not in name:
         raise AttributeError(name)
     base = resolve_name(name)

@@ -30,9 +30,13 @@ logger = logging.getLogger(__name__)
 
 
 class TakesUpdates(Worker):
+    """A mixin for vLLM's worker that runs a trainer's calls, and checksums the weights."""
+
     def raypool_answer(self, method: str, *args: Any) -> list[Any]:
-        """The method's name, result and error. At a rank's error, vLLM stops reading the other
-        ranks' answers, and would take them for those of its next call.
+        """Call a method, and return its name, its result and its error, without raising.
+
+        If a rank raised, vLLM would stop reading the other ranks' answers, and would mistake them
+        for the answers to its next call.
         """
         try:
             return [method, getattr(self, method)(*args), None]
@@ -41,7 +45,7 @@ class TakesUpdates(Worker):
             return [method, None, describe(error)]
 
     def raypool_refusal(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> str | None:
-        """For mistakes that can be found first. vLLM would begin to reload, and then fail."""
+        """Return why a call is bound to fail, if that is known before vLLM begins to reload."""
         if not callable(getattr(self, method, None)):
             return f"the workers have no method {method!r}; see --worker-extension-cls"
         if method == Method.RELOAD and (path := kwargs.get("weights_path", [*args, None, None][1])):
@@ -56,10 +60,10 @@ class TakesUpdates(Worker):
     def raypool_call(
         self, place: int, needs_all: bool, method: str, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
-        """Call a method as vLLM's data-parallel engine with this index would.
+        """Call a method as vLLM's data-parallel engine with the index `place` would.
 
         Each transport ranks a worker by that index, and `update_weights` picks from a list by it.
-        With `needs_all`, the last weights are lost, so an update must not leave any out.
+        `needs_all` means that the previous weights are lost, so an update must not leave any out.
         """
         parallel, partial = self.parallel_config, self._raypool_partial_updates
         own, parallel.data_parallel_index = parallel.data_parallel_index, place
@@ -88,7 +92,10 @@ class TakesUpdates(Worker):
             raise
 
     def _abandon_update(self) -> None:
-        """So that it can be sent again. A layerwise reload would count a tensor twice."""
+        """End any unfinished update, so that it can be sent again.
+
+        Otherwise a layerwise reload would count a tensor twice.
+        """
         private.end_weight_update(self)
         if weight_update_active() and not reloads_directly(model := self.get_model()):
             with set_current_vllm_config(self.vllm_config):
@@ -96,7 +103,7 @@ class TakesUpdates(Worker):
         self._raypool_partial_updates.begin()
 
     def raypool_checksums(self, tower_names: Sequence[str] | None) -> list[str] | None:
-        """Of the rest and of the tower, or `None` in the middle of a reload."""
+        """Return the checksums of the other weights and of the tower, or `None` during a reload."""
         weights = dict(self.get_model().named_parameters())
         if weight_update_active() or any(weight.is_meta for weight in weights.values()):
             return None
@@ -116,11 +123,12 @@ class TakesUpdates(Worker):
                 write_tensors(self._tower_tensors(tower_names), file)
 
     def _tower_tensors(self, names: Sequence[str] | None) -> dict[str, torch.Tensor]:
-        """Those that the encoders name, or else those of what the model marks as its towers."""
+        """Return the tensors that the encoders name, or by default the towers' parameters."""
         model, every = self.get_model(), {"remove_duplicate": False}
         if names is None:
             prefixes = tuple(f"{name}." for name in tower_modules(model))
             return {name: t for name, t in model.named_parameters() if name.startswith(prefixes)}
         found = chain(model.named_parameters(**every), model.named_buffers(**every))
-        tensors = {name.replace(".base_layer.", "."): tensor for name, tensor in found}  # by LoRA
+        # LoRA moves each layer that it wraps to `base_layer`.
+        tensors = {name.replace(".base_layer.", "."): tensor for name, tensor in found}
         return {name: tensors[name] for name in names if name in tensors}

@@ -1,4 +1,4 @@
-"""The engine actor's side of a weight update. `updates.py` is its workers'."""
+"""The engine actor's side of a weight update. The workers' side is in `updates.py`."""
 
 import asyncio
 import os
@@ -21,10 +21,10 @@ class WeightCalls:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
         self.calls = 0
-        """How many of a trainer's calls the workers are in."""
+        """How many of a trainer's calls are running in the workers."""
 
     async def call(self, call: WorkerCall, place: int, needs_all: bool) -> list[Any]:
-        """Each rank's result. A `BadRequestError` means that nothing was done."""
+        """Run the call and return each rank's result. On `BadRequestError`, nothing was done."""
         given = call.method, [*call.args], {**call.kwargs}
         for refusal in filter(None, await self._ask("raypool_refusal", *given)):
             raise BadRequestError(refusal)
@@ -37,7 +37,10 @@ class WeightCalls:
             self.calls -= 1
 
     async def checksums(self, tower_names: Sequence[str] | None) -> Checksums:
-        """The tower's equals an encoder's if each rank that has one has all of it."""
+        """Return the checksums of all the weights, and of the tower's alone.
+
+        The tower's checksum equals an encoder's only if no rank holds just a shard of the tower.
+        """
         ranks = await self._ask("raypool_checksums", tower_names)
         if None in ranks:
             return HALF_LOADED
@@ -45,7 +48,7 @@ class WeightCalls:
         return Checksums(fingerprint({"ranks": ranks}), "+".join(towers))
 
     async def tower(self, tower_names: Sequence[str]) -> NDArray[np.uint8]:
-        """Its bytes. They come through a file, as vLLM's queues are made for small answers."""
+        """Return the tower's bytes. They come by file, as vLLM's queues are for small answers."""
         with TemporaryFile() as file:
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
             await self._ask("raypool_write_tower", tower_names, path)

@@ -20,7 +20,10 @@ from raypool.vllm_compat.modules import tower_modules, unload, weight_bytes
 
 
 class TowerlessWorker(Worker):
-    """Its own methods have a prefix, as a worker extension may share no name with it."""
+    """vLLM's worker, changed to free the tower after loading, and to leave memory for embeddings.
+
+    The added methods have a prefix, because a worker extension may share no name with the worker.
+    """
 
     raypool_keeps_tower = False
 
@@ -31,14 +34,15 @@ class TowerlessWorker(Worker):
             loaded = weight_bytes(model := self.get_model())
             unload(model, tower_modules(model))
             self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
-        # Held for as long as vLLM sizes its KV cache, which so leaves room for rows.
+        # Hold this ballast while vLLM sizes its KV cache, so that room is left for embeddings.
         nbytes = self.vllm_config.ec_transfer_config.ec_connector_extra_config["ballast_bytes"]
         self._ballast = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         del self._ballast
-        if self.device.type == "cuda":  # or torch keeps it for this stream, and rows use another
+        # Otherwise torch keeps the memory for this CUDA stream, and embeddings use another stream.
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()
         return times
 
@@ -61,6 +65,6 @@ class TowerlessWorker(Worker):
 
 
 class UpdatableWorker(TakesUpdates, TowerlessWorker):
-    """It keeps the tower, which it never runs, so that any update lands there as in stock vLLM."""
+    """A worker that keeps the tower without running it, so that updates load as in stock vLLM."""
 
     raypool_keeps_tower = True

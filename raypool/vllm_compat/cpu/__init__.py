@@ -1,7 +1,7 @@
 """Plain PyTorch kernels that let the official vLLM wheel run without a GPU.
 
 That wheel ships vLLM's whole CPU model runner, but not the compiled kernels that it calls. vLLM
-imports this module in every process, so it stays light.
+imports this module in every process, so the module must stay quick to import.
 """
 
 import logging

@@ -1,4 +1,4 @@
-"""Activations whose kernels vLLM looks up as it builds a layer, even one that it runs natively."""
+"""Activation kernels, which vLLM looks up as it builds a layer, even one that runs natively."""
 
 import torch
 from torch import Tensor

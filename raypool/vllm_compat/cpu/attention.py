@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def get_scheduler_metadata(*_: object) -> None:
-    """The compiled kernel's plan for dividing work among threads. PyTorch needs none."""
+    """Do nothing. Only the compiled kernel needs a plan for dividing work among threads."""
 
 
 def cpu_attn_reshape_and_cache(
@@ -68,10 +68,10 @@ def _gather(cache: Tensor, blocks: list[int], length: int) -> Tensor:
 def _mask(
     num_queries: int, length: int, causal: bool, window: int, dtype: torch.dtype
 ) -> Tensor | None:
-    """What to add to the scores, last query first. `None` if every query sees every key.
+    """Return the mask to add to the scores, last query first, or `None` if nothing is masked.
 
-    In that order each row is the one above it, shifted by one. So all are views of one vector,
-    where a matrix of its own would take gigabytes in a long context.
+    In that order each row is the row above it, shifted by one. So all rows are views of one vector,
+    whereas a full matrix would take gigabytes in a long context.
     """
     if num_queries == 1 and not 0 < window < length:
         return None

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def init_cpu_memory_env(memory_nodes: list[int]) -> None:
-    """The compiled kernel binds memory to NUMA nodes. Here that is left to the system."""
+    """Do nothing. The compiled kernel binds memory to NUMA nodes; here the system decides."""
 
 
 KERNELS = (
@@ -27,6 +27,8 @@ KERNELS = (
 
 
 class ReferenceCpuPlatform(CpuPlatform):
+    """The vLLM platform that runs on raypool's plain PyTorch kernels."""
+
     # With Inductor, the first request for log-probabilities would stall the engine on a compiler.
     simple_compile_backend = "eager"
 

@@ -15,7 +15,7 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,  # the noise is always float64
 ) -> Tensor:
-    """Greedy at temperature 0, else a draw that depends on the seed and the position alone."""
+    """Sample greedily at temperature 0, or else with noise set by the seed and the position."""
     tokens = logits.argmax(-1)
     for row, slot in enumerate(slots.tolist()):
         if slot < 0 or not (temperature := float(temperatures[slot])):
