@@ -28,7 +28,7 @@ MAX_IMAGE_PIXELS = 210_000_000
 BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
 _LORA_FIELDS = {"name", "path", "base_model_name", "is_3d_lora_weight"}
 
-# `auto` in YAML is `None` here: something else chooses.
+# `auto` in YAML becomes `None`, which leaves the choice to the code that uses the value.
 _Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 _Count = Annotated[int, Field(ge=1, strict=True)]
 AutoCount: TypeAlias = Annotated[_Count | None, _Auto]
@@ -38,7 +38,7 @@ ReplicaCount: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | N
 _OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
 _PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 
-# Options of `vllm serve` that are keys of raypool's own.
+# The options of `vllm serve` that map to raypool's own config keys, and not to `engine.args`.
 _OWN_KEYS = {
     Flag.ALLOWED_LOCAL_MEDIA_PATH: ("media", "allowed_paths"),
     Flag.ALLOWED_MEDIA_DOMAINS: ("media", "allowed_domains"),
@@ -69,12 +69,16 @@ class RoleConfig(_Section):
 
 
 class ScalingConfig(_Section):
+    """The `encoder.scaling` section: when the pool adds and removes encoders."""
+
     target_wait_s: float = Field(default=2, gt=0)
     up_after_s: float = Field(default=5, ge=0)
     down_after_s: float = Field(default=300, ge=0)
 
 
 class EncoderConfig(RoleConfig):
+    """The `encoder` section: which backend runs the tower, on how many actors and GPUs."""
+
     backend: str = "vllm"
     options: dict[str, Any] = {}
     replicas: ReplicaCount = None
@@ -112,10 +116,14 @@ class EncoderConfig(RoleConfig):
 
 
 class PreprocessorConfig(RoleConfig):
+    """The `preprocessor` section: how many actors decode files, and on which nodes."""
+
     replicas: AutoCount = None
 
 
 class RouterConfig(_Section):
+    """The `router` section: the size of batches, and the limits on the encoders' queue."""
+
     max_batch_cost: AutoCount = None
     buckets: Annotated[Annotated[tuple[_Count, ...], Field(min_length=1)] | None, _Auto] = None
     max_wait_ms: float = Field(default=0, ge=0)
@@ -125,6 +133,8 @@ class RouterConfig(_Section):
 
 
 class RecoveryConfig(_Section):
+    """The `recovery` section: the retries and timeouts with which the pool handles failures."""
+
     max_tries: _Count = 3
     stuck_after_s: float = Field(default=300, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
@@ -133,6 +143,8 @@ class RecoveryConfig(_Section):
 
 
 class CacheConfig(_Section):
+    """The `cache` section: the sizes of the caches, and the stored embeddings to preload."""
+
     max_size: AutoSize = None
     max_pixels_size: AutoSize = None
     max_files_size: AutoSize = None
@@ -140,6 +152,8 @@ class CacheConfig(_Section):
 
 
 class EngineConfig(RoleConfig):
+    """The `engine` section: how many vLLM engines run, and with which arguments."""
+
     replicas: ReplicaCount = None
     threads: AutoCount = None
     region_size: PositiveAutoSize = None
@@ -150,7 +164,7 @@ class EngineConfig(RoleConfig):
     @classmethod
     def _spell_with_underscores(cls, args: dict[str, Any]) -> dict[str, Any]:
         args = {_option_name(name): value for name, value in args.items()}
-        # vLLM checks the others, but placement reads these first.
+        # vLLM validates the other arguments, but placement reads these before vLLM does.
         for name in Flag.PARALLEL_SIZES:
             if type(size := args.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
@@ -160,7 +174,7 @@ class EngineConfig(RoleConfig):
         return args
 
     def media_io(self, modality: str) -> Any:
-        """What `--media-io-kwargs` says of it."""
+        """The settings that `--media-io-kwargs` gives for this modality."""
         settings = self.args.get(Flag.MEDIA_IO_KWARGS) or {}
         return (json.loads(settings) if isinstance(settings, str) else settings).get(modality) or {}
 
@@ -174,6 +188,8 @@ class EngineConfig(RoleConfig):
 
 
 class MediaConfig(_Section):
+    """The `media` section: where media may come from, and how large it may be."""
+
     allowed_domains: Annotated[tuple[str, ...], _OneOrMany] = ()
     allow_private_hosts: bool = False
     allowed_paths: Annotated[tuple[Path, ...], _OneOrMany] = ()
@@ -202,6 +218,8 @@ class MediaConfig(_Section):
 
 
 class ServerConfig(_Section):
+    """The `server` section: the number of HTTP front ends, their API keys and their limits."""
+
     replicas: AutoCount = None
     api_keys: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], _OneOrMany] = ()
     max_body_size: ByteSize = Field(default=ByteSize(512 << 20), gt=0)
@@ -212,7 +230,7 @@ class ServerConfig(_Section):
 
     @property
     def has_several_clients(self) -> bool:
-        """Whether API keys tell clients apart, so that none may learn what another has sent."""
+        """Whether there are several API keys. No client may then learn what another has sent."""
         return len(self.api_keys) > 1
 
     @field_validator("api_keys")
@@ -224,6 +242,8 @@ class ServerConfig(_Section):
 
 
 class Config(_Section):
+    """The whole config of a pool. An invalid value raises a `ConfigError` that names its key."""
+
     model: str = Field(min_length=1)
     processor: dict[str, Any] = {}
     encoder: EncoderConfig = EncoderConfig()
@@ -266,7 +286,7 @@ class Config(_Section):
 
     @classmethod
     def load(cls, source: "ConfigSource") -> "Config":
-        """From a YAML file, a mapping, or just a model's name or folder."""
+        """Build a config from a YAML file, a mapping, or just a model's name or folder."""
         if isinstance(source, Config):
             return source
         if isinstance(source, Mapping):
@@ -283,11 +303,11 @@ class Config(_Section):
             raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        """Overridden by these options of `vllm serve`, wherever their keys are."""
+        """A copy with these options of `vllm serve` applied, each to the config key it maps to."""
         return type(self)(**_with_options(self.model_dump(), options, override=True))
 
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
-        """Unless it has API keys."""
+        """Take the API key from the environment, unless the config has one."""
         return (
             self
             if self.server.api_keys
@@ -303,12 +323,15 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def api_key_in(environment: Mapping[str, str]) -> str | None:
-    """vLLM's variable counts too, so that no server opens up unseen on moving to raypool."""
+    """The API key in raypool's environment variable, or else in vLLM's.
+
+    vLLM's variable counts so that a server that moves to raypool does not silently lose its key.
+    """
     return environment.get("RAYPOOL_API_KEY") or environment.get(Variable.API_KEY)
 
 
 def _lora_module(given: Any) -> dict[str, Any]:
-    """Each of the forms that `--lora-modules` takes, as its fields."""
+    """Parse one entry of `--lora-modules`, in any of its forms, into a dict of its fields."""
     try:
         fields = given
         if isinstance(given, str) and given.lstrip().startswith("{"):
@@ -340,13 +363,14 @@ def _with_options(data: dict[str, Any], options: Mapping[str, Any], override: bo
 
     for option, value in ((_option_name(name), value) for name, value in options.items()):
         path = _OWN_KEYS.get(option, ("engine", "args", option))
-        if option not in _OWN_KEYS or value not in (None, ""):  # which is how vLLM says "not set"
+        # vLLM uses `None` and "" for an option that is not set.
+        if option not in _OWN_KEYS or value not in (None, ""):
             data = put(data, *path)
     return data
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, whose first value PyYAML would drop in silence."""
+    """A YAML loader that refuses a repeated key, whose first value PyYAML would silently drop."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]

@@ -12,6 +12,8 @@ TOWER_IS_TRAINED = (
 
 
 class RaypoolError(Exception):
+    """The base of raypool's errors. `param` names the request's field that is at fault."""
+
     status = 500
 
     def __init__(self, message: str, *, status: int | None = None, param: str | None = None):
@@ -27,11 +29,11 @@ class BadRequestError(RaypoolError, ValueError):
 
 
 class MarkerError(BadRequestError):
-    """A prompt's markers do not match its images."""
+    """A prompt's markers do not match its media."""
 
 
 class TransientError(BadRequestError):
-    """An image could not be read now, and perhaps can be later. Clients retry a 502."""
+    """An item could not be read now, but perhaps can be later. Clients retry a 502."""
 
     status = 502
     retry_after_s = 0
@@ -44,13 +46,13 @@ class UnavailableError(RaypoolError):
 
 
 class LostError(UnavailableError):
-    """The router or a cached object is gone. The front end takes it as a miss."""
+    """The router or a cached object is gone. The front end treats this as a cache miss."""
 
     object_id: str | None = None
 
 
 class StaleError(LostError):
-    """The rows are those of another version of the tower. The front end asks again."""
+    """The embeddings come from another version of the tower. The front end asks for them again."""
 
 
 class DiedError(UnavailableError):
@@ -63,11 +65,11 @@ class CrashError(UnavailableError):
     def __init__(self, message: str, blame: str = "possible") -> None:
         super().__init__(message)
         self.blame = blame
-        """As in `router/policy/blame.py`."""
+        """How likely the request is to be the cause: a `Blame` from `router/policy/blame.py`."""
 
 
 class PausedError(RaypoolError):
-    """The engine takes no request until a trainer has resumed it, or sent its weights again."""
+    """The engine takes no requests until a trainer resumes it, or sends the weights again."""
 
     status = 503
 
@@ -90,11 +92,13 @@ class OverloadedError(RaypoolError):
 
 
 class DeadlineError(RaypoolError):
+    """A request, or one of its waits, has run out of time."""
+
     status = 504
 
 
 class UnsupportedError(RaypoolError):
-    """This pool does not do that."""
+    """The request needs a feature that this pool does not have."""
 
     status = 501
 
@@ -104,7 +108,7 @@ class ConfigError(RaypoolError, ValueError):
 
 
 class ShortfallError(ConfigError):
-    """The cluster cannot fit the config, and might with more nodes."""
+    """The cluster has too few resources for the config. More nodes might help."""
 
 
 class JobError(RaypoolError):
@@ -116,7 +120,7 @@ class StartupError(RaypoolError):
 
 
 class GraphError(RaypoolError):
-    """A graph could not be made, or disagrees with eager."""
+    """A graph could not be made, or its output differs from the eager tower's."""
 
 
 def error_for(status: int, message: str, param: str | None = None) -> RaypoolError:
@@ -130,14 +134,14 @@ def gave_up_waiting(what: str, limit_s: float) -> DeadlineError:
 
 
 def error_body(error: RaypoolError) -> dict[str, Any]:
-    """In OpenAI's shape, with vLLM's names for the types."""
+    """The JSON body of an error response, in OpenAI's shape and with vLLM's type names."""
     kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     fields = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
     return {"error": fields}
 
 
 def about_item(index: int, error: RaypoolError, modalities: Sequence[str] = ()) -> RaypoolError:
-    """The same error, naming the request's item at this index if that can be at fault.
+    """Prefix the error with the item at this index ("image 2: ..."), if the item can be at fault.
 
     The items are images unless their `modalities` are given. Each modality is counted from 1.
     """
@@ -149,16 +153,16 @@ def about_item(index: int, error: RaypoolError, modalities: Sequence[str] = ()) 
 
 
 def describe(error: BaseException) -> str:
-    """The message, with the type where the message may not speak for itself."""
+    """The error's message, prefixed with its type unless it is one of raypool's own errors."""
     return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"
 
 
 def as_raypool_error(error: BaseException) -> RaypoolError:
-    """Itself if it is one, or else a 500 that describes it."""
+    """Return a `RaypoolError` unchanged, and turn any other error into a 500 that describes it."""
     return error if isinstance(error, RaypoolError) else RaypoolError(describe(error))
 
 
 def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
-    """A clause to end a message with, or nothing if no choice is near."""
+    """A "did you mean" clause for the end of a message. It is empty if no choice is similar."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""What the cache holds: a least-recently-used map, bounded in bytes."""
+"""An LRU cache that is bounded in bytes."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,7 +8,11 @@ Entry = TypeVar("Entry")
 
 
 class LruCache(Generic[Entry]):
-    """There are no pins. An entry is a ref, so whoever still holds one outlives its eviction."""
+    """A map that evicts its least recently used entries to stay within `max_bytes`.
+
+    Entries cannot be pinned, and need not be: an evicted object stays alive while anyone holds its
+    ref.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -30,16 +34,17 @@ class LruCache(Generic[Entry]):
         return self._entries[key][0] if key in self._entries else None
 
     def use(self, key: str) -> Entry | None:
-        """The entry, which becomes the last to be evicted."""
+        """Return the entry, and make it the most recently used."""
         if key not in self._entries:
             return None
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
     def put(self, key: str, entry: Entry, nbytes: int, is_part: bool = False) -> None:
-        """Add the entry and evict the oldest. One that can never fit evicts nothing.
+        """Add the entry, and evict the least recently used entries to make room for it.
 
-        A part takes its bytes, but counts neither as an entry nor as an eviction.
+        An entry larger than the cache is not added, and evicts nothing. With `is_part`, as for a
+        tile, the entry takes up its bytes, but counts in neither `len` nor `evictions`.
         """
         self.discard(key)
         if nbytes > self.max_bytes:

@@ -15,36 +15,38 @@ SOURCES: dict[Reuse, Source] = {
     "joined": "joined",
     "encoded": "miss",
 }
-"""The words in which results report an item's reuse."""
+"""The word by which a result reports each kind of reuse."""
 
 
 @dataclass
 class Trace:
-    """What one request cost."""
+    """How long each stage of a request took, and which of its items were reused."""
 
     seconds: dict[str, float] = field(default_factory=dict)
-    """By stage: read, prepare, render, encode (the wait for rows), generate."""
+    """The time in each stage: read, prepare, render, encode (the wait for embeddings), generate."""
     sources: list[Source] = field(default_factory=list)
-    """Where the rows of each distinct image came from."""
+    """Where the embeddings of each distinct item came from."""
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """An image's span in a prompt."""
+    """An item's span of placeholder tokens in a prompt."""
 
     offset: int
     length: int
     mask: list[bool]
-    """Which of its tokens take a row. The others, such as tile separators, are text."""
+    """Which tokens take an embedding. The others, such as tile separators, are text."""
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A prompt as the model takes it: token ids, each item's span, and the processor's tensors."""
+
     prompt_ids: list[int]
     placeholders: list[Placeholder]
     keys: list[Key]
     tensors: dict[str, Any]
-    """The processor's outputs for all images, joined. A list where their shapes differ."""
+    """The processor's outputs, joined over all items. A value is a list if their shapes differ."""
 
     @property
     def pixel_values(self) -> "Tensor | list[Tensor] | None":
@@ -57,42 +59,51 @@ class Rendered:
 
 @dataclass(frozen=True)
 class Sample:
+    """One answer that was generated for a prompt."""
+
     token_ids: list[int]
     logprobs: list[float] | None
-    """Of each token."""
+    """The logprob of each sampled token."""
     top_logprobs: list[dict[int, float]] | None
-    """At each step, by token id: the sampled token and the `logprobs` likeliest."""
+    """For each step, the logprobs of the sampled token and of the `logprobs` likeliest, by token
+    id."""
     finish_reason: str
 
 
 @dataclass(frozen=True)
 class Generated:
+    """The result of `Pool.generate`: a prompt's token ids and its answers."""
+
     samples: list[Sample]
     prompt_ids: list[int]
     prompt_logprobs: list[float | None] | None
-    """Of each prompt token. The first has none."""
+    """The logprob of each prompt token. The first token has none."""
     top_prompt_logprobs: list[dict[int, float] | None] | None
     trace: Trace
 
 
 @dataclass(frozen=True)
 class ImageLayout:
+    """How an item's marker expands into tokens in a prompt."""
+
     cost: int
-    """The number of rows."""
+    """The number of embedding tokens."""
     tokens: list[int]
-    """The image's span."""
+    """The token ids of the item's span."""
     mask: list[bool]
     grid: list[int] | None
     """`image_grid_thw` or `video_grid_thw`, on a model that has one."""
     metadata: str
-    """What else the language model needs of the image. Only raypool reads it."""
+    """Whatever else the language model needs to know about the item. Only raypool reads this."""
 
 
 @dataclass(frozen=True)
 class EncodedImage:
+    """The result of `Pool.encode` for one item: its key, layout and, if asked for, embeddings."""
+
     key: Key
     layout: ImageLayout
     source: Source
     rows: "Tensor | None" = None
     tower: str | None = None
-    """The checksum of the tower that made the rows, if a trainer has changed it."""
+    """The checksum of the tower that made the embeddings, if a trainer has changed the tower."""

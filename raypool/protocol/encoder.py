@@ -12,7 +12,7 @@ DEFAULT_BATCH_COST = 8192
 
 @dataclass(frozen=True)
 class EncoderInfo:
-    """What an encoder reports after `build`."""
+    """What an encoder reports once it has built its backend."""
 
     buckets: tuple[int, ...]
     max_batch_cost: int | None
@@ -22,13 +22,13 @@ class EncoderInfo:
     embeddings_width: int | None = None
     weight_bytes: int | None = None
     tower_names: tuple[str, ...] | None = None
-    """The model's tensors that it holds, if it can follow their updates."""
+    """The names of the model's tensors that the encoder holds, if it can follow weight updates."""
     tower_checksum: str = ""
 
 
 @dataclass(frozen=True)
 class Audit:
-    """What one image costs, and how its graphed rows compare with eager's."""
+    """One item's cost and timings, and how its embeddings from a graph compare with eager ones."""
 
     cost: int
     prepare_s: float
@@ -40,6 +40,8 @@ class Audit:
 
 @dataclass(frozen=True)
 class FileReport:
+    """What a preprocessor reports about one file. The pixels travel as a separate object."""
+
     layout: Layout
     tiles: tuple[Key, ...]
     nbytes: int
@@ -50,13 +52,17 @@ class FileReport:
 
 @dataclass(frozen=True)
 class BatchReport:
+    """What an encoder reports about one batch. The embeddings travel as separate objects."""
+
     outcomes: list[int | RaypoolError]
-    """For each image, the size of its rows in bytes, or its error."""
+    """For each item, the size of its embeddings in bytes, or its error."""
     seconds: float
 
 
 @dataclass(frozen=True)
 class BatchLimits:
+    """The limits within which the router forms batches. Costs are in embedding tokens."""
+
     buckets: tuple[int, ...]
     """The costs that encoders have a graph for, ascending. Empty if they only run eagerly."""
     max_cost: int
@@ -64,7 +70,7 @@ class BatchLimits:
 
     @classmethod
     def choose(cls, config: RouterConfig, encoder: EncoderInfo) -> "BatchLimits":
-        """The encoders' buckets, with the user's budget if there is one."""
+        """Take the encoder's buckets and limits. The config may override the batch budget."""
         buckets = tuple(sorted(set(encoder.buckets)))
         top = buckets[-1] if buckets else None
         if config.max_batch_cost:

@@ -9,12 +9,12 @@ from raypool.protocol.media import Key
 
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Runs: TypeAlias = Sequence[tuple[int, int]]
-"""Stretches of an engine's region, each an offset and a length in bytes."""
+"""Byte ranges of an engine's staging region, each as an offset and a length."""
 
 
 @dataclass(frozen=True)
 class EmbeddingRequest:
-    """An engine's call for an image's rows."""
+    """An engine's request for one item's embeddings."""
 
     ticket: int
     key: Key
@@ -22,7 +22,7 @@ class EmbeddingRequest:
 
 @dataclass(frozen=True)
 class EmbeddingWait:
-    """An engine's word that a request has been without its next image's rows for this long."""
+    """An engine's report of how long a request has waited for its next item's embeddings."""
 
     seconds: float
 
@@ -36,7 +36,7 @@ class Generation:
     params: Any
     options: dict[str, Any]
     engine: int | None = None
-    """The replica that the client asked for."""
+    """The index of the engine that the client asked for, if any."""
 
     @property
     def keys(self) -> list[Key]:
@@ -48,7 +48,7 @@ class Generation:
 
     @property
     def prefix(self) -> tuple[list[int], dict[int, Key], str | None]:
-        """What an engine's prefix cache goes by: tokens, the keys by offset, and a salt."""
+        """What vLLM's prefix cache is keyed by: the tokens, the items' keys by offset, a salt."""
         images = {
             span.offset: key
             for modality, keys in self.prompt.get("mm_hashes", {}).items()
@@ -65,27 +65,31 @@ class EngineInfo:
 
     max_model_len: int
     encoder_budget: int
-    """The most rows that one item may have."""
+    """The most embedding tokens that one item may have."""
     max_images: int
     max_num_seqs: int
     weight_bytes: int
     region_bytes: int
     largest_image: int
-    """The most rows that the model makes of one image, or of one clip if it takes no images."""
+    """The most embedding tokens that the model makes of one image, or of one clip if it takes no
+    images."""
     world_size: int = 1
 
 
 @dataclass(frozen=True)
 class GpuShares:
-    """How an encoder leaves a GPU, in fractions of that GPU's memory."""
+    """How much of a GPU's memory is free and how much encoders hold, as fractions of the whole."""
 
     free: float = 1
     encoders: float = 0
-    """What the pool's encoders hold. The rest of what is not free belongs to other programs."""
+    """The share that the pool's encoders hold. Any other used memory belongs to other programs."""
 
     @classmethod
     def tightest(cls, reports: Iterable[tuple[int, "GpuShares"]]) -> "GpuShares":
-        """The worst of an engine's GPUs, from each encoder's report and the index of its GPU."""
+        """The least free and most held shares among an engine's GPUs.
+
+        Each report is one encoder's, and comes with the index of that encoder's GPU.
+        """
         by_gpu = defaultdict[int, list[GpuShares]](list)
         for gpu, report in reports:
             by_gpu[gpu].append(report)
@@ -99,7 +103,7 @@ class GpuShares:
 
 @dataclass(frozen=True)
 class SharedMemory:
-    """A node's /dev/shm, which holds its engines' regions and Ray's object store."""
+    """The size of a node's /dev/shm, which holds the staging regions and Ray's object store."""
 
     total_bytes: int
     free_bytes: int
@@ -110,11 +114,12 @@ class Neighbours:
     """What an engine must know in order not to collide with the pool's other actors."""
 
     index: int = 0
-    """The engine's own. Its ports are offset by this."""
+    """The engine's index, by which its ports are offset."""
     random_stream: int = 0
-    """Which sequence of random numbers it samples from. No other engine of the pool ever has it."""
+    """Which random sequence the engine samples from. No other engine of the pool ever gets the
+    same."""
     engines_on_node: int = 1
-    """Counting itself."""
+    """The number of engines on the node, including this one."""
     store_bytes: int = 0
-    """The size of Ray's object store on its node."""
+    """The size of Ray's object store on the engine's node."""
     gpu: GpuShares = GpuShares()

@@ -1,4 +1,4 @@
-"""An image's key: the hash of its file and of everything that decides its rows."""
+"""An item's key: the hash of its file and of everything else that determines its embeddings."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from raypool.protocol.stored import Identity
 
 _SINCE_FORMAT_3 = "3-"
 MIN_UUID_LENGTH = 22
-"""That of 128 random bits in base64."""
+"""The length of 128 random bits in base64."""
 
 
 def digest(*fields: bytes) -> str:
@@ -28,25 +28,25 @@ def fingerprint(settings: Mapping[str, object]) -> str:
 
 
 def encoder_fingerprint(identity: Identity) -> str:
-    """Names the checkpoint and the settings, and stays the same when a library is upgraded."""
+    """Hash the checkpoint and the settings. A library's upgrade does not change the result."""
     named = {"checkpoint": identity.checkpoint, "settings": identity.settings}
     return _SINCE_FORMAT_3 + fingerprint(named)
 
 
 def is_old_fingerprint(encoder_fingerprint: str) -> bool:
-    """Whether it comes from the formula of formats 1 and 2."""
+    """Whether the fingerprint was computed as in formats 1 and 2 of stored embeddings."""
     return not encoder_fingerprint.startswith(_SINCE_FORMAT_3)
 
 
 def file_key(encoder_fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
-    """Hashes the file, not its pixels, so that a hit needs no decode."""
-    # Stored embeddings hold the keys of images, which have no field for the modality.
+    """Hash the file's bytes, not its pixels, so that a cache hit needs no decoding."""
+    # An image's key leaves the modality out, to match the keys in stored embeddings.
     tag = () if modality == "image" else (modality.encode(),)
     return digest(encoder_fingerprint.encode(), file, *tag)
 
 
 def key_with_options(key: Key, options: Options) -> Key:
-    """The same file at another size, or on another background, is another entry."""
+    """Add a request's options to a key, so that another size or background is another entry."""
     if not (options.processor or options.decoding):
         return key
     settings = fingerprint({"processor": options.processor, "decoding": options.decoding})
@@ -54,7 +54,7 @@ def key_with_options(key: Key, options: Options) -> Key:
 
 
 def first_page_key(document: Key, dpi: int, max_pixels: int) -> Key:
-    """Comes from the document's own key and from how it is drawn, so a hit needs no drawing."""
+    """Hash the document's key and the resolution, so that a cache hit needs no page drawn."""
     return digest(b"first page", document.encode(), json.dumps([dpi, max_pixels]).encode())
 
 
@@ -74,11 +74,18 @@ def is_private_name(uuid: str, api_key: str | None, cache_salt: str | None) -> b
 def scoped_name(
     uuid: str, api_key: str | None, cache_salt: str | None, modality: Modality = "image"
 ) -> str:
-    """What the pool calls a client's uuid. Other keys and salts cannot reach or spoil it."""
+    """The pool's name for a client's uuid, scoped by the API key and the cache salt.
+
+    A client with another key or salt can neither read the entry nor overwrite it.
+    """
     return digest(json.dumps([uuid, api_key, cache_salt, modality]).encode())
 
 
 def tensors_key(encoder_fingerprint: str, data: str, span: Sequence[int]) -> Key:
-    """Covers the span too, since that is a client's word for how many rows the tensors give."""
+    """The key of tensors that a client supplied.
+
+    It covers the span too, because the span is the client's claim of how many embedding tokens the
+    tensors give.
+    """
     text = data.encode(errors="surrogatepass")
     return digest(encoder_fingerprint.encode(), text, json.dumps([*span]).encode())

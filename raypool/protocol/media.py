@@ -11,49 +11,52 @@ if TYPE_CHECKING:
 
 ObjectRef: TypeAlias = Any
 ActorHandle: TypeAlias = Any
-"""Ray's classes of these names. Records only hold them, so this package never imports Ray."""
+"""Aliases for Ray's classes of these names, so that this package never imports Ray."""
 
 SMALL_BYTES = 64 << 10
-"""Up to this size, handling data on the spot costs less than a thread or the object store."""
+"""Up to this size, handling data inline costs less than using a thread or the object store."""
 
 Key: TypeAlias = str
 Modality: TypeAlias = Literal["image", "video", "audio"]
-"""As vLLM names them. Past its decoding, the pool treats a clip as it does an image."""
+"""vLLM's names for the modalities. Once a clip is decoded, the pool treats it like an image."""
 MODALITIES: tuple[Modality, ...] = ("image", "video", "audio")
 Kind: TypeAlias = Modality | Literal["document"]
 """What a request may send. A document is a PDF or a TIFF, each of whose pages is an image."""
 Reuse: TypeAlias = Literal["covered", "cached", "joined", "encoded"]
-"""What a request's item cost: nothing, as the engine's own caches covered it; a copy of cached
-embeddings; a wait for another request's encoding; or a run of the tower."""
+"""How an item was reused. `covered`: the engine's own caches held it. `cached`: the pool had its
+embeddings. `joined`: it was being encoded for another request. `encoded`: the tower ran."""
 Purpose: TypeAlias = Literal["encode", "describe", "rebuild"]
-"""Why a file is prepared: for a tower, for its tokens alone, or for an admitted request's want."""
+"""Why a file is prepared. `encode`: for the tower. `describe`: only to render or count its tokens.
+`rebuild`: to make embeddings again for a request that is already admitted."""
 Need: TypeAlias = Literal["layout", "rows", "pixels"]
-"""What a caller must be sure of getting for an image. Pixels will do for all three."""
+"""The least that a caller must get for an item. Pixels satisfy all three needs."""
 TowerVersion: TypeAlias = str
-"""Empty for the weights that the pool started with. For any others, their checksum."""
+"""The checksum of the tower's weights, or empty for the weights that the pool started with."""
 
 LAYOUTS_BYTES = 128 << 20
-"""For the router, and for each front end. A screenshot's layout is about 8 kB."""
+"""The size of the layout cache in the router and in each front end. A screenshot takes 8 kB or
+so."""
 _OVERHEAD_BYTES = 1024
 """The router's own memory per entry. Counting it bounds a cache of tiny entries too."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How an image sits in a prompt."""
+    """How an item's marker expands into placeholder tokens in a prompt."""
 
     cost: int
-    """The number of rows."""
+    """The number of embedding tokens."""
     expansion: bytes | None = None
     """From the `vllm` backend: vLLM's prompt updates and small metadata, pickled."""
     tokens: tuple[int, ...] | None = None
     """From another backend: the span, if it is not just `cost` image tokens."""
     grid: tuple[int, int] | None = None
     claimed: bool = False
-    """A client's word for the tensors that it supplied, which only the tower can confirm."""
+    """Whether this layout is a client's claim about its own tensors. Only the tower can confirm
+    it."""
     modality: Modality = "image"
     pages: int = 1
-    """For a page: how many its document has."""
+    """For a page: the number of pages in its document."""
     page_sizes: tuple[tuple[int, int], ...] = ()
     """For the first of several pages: the width and height at which each page is drawn."""
 
@@ -63,12 +66,15 @@ class Layout:
 
 
 Layouts: TypeAlias = Sequence[tuple[Key, Layout]]
-"""A prompt's images, in order."""
+"""The key and the layout of each of a prompt's items, in order."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """An image's embeddings. Bytes, since Ray shares numpy's memory and numpy has no bfloat16."""
+    """An item's embeddings, as a numpy array of raw bytes.
+
+    Ray shares a numpy array's memory without a copy, but numpy has no bfloat16.
+    """
 
     data: "NDArray[np.uint8]"
     shape: tuple[int, ...]
@@ -77,12 +83,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class Tensors:
-    """An image that a client sends already processed, in vLLM's wire format."""
+    """An item that a client sends already processed, in vLLM's wire format."""
 
     data: str
     span: tuple[int, ...]
     layout: Layout | None = None
-    """Known if this pool rendered these very tensors."""
+    """The item's layout, which is known only if this pool rendered exactly these tensors."""
     modality: Modality = "image"
 
     def __len__(self) -> int:
@@ -91,7 +97,7 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Cached:
-    """An image that a client names by its key alone."""
+    """An item that a client names by its key alone."""
 
     key: Key
 
@@ -102,10 +108,10 @@ File: TypeAlias = bytes | Tensors
 
 @dataclass(frozen=True)
 class Part:
-    """An image as a request gives it."""
+    """An item as a request gives it, before it is read."""
 
     source: Any
-    """A URL or another `ImageSource`, `Tensors`, `Cached`, or `None` if it has only a uuid."""
+    """A URL or other `ImageSource`, `Tensors`, `Cached`, or `None` if the item has only a uuid."""
     uuid: str | None = None
     modality: Modality = "image"
     is_document: bool = False
@@ -113,36 +119,37 @@ class Part:
 
     @property
     def kind(self) -> Kind:
-        """What an error calls it."""
+        """The word for this item in an error message."""
         return "document" if self.is_document else self.modality
 
 
 @dataclass(frozen=True)
 class Options:
-    """A request's own settings for its images, where they differ from the pool's."""
+    """A request's own settings for its media, where they differ from the pool's."""
 
     processor: Mapping[str, Any] = field(default_factory=dict)
     """vLLM's `mm_processor_kwargs`."""
     decoding: Mapping[str, Any] = field(default_factory=dict)
-    """vLLM's `media_io_kwargs` for this modality. For a clip, all of them, if any differs."""
+    """vLLM's `media_io_kwargs` for this modality. For a clip, this holds all the settings if any of
+    them differs from the pool's."""
 
 
 @dataclass(frozen=True)
 class PromptMedia:
-    """The images of one prompt, and what the request says about them."""
+    """The items of one prompt, with the request's options and limits for them."""
 
     parts: Sequence[Part] = ()
     options: Mapping[Modality, Options] = field(default_factory=dict)
     cache_salt: str | None = None
     max_tokens: int | None = None
-    """The context that the prompt must fit, unless its tokens are only counted or handed out."""
+    """The context length that the prompt must fit. `None` if it is only tokenized or rendered."""
     max_images: int | None = None
-    """The model's limit for one prompt, in which each page of a document counts."""
+    """The model's limit on images in one prompt. Each page of a document counts as an image."""
 
 
 @dataclass(frozen=True)
 class KeyedFile:
-    """An image that has been read and hashed."""
+    """An item whose file has been read and hashed."""
 
     key: Key
     file: File | ObjectRef | None
@@ -158,7 +165,10 @@ class KeyedFile:
 
 @dataclass(frozen=True)
 class Seen:
-    """An image that a tower has had. An engine may well need no rows for it."""
+    """The key and the layout of an item, usually one that has been encoded before.
+
+    An engine's own caches may cover such an item, so its embeddings may never be needed.
+    """
 
     key: Key
     layout: Layout
@@ -166,29 +176,29 @@ class Seen:
 
 @dataclass(frozen=True)
 class Prepared:
-    """An image that is ready for a tower."""
+    """An item that has been decoded and processed, and is ready for the tower."""
 
     key: Key
     layout: Layout
     pixels: ObjectRef
-    """A list with one pickled item, or with one for each tile, in the form that travels."""
+    """A ref to the packed pixels: a list with one pickle for the item, or one for each tile."""
     nbytes: int = 0
     tiles: tuple[Key, ...] = ()
-    """If its tiles or frames encode apart: their keys, which are hashes of their pixels."""
+    """The keys of the tiles, if the item is encoded tile by tile. Each hashes the tile's pixels."""
     tile_costs: tuple[int, ...] = ()
-    """Unless they are all equal."""
+    """The cost of each tile. It is empty if all tiles cost the same."""
     whole_bytes: int = 0
-    """Of the processor's tensors, as render hands them out."""
+    """The size of the processor's tensors before packing, which is how rendering returns them."""
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """An image that is ready for an engine. Holding it keeps its rows alive, evicted or not."""
+    """An item with its embeddings. Holding this record keeps them alive, even after eviction."""
 
     key: Key
     layout: Layout
     rows: tuple[ObjectRef, ...]
-    """In one piece, or in one for each tile."""
+    """One ref for the item's embeddings, or one for each tile's."""
     tiles: tuple[Key, ...] = ()
     tower: TowerVersion = ""
 

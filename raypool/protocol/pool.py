@@ -12,36 +12,38 @@ from raypool.protocol.training import Adapter
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """The config and the model, as seen from where the tower runs."""
+    """The config and the facts about the model, as resolved on a node that runs the tower."""
 
     config: Config
-    """With dtype and revision pinned."""
+    """The config, with the dtype and the revision pinned."""
     fingerprint: str
     has_tower: bool
     width: int
-    """Of the rows that the language model takes."""
+    """The width of the embeddings that the language model takes."""
     vocab_size: int
     needs_grid: bool
     max_model_len: int = 0
-    """The model's own limit, which an engine may lower."""
+    """The model's own context length, which an engine may lower."""
     max_items: dict[Modality, int] = field(default_factory=dict)
-    """In one prompt, for each modality that the pool serves."""
+    """The most items in one prompt, for each modality that the pool serves."""
     decoders: dict[Modality, str] = field(default_factory=dict)
-    """In clips' keys, beside the fingerprint: a hash of the pool's settings for decoding them."""
+    """For video and audio, a hash of the pool's decoding settings. A clip's key includes it."""
     uses_model_processor: bool = False
-    """As the backend says of itself."""
+    """The backend's own `uses_model_processor`."""
     value_bytes: int = 4
-    """Of one number in a row."""
+    """The size of one number in an embedding."""
     files: dict[str, str] = field(default_factory=dict)
-    """The digests of a local model's files and of a projector, which can change under a pool."""
+    """The digests of a local model's files and of a projector, which may change while a pool
+    runs."""
     identity: Identity = field(default_factory=Identity)
     model_digests: dict[str, str] = field(default_factory=dict)
-    """For a model in a folder, by file name. Format 2's fingerprint included them."""
+    """The digest of each file of a local model, by name. Format 2's fingerprint included these."""
     model_times: list[tuple[str, int, int]] = field(default_factory=list)
-    """The name, size and time of each file in that folder, which format 1's included."""
+    """The name, size and time of each file of a local model. Format 1's fingerprint included
+    these."""
 
     def fingerprint_for(self, modality: Modality, stored: str | None = None) -> str:
-        """What this modality's keys include, in the pool or in a folder with this fingerprint."""
+        """The fingerprint in this modality's keys. `stored` replaces the pool's own fingerprint."""
         return (stored or self.fingerprint) + self.decoders.get(modality, "")
 
 
@@ -60,7 +62,7 @@ class PoolInfo:
         return (self.engine or self.resolved).max_model_len
 
     def max_items(self, modality: Modality) -> int:
-        """Only its engines know how many images a text model takes."""
+        """The most items in one prompt. Only an engine knows how many images a text model takes."""
         own = self.resolved.max_items[modality]
         return self.engine.max_images if self.engine and modality == "image" else own
 
@@ -76,16 +78,16 @@ class Roster:
     """The engines that have stopped answering. They get no request, but may come back."""
     draining: bool = False
     closing: bool = False
-    """The drain's time is up."""
+    """Whether the drain has timed out, so that front ends fail their remaining requests."""
     paused: frozenset[int] = frozenset()
     is_asleep: bool = False
-    """Whether any encoder is, so that a long wait for rows is no failure."""
+    """Whether any encoder is asleep. A long wait for embeddings is then not a failure."""
     adapters: tuple[Adapter, ...] = ()
     stranded: dict[int, str] = field(default_factory=dict)
     """The engines that serve nothing until a trainer sends its weights, each with the cause."""
     suspects: dict[str, int | None] = field(default_factory=dict)
-    """By fingerprint, the requests that may have crashed an engine. Each may run only on that
-    engine, or with `None` on no engine."""
+    """The requests that may have crashed an engine, by the request's fingerprint. The value is the
+    only engine on which the request may run, or `None` if it may run on no engine."""
 
 
 @dataclass(frozen=True)

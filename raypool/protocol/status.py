@@ -14,6 +14,8 @@ ReplicaState: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Process:
+    """Where an actor runs: its process id, its Ray node and its GPUs."""
+
     pid: int
     node: str
     gpus: tuple[str, ...]
@@ -21,6 +23,8 @@ class Process:
 
 @dataclass(frozen=True)
 class GraphStatus:
+    """Whether an encoder has graphs, and how often it has run with and without them."""
+
     graph_runs: int = 0
     eager_runs: int = 0
     graphs: GraphState = "off"
@@ -35,7 +39,7 @@ class ActorStatus(TypedDict, total=False):
     """
 
     busy_s: float
-    """How long the step in progress has taken, which shows a stuck actor."""
+    """How long the current step has been running. A large value shows a stuck actor."""
     memory_bytes: int
 
     index: int
@@ -90,7 +94,7 @@ class ListenerStatus(ActorStatus, total=False):
 
 
 class CacheStatus(TypedDict):
-    """What the cache holds, and how often it has spared the encoders."""
+    """What the cache holds, and its hits and misses."""
 
     hits: int
     misses: int
@@ -165,8 +169,10 @@ class Note(NamedTuple):
 
 @dataclass
 class Events:
+    """The counts, observations and notes that a process collects for the supervisor's metrics."""
+
     counts: Counter[tuple[str, ...]] = field(default_factory=Counter)
-    """By a metric's name and its labels."""
+    """The counts, keyed by a metric's name and its labels."""
     observations: deque[tuple[float, tuple[str, ...]]] = field(
         default_factory=lambda: deque(maxlen=_MAX_OBSERVATIONS)
     )

@@ -1,4 +1,4 @@
-"""The records with which a pool tells whether stored embeddings are ones that it would make."""
+"""The records by which a pool checks that stored embeddings match what its own encoder makes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,17 +16,17 @@ class Identity:
     """The dtype, and the settings of the backend, the processor and the image decoder."""
     clip_settings: dict[Modality, dict[str, Any]] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
-    """Their versions, which no key includes."""
+    """The libraries' versions. No key includes them."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What an encoder made of one fixed file."""
+    """A summary of an encoder's output for one fixed file."""
 
     layout: str
     """A hash of the file's tokens and of the shape of its embeddings."""
     sketch: list[float]
-    """A random projection of its embeddings."""
+    """A random projection of the file's embeddings."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Measurement:
     """What an encoder finds out about itself once it has loaded its tower."""
 
     tower: str | None
-    """The checksum of the tower's weights. `None` if the backend does not show them."""
+    """The checksum of the tower's weights, or `None` if the backend does not expose them."""
     model_settings: dict[str, Any]
     """What the checkpoint's own files say about its towers and processors, by dotted name."""
     probes: dict[Modality, Probe]
@@ -42,8 +42,9 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Preloaded:
-    """What `cache.preload` has loaded. It is empty if all of that has the pool's own keys."""
+    """The preloaded items that may be stored under other keys than the pool would give them."""
 
     keys: frozenset[Key] = frozenset()
     fingerprints: dict[Modality, tuple[str, ...]] = field(default_factory=dict)
-    """The fingerprints, other than the pool's, that these keys may include. Likeliest first."""
+    """The fingerprints, other than the pool's, that these keys may include. The likeliest is
+    first."""

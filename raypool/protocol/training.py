@@ -23,7 +23,7 @@ class PauseState:
 
     is_paused: bool = False
     refuses_requests: bool = False
-    """Otherwise a paused engine queues new requests."""
+    """Whether the paused engine refuses new requests. If not, it queues them."""
     asleep: frozenset[str] = frozenset()
     """The parts of `MEMORY` that the engine has given up."""
 
@@ -124,9 +124,9 @@ class WorkerCall:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     timeout_s: float | None = None
     engine: int | None = None
-    """Set if the call addresses one engine, which then ranks its workers as a lone server does."""
+    """The one engine to call, if not all. Its workers are then ranked as in a standalone server."""
     version: str | None = None
-    """The trainer's name for the weights that the call leaves."""
+    """The trainer's name for the version of the weights after this call."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The router: one for the pool. It caches rows, and batches what is missing."""
+"""The pool's one router, which caches embeddings and batches the items that are not cached."""

@@ -1,4 +1,4 @@
-"""The router's process. Front ends call the `Router` by channel, and the supervisor calls these."""
+"""The router's Ray actor."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +20,8 @@ Actors = Sequence[ActorHandle]
 
 
 class RouterActor(Service):
+    """Hosts the `Router`. Front ends call it by channel, and the supervisor by these methods."""
+
     @property
     def served(self) -> Router:
         return self._router
@@ -45,9 +47,9 @@ class RouterActor(Service):
         is_asleep: bool = False,
         hosts: Mapping[ActorHandle, int] | None = None,
     ) -> None:
-        """The encoders are those that are awake and have this version of the tower.
+        """Set the router's workers. The encoders given must be awake and have this `tower`.
 
-        `hosts` has, for each encoder that shares an engine's GPU, the index of that engine.
+        `hosts` maps each encoder that shares an engine's GPU to the index of that engine.
         """
         self._router.store.set_tower(tower)
         self._router.is_asleep = is_asleep

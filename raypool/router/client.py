@@ -1,4 +1,4 @@
-"""A request's side of the router: from files to layouts, and from layouts to rows."""
+"""The front end's calls to the router, which turn files into layouts and then into embeddings."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -36,8 +36,10 @@ def not_cached() -> BadRequestError:
 
 
 class RouterClient:
+    """A front end's connection to the router. Most methods mirror those of `Router`."""
+
     def __init__(self, router: ActorHandle | None) -> None:
-        """`None` while the router is being replaced."""
+        """`router` is `None` while the router is being replaced."""
         self.router = router
         self._channel = None if router is None else Channel(router, "router")
         self._noted = LruCache[bool](_REMEMBERED_SENDINGS)
@@ -60,10 +62,11 @@ class RouterClient:
         purpose: Purpose = "encode",
         max_cost: float | None = None,
     ) -> list[Seen | Encoded | Prepared | RaypoolError | None]:
-        """A record for each distinct file. A large one is sent only if the router lacks it.
+        """Return a record for each distinct file. A large file is sent only if the pool lacks it.
 
-        A key without a file gets its rows or pixels, as nothing else could make those again.
-        With `max_cost`, the files that `Router.prepare` did not come to get `None`.
+        For a key that comes without its file, the record holds the embeddings or the pixels,
+        because nothing could make them again. With `max_cost`, the result is `None` for the files
+        that `Router.prepare` did not reach.
         """
         needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
         images: dict[Key, Any] = dict.fromkeys(needs)
@@ -87,7 +90,10 @@ class RouterClient:
     def start(
         self, images: Sequence[Prepared], skips_seen: bool
     ) -> AsyncGenerator[dict[Key, Reuse], None]:
-        """Yields where the rows will come from. Until it is closed, they wait for `rows`."""
+        """Start encoding, and yield how each item is reused.
+
+        Until the stream is closed, the router keeps the embeddings for `rows` to take.
+        """
         nbytes = sum(image.layout.nbytes for image in images)
         return self.channel.stream(Router.start, images, skips_seen, nbytes=nbytes)
 
@@ -119,7 +125,7 @@ class RouterClient:
         return await self.channel.call(Router.origin, tensors, sender)
 
     async def remember_named(self, named: Sequence[tuple[str, KeyedFile]]) -> None:
-        """Note each file under its name, and send those that the router lacks."""
+        """Record each file under its uuid's name, and send the files that the router lacks."""
         names = [(name, file.key, file.nbytes) for name, file in named]
         if wanted := await self.channel.call(Router.note_names, names):
             files = {file.key: file for _, file in named if file.key in wanted}
@@ -130,7 +136,10 @@ class RouterClient:
         return await self.channel.call(Router.find_named, names)
 
     async def note_sender(self, sender: str, keys: Sequence[Key], may_skip: bool) -> None:
-        """With `may_skip`, what this front end has noted lately needs no call."""
+        """Record that the sender has sent these items.
+
+        With `may_skip`, keys that this front end has recorded recently need no call.
+        """
         if new := [key for key in keys if not (may_skip and self._noted.use(sender + key))]:
             await self.channel.call(Router.note_sender, sender, new)
             for key in new:
@@ -158,19 +167,22 @@ class RouterClient:
         return sent
 
     async def _put_gathered(self) -> list[Any]:
-        """The files of one turn of the loop return together, so that their calls travel so too."""
+        """Put the files from one turn of the event loop into the object store.
+
+        Their callers resume together, so their calls to the router travel together too.
+        """
         assert self._putting is not None
         (gathered, _), self._putting = self._putting, None
         return await asyncio.to_thread(list, map(_put_all, gathered))
 
 
 def _put_all(files: Sequence[KeyedFile]) -> list[KeyedFile] | Exception:
-    """The pages of a document share one object."""
+    """Put one request's files into the object store. The pages of a document share one object."""
     distinct = {id(each.file): each.file for each in files if not _is_stored(each)}
     try:
         refs = {identity: ray.put(file) for identity, file in distinct.items()}
         return [replace(each, file=refs.get(id(each.file), each.file)) for each in files]
-    except Exception as error:  # for this request alone
+    except Exception as error:  # returned, so that only this request fails
         return error
 
 
@@ -179,5 +191,5 @@ def _is_stored(file: KeyedFile) -> bool:
 
 
 def _carried_bytes(files: Sequence[KeyedFile]) -> int:
-    """What a call with these would carry itself."""
+    """The bytes that a call would carry inline: the size of the files not in the object store."""
     return sum(file.nbytes for file in files if not _is_stored(file))

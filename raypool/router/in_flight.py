@@ -19,8 +19,10 @@ class _Work(Generic[Subject, Result]):
 
 
 class InFlight(Generic[Subject, Result]):
+    """The unfinished work for each key, and the callers that wait for it."""
+
     def __init__(self, withdraw: Callable[[Key], bool]) -> None:
-        """`withdraw` is asked to drop work that nobody waits for, and says whether it could."""
+        """`withdraw` is called to drop work that nobody waits for, and returns whether it could."""
         self._work: dict[Key, _Work[Subject, Result]] = {}
         self._withdraw = withdraw
 
@@ -48,7 +50,7 @@ class InFlight(Generic[Subject, Result]):
         self._work[key] = _Work(subject)
 
     def join(self, key: Key) -> "asyncio.Future[Result | RaypoolError]":
-        """A future of this caller's own, so that cancelling it disturbs nobody else."""
+        """Wait for a key's result. Each caller gets its own future, and so can cancel alone."""
         work = self._work[key]
         waiter = asyncio.get_running_loop().create_future()
         work.waiters.add(waiter)

@@ -16,11 +16,13 @@ _CALL_S, _MAX_FILES = 0.005, 16
 
 
 class Meter:
+    """The router's counters, and its moving averages of costs, sizes and times."""
+
     def __init__(self) -> None:
         self.totals, self.events = Counter[str](), Events()
         self.files = 0
         self.rate = Ratio()
-        """Rows a second of one busy encoder."""
+        """The embedding tokens per second of one busy encoder."""
         self.image_cost, self.pixels_bytes, self._file_s = Ratio(), Ratio(), Ratio()
 
     def count(self, what: str, by: int = 1) -> None:
@@ -30,14 +32,14 @@ class Meter:
     def prepared(self, report: FileReport) -> None:
         self.files += 1
         self.events.observe(report.seconds, "stage_seconds", "preprocess")
-        if report.layout.modality == "image":  # a clip says nothing of the files to come
+        if report.layout.modality == "image":  # a clip does not predict the files to come
             self.image_cost.add(report.layout.cost, 1)
             self.pixels_bytes.add(report.nbytes, 1)
             self._file_s.add(report.seconds, 1)
 
     @property
     def files_per_call(self) -> int:
-        """One, unless recent files took less time to prepare than a call to a preprocessor does."""
+        """The number of files per preprocessor call: one, unless files cost less than the call."""
         return max(1, min(_MAX_FILES, int(_CALL_S / (self._file_s.value or _CALL_S))))
 
     def encoded(

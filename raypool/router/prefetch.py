@@ -1,7 +1,8 @@
-"""New images, which are encoded ahead of their engines and kept until those ask for them.
+"""Encodes new items before an engine asks for them, and keeps the embeddings until it does.
 
-Rows are far larger than pixels, and an engine may have a long queue. So only a budget of rows is
-made ahead. The other images wait as pixels, in order, unless an engine asks for one first.
+Embeddings are far larger than pixels, and an engine may have a long queue. So only a budget of
+embeddings is made in advance. The other items wait as pixels, in order, unless an engine asks for
+one first.
 """
 
 import asyncio
@@ -18,22 +19,27 @@ Encoding: TypeAlias = asyncio.Task[Encoded | RaypoolError]
 
 @dataclass
 class Hold:
+    """An item that the prefetcher keeps for one or more requests."""
+
     image: Prepared
     turn: int
     users: int = 0
     rows: Encoding | None = None
-    """From when it is queued for an encoder until it is over."""
+    """The task that makes the embeddings. It is set from the item's queueing until the hold
+    ends."""
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Prefetcher:
+    """Starts encoding held items in order, up to `max_cost` embedding tokens at a time."""
+
     def __init__(self, max_cost: int, queue: Callable[[Prepared, int], Encoding]) -> None:
-        """`queue` hands an image to the encoders, in a turn."""
+        """`queue` hands an item to the encoders. Its second argument is the place in the queue."""
         self._max_cost, self._queue = max_cost, queue
         self.holds: dict[Key, Hold] = {}
         self._waiting: dict[Key, Hold] = {}
         self.cost = 0
-        """Of the rows that are made or being made."""
+        """The embedding tokens of the held items that are encoded or being encoded."""
         self.waiting_cost = self.waiting_bytes = 0
 
     @property
@@ -42,7 +48,7 @@ class Prefetcher:
 
     @contextmanager
     def holding(self, image: Prepared, turn: int) -> Iterator[Hold]:
-        """Its rows are kept until an engine takes them, or all who hold them have left."""
+        """Keep an item's embeddings until an engine takes them, or every holder has left."""
         if (hold := self.holds.get(image.key)) is None:
             hold = self.holds[image.key] = self._waiting[image.key] = Hold(image, turn)
             self.waiting_cost += image.layout.cost
@@ -59,7 +65,7 @@ class Prefetcher:
                 self._end(hold)
 
     async def take(self, key: Key) -> Encoded | RaypoolError:
-        """The rows of a held image. An engine waits for it, so the budget does not count."""
+        """Return a held item's embeddings. An engine is waiting, so the budget does not apply."""
         with self.holding(self.holds[key].image, self.holds[key].turn) as hold:
             rows = await asyncio.shield(hold.rows or self._start(hold))
             self._end(hold)
@@ -91,5 +97,6 @@ class Prefetcher:
             self._stop_waiting(hold)
         else:
             self.cost, hold.rows = self.cost - hold.image.layout.cost, None
-        # Not at once, or the images of a request that is leaving would start one after another.
+        # Advance on the next turn of the loop. Otherwise, as a request leaves, each hold that it
+        # drops would start its next item.
         asyncio.get_running_loop().call_soon(self._advance)

@@ -1,7 +1,8 @@
 """The one authority on what is cached, what is in flight and what is admitted.
 
-Its process makes every preprocessor and encoder call (`workers.py`), so it owns their results, and
-the cache outlives any of them. It handles keys, costs and refs, and never opens a tensor.
+The router's process makes every preprocessor and encoder call (`workers.py`). So it owns their
+results in Ray, and the cache outlives any worker. The router handles keys, costs and refs, and
+never opens a tensor.
 """
 
 import asyncio
@@ -56,12 +57,16 @@ _OLD_TOWER = "the tower has changed since the image was encoded"
 
 @dataclass(frozen=True)
 class RouterReport:
+    """The router's load and throughput, by which the supervisor scales the encoders."""
+
     load: Load
     served_cost: int
-    """Since the last report."""
+    """The embedding tokens that were encoded since the last report."""
 
 
 class Router:
+    """Admits items, queues them for preprocessors and encoders, and serves the cache."""
+
     def __init__(
         self,
         config: Config,
@@ -75,7 +80,7 @@ class Router:
         self.store, self._meter = workers.store, workers.meter
         self._preparing, self._encoding = workers.preparing, workers.encoding
         packer = self._encoding.packer
-        # A burst waits as files, which are a small fraction of their pixels.
+        # During a burst, items wait as files, which are far smaller than their pixels.
         self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
         self._encoding.on_progress = self._preparing.dispatch
         self._prefetcher = Prefetcher(budgets.ahead // budgets.row_bytes, self._queue)
@@ -83,14 +88,17 @@ class Router:
         self._abandoned = Abandoned()
         packer.engine_load = self._affinity.load
         self.is_asleep = False
-        """Whether any encoder is. Then it is no failure that they stand still."""
+        """Whether any encoder is asleep. A lack of progress is then not a failure."""
 
     # For requests
 
     async def lookup(
         self, needs: Mapping[Key, Need], purpose: Purpose
     ) -> list[Seen | Encoded | Prepared | None]:
-        """What is known of each key. If any is new and the pool is full, it refuses them all."""
+        """Return what the pool has for each key, or `None` for a key that it lacks.
+
+        If any key would add work and the pool is full, the whole call is refused.
+        """
         known = [self._known(key, need) for key, need in needs.items()]
         if purpose == "encode" and any(map(self._adds_work, needs, known)):
             if refused := refusal(self._admitted(), self._config, self._budgets.queued):
@@ -108,12 +116,13 @@ class Router:
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """Have the files decoded and processed. They are admitted together or not at all.
 
-        A prompt's files come with `max_cost`, and enter the queue a few at a time. The results
-        then end early, with the first file that fails or that takes their cost past `max_cost`.
-        So a prompt that will be refused neither wastes much work nor fills the queue.
+        A prompt's files come with `max_cost`, and enter the queue a few at a time. The results then
+        stop at the first file that fails, or that takes the total cost past `max_cost`. So a prompt
+        that will be refused neither wastes much work nor fills the queue.
 
-        No context bounds a request for rows alone. It holds the pixels of its first files, as many
-        as the queue has room for, and the other files are prepared again in their turn.
+        A request for embeddings alone has no context length to bound it. So it gets the pixels of
+        its first files only, as many as the queue has room for. Its other files are prepared again
+        when their turn comes.
         """
         known = await self.lookup({image.key: need for image in images}, purpose)
         queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
@@ -157,7 +166,11 @@ class Router:
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool
     ) -> AsyncGenerator[dict[Key, Reuse], None]:
-        """Queue a request's images and yield once. Then keep their rows until `rows` asks."""
+        """Queue a request's items for encoding, and yield once to say how each is reused.
+
+        The embeddings are then kept until `rows` takes them or the stream is closed. With
+        `skips_seen`, items that have been encoded before are left out.
+        """
         images = [i for i in images if not (skips_seen and i.key in self.store.layouts)]
         turn, reuses, holds = self._turn(images), {}, []
         with ExitStack() as holding:
@@ -174,7 +187,10 @@ class Router:
     async def rows(
         self, key: Key, pixels: Prepared | None, is_counted: bool
     ) -> tuple[Encoded | RaypoolError, Reuse] | None:
-        """An image's rows, for a request that is admitted. `None` if it must bring the file."""
+        """Return an item's embeddings for an admitted request, and encode the item if need be.
+
+        `None` means that the pool lacks the item, so the caller must prepare its file again.
+        """
         hold = self._prefetcher.holds.get(key)
         if (image := hold.image if hold else self._known(key, "rows") or pixels) is None:
             return None
@@ -193,38 +209,47 @@ class Router:
     async def assign(
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
-        """Yields the engine for a request, which counts as its load until the stream is closed."""
+        """Yield a request's engine. The request counts as load there until the stream closes."""
         only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
         with self._affinity.assigned(engines if only is None else [only], prompt) as engine:
             yield Assignment(engine, is_confined=only is not None)
             await asyncio.Event().wait()
 
     async def note_abandoned(self, fingerprint: str, engine: int) -> None:
+        """Confine a request whose client has left to its engine, which it may have hung."""
         self._abandoned.add(fingerprint, engine, time.monotonic())
 
     async def absolve(self, fingerprint: str) -> None:
+        """Undo `note_abandoned`, so that the request may run on any engine again."""
         self._abandoned.discard(fingerprint)
 
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)
 
     async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        """Note which image these tensors were rendered from. Sent back, they are that image."""
+        """Record the item that each set of tensors came from, in case a client sends them back."""
         for tensors, (key, layout) in origins.items():
             self.store.rendered.put(tensors, (key, layout), entry_bytes(layout))
 
     async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
+        """The item that these tensors were rendered from, if the sender may know of that item."""
         found = self.store.rendered.use(tensors)
         return found if found and self.store.senders.knows(sender or OPERATOR, found[0]) else None
 
     async def note_names(self, names: Sequence[tuple[str, Key, int]]) -> set[Key]:
-        """Each name comes with its file's key and size. Returns the files to send to `keep`."""
+        """Record each uuid's name, given with its file's key and size.
+
+        Returns the keys of the files that the caller should send to `keep`.
+        """
         for name, key, _ in names:
             self.store.named.note(name, key)
         return {key for _, key, nbytes in names if self.store.named.wants(key, nbytes)}
 
     async def keep(self, images: Sequence[KeyedFile]) -> None:
-        """Keep named files. It copies them, as an object dies with the front end that put it."""
+        """Cache files that have a uuid.
+
+        Each is copied, because a Ray object dies with the front end that put it in the store.
+        """
         for image in images:
             if isinstance(image.file, ObjectRef):
                 own = await asyncio.to_thread(ray.put, await fetch(image.file))
@@ -239,11 +264,11 @@ class Router:
             self.store.senders.note(sender, key)
 
     async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
-        """Those of the keys that this sender may not use without their files."""
+        """The keys that this sender may not use without sending their files."""
         return [key for key in keys if not self.store.senders.knows(sender, key)]
 
     async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
-        """The sender has been given these embeddings. Returns those that it knew of already."""
+        """Record that the sender got these embeddings. Returns the keys that it knew already."""
         senders = self.store.senders
         known = {key for key, copy in copies.items() if senders.knows(sender, key, copy)}
         for key, copy in copies.items():
@@ -251,7 +276,10 @@ class Router:
         return known
 
     async def reset_cache(self) -> int:
-        """Returns how many images had rows. Work in flight goes on, and is cached."""
+        """Clear the cache, and return how many items had embeddings in it.
+
+        Work in flight goes on, and its results are cached.
+        """
         entries = len(self.store.rows.lru)
         self.store.clear()
         self._preparing.deaths.clear()
@@ -276,7 +304,7 @@ class Router:
         encoders: Sequence[ActorHandle],
         hosts: Mapping[ActorHandle, int],
     ) -> None:
-        """One that is left out finishes what it has, and gets no more."""
+        """Replace the workers. A worker that is left out finishes its batches, and gets no more."""
         self._encoding.packer.hosts = hosts
         for queue, actors in ((self._encoding, encoders), (self._preparing, preprocessors)):
             queue.packer.workers = [*actors]
@@ -287,14 +315,14 @@ class Router:
         return encoder in packer.workers or packer.outstanding_cost(encoder) > 0
 
     def events(self) -> Events:
-        """Since the last call."""
+        """The events since the last call."""
         evictions = self.store.rows.lru.evictions - self._meter.totals["cache_evictions"]
         self._meter.count("cache_evictions", evictions)
         return self._meter.events.take()
 
     def report(self) -> RouterReport:
         before, self._reported_cost = self._reported_cost, self._meter.totals["rows_encoded"]
-        # More encoders would not help the images that wait for an engine.
+        # The load leaves out the items that wait for an engine, as more encoders would not help.
         return RouterReport(self._load(), self._reported_cost - before)
 
     def status(self) -> RouterStatus:
@@ -342,11 +370,17 @@ class Router:
         return "cached" if all(key in self.store.rows.lru for key in keys) else "joined"
 
     def _pieces(self, image: Prepared) -> tuple[Key, ...]:
-        """Its own key will do if it is cached, as a preloaded image is without any tiles."""
+        """The keys that an item's embeddings are cached under: its tiles' keys, or its own.
+
+        An item that is cached under its own key needs no tiles. A preloaded item has none.
+        """
         return image.tiles if image.tiles and image.key not in self.store.rows.lru else (image.key,)
 
     def _while_encoders_work(self, hold: Hold | None = None) -> AbstractAsyncContextManager[None]:
-        """Around a wait for embeddings. Those that are made may wait long for their engine."""
+        """Fail a wait for embeddings if the encoders stall.
+
+        Embeddings that are finished may wait long for their engine, which is not a stall.
+        """
 
         def is_excused() -> bool:
             is_made = bool(hold and hold.rows and hold.rows.done())
@@ -356,7 +390,10 @@ class Router:
         return unless_stalled("an encoder", limit_s, lambda: totals["batches"], is_excused)
 
     def _while_preprocessors_work(self) -> AbstractAsyncContextManager[None]:
-        """Around a wait for layouts. Files are held back while encoders or engines are busy."""
+        """Fail a wait for layouts if the preprocessors stall.
+
+        Files are held back while the encoders or the engines are busy, which is not a stall.
+        """
 
         def progress() -> tuple[int, int]:
             return self._meter.files, self._meter.totals["batches"]
@@ -374,7 +411,7 @@ class Router:
         return self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
 
     def _queue(self, image: Prepared, turn: int) -> Encoding:
-        """Queue what the cache lacks of an image. Cancelling the result withdraws that."""
+        """Queue the pieces of an item that the cache lacks. Cancelling the task withdraws them."""
         keys, waiters = self._pieces(image), []
         first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
         equal = [image.layout.cost // len(keys)] * len(keys)
@@ -385,7 +422,7 @@ class Router:
             waiters.append(
                 resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
             )
-        # Not at once, so that the images that come together share batches.
+        # Dispatch on the next turn of the loop, so that items that arrive together share batches.
         asyncio.get_running_loop().call_soon(self._encoding.dispatch)
         assembling = asyncio.create_task(self._assemble(image, waiters))
         assembling.add_done_callback(lambda _: [waiter.cancel() for waiter in waiters])
@@ -406,7 +443,7 @@ class Router:
         return whole
 
     def _load(self) -> Load:
-        """A file's cost and pixels are not known yet, so they count as a recent image's."""
+        """The work in both queues. A file's unknown cost and size are taken from recent images."""
         files, images, meter = self._preparing, self._encoding, self._meter
         cost = images.cost + files.cost * (meter.image_cost.value or 1)
         nbytes = images.nbytes + max(
@@ -416,6 +453,7 @@ class Router:
         return Load(cost, nbytes, len(images.packer.workers), meter.rate.value, count)
 
     def _admitted(self) -> Load:
+        """The work in both queues, plus the items that the prefetcher holds back."""
         load, prefetcher = self._load(), self._prefetcher
         cost, nbytes = load.cost + prefetcher.waiting_cost, load.nbytes + prefetcher.waiting_bytes
         return replace(load, cost=cost, nbytes=nbytes, images=load.images + prefetcher.waiting)

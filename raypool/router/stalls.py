@@ -1,7 +1,7 @@
-"""The one clock that judges whether a request's wait for preprocessors or encoders has failed.
+"""The timeout on a request's wait for preprocessors or encoders.
 
-Work is admitted on a guess of its cost, so a long wait alone is no failure. A wait fails once the
-workers have finished nothing, for any request, in `recovery.wait_timeout_s`.
+Work is admitted on an estimate of its cost, so a long wait alone is not a failure. A wait fails
+once the workers have finished nothing, for any request, in `recovery.wait_timeout_s`.
 """
 
 import asyncio

@@ -24,9 +24,11 @@ _BYTES_PER_TILE = 128
 
 
 class RowsCache:
-    """A tiled image's entry holds its tiles' refs, and only the tiles' entries count their bytes.
+    """The LRU cache of embeddings, for whole items and for tiles.
 
-    It is always used just before them, so it is evicted first and keeps none of them over budget.
+    A tiled item's entry holds its tiles' refs, but only the tiles' entries count those bytes. The
+    item's entry is always used just before its tiles. So it is evicted first, and never keeps an
+    evicted tile alive.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -42,7 +44,7 @@ class RowsCache:
         self.lru.put(piece.key, piece, entry_bytes(piece.layout, nbytes), is_part=is_tile)
 
     def put_tiled(self, image: Encoded) -> None:
-        """Only while every one of its tiles is cached."""
+        """Cache a tiled item's entry, but only if all of its tiles are still cached."""
         for tile in image.tiles:
             self.lru.use(tile)
         self.put(image, _BYTES_PER_TILE * len(image.tiles))
@@ -54,17 +56,19 @@ class RowsCache:
 
 
 class Store:
+    """The router's caches: embeddings, layouts, pixels, and what clients have sent."""
+
     def __init__(self, budgets: Budgets) -> None:
         self.rows = RowsCache(budgets.rows)
         self.tower: TowerVersion = ""
-        """That of all its rows."""
+        """The version of the tower that made all the cached embeddings."""
         self.layouts = LruCache[Layout](LAYOUTS_BYTES)
-        """Of the images that a tower has had. They never change, so they outlive a reset too."""
+        """The layouts of items that have been encoded. They never change, so a reset keeps them."""
         self.pixels = LruCache[Prepared](budgets.pixels)
         self.named = NamedFiles(budgets.files)
         self.senders = Senders()
         self.rendered = LruCache[tuple[Key, Layout]](_RENDERED_BYTES)
-        """By the hash of tensors that the pool has rendered: the image that they came from."""
+        """The item behind each set of tensors that the pool has rendered, by the tensors' hash."""
 
     def note_encoded(self, key: Key, layout: Layout) -> None:
         self.layouts.put(key, layout, entry_bytes(layout))
@@ -83,7 +87,7 @@ class Store:
             self.rows.lru.clear()
 
     def clear(self) -> None:
-        """Drop every object."""
+        """Drop the cached embeddings, pixels and files."""
         self.rows.lru.clear()
         self.pixels.clear()
         self.named.clear()

@@ -1,4 +1,4 @@
-"""A queue of images for one kind of worker. An image that kills its workers is given up."""
+"""The queue of work for one kind of worker."""
 
 import asyncio
 import logging
@@ -24,6 +24,8 @@ _MAX_SUSPECTS = 10_000
 
 @dataclass
 class Job(Generic[Subject]):
+    """One unit of work in a queue: a file to prepare, or a piece to encode."""
+
     key: Key
     subject: Subject
     cost: int
@@ -37,18 +39,23 @@ Work: TypeAlias = Callable[
 
 
 class WorkQueue(Generic[Subject, Result]):
+    """Sends jobs to workers in batches, and retries the jobs of a worker that dies.
+
+    An item that has killed `max_tries` workers is not tried again.
+    """
+
     def __init__(
         self, role: str, packer: Packer[ActorHandle], work: Work[Subject, Result], max_tries: int
     ) -> None:
         self.packer = packer
         self.in_flight = InFlight[Job[Subject], Result](self._withdraw)
         self.deaths = LruCache[int](_MAX_SUSPECTS)
-        """How many workers have died under an image. The count outlasts the requests for it."""
+        """How many workers have died on each item. The count outlasts the requests for the item."""
         self.cost = self.nbytes = 0
-        """Of all that is in flight."""
+        """The total cost and size of the jobs that are queued or running."""
         self.is_held: Callable[[], bool] = lambda: False
         self.unheld: set[Key] = set()
-        """The images in flight that go even while the rest are held."""
+        """The keys of the jobs that are dispatched even while `is_held` stops the rest."""
         self.on_progress: Callable[[], None] = lambda: None
         self._role, self._work, self._max_tries = role, work, max_tries
         self._tasks: set[asyncio.Task[None]] = set()
@@ -57,7 +64,7 @@ class WorkQueue(Generic[Subject, Result]):
     def submit(
         self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int, is_long: bool = False
     ) -> "asyncio.Future[Result | RaypoolError]":
-        """Queue an image, or join those who wait for it. `dispatch` then sends what it can."""
+        """Queue a job, or join the one with the same key. Call `dispatch` afterwards."""
         if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
             return resolved(self._verdict())
         if key not in self.in_flight:
@@ -72,7 +79,7 @@ class WorkQueue(Generic[Subject, Result]):
     def dispatch(self) -> None:
         now_s = time.monotonic()
         while self._may_go() and (batch := self.packer.next_batch(now_s)):
-            # As a task of its own, work outlives the request that began it.
+            # A batch runs as its own task, so it outlives the request that started it.
             self._tasks.add(task := asyncio.create_task(self._run(batch)))
             task.add_done_callback(self._tasks.discard)
         if self._timer is not None:
@@ -94,7 +101,7 @@ class WorkQueue(Generic[Subject, Result]):
     async def _run(self, batch: Batch[ActorHandle]) -> None:
         jobs, was_alive = [self.in_flight[key] for key in batch.keys], not batch.is_suspect
         try:
-            if batch.is_suspect:  # a worker that had died already is no evidence against it
+            if batch.is_suspect:  # a worker that was already dead is no evidence against the item
                 was_alive = bool(await call(batch.worker.process.remote(), self._role))
             outcomes = await self._work(batch, jobs)
             for job in jobs:
@@ -117,7 +124,7 @@ class WorkQueue(Generic[Subject, Result]):
 
     def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
         deaths = (self.deaths.use(job.key) or 0) + was_alive
-        # Only a death with no other image there can convict one.
+        # The count reaches `max_tries` only when the item was alone on the worker that died.
         self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
         if deaths >= self._max_tries:
             logger.error("Image %s: %s", job.key, self._verdict())

@@ -22,16 +22,16 @@ _ONE_AT_A_TIME = BatchLimits((), max_cost=1)
 
 @dataclass(frozen=True)
 class Piece:
-    """What a tower encodes: an image, or one of its tiles."""
+    """The unit of work for an encoder: a whole item, or one of its tiles."""
 
     image: Prepared
     index: int
     is_first: bool
-    """Of those that the image's request found missing."""
+    """Whether this is the item's first uncached piece, so that the item is counted only once."""
 
 
 class Workers:
-    """What they return goes into the store."""
+    """Sends queued work to the preprocessors and encoders, and puts the results in the `Store`."""
 
     def __init__(
         self,

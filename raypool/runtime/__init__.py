@@ -1,1 +1,1 @@
-"""Calls and streams between actors."""
+"""What all actors need from Ray and the OS: a base class, calls, streams and process set-up."""

@@ -1,4 +1,4 @@
-"""What all of the pool's actors share, and plain Ray calls to them."""
+"""The base class of the pool's actors, and helpers for their processes."""
 
 import asyncio
 import gc
@@ -25,12 +25,16 @@ T = TypeVar("T")
 
 
 def collect_garbage_less() -> None:
-    """At the default threshold, collections take a third of the time to import vLLM."""
+    """Raise the GC's threshold. At the default, it takes a third of the time to import vLLM."""
     gc.set_threshold(50_000)
 
 
 class Actor:
-    """Async, with all blocking work on one thread, so a busy actor still reports its status."""
+    """The base class of the pool's actors.
+
+    An actor is async and does its blocking work on one thread, so it can report its status while it
+    is busy.
+    """
 
     def __init__(self) -> None:
         collect_garbage_less()
@@ -43,7 +47,7 @@ class Actor:
         )
 
     def _watched(self, work: Callable[..., T], *args: Any) -> T:
-        """`status` reports how long it has been running."""
+        """Run the work, and let `status` report how long it has been running."""
         self._next_step()
         try:
             return work(*args)
@@ -51,7 +55,7 @@ class Actor:
             del self._busy_since[threading.get_ident()]
 
     def _next_step(self) -> None:
-        """Long work that calls this as it goes on is not taken for stuck."""
+        """Restart the busy timer. Long work calls this as it goes, so as not to look stuck."""
         self._busy_since[threading.get_ident()] = time.monotonic()
 
     async def start(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +81,7 @@ def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:
 
 
 async def kill_process(process: Process) -> None:
-    """From a task on its node. `ray.kill` leaves a process alone that Ray cannot connect to."""
+    """Kill a process from a task on its node, as `ray.kill` misses one that Ray cannot reach."""
     task = ray.remote(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": process.node})
     await call(task(_kill).remote(process.pid), "node")
 

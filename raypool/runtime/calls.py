@@ -17,14 +17,17 @@ Args = TypeVarTuple("Args")
 
 
 class Merged(Generic[T]):
-    """Its sources run whether or not anybody reads. A failure of any ends them all."""
+    """Merges several async streams into one.
+
+    The streams run whether or not anybody reads, and a failure of any stream ends them all.
+    """
 
     def __init__(self) -> None:
         self._items: asyncio.Queue[tuple[T] | asyncio.Task[None]] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run this too, for as long as the stream lasts."""
+        """Run a coroutine alongside the streams, for as long as the merged stream lasts."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._items.put_nowait)
         return task
@@ -32,7 +35,7 @@ class Merged(Generic[T]):
     async def of(
         self, main: AsyncGenerator[T, None], *others: AsyncGenerator[T, None]
     ) -> AsyncGenerator[T, None]:
-        """What any of them yields, until the first ends."""
+        """Yield what any of the streams yields, until `main` ends."""
         last, *_ = [self.watch(self._pump(stream)) for stream in (main, *others)]
         try:
             while True:
@@ -55,7 +58,7 @@ class Merged(Generic[T]):
 
 
 def unwrap(error: RayError, role: str) -> RaypoolError:
-    """The error that the actor raised, or one that says that it is gone."""
+    """Convert Ray's error to the one that the actor raised, or to one that says what was lost."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, ObjectLostError):  # with its node or with its owner
         lost = LostError(f"an object that the {role} needs was lost")
@@ -76,7 +79,7 @@ async def call(ref: Awaitable[Any], role: str) -> Any:
     try:
         return await ref
     except asyncio.CancelledError:
-        # Not recursively: the calls that it made may be serving other requests.
+        # The cancellation is not recursive, as the actor's own calls may serve other requests.
         ray.cancel(ref, recursive=False)
         raise
     except RayError as error:
@@ -91,7 +94,7 @@ def submit(
 
 
 async def fetch(ref: Awaitable[Any]) -> Any:
-    """An object from the store."""
+    """Get an object from Ray's object store, with raypool's errors."""
     try:
         return await ref
     except RayError as error:

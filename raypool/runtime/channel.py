@@ -1,7 +1,8 @@
 """A caller's end of its calls and streams to one actor. `service.py` is the other end.
 
-One Ray call costs more than most of what the router does. So the calls that are made in one turn
-of the event loop travel together, and still end one by one. No call waits for company.
+One Ray call costs more than most of what the router does. So the calls that are made in one turn of
+the event loop travel in one Ray call, an exchange, but each still ends on its own. No call is
+delayed to wait for others.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ _MAX_CALLS = 64
 
 
 class _Inbox:
-    """The messages of one call, which it hands out in order."""
+    """Collects the messages of one call, and hands them out in order."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -59,10 +60,13 @@ class _Inbox:
 
 
 class Channel:
-    """It belongs to one event loop. Leaving a call or a stream early cancels it in the actor."""
+    """A connection to one `Service` actor, which carries many calls and streams.
+
+    A channel belongs to one event loop. Leaving a call or a stream early cancels it in the actor.
+    """
 
     def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
-        """If it `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
+        """With `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
         self.actor, self._role = actor, role
         self._wire: Wire | None = None
         if is_plain:
@@ -73,9 +77,9 @@ class Channel:
         self._unsent: Calls = {}
         self._unsent_bytes = 0
         self._inboxes: dict[int, _Inbox] = {}
-        """Of the calls whose callers still listen."""
+        """The inboxes of the calls whose callers are still listening, by number."""
         self._running: set[int] = set()
-        """Those of them that were sent, and whose last message has not come."""
+        """The calls in `_inboxes` that have been sent, and whose last message has not arrived."""
         self._exchanges: set[asyncio.Task[None]] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._closed: RaypoolError | None = None
@@ -84,7 +88,7 @@ class Channel:
     async def call(
         self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args, nbytes: int = 0
     ) -> T:
-        """Call a method of what the actor serves. `nbytes` is the size of large arguments."""
+        """Call a method of the actor's `served` object. `nbytes` is the size of large arguments."""
         inbox = self._open(method.__name__, args, nbytes)
         try:
             return (await inbox.get()).value
@@ -162,12 +166,15 @@ class Channel:
         self._await(reply)
 
     def _greet(self) -> None:
-        """Name this channel on its new wire, whose end then also ends the calls that Ray took."""
+        """Send the channel's name on the new socket.
+
+        The actor then knows to end the calls that went through Ray too, when the socket closes.
+        """
         if self._wire and self._running:
             self._await(self._wire.ask(self._name, {}))
 
     def _tie_lifeline(self) -> None:
-        """Without a socket that would close, the actor learns of this process's death from Ray."""
+        """Open a Ray call by which an actor on another machine learns of this process's death."""
         self._lifeline = self.actor.lifeline.remote(self._caller)
         self.actor.watch_lifeline.remote(self._caller, [self._lifeline])
         self._in_background(self._watch_for_death(self._lifeline))
@@ -176,14 +183,15 @@ class Channel:
         with suppress(RayError):
             await lifeline
             return
-        self._has_seen_death |= not self._running  # calls that ran hear of it for themselves
+        # A call that is running learns of the death through its own exchange.
+        self._has_seen_death |= not self._running
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         self._background.add(task := asyncio.create_task(work, context=Context()))
         task.add_done_callback(self._background.discard)
 
     def _await(self, reply: Awaitable[list[Message]]) -> None:
-        # In a context of its own, or each exchange would keep the first caller's request alive.
+        # Use an empty context, or each exchange would keep the first caller's request alive.
         self._exchanges.add(asyncio.create_task(self._receive(reply), context=Context()))
 
     async def _receive(self, reply: Awaitable[list[Message]]) -> None:
@@ -201,7 +209,11 @@ class Channel:
         self._send()
 
     def _failure_of(self, error: Exception) -> RaypoolError:
-        """A call that was made after the actor's death is lost, and cannot have been its cause."""
+        """Convert the error of a failed exchange.
+
+        A call made after the actor's death cannot have caused it, so it gets a `LostError` and not
+        a `DiedError`.
+        """
         if not isinstance(error, RayError):
             return as_raypool_error(error)
         if not isinstance(failure := unwrap(error, self._role), DiedError):
@@ -213,8 +225,8 @@ class Channel:
     def _start_afresh(self, failure: RaypoolError) -> None:
         """Fail every open call, since a failed exchange may have held any call's messages.
 
-        The channel takes a new name. Under the old one, an exchange that still waits in the actor
-        would take the messages of later calls to a task that no longer listens.
+        The channel takes a new name. Under the old name, an exchange that still waits in the actor
+        would deliver later calls' messages to a task that no longer listens.
         """
         for inbox in self._inboxes.values():
             inbox.fail(failure)

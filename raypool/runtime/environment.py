@@ -17,7 +17,7 @@ from raypool.runtime import fork_client
 from raypool.vllm_compat.names import Flag, Variable
 
 # By default an idle OpenMP thread spins for milliseconds, which triples the step time of an engine
-# beside a tower. Some microseconds still carry it from one of a step's operators to the next.
+# beside a tower. A spin of some microseconds still bridges the gaps between a step's operators.
 _WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
 _ENV_DEFAULTS = {
     Variable.LOGGING_LEVEL: "WARNING",
@@ -31,7 +31,7 @@ _VLLM_SWITCHES = (Variable.RESPONSES_STORE, Variable.RUNTIME_LORA)
 
 
 def actor_env() -> dict[str, str]:
-    """The defaults, except where the user has set the variable."""
+    """The environment variables of every actor: defaults, except where the user has set one."""
     names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
     given = {name: os.environ[name] for name in names if name in os.environ}
     waiting = {} if given.keys() & _WAITING.keys() else _WAITING
@@ -39,32 +39,33 @@ def actor_env() -> dict[str, str]:
 
 
 def trainers_env() -> dict[str, str]:
-    """vLLM's variables that weight updates need, for a process on whichever node."""
+    """vLLM's variables for weight updates, copied from this process for actors on any node."""
     names = Variable.FOR_TRAINERS
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def passing_on() -> dict[str, Any]:
-    """Ray's options for an actor that starts others, and needs no other variable itself."""
+    """Ray's options for an actor that only passes `trainers_env` on to the actors it starts."""
     return {"runtime_env": {"env_vars": env}} if (env := trainers_env()) else {}
 
 
 def tower_env() -> dict[str, str]:
-    """Without huge pages, page faults take a tenth of the time of a batch on CPU."""
+    """Turn on huge pages. Without them, page faults take a tenth of a batch's time on CPU."""
     return {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")}
 
 
 @dataclass(frozen=True)
 class Forks:
-    """The way to a fork server (`supervisor/fork_server.py`) on this machine."""
+    """How to reach the fork server (`supervisor/fork_server.py`) on this machine."""
 
     command: str
     env: dict[str, str]
-    """Its `actor_env`. Some of that is read on import, so a worker cannot have another."""
+    """The server's `actor_env`. Some variables are read on import, so a forked worker needs the
+    same."""
 
 
 def runtime_env(env: Mapping[str, str], forks: Forks | None) -> dict[str, Any]:
-    """Ray's, for a worker that needs vLLM and these variables."""
+    """Ray's `runtime_env` for a worker with these variables, which is forked if they allow it."""
     if forks and forks.env.items() <= env.items():
         return {"env_vars": dict(env), "py_executable": forks.command}
     return {"env_vars": dict(env)}
@@ -72,12 +73,16 @@ def runtime_env(env: Mapping[str, str], forks: Forks | None) -> dict[str, Any]:
 
 @contextmanager
 def fork_server() -> Iterator[Forks | None]:
-    """It does not wait for the imports. Until they are done, callers wait in the socket's queue."""
+    """Run a fork server for the length of the block, unless RAYPOOL_FORK_SERVER is 0.
+
+    This does not wait for the server's imports. Until they are done, fork clients wait in the
+    socket's queue.
+    """
     if os.environ.get("RAYPOOL_FORK_SERVER") == "0":
         yield None
         return
     name, env = f"raypool-{uuid4().hex}", actor_env()
-    # As Ray's workers have it. The variable may have been set since this process began.
+    # Use the import path of Ray's workers. PYTHONPATH may have been set since this process began.
     paths = *sys.path[:1], *filter(None, [os.environ.get("PYTHONPATH")]), *sys.path[1:]
     own = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024) as listening:
@@ -98,7 +103,7 @@ def fork_server() -> Iterator[Forks | None]:
 
 def frontend_env(config: Config) -> dict[str, str]:
     env = actor_env() | {name: os.environ[name] for name in _VLLM_SWITCHES if name in os.environ}
-    # Bodies are parsed on many threads, and glibc would keep each thread's own peak of them.
+    # Bodies are parsed on many threads, and glibc would keep each thread's peak memory.
     env["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
     if config.engine.args.get(Flag.ENABLE_LOG_REQUESTS):
         env[Variable.LOGGING_LEVEL] = os.environ.get(Variable.LOGGING_LEVEL, "INFO")
@@ -106,7 +111,7 @@ def frontend_env(config: Config) -> dict[str, str]:
 
 
 def with_store_rule(config: Config) -> Config:
-    """vLLM keeps stored responses in one front end's memory."""
+    """Allow only one front end if vLLM stores responses, as it keeps them in that one's memory."""
     if os.environ.get(Variable.RESPONSES_STORE, "0") == "0":
         return config
     if (config.server.replicas or 1) > 1:

@@ -1,7 +1,7 @@
-"""What Ray runs in place of a worker's Python. It has the pool's fork server start the worker.
+"""The fork client, which Ray runs in place of Python. It asks the fork server for a worker.
 
-It runs as a script, on the standard library alone, and lasts as long as its worker. If the server
-is gone or slow, it becomes the worker itself.
+It is a script that needs only the standard library, and it lasts as long as its worker. If the
+server is gone or slow, the client becomes the worker itself.
 """
 
 import os
@@ -15,12 +15,12 @@ from pathlib import Path
 FORKED = b"f"
 STANDARD_FILES = (0, 1, 2)
 _PATIENCE_S = 40
-"""Ray waits 60 s for a worker that it has started."""
+"""How long to wait for the server. Ray waits 60 s for a worker that it has started."""
 _CREDENTIALS = struct.Struct("iII")
 
 
 def is_same_user(peer: socket.socket) -> bool:
-    """A Unix socket that names no file has no permissions either."""
+    """Whether the peer runs as this user. An abstract Unix socket has no file permissions."""
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
 
@@ -38,7 +38,7 @@ def _run_forked(name: str, argv: list[str]) -> bool:
         socket.send_fds(server, [FORKED], STANDARD_FILES)
         script = [*dropwhile(lambda word: word.startswith("-"), argv)]  # Ray may pass Python's -s
         server.sendall(pickle.dumps((script, dict(os.environ), Path.cwd())))
-        server.recv(1)  # which returns when the worker has ended
+        server.recv(1)  # returns when the worker has ended
         return True
 
 

@@ -1,7 +1,7 @@
 """Every private name of Ray's that raypool uses, and every patch of Ray.
 
-Ray may change these in any release. tests/runtime/test_private.py fails when one has changed, and
-when another module uses one.
+Ray may change these in any release. tests/runtime/test_private.py fails when one of them has
+changed, and when another module uses a private name.
 """
 
 import os
@@ -15,7 +15,7 @@ from ray._private import ray_constants, state
 from ray.exceptions import ActorDiedError, OutOfMemoryError
 
 HEAD_RESOURCE = "node:__internal_head__"
-"""Only the head node has it."""
+"""A resource that only the head node has."""
 
 _DEATHS_ON_A_LIVING_NODE = "its worker process has died", "killed by `ray.kill`"
 
@@ -27,7 +27,7 @@ QUIET_CONFIG = {
     "task_events_report_interval_ms": 0,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
-    # At Ray's 15, every other process of the machine would come before the pool's.
+    # At Ray's default of 15, every other process on the machine would have priority over the pool.
     "worker_niceness": 0,
 }
 
@@ -35,14 +35,18 @@ QUIET_CONFIG = {
 def start_embedded(**options: Any) -> None:
     """Start a Ray that no other machine joins, so that it listens on loopback alone."""
     stay_on_loopback()
-    # Or Ray looks for new log files ten times a second.
+    # Otherwise Ray looks for new log files ten times a second.
     os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
     quiet = {name: v for name, v in QUIET_CONFIG.items() if f"RAY_{name}" not in os.environ}
     ray.init("local", _system_config=quiet, **options)
 
 
 def join(address: str, **options: Any) -> None:
-    """Ray would swap a loopback address for the machine's own, where an embedded Ray is not."""
+    """Connect to a running Ray, even one that listens on loopback alone.
+
+    Ray would replace a loopback address with the machine's own, on which an embedded Ray does not
+    listen.
+    """
     host, _, port = address.rpartition(":")
     if host in ("127.0.0.1", "localhost"):
         socket.create_connection((host, int(port))).close()  # or Ray would try for many minutes
@@ -54,7 +58,11 @@ def join(address: str, **options: Any) -> None:
 
 
 def stay_on_loopback() -> None:
-    """Ray has only this switch for that, and has read it already in this process."""
+    """Keep Ray on loopback.
+
+    Ray's only switch for this is a variable that it has already read in this process, so its
+    constant is set too.
+    """
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
 
@@ -72,7 +80,7 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
 
 
 def object_store_bytes() -> int:
-    """What the cluster's object stores hold now."""
+    """The bytes that the cluster's object stores hold now."""
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
     cluster = get_state_from_address(ray.get_runtime_context().gcs_address)
@@ -80,7 +88,10 @@ def object_store_bytes() -> int:
 
 
 def bind_serve_replica_to(address: str) -> None:
-    """Call it in a Serve replica's constructor. Serve then opens a port on every interface."""
+    """Make a Ray Serve replica open its gRPC port on this address, and not on every interface.
+
+    Call this in the replica's constructor, after which Serve opens the port.
+    """
     from ray.serve._private import replica
 
     bind = replica.add_port_to_grpc_server
@@ -88,13 +99,13 @@ def bind_serve_replica_to(address: str) -> None:
 
 
 def block_refs(dataset: Any) -> Iterator[list[ray.ObjectRef]]:
-    """A Ray Data set's blocks, as they are made."""
+    """Yield the refs of a Ray Data dataset's blocks as they are made."""
     for bundle in dataset.iter_internal_ref_bundles():
         yield bundle.block_refs
 
 
 def has_died_on_a_living_node(error: BaseException) -> bool:
-    """Only the text of Ray's error tells an actor's own death from the loss of its node."""
+    """Whether an actor died while its node lived on. Only the text of Ray's error tells."""
     if isinstance(error, OutOfMemoryError):  # Ray's memory monitor has killed it
         return True
     said = str(error) if isinstance(error, ActorDiedError) else ""

@@ -13,7 +13,10 @@ _inherited_bytes: dict[int, int] = {}
 
 
 def die_with_parent() -> None:
-    """A killed actor cannot stop its children, and an orphan would keep its GPU."""
+    """Kill this process and its children when its parent dies.
+
+    A killed actor cannot stop its children, and an orphan would keep its GPU.
+    """
     parent = os.getppid()
 
     def watch() -> None:
@@ -27,7 +30,7 @@ def die_with_parent() -> None:
 
 
 def own_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Their memory, without the object store's pages, the libraries' and the fork server's."""
+    """The processes' memory, without the pages of the object store, libraries and fork server."""
     total = 0
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -37,5 +40,5 @@ def own_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def forget_inherited_memory() -> None:
-    """In a process that has just been forked."""
+    """Leave the parent's memory out of `own_bytes`. Call this right after a fork."""
     _inherited_bytes[os.getpid()] = own_bytes([psutil.Process()])

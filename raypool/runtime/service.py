@@ -1,8 +1,8 @@
 """An actor's end of its channels. It runs their calls, and sends back what they yield and return.
 
-One Ray call, `exchange`, does both. It brings new calls, then waits and takes away whatever any of
-its channel's calls has to send. So a lone call costs one Ray call, and so does an engine's step,
-however many streams it feeds.
+One Ray call, `exchange`, does both. It brings new calls, waits, and returns the messages of any of
+the channel's calls. So a lone call costs one Ray call, and so does an engine's step, however many
+streams it feeds.
 """
 
 import asyncio
@@ -22,25 +22,29 @@ from raypool.runtime.actor import Actor
 from raypool.runtime.wire import WireServer
 
 Calls: TypeAlias = dict[int, tuple[str, tuple[Any, ...]]]
-"""By number: a method's name and its arguments."""
+"""New calls by their numbers, each as a method's name and its arguments."""
 Kind: TypeAlias = Literal["yield", "return", "raise"]
 
 WAIT_S = 5
 """How long an exchange waits for a message."""
 LEASE_S = 60
-"""A channel that makes no exchange for this long has died with its process."""
+"""After this long without an exchange, a channel's process is taken to be dead."""
 _REMEMBERED = 10_000
 
 
 class Message(NamedTuple):
+    """One value that a call has yielded, returned or raised."""
+
     call: int
     position: int
-    """Among the messages of its call. Ray may deliver two exchanges out of order."""
+    """The message's position within its call. Ray may deliver two exchanges out of order."""
     kind: Kind
     value: Any
 
 
 class Service(Actor):
+    """An actor that serves the calls and streams of `Channel`s."""
+
     def __init__(self) -> None:
         super().__init__()
         self._channels: dict[str, _Channel] = {}
@@ -71,11 +75,11 @@ class Service(Actor):
         return self._wire.address
 
     async def lifeline(self, caller: str) -> None:
-        """A call that lasts as long as its caller, who owns its result."""
+        """Stay open for as long as the caller lives. In Ray, the caller owns this call's result."""
         await self._lifelines[caller].wait()
 
     async def watch_lifeline(self, caller: str, lifeline: list[ObjectRef]) -> None:
-        """Ray fails that result when its owner dies. The caller's channels then end."""
+        """End the caller's channels when it dies, which Ray shows by failing its `lifeline`."""
         with suppress(RayError):
             await lifeline[0]
         for name in [name for name in self._channels if name.startswith(caller)]:
@@ -86,7 +90,7 @@ class Service(Actor):
         channel = self._channels.get(name)
         for number in numbers:
             if not (channel and channel.cancel(number)):
-                # This may have overtaken the exchange that brings the call.
+                # The cancellation may have overtaken the exchange that brings the call.
                 self._cancelled_early.put(f"{name} {number}", True, 1)
 
     def _invoke(self, method: str, args: tuple[Any, ...]) -> Any:
@@ -143,7 +147,7 @@ class _Channel:
         positions = count()
 
         def post(kind: Kind, value: Any) -> None:
-            if number in self.running:  # or nobody listens
+            if number in self.running:  # otherwise nobody is listening
                 self.messages.append(Message(number, next(positions), kind, value))
                 self._flush_soon()
 
@@ -164,7 +168,7 @@ class _Channel:
             self.running.pop(number, None)
 
     def _flush_soon(self) -> None:
-        """After this turn of the loop, so that all of its messages leave together."""
+        """Flush after this turn of the loop, so that all of the turn's messages leave together."""
         if not self._is_flush_due:
             self._is_flush_due = True
             self._loop.call_soon(self._flush)
@@ -177,7 +181,10 @@ class _Channel:
             self._answer_oldest()
 
     def _answer_oldest(self) -> None:
-        """Ray keeps an exchange's arguments alive until it ends, and those may be large files."""
+        """Reply to the oldest waiting exchange.
+
+        Ray keeps an exchange's arguments alive until it ends, and they may be large files.
+        """
         if self._exchanges:
             self._exchanges.popleft().set_result(self.messages)
             self.messages = []

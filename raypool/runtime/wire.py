@@ -24,12 +24,12 @@ _LENGTH = struct.Struct("Q")
 
 
 class WireServer:
-    """The actor's end. Its address names no file, so it ends with the process."""
+    """The actor's end of the socket. Its address is abstract, so it leaves no file behind."""
 
     def __init__(
         self, answer: Callable[..., Awaitable[Any]], on_closed: Callable[[Any], object] = bool
     ) -> None:
-        """A call's first argument names its caller. `on_closed` gets it when the wire closes."""
+        """A call's first argument names its caller. `on_closed` gets that name on disconnection."""
         self.address, self._answer = f"\0raypool-{uuid4().hex}", answer
         self._on_closed = on_closed
         self._answering: set[asyncio.Task[None]] = set()
@@ -44,7 +44,7 @@ class WireServer:
                 self._answering.add(task := asyncio.create_task(self._reply(writer, number, args)))
                 task.add_done_callback(self._answering.discard)
         for caller in callers:
-            # After the calls that were just read have begun.
+            # Defer this until the calls that were just read have begun.
             asyncio.get_running_loop().call_soon(self._on_closed, caller)
 
     async def _reply(self, writer: asyncio.StreamWriter, number: int, args: Any) -> None:
@@ -57,7 +57,7 @@ class WireServer:
 
 
 class Wire:
-    """The caller's end. It never opens if the actor is on another machine."""
+    """The caller's end of the socket. It never opens if the actor is on another machine."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class Wire:
 
 
 def _connect(address: str) -> socket.socket:
-    """uvloop's own connect fails on an address that names no file."""
+    """Connect with a plain socket, because uvloop's own connect fails on an abstract address."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.setblocking(False)
         connection.connect(address)
@@ -130,7 +130,7 @@ def _frame(number: int, value: Any) -> bytes:
 
 
 async def _frames(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> AsyncIterator[Any]:
-    """None from another user's process, since a pickle can run code."""
+    """Yield each message. Nothing is read from another user's process, as a pickle can run code."""
     if not is_same_user(writer.get_extra_info("socket")):
         return
     with suppress(asyncio.IncompleteReadError, ConnectionError):

@@ -1,4 +1,4 @@
-"""Owns the pool's actors, keeps them running and reports on them. It is on no request's path."""
+"""The supervisor's actor, which owns and watches the other actors. It is on no request's path."""
 
 import asyncio
 import contextlib
@@ -60,15 +60,17 @@ class Supervisor:
         self._info: PoolInfo | None = None
         self._ending = contextlib.AsyncExitStack()
         self._covered = Counter[int]()
-        """The hits that the router never heard of. By its restarts, at which it counts anew."""
+        """The cache hits that the router never saw, keyed by the router's number of restarts,
+        because a new router counts from zero."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._frontends: dict[str, tuple[float, int]] = {}
-        """When each last reported, and its requests in flight. One that has drained is left out."""
+        """For each front end that has not drained: its last report's time, and its open
+        requests."""
 
     async def start(
         self, config: Config, listening: Listening | None, forks: Forks | None
     ) -> AsyncIterator[str]:
-        """Yields lines of progress, and ends when the pool serves."""
+        """Start the pool. Yields lines of progress, and ends when the pool serves."""
         self._replicas = replicas = Replicas(Launcher(config, listening, forks))
         self._reconciler = Reconciler(replicas.desired, replicas)
         self._ending.callback(self._reconciler.adapters.close)
@@ -108,7 +110,7 @@ class Supervisor:
                 logger.exception("The supervisor's routine failed")
 
     async def _tick(self) -> None:
-        """Tell the router its workers, and scale by its load."""
+        """Reconcile, collect metrics, tell the router its workers, and scale by its load."""
         if not self._reconciler.lock.locked():
             self._reconcile()
         await self._collect()
@@ -127,7 +129,7 @@ class Supervisor:
         return task
 
     async def _collect(self) -> None:
-        """The router hands each event over once, so a late answer is still recorded."""
+        """Record new events. The router sends each only once, so a late answer is recorded too."""
 
         async def record(router: Replica) -> None:
             with contextlib.suppress(RaypoolError):
@@ -138,7 +140,7 @@ class Supervisor:
             await self._briefly(record(router))
 
     async def _briefly(self, asking: Coroutine[None, None, None]) -> None:
-        """If it takes long, it goes on without the caller."""
+        """Wait briefly for a coroutine. If it takes longer, it goes on in the background."""
         await asyncio.wait([self._in_background(asking)], timeout=_REPORT_TIMEOUT_S)
 
     async def train(self, method: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
@@ -158,7 +160,7 @@ class Supervisor:
     async def sync(
         self, frontend: str, version: int, in_flight: int, events: Events, check: bool
     ) -> Roster | None:
-        """A front end's report. Returns the roster if it has changed."""
+        """Take a front end's periodic report, and return the roster if it has changed."""
         self._metrics.record(events)
         self._covered[self._replicas.by_role[ROUTER][0].restarts] += events.counts["cache_hits",]
         if check:
@@ -173,7 +175,7 @@ class Supervisor:
         self._replicas.suspects.add(suspicion, time.monotonic())
 
     async def drain(self) -> None:
-        """The HTTP front ends take nothing new. When time is up, they fail what is left."""
+        """Stop taking HTTP requests and wait for the open ones. Any left at the timeout fail."""
         self._replicas.draining = True
         await self._until_idle(self._replicas.resolved.config.server.drain_timeout_s)
         self._replicas.closing = True
@@ -201,7 +203,7 @@ class Supervisor:
         return await encoder.call(Encoder.audit, self._replicas.batch_limits, file)
 
     async def measure(self) -> Measurement:
-        """What a job of embeddings records of the pool's encoders."""
+        """Measure an encoder, for the record that a batch job stores with its embeddings."""
         if self._replicas.desired.weights.tower:
             raise UnsupportedError(TOWER_IS_TRAINED)
         if not (encoders := self._replicas.serving(ENCODER)):
@@ -215,7 +217,7 @@ class Supervisor:
     async def stats(self) -> PoolStatus:
         await self.snapshot()
         replicas = self._replicas
-        with contextlib.suppress(TimeoutError):  # only its keeper judges an actor's silence
+        with contextlib.suppress(TimeoutError):  # only an actor's keeper task judges its silence
             await asyncio.wait_for(replicas.check(), _REPORT_TIMEOUT_S)
         covered = self._covered[replicas.by_role[ROUTER][0].restarts]
         return _pool_status(replicas, self._metrics, covered)
@@ -234,7 +236,10 @@ class Supervisor:
 
 
 def _pool_status(replicas: Replicas, metrics: Metrics, covered: int) -> PoolStatus:
-    """`covered` counts the items that engines' own caches covered, which the router never sees."""
+    """Build the answer of /v1/pool.
+
+    `covered` counts the items that engines' own caches covered, which the router never sees.
+    """
 
     def described(role: Role) -> list[Any]:
         return [replica.describe() for replica in replicas.by_role[role]]
@@ -281,7 +286,7 @@ def _pool_status(replicas: Replicas, metrics: Metrics, covered: int) -> PoolStat
 async def _ask(
     replica: Replica, method: Callable[[Any], Awaitable[T]], timeout_s: float = _CALL_TIMEOUT_S
 ) -> T | None:
-    """`None` if the actor does not answer, which its keeper deals with."""
+    """Call an actor, or return `None` if it fails to answer. Its keeper task deals with that."""
     with contextlib.suppress(RaypoolError, TimeoutError):
         async with asyncio.timeout(timeout_s):
             return await replica.call(method)

@@ -44,7 +44,7 @@ class _Connection:
         progress(f"Connecting to Ray at {address}" if address else "Starting Ray")
         with contextlib.ExitStack() as stack:
             forks = None
-            if not address and is_for_pool:  # it imports vLLM while Ray starts
+            if not address and is_for_pool:  # the fork server imports vLLM while Ray starts
                 stay_on_loopback()
                 forks = stack.enter_context(fork_server())
             stack.callback(ray.shutdown)
@@ -67,7 +67,7 @@ _connection = _Connection()
 
 
 def print_progress() -> Progress:
-    """Prints each line to stderr, after the seconds that have passed."""
+    """Return a callback that prints each line to stderr, prefixed with the elapsed seconds."""
     began = time.monotonic()
     return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=sys.stderr)
 
@@ -96,7 +96,7 @@ def connected(address: str | None, progress: Progress, is_for_pool: bool = True)
 
 
 def forks() -> Forks | None:
-    """Only an embedded Ray has a fork server, as only its workers have this process's Python."""
+    """The fork server, if any. Only an embedded Ray's workers are sure to use the same Python."""
     return _connection.forks
 
 
@@ -104,7 +104,7 @@ def forks() -> Forks | None:
 def running(
     config: Config, progress: Progress, listening: Listening | None = None
 ) -> Iterator[ActorHandle]:
-    """A started pool's supervisor. If this process dies, Ray ends the pool with it."""
+    """Start a pool and yield its supervisor. If this process dies, Ray ends the pool with it."""
     config = _with_absolute_paths(_with_update_rule(config))
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
@@ -139,7 +139,7 @@ def running(
 
 
 def _with_update_rule(config: Config) -> Config:
-    """Unless the config says, a pool is updatable if it has any of vLLM's switches for trainers."""
+    """Resolve `engine.updatable: auto`, to true if any of vLLM's switches for trainers is on."""
     if config.engine.updatable is not None:
         return config
     is_dev_mode = os.environ.get(Variable.DEV_MODE, "0") != "0"
@@ -150,7 +150,7 @@ def _with_update_rule(config: Config) -> Config:
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """Actors may have another working folder."""
+    """Make the config's paths absolute, as actors may have another working directory."""
     args = config.engine.args
     paths = {name: str(args[name]) for name in Flag.PATHS if args.get(name)}
     found: dict[str, Any] = {}
@@ -173,7 +173,7 @@ def _with_absolute_paths(config: Config) -> Config:
 
 
 def watch(supervisor: ActorHandle) -> NoReturn:
-    """Block while the pool lives. Whatever runs this process can then start another."""
+    """Block while the pool lives, and raise when it dies, so that this process can be restarted."""
     while True:
         time.sleep(1)
         try:
@@ -183,7 +183,7 @@ def watch(supervisor: ActorHandle) -> NoReturn:
 
 
 def drain(supervisor: ActorHandle) -> None:
-    """Let the requests that are being served over HTTP end."""
+    """Stop taking HTTP requests, and wait for the open ones to end."""
     with contextlib.suppress(RayError):
         ray.get(supervisor.drain.remote())
 

@@ -1,7 +1,8 @@
-"""A process that imports vLLM once, and forks Ray's workers from that.
+"""The fork server: a process that imports vLLM once, and then forks Ray's workers.
 
-Each worker is spared the import's time, and shares its memory. The server has one thread, and never
-joins Ray or runs a model, so it is safe to fork. `runtime/fork_client.py` asks it for a worker.
+Each worker saves the time of the import, and shares the imported modules' memory. The server has
+one thread, and never joins Ray or runs a model, so it is safe to fork. `runtime/fork_client.py`
+asks it for a worker.
 """
 
 import ctypes
@@ -51,15 +52,19 @@ def main() -> None:
             client.sendall(FORKED)
             _, files, _, _ = socket.recv_fds(client, 1, len(STANDARD_FILES))
             sys.argv, env, folder = pickle.load(client.makefile("rb"))
-        except (ConnectionError, EOFError):  # it gave up waiting
+        except (ConnectionError, EOFError):  # the fork client gave up waiting
             return
         _take_over(files, env | set_by_imports, folder)
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def _fork_for_each_caller(listening: socket.socket) -> socket.socket:
-    """Returns in each child. The server exits once its input closes, with whatever started it."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps them
+    """Fork once for each connection, and return that connection in the child.
+
+    The server itself never returns. It exits when its stdin closes, which happens when the process
+    that started it ends.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps the children
     while sys.stdin not in select.select([listening, sys.stdin], [], [])[0]:
         caller, _ = listening.accept()
         if is_same_user(caller) and os.fork() == 0:
@@ -87,7 +92,7 @@ def _take_over(files: list[int], env: dict[str, str], folder: str) -> None:
     os.environ.update(env)
     np.random.seed()
     torch.default_generator.seed()
-    # torch and glibc have read these two already.
+    # torch and glibc have already read the next two variables, so apply them by hand.
     torch.set_num_threads(int(env.get("OMP_NUM_THREADS", 1)))
     if arenas := env.get("MALLOC_ARENA_MAX"):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(arenas))

@@ -34,7 +34,7 @@ ACTOR_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Listening:
-    """How a pool serves HTTP by itself."""
+    """The settings of the listeners, for a pool that serves HTTP by itself."""
 
     actor_class: type[Actor]
     host: str
@@ -92,9 +92,9 @@ class Launcher:
     async def launch(
         self, role: Role, name: str, placement: Placement, host: Instance | None = None
     ) -> Instance:
-        """`host` is the engine whose GPU the actor shares, if its placement has one."""
+        """Launch one actor. `host` is the engine whose GPU it shares, if any."""
         actor_class, env = self._class_and_env(role)
-        # Each of an engine's ranks loads with its GPU's share of the cores. Ray would give it one.
+        # An engine's rank loads with its GPU's share of the cores. Ray would give it one thread.
         threads = placement.threads or max(1, placement.node.cpus // placement.node.gpus)
         env["OMP_NUM_THREADS"] = str(threads)
         if placement.beside is not None:
@@ -138,7 +138,7 @@ class Launcher:
         ray.kill(actor)
 
     async def dismiss(self, actor: ActorHandle) -> None:
-        """It gets a moment to end its child processes in order."""
+        """Kill an actor, after giving it a moment to end its child processes cleanly."""
         try:
             await asyncio.wait_for(actor.close.remote(), _CLOSE_TIMEOUT_S)
         except (ActorUnavailableError, TimeoutError):  # frozen, perhaps, and holding a GPU

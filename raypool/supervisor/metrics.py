@@ -39,6 +39,8 @@ _GAUGES = {
 
 
 class Metrics:
+    """Sums the events of all processes, and renders them for /metrics and /v1/pool."""
+
     def __init__(self, roles: Iterable[str]) -> None:
         own: dict[str, Any] = {"namespace": "raypool", "registry": None}
         self._own: dict[str, Any] = {
@@ -51,7 +53,7 @@ class Metrics:
         self._own["batch_fill"] = Histogram(
             "batch_fill", "A batch's share of the budget.", buckets=tenths, **own
         )
-        # A series that begins at 0 shows its first event in a rate.
+        # Create each series at 0, so that Prometheus's `rate` shows its first event.
         for name, labels in {
             "stage_seconds": STAGES,
             "restarts": roles,
@@ -61,7 +63,8 @@ class Metrics:
                 self._own[name].labels(label)
         self._recent = defaultdict[str, deque[float]](lambda: deque(maxlen=_RECENT))
         self._notes = defaultdict[bool, deque[Note]](lambda: deque(maxlen=MAX_NOTES))
-        """Replacements are kept apart, or the failures that follow one would push it out."""
+        """Notes of replacements have their own queue, so that later failures do not push them
+        out."""
 
     def record(self, events: Events) -> None:
         for metric, count in events.counts.items():
@@ -73,7 +76,7 @@ class Metrics:
             self._notes[note.what.endswith("replaced")].append(note)
 
     def recent(self) -> list[dict[str, Any]]:
-        """The latest first."""
+        """The recent failures, latest first."""
         notes = (note for kind in self._notes.values() for note in kind)
         return [note._asdict() for note in sorted(notes, reverse=True)]
 
@@ -81,7 +84,7 @@ class Metrics:
         return self._own[name].labels(*labels) if labels else self._own[name]
 
     def latency(self) -> dict[str, dict[str, float]]:
-        """Over each stage's latest observations."""
+        """The median and the 95th percentile of each stage's latest observations."""
         seen = {stage: [*self._recent[stage]] for stage in STAGES if self._recent[stage]}
         cuts = {
             s: quantiles(v * 2 if len(v) == 1 else v, n=20, method="inclusive")
@@ -124,7 +127,7 @@ def _of_now(stats: Mapping[str, Any]) -> Iterator[Metric]:
 
 
 def _merged(engines: Mapping[int, list[Metric]]) -> Iterable[Metric]:
-    """vLLM's own, with its `engine` label telling the replicas apart as in data parallelism."""
+    """Merge the engines' vLLM metrics. The `engine` label tells them apart, as in data parallel."""
     merged: dict[str, Metric] = {}
     for index, families in engines.items():
         for family in families:

@@ -15,7 +15,7 @@ from raypool.runtime import private
 from raypool.supervisor.policy.placement import Demand, Node, PoolPlacement, demand, place
 
 _SETTLE_S = 3
-"""For Ray's counts of free resources to follow a release."""
+"""How long Ray's counts of free resources take to reflect a release."""
 
 
 def survey() -> list[Node]:
@@ -56,10 +56,10 @@ def _node(
 
 
 class NodeRequest:
-    """Has the autoscaler add nodes, for as long as the pool finds no room.
+    """Asks Ray's autoscaler for nodes, for as long as the pool finds no room.
 
-    It is a placement group that waits. Ray's `request_resources` would count busy GPUs as free,
-    and a cluster has only one such request, which Ray Data overwrites.
+    The request is a pending placement group. Ray's `request_resources` would count busy GPUs as
+    free, and a cluster has only one such request, which Ray Data overwrites.
     """
 
     def __init__(self) -> None:
@@ -67,7 +67,10 @@ class NodeRequest:
         self._not_before_s = 0.0
 
     def renew(self, wanted: Sequence[Demand]) -> None:
-        """Call it after each failed try. Once the nodes are there, it frees them for the next."""
+        """Ask for these resources. Call this after each failed attempt at placement.
+
+        Once the nodes have arrived, this releases them for the next attempt.
+        """
         if self._group is None:
             if wanted and time.monotonic() >= self._not_before_s:
                 bundles, labels = zip(*wanted, strict=True)
@@ -82,7 +85,7 @@ class NodeRequest:
 
 
 async def place_when_possible(config: Config, say: Callable[[str], None]) -> PoolPlacement:
-    """Until `wait_for_nodes_s` has passed, a shortfall is the autoscaler's to fill."""
+    """Place the pool. If nodes are lacking, wait up to `wait_for_nodes_s` for the autoscaler."""
     deadline, said = time.monotonic() + config.wait_for_nodes_s, None
     with closing(NodeRequest()) as request:
         while True:

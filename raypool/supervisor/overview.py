@@ -27,6 +27,8 @@ th { font-weight: 400; opacity: .7 } td:not(:last-child), th { white-space: nowr
 
 @dataclass(frozen=True)
 class Section:
+    """One table of the overview."""
+
     title: str
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
@@ -40,7 +42,7 @@ def condition(stats: Stats) -> str:
 
 
 def _weights(stats: Stats, *states: str) -> list[tuple[str, ...]]:
-    """A row, if they are in one of these states."""
+    """The row of the Weights table, or no row unless the weights are in one of these states."""
     weights = stats.get("weights", {})
     if weights.get("state") not in states:
         return []

@@ -64,7 +64,7 @@ class Replica:
         return await call(submit(self.actor, method, *args), self.name)
 
     async def call_to_start(self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args) -> T:
-        """Make a call that is part of starting, whose error then says so."""
+        """Like `call`, but a failure becomes a `StartupError` that names the replica."""
         try:
             return await self.call(method, *args)
         except ConfigError:
@@ -126,7 +126,7 @@ class Replica:
         }
 
     def _judge_silence(self, stuck_after_s: float) -> str | None:
-        """The cause for which to replace an actor that has missed an answer, if there is one."""
+        """Return why to replace an actor that has missed an answer, or `None` to keep waiting."""
         now_s, grace_s = time.monotonic(), self.role.silence_grace_s
         if now_s - self._heard_at_s >= stuck_after_s:
             return f"it was silent for recovery.stuck_after_s ({stuck_after_s:g})"
@@ -139,7 +139,10 @@ class Replica:
 
 @dataclass(frozen=True)
 class Incarnation:
-    """One actor of a replica, as training's `LiveActor`. Once replaced, it changes nothing."""
+    """One actor of a replica, which implements training's `LiveActor`.
+
+    Once the actor is dead or replaced, this object no longer changes the replica.
+    """
 
     replica: Replica
     instance: Instance

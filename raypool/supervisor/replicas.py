@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 TICK_S = 1
 _MAX_BACKOFF_S = 60
 _ROUTER_TIMEOUT_S = 3
-"""The router is told again each second, and until then no engine takes its old embeddings."""
+"""How long to wait for the router to take an update. Giving up is safe: the router is told again
+each second, and meanwhile no engine accepts its old embeddings."""
 _EXCLUSIVE_GPU = (
     "Several of the pool's actors share a GPU, but that GPU is in EXCLUSIVE_PROCESS mode, which "
     "admits one process. Give each encoder a GPU of its own with `encoder.gpus: 1`, start NVIDIA's "
@@ -168,7 +169,7 @@ class Replicas:
             if await self._shares_an_exclusive_gpu(replica):
                 raise StartupError(f"{_EXCLUSIVE_GPU}\n{error}") from None
             raise
-        await self._check_model(replica)  # which may have changed while it loaded
+        await self._check_model(replica)  # the files may have changed during the load
         replica.info = info
         replica.behind = CATCHING_UP if replica.role.is_trained else None
         replica.begin_serving()
@@ -192,7 +193,7 @@ class Replicas:
             await replica.call_to_start(ModelActor.check_model, self.resolved, with_weights)
 
     async def check(self) -> None:
-        """One that is known to be silent is left to its keeper, so that nobody waits for it."""
+        """Check the ready actors. Silent ones are left to their keepers, to delay no caller."""
         stuck_after_s = self.resolved.config.recovery.stuck_after_s
         await asyncio.gather(*(s.check(stuck_after_s) for s in self if s.state == "ready"))
 
@@ -208,7 +209,7 @@ class Replicas:
         self.keep_all()
 
     async def remove_encoder(self, replica: Replica) -> None:
-        """It finishes its batches first. Its rows stay cached, as the router owns them."""
+        """Remove an encoder once its batches end. The router owns its embeddings, so they stay."""
         self._keepers.pop(replica).cancel()
         replica.state = "draining"
         (router,) = self.by_role[ROUTER]
@@ -238,7 +239,7 @@ class Replicas:
             await asyncio.sleep(TICK_S)
 
     async def _fill(self, replica: Replica) -> None:
-        """Until it succeeds, since nodes and model hubs come back."""
+        """Start a new actor for the replica. Retry for ever, since nodes and model hubs recover."""
         for failures in count():
             if replica.instance is not None:
                 await self._launcher.dismiss(replica.actor)
@@ -304,15 +305,17 @@ class Replicas:
     # Encoders that share an engine's GPU
 
     def _host(self, replica: Replica) -> Replica | None:
+        """The engine whose GPU this replica shares, if any."""
         return (
             self.by_role[ENGINE][replica.placement.beside[0]] if replica.placement.beside else None
         )
 
     def _guests(self, engine: Replica) -> list[Replica]:
+        """The encoders that share this engine's GPUs."""
         return [replica for replica in self.by_role[ENCODER] if self._host(replica) is engine]
 
     def _move_guests(self, engine: Replica) -> None:
-        """Ray may have given the new engine other GPUs than the old one had."""
+        """If Ray gave a new engine other GPUs, kill its encoders so that they restart there."""
         for guest in self._guests(engine):
             assert engine.instance and guest.instance and guest.placement.beside
             here, there = guest.instance.process, engine.instance.process
@@ -334,7 +337,11 @@ class Replicas:
         )
 
     async def _gpu_shares(self, guest: Replica) -> tuple[int, GpuShares]:
-        """It waits until the guest is ready, as vLLM's profiling fails beside one that loads."""
+        """An encoder's GPU index and memory use.
+
+        This waits until the encoder is ready, as vLLM's profiling fails while an encoder is loading
+        on the same GPU.
+        """
         assert guest.placement.beside is not None
         while True:
             if guest.state == "ready":
@@ -344,7 +351,10 @@ class Replicas:
             await asyncio.sleep(TICK_S)
 
     async def _shares_an_exclusive_gpu(self, replica: Replica) -> bool:
-        """It is asked only after a failure, since MPS lets processes share such a GPU."""
+        """Whether the replica shares a GPU that is in EXCLUSIVE_PROCESS mode.
+
+        This is checked only after a failure, since MPS lets processes share such a GPU.
+        """
         if self._guests(replica) or replica.placement.beside or 0 < replica.placement.gpus < 1:
             with contextlib.suppress(RaypoolError):
                 return await replica.call(ModelActor.has_exclusive_gpu)

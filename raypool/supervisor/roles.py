@@ -22,7 +22,7 @@ class Role:
     section: Callable[[Config], RoleConfig | None] = lambda _: None
     """The part of the config that selects its nodes. A role without one runs on the head node."""
     env: Callable[[], Mapping[str, str]] = dict
-    """The variables that its process needs beside those of every actor."""
+    """The environment variables that the role needs in addition to `actor_env`."""
     may_be_forked: Callable[[Config], bool] = lambda _: True
     """Whether its process may come from the fork server, which has already imported vLLM."""
     reads_model: bool = False
@@ -31,7 +31,8 @@ class Role:
     is_vital: bool = True
     """Whether the pool is unhealthy while no actor of this role serves."""
     silence_grace_s: float | None = None
-    """How long after its first missed answer it is replaced, if sooner than other actors are."""
+    """How long after a missed answer to replace the actor, if sooner than
+    `recovery.stuck_after_s`."""
 
 
 ROUTER = Role("router", RouterActor, may_be_forked=lambda _: False)  # it never imports vLLM
@@ -47,6 +48,6 @@ ENCODER = Role(
     is_trained=True,
 )
 ENGINE = Role("engine", Engine, lambda config: config.engine, reads_model=True, is_trained=True)
-# The kernel deals a frozen listener its share of connections, so it is replaced soon.
+# The kernel still gives a frozen listener its share of connections, so it is replaced sooner.
 LISTENER = Role("listener", None, is_vital=False, silence_grace_s=20)
 ROLES = (ROUTER, PREPROCESSOR, ENCODER, ENGINE, LISTENER)

@@ -11,6 +11,8 @@ from raypool.supervisor.roles import ENCODER
 
 
 class Scaler:
+    """Adds and removes encoders, to reach the number that the `Scaling` policy wants."""
+
     def __init__(self, replicas: Replicas) -> None:
         encoder, low = replicas.resolved.config.encoder, len(replicas.by_role[ENCODER])
         self._replicas = replicas
@@ -26,7 +28,7 @@ class Scaler:
         staying = [replica for replica in replicas.by_role[ENCODER] if replica.state != "draining"]
         for _ in range(target - len(staying)):
             replicas.add_encoder()
-        # Those that do not serve go first, then the newest.
+        # Remove the encoders that do not serve first, and then those with the highest index.
         for replica in sorted(staying, key=lambda s: (s.state != "ready", s.index))[target:]:
             self._leaving.add(task := asyncio.create_task(replicas.remove_encoder(replica)))
             task.add_done_callback(self._leaving.discard)

@@ -48,7 +48,8 @@ async def start_actors(
 
     say(f"Reading the config and tokenizer of {config.served_model_name}")
     loaders = [*encoders, *preprocessors, *engines]
-    # An engine's core starts last and takes longest, so what it waits for has the cores first.
+    # An engine's core starts last and takes longest. So in a pool with engines, preprocessors do
+    # not import early, which leaves the CPUs to the actors that the core waits for.
     for replica in () if engines else preprocessors:
         submit(replica.actor, ModelActor.import_early, config)
     resolved = replicas.resolved = await loaders[0].call_to_start(ModelActor.resolve, config)
@@ -97,12 +98,15 @@ async def _check_listening(replicas: Replicas, listening: Listening) -> None:
 
 
 def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
-    """Orders encoders so that one whose capture failed does not take the buckets from the rest."""
+    """The sort key for the encoder whose limits the pool uses.
+
+    Encoders without buckets sort last, so one failed capture does not turn off the others' graphs.
+    """
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 
 def _store_bytes(whole: PoolPlacement, engines: list[Replica]) -> float:
-    """The room for embeddings, which lie in the object stores of the nodes that made them."""
+    """The bytes available for embeddings, in the object stores of the nodes that make them."""
     makers = {each.node for each in whole.encoders or whole.preprocessors}
     stores = sum(node.resources["object_store_memory"] for node in makers)
     # Ray may have sized its store to nearly all of /dev/shm, where the staging regions are too.
@@ -113,7 +117,7 @@ def _store_bytes(whole: PoolPlacement, engines: list[Replica]) -> float:
 async def _preload(
     replicas: Replicas, stored: dict[Any, StoredFile], width: int, say: Say
 ) -> Preloaded:
-    """Fill the cache from these files, once an encoder has vouched for those that need it."""
+    """Fill the cache from stored embeddings. An encoder first checks the files that need it."""
     resolved = replicas.resolved
     (router,), encoders = replicas.by_role[ROUTER], replicas.by_role[ENCODER]
     unproven = {at for at, file in stored.items() if needs_measurement(file, resolved)}
@@ -123,7 +127,7 @@ async def _preload(
             check_measurement(stored.values(), resolved, measurement)
         except ConfigError as error:
             raise ConfigError(f"cache.preload: {error}") from None
-    elif unproven:  # such a pool serves no embeddings, so it only loses their layouts
+    elif unproven:  # without encoders, a pool serves no embeddings and loses only layouts
         say(f"Not preloading {len(unproven)} files, as only an encoder could check them")
         stored = {at: file for at, file in stored.items() if at not in unproven}
     keys = await router.call_to_start(RouterActor.warm, [*stored], width)

@@ -1,4 +1,4 @@
-"""The engines and encoders as training reaches them: each actor beside what is known of it."""
+"""Training's handles on the engines and encoders, which pair each actor with its known state."""
 
 import asyncio
 import logging
@@ -93,7 +93,8 @@ class TrackedEngine:
     async def change_pause(self, change: PauseChange) -> None:
         """Make the part of a change that happens once, such as aborting the running requests."""
         state, pauses = self.state, self._desired.pauses
-        async with self._following:  # or a target with the old pause could resume the engine
+        # Without the lock, a target with the old pause could resume the engine.
+        async with self._following:
             before = pauses[self.index]
             after = change.after(before)
             state.changing = change
@@ -113,7 +114,10 @@ class TrackedEngine:
             state.followed = replace(state.followed, pause=pause)
 
     async def follow(self) -> None:
-        """Send the engine its target. It is replaced if it fails, unless it only failed to wake."""
+        """Send the engine its target.
+
+        An engine that fails to reach it is replaced, unless the engine only failed to wake.
+        """
         state, desired = self.state, self._desired
         if is_on_target(desired, state) and not state.changing:
             return

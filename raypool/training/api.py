@@ -38,7 +38,7 @@ class Training:
         return [self._desired.pauses[index] for index in self._indices(engine)]
 
     async def change_pause(self, change: PauseChange, engine: int | None) -> list[PauseState]:
-        """Pause, resume, sleep or wake. It also holds for an engine that is being replaced."""
+        """Pause, resume, sleep or wake. This also applies to an engine that is being replaced."""
         pauses, rejections = self._desired.pauses, self._desired.weights.rejections
         engines = self._running(engine)
         for index in {*self._indices(engine)} - {each.index for each in engines}:
@@ -47,7 +47,7 @@ class Training:
         await self._reconciler.run()
         raise_first(engines, results)
         raise_first(engines, [each.state.wake_error for each in engines])
-        self._raise_if_rejected(rejections)  # an update that was made in the pause that ends
+        self._raise_if_rejected(rejections)  # by an update made during the pause that now ends
         return await self.pauses(engine)
 
     async def call_workers(self, call: WorkerCall) -> list[Any]:
@@ -67,9 +67,9 @@ class Training:
                 desired.weights = replace(desired.weights, is_addressed=call.engine is not None)
                 await reconciler.hold(engines)
             elif call.method == Method.INIT and not is_on_disk and len(engines) < len(indices):
-                # The others would wait for it in their rendezvous, until they were taken for stuck.
+                # The other engines would wait for it in their rendezvous until they looked stuck.
                 raise UnavailableError("an engine is being replaced; try again when it runs")
-        # An engine that gets no requests takes part, but its failure spoils nothing.
+        # An engine that gets no requests takes part, but its failure does not fail the call.
         counted = [engine for engine in engines if engine.state.is_current] or engines
         results = await outcomes(self._call_workers(engine, call) for engine in engines)
         await reconciler.run()
@@ -82,7 +82,7 @@ class Training:
         return [result for ranks in answers for result in ranks]
 
     async def server_info(self, config_format: str, engine: int | None) -> bytes:
-        """Even an engine that is behind answers, as a trainer asks before it sends any weights."""
+        """vLLM's server info. Even an engine that is behind answers, as trainers ask this first."""
         if not (engines := self._running(engine)):
             raise UnavailableError(_NOT_RUNNING)
         return await engines[0].call(Engine.server_info, config_format)
@@ -97,7 +97,11 @@ class Training:
         await self._reconciler.run()
 
     async def load_adapter(self, adapter: Adapter, in_place: bool, may_repeat: bool) -> None:
-        """`may_repeat` is for a trainer that tells each engine, since each call reaches all."""
+        """Load an adapter on every engine.
+
+        `may_repeat` allows a repeated call. It is for a trainer that calls each engine in turn, as
+        its first call has already reached them all.
+        """
         if not self._args.get(Flag.ENABLE_LORA):
             raise UnsupportedError("this pool takes no adapters; start it with --enable-lora")
         if not adapter.name or not adapter.path:

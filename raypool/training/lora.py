@@ -21,8 +21,8 @@ _NOT_RUNNING = "no engine is running; see /v1/pool"
 class Adapters:
     """The pool's adapters, with a copy of each one's files for the engines that start later.
 
-    Every load has a new id. Requests that an engine has already taken keep the old id, so they
-    cannot bring the old weights back under the new one.
+    Every load gets a new id. Requests that an engine has already taken keep the old id, so they
+    cannot bring the old weights back under the new id.
     """
 
     def __init__(self, desired: Desired) -> None:
@@ -33,7 +33,7 @@ class Adapters:
     async def load(
         self, engines: Sequence[TrackedEngine], adapter: Adapter, in_place: bool, may_repeat: bool
     ) -> None:
-        """Load it on all engines before any serves it, so a bad one leaves the old one in place."""
+        """Load an adapter on all engines before any serves it, so a bad one replaces nothing."""
         loaded = self._desired.adapters.get(adapter.name)
         taken = f"The lora adapter '{adapter.name}' has already been loaded. To load it in place, "
         refusal = BadRequestError(f"{taken}set 'load_inplace' to True.")

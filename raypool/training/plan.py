@@ -47,7 +47,7 @@ class SetUpTransfer:
 
 @dataclass(frozen=True)
 class Replay:
-    """Repeat the last update on a new engine. There are no calls if only the trainer can."""
+    """Repeat the last update on a new engine. `calls` is empty if only the trainer can do so."""
 
     engine: int
     calls: tuple[WorkerCall, ...]

@@ -60,7 +60,7 @@ class Reconciler:
     async def run(self) -> None:
         """Plan and act until nothing more can be done."""
         async with self.lock:
-            now_s = time.monotonic()  # one time for the whole run, so that it retries no load
+            now_s = time.monotonic()  # read once, so that no failed load is retried in this run
             for _ in range(_MAX_STEPS):
                 if not (actions := self._plan(now_s)):
                     break
@@ -126,7 +126,7 @@ class Reconciler:
                 await self._announce(action)
 
     async def _measure_first(self, config: Config) -> str | None:
-        """Learn the weights that the pool starts with. Returns why it takes no updates, if so."""
+        """Measure the pool's first weights. Returns why the pool cannot take updates, or `None`."""
         names, engines = self.desired.tower_names, self.engines()
         first, *others = await outcomes(engine.call(Engine.checksums, names) for engine in engines)
         if not isinstance(first, Checksums):
@@ -150,7 +150,7 @@ class Reconciler:
         except RaypoolError as error:
             engine.actor.fail(f"its weights could not be read: {error}")
             return
-        if engine.state.weights is weights:  # or a sleep has dropped them meanwhile
+        if engine.state.weights is weights:  # otherwise a sleep has dropped them meanwhile
             engine.state.weights = measure(weights, checksums)
 
     def _settle(self) -> None:
@@ -165,7 +165,11 @@ class Reconciler:
             self._actors.note_failure("weight update failed", desired.failure)
 
     async def _replay(self, engine: TrackedEngine, calls: Sequence[WorkerCall]) -> None:
-        """The cause that this records is shown only if the engine still lacks the weights."""
+        """Repeat the last update on an engine.
+
+        The cause recorded in `state.replay` is shown only if the engine still lacks the weights
+        afterwards.
+        """
         state, update = engine.state, self.desired.weights.updates
         if not calls:
             state.replay = update, "only the trainer has them"

@@ -19,7 +19,8 @@ from raypool.protocol.training import (
 from raypool.training.weights import Agreement, EngineWeights, PoolWeights, Unmeasured
 
 RETRY_AFTER_S = 15
-"""How long after a failure a tower or an adapter is loaded again. Each try reads it whole."""
+"""How long to wait before retrying a failed load of a tower or an adapter. Each try reads it
+all."""
 
 
 class Behind(NamedTuple):
@@ -27,7 +28,7 @@ class Behind(NamedTuple):
 
     cause: str
     is_stranded: bool = False
-    """Whether the actor stays behind until a trainer acts, so that no request should wait."""
+    """Whether the actor stays behind until a trainer acts. No request should then wait for it."""
 
 
 CATCHING_UP = Behind("it is being brought up to date")
@@ -70,7 +71,8 @@ class EngineState:
     """A pause or sleep in progress. It may last as long as the engine's requests do."""
     wake_error: WakeError | None = None
     worker_calls: int = 0
-    """How many are in flight. One may block the engine's core until the trainer makes another."""
+    """The worker calls in flight. One may block the engine's core until the trainer makes
+    another."""
     has_transfer: bool = False
     """Whether the engine has set up the trainer's transport."""
     replay: tuple[int, str] | None = None
@@ -130,14 +132,18 @@ class Desired:
         return TowerWeights(self.weights.tower, self.weights.tower or self.first_tower)
 
     def target(self, engine: EngineState) -> EngineTarget:
-        """An engine runs only on the agreed weights. They change once every engine has stopped."""
+        """The state that this engine should be in.
+
+        An engine runs only on the agreed weights, and the agreed weights change only once every
+        engine has stopped.
+        """
         pool, own = self.weights, engine.weights
         is_held = bool(self.failure) or (own.update is not None and own.checksums != pool.agreed)
         pause = self.pauses[engine.index]
         return EngineTarget(pause, is_held, self.failure, pool.updates, pool.version, pool.tower)
 
     def are_asleep(self, engines: Sequence[int]) -> bool:
-        """Whether there are any of these engines, and all have given up their weights' memory."""
+        """Whether all these engines have given up their weights' memory. False if there is none."""
         return bool(engines) and all(WEIGHTS in self.pauses[index].asleep for index in engines)
 
     def agreement(self, engines: Sequence[EngineState]) -> Agreement:

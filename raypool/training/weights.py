@@ -29,7 +29,7 @@ class Fault:
     method: str
     cause: str
     previous_method: str = ""
-    """When an extension sends its update again, it repeats this method or the failed one."""
+    """The method called before the failed one. An extension's retry repeats one of the two."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Update:
     """Whether a sleep of level 2 has discarded the weights."""
     fault: Fault | None = None
     remains: Checksums | None = None
-    """What a drop or a fault has left. Both are over once a later call has changed it."""
+    """The checksums left by a drop or a fault. Both are cleared once a later call changes these."""
 
     @property
     def is_damaged(self) -> bool:
@@ -172,7 +172,7 @@ def measure(weights: EngineWeights, checksums: Checksums) -> Settled | Proposed:
 
 
 def forget_version(weights: EngineWeights) -> EngineWeights:
-    """The state after a trainer has named the version, which an unfinished update must not undo."""
+    """Drop an unfinished update's version, so that it cannot undo one that a trainer just set."""
     return _with(weights, replace(weights.update, version=None)) if weights.update else weights
 
 
@@ -207,7 +207,8 @@ class PoolWeights:
     def needs_all(self, weights: EngineWeights, is_any_current: bool) -> bool:
         """Whether an update of this engine must send every weight, as it has none worth keeping.
 
-        A new engine starts on the first weights, and only a current engine can show them wrong.
+        A new engine starts with the pool's first weights. If the pool has been trained and no
+        engine is current, nothing could reveal that a partial update left some of those in place.
         """
         if isinstance(weights, Writing) and _began_with(weights.transfer, Method.START_DRAFT):
             return False
@@ -225,7 +226,7 @@ class Agreement(NamedTuple):
 
 
 def settle(before: Agreement) -> Agreement:
-    """Agree on the current engines' weights if they are the same, and admit all that have them.
+    """Adopt the current engines' weights if they all match, and admit every engine that has them.
 
     If every current engine has died, the engines that a trainer has since written take their place.
     """
@@ -274,7 +275,7 @@ def _judge(
 
 
 def _adopt(pool: PoolWeights, engines: Sequence[EngineWeights]) -> PoolWeights:
-    """The pool's weights once these engines have been found to have the same."""
+    """The pool's weights after these engines have been found to have the same weights."""
     updates = [weights.update for weights in engines if weights.update]
     whole = next((update.whole for update in updates if update.whole), ())
     version = next((each.version for each in updates if each.version is not None), pool.version)

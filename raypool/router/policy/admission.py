@@ -13,11 +13,12 @@ _MEMORY = 0.9
 _CLIPS_IN_A_FULL_QUEUE = 4
 _MAX_RETRY_AFTER_S = 30
 MAX_IMAGES = 4096
-"""Well under what an ingress replica holds, past which Serve would make every request wait."""
+"""The most items that may wait. This is well under the number of requests that an ingress replica
+holds, past which Ray Serve would make every request wait."""
 
 
 class Ratio:
-    """Of two sums that forget, so that it follows the last ten or so observations."""
+    """A moving ratio of two decaying sums, which follows the last ten or so observations."""
 
     def __init__(self) -> None:
         self._above = self._below = 0.0
@@ -39,17 +40,20 @@ class Load:
     nbytes: int
     encoders: int
     rate: float | None
-    """Rows a second of one busy encoder, once it has been measured."""
+    """The embedding tokens per second of one busy encoder, once that has been measured."""
     images: int = 0
 
 
 def counted_bytes(nbytes: int, modality: Modality, max_bytes: int) -> int:
-    """What an item counts for in the queue. One long clip must not shut out every image."""
+    """An item's size in the queue. A clip's is capped, so that one clip cannot fill the queue."""
     return nbytes if modality == "image" else min(nbytes, max_bytes // _CLIPS_IN_A_FULL_QUEUE)
 
 
 def refusal(load: Load, config: Config, max_bytes: int) -> OverloadedError | None:
-    """A request gets in whole while there is any room, so a large one is never shut out."""
+    """Return the 429 for a new request if the queue is full, and otherwise `None`.
+
+    A request is admitted whole while there is any room, so a large one is never shut out.
+    """
     rate = (load.rate or inf) * max(1, load.encoders)
     max_cost = config.router.max_queued_cost or rate * config.recovery.wait_timeout_s / 2
     if load.cost >= max_cost:
@@ -61,6 +65,6 @@ def refusal(load: Load, config: Config, max_bytes: int) -> OverloadedError | Non
     else:
         return None
     error = OverloadedError(f"the images that wait for an encoder have reached {limit}; try later")
-    # By then half of the queue has gone.
+    # The client should retry when half of the queue has been encoded.
     error.retry_after_s = min(_MAX_RETRY_AFTER_S, max(1, ceil(load.cost / rate / 2)))
     return error

@@ -1,4 +1,4 @@
-"""Which engine takes a request: the one that holds its prefix, unless that is much the busier."""
+"""Chooses a request's engine: the one that has its prefix, unless that engine is much busier."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,30 +13,33 @@ from raypool.protocol.media import Key
 
 BLOCK = 32
 PREFIX_WORTH = 4
-"""An engine that holds a whole prompt is worth this many more requests of load, plus a quarter."""
+"""If an engine has seen the whole prompt, its load is reduced by this many requests, plus a quarter
+of the least busy engine's load."""
 ROWS_WORTH = 1
-"""One that holds the rows of all its images, which spares only their copy, is worth this many."""
+"""If an engine has seen all the prompt's items, its load is reduced by this many requests. That
+saves only the copy of their embeddings."""
 _REMEMBERED_TOKENS = 1 << 20  # about what a large GPU's KV cache holds
 _REMEMBERED_IMAGES = 64
 _GROWTH = 16
-"""Each stretch of a prompt is up to this fraction of all before it, so a long one has few."""
+"""A stretch is up to 1/_GROWTH of the tokens before it, so a long prompt has few stretches."""
 
 
 @dataclass(frozen=True)
 class PromptOutline:
-    """What the choice needs of a prompt."""
+    """A summary of a prompt, with enough detail to choose an engine."""
 
     stretches: tuple[tuple[str, int], ...] = ()
-    """A hash of all that leads up to each one's end, and its own tokens."""
+    """For each stretch of the prompt: a hash of the prompt up to its end, and its length in
+    tokens."""
     images: tuple[Key, ...] = ()
 
     @classmethod
     def of(cls, tokens: Sequence[int], images: Mapping[int, Key], salt: str | None) -> Self:
-        """`images` are by their offsets."""
+        """Outline a prompt. `images` maps each item's offset in the prompt to its key."""
         stretches, name, start = [], repr(salt), 0
         while (end := start + BLOCK * max(1, start // BLOCK // _GROWTH)) <= len(tokens):
             inside = [key for offset, key in images.items() if start <= offset < end]
-            # Python's hash of whole numbers is the same in every process, and that of text is not.
+            # Python's hash of integers is the same in every process, unlike its hash of strings.
             name = digest(repr((name, hash(tuple(tokens[start:end])), inside)).encode())[:16]
             stretches.append((name, end - start))
             start = end
@@ -44,13 +47,18 @@ class PromptOutline:
 
 
 class Assignment(NamedTuple):
+    """The engine that the router has chosen for a request."""
+
     engine: int
     is_confined: bool = False
     """Whether the request must run there, even if that engine was not among its choices."""
 
 
 class Affinity:
-    """It remembers what was sent, and asks no engine. A wrong guess costs only a prefill."""
+    """Chooses engines by their load and by the prompts that each has been sent.
+
+    It never asks an engine what it has cached, as a wrong guess costs only a prefill.
+    """
 
     def __init__(self) -> None:
         self.load = Counter[int]()
@@ -71,7 +79,7 @@ class Affinity:
 
         engine = min(engines, key=rank)
         self._chosen_at[engine] = next(self._clock)
-        for name, length in reversed(prompt.stretches):  # so a prefix outlasts what follows it
+        for name, length in reversed(prompt.stretches):  # in reverse, so a prefix is evicted last
             self._prefixes[engine].put(name, True, length)
         for key in prompt.images:
             self._images[engine].put(key, True, 1)
@@ -79,7 +87,7 @@ class Affinity:
 
     @contextmanager
     def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[int]:
-        """The request counts as that engine's load until the block ends."""
+        """Choose an engine, and count the request as its load until the block ends."""
         self.load[engine := self.choose(engines, prompt)] += 1
         try:
             yield engine

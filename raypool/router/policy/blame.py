@@ -8,14 +8,14 @@ from raypool.lru import LruCache
 
 Progress: TypeAlias = Literal["prefilling", "decoding", "queued"]
 Blame: TypeAlias = Literal["alone", "likely", "possible"]
-"""`alone` is for the only request that the engine had."""
+"""How likely a request is to have caused a crash. `alone` means that the engine had no other."""
 REMEMBERED_S = 600
 _MAX_CRASHES = 2
 _MAX_ABANDONED = 100_000
 
 
 def share_blame(requests: Mapping[str, Progress]) -> dict[str, Blame]:
-    """The likely causes are the requests in their first steps, or else those in any step."""
+    """Blame a crashed engine's requests: those in prefill are likely, or else those in decode."""
     if len(requests) == 1:
         return dict.fromkeys(requests, "alone")
     likely = "prefilling" if "prefilling" in requests.values() else "decoding"
@@ -24,12 +24,12 @@ def share_blame(requests: Mapping[str, Progress]) -> dict[str, Blame]:
 
 @dataclass(frozen=True)
 class Suspicion:
-    """A front end's word that a request has failed with its engine."""
+    """A front end's report that a request may have crashed its engine."""
 
     fingerprint: str
     engine: int
     crash: str
-    """The same for all requests of one crash, so that copies of a request count once."""
+    """Identifies the crash, so that several copies of a request in one crash count once."""
     was_alone: bool
 
 
@@ -41,7 +41,7 @@ class _Record:
 
 
 class Suspects:
-    """The requests that were given up after a crash. Clients send those again by themselves."""
+    """The requests that failed in a crash, which are remembered because clients retry them."""
 
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
@@ -65,9 +65,9 @@ class Suspects:
 class Abandoned:
     """The requests whose clients have left, and the engine of each.
 
-    Such a request may have hung its engine, which takes the pool minutes to find. Meanwhile the
-    client sends it again, so it must return to that engine. Its record is discarded as soon as
-    the engine ends that step, or the request is answered.
+    Such a request may have hung its engine, which the pool takes minutes to detect. If the client
+    sends the request again meanwhile, it must go to the same engine. The record is discarded as
+    soon as the engine finishes its step, or the request is answered.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""How much memory each holder of images may take, where the config leaves that open."""
+"""How much memory each cache and queue may take, with defaults for sizes that are `auto`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from raypool.protocol.engine import EngineInfo
 
 @dataclass(frozen=True)
 class Budgets:
-    """In bytes of Ray's object store."""
+    """The size limit of each cache and queue, in bytes of Ray's object store."""
 
     rows: int
     pixels: int
@@ -19,11 +19,11 @@ class Budgets:
     queued: int
     ahead: int
     row_bytes: int
-    """The size of one row."""
+    """The size of one embedding token's vector."""
 
     @classmethod
     def choose(cls, config: Config, store_bytes: float, row_bytes: int) -> "Budgets":
-        """The shares leave a fifth of the store for rows on their way into engines."""
+        """Fill in the defaults, which leave a fifth of the store for embeddings in transit."""
 
         def share(given: int | None, part: float) -> int:
             return int(part * store_bytes if given is None else given)
@@ -38,7 +38,7 @@ class Budgets:
         )
 
     def describe(self, store_bytes: float, engine: EngineInfo | None) -> Iterator[str]:
-        """For start-up."""
+        """The lines about these budgets that the pool prints at start-up."""
         if engine is not None:
             largest = engine.largest_image * self.row_bytes
             yield (

@@ -10,23 +10,26 @@ _OVERHEAD_BYTES = 1024
 _DISPUTED = ""
 
 OPERATOR = ""
-"""The sender for a program that holds the pool itself, and so needs no API key."""
+"""The sender for a program that owns the pool, and so needs no API key."""
 _MAX_RECORDS = 400_000
 
 
 class NamedFiles:
-    """A name leads to a key, and is never one. Names that share a file share its bytes."""
+    """The files that clients sent with a uuid, by the uuid's scoped name.
+
+    A name maps to a key, and is never used as a key. Names for the same file share its bytes.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._keys = LruCache[Key](_MAX_NAMES)
         self.files = LruCache[KeyedFile](max_bytes)
 
     def note(self, name: str, key: Key) -> None:
-        """The name came with this content. After a second content, it stands for neither."""
+        """Map a name to a key. A name that has come with two different files maps to neither."""
         self._keys.put(name, key if self._keys.peek(name) in (None, key) else _DISPUTED, 1)
 
     def wants(self, key: Key, nbytes: int) -> bool:
-        """Whether it lacks this file and has room for it."""
+        """Whether this file is not cached yet, and is small enough to cache."""
         return self.files.use(key) is None and nbytes + _OVERHEAD_BYTES <= self.files.max_bytes
 
     def keep(self, file: KeyedFile) -> None:
@@ -44,14 +47,15 @@ class NamedFiles:
 
 
 def sender_of(api_key: str | None) -> str:
-    """A name for the holder of this key. The key itself stays in the front end."""
+    """The sender's name for an API key. It is a hash, so the key stays in the front end."""
     return OPERATOR if api_key is None else digest(b"sender", api_key.encode())
 
 
 class Senders:
-    """A bounded record. A sender that it has forgotten must send the item again.
+    """Records which client has sent which item.
 
-    What the operator has sent or preloaded is open to every client.
+    The record is bounded, and a client whose entry was evicted must send the item again. What the
+    operator has sent or preloaded is open to every client.
     """
 
     def __init__(self) -> None:
@@ -59,7 +63,10 @@ class Senders:
         self._records = LruCache[bool](_MAX_RECORDS)
 
     def note(self, sender: str, key: Key, copy: str = "") -> None:
-        """`copy` names one set of the item's embeddings, which an eviction or a reset ends."""
+        """Record that the sender has sent the item, or has been given one copy of its embeddings.
+
+        `copy` identifies one set of the embeddings, which lasts until an eviction or a reset.
+        """
         self._records.put(_record(sender, key, copy), True, 1)
 
     def knows(self, sender: str, key: Key, copy: str = "") -> bool:

@@ -1,4 +1,4 @@
-"""Which waiting images form the next batch, and which worker gets it."""
+"""Which waiting items form the next batch, and which worker gets it."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -15,20 +15,23 @@ Worker = TypeVar("Worker", bound=Hashable)
 BATCHES_PER_WORKER = 2
 """Batches per worker: one runs while Ray moves the input of the next."""
 LOOKAHEAD = 256
-"""How far into the queue a batch looks for images that fit, which bounds the work per batch."""
+"""How far into the queue to look for items that fit a batch. This bounds the work per batch."""
 _SUSPECTS, _HURRIED = -1, 0
 
 
 @dataclass(frozen=True)
 class Batch(Generic[Worker]):
+    """The items that one worker gets in one call."""
+
     worker: Worker
     keys: tuple[Key, ...]
     cost: int
     bucket: int | None
     is_suspect: bool = False
-    """One image with the worker to itself, so that if the worker dies, the cause is known."""
+    """Whether this is one item with the worker to itself, so that a death has a known cause."""
     is_long: bool = False
-    """One item that may take minutes. A worker has one such at most, and others go past it."""
+    """Whether this is one item that may take minutes. A worker has at most one such batch at a
+    time, and other items overtake the long ones that wait."""
 
 
 class _Waiting(NamedTuple):
@@ -41,9 +44,11 @@ class _Waiting(NamedTuple):
 
 
 class Packer(Generic[Worker]):
-    """First come, first served, except that a request of n images lets up to n smaller ones by.
+    """Queues items, packs them into batches, and chooses each batch's worker.
 
-    So a large request holds up no small one, and no stream of small ones holds it up for long.
+    The order is first come, first served, except that a request of n items lets up to n smaller
+    requests pass. So a large request holds up no small one, and a stream of small requests cannot
+    hold up a large one for long.
     """
 
     def __init__(
@@ -51,7 +56,7 @@ class Packer(Generic[Worker]):
     ) -> None:
         self.limits = limits
         self.workers = [*workers]
-        """Those that take new batches. It may change at any time."""
+        """The workers that take new batches. The list may change at any time."""
         self.hosts: Mapping[Worker, int] = {}
         """For each worker that shares an engine's GPU, the index of that engine."""
         self.engine_load = Counter[int]()
@@ -78,7 +83,7 @@ class Packer(Generic[Worker]):
         self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s, is_long)
 
     def add_suspect(self, key: Key, cost: int) -> None:
-        """An image whose worker died. It goes first, and alone."""
+        """Queue an item whose worker died. It goes first, in a batch of its own."""
         self._insert(_SUSPECTS, key, cost, 0)
 
     def _insert(self, turn: int, key: Key, cost: int, due_s: float, is_long: bool = False) -> None:
@@ -88,7 +93,7 @@ class Packer(Generic[Worker]):
         self.waiting_cost += cost
 
     def withdraw(self, key: Key) -> bool:
-        """Take an image out of the queue. False if it has already left in a batch."""
+        """Take an item out of the queue. Returns False if it has already left in a batch."""
         if (entry := self._waiting.pop(key, None)) is None:
             return False
         del self._queue[bisect_left(self._queue, entry)]
@@ -96,7 +101,7 @@ class Packer(Generic[Worker]):
         return True
 
     def hurry(self, key: Key) -> None:
-        """Move an image ahead of all but the suspects, unless it has left in a batch."""
+        """Move an item ahead of all but the suspects, unless it has left in a batch."""
         if (entry := self._waiting.get(key)) and entry.turn > _HURRIED and self.withdraw(key):
             self._insert(_HURRIED, key, entry.cost, entry.due_s, entry.is_long)
 
@@ -109,12 +114,12 @@ class Packer(Generic[Worker]):
 
     @property
     def due_s(self) -> float | None:
-        """When the first image stops waiting for company."""
+        """The time at which the first item stops waiting for others to share its batch."""
         return self._queue[0].due_s if self._queue else None
 
     @property
     def backlogged(self) -> bool:
-        """Whether what a new single image would wait behind can keep every worker busy."""
+        """Whether the queue ahead of a new one-item request can keep every worker busy."""
         room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.limits.max_cost
         ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
         return any((room := room - entry.cost) <= 0 for entry in ahead)
@@ -122,7 +127,7 @@ class Packer(Generic[Worker]):
     def next_batch(self, now_s: float) -> Batch[Worker] | None:
         """A batch for the worker with the least outstanding cost, if one is due and it has room.
 
-        A batch is formed only once there is room, so images that arrive meanwhile share it.
+        A batch is formed only once there is room, so items that arrive meanwhile share it.
         """
         if not self._queue or (now_s < (first := self._queue[0]).due_s and not self._full()):
             return None
@@ -149,7 +154,10 @@ class Packer(Generic[Worker]):
             del self._running[batch.worker]
 
     def _rank(self, worker: Worker) -> tuple[int, int, int]:
-        """A tower slows the engine on its GPU, so a tie goes to the least busy one, in turns."""
+        """Order workers by outstanding cost, then by their engine's load, then round robin.
+
+        The engine's load counts because a tower slows the engine whose GPU it shares.
+        """
         stalled = self.engine_load[self.hosts[worker]] if worker in self.hosts else 0
         return self.outstanding_cost(worker), stalled, self._last_turn[worker]
 
@@ -164,12 +172,15 @@ class Packer(Generic[Worker]):
         return self.waiting_cost >= self.limits.max_cost or len(self._queue) >= max_items
 
     def _budget(self) -> int:
-        """Idle workers share what is waiting: two halves finish sooner than one whole."""
+        """The next batch's budget. Idle workers split the queue, as two halves finish sooner."""
         idle = max(1, sum(worker not in self._running for worker in self.workers))
         return min(self.limits.max_cost, -(-self.waiting_cost // idle))
 
     def _pack(self) -> tuple[list[Key], int]:
-        """First fit. The first image always goes, alone if it is over budget, so none starves."""
+        """Fill a batch by first fit.
+
+        The first item always goes, alone if it is over the budget, so that no item starves.
+        """
         keys: list[Key] = []
         total, budget = 0, self._budget()
         for entry in islice((each for each in self._queue if not each.is_long), LOOKAHEAD):

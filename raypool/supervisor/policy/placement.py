@@ -12,11 +12,13 @@ _CPUS_PER_PREPROCESSOR = _CPUS_PER_LISTENER = 4
 _GPU_ENCODER_THREADS = 4
 
 Demand: TypeAlias = tuple[dict[str, float], dict[str, str]]
-"""Resources, and the labels of the node that has them."""
+"""A request to the autoscaler: resources, and the labels that their node must have."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """One node of the Ray cluster, with its resources and labels."""
+
     id: str
     address: str
     cpus: int
@@ -34,9 +36,9 @@ class Placement:
 
     node: Node
     gpus: float = 0
-    """How many it reserves."""
+    """How many GPUs the actor reserves."""
     beside: tuple[int, int] | None = None
-    """For an encoder that shares: the engine, and which of that engine's GPUs."""
+    """For an encoder on an engine's GPU: the engine's index, and the GPU's index in that engine."""
     threads: int | None = None
     """`None` leaves the choice to vLLM."""
 
@@ -54,6 +56,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class PoolPlacement:
+    """Where every actor of a pool runs."""
+
     engines: tuple[Placement, ...]
     encoders: tuple[Placement, ...]
     preprocessors: tuple[Placement, ...]
@@ -100,7 +104,7 @@ def place(config: Config, nodes: Sequence[Node]) -> PoolPlacement:
 
 
 def with_listeners(config: Config, whole: PoolPlacement) -> PoolPlacement:
-    """For `raypool serve`. They share a port, and so the router's node."""
+    """Add the listeners of `raypool serve`. They share a port, so all run on the router's node."""
     busiest = whole.engines or whole.encoders or whole.preprocessors
     affordable = whole.router.node.cpus // _CPUS_PER_LISTENER
     count = config.server.replicas or max(1, min(2 * len(busiest), affordable))
@@ -128,7 +132,10 @@ def place_one(
     like: Placement,
     peers: Sequence[Placement],
 ) -> Placement:
-    """For a replacement or one more actor: a placement like this one, given the role's others."""
+    """Place a replacement or an added actor. It gets the resources of `like`.
+
+    `peers` are the placements of the role's other actors.
+    """
     if role is None:
         return replace(like, node=next((node for node in nodes if node.is_head), like.node))
     chosen, taken = select(name, role, nodes), Counter(placement.node.id for placement in peers)
@@ -157,7 +164,11 @@ def demand(config: Config) -> list[Demand]:
 
 
 def demand_for_one(role: RoleConfig, like: Placement, nodes: Sequence[Node]) -> Demand:
-    """What `place_one` lacks. Actors reserve no cores, so Ray must be told that these are full."""
+    """What to ask the autoscaler for when `place_one` finds no room.
+
+    Actors reserve no cores, so Ray would think that the present nodes have room. A demand for CPUs
+    therefore excludes them.
+    """
     elsewhere = {"ray.io/node-id": f"!in({','.join(node.id for node in nodes)})"}
     return _claim(like) | role.resources, role.labels | ({} if like.gpus else elsewhere)
 
@@ -205,7 +216,10 @@ def _on_cpus(
 
 
 def _encoder_gpus(config: Config) -> float:
-    """0 if encoders share the engines' GPUs, which they cannot from nodes of their own."""
+    """The GPUs that each encoder reserves, or 0 if encoders share the engines' GPUs.
+
+    Encoders cannot share if they select nodes of their own, or if there are no engines.
+    """
     is_apart = config.engine.replicas == 0 or config.encoder.selects_nodes
     return config.encoder.gpus or float(is_apart)
 
@@ -227,7 +241,7 @@ def _on_gpus(
         raise ShortfallError(_shortfall([*free], wanted, span, encoder_gpus))
 
     def take(role: str, nodes: Sequence[Node], gpus: int) -> Node:
-        """From the fullest node that has room, which keeps whole nodes free."""
+        """Take GPUs from the fullest node that has room, which keeps whole nodes free."""
         if not (roomy := [node for node in nodes if free[node] >= gpus]):
             raise ShortfallError(f"the nodes that `{role}` selects have too few free GPUs")
         # Engines go first, and leave the nodes that encoders have selected until last.
@@ -240,7 +254,8 @@ def _on_gpus(
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
     else:
-        # One on every GPU. The rank with the least room sizes the KV cache, so the rest cost none.
+        # Put an encoder on every GPU. The rank with the least free memory sizes the KV cache, so
+        # encoders on the engine's other GPUs cost it nothing more.
         encoders = [
             Placement(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
             for index in range(config.encoder.replicas or wanted * span)

@@ -6,11 +6,13 @@ from math import ceil
 from raypool.config import ScalingConfig
 
 BUSY_TO_GROW, BUSY_TO_SHRINK = 0.9, 0.7
-"""It grows when the encoders would be busier than the first, and shrinks only to a number that
-would be less busy than the second. Between the two it holds still."""
+"""The pool adds encoders if they would be busier than `BUSY_TO_GROW`. It removes encoders only if
+the rest would be less busy than `BUSY_TO_SHRINK`."""
 
 
 class Scaling:
+    """Chooses the number of encoders, from `low` to `high`, by their recent load."""
+
     def __init__(self, config: ScalingConfig, low: int, high: int) -> None:
         self.target = self._low = low
         self._config, self._high = config, high
@@ -18,7 +20,11 @@ class Scaling:
         self._needs: deque[tuple[float, float]] = deque()
 
     def observe(self, now_s: float, queued_cost: float, served: float, rate: float | None) -> int:
-        """`served` is the pool's rows a second just now, and `rate` those of one busy encoder."""
+        """Record the load, and return the number of encoders that the pool should have.
+
+        `served` is the pool's current throughput, and `rate` is one busy encoder's. Both are in
+        embedding tokens per second.
+        """
         config = self._config
         self._rate = rate = rate or self._rate  # a new router has yet to measure one
         if rate is None:
@@ -40,7 +46,7 @@ class Scaling:
         return self.target
 
     def _throughout(self, since_s: float) -> list[float]:
-        """The needs from that time on. Nothing if they do not reach back so far."""
+        """The encoders needed at each observation since then. Empty if the history is shorter."""
         if self._needs[0][0] > since_s:
             return []
         return [need for at_s, need in self._needs if at_s >= since_s]
