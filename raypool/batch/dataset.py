@@ -28,6 +28,8 @@ _READ_AHEAD_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Width:
+    """How much of a job runs at once: its number of workers, and the parts in flight on each."""
+
     workers: int
     parts_in_flight: int
     """Per worker."""

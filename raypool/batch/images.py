@@ -43,6 +43,8 @@ def hash_of(content: bytes) -> str:
 
 
 class Page(NamedTuple):
+    """A reference to one page of a document."""
+
     document: Location | str
     number: int | None
     """`None` for the only one."""

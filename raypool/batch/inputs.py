@@ -53,6 +53,8 @@ class ImageFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
+    """The files that a job reads: either tables, or media files."""
+
     folder: Location
     tables: list[Table]
     images: list[ImageFile]

@@ -40,6 +40,8 @@ _ROWS_PER_WORKER, _MAX_PARTS_IN_FLIGHT = 1024, 32
 
 @dataclass(frozen=True)
 class Summary:
+    """The result of one run of a job. Its `str` is the report that the command prints."""
+
     output: Location
     plan: Plan
     job: Tally

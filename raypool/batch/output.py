@@ -54,6 +54,8 @@ class Origin:
 
 
 class Output:
+    """A job's output folder, which holds the manifest and a Parquet file for each finished part."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 

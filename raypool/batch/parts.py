@@ -18,6 +18,8 @@ from raypool.storage.files import Location
 
 
 class Row(NamedTuple):
+    """One row of the input, as a worker receives it."""
+
     default_id: str
     record: Record | None
     """`None` for an image that has left the input. Its row stays."""
@@ -27,6 +29,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
+    """A group of input rows that a worker turns into one output file."""
+
     name: str
     rows: list[Row]
     folder: Location
@@ -37,6 +41,8 @@ class Part:
 
 @dataclass(frozen=True)
 class TableParts:
+    """The parts of one input table that are left to do."""
+
     table: Table
     number: int
     rows: int
@@ -70,6 +76,8 @@ class TableParts:
 
 
 class ImageRow(NamedTuple):
+    """One media file or page in a part, and how it compares with what the output already holds."""
+
     file: ImageFile
     hash: str | None = None
     """If its row was made from this very file."""

@@ -31,6 +31,8 @@ _MAX_PART_BYTES = 64 << 20
 
 @dataclass
 class Plan:
+    """What one run of a job has to do, and what the output already holds."""
+
     manifest: dict[str, Any]
     """Empty for a new job."""
     rows: int

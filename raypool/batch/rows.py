@@ -29,6 +29,8 @@ _UNUSED = ("stream", "stream_options")
 
 @dataclass(frozen=True)
 class Request:
+    """The chat request for one row. Its `holders` point to the media that is still to be read."""
+
     messages: list[Any]
     params: dict[str, Any]
     holders: list[Holder]

@@ -72,6 +72,8 @@ class Columns:
 
 @dataclass(frozen=True)
 class Settings:
+    """A job's input, output and options, as given to `raypool batch` or `raypool embed`."""
+
     kind: Literal["answers", "embeddings"]
     input: str
     output: str

@@ -31,6 +31,8 @@ _JSON_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 @dataclass
 class Survey:
+    """What one pass over a table found: its digest, its row count, and what its columns hold."""
+
     size_and_time: tuple[int, int] = (0, 0)
     digest: str = ""
     version: str = ""

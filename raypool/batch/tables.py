@@ -21,6 +21,8 @@ _HASHED_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Table:
+    """One input file in Parquet, JSON Lines or CSV."""
+
     location: Location
     name: str
     """Its path in the input's folder."""

@@ -17,6 +17,8 @@ def outcome_of(error: str | None, finish_reason: str | None) -> str:
 
 @dataclass(frozen=True)
 class Tally:
+    """The counts of rows, errors, cut answers, items and cache hits in some part of a job."""
+
     rows: int = 0
     errors: int = 0
     cut: int = 0

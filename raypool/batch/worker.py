@@ -65,6 +65,8 @@ class _Result:
 
 @dataclass(frozen=True)
 class Work:
+    """Everything that a job's workers need to know, apart from the parts themselves."""
+
     settings: Settings
     resolved: ResolvedModel
     fingerprint: str

@@ -1,1 +1,1 @@
-"""`raypool bench`: stock `vllm serve` and raypool, taking turns at the same seeded requests."""
+"""`raypool bench`: measures stock `vllm serve` and raypool in turn, on the same seeded requests."""

@@ -1,4 +1,4 @@
-"""Does `raypool batch` take ten times as long for ten times the rows, in the same memory?"""
+"""Measures how the time and memory of `raypool batch` grow when its input is ten times as large."""
 
 import os
 import re
@@ -44,13 +44,13 @@ def measure_pages_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
 
 def _table(new_file: Callable[[], bytes], folder: Path, rows: int) -> Path:
     images = pa.array((new_file() for _ in range(rows)), pa.binary())
-    # One row group, as pandas and pyarrow write by default.
+    # The file has one row group, as pandas and pyarrow write by default.
     pq.write_table(pa.table({"image": images}), table := folder / "in.parquet", write_batch_size=16)
     return table
 
 
 def _book(folder: Path, pages: int) -> Path:
-    """Ten scans of US Letter at 144 dpi, each stored anew wherever it recurs."""
+    """Write a PDF that cycles through ten US Letter scans at 144 dpi, stored anew on each page."""
     first, *rest = islice(cycle(scene(f"page {n}", (1224, 1584)) for n in range(10)), pages)
     first.save(book := folder / "in.pdf", save_all=True, append_images=rest, resolution=144)
     return book
@@ -84,7 +84,7 @@ def _measure(
 
 
 def _memory_bytes(process: psutil.Process) -> int:
-    """Its share of each page that it maps, so that shared memory is counted once."""
+    """The process's proportional set size (PSS), so that a sum counts shared memory once."""
     try:
         return process.memory_full_info().pss
     except psutil.Error:

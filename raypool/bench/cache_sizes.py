@@ -1,4 +1,7 @@
-"""How large a cache a user's requests need. It loads the model's processor, and no weights."""
+"""`raypool bench --cache-sizes`: estimates how large a cache a user's requests need.
+
+It loads the model's processor, but no weights.
+"""
 
 import asyncio
 import json
@@ -28,25 +31,27 @@ _MIB = 1 << 20
 
 
 class Use(NamedTuple):
-    """One image in one request."""
+    """One occurrence of an item in a request."""
 
     key: Key
     nbytes: int
     is_in_prefix: bool
-    """Whether an earlier request had the same messages up to and with this image's."""
+    """Whether an earlier request had the same messages, up to and including this item's message."""
 
 
 @dataclass(frozen=True)
 class Point:
+    """The hit rates at one cache size."""
+
     max_bytes: int
     hit_rate: float
-    """If every image needs its rows, as when the engines' prefix caches hold nothing."""
+    """The hit rate if the engines' prefix caches hold nothing, so every item needs embeddings."""
     hit_rate_with_prefixes: float
-    """If those caches hold every prefix. An image that they cover counts as a hit."""
+    """The hit rate if the prefix caches hold every prefix. A covered item counts as a hit."""
 
 
 def hit_rate(uses: Sequence[Use], max_bytes: int, has_prefixes: bool) -> float:
-    """With the pool's own LRU cache."""
+    """Replay the uses through the pool's own LRU cache, and return the share that are hits."""
     cache, hits = LruCache[bool](max_bytes), 0
     for key, nbytes, is_in_prefix in uses:
         if (has_prefixes and is_in_prefix) or cache.use(key):
@@ -57,7 +62,10 @@ def hit_rate(uses: Sequence[Use], max_bytes: int, has_prefixes: bool) -> float:
 
 
 def curve(uses: Sequence[Use]) -> list[Point]:
-    """From no cache to one that holds every image, in whole MiB that grow by about a fifth."""
+    """The hit rates at sizes from 0 up to a cache that holds every item.
+
+    Each size is a whole number of MiB, and about a fifth larger than the one before.
+    """
     whole, sizes = sum({use.key: use.nbytes for use in uses}.values()), [0]
     least = min(use.nbytes for use in uses)
     while sizes[-1] < whole:
@@ -143,7 +151,7 @@ def size_cache(traffic: Traffic, config: Config, folder: Path) -> None:
 
 
 def _steps(points: Sequence[Point]) -> Iterator[dict[str, str]]:
-    """The sizes at which a rate rises."""
+    """Yield a table row for each cache size at which either hit rate rises."""
     before = None
     for point in points:
         if (rates := (f"{point.hit_rate:.0%}", f"{point.hit_rate_with_prefixes:.0%}")) != before:

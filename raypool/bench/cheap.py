@@ -15,7 +15,7 @@ CHAT = "/v1/chat/completions"
 
 
 class Cheap(EncoderBackend):
-    """Any bytes are an image, unless they begin with `bad`."""
+    """A backend that does almost no work. Any bytes are an image, unless they begin with `bad`."""
 
     width = WIDTH
 
@@ -39,7 +39,7 @@ class Cheap(EncoderBackend):
 
 
 def cheap_config(folder: Path, options: dict[str, Any], **sections: Any) -> Config:
-    """With a language model of one layer and random weights, which it writes to the folder."""
+    """Write a one-layer language model with random weights, and return a config for it."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

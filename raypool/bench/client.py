@@ -1,4 +1,4 @@
-"""Streams one request, and notes when each token came."""
+"""The benchmarks' HTTP client, which streams requests and records when each token arrives."""
 
 import asyncio
 import json
@@ -18,14 +18,17 @@ from raypool.errors import RaypoolError
 
 _JSON = "application/json"
 Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
-"""Nothing, once it is set up. Then the figures of one run after another.
+"""A running workload. It yields an empty dict once it is set up, and then each run's figures.
 
-Where a name ends in `_s` or `_mb`, less is better.
+If a figure's name ends in `_s` or `_mb`, less is better.
 """
 
 
 def session() -> aiohttp.ClientSession:
-    """Without a limit on time or connections, and with room for a prompt's ids on one line."""
+    """An HTTP session with no limit on time or connections.
+
+    Its read buffer is large enough for all of a prompt's token ids on one line.
+    """
     patient = aiohttp.ClientTimeout(total=None)
     # Stock closes a connection after 5 idle seconds, and would fail a request sent just then.
     many = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
@@ -37,7 +40,7 @@ def as_payload(body: bytes) -> aiohttp.Payload:
 
 
 def user(text: str, *images: str) -> dict[str, Any]:
-    """An image may be a video, if its URI says so."""
+    """Build a user message from text and media. A `data:video/` URI is sent as a video."""
     kinds = ("video_url" if url.startswith("data:video/") else "image_url" for url in images)
     parts = [{"type": kind, kind: {"url": url}} for kind, url in zip(kinds, images, strict=True)]
     return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
@@ -45,6 +48,8 @@ def user(text: str, *images: str) -> dict[str, Any]:
 
 @dataclass
 class Timing:
+    """When one streamed request was sent, and when its tokens arrived."""
+
     sent_s: float = field(default_factory=time.perf_counter)
     tokens_s: list[float] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -56,31 +61,34 @@ class Timing:
 
     @property
     def worst_gap_s(self) -> float:
-        """In a stream that still runs, the wait for the next token counts too."""
+        """The longest wait between tokens. In an unfinished stream, the current wait counts too."""
         times = self.tokens_s if self.is_done else [*self.tokens_s, time.perf_counter()]
         return max(b - a for a, b in pairwise(times))
 
 
 class Client:
-    """Over several replicas, it takes them in turn."""
+    """Sends chat requests to one system under test. If it has several URLs, they take turns."""
 
     def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str], system: str = "") -> None:
         self._http, self._all, self._urls, self.system = http, urls, cycle(urls), system
         self.done = Counter[str]()
-        """Requests and tokens."""
+        """The number of requests sent and of tokens received, under "request" and "token"."""
         self.answers: dict[str, list[int]] = {}
-        """By question, for comparing one server with another."""
+        """Each answer's token ids by its question, for comparing one server with another."""
 
     async def ask(
         self, question: str, *images: str, tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
-        """The question comes first, so no prefix cache can stand in for an encoder's."""
+        """Stream the answer to a question about some media.
+
+        The question comes before the media, so that the prefix cache cannot cover the media.
+        """
         return await self.send(question, [user(question, *images)], tokens, timing)
 
     async def send(
         self, question: str, messages: list[Any], tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
-        """`question` names the request."""
+        """Stream a chat request. `question` is only the answer's key in `answers`."""
         self.done["request"] += 1
         body = {"messages": messages, "stream": True, "return_token_ids": True}
         body |= {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
@@ -101,7 +109,7 @@ class Client:
         return timing
 
     async def sample(self, question: str, messages: list[Any], n: int, tokens: int) -> None:
-        """Several answers to one prompt, seeded by the question."""
+        """Sample `n` answers to one prompt, with a seed that comes from `question`."""
         body = {"messages": messages, "n": n, "seed": crc32(question.encode()), "temperature": 1}
         body |= {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
         answer = await self._post(f"{next(self._urls)}/v1/chat/completions", body)
@@ -110,6 +118,7 @@ class Client:
             self.answers[f"{question} {choice['index']}"] = choice["token_ids"]
 
     async def tell_all(self, route: str, **body: Any) -> None:
+        """Post the same body to one route of every server."""
         await asyncio.gather(*(self._post(f"{url}/{route}", body) for url in self._all))
 
     async def _post(self, url: str, body: dict[str, Any]) -> bytes:
@@ -131,7 +140,10 @@ class Client:
     async def per_second(
         self, requests: Sequence[Sequence[str]], tokens: int, clients: int
     ) -> float:
-        """Each request is a question and its images."""
+        """Send the requests from `clients` concurrent clients, and return the requests per second.
+
+        Each request is a question followed by its media.
+        """
         waiting, began = iter(requests), time.perf_counter()
 
         async def client() -> None:

@@ -1,6 +1,7 @@
-"""What agents and trainers send: 1080p screenshots, alone and in long conversations.
+"""The workloads of agents and trainers: 1080p screenshots, alone and in long conversations.
 
-`times` scales the conversation's length, or the crowd. No run finds another's new images cached.
+`times` multiplies the conversation's length, or the number of concurrent requests. Each run has its
+own new images, so it never finds them cached by an earlier run.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ async def lone_screenshot(client: Client, quick: bool) -> Runs:
 
 
 async def seen_screenshot(client: Client, quick: bool) -> Runs:
-    """New questions on more screenshots than stock's encoder cache holds by default."""
+    """Ask new questions about more screenshots than stock's encoder cache holds by default."""
     await _one_at_a_time(client, -1, images := _screenshots("seen", _NEW))
     yield {}
     for run in count():
@@ -79,7 +80,7 @@ async def rollouts(client: Client, quick: bool, times: int = 1) -> Runs:
 
 
 async def agent(client: Client, quick: bool, times: int = 1, kept: int | None = None) -> Runs:
-    """It adds a screenshot at every turn, and keeps the last few, or all."""
+    """An agent that adds a screenshot at every turn. It keeps the last `kept` ones, or else all."""
     yield {}
     for run in count():
         screenshots, total_s = _screenshots(f"agent {times} {kept} {run}", _TURNS * times), 0.0
@@ -91,7 +92,7 @@ async def agent(client: Client, quick: bool, times: int = 1, kept: int | None = 
 
 
 async def forgetful_agent(client: Client, quick: bool, times: int = 1) -> Runs:
-    """Its prefix changes at every turn."""
+    """An agent that keeps only its last few screenshots, so its prefix changes at every turn."""
     async for figures in agent(client, quick, times, _KEPT):
         yield figures
 

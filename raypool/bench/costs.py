@@ -1,4 +1,4 @@
-"""What a run costs its server: processor time by process, memory, and rows copied."""
+"""Measures what a run costs its server: CPU time by process, memory, and embeddings copied."""
 
 import re
 import threading
@@ -13,7 +13,7 @@ from raypool.bench.client import Client
 from raypool.bench.servers import Server
 
 _SAMPLE_EVERY_S = 0.02
-# By a process's title. The others are mostly Ray's own.
+# Each kind of process, with a pattern for its title. The "others" are mostly Ray's own processes.
 _KINDS = {
     "front end": r"ray::Listener|vllm serve",
     "engine cores": r"VLLM::",
@@ -31,12 +31,13 @@ TABLES = {
 
 @contextmanager
 def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
-    """The figures are there when the block has ended."""
+    """Measure the server's costs during the block. The yielded dict is filled at the end."""
     figures: dict[str, float] = {}
     family = server.family()
     held, copied, sent = held_bytes(family), _copied_bytes(server), client.done["request"]
     seconds = _seconds(family)
-    # The whole machine's, since asking each process takes the cores that are being measured.
+    # Sample the whole machine's free memory. Asking each process would use the cores that are being
+    # measured.
     free, done = [psutil.virtual_memory().available], threading.Event()
 
     def sample() -> None:
@@ -58,6 +59,7 @@ def measured(server: Server, client: Client) -> Iterator[dict[str, float]]:
 
 
 def outside_the_core_s(figures: Mapping[str, float]) -> float:
+    """The CPU seconds of all of a server's processes except vLLM's engine cores."""
     return sum(figures.get(kind, 0) for kind in _KINDS if kind != "engine cores")
 
 
@@ -72,7 +74,7 @@ def _seconds(family: list[psutil.Process]) -> Counter[str]:
 
 
 def held_bytes(family: list[psutil.Process]) -> int:
-    """Pages that processes share count once."""
+    """The total memory of these processes. Pages that they share count once."""
     total = 0
     for process in family:
         with suppress(psutil.NoSuchProcess):
@@ -81,7 +83,7 @@ def held_bytes(family: list[psutil.Process]) -> int:
 
 
 def _copied_bytes(server: Server) -> int:
-    """From the object store into the engines' regions."""
+    """The bytes of embeddings copied so far from the object store into the staging regions."""
     if not server.is_pool:
         return 0
     stats = httpx.get(f"{server.urls[0]}/v1/pool", timeout=60, trust_env=False).json()

@@ -1,4 +1,4 @@
-"""What the host costs where the pool cannot help: text on the hollow model, and starting."""
+"""Measures raypool's overhead where it cannot help: text requests, large bodies and start-up."""
 
 import asyncio
 import time
@@ -34,9 +34,9 @@ def streams(client: Client, quick: bool) -> Runs:
 
 
 async def large_body(client: Client, quick: bool) -> Runs:
-    """A stream's worst gap, while a body of 100 MB is read, parsed and hashed.
+    """Measure a stream's worst gap while the server reads, parses and hashes a body of 100 MB.
 
-    It is only tokenized, so that the engine's own steps stay as they are.
+    The large request goes only to `/tokenize`, so that it does not change the engine's steps.
     """
     small, largest = _padded(110_000), _padded(62 << 20)  # stock decodes no more than 86 files
     shapes = {"worst_gap_s": [small] * 80, "worst_gap_for_one_file_s": [largest, *[small] * 10]}
@@ -60,7 +60,7 @@ async def _worst_gap_s(client: Client, body: bytes) -> float:
     await client.tokenize(body)
     gap_s = timing.worst_gap_s
     if not stream.cancel():
-        stream.result()  # which raises if it failed
+        stream.result()  # raises if the stream failed
     return gap_s
 
 

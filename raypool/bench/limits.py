@@ -1,4 +1,7 @@
-"""Each limit on memory, just below and just above: what a request takes, and how soon it fails."""
+"""Sends inputs just below and just above each limit on memory.
+
+It measures how much memory an accepted request takes, and how soon a refused request fails.
+"""
 
 import resource
 import time
@@ -27,7 +30,7 @@ from raypool.media.samples import png
 from raypool.runtime.processes import own_bytes
 
 _CAP_BYTES = 4 << 30
-"""What the preprocessor may allocate beyond what it has at the start."""
+"""How much memory the preprocessor may allocate beyond what it has at the start."""
 _SAMPLE_S = 0.01
 _RENDER, _ENCODE = "/v1/chat/completions/render", "/v1/encode"
 
@@ -38,12 +41,12 @@ class _Trial:
     input: str
     body: Callable[[], dict[str, Any]]
     route: str = "/tokenize"
-    """This one decodes and processes, and runs no tower."""
+    """The default route decodes and preprocesses the media, but runs no tower."""
     clients: int = 1
 
 
 def measure_limits(scratch: Path, logs: Path, quick: bool) -> Figures:
-    """At the default limits, with one preprocessor and one front end."""
+    """Run every trial at the default limits, on a pool with one preprocessor and one front end."""
     config = hollow_config(scratch, preprocessor={"replicas": 1}, server={"replicas": 1})
     config = config.with_engine_args(trust_request_mm_kwargs=True)
     with (

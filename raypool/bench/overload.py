@@ -1,4 +1,4 @@
-"""Are refusals prompt at ten times capacity, and does the admitted throughput hold?"""
+"""Measures a pool at up to ten times its capacity: how fast it refuses, and how much it serves."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from raypool.bench.qwen import SCREENSHOT_ROWS, hollow_config
 from raypool.bench.report import Figures
 from raypool.config import Config
 
-CAPACITY, QUEUED_IMAGES = 10, 20  # images a second, and images
+CAPACITY, QUEUED_IMAGES = 10, 20  # in images per second, and in images
 HOLLOW_RATE, HOLLOW_QUEUED_IMAGES = 1.5, 8  # about what two cores serve
 WARM_S = 6
 
@@ -25,7 +25,10 @@ WARM_S = 6
 async def offer(
     url: str, per_second: float, seconds: float, new_file: Callable[[], bytes]
 ) -> list[tuple[int, float, float]]:
-    """New images at random times, whatever comes back. Each one's status, end and duration."""
+    """Send new images at random times, without waiting for answers.
+
+    Returns the status, end time and duration of each request that ended in the measured period.
+    """
     began, arrivals, requests = time.monotonic(), random.Random(0), []
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
 

@@ -1,4 +1,4 @@
-"""Seeded images, as `data:` URIs."""
+"""Generates seeded images for the benchmarks, mostly as `data:` URIs."""
 
 import random
 from functools import cache
@@ -38,7 +38,7 @@ def jpeg_screenshot(change: str) -> str:
 
 
 def marked_jpeg(mark: bytes) -> bytes:
-    """One screenshot with bytes after its end. That gives a new key at no cost."""
+    """A fixed screenshot with `mark` appended, which gives the file a new key at no cost."""
     return _jpeg() + mark
 
 
@@ -57,7 +57,7 @@ def _with_field(text: str) -> Image.Image:
 
 @cache
 def _page() -> Image.Image:
-    """With text all over, so that no two tiles are equal."""
+    """A 1080p page that is covered in random text, so that no two tiles are equal."""
     chance, image = random.Random(0), Image.new("RGB", (1920, 1080), "white")
     draw = ImageDraw.Draw(image)
     for top in range(10, 1080, 24):

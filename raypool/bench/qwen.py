@@ -47,7 +47,7 @@ _MAX_TOKENS = 180_000  # for 80 screenshots
 
 
 def with_random_8b(config: Config, folder: Path) -> Config:
-    """The config with a model of Qwen3-VL-8B's shape. vLLM draws its weights as it loads."""
+    """Return the config with a model of Qwen3-VL-8B's shape. vLLM fills in random weights."""
     write_qwen(folder, _TEXT_8B, _VISION_8B, 4096 * 4096, has_weights=False)
     defaults = {"dtype": "bfloat16", "max_model_len": 32768, "load_format": "dummy"}
     config = config.model_copy(update={"model": str(folder)})
@@ -62,7 +62,7 @@ def write_qwen(
     video_pixels: int = 25_165_824,
     has_weights: bool = True,
 ) -> None:
-    """A Qwen3-VL of these sizes, with seeded weights, that reads a token for each byte."""
+    """Write a Qwen3-VL of these sizes, with seeded weights and a byte-level tokenizer."""
     import transformers as hf
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ def write_qwen(
 
 
 def _byte_tokenizer(folder: Path, size: int) -> Any:
-    """Numbers fill it up to the size, so that every token that the model writes has a text."""
+    """A byte-level tokenizer, padded to `size` with numbers so that every token id has a text."""
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
@@ -101,10 +101,12 @@ def _byte_tokenizer(folder: Path, size: int) -> Any:
 
 
 def hollow_config(folder: Path, **sections: Any) -> Config:
-    """Write a Qwen3-VL with a production model's bytes and almost none of its arithmetic.
+    """Write the hollow model to the folder, and return its config.
 
-    A 1080p screenshot gives 2,040 rows of 32 kB, as on Qwen3-VL-8B in bfloat16. So two cores show
-    what a GPU leaves to its host. The weights are random, and take 15 MB.
+    The hollow model is a Qwen3-VL that moves as many bytes as a production model, but does almost
+    no arithmetic. A 1080p screenshot gives 2,040 embedding tokens of 32 kB each, as on Qwen3-VL-8B
+    in bfloat16. So two CPU cores can show the work that a GPU leaves to its host. The weights are
+    random, and take 15 MB.
     """
     text = {"hidden_size": 2048, "intermediate_size": 32, "num_hidden_layers": 3}
     text |= {"num_attention_heads": 1, "num_key_value_heads": 1}

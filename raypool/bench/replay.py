@@ -23,9 +23,11 @@ _LIMITS = ("ttft", "tpot", "e2el")
 
 @dataclass
 class Outcome:
+    """The timing, token counts and error of one replayed request."""
+
     line: int
     tokens_s: list[float] = field(default_factory=list)
-    """When each piece of the answer came, from when the request was due."""
+    """When each piece of the answer arrived, in seconds since the request was due."""
     tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -39,7 +41,7 @@ class Outcome:
 
 
 def limits_of(given: Sequence[str]) -> dict[str, float]:
-    """In seconds, from the `NAME:MILLISECONDS` of `vllm bench serve --goodput`."""
+    """Parse limits of the form `NAME:MILLISECONDS`, as in `vllm bench serve`, into seconds."""
     limits = {}
     for each in given:
         name, _, number = each.partition(":")
@@ -52,7 +54,11 @@ def limits_of(given: Sequence[str]) -> dict[str, float]:
 async def replay(
     traffic: Traffic, urls: Sequence[str], concurrency: int
 ) -> tuple[list[Outcome], float]:
-    """Each at its time, whatever has come back. Without times, this many at once."""
+    """Send all the requests, and return their outcomes and the total time in seconds.
+
+    If the requests have arrival times, each is sent at its time, whether or not earlier ones have
+    finished. Otherwise `concurrency` requests are open at once.
+    """
     room, next_url = (
         asyncio.Semaphore(len(traffic) if traffic.is_timed else concurrency),
         cycle(urls),
@@ -105,7 +111,7 @@ def _note(outcome: Outcome, event: Mapping[str, Any], waited_s: float) -> None:
 def speed_of(
     outcomes: Sequence[Outcome], seconds: float, limits_s: Mapping[str, float]
 ) -> dict[str, float]:
-    """Of the requests that were answered. One that failed meets no limit."""
+    """The throughput and latency of the answered requests. A failed request adds no goodput."""
     good = [outcome for outcome in outcomes if outcome.error is None]
     waits = {
         "first_token": [outcome.tokens_s[0] for outcome in good],
@@ -121,7 +127,7 @@ def speed_of(
 
 
 def reuse_of(outcomes: Sequence[Outcome]) -> dict[str, int]:
-    """Only raypool tells what became of the images."""
+    """Count the failures and the reused tokens and items. Only raypool reports on the items."""
     images = Counter[str]()
     for outcome in outcomes:
         images.update(outcome.images)

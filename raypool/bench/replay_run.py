@@ -20,6 +20,8 @@ from raypool.supervisor.cluster import print_progress
 
 @dataclass
 class Replay:
+    """Replays a user's requests on stock vLLM and on raypool, and reports their speed and reuse."""
+
     traffic: Traffic
     limits_s: Mapping[str, float]
     concurrency: int
@@ -30,7 +32,9 @@ class Replay:
     def run(self, config: Config, folder: Path) -> None:
         say, config = print_progress(), config.with_engine_args(enable_prompt_tokens_details=True)
         for run in range(1, self.runs + 1):
-            say("Starting the servers")  # anew, as a pool knows its images even after a reset
+            # Each run starts new servers, because a pool remembers its items' layouts even after a
+            # cache reset.
+            say("Starting the servers")
             with closing(servers.compared(servers.without_tls(config), folder / "logs")) as groups:
                 for systems in groups:
                     for system, server in systems.items():

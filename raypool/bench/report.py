@@ -1,4 +1,4 @@
-"""Medians, spreads and ratios: as JSON, as a table and as a chart.
+"""Reports a benchmark's medians, spreads and ratios as JSON, as a table and as a chart.
 
 `python -m raypool.bench.report RESULTS.json CHART.png` draws the summary chart of the docs.
 """
@@ -30,18 +30,20 @@ _SUMMARY = {
 Sides = dict[str, list[dict[str, float]]]
 """For each system, the figures of each run."""
 Figures = list[dict[str, Any]]
-"""A table, from a workload that has nothing to compare raypool with."""
+"""The table of a workload that measures raypool alone."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One figure of one workload on one system, over all the runs."""
+
     workload: str
     figure: str
     system: str
     runs: list[float]
     median: float
     raypool_is: float | None
-    """How many times better than this system raypool is, unless either figure is 0."""
+    """How many times better raypool is than this system. `None` if either figure is 0."""
 
 
 def rows_of(results: dict[str, Sides]) -> list[Row]:
@@ -92,7 +94,7 @@ def chart(rows: list[Row]) -> Figure:
 
 
 def summary_chart(rows: list[Row]) -> Figure:
-    """The main workloads: raypool against stock's defaults, and against the best tuned stock."""
+    """Chart the main workloads: raypool against stock's defaults, and against stock at its best."""
     figure = Figure((9, 5.2), layout="constrained")
     axes = figure.subplots()
     for place, shown in enumerate(_SUMMARY):

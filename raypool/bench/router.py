@@ -1,4 +1,4 @@
-"""The router alone, against bare Ray actor calls."""
+"""Measures the router alone, and compares it with bare calls to a Ray actor."""
 
 import asyncio
 import time
@@ -33,6 +33,8 @@ _ENTRIES, _ASKED = (1000, 100_000), 1000
 
 
 class NoOp(EncoderBackend):
+    """A backend that does no work, so that the benchmark measures only the pool's own calls."""
+
     width = 8
 
     def preprocess(self, media: Media) -> Preprocessed:
@@ -47,7 +49,7 @@ class NoOp(EncoderBackend):
 
 class _FilledRouter(RouterActor):
     async def fill(self, entries: int) -> None:
-        """Each entry that is asked for has an object of its own, which Ray must track."""
+        """Fill the cache. Each entry that will be read has its own object for Ray to track."""
         objects = [ray.put(None) for _ in range(_ASKED)]
         for number in range(entries):
             rows = (objects[number % _ASKED],)
@@ -98,11 +100,12 @@ async def _measure(runs: int) -> dict[str, Results]:
         bare_s, *hits_s = await _latencies_s([bare.call.remote, *hits])
         for entries, seconds in zip(_ENTRIES, hits_s, strict=True):
             record(f"hits-{entries}", "latency_s", bare_s, seconds)
-    # A small file travels in the call, and a large one in the store.
+    # A small file travels inside the call, and a large one through the object store.
     requests: dict[str, Callable[[RouterClient], Awaitable[None]]] = {"hits": hit}
     requests |= {f"misses-{kb}kB": partial(miss, 1000 * kb) for kb in (10, 200)}
     for name, request in requests.items():
-        # Clients that share a saturated front end share Ray calls. The others never do.
+        # Requests on one saturated front end share Ray calls. Requests that each have their own
+        # `RouterClient` never do.
         together = [partial(request, RouterClient(routers[-1]))] * _CLIENTS
         apart = [partial(request, RouterClient(routers[-1])) for _ in range(_CLIENTS)]
         for _ in range(runs):
@@ -113,7 +116,10 @@ async def _measure(runs: int) -> dict[str, Results]:
 
 
 async def _latencies_s(calls: Sequence[Callable[[], Awaitable[Any]]]) -> list[float]:
-    """They take short turns, so that a slow spell of the machine falls on all alike."""
+    """The median latency of each call.
+
+    The calls take short turns, so that a slow spell of the machine affects all of them alike.
+    """
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(20):
         for call, its_seconds in zip(calls, seconds, strict=True):

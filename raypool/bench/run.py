@@ -32,7 +32,7 @@ from raypool.errors import ConfigError, RaypoolError, suggestion
 from raypool.supervisor import cluster
 
 NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "start", "tower", "router")
-# raypool alone, on a model that costs next to nothing or on the hollow one. Only if named.
+# These workloads run raypool alone, on the cheap or the hollow model, and only if they are named.
 _ALONE = {
     "overload": measure_overload,
     "soak": measure_soak,
@@ -46,12 +46,15 @@ _ALONE = {
 
 
 class Bench:
+    """Runs the workloads of one `raypool bench` command, and writes their results."""
+
     def __init__(
         self, config: Config, folder: Path, runs: int, quick: bool, is_model_named: bool = False
     ) -> None:
         self._config = servers.without_tls(config)
         self._has_stand_ins = not (is_model_named and torch.cuda.device_count())
-        """The hollow and video models stand in for a real one, unless a GPU can run the user's."""
+        """Whether to use the hollow and video models. They are not used if the user named a model
+        and there is a GPU to run it."""
         self._folder, self._runs, self._quick = folder, runs, quick
         self._results: dict[str, report.Sides] = {}
         self._answers: dict[str, dict[tuple[str, str], list[int]]] = {}
@@ -91,7 +94,7 @@ class Bench:
             self._say("The router alone")
             self._results |= measure_router(self._runs)
             self._save()
-        if "tower" in names:  # last, as it leaves weights in this process
+        if "tower" in names:  # last, because it leaves the weights loaded in this process
             from raypool.bench.tower import measure_tower
 
             self._say("The tower alone")
@@ -152,7 +155,7 @@ class Bench:
 
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
-        """Not every workload or flag suits every model and machine. The rest still run."""
+        """Report a failure and carry on, since not every workload suits every model and machine."""
         try:
             yield
         except (RaypoolError, aiohttp.ClientError) as error:
@@ -173,7 +176,7 @@ class Bench:
     async def _take_turns(
         self, name: str, systems: Mapping[str, servers.Server], http: aiohttp.ClientSession
     ) -> None:
-        """Run by run, as a machine's speed drifts within minutes."""
+        """Run one workload. The systems alternate run by run, as a machine's speed drifts."""
         clients = {system: Client(http, server.urls, system) for system, server in systems.items()}
         figures: report.Sides = {system: [] for system in systems}
         spent: report.Sides = {system: [] for system in systems}
@@ -200,6 +203,7 @@ class Bench:
             self._costs.append({"workload": name, "system": system, **medians})
 
     def _agreement(self) -> tuple[int, int]:
+        """How many of raypool's answers equal stock's, and how many were compared."""
         theirs, ours = self._answers.get("stock", {}), self._answers.get("raypool", {})
         both = theirs.keys() & ours.keys()
         return sum(theirs[question] == ours[question] for question in both), len(both)

@@ -1,4 +1,4 @@
-"""The servers that are compared, on loopback, from one config."""
+"""Starts stock vLLM and raypool from one config, on loopback, for a benchmark to compare."""
 
 import contextlib
 import os
@@ -23,23 +23,29 @@ from raypool.vllm_compat.args import stock_flags
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600
-WAKE_S = 2  # for a server that was suspended to catch up with its timers
+WAKE_S = 2  # the time that a server needs to catch up with its timers after being suspended
 
 
 @dataclass(frozen=True)
 class Server:
+    """One running system under test: a pool, or one or more stock vLLM servers."""
+
     urls: list[str]
     processes: list[psutil.Process]
     is_pool: bool = False
     ready_at_s: float = field(default_factory=time.monotonic)
 
     def family(self) -> list[psutil.Process]:
+        """The server's processes and all of their descendants."""
         return [each for root in self.processes for each in (root, *root.children(recursive=True))]
 
 
 @contextlib.contextmanager
 def suspended(servers: Iterable[Server]) -> Iterator[None]:
-    """Even an idle pool uses the cores, which would count against the server that is measured."""
+    """Suspend these servers during the block.
+
+    Even an idle pool uses some CPU time, which would slow the server that is being measured.
+    """
     with contextlib.ExitStack() as stack:
         for process in [each for server in servers for each in server.family()]:
             stack.callback(_signal, process, signal.SIGCONT)
@@ -50,9 +56,10 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
 def compared(
     config: Config, logs: Path, tuned: Mapping[str, Sequence[str]] | None = None
 ) -> Generator[dict[str, Server], None, None]:
-    """All at once, so that they can take turns, unless their shares of the GPUs are too large.
+    """Start the servers to compare, and yield them in groups that run at the same time.
 
-    `tuned` has the flags of further stock servers, by name.
+    All the servers form one group, so that they can take turns. If they do not fit in GPU memory
+    together, each is a group of its own. `tuned` has the flags of further stock servers, by name.
     """
     each = {
         "stock": stock(config, (), logs / "stock"),
@@ -68,13 +75,13 @@ def compared(
 
 
 def without_tls(config: Config) -> Config:
-    """Both serve HTTP, on loopback."""
+    """The config without its TLS options, because the benchmark uses plain HTTP on loopback."""
     plain = {k: v for k, v in config.engine.args.items() if not k.startswith("ssl_")}
     return config.model_copy(update={"engine": config.engine.model_copy(update={"args": plain})})
 
 
 def _switches(config: Config) -> dict[str, str]:
-    """A transport is of use only with the routes for trainers."""
+    """The environment variable that turns on the routes for trainers, if the config needs them."""
     return {"VLLM_SERVER_DEV_MODE": "1"} if config.engine.args.get("weight_transfer_config") else {}
 
 
@@ -85,7 +92,10 @@ def _signal(process: psutil.Process, number: signal.Signals) -> None:
 
 @contextlib.contextmanager
 def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
-    """A server for each engine, and more on the GPUs that raypool's encoders would have alone."""
+    """Start one stock server for each of the config's engines.
+
+    If raypool's encoders would have GPUs of their own, those GPUs get further stock servers.
+    """
     logs.mkdir(parents=True, exist_ok=True)
     replicas, span = config.engine.replicas or 1, config.engine.gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -102,7 +112,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
             if not gpus:
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
             own |= _switches(config)
-            own["VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"] = "0"  # or it would refuse a long clip
+            own["VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"] = "0"  # or stock would refuse a long clip
             log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
         urls = [_when_ready(*server) for server in started]
@@ -124,7 +134,7 @@ def raypool(config: Config, logs: Path, *flags: str, **variables: str) -> Iterat
 
 
 def command_for(name: str, config: Config, folder: Path) -> list[str]:
-    """One of raypool's commands on this config, which it writes to the folder."""
+    """Write the config to the folder, and return the command line `raypool NAME CONFIG`."""
     settings = config.model_dump(mode="json", exclude={"server": {"api_keys"}})
     (file := folder / "pool.yaml").write_text(yaml.safe_dump(settings))
     return [str(_BIN / "raypool"), name, str(file)]
@@ -136,7 +146,7 @@ def _server(
 ) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    # Both run on this machine, and on loopback need no key.
+    # Every server runs on this machine, and needs no API key on loopback.
     unset = ("RAY_ADDRESS", "RAYPOOL_API_KEY", "VLLM_API_KEY")
     environment = {k: v for k, v in os.environ.items() if k not in unset} | dict(variables)
     with log.open("wb") as file:

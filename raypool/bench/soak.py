@@ -1,4 +1,4 @@
-"""Does anything leak? A tenth of the requests are cancelled, and a tenth are malformed."""
+"""Looks for leaks in a long run, with a tenth of the requests cancelled and a tenth malformed."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ from raypool.config import Config
 from raypool.runtime.private import object_store_bytes
 from raypool.supervisor.cluster import connected
 
-ROWS = 256  # large enough for the store
+ROWS = 256  # embedding tokens per image, enough for Ray to put them in its object store
 _PROCESSES = ("Supervisor", "Router", "Preprocessor", "Encoder", "Engine", "Listener")
 _IN_FLIGHT = ("preparing", "encoding", "waiters", "admitted_bytes", "ahead_bytes")
 MALFORMED = (
@@ -39,14 +39,16 @@ MALFORMED = (
 
 @dataclass(frozen=True)
 class Soak:
+    """The settings of one long run."""
+
     config: Config
     requests: int
     clients: int
     images: int
-    """Ten times as many as the cache holds."""
+    """The number of distinct images, which is ten times as many as the cache holds."""
     file: Callable[[random.Random], bytes]
     patience_s: float
-    """The longest that a client who leaves will wait."""
+    """The longest that a client waits before it cancels a request."""
 
 
 async def send(url: str, soak: Soak, requests: int, chance: random.Random) -> Counter[int | str]:
@@ -59,7 +61,8 @@ async def send(url: str, soak: Soak, requests: int, chance: random.Random) -> Co
             patience_s = chance.uniform(0, soak.patience_s) if number % 10 == 5 else None
             try:
                 async with asyncio.timeout(patience_s):
-                    # The cancelled ones ask for more, so that none ends before its client leaves.
+                    # A request that will be cancelled asks for many tokens, so that it cannot
+                    # finish first.
                     more = {"max_tokens": 600, "ignore_eos": True} if number % 10 == 5 else {}
                     async with http.post(
                         CHAT, json=body | more | {"stream": number % 3 == 0}
@@ -76,7 +79,7 @@ async def send(url: str, soak: Soak, requests: int, chance: random.Random) -> Co
 
 
 def private_mb() -> dict[str, float]:
-    """Of each of the pool's processes, without the store's pages and the libraries'."""
+    """The memory of each of the pool's processes, without the object store and the libraries."""
     found = {}
     for process in psutil.Process().children(recursive=True):
         name = process.name().partition("::")[2].split(".")[0].split(":")[0]

@@ -1,4 +1,4 @@
-"""The tower alone, against the same weights in transformers, run eagerly."""
+"""Measures the tower alone, and compares it with the same weights run eagerly in transformers."""
 
 import time
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
     processor = AutoProcessor.from_pretrained(**source).image_processor
     inputs = processor([image], return_tensors="pt", **config.processor).to(device, dtype)
     model.requires_grad_(False)
-    # The counter does not see into the CPU's fused attention.
+    # The FLOP counter does not count the CPU's fused attention, so use the plain kernel.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model.get_image_features(**inputs)
     matrix = torch.randn(_MATRIX, _MATRIX, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""A user's own requests: a file in OpenAI's batch format, with optional times of arrival."""
+"""Reads a user's own requests from a file in OpenAI's batch format, with optional arrival times."""
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -11,16 +11,18 @@ from raypool.errors import ConfigError
 
 
 class Line(BaseModel):
+    """One request in the file."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     body: dict[str, Any]
     url: Literal["/v1/chat/completions", "/v1/completions"] = "/v1/chat/completions"
     arrival_s: float | None = None
-    """On any clock: only the differences count."""
+    """When the request arrives, on any clock. Only the differences between requests matter."""
 
 
 class Traffic:
-    """It holds each request's place in the file, and none of their bodies."""
+    """A file of requests to replay. Only their positions are kept in memory, not their bodies."""
 
     def __init__(self, file: Path) -> None:
         self._file, found = file, list[tuple[float | None, int, int]]()
@@ -44,7 +46,7 @@ class Traffic:
         return len(self._places)
 
     def __iter__(self) -> Iterator[tuple[int, Line]]:
-        """By their lines' numbers, in the order of arrival, which counts from the first."""
+        """Yield each request with its line number, in order of arrival. The first arrives at 0."""
         with self._file.open("rb") as lines:
             for time, number, start in self._places:
                 lines.seek(start)

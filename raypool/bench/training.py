@@ -1,4 +1,7 @@
-"""A trainer's steps with a frozen tower: an update, the resets, and rollouts on the same images."""
+"""The RL workload, with a frozen tower.
+
+Each step is a weight update, the cache resets, and rollouts on the same images.
+"""
 
 import asyncio
 import time
@@ -12,16 +15,19 @@ from raypool.vllm_compat.stock import publish_empty_patch
 
 _IMAGES, _ROLLOUTS, _TOKENS = 16, 8, 16
 KEEPING = "encoder cache kept"
-"""The stock server whose trainer resets only the prefix cache."""
+"""The name of the stock server whose trainer resets only the prefix cache."""
 
 
 def training_config(config: Config) -> Config:
-    """With the transport that runs on any machine and itself resets none of stock's caches."""
+    """Add the `sparse_disk` transport, which runs anywhere and resets none of stock's caches."""
     return config.with_options({"weight_transfer_config": {"backend": "sparse_disk"}})
 
 
 async def training(client: Client, quick: bool) -> Runs:
-    """A run is a step after the first. However small its patch, an update loads every weight."""
+    """Run training steps. Each step after the first is one measured run.
+
+    An update loads every weight again, even though its patch is empty.
+    """
     images = [photo(f"training {number}") for number in range(_IMAGES)]
     caches = ["prefix"] if KEEPING in client.system else ["prefix", "mm", "encoder"]
     with TemporaryDirectory() as patches:

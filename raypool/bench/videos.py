@@ -1,7 +1,7 @@
-"""Requests with video, and a Qwen3-VL for them whose tower does a real model's share of the work.
+"""The video workloads, and a small Qwen3-VL whose tower does a realistic share of the work.
 
-It is Qwen3-VL-2B at a quarter of its width and depth, with random weights. For each token of a
-video, the tower's matrices take 25 million multiplications, and the language model's 22 million.
+The model is Qwen3-VL-2B at a quarter of its width and depth, with random weights. For each token of
+a video, the tower's matrices take 25 million multiplications, and the language model's 22 million.
 """
 
 import asyncio
@@ -22,12 +22,13 @@ from raypool.config import Config
 
 _SIZE, _SECONDS, _FPS = (640, 360), 8, 30
 _LONG = (1920, 1080), 150, 2
-"""At the rate at which the model samples, so every frame is one that it sees."""
+"""The long clip's size, seconds and frame rate. The model samples at this rate, so it sees every
+frame."""
 _WINDOW, _STEP, _CLIPS, _TOKENS = 16, 2, 4, 16
 
 
 def video_config(folder: Path) -> Config:
-    """Writes the model to the folder."""
+    """Write the video model to the folder, and return its config."""
     text = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 7}
     text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 8192}
     vision = {"depth": 6, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4}
@@ -40,11 +41,11 @@ def _frame(seed: str, number: int, size: tuple[int, int] = _SIZE) -> Image.Image
 
 
 async def clip(seed: str) -> str:
-    """On a thread, or the client would not notice that a server has closed its idle connection."""
+    """Make a clip on a thread, so that the client notices if a server closes a connection."""
     return await asyncio.to_thread(_clip, seed)
 
 
-@lru_cache(2 * _CLIPS)  # as each server is sent the same
+@lru_cache(2 * _CLIPS)  # every server is sent the same clips
 def _clip(
     seed: str, size: tuple[int, int] = _SIZE, seconds: int = _SECONDS, fps: int = _FPS
 ) -> str:
@@ -59,7 +60,7 @@ def _clip(
 
 
 async def clips_again(client: Client, quick: bool) -> Runs:
-    """They are more than the engine's encoder cache holds."""
+    """Ask new questions about more clips than the engine's encoder cache holds."""
     clips = [await clip(f"again {n}") for n in range(2 if quick else _CLIPS)]
     for run in count(-1):  # the first pass is not measured
         waits = [await client.ask(f"{run}.{n}: What happens?", c) for n, c in enumerate(clips)]
@@ -93,7 +94,7 @@ async def new_clips(client: Client, quick: bool) -> Runs:
 
 
 async def long_clip(client: Client, quick: bool) -> Runs:
-    """A new photo follows it by a second. Then the clip comes again, with another question."""
+    """Send a long clip, a new photo one second later, and then the clip with another question."""
     size, seconds, fps = _LONG
     yield {}
     for run in count():

@@ -1,4 +1,7 @@
-"""The requests. Each run has its own seed, so no run finds another's images or prefixes cached."""
+"""The table of all workloads, and the workloads that run on the configured model.
+
+Each run has its own seed, so its new images and prefixes are never cached by an earlier run.
+"""
 
 import asyncio
 import json
@@ -26,7 +29,7 @@ async def _photos(run: int) -> Iterable[list[str]]:
 
 
 async def _clips(run: int) -> Iterable[list[str]]:
-    """Made beforehand, as that takes the client a while."""
+    """Make all of a run's clips in advance, because encoding a clip takes the client a while."""
     return [[await videos.clip(f"interference {run} {turn}")] for turn in range(_BUSY_CLIPS)]
 
 
@@ -36,10 +39,11 @@ async def interference(
     media: Callable[[int], Awaitable[Iterable[list[str]]]] = _photos,
     probe_every_s: float = 1,
 ) -> Runs:
+    """Measure how long text requests wait while the server is busy with new media."""
     yield {}
     for run in count():
         turns = enumerate(await media(run))
-        # It is cut off when the images are done.
+        # This stream is cancelled when the media requests are done.
         stream = asyncio.create_task(
             client.ask(f"{run}: Count.", tokens=1500, timing=(gaps := Timing()))
         )
@@ -58,7 +62,7 @@ async def interference(
         waits = [probe.first_token_s for probe in await asyncio.gather(*probes)]
         gap_s = gaps.worst_gap_s
         if not stream.cancel():
-            stream.result()  # which raises if it failed
+            stream.result()  # raises if the stream failed
         await busy
         yield {"text_first_token_p95_s": float(np.percentile(waits, 95)), "worst_gap_s": gap_s}
 
@@ -72,7 +76,7 @@ async def second_pass(client: Client, quick: bool) -> Runs:
 
 
 async def screenshots(client: Client, quick: bool) -> Runs:
-    for run in count(-1):  # nor is the first screenshot
+    for run in count(-1):  # the first screenshot is not measured
         request = f"{run}: What is in the field?", screenshot(f"typed {run}")
         timing = await client.ask(*request, tokens=_TOKENS)
         yield {"first_token_s": timing.first_token_s} if run >= 0 else {}
@@ -116,14 +120,17 @@ Setup: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Workload:
+    """One benchmark: the requests to send, and how to set up the servers for them."""
+
     runs: Callable[[Client, bool], Runs]
     setup: Setup = "as configured"
     tuned: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By name, the flags that may help stock vLLM here."""
+    """Named sets of flags that may help stock vLLM. Each set gets its own server, which runs
+    alone."""
     tuned_beside: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The same, for servers that take turns with the other two."""
+    """Like `tuned`, but these servers take turns with the default stock server and with raypool."""
     host_time_for: Literal["request", "token"] | None = None
-    """Adds a figure: the processor time outside the engine's core, for each of these."""
+    """If set, also report the CPU time outside the engine's core, per request or per token."""
 
 
 _CONNECTOR = {
@@ -156,7 +163,7 @@ _HOLLOW = {
     "new-screenshots": conversations.new_screenshots,
 }
 TENFOLD = {f"{n}-x10": Workload(partial(runs, times=10), "hollow") for n, runs in _HOLLOW.items()}
-"""They run only if they are named."""
+"""The workloads at ten times their usual size. They run only if they are named."""
 WORKLOADS |= {name: Workload(runs, "hollow") for name, runs in _HOLLOW.items()} | TENFOLD
 WORKLOADS |= {
     "lone-screenshot": Workload(conversations.lone_screenshot, "hollow"),

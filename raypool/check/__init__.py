@@ -1,1 +1,1 @@
-"""`raypool check`: the pool's answers beside stock vLLM's."""
+"""`raypool check`: compares a pool's answers with stock vLLM's."""

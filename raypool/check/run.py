@@ -1,4 +1,4 @@
-"""`raypool check`: does this model, on this hardware, answer as stock vLLM does?"""
+"""Runs `raypool check`, which tests whether a pool answers as stock vLLM does on this hardware."""
 
 import asyncio
 import time
@@ -45,8 +45,10 @@ _GREEDY = {
 
 @dataclass(frozen=True)
 class Report:
+    """The result of a check: how the answers compare with stock's, and the graphs with eager."""
+
     answers: dict[str, Agreement | None]
-    """By prompt. `None` where stock vLLM has no tower to compare with."""
+    """The comparison for each prompt. `None` where stock vLLM has no tower to compare with."""
     audits: dict[str, Audit]
     eager_reason: str | None
     graphs_failed: bool
@@ -61,7 +63,10 @@ class Report:
 
 
 def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str | None) -> Report:
-    """The pool runs first and stock vLLM after it, so that each has the same devices to itself."""
+    """Send the same prompts to a pool and to stock vLLM, and compare the answers.
+
+    The pool stops before stock vLLM starts, so that each has the same devices to itself.
+    """
     try:
         own = {kind: {str(p): p.read_bytes() for p in each} for kind, each in paths.items() if each}
     except OSError as error:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Stock(Actor):
+    """The actor that loads stock vLLM, answers a list of chat requests, and shuts vLLM down."""
+
     async def chat(self, config: Config, bodies: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
         def load() -> "StockLlm":
             from raypool.vllm_compat.stock import StockLlm
@@ -27,20 +29,25 @@ class Stock(Actor):
 
 @dataclass(frozen=True)
 class Agreement:
+    """How the pool's answer to one prompt compares with stock vLLM's."""
+
     agrees: bool
     tokens: str
     """How the tokens compare, in words."""
     logprob_gap: float = 0
-    """The largest difference, over the tokens that are equal."""
+    """The largest difference in log-probability, over the tokens that are equal."""
 
 
 def tolerance_for(dtype: str) -> float:
-    """In 16-bit types, vLLM differs from itself by about this much from one batch to another."""
+    """The largest accepted difference in log-probability.
+
+    In 16-bit types, vLLM differs from itself by about this much from one batch to another.
+    """
     return 1e-3 if dtype == "float32" else 0.15
 
 
 def agreement(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: float) -> Agreement:
-    """Takes chat completions with token ids and the top two log-probabilities."""
+    """Compare two chat completions, which must have token ids and the top two log-probabilities."""
     if ours["prompt_token_ids"] != stock["prompt_token_ids"]:
         return Agreement(False, "the prompts differ")
     (mine,), (theirs,) = ours["choices"], stock["choices"]

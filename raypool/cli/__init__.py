@@ -5,7 +5,7 @@ import typer
 from raypool.cli import bench, check, jobs, serve, status
 
 app = typer.Typer(
-    help="Serve a vision-language model from vLLM, with its encoder in a pool of Ray actors.",
+    help="Run a vision-language model on vLLM, with its vision encoder in a pool of Ray actors.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

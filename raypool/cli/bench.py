@@ -1,4 +1,4 @@
-"""`raypool bench`."""
+"""`raypool bench`, which compares raypool's speed with stock vLLM's."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,50 +23,90 @@ def bench(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            help="By default, SmolVLM-256M at one tile an image. "
-            f"{_RANDOM_8B} is a model of Qwen3-VL-8B's shape, for a GPU, with no download.",
+            help="A YAML config file, or a model's Hugging Face name or folder. Any flags of "
+            "`vllm serve` may follow. The default is SmolVLM-256M, with one tile per "
+            f"image. On a GPU, try the name {_RANDOM_8B}: a model of Qwen3-VL-8B's shape "
+            "with random weights, which needs no download.",
             **WORDS,
         ),
     ] = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Repeatable: {', '.join(_QUICK)}, screenshots, two-engines, training, "
-            "tower or router. "
-            "With video: clips-again, sliding-window, beside-video, new-clips, long-clip, "
-            "beside-video-short-steps or new-clips-short-steps. "
-            "On the hollow model, or on a GPU with the model that you name: short-text, streams, "
-            "large-body, start, lone-screenshot, seen-screenshot, beside-screenshots, follow-up, "
-            "rollouts, agent, forgetful-agent or new-screenshots. Only if named: each of the last "
-            "five with -x10 added; overload, soak or batch-scaling, and each of those with "
-            "-hollow; pages-scaling; limits."
+            help="A workload to run. Repeat the flag for several. By default, all of the first "
+            "three groups run. docs/performance.md describes each workload.\n\n"
+            f"General: {', '.join(_QUICK)}, screenshots, two-engines, training, tower, router.\n\n"
+            "Video: clips-again, sliding-window, beside-video, new-clips, long-clip, "
+            "beside-video-short-steps, new-clips-short-steps.\n\n"
+            "Overhead, on a model with large embeddings and almost no arithmetic (the "
+            "hollow model), or on your model if you name one and have a GPU: short-text, "
+            "streams, large-body, start, lone-screenshot, seen-screenshot, "
+            "beside-screenshots, follow-up, rollouts, agent, forgetful-agent, "
+            "new-screenshots.\n\n"
+            "Run only if named: follow-up-x10, rollouts-x10, agent-x10, "
+            "forgetful-agent-x10, new-screenshots-x10, overload, overload-hollow, soak, "
+            "soak-hollow, batch-scaling, batch-scaling-hollow, pages-scaling, limits."
         ),
     ] = None,
     runs: Annotated[
-        int | None, typer.Option(min=1, show_default="3, or 1 for --quick and --replay")
+        int | None,
+        typer.Option(
+            min=1,
+            show_default="3, or 1 for --quick and --replay",
+            help="How many times to measure each workload. The report gives the median.",
+        ),
     ] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="The first four workloads, with few requests.")
+        bool,
+        typer.Option(
+            "--quick",
+            help="Send fewer requests. Without --workload, run only these workloads: "
+            f"{', '.join(_QUICK)}.",
+        ),
     ] = False,
     replay: Annotated[
         Path | None,
-        typer.Option(help="Your own requests, in OpenAI's batch format, in place of workloads."),
+        typer.Option(
+            help="Send your own requests instead of the built-in workloads. Give a JSON Lines "
+            "file in OpenAI's batch format."
+        ),
     ] = None,
     goodput: Annotated[
         list[str] | None,
-        typer.Option(help="Repeatable, for --replay: a limit, as ttft:MS, tpot:MS or e2el:MS."),
+        typer.Option(
+            help="With --replay: also report how many requests per second meet this latency "
+            "limit, in milliseconds. Give ttft:MS (time to first token), tpot:MS (time "
+            "per output token) or e2el:MS (whole request). Repeat the flag for several "
+            "limits."
+        ),
     ] = None,
     concurrency: Annotated[
-        int, typer.Option(min=1, help="For --replay of a file without times: requests at once.")
+        int,
+        typer.Option(
+            min=1,
+            help="With --replay: how many requests are open at once. Ignored if the file gives "
+            "each request an arrival time (`arrival_s`).",
+        ),
     ] = 16,
     cache_sizes: Annotated[
         bool,
-        typer.Option("--cache-sizes", help="For --replay: start no model, and size the cache."),
+        typer.Option(
+            "--cache-sizes",
+            help="With --replay: estimate the cache's hit rate at each size and suggest "
+            "`cache.max_size`, instead of measuring speed. Starts no server.",
+        ),
     ] = False,
-    output: Annotated[Path, typer.Option(help="For the JSON, the chart and logs.")] = Path("bench"),
+    output: Annotated[
+        Path,
+        typer.Option(help="The folder for the results as JSON, the chart and the servers' logs."),
+    ] = Path("bench"),
     dry_run: DryRun = False,
 ) -> None:
-    """Measure stock vLLM and raypool on this machine, taking turns at the same requests."""
+    """Compare the speed of raypool and stock vLLM on this machine.
+
+    Starts both servers, and sends them the same requests in turn. A run of all the default
+    workloads can take over an hour, so try --quick first.
+    """
     with plain_errors():
         config = read_config(words or (), context, _SMOLVLM)
         if replay and (workload or quick):

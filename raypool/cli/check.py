@@ -1,4 +1,4 @@
-"""`raypool check`."""
+"""`raypool check`, which compares a pool's answers with stock vLLM's."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,14 +13,29 @@ def check(
     context: typer.Context,
     words: Words,
     image: Annotated[
-        list[Path] | None, typer.Option(help="Use this image, not generated ones. Repeatable.")
+        list[Path] | None,
+        typer.Option(
+            help="An image file to check with. Repeat the flag for several files. If you give "
+            "no image, video or audio, the command generates samples."
+        ),
     ] = None,
-    video: Annotated[list[Path] | None, typer.Option(help="Likewise.")] = None,
-    audio: Annotated[list[Path] | None, typer.Option(help="Likewise.")] = None,
+    video: Annotated[
+        list[Path] | None,
+        typer.Option(help="A video file to check with. Repeat the flag for several files."),
+    ] = None,
+    audio: Annotated[
+        list[Path] | None,
+        typer.Option(help="An audio file to check with. Repeat the flag for several files."),
+    ] = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Compare answers with stock vLLM's, and graphs with eager. Fails if they differ."""
+    """Check that raypool gives the same answers as stock vLLM for a model.
+
+    Sends the same prompts to a pool and then to stock vLLM. Also checks that the vision encoder
+    gives the same embeddings with and without CUDA graphs or compilation. Exits with status 1 if a
+    check fails.
+    """
     with plain_errors():
         config = read_config(words, context)
         if dry_run:

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""The option, signal handling and error reporting that several commands share."""
 
 import contextlib
 import signal
@@ -12,12 +12,16 @@ from raypool.errors import RaypoolError
 
 AddressOption = Annotated[
     str | None,
-    typer.Option(envvar="RAY_ADDRESS", help="A Ray cluster. Without one, Ray runs embedded."),
+    typer.Option(
+        envvar="RAY_ADDRESS",
+        help="The address of a running Ray cluster to use. Without an address, a command "
+        "that starts a pool also starts its own Ray on this machine.",
+    ),
 ]
 
 
 def stop_on_signals() -> None:
-    """The first signal unwinds the command. Later ones must not interrupt that clean-up."""
+    """Make SIGINT and SIGTERM stop the command. Later signals are ignored, so clean-up finishes."""
 
     def stop(*_: object) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -31,6 +35,7 @@ def stop_on_signals() -> None:
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn a `RaypoolError` in the block into a message without a traceback, and exit status 1."""
     try:
         yield
     except RaypoolError as error:

@@ -18,50 +18,160 @@ _SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling (greedy by default)"}
 _RUNNING: dict[str, Any] = {"rich_help_panel": "Running"}
 MaybeWords = Annotated[
     list[str] | None,
-    typer.Argument(help="A YAML file or a model, and flags of `vllm serve`; or --attach.", **WORDS),
+    typer.Argument(
+        help="A YAML config file, or a model's Hugging Face name or folder. Any flags of "
+        "`vllm serve` may follow, and override the file. Leave all of this out if you "
+        "use --attach.",
+        **WORDS,
+    ),
 ]
 Input = Annotated[
     str,
     Option(
-        help="Parquet, JSON Lines or CSV; or a folder or a quoted glob of those, or of images, "
-        "PDFs, video or audio."
+        help="The data to read: a table (Parquet, JSON Lines or CSV), or a folder or "
+        "quoted glob of tables, images, PDFs, video or audio. May be a local path, or "
+        "an s3:// or gs:// URL."
     ),
 ]
-Output = Annotated[str, Option(help="A folder. Like --input, it may be s3:// or gs://.")]
-Column = Annotated[str | None, Option(metavar="NAME", **_COLUMNS)]
-ImageColumns = Annotated[list[str] | None, Option(metavar="NAME", help="Repeatable.", **_COLUMNS)]
+Output = Annotated[
+    str,
+    Option(
+        help="The folder to write Parquet files to. May be a local path, or an s3:// or gs:// URL."
+    ),
+]
+IdColumn = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The column that holds each row's id. By default, `id` or `custom_id`.",
+        **_COLUMNS,
+    ),
+]
+PromptColumn = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The column that holds each row's prompt. By default, `prompt`.",
+        **_COLUMNS,
+    ),
+]
+MessagesColumn = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The column that holds each row's chat messages. By default, `messages`.",
+        **_COLUMNS,
+    ),
+]
+ImageColumns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A column of images, as paths, URLs, bytes or base64. Repeat the flag for "
+        "several columns. By default, `image` or `images`.",
+        **_COLUMNS,
+    ),
+]
+VideoColumns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A column of videos. Repeat the flag for several columns. By default, `video` "
+        "or `videos`, if there are no images.",
+        **_COLUMNS,
+    ),
+]
+AudioColumns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A column of audio clips. Repeat the flag for several columns. By default, "
+        "`audio` or `audios`, if there are no images.",
+        **_COLUMNS,
+    ),
+]
 Keep = Annotated[
-    list[str] | None, Option(metavar="NAME", help="Copy it to the output. Repeatable.", **_COLUMNS)
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="An input column to copy to the output. Repeat the flag for several columns.",
+        **_COLUMNS,
+    ),
 ]
 HeaderLine = Annotated[
-    int | None, Option(min=1, metavar="N", help="A CSV header's line, from 1.", **_COLUMNS)
+    int | None,
+    Option(
+        min=1,
+        metavar="N",
+        help="The line of a CSV file that holds the column names, counted from 1. By "
+        "default, the job finds the line itself.",
+        **_COLUMNS,
+    ),
 ]
 AllKinds = Annotated[
-    bool, Option("--all-kinds", help="Read a folder's PDFs, video and audio beside its images.")
+    bool,
+    Option(
+        "--all-kinds",
+        help="Also read the PDFs, video and audio in a folder of images. By default, the "
+        "job skips them if the folder has images.",
+    ),
 ]
-Dpi = Annotated[int, Option(min=1, help="The resolution of a PDF's pages.")]
+Dpi = Annotated[
+    int, Option(min=1, help="The resolution at which PDF pages become images, in dots per inch.")
+]
 OutputFormat = Annotated[
     Literal["parquet", "openai"],
-    Option(help="With openai, --output is one JSON Lines file, as from `vllm run-batch`."),
+    Option(
+        help="The format of the output. With openai, --output names one JSON Lines file in "
+        "OpenAI's batch format, as `vllm run-batch` writes it."
+    ),
 ]
 Attach = Annotated[
-    str | None, Option(metavar="NAME", help="Use this running pool and its cache.", **_RUNNING)
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Use the running pool with this name, and its cache, instead of starting a "
+        "pool. A pool is named `default` unless its config sets `name`.",
+        **_RUNNING,
+    ),
 ]
 ErrorRate = Annotated[
     float | None,
     Option(
         min=0,
         max=1,
-        help="Stop when a larger share of rows fails.",
-        show_default=f"{ERROR_RATE}, of {ERROR_SAMPLE} rows or more",
+        help="Stop the job if more than this share of its rows fail.",
+        show_default=f"{ERROR_RATE}, once {ERROR_SAMPLE} rows are done",
         **_RUNNING,
     ),
 ]
-Retry = Annotated[bool, Option("--retry-errors", help="Do the failed rows again.", **_RUNNING)]
-RowsPerFile = Annotated[
-    int | None, Option(min=1, help="A kill loses the files in progress.", **_RUNNING)
+Retry = Annotated[
+    bool,
+    Option(
+        "--retry-errors",
+        help="When resuming a job, also process the rows that failed before.",
+        **_RUNNING,
+    ),
 ]
-Concurrency = Annotated[int | None, Option(min=1, help="Rows in flight.", **_RUNNING)]
+RowsPerFile = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="How many input rows go into each output file. A job that is killed loses "
+        "only its unfinished files, so smaller files lose less work. By default, this "
+        "depends on the size of the input.",
+        **_RUNNING,
+    ),
+]
+Concurrency = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="How many rows are processed at once. By default, this depends on the size of "
+        "the pool.",
+        **_RUNNING,
+    ),
+]
 
 
 def batch(
@@ -70,23 +180,58 @@ def batch(
     output: Output,
     words: MaybeWords = None,
     output_format: OutputFormat = "parquet",
-    prompt: Annotated[str | None, Option(help="For rows that have none.")] = None,
-    id_column: Column = None,
-    prompt_column: Column = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="The prompt for each media file, and for each row with media but no prompt."),
+    ] = None,
+    id_column: IdColumn = None,
+    prompt_column: PromptColumn = None,
     image_column: ImageColumns = None,
-    video_column: ImageColumns = None,
-    audio_column: ImageColumns = None,
-    messages_column: Column = None,
+    video_column: VideoColumns = None,
+    audio_column: AudioColumns = None,
+    messages_column: MessagesColumn = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
     all_kinds: AllKinds = False,
     dpi: Dpi = DPI,
-    max_tokens: Annotated[int | None, Option(min=1, **_SAMPLING)] = None,
-    temperature: Annotated[float | None, Option(min=0, **_SAMPLING)] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, **_SAMPLING)] = None,
-    seed: Annotated[int | None, Option(**_SAMPLING)] = None,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The most tokens in each answer. By default, an answer may fill the model's "
+            "context.",
+            **_SAMPLING,
+        ),
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        Option(
+            min=0,
+            help="The sampling temperature. 0 always picks the most likely token.",
+            **_SAMPLING,
+        ),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="Sample only from the most likely tokens, whose probabilities add up to this "
+            "value. Has no effect at temperature 0.",
+            **_SAMPLING,
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="The random seed for sampling each answer.", **_SAMPLING)
+    ] = None,
     params: Annotated[
-        str | None, Option(metavar="JSON", help="Any other fields of a chat request.", **_SAMPLING)
+        str | None,
+        Option(
+            metavar="JSON",
+            help="Any other fields of a chat request, such as `stop` or `response_format`, as "
+            "a JSON object. They apply to every row.",
+            **_SAMPLING,
+        ),
     ] = None,
     max_error_rate: ErrorRate = None,
     retry_errors: Retry = False,
@@ -96,7 +241,10 @@ def batch(
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Answer every row of the input, into Parquet. The same command resumes a job."""
+    """Run the model on every row or file of a data set, and save the answers.
+
+    To resume a job that was interrupted, run the same command again.
+    """
     with plain_errors():
         flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
         sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
@@ -124,11 +272,11 @@ def embed(
     input: Input,
     output: Output,
     words: MaybeWords = None,
-    id_column: Column = None,
+    id_column: IdColumn = None,
     image_column: ImageColumns = None,
-    video_column: ImageColumns = None,
-    audio_column: ImageColumns = None,
-    messages_column: Column = None,
+    video_column: VideoColumns = None,
+    audio_column: AudioColumns = None,
+    messages_column: MessagesColumn = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
     all_kinds: AllKinds = False,
@@ -141,14 +289,20 @@ def embed(
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Encode every image, page and clip of the input, into Parquet that `cache.preload` reads."""
+    """Compute the embeddings of every image, page and clip in a data set.
+
+    The embeddings are saved as Parquet. A pool loads them into its cache if its config names the
+    output folder in `cache.preload`. To resume a job that was interrupted, run the same command
+    again.
+    """
     with plain_errors():
         images, kept = tuple(image_column or ()), tuple(keep or ())
         clips = tuple(video_column or ()), tuple(audio_column or ())
         columns = Columns(id_column, None, images, messages_column, kept, *clips)
         running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
         if isinstance(pool := _pool(words, attach, context), Config):
-            # Without engines, and without the preload that this job may be about to write.
+            # This job needs no engines. It also skips `cache.preload`, which may name the very
+            # folder that the job is about to write.
             cache = pool.cache.model_copy(update={"preload": ()})
             pool = pool.with_options({Flag.DATA_PARALLEL_SIZE: 0}).model_copy(
                 update={"cache": cache}
@@ -172,6 +326,7 @@ def embed(
 
 
 def _pool(words: list[str] | None, attach: str | None, context: typer.Context) -> Config | str:
+    """The config of the pool to start, or the name of the running pool to attach to."""
     if words and not attach:
         return read_config(words, context)
     if words or not attach:

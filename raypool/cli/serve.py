@@ -1,4 +1,4 @@
-"""`raypool serve`."""
+"""`raypool serve`, which runs a pool behind an HTTP server."""
 
 import contextlib
 from typing import Annotated
@@ -14,12 +14,21 @@ _HOST, _PORT = "127.0.0.1", 8000
 def serve(
     context: typer.Context,
     words: Words,
-    host: Annotated[str | None, typer.Option(show_default=_HOST, help="Where to listen.")] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, show_default=str(_PORT))] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(show_default=_HOST, help="The IP address or host name to listen on."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, show_default=str(_PORT), help="The port to listen on."),
+    ] = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Serve vLLM's OpenAI API and token routes until Ctrl-C."""
+    """Serve a model over HTTP, with vLLM's OpenAI-compatible API.
+
+    Also serves vLLM's routes that take and return token ids. Runs until you press Ctrl-C.
+    """
     with plain_errors(), contextlib.suppress(KeyboardInterrupt):
         config, flags = read_command_line(words, context)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT

@@ -1,4 +1,4 @@
-"""From a command line to a config, and `--dry-run`. Both come before Ray starts."""
+"""Turns a command line into a config, and implements `--dry-run`. Neither starts Ray."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,17 @@ WORDS: dict[str, Any] = {"metavar": "CONFIG [VLLM FLAGS]"}
 Words = Annotated[
     list[str],
     typer.Argument(
-        help="A YAML file or a model, and any flags of `vllm serve`, which override the file.",
+        help="A YAML config file, or a model's Hugging Face name or folder. Any flags of "
+        "`vllm serve` may follow, and override the file.",
         **WORDS,
     ),
 ]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Print the config and the placement, and start nothing.")
+    bool,
+    typer.Option(
+        "--dry-run",
+        help="Print the full config and where each process would run, and start nothing.",
+    ),
 ]
 _HIDDEN = "**********"
 
@@ -32,9 +37,9 @@ def read_command_line(
     default: Mapping[str, Any] | None = None,
     listens: bool = True,
 ) -> tuple[Config, dict[str, Any]]:
-    """The config with the flags applied, and the host and port if vLLM's flags gave them.
+    """Return the config with the flags applied, and any host and port among vLLM's flags.
 
-    One error names every flag and key that is refused or unknown.
+    A single error lists every flag and config key that is refused or unknown.
     """
     flags: dict[str, Any] = {"model_tag": words[0]} if words else {}
     complaints: list[str] = []
@@ -50,7 +55,8 @@ def read_command_line(
     if not (source := source or model or default):
         raise ConfigError("\n".join([*complaints, "name a model or a YAML file"]))
     config = Config.load(source).with_options(flags).with_keys_from(os.environ)
-    if any(map(refusal, config.engine.args)):  # which is allowed only at vLLM's default
+    # An option that raypool refuses is still allowed if it has vLLM's default value.
+    if any(map(refusal, config.engine.args)):
         from raypool.vllm_compat.args import objections, serve_parser
 
         for name, why in objections(config.engine.args, serve_parser()).items():
@@ -71,18 +77,18 @@ def read_command_line(
 def read_config(
     words: Sequence[str], context: typer.Context, default: Mapping[str, Any] | None = None
 ) -> Config:
-    """For a command that does not listen."""
+    """Return the config for a command that serves no HTTP, and so refuses --host and --port."""
     return read_command_line(words, context, default, listens=False)[0]
 
 
 def show_dry_run(config: Config, address: str | None, listens: bool = False) -> NoReturn:
-    """What it prints is a config file, with the placement as comments."""
+    """Print the config as a YAML file, with the actors' placement in comments, and exit."""
     from raypool.supervisor import cluster
     from raypool.supervisor.nodes import survey, survey_without_ray
     from raypool.supervisor.policy.placement import place, with_listeners
     from raypool.vllm_compat.args import serve_args
 
-    serve_args(config)  # which checks each value
+    serve_args(config)  # raises if vLLM refuses a value
     settings = config.model_dump(mode="json")
     if isinstance(config.engine.args.get(Flag.HF_TOKEN), str):
         settings["engine"]["args"][Flag.HF_TOKEN] = _HIDDEN

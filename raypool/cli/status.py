@@ -1,4 +1,4 @@
-"""`raypool status`."""
+"""`raypool status`, which shows the state of a running pool."""
 
 import json
 import os
@@ -22,12 +22,26 @@ _COLOURS = {"healthy": "green", "degraded": "yellow", "draining": "yellow", "dow
 
 
 def status(
-    url: Annotated[str | None, typer.Option(show_default=_URL, help="A server to ask.")] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            show_default=_URL,
+            help="The URL of the raypool server. Takes precedence over --address.",
+        ),
+    ] = None,
     address: AddressOption = None,
-    name: Annotated[str, typer.Option(help="The pool's, on a cluster.")] = "default",
-    as_json: Annotated[bool, typer.Option("--json", help="Print what /v1/pool gives.")] = False,
+    name: Annotated[
+        str, typer.Option(help="With --address: the pool's name, which is `name` in its config.")
+    ] = "default",
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the status as JSON, as GET /v1/pool returns it.")
+    ] = False,
 ) -> None:
-    """Show a pool's actors, queue, cache and latency. Fails unless it serves."""
+    """Show a running pool's processes, queue, cache and latency.
+
+    Exits with status 1 if the pool cannot be reached or cannot serve requests. If the server needs
+    an API key, set RAYPOOL_API_KEY.
+    """
     with plain_errors():
         stats = _from_ray(address, name) if address and not url else _from_http(url or _URL)
     if as_json:

@@ -1,1 +1,1 @@
-"""From what a client sends to bytes, pixels and rows."""
+"""Reads and decodes the media that clients send: images, documents, video, audio and embeddings."""

@@ -13,7 +13,7 @@ from raypool.media.decode import Media, as_shown
 from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _DEFAULT_MS, _SHORTEST_MS = 100, 11
-"""Browsers show a frame for the default time if it asks for less than the shortest."""
+"""Browsers show a frame for `_DEFAULT_MS` if its stated duration is under `_SHORTEST_MS`."""
 _FLAGS_AT, _HAS_ALPHA = 20, 0x10
 
 
@@ -32,7 +32,8 @@ class Animation:
         self.size = height, width
         delays_s = []
         for frame in ImageSequence.Iterator(image):
-            frame.load()  # which tells its duration
+            # Pillow knows a frame's duration only after loading the frame.
+            frame.load()
             media.on_frame()
             delay_ms = frame.info.get("duration", 0)
             delays_s.append((delay_ms if delay_ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000)
@@ -50,7 +51,8 @@ class Animation:
     def _open(self) -> Image.Image:
         file = bytearray(self._media.data)
         if file[12:16] == b"VP8X":
-            # Encoders leave this unset if only the canvas is transparent, which would be black.
+            # WebP writers leave the alpha flag unset if only the canvas is transparent. Without the
+            # flag, the canvas would be black.
             file[_FLAGS_AT] |= _HAS_ALPHA
         return Image.open(BytesIO(file), formats=["WEBP"])
 

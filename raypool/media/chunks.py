@@ -11,18 +11,20 @@ from raypool.protocol.media import MODALITIES, Modality
 
 
 class _Chunk(BaseModel):
-    # From attributes, so that Tinker's own objects pass as they are.
+    # `from_attributes` lets a caller pass Tinker's own chunk objects.
     model_config = ConfigDict(frozen=True, extra="forbid", from_attributes=True)
 
 
 class TextChunk(_Chunk):
+    """A chunk of text that is already tokenized."""
+
     type: Literal["encoded_text"]
     tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
 class _ImageChunk(_Chunk):
     format: str | None = None
-    """Not relied on: the bytes tell the format."""
+    """Ignored, because the file's bytes tell its format."""
     expected_tokens: StrictInt | None = None
     type: str
 
@@ -32,17 +34,21 @@ class _ImageChunk(_Chunk):
 
 
 class ImageChunk(_ImageChunk):
+    """A chunk that holds the file of an image, a video or an audio clip."""
+
     type: Literal["image", "video", "audio"]
     data: Any
 
     @property
     def source(self) -> ImageSource:
-        """In JSON, the file is bare base64."""
+        """The file, in a form that `sources.read` takes. JSON carries the file as bare base64."""
         is_bare = isinstance(self.data, str) and self.data[:5].lower() != "data:"
         return f"data:;base64,{self.data}" if is_bare else self.data
 
 
 class PointerChunk(_ImageChunk):
+    """A chunk that names an image, a video or an audio clip by its URL or path."""
+
     type: Literal["image_asset_pointer", "video_asset_pointer", "audio_asset_pointer"]
     location: str | os.PathLike[str]
 
@@ -56,7 +62,7 @@ _CHUNKS = TypeAdapter(list[Annotated[Chunk, Field(discriminator="type")]])
 
 
 def parse_chunks(chunks: Any) -> list[Chunk]:
-    """Takes the list, or what holds it as `chunks`."""
+    """Validate a list of chunks, or a dict or an object that has the list as `chunks`."""
     held = chunks.get("chunks") if isinstance(chunks, dict) else getattr(chunks, "chunks", chunks)
     try:
         return _CHUNKS.validate_python(held)

@@ -1,4 +1,4 @@
-"""Opens a video's or a sound's file with FFmpeg, and checks that the file is whole."""
+"""Opens a video or audio file with FFmpeg, and checks that the file is complete."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from av.container import InputContainer
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 
-# FFmpeg knows more, but playlists and the like would have it open other files and URLs.
+# FFmpeg knows more formats, but some, such as playlists, would make it open other files and URLs.
 _FORMATS = (
     *("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "apng"),
     *("wav", "w64", "mp3", "flac", "aac", "aiff", "caf", "amr", "au"),
@@ -26,7 +26,8 @@ _GUESSED_LENGTH = ("mp3", "aac", "amr", "mpeg", "mpegts", "gif", "apng", "asf")
 _MP3_FRAME_COUNT = re.compile(
     rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f]|VBRI\0\x01.{8})(.{4})", re.DOTALL
 )
-"""Most encoders put this header in the first frame, unless they write to a pipe."""
+"""The header that gives an MP3 file's number of frames. Most MP3 writers put it in the first frame,
+unless they write to a pipe."""
 _MP3_HEADER_BYTES = 4096
 _SLACK_S, _SLACK_SHARE = 0.25, 0.05
 _PLACEHOLDER_SIZE = 999_999_999
@@ -39,7 +40,7 @@ _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 
 @contextmanager
 def open_container(file: bytes) -> Iterator[InputContainer]:
-    """Within the block, an error of FFmpeg's becomes the client's."""
+    """Open a file with FFmpeg. Within the block, FFmpeg's errors become `BadRequestError`."""
     if not file:
         raise BadRequestError("the file is empty")
     options = CONFINED | ({"ignore_length": "1"} if _outgrew_its_header(file) else {})
@@ -63,7 +64,8 @@ class Extent:
 
     def add(self, packet: av.Packet) -> None:
         at = packet.dts if packet.pts is None else packet.pts
-        if at is not None and packet.stream.type != "data":  # a timecode's packet spans any cut
+        # A timecode's packet spans the whole clip even if the file is cut short, so skip it.
+        if at is not None and packet.stream.type != "data":
             unit_s = float(packet.time_base)
             self._start_s = min(self._start_s, at * unit_s)
             self._end_s = max(self._end_s, (at + (packet.duration or 0)) * unit_s)
@@ -80,7 +82,8 @@ class Extent:
         missing_s = stated_s - max(found_s, self._end_s)
         if missing_s > _SLACK_S + _SLACK_SHARE * stated_s:
             raise BadRequestError(f"the file is cut short: {found_s:.1f} s of {stated_s:.1f} s")
-        # For these, FFmpeg fits the length to what is there.
+        # For WAV, AVI, AIFF and AU files, FFmpeg shortens the length to fit the data that is there.
+        # So compare the file's size with the size in its header.
         size, samples = stated_size(file), _samples_of_wav(file)
         has_its_samples = bool(samples) and samples.stop <= len(file)
         if len(file) + _HEADER_BYTES < size < _PLACEHOLDER_SIZE and not has_its_samples:
@@ -88,7 +91,10 @@ class Extent:
 
 
 def longest_pause_s(format: str) -> float:
-    """In a broadcast format, a longer pause means that the clock was changed, so it is skipped."""
+    """The longest gap between packets that counts as a real pause in this format.
+
+    In a broadcast format, a longer gap means that the clock was changed, so the gap is skipped.
+    """
     return CLOCK_JUMP_S if format in BROADCAST_FORMATS else inf
 
 
@@ -122,7 +128,7 @@ def _stated_seconds(file: bytes, container: InputContainer) -> float:
 
 
 def _samples_of_wav(file: bytes) -> range:
-    """Where a WAV file says that its samples lie. For any other file, it begins and ends at 0."""
+    """The byte range of a WAV file's samples, as its header states. `range(0)` for other files."""
     at = 12 if file.startswith(b"RIFF") and file[8:12] == b"WAVE" else len(file)
     while at + 8 <= len(file):
         name, size = file[at : at + 4], int.from_bytes(file[at + 4 : at + 8], "little")

@@ -1,4 +1,4 @@
-"""The one path from a file's bytes to pixels."""
+"""Decodes an image file into pixels, and defines `Media`, the input of an encoder backend."""
 
 import contextlib
 import warnings
@@ -21,26 +21,29 @@ from raypool.protocol.keys import file_key
 from raypool.protocol.media import Key, Modality, Options
 
 DECODE_POLICY = 2
-"""Part of every key, so raising it makes all stored rows useless. See also `key_of`."""
+"""The version of the decoding rules. It is part of every key, so raising it invalidates all stored
+embeddings. See also `key_of`."""
 
-# Pillow knows more, but some of those run other programs (EPS starts Ghostscript).
+# Pillow knows more formats, but some of them run other programs (EPS starts Ghostscript).
 _FORMATS = (
     *("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP"),
     *("JPEG2000", "ICO", "PPM", "QOI", "PCX", "PSD", "TGA"),
 )
 
 _READ_LAZILY = "JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP"
-"""Opening some others, such as ICO and GIF, already takes memory for all of their pixels."""
+"""The formats whose header Pillow can read alone. Merely opening some other formats, such as ICO
+and GIF, allocates memory for all of their pixels."""
 
 _BYTES_PER_PIXEL = 10
-"""Two whole copies of an image, which is the most that is held at a time, and some to spare."""
+"""The peak memory of decoding: at most two whole copies of the image, plus a margin."""
 _COSTLY_FORMATS = {"CMYK": 12, "TIFF": 12, "AVIF": 20, "WEBP": 21, "JPEG2000": 29}
-"""The bytes for each pixel, by format or mode, where a decoder holds more."""
+"""The bytes for each pixel in the formats and modes whose decoders need more memory."""
 _BYTES_PER_LINE = 64
-"""For each row and each column: Pillow's pointers, and the weights of a resize."""
+"""The extra memory for each row and each column: Pillow's pointers, and the weights of a resize."""
 
 _BLOCK_BYTES = 64 << 20
-"""glibc returns a freed block of this size to the system. It may keep Pillow's smaller ones."""
+"""The size of the blocks that Pillow allocates. glibc returns a freed block of this size to the
+system, but may keep blocks of Pillow's smaller default size."""
 
 EMBEDDINGS_ARE_OFF = "this pool takes images, not embeddings; see `encoder.backend: embeddings`"
 
@@ -52,22 +55,22 @@ register_heif_opener()
 
 
 class Decoding(BaseModel):
-    """vLLM's `media_io_kwargs` for images."""
+    """The settings for decoding an image, which are vLLM's `media_io_kwargs` for images."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     rgba_background_color: tuple[_Byte, _Byte, _Byte] = (255, 255, 255)
     image_mode: Literal["RGB", "RGBA", "L", "LA", "1", "P", "CMYK", "YCbCr", None] = "RGB"
-    """`None` keeps the file's own."""
+    """`None` keeps the file's own mode."""
     image_backend: Literal["pil"] = "pil"
 
     def in_rgb(self) -> Self:
-        """These settings for a video file's frames, which are RGB whatever `image_mode` says."""
+        """A copy for decoding a video file's frames, which are RGB whatever `image_mode` says."""
         return self.model_copy(update={"image_mode": "RGB"})
 
     @classmethod
     def of(cls, *settings: Any) -> Self:
-        """Later settings override earlier ones."""
+        """Merge and validate several mappings of settings. Later ones override earlier ones."""
         try:
             return cls.model_validate({k: v for each in settings for k, v in dict(each).items()})
         except ValidationError as error:
@@ -87,7 +90,7 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Media:
-    """What a backend's `preprocess` receives."""
+    """One item's file and its decoding settings, as a backend's `preprocess` receives them."""
 
     data: bytes
     max_pixels: int | None = None
@@ -97,15 +100,15 @@ class Media:
     modality: Modality = "image"
     decoding: Decoding = _DEFAULT
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    """The request's own. Only a backend that `uses_model_processor` is given any."""
+    """The request's `mm_processor_kwargs`. Empty unless the backend sets `uses_model_processor`."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """For a clip, which only the `vllm` backend is given: vLLM's `media_io_kwargs`."""
+    """vLLM's `media_io_kwargs` for a video or an audio clip. Only the `vllm` backend gets clips."""
     on_frame: Callable[[], None] = field(default=_nothing, compare=False, repr=False)
-    """A video's decoder calls it, to show that it has not hung."""
+    """A video decoder calls this for each frame, to show that the decoder has not hung."""
 
     @classmethod
     def of(cls, data: bytes, config: Config, modality: Modality, options: Options) -> Self:
-        """With the pool's settings, where a request has none of its own."""
+        """Build a `Media` from a request's options, with the pool's settings as the defaults."""
         is_image, pools = modality == "image", config.engine.media_io
         return cls(
             data,
@@ -124,9 +127,10 @@ class Media:
 
 
 def limit_pillow(max_pixels: int) -> None:
-    """Make Pillow's own limit agree, in a process of the pool's.
+    """Set Pillow's process-wide pixel limit to `max_pixels`. Only raypool's processes call this.
 
-    It refuses twice this many pixels, and also sees the images that some formats nest in others.
+    Pillow refuses an image at twice its `MAX_IMAGE_PIXELS`. Its check also covers the images that
+    some formats nest inside others.
     """
     Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2)
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -140,7 +144,10 @@ def load_image(
     decoding: Decoding = _DEFAULT,
     max_bytes: int | None = None,
 ) -> Image.Image:
-    """The first frame, upright. By default it is 8-bit RGB, on white where it was transparent."""
+    """Decode an image file's first frame, and turn it upright.
+
+    By default the result is 8-bit RGB, and transparent areas become white.
+    """
     if not data:
         raise BadRequestError("the file is empty")
     if has_later_pages(data):
@@ -163,7 +170,8 @@ def load_image(
         if is_pdf(data):
             raise BadRequestError(f"this is a PDF, not an image; {_AS_A_DOCUMENT}") from None
         raise BadRequestError(f"not a known image format; it begins {data[:16]!r}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+    # Pillow's decoders raise many kinds of exception for a damaged file.
+    except Exception as error:
         raise BadRequestError(f"cannot be decoded: {error}") from error
 
 
@@ -180,24 +188,30 @@ def declared_size(data: bytes) -> tuple[int, int] | None:
     """The width and height in an image's header, if those can be read without decoding it."""
     Image.init()
     for name in _READ_LAZILY:
-        # Not by `Image.open`, whose limit on pixels is the pool's only in a preprocessor.
+        # `Image.open` would apply Pillow's pixel limit, which equals the pool's limit only in a
+        # preprocessor.
         read_header, has_signature = Image.OPEN[name]
-        with contextlib.suppress(Exception):  # decoding it will name the fault
+        with contextlib.suppress(Exception):  # the decoder will report the fault later
             if has_signature and has_signature(data[:16]):
                 return read_header(BytesIO(data), "").size
     return None
 
 
 def is_pdf(start: bytes) -> bool:
-    """Readers allow other bytes before the header, unless those make the file an image."""
+    """Whether a file with these first bytes is a PDF.
+
+    As in PDF viewers, other bytes may come before the header, unless they make the file an image.
+    """
     at = start.find(b"%PDF-", 0, 1024)
     return at == 0 or (at > 0 and not is_image(start))
 
 
 def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
-    """Files that an earlier release misread have keys apart, so its rows of them are not served.
+    """Compute a file's key.
 
-    Format 1 scaled deep grey wrong, and formats 1 and 2 took a TIFF's first page for all of it.
+    A file that an earlier release decoded wrongly gets a different key now, so that its old stored
+    embeddings are not served. Storage format 1 scaled greyscale images of more than 8 bits wrongly.
+    Formats 1 and 2 read only the first page of a TIFF.
     """
     if modality == "image":
         fingerprint += ":grey" * grey.is_deep_file(file) + ":pages" * has_later_pages(file)
@@ -218,7 +232,7 @@ def _decode(
     else:
         image, top = opened, grey.declared_top(opened, data) if grey.is_deep(opened) else None
         image.load()
-    del opened  # so that each step below frees the image before it
+    del opened  # so that each step below can free the previous image
     inverts = grey.is_negative(image)
     image = _upright(image)
     return _in_8_bits(image, decoding, top, inverts)
@@ -238,7 +252,7 @@ def _check_memory(image: Image.Image, max_bytes: int) -> None:
 
 
 def as_shown(image: Image.Image, decoding: Decoding = _DEFAULT) -> Image.Image:
-    """Upright, in 8 bits. The given image stays as it is."""
+    """Return the image upright and with 8 bits per channel. The given image is not changed."""
     return _in_8_bits(_upright(image), decoding, None, grey.is_negative(image))
 
 
@@ -252,7 +266,7 @@ def _upright(image: Image.Image) -> Image.Image:
 def _in_8_bits(
     image: Image.Image, decoding: Decoding, top: int | None, inverts: bool
 ) -> Image.Image:
-    """`top` is a deep grey file's white."""
+    """`top` is the value of white in a greyscale file of more than 8 bits."""
     if grey.is_deep(image):
         image = grey.to_8_bits(image, top, inverts)
     if (mode := decoding.image_mode) != "RGB" or not image.has_transparency_data:

@@ -19,18 +19,19 @@ _HDR_TRANSFERS = (16, 18)
 _PLAIN_TRANSFERS = (1, 4, 5, 6, 7, 8, 11, 12, 13, 14, 15, 17)
 _PLAIN_PRIMARIES = (1, 4, 5, 6, 7)
 _SAME_SHAPE = 0.01
-"""Scalers record a ratio such as 1280:1281 for their rounding, which is not worth a resize."""
+"""A pixel aspect ratio this close to 1 counts as square. Scalers record ratios such as 1280:1281 to
+make up for their rounding, and such a ratio is not worth a resize."""
 
 
 class Display:
-    """Gives all frames of one video in RGB: upright, with square pixels, and at one size."""
+    """Converts the frames of one video to RGB: upright, with square pixels, and all of one size."""
 
     def __init__(
         self, first: av.VideoFrame, pixel_ratio: Fraction | None, background: Decoding | None
     ) -> None:
         """Without a `background`, a frame's alpha channel is ignored."""
         self._background = background
-        # Each keeps the tables of its conversion, which take seconds to build for HDR.
+        # Each reformatter caches the tables of one conversion, which take seconds to build for HDR.
         self._reformatter, self._swapper = VideoReformatter(), VideoReformatter()
         self._stretch = float(pixel_ratio or 1)
         if abs(self._stretch - 1) < _SAME_SHAPE:
@@ -40,14 +41,14 @@ class Display:
         a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
         self._is_turned = abs(b) > abs(a)
         self._flips = (b < 0, c < 0) if self._is_turned else (d < 0, a < 0)
-        """Whether the rows, and the columns, are then reversed."""
+        """Whether to reverse the rows, and whether to reverse the columns, after the turn."""
         width = max(1, round(first.width * self._stretch))
         self.size: tuple[int, int] = (
             (width, first.height) if self._is_turned else (first.height, width)
         )
         """The height and width of each picture."""
         self.is_plain = self._stretch == 1 and a * d >= b * c
-        """Whether no frame so far has needed more than a turn and a conversion of its colours."""
+        """Whether every frame so far has needed only a rotation and a colour conversion."""
 
     def __call__(self, frame: av.VideoFrame) -> Frame:
         pixels = self._in_rgb(frame)
@@ -89,7 +90,8 @@ def _colour_conversion(frame: av.VideoFrame) -> dict[str, int]:
     if primaries not in _WIDE_PRIMARIES and transfer not in _HDR_TRANSFERS:
         return {}
     if transfer not in (*_HDR_TRANSFERS, *_PLAIN_TRANSFERS):
-        frame.color_trc = _UNSPECIFIED  # FFmpeg refuses to convert the others
+        # FFmpeg refuses to convert any other transfer function.
+        frame.color_trc = _UNSPECIFIED
     return {
         "dst_color_primaries": primaries if primaries in _PLAIN_PRIMARIES else _BT709,
         "dst_color_trc": transfer if transfer in _PLAIN_TRANSFERS else _BT709,

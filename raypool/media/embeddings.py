@@ -17,7 +17,7 @@ def embeddings_file(tensor: Any) -> bytes:
 
 
 def embeddings_to_uri(tensor: Any) -> str:
-    """A `data:` URI for a `[rows, width]` tensor or array, in its own dtype."""
+    """Pack embeddings, a `[tokens, width]` tensor or array, into a `data:` URI, in their dtype."""
     payload = pybase64.b64encode(embeddings_file(tensor)).decode()
     return f"data:application/x-safetensors;base64,{payload}"
 

@@ -1,4 +1,4 @@
-"""Downloads an image, from only the hosts that `media` allows."""
+"""Downloads a media file, from only the hosts that the config's `media` section allows."""
 
 import asyncio
 import re
@@ -27,7 +27,7 @@ _HEADERS = {"User-Agent": "raypool", "Accept-Encoding": "identity"}
 
 
 async def fetch(url: str, allowance: Allowance, retries: bool = True) -> bytes:
-    """A failure that may pass is tried again, while there is time."""
+    """Download a URL. Transient failures are retried a few times, while time remains."""
     config, now = allowance.config, asyncio.get_running_loop().time
     deadline_s, waits = now() + config.fetch_timeout_s, iter(RETRY_WAITS_S if retries else ())
     while True:
@@ -62,7 +62,8 @@ async def _try(url: str, allowance: Allowance) -> bytes:
         raise
     except aiohttp.ClientHttpProxyError as error:
         raise _refused("media.proxy", error.status) from None
-    except aiohttp.ClientResponseError as error:  # whose own text may have the proxy's password
+    # The text of this exception may contain the proxy's password, so only its `message` is shown.
+    except aiohttp.ClientResponseError as error:
         raise BadRequestError(f"cannot be fetched: a bad answer: {error.message}") from None
     except aiohttp.ClientProxyConnectionError as error:
         raise TransientError(f"cannot be fetched: media.proxy is down: {error.strerror}") from None
@@ -72,6 +73,7 @@ async def _try(url: str, allowance: Allowance) -> bytes:
 
 
 def _may_pass(error: Exception) -> bool:
+    """Whether the error is transient, so that another try may succeed."""
     if isinstance(cause := getattr(error, "os_error", error), socket.gaierror):
         return cause.errno == socket.EAI_AGAIN
     is_broken = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
@@ -93,7 +95,10 @@ async def _follow(session: aiohttp.ClientSession, given: str, allowance: Allowan
 
 
 def _as_given(url: str) -> URL:
-    """A signature covers the very spelling of a path, so only what cannot be sent is quoted."""
+    """Parse a URL, and quote only the characters that cannot be sent.
+
+    A signed URL's signature covers the exact spelling of its path, so nothing else may change.
+    """
     parts, parsed = urlsplit(url), URL(url)
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise ValueError(f"{url!r:.80} is not an http(s) URL with a host")
@@ -105,7 +110,10 @@ def _as_given(url: str) -> URL:
 
 
 async def _check_host(url: URL, config: MediaConfig) -> str | None:
-    """Returns the address that a proxy must dial, unless it may look the name up itself."""
+    """Check that a URL's host is allowed, and return the IP address that the proxy must connect to.
+
+    Returns `None` if there is no proxy, or if the proxy may resolve the name itself.
+    """
     domains = {domain.lower() for domain in config.allowed_domains}
     if domains and url.host not in domains:
         raise ValueError(f"{url.host} is not in media.allowed_domains")
@@ -124,7 +132,7 @@ async def _check_host(url: URL, config: MediaConfig) -> str | None:
 
 
 def _dialling(url: URL, address: str | None) -> dict[str, Any]:
-    """The arguments of a request that goes to this address, and still names the URL's host."""
+    """The arguments for a request that connects to `address`, but still names the URL's host."""
     if address is None:
         return {"url": url}
     named = {"server_hostname": url.raw_host} if url.scheme == "https" else {}
@@ -163,14 +171,17 @@ async def _download(response: aiohttp.ClientResponse, allowance: Allowance) -> b
 
 def is_public(host: str) -> bool:
     address = ip_address(host)
-    if isinstance(address, IPv6Address):  # three of its ranges lead to IPv4 addresses
+    if isinstance(address, IPv6Address):  # three IPv6 ranges lead to IPv4 addresses
         translated = IPv4Address(int(address) % 2**32) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or translated or address
     return address.is_global and not (address.is_multicast or address.is_reserved)
 
 
 def _public_socket(target: AddrInfoType) -> socket.socket:
-    """Checks the very address that is dialled, so no DNS answer or redirect gets around it."""
+    """Create a socket, unless its target address is private.
+
+    This is the address that is really connected to, so no DNS answer or redirect evades the check.
+    """
     family, kind, protocol, _, (host, *_) = target
     _require_public(host)
     return socket.socket(family, kind, protocol)

@@ -1,7 +1,7 @@
-"""Finds the damage that FFmpeg's demuxers skip without a word, by walking a file's structure.
+"""Walks a file's structure to find the damage that FFmpeg's demuxers skip silently.
 
-They resume at the next whole packet, so what was lost would look like a pause. Garbage after the
-last packet is no such damage.
+A demuxer resumes at the next intact packet, so the lost data would look like a pause. Garbage after
+the last packet does not count as damage.
 """
 
 import zlib
@@ -11,7 +11,7 @@ _TS_PACKET_BYTES = (188, 192, 204)
 _CLUSTER, _SEGMENT = b"\x1f\x43\xb6\x75", b"\x18\x53\x80\x67"
 _SHORT_IDS = {bytes([each]) for each in (0xA0, 0xA3, 0xA7, 0xAB, 0xAF, 0xBF, 0xE7, 0xEC)}
 _SHORT_IDS.add(b"\x58\x54")
-"""What a Matroska cluster may hold. The elements around clusters have ids of 4 bytes."""
+"""The ids of the elements in a Matroska cluster. The elements outside clusters have 4-byte ids."""
 _OGG_PAGE = b"OggS"
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -28,7 +28,7 @@ def has_broken_framing(file: bytes, format_name: str) -> bool:
 
 
 def _matroska_end(file: bytes) -> int:
-    """Where the elements stop following each other."""
+    """The offset at which the unbroken run of Matroska elements ends."""
     at = 0
     while at + 5 < len(file):
         name = file[at : at + 9 - file[at].bit_length()]
@@ -37,7 +37,8 @@ def _matroska_end(file: bytes) -> int:
         size_at = at + len(name)
         width = 9 - file[size_at].bit_length()
         size = int.from_bytes(file[size_at : size_at + width], "big") & ((1 << 7 * width) - 1)
-        end = size_at + width + (0 if name in (_CLUSTER, _SEGMENT) else size)  # it enters these
+        # The walk steps into clusters and segments, and over every other element.
+        end = size_at + width + (0 if name in (_CLUSTER, _SEGMENT) else size)
         if width > 8 or end > len(file):
             break
         at = end
@@ -45,7 +46,7 @@ def _matroska_end(file: bytes) -> int:
 
 
 def _ogg_end(file: bytes) -> int:
-    """Where the pages stop following each other, or one fails its checksum."""
+    """The offset at which the unbroken run of Ogg pages ends, or a page fails its checksum."""
     at = max(0, file.find(_OGG_PAGE))
     while file.startswith(_OGG_PAGE, at) and at + 27 <= len(file):
         table_end = at + 27 + file[at + 26]
@@ -60,7 +61,10 @@ def _ogg_end(file: bytes) -> int:
 
 
 def _loses_sync(file: bytes) -> bool:
-    """Every packet of a transport stream begins with the same byte."""
+    """Whether an MPEG transport stream loses its packet alignment and later regains it.
+
+    Every packet begins with the same sync byte.
+    """
     for step in _TS_PACKET_BYTES:
         for start in range(step):
             if file[start : start + 5 * step : step] == 5 * _TS_SYNC:

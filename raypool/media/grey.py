@@ -1,7 +1,8 @@
-"""Grey images of more than 8 bits, such as X-rays and depth maps.
+"""Converts "deep" greyscale images, which have more than 8 bits, to 8 bits.
 
-Pillow's own conversion clips them, which turns most of a picture white. And 12 bits that are stored
-in 16 would be nearly black if the container's range were taken for theirs.
+X-rays and depth maps are such images. Pillow's own conversion clips their values, which turns most
+of a picture white. Scaling by the range of the data type fails too: 12 bits that are stored in 16
+would be nearly black.
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from raypool.media.strips import strips
 _USUAL_BITS = (8, 10, 12, 14, *range(16, 33))
 _TIFF_BITS, _TIFF_COLOURS, _TIFF_MAX = 258, 262, 281
 _NO_DATA = -(2**15)
-"""This and less mark what lies outside a scan or a map."""
+"""Values at or below this one mean "no data", such as the area outside a scan or a map."""
 _JPEG_2000_HEADER, _JPEG_2000_BITS_AT = b"\xff\x4f\xff\x51", 42
 _MAY_BE_DEEP = (b"II", b"MM", b"P2", b"P5", b"Pf", b"\xff\x4f", b"\0\0\0\x0cjP")
 
@@ -29,26 +30,26 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def is_deep_file(data: bytes) -> bool:
-    """From the header alone."""
+    """Whether a file is a greyscale image of more than 8 bits. Only the header is read."""
     if data.startswith(png.SIGNATURE):
         return data[24:26] in (png.DEEP_GREY, png.DEEP_GREY_WITH_ALPHA)
     if data.startswith(_MAY_BE_DEEP):
-        with suppress(Exception):  # the decoder names what is wrong with it
+        with suppress(Exception):  # the decoder will report the fault later
             return is_deep(Image.open(BytesIO(data), formats=("TIFF", "PPM", "JPEG2000")))
     return False
 
 
 def declared_top(image: ImageFile, data: bytes) -> int | None:
-    """The value of white, if the file declares one. Call it before `load`."""
+    """The value of white, if the file declares one. Call this before `image.load()`."""
     if image.format == "PNG":
         bits = next((chunk[8] for kind, chunk in png.chunks(data) if kind == b"sBIT"), 0)
         return 2**bits - 1 if bits else None
     if image.format == "TIFF":
         tags = image.getexif()
-        most = tags.get(_TIFF_MAX)  # which some writers leave at a default for 8 bits
+        most = tags.get(_TIFF_MAX)  # some writers leave this tag at its default for 8 bits
         is_telling = isinstance(most, int) and most > 0xFF and image.mode != "F"
         return 4095 if tags.get(_TIFF_BITS) == 12 else most if is_telling else None
-    # Pillow scales the rest up to 16 bits.
+    # Pillow scales the remaining formats up to 16 bits.
     if image.format == "JPEG2000":
         return 0xFFFF if data[data.find(_JPEG_2000_HEADER) + _JPEG_2000_BITS_AT] < 15 else None
     if image.format != "PPM":
@@ -58,12 +59,15 @@ def declared_top(image: ImageFile, data: bytes) -> int | None:
 
 
 def is_negative(image: Image.Image) -> bool:
-    """Whether 0 is white. Pillow turns such a file round only if it has 8 bits."""
+    """Whether 0 means white in this image. Pillow inverts such a file only if it has 8 bits."""
     return image.format == "TIFF" and image.getexif().get(_TIFF_COLOURS) == 0
 
 
 def to_8_bits(image: Image.Image, top: int | None = None, inverts: bool = False) -> Image.Image:
-    """Black is 0, or the least value if that is negative. Transparent pixels are white."""
+    """Scale a deep greyscale image to 8 bits. `top` is the declared value of white, if any.
+
+    Black is 0, or the lowest value if that is negative. Transparent pixels become white.
+    """
     clear = image.info.get("transparency", np.nan)
     black = min(np.nanmin(_values(strip, clear), initial=0) for _, strip in strips(image))
 
@@ -72,7 +76,8 @@ def to_8_bits(image: Image.Image, top: int | None = None, inverts: bool = False)
             yield row, strip, np.nan_to_num(_values(strip, clear) - black)
 
     most = max(float(values.max()) for *_, values in above_black())
-    if top:  # past its declared depth, a file has been scaled to fill its container
+    # A file whose values exceed its declared depth has been scaled to fill its data type.
+    if top:
         white = top if most <= top else max(most, 0xFFFF)
     elif image.mode == "F" and (most <= 1 or any((each % 1).any() for *_, each in above_black())):
         white = max(most, 1)
@@ -88,15 +93,18 @@ def to_8_bits(image: Image.Image, top: int | None = None, inverts: bool = False)
 
 
 def _values(image: Image.Image, clear: float) -> NDArray[np.float32]:
-    """NaN where a pixel is transparent or has no data."""
+    """The pixels as floats, with NaN where a pixel is transparent or has no data."""
     values = np.array(image, np.float32)
     values[(values == clear) | ~np.isfinite(values) | (values <= _NO_DATA)] = np.nan
     return values
 
 
 def with_alpha(image: ImageFile, data: bytes) -> Image.Image:
-    """A PNG of 16-bit grey and alpha, not yet loaded. Pillow would keep only the high bytes."""
-    image.tile = [tile._replace(args="RGBA") for tile in image.tile]  # which is 4 bytes too
+    """Decode a PNG of 16-bit grey and alpha to 8 bits. `image` must not be loaded yet.
+
+    Pillow alone would keep only the high byte of each value.
+    """
+    image.tile = [tile._replace(args="RGBA") for tile in image.tile]  # also 4 bytes per pixel
     grey, alpha = Image.new("I;16", image.size), image.getchannel("B")  # alpha's high byte
     for row, strip in strips(image):
         values = np.asarray(strip).view(">u2")[..., 0]

@@ -1,4 +1,4 @@
-"""Takes apart files that were put end to end, as `cat` and streaming speech services do.
+"""Splits a file that is several files joined, as `cat` and streaming speech services make them.
 
 FFmpeg reads only the first of several WAV or MP4 files, and stumbles over the tags and headers
 between MP3, FLAC or Ogg files.
@@ -17,7 +17,8 @@ _HAS_FOOTER, _FOOTER_BYTES = 0x10, 10
 _NO_SOUND = re.compile(
     rb"\0*+((TAG|APETAGEX|LYRICSBEGIN)(?!.*\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{256}).*)?", re.S
 )
-"""What may be left beside an ID3 tag: padding, or tags of other kinds with no frame after them."""
+"""Matches a piece without audio, as may be left beside an ID3 tag: padding, or tags of other kinds
+with no MP3 frame after them."""
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _WAV_START = re.compile(rb"RIFF....WAVE(?=fmt |JUNK|bext)", re.DOTALL)
 _OGG_PAGE = re.compile(rb"OggS\0([\0-\7])")
@@ -50,7 +51,7 @@ def _starts(file: bytes) -> Iterator[int]:
 
 
 def _between_tags(file: bytes) -> Iterator[tuple[int, int]]:
-    """What lies between ID3 tags, which may hold pictures that look like MP3 frames."""
+    """The byte ranges between ID3 tags. A tag may hold a picture that looks like MP3 frames."""
     start = 0
     while tag := _ID3_TAG.search(file, start):
         yield start, tag.start()
@@ -60,14 +61,17 @@ def _between_tags(file: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _ogg_starts(file: bytes) -> Iterator[int]:
-    """The first pages of all of a file's tracks come together, before any other page."""
+    """The offsets at which further Ogg files begin.
+
+    In one file, the first pages of all tracks come before any other page.
+    """
     for before, page in pairwise(_OGG_PAGE.finditer(file)):
         if page[1][0] == _FIRST_PAGE != before[1][0]:
             yield page.start()
 
 
 def _mp4_starts(file: bytes) -> Iterator[int]:
-    """Walks the outermost boxes. Each file begins with one named `ftyp`."""
+    """The offsets at which MP4 files begin. Each file begins with a top-level box named `ftyp`."""
     at = 0
     while at < len(file):
         if file[at + 4 : at + 8] == b"ftyp":

@@ -1,4 +1,4 @@
-"""Counts a request's images and bytes against `media`'s limits, before they are allocated."""
+"""Counts a request's items and bytes against the `media` limits, before memory is allocated."""
 
 import copy
 import threading
@@ -20,16 +20,19 @@ class _Totals:
 
 
 class Allowance:
-    """Shared by the files of one request, which are read at once and on several threads."""
+    """Tracks how much of the `media` limits one request has used.
+
+    The request's files share one allowance, and are read concurrently on several threads.
+    """
 
     def __init__(self, config: MediaConfig, on_download: Callable[[], None] = lambda: None) -> None:
-        """`on_download` hears of each piece that is fetched, and may refuse to go on."""
+        """`on_download` is called for each downloaded chunk, and may raise to stop the download."""
         self.config, self.on_download = config, on_download
         self.modality: Modality = "image"
         self._totals = _Totals()
 
     def of(self, modality: Modality) -> Self:
-        """The same totals, with this modality's limit on one file."""
+        """A view that shares these totals, and applies this modality's limit on a file's size."""
         (view := copy.copy(self)).modality = modality
         return view
 
@@ -42,25 +45,27 @@ class Allowance:
         return self.config.max_image_size if self.modality == "image" else self.config.max_clip_size
 
     def count(self, items: int) -> None:
+        """Count further items, and raise if the request now has too many."""
         self._totals.items += items
         if self._totals.items > (limit := self.config.max_images):
             raise BadRequestError(f"{self._totals.items} images, but media.max_images is {limit}")
 
     def count_pages(self, pages: int, documents: int) -> None:
-        """Each of these documents has been counted as one image so far."""
+        """Count the pages of some documents, each of which has already been counted as one item."""
         self._totals.pages += pages
         if self._totals.pages > (limit := self.config.max_pages):
             raise BadRequestError(f"{self._totals.pages} pages, but media.max_pages is {limit}")
         self.count(pages - documents)
 
     def check(self, file_bytes: int) -> None:
+        """Raise if one file of this size is too large."""
         if file_bytes > self.max_file_size:
             name = "max_image_size" if self.modality == "image" else "max_clip_size"
             limit = getattr(self.config, name).human_readable()
             raise BadRequestError(f"larger than media.{name} ({limit})")
 
     def spend(self, nbytes: int, so_far: int = 0) -> None:
-        """Take `nbytes` more for a file that has `so_far` already."""
+        """Count `nbytes` more of a file that already has `so_far` bytes. Raises past a limit."""
         self.check(so_far + nbytes)
         with self._totals.lock:
             self._totals.nbytes += nbytes

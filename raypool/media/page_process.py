@@ -24,18 +24,21 @@ from raypool.runtime.processes import own_bytes
 T = TypeVar("T")
 _WATCH_EVERY_S = 0.02
 _MAX_IDLE_SHARE = 0.25
-"""A child that keeps more of the limit than this after a page is replaced."""
+"""A child process is replaced if it still holds more than this share of the limit after a page."""
 
 
 class PageProcess:
-    """The child starts with the first page, and ends with its parent. Threads take turns."""
+    """A child process that draws pages, for one thread at a time.
+
+    The child starts when the first page is drawn, and ends with its parent.
+    """
 
     def __init__(self) -> None:
         self._child: _Child | None = None
         self._turn = threading.Lock()
 
     def run(self, draw: Callable[[], T], limits: MediaConfig) -> T:
-        """Call a function in the child. The function must pickle."""
+        """Call `draw` in the child process, and return its result. `draw` must be picklable."""
         with self._turn:
             if self._child is None or self._child.process.poll() is not None:
                 self._child = _Child()
@@ -84,7 +87,8 @@ def _too_costly(limit: str) -> BadRequestError:
 
 
 def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C drains, so a page must still be drawn
+    # After Ctrl-C the pool finishes its open requests, which may still need pages drawn.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send(_draw_in_time(*connection.recv()))
@@ -92,7 +96,8 @@ def _serve(connection: Connection) -> None:
 
 def _draw_in_time(draw: Callable[[], T], limits: MediaConfig) -> T | RaypoolError:
     limit_pillow(limits.max_image_pixels)
-    signal.setitimer(signal.ITIMER_REAL, limits.page_timeout_s)  # this ends even an orphan
+    # The alarm ends this process even if its parent has died.
+    signal.setitimer(signal.ITIMER_REAL, limits.page_timeout_s)
     try:
         return draw()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The pages of a PDF or a TIFF, each as an image. Only the page that is asked for is read."""
+"""Turns the pages of a PDF or a TIFF into images. Only the page that is asked for is read."""
 
 import threading
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from raypool.media.tiff import is_tiff, page_indices
 
 _POINTS_PER_INCH = 72
 _pdfium = threading.Lock()
-"""It may serve only one thread at a time, even on different files."""
+"""PDFium may be used by only one thread at a time, even on different files."""
 
 
 def count_pages(file: IO[bytes]) -> int:
@@ -32,9 +32,10 @@ def count_pages(file: IO[bytes]) -> int:
 
 
 def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfig) -> bytes:
-    """A PNG of the page with this number, from 1, or of the only one. A TIFF keeps its size.
+    """Return one page as a PNG. `number` counts from 1, and `None` means the document's only page.
 
-    Unless the file is on a disk, Pillow reads the whole of a compressed TIFF.
+    `dpi` applies only to a PDF: a TIFF's page keeps its size. Unless the file is on a disk, Pillow
+    reads the whole of a compressed TIFF.
     """
     with _opened(file) as document:
         pages = [*islice(_pages(document, file), number or None)]
@@ -55,7 +56,7 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
 
 
 def stored_page(document: Path | bytes, number: int | None, dpi: int, limits: MediaConfig) -> bytes:
-    """As `page_image`, with arguments that can travel to another process."""
+    """Like `page_image`, but with arguments that can be pickled for another process."""
     with document.open("rb") if isinstance(document, Path) else BytesIO(document) as file:
         return page_image(file, number, dpi, limits)
 
@@ -79,7 +80,7 @@ def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, 
 
 
 def page_sizes(file: bytes, limits: MediaConfig) -> tuple[tuple[int, int], ...]:
-    """In pixels, as `request_page` draws them. None is drawn here."""
+    """Each page's width and height in pixels, as `request_page` would draw it. Nothing is drawn."""
     sizes = []
     with _opened(stream := BytesIO(file)) as document:
         for index in [*_pages(document, stream)]:
@@ -109,14 +110,15 @@ def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
         raise BadRequestError(f"the document {cause}") from None
     except BadRequestError:
         raise
-    except Exception as error:  # Pillow raises many kinds for a damaged file
-        if isinstance(error, OSError) and error.errno:  # the disk's or the bucket's
+    # Pillow raises many kinds of exception for a damaged file.
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # a failure of the disk or the bucket
             raise
         raise BadRequestError(f"the document is damaged: {error}") from error
 
 
 def _pages(document: pdfium.PdfDocument | Image.Image, file: IO[bytes]) -> Iterator[int]:
-    """Their indices."""
+    """The indices of the document's pages. In a TIFF, not every frame is a page."""
     return page_indices(file) if isinstance(document, Image.Image) else iter(range(len(document)))
 
 
@@ -132,7 +134,7 @@ def _rendered(pdf: pdfium.PdfDocument, index: int, dpi: int, limits: MediaConfig
 
 
 def _scale(size: tuple[float, float], dpi: int, max_pixels: int) -> float:
-    """Pixels for each point. A page too large for the limit at this resolution gets a lower one."""
+    """The scale in pixels per point. It is lowered for a page that would exceed `max_pixels`."""
     width, height = size
     scale = dpi / _POINTS_PER_INCH
     if ceil(width * scale) * ceil(height * scale) <= max_pixels:
@@ -143,9 +145,10 @@ def _scale(size: tuple[float, float], dpi: int, max_pixels: int) -> float:
 
 
 def _init_fields(pdf: pdfium.PdfDocument, index: int) -> None:
-    """Have PDFium draw what was typed into fields.
+    """Make PDFium draw the text that was typed into form fields.
 
-    `init_forms` does nothing for a page that was split from a form, which has fields and no form.
+    pypdfium2's `init_forms` is not enough. It does nothing for a page that was split from a form,
+    because such a page has fields but no form.
     """
     config = raw.FPDF_FORMFILLINFO(version=2)
     pdf.formenv = pdfium.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(pdf, config), config)

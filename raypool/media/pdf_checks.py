@@ -1,7 +1,8 @@
-"""Finds what PDFium would leave out of a PDF in silence, and refuses it with the cause.
+"""Finds what PDFium would silently leave out of a PDF, and refuses the PDF with the cause.
 
-PDFium reports success for a page whose fonts it lacks or whose pictures are broken, and for the
-page that asks a reader to open the file in another viewer. Call these under PDFium's lock.
+PDFium reports success for a page whose fonts it lacks or whose pictures are broken, and for a
+placeholder page that asks the reader to open the file in another viewer. Call these functions while
+holding the PDFium lock of `pages.py`.
 """
 
 import ctypes
@@ -27,12 +28,12 @@ _DYNAMIC_XFA = re.compile(rb"<dynamicRender\s*>\s*required")
 _UNPAINTED = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 _BLANK_CATEGORIES = ("Zs", "Zl", "Zp", "Cc", "Cf")
 _LOW_DEPTHS = (1, 2, 3, 4, 6, 8)
-"""Bits for each pixel that PDFium widens as it reads a picture, and so does not report."""
+"""The bit depths that PDFium widens as it reads a picture, and so never reports."""
 
 
 @contextmanager
 def opened_pdf(file: IO[bytes]) -> Iterator[pdfium.PdfDocument]:
-    """Open a PDF, unless its pages are not its content."""
+    """Open a PDF. Refuse it if it is cut short, or if its pages are only placeholders."""
     unsupported: set[int] = set()
     _feature_reports().handlers[__name__] = unsupported.add
     with closing(pdfium.PdfDocument(file)) as pdf:
@@ -52,7 +53,10 @@ def opened_pdf(file: IO[bytes]) -> Iterator[pdfium.PdfDocument]:
 
 
 def check_picture_sizes(page: pdfium.PdfPage, max_pixels: int) -> None:
-    """PDFium decodes a picture whole, however small it is drawn."""
+    """Refuse a page that has too large a picture.
+
+    PDFium decodes a picture at full size, however small the picture is drawn.
+    """
     for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], _MAX_FORM_DEPTH):
         width, height = picture.get_px_size()
         if width * height > max_pixels:
@@ -61,7 +65,7 @@ def check_picture_sizes(page: pdfium.PdfPage, max_pixels: int) -> None:
 
 
 def check_drawn(pdf: pdfium.PdfDocument, index: int) -> None:
-    """Refuse a page that was not drawn whole. This alters the page, so draw it first."""
+    """Refuse a page that PDFium did not draw completely. This alters the page, so draw it first."""
     with closing(pdf[index]) as page:
         raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # so that fields and stamps are checked
     with closing(pdf[index]) as page:
@@ -78,7 +82,10 @@ def check_drawn(pdf: pdfium.PdfDocument, index: int) -> None:
 
 @cache
 def _feature_reports() -> pdfium.PdfUnspHandler:
-    """A process may have only one, and the program around a job may have set it up."""
+    """The handler to which PDFium reports unsupported features.
+
+    A process may have only one, and the program that runs a batch job may have set it up already.
+    """
     if pdfium.PdfUnspHandler.SINGLETON is None:
         pdfium.PdfUnspHandler().setup(add_default=False)
     return pdfium.PdfUnspHandler.SINGLETON
@@ -93,7 +100,7 @@ def _xfa(pdf: pdfium.PdfDocument) -> Iterator[bytes]:
 
 
 def _has_end(file: IO[bytes]) -> bool:
-    """Whether the last object is followed by an end marker. Padding may follow that."""
+    """Whether an end marker follows the file's last object. Padding may follow the marker."""
     for end in range(file.seek(0, os.SEEK_END), 0, -_BLOCK_BYTES):
         file.seek(max(0, end - _BLOCK_BYTES))
         block = file.read(_BLOCK_BYTES + len(b"endobj"))
@@ -128,12 +135,13 @@ def _has_every_row(picture: pdfium.PdfImage, about: Any) -> bool:
         return True
     if about.bits_per_pixel != 24:
         return any(map(has_depth, _LOW_DEPTHS))
-    # 4-bit colour and 16-bit grey take the bytes of a cut picture, whose missing rows are blank.
+    # 4-bit colour and 16-bit grey have as few bytes as a picture that is cut short. The last row
+    # tells them apart, because the missing rows of a cut picture are blank.
     return (has_depth(12) or has_depth(16)) and len(set(_last_row(picture) or b"")) > 1
 
 
 def _last_row(picture: pdfium.PdfImage) -> bytes | None:
-    """`None` if the picture does not decode."""
+    """The picture's last row of pixels, or `None` if the picture does not decode."""
     try:
         with closing(picture.get_bitmap()) as bitmap:
             return bitmap.to_numpy()[-1].tobytes()
@@ -145,7 +153,9 @@ def _is_whole_jpeg(file: bytes) -> bool:
     end_of_image, start_of_scan = b"\xff\xd9", b"\xff\xda"
     if file.rfind(end_of_image) > file.rfind(start_of_scan):
         return True
-    try:  # Only the marker may be missing. The decoder reads a few bytes ahead.
+    # The end marker may be all that is missing. The padding is there because the decoder reads a
+    # few bytes ahead.
+    try:
         image = Image.open(BytesIO(file + bytes(16)), formats=["JPEG"])
         image.draft(None, (1, 1))
         image.load()
@@ -155,7 +165,7 @@ def _is_whole_jpeg(file: bytes) -> bool:
 
 
 def _has_substitute_font(text: Any) -> bool:
-    """Whether this text is painted in a font of the host's, in place of one that the file names."""
+    """Whether this text is painted in one of the host's fonts, because its own is not embedded."""
     font = raw.FPDFTextObj_GetFont(text)
     if raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFTextObj_GetTextRenderMode(text) in _UNPAINTED:
         return False
@@ -164,10 +174,13 @@ def _has_substitute_font(text: Any) -> bool:
 
 
 def _widen(text: pdfium.PdfTextObj) -> None:
-    """Outline the text, as PDFium lists no characters for one without width, such as a lone gap."""
+    """Give the text an outline, so that it has a width.
+
+    PDFium lists no characters for a text object without width, such as one missing glyph alone.
+    """
     raw.FPDFTextObj_SetTextRenderMode(text, raw.FPDF_TEXTRENDERMODE_STROKE)
     raw.FPDFPageObj_SetStrokeWidth(text, 1)
-    text.transform(pdfium.PdfMatrix())  # which measures it again
+    text.transform(pdfium.PdfMatrix())  # makes PDFium measure the text again
 
 
 def _check_glyphs(text: pdfium.PdfTextPage) -> None:
@@ -183,7 +196,8 @@ def _check_glyphs(text: pdfium.PdfTextPage) -> None:
         if unicodedata.category(chr(code)) in _BLANK_CATEGORIES or not _has_substitute_font(owner):
             continue
         font = pdfium.PdfFont(raw.FPDFTextObj_GetFont(owner))
-        # Without a meaning, a code picks whichever glyph has that number in the substitute.
+        # A code with no Unicode mapping picks whichever glyph has that number in the substitute
+        # font.
         if raw.FPDFText_HasUnicodeMapError(text, index) or not _has_glyph(text, index, font, code):
             raise BadRequestError(
                 f"its font {font.get_base_name()!r} is not embedded, and no font on this host can "
@@ -194,8 +208,9 @@ def _check_glyphs(text: pdfium.PdfTextPage) -> None:
 def _has_glyph(text: pdfium.PdfTextPage, index: int, font: pdfium.PdfFont, code: int) -> bool:
     if raw.FPDFFont_GetGlyphPath(font, code, 1):
         return True
-    # PDFium cannot look up every character that it draws, such as a part of a ligature. A missing
-    # glyph's box is a line, which shows only if the text runs along an edge of the page.
+    # PDFium cannot look up every character that it draws, such as a part of a ligature. So check
+    # the character's box, which for a missing glyph is only a line. That test works only if the
+    # text is parallel to an edge of the page.
     left, bottom, right, top = text.get_charbox(index)
     is_upright = abs(math.sin(2 * raw.FPDFText_GetCharAngle(text, index))) < 0.01
     return is_upright and min(right - left, top - bottom) > 0.05

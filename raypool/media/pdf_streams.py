@@ -19,7 +19,8 @@ _DEFLATED = (Name.FlateDecode, Name.Fl)
 _DRAWN_NAME = re.compile(rb"(/[^\s/()<>\[\]{}%]+)\s+(?:Do|scn|SCN)\b")
 _MASKS = ("/SMask", "/Mask")
 _UNFOLLOWED = pikepdf.PdfError, LookupError, AttributeError, TypeError
-"""PDFium repairs some files whose structure qpdf cannot follow."""
+"""The errors for a structure that qpdf cannot follow. They are ignored, because PDFium repairs some
+such files."""
 _HEADER_BYTES, _CHECKSUM_BYTES, _BLOCK_BYTES = 2, 4, 1 << 14
 _FLUSH = b"\0\0\xff\xff"
 """Some writers end a stream with this marker, and never close it."""
@@ -29,7 +30,7 @@ _MAX_TREE_DEPTH = 64
 
 
 def check_streams(file: IO[bytes], index: int) -> None:
-    """Refuse the page if its content is damaged, or a form, pattern or picture that it draws."""
+    """Refuse a page if its content, or a form, pattern or picture that it draws, is damaged."""
     with suppress(*_UNFOLLOWED), pikepdf.open(file, inherit_page_attributes=False) as pdf:
         page, resources = _find_page(pdf, index)
         unchecked = [(content, resources) for content in _listed(page.get("/Contents"))]
@@ -72,7 +73,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _drawn_by(content: Stream, resources: Any) -> Iterator[Any]:
-    """Pages often share their resources, so only the objects that the content names count."""
+    """The objects that a content stream draws. Its resources may also list those of other pages."""
     if tables := [resources[kind] for kind in ("/XObject", "/Pattern") if kind in resources]:
         for name in {*_DRAWN_NAME.findall(content.read_bytes())}:
             with suppress(*_UNFOLLOWED):  # the text on a page may look like a name
@@ -84,14 +85,14 @@ def _is_whole(pdf: pikepdf.Pdf, stream: Stream) -> bool:
     for position, name in enumerate(filters):
         if name in _DEFLATED:
             data = stream.read_raw_bytes()
-            if position:  # it is wrapped in text, such as ASCII85
+            if position:  # the compressed data is wrapped in a text encoding, such as ASCII85
                 data = Stream(pdf, data, Filter=Array(filters[:position])).read_bytes()
             return _inflates(data)
     return True
 
 
 def _inflates(data: bytes) -> bool:
-    """Whether it inflates to its end, and matches its checksum if it has one."""
+    """Whether compressed data inflates to its end, and matches its checksum if it has one."""
     if not data.strip():
         return True
     inflater, checksum, size = zlib.decompressobj(-zlib.MAX_WBITS), zlib.adler32(b""), 0
@@ -106,6 +107,6 @@ def _inflates(data: bytes) -> bool:
         return False
     if not inflater.eof:
         return data.rstrip().endswith(_FLUSH)
-    # Some writers leave the checksum out, at zero or short, or store its bytes in reverse.
+    # Some writers omit the checksum, leave it at zero, cut it short, or reverse its bytes.
     stated, found = inflater.unused_data[:_CHECKSUM_BYTES], checksum.to_bytes(_CHECKSUM_BYTES)
     return not any(stated) or stated == found[::-1] or found.startswith(stated.rstrip(b"\r\n"))

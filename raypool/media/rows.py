@@ -1,4 +1,7 @@
-"""Rows as tensors: to and from the form in which the object store shares them, and compared."""
+"""Converts embeddings between tensors and `Rows`, their form in the object store.
+
+It also compares a graph's embeddings with those of the eager tower.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import torch
 from raypool.errors import GraphError
 from raypool.protocol.media import Rows
 
-# The store's memory is read-only, which torch cannot express. Nothing writes to rows.
+# The object store's memory is read-only, which torch cannot express. Nothing writes to embeddings.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
@@ -17,18 +20,21 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_rows(tensor: torch.Tensor) -> Rows:
-    """A copy: a view would keep its whole batch alive, or change with a graph's next replay."""
+    """Copy a tensor into `Rows`.
+
+    A view would keep the tensor's whole batch alive, or change with a graph's next replay.
+    """
     return as_rows(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
 def as_rows(tensor: torch.Tensor) -> Rows:
-    """A view of a contiguous tensor on the host, without a copy."""
+    """View a contiguous CPU tensor as `Rows`, without a copy."""
     data = tensor.view(-1).view(torch.uint8).numpy()
     return Rows(data, tuple(tensor.shape), dtype_name(tensor.dtype))
 
 
 def to_tensor(rows: Rows) -> torch.Tensor:
-    """A view, without a copy."""
+    """View `Rows` as a tensor, without a copy."""
     return torch.from_numpy(rows.data).view(getattr(torch, rows.dtype)).view(rows.shape)
 
 
@@ -38,7 +44,7 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def compare(graphed: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> float:
-    """The worst relative error of an image. Raises if rounding cannot explain it."""
+    """Return the largest relative error of any item. Raises if rounding cannot explain an error."""
     errors = []
     for got, expected in zip(graphed, eager, strict=True):
         if got.shape != expected.shape:

@@ -1,4 +1,4 @@
-"""The one path from a sound's file to its samples."""
+"""Decodes an audio file into its samples."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -27,14 +27,18 @@ Samples: TypeAlias = NDArray[np.float32]
 _BYTES_PER_SAMPLE = 4
 _ROUNDING_S = 0.01
 _JITTER_S = 0.2
-"""A shorter gap between two frames' times is taken for a recorder's uneven clock."""
+"""A gap between two frames that is shorter than this counts as clock jitter, not as silence."""
 _UNFRAMED = ("mp3", "aac")
-"""In these formats nothing sets tags apart from sound, so FFmpeg hands tags to the decoder."""
+"""These formats do not separate tags from audio, so FFmpeg hands their tags to the decoder."""
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 
 
 def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
-    """The mean of the channels, from -1 to 1, and its rate: that at which the file begins."""
+    """Decode an audio file, and return its samples and their rate.
+
+    The samples are the mean of the channels, from -1 to 1. If the rate changes within the file,
+    everything is resampled to the first rate.
+    """
     pieces = split_joined(file)
     measured = [_measure(piece) for piece in pieces]
     rate = measured[0][1]
@@ -52,7 +56,7 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
 
 
 def _measure(file: bytes) -> tuple[float, int]:
-    """The sound's length and rate, from its packets. Raises if the file is cut short."""
+    """The audio's length in seconds and its rate, from its packets. Raises if data is missing."""
     with open_container(file) as container:
         track, extent, seconds = _track(container), Extent(), 0.0
         for packet in container.demux():
@@ -60,7 +64,7 @@ def _measure(file: bytes) -> tuple[float, int]:
             if packet.stream is track and packet.duration:
                 seconds += float(packet.duration * packet.time_base)
         extent.check_whole(file, container)
-        # FLAC has no pauses, so time without packets is that of frames which FFmpeg has skipped.
+        # FLAC has no pauses, so any time without packets means that FFmpeg has skipped frames.
         has_hole = container.format.name == "flac" and extent.seconds - seconds > _ROUNDING_S
         if has_hole or has_broken_framing(file, container.format.name):
             raise BadRequestError("the file is damaged: a stretch of it is lost")
@@ -80,26 +84,31 @@ def _track(container: InputContainer) -> av.AudioStream:
 
 def _check_limits(seconds: float, rate: int, limits: MediaConfig) -> None:
     check_length(seconds, limits)
-    # The chunks, and the array that joins them.
+    # The samples are held twice: as chunks, and in the array that joins the chunks.
     if 2 * _BYTES_PER_SAMPLE * seconds * rate > (limit := limits.max_decoded_size):
         cause = f"its samples exceed media.max_decoded_size ({limit.human_readable()})"
         raise BadRequestError(cause)
 
 
 def _decode(container: InputContainer, file: bytes) -> Iterator[av.AudioFrame]:
-    """Raises if a packet does not decode, unless the packet is a tag or lies outside the sound."""
+    """Yield the audio's frames.
+
+    Raises if a packet does not decode, unless the packet is a tag, or lies before or after all of
+    the audio.
+    """
     track, seconds, has_hole = _track(container), 0.0, False
     decoder = _decoder(track, file)
     for packet in container.demux(track):
         try:
             frames = decoder.decode(packet)
         except av.FFmpegError:
-            # Plain samples fail only where a stream has ended within one.
+            # PCM fails to decode only where a stream ends in the middle of a sample.
             if container.format.name not in _UNFRAMED and not decoder.name.startswith("pcm_"):
                 raise _damaged(seconds) from None
             has_hole |= seconds > 0 and not bytes(packet).startswith(_TAGS)
             continue
-        if container.format.name == "mp3" and seconds:  # whose decoder skips zeros before a frame
+        # The MP3 decoder skips zeros before a frame, so a packet of mostly zeros means lost audio.
+        if container.format.name == "mp3" and seconds:
             has_hole |= 2 * len(bytes(packet).lstrip(b"\0")) < packet.size
         for frame in frames:
             if has_hole:
@@ -111,7 +120,8 @@ def _decode(container: InputContainer, file: bytes) -> Iterator[av.AudioFrame]:
 def _decoder(track: av.AudioStream, file: bytes) -> av.AudioCodecContext:
     decoder = track.codec_context
     if file.startswith(b"caff") and decoder.name == "alac":
-        # The last packet states its own length, from which FFmpeg would take the padding again.
+        # The last packet already states its length without the padding. FFmpeg would subtract the
+        # padding a second time.
         decoder.options["flags2"] = "+skip_manual"
     if file.startswith(b"RIFX") and decoder.name.endswith("le"):  # a big-endian WAV file
         decoder = av.Codec(decoder.name.removesuffix("le") + "be").create("audio")
@@ -124,19 +134,24 @@ def _damaged(at_s: float) -> BadRequestError:
 
 
 def _as_mono(frames: Iterator[av.AudioFrame], rate: int, format: str) -> Iterator[Samples]:
-    """A stream may change its rate or its channels midway, and a resampler takes one kind."""
-    end_s = inf  # of the samples so far, by the file's clock, which may stamp frames in bursts
+    """Resample the frames to `rate`, average their channels, and fill pauses with silence.
+
+    A stream may change its rate or its channels midway. A resampler takes only one kind of frame,
+    so each run of frames gets its own.
+    """
+    # `end_s` is when the samples so far end, by the file's clock, which may stamp frames in bursts.
+    end_s = inf
     for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in run:
             start_s = end_s if frame.pts is None or not frame.time_base else frame.time
             if _JITTER_S < start_s - end_s <= longest_pause_s(format):
-                # A recorder may write nothing for a silence. This view of it takes no memory.
+                # A recorder may write nothing during a silence. The broadcast zeros take no memory.
                 yield np.broadcast_to(np.float32(0), round((start_s - end_s) * rate))
             if not end_s - CLOCK_JUMP_S <= start_s <= end_s + _JITTER_S:
                 end_s = start_s
             end_s += frame.samples / frame.sample_rate
-            frame.pts = None  # which may run backwards
+            frame.pts = None  # the timestamps may run backwards
             yield from map(_mean_of_channels, resampler.resample(frame))
         yield from map(_mean_of_channels, resampler.resample(None))
 

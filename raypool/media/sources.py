@@ -1,4 +1,4 @@
-"""From an image or a clip as a request gives it to the bytes of its file."""
+"""Reads an item's file from a URL, a path, bytes, a PIL image or an array."""
 
 import asyncio
 import os
@@ -24,11 +24,13 @@ from raypool.protocol.media import SMALL_BYTES
 from raypool.storage.files import path_of
 
 ImageSource: TypeAlias = str | bytes | Path | Image.Image | NDArray[Any]
-"""A string is a URL or an absolute path, and `media` limits what it may name. JSON can carry
-nothing else, so the other forms come from the program that holds the pool, and are trusted."""
+"""The forms in which a caller may give an item. A string is a URL or an absolute path, and the
+`media` config limits what it may name. The other forms are trusted: JSON cannot carry them, so they
+come from the program that holds the pool."""
 
 FRAMES = b"data:video/jpeg;base64,"
-"""How vLLM's list of frames begins. Its URI, with a comma between any two, stands for a file."""
+"""The prefix of a video that is sent as vLLM's list of frames. The whole URI, in which commas
+separate the frames, serves as the video's file."""
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _BASE64_HEADER = re.compile(r"data:[^,]{0,200}codecs=.{0,200}?;\s*base64,", re.IGNORECASE)
 _BLANKS = " \t\r\n"
@@ -39,16 +41,17 @@ _BASE64_IMAGE = re.compile(
 
 
 def is_bare_base64(text: str) -> bool:
-    """Whether it is an image file in base64, without `data:` before it."""
+    """Whether the text is an image file in base64, without a `data:` prefix."""
     return bool(_BASE64_IMAGE.fullmatch(text[:1024]))
 
 
 def is_long_base64(text: str) -> bool:
-    """Whether it is any file in base64. No path is so long without a dot."""
+    """Whether the text is a file of any kind in base64. No path is this long without a dot."""
     return bool(re.fullmatch(r"[\w+/=\s-]{1024}", text[:1024]))
 
 
 async def read(source: ImageSource, allowance: Allowance) -> bytes:
+    """Return the bytes of an item's file, and count them against the request's limits."""
     if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
         return await fetch(source, allowance)
     if isinstance(source, str) and source.startswith("data:") and len(source) < SMALL_BYTES:
@@ -87,7 +90,7 @@ def _read_local(source: Any, allowance: Allowance) -> bytes:
 
 
 def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
-    """The media type is ignored, as clients often get it wrong. The bytes tell the format."""
+    """Decode a `data:` URI. Its media type is ignored, because clients often get the type wrong."""
     # A browser leaves the commas of `video/webm;codecs=vp8,opus` unquoted.
     header = _BASE64_HEADER.match(uri)
     if not (start := header.end() if header else uri.find(",") + 1):
@@ -97,7 +100,7 @@ def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
         return FRAMES + uri[start:].encode(errors="replace")
     is_base64 = uri[: start - 1].strip().lower().endswith("base64")
     size = len(uri) - start
-    if size > allowance.max_file_size:  # else it is not worth a closer look
+    if size > allowance.max_file_size:  # only then is the exact size worth computing
         size -= 2 * uri.count("%", start) + is_base64 * sum(uri.count(c, start) for c in _BLANKS)
     allowance.spend(max(0, size - uri[-8:].count("=")) * 3 // 4 if is_base64 else size)
     try:
@@ -109,7 +112,10 @@ def _read_data_uri(uri: str, allowance: Allowance) -> bytes:
 
 
 def from_base64(text: str) -> bytes:
-    """It may be quoted, wrapped, URL-safe or unpadded. Mending that costs ten times the decode."""
+    """Decode base64 that may be percent-encoded, wrapped in lines, URL-safe or unpadded.
+
+    Repairing the text costs ten times as much as decoding it, so a strict decode is tried first.
+    """
     with suppress(ValueError):
         return pybase64.b64decode(text, validate=True)
     data = unquote_to_bytes(text).translate(_URL_SAFE, _BLANKS.encode()).rstrip(b"=")
@@ -140,7 +146,7 @@ def _read_file(path: Path, allowance: Allowance) -> bytes:
 
 
 def _from_array(source: Any) -> Image.Image:
-    """Other dtypes are refused, as nothing tells the range of their values."""
+    """Convert a uint8 array to an image. Other dtypes are refused, as their range is unknown."""
     try:
         array = np.asarray(source)
     except (RuntimeError, TypeError) as error:  # such as a tensor on a GPU
@@ -159,7 +165,7 @@ def _from_array(source: Any) -> Image.Image:
 
 
 def _as_file(image: Image.Image) -> bytes:
-    """Losslessly, and as its file would have decoded."""
+    """Encode a PIL image as a PNG, with the pixels that decoding its original file would give."""
     try:
         image.load()
         return png(as_shown(image))

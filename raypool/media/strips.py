@@ -8,7 +8,7 @@ _STRIP_PIXELS = 1 << 22
 
 
 def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """Each strip with the index of its first row. A small image is its own only strip."""
+    """Yield each strip's first row number, and the strip. A small image is yielded whole."""
     rows = max(1, _STRIP_PIXELS // image.width)
     if image.height <= rows:
         yield 0, image

@@ -1,4 +1,4 @@
-"""Which of a TIFF file's frames are pages."""
+"""Finds which of a TIFF file's frames are pages."""
 
 from collections.abc import Iterator
 from io import BytesIO
@@ -11,7 +11,8 @@ _BIG_TIFF = 43
 _SUBFILE_TYPE, _REDUCED_OR_MASK = 254, 0b101
 _OLD_SUBFILE_TYPE, _OLD_REDUCED = 255, 2
 _MAX_OTHER_FRAMES = 64
-"""After one page. A pyramid halves its size at each level, so it has far fewer."""
+"""The most frames that may follow a page without being pages. An image pyramid halves its size at
+each level, so it has far fewer."""
 
 
 def is_tiff(start: bytes) -> bool:
@@ -19,7 +20,10 @@ def is_tiff(start: bytes) -> bool:
 
 
 def page_indices(file: IO[bytes]) -> Iterator[int]:
-    """The other frames are thumbnails, masks, or the levels of a pyramid. It reads only tags."""
+    """Yield the indices of the frames that are pages. Only the file's tags are read.
+
+    The other frames are thumbnails, masks, or the levels of an image pyramid.
+    """
     file.seek(0)
     header = file.read(16)
     tags = ImageFileDirectory_v2(header if header[2] == _BIG_TIFF else header[:8])
@@ -28,7 +32,8 @@ def page_indices(file: IO[bytes]) -> Iterator[int]:
         index, offset = len(offsets), tags.next
         offsets.add(offset)
         file.seek(offset)
-        tags.load(file)  # where the file ends, this only warns, and leaves `next` as it was
+        # If the file is cut short, `load` only warns, and leaves `tags.next` as it was.
+        tags.load(file)
         if IMAGEWIDTH not in tags or (index and tags.next == offset):
             raise ValueError("it is cut short, or names a page that it lacks")
         is_extra = tags.get(_SUBFILE_TYPE, 0) & _REDUCED_OR_MASK
@@ -45,6 +50,7 @@ def has_later_pages(file: bytes) -> bool:
     try:
         for _ in islice(page_indices(BytesIO(file)), 2) if is_tiff(file) else ():
             found += 1
-    except Exception:  # Pillow raises many kinds for a damaged file
+    # Pillow raises many kinds of exception for a damaged file.
+    except Exception:
         return found > 0
     return found > 1

@@ -1,4 +1,4 @@
-"""What every kind of video offers a sampler: frames on the even grid of times that vLLM assumes."""
+"""What a frame sampler sees of any video: frames at the constant rate that vLLM assumes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from raypool.errors import BadRequestError
 _TOLERANCE_S = 0.05
 """How far a frame may be from its place on the grid. Prompts give times to a tenth of a second."""
 _ROUNDING_S = 0.001
-"""Many containers count in milliseconds."""
+"""The rounding error of a frame's time, since many containers count in milliseconds."""
 _MAX_RATE = 60
 
 Frame: TypeAlias = NDArray[np.uint8]
@@ -30,7 +30,7 @@ class Timeline:
     """
 
     rate: float
-    """Ticks a second."""
+    """Ticks per second."""
     length: int
     """The number of ticks."""
     first_ticks: NDArray[np.int64]
@@ -40,14 +40,14 @@ class Timeline:
     def fit(
         cls, times_s: Sequence[float] | NDArray[np.float64], end_s: float, stated_rate: float = 0
     ) -> Self:
-        """`times_s` are the frames' times in order, and `end_s` is when the last frame ends."""
+        """Fit a grid to the frames' times, which are in order. The last frame ends at `end_s`."""
         times, seconds = np.asarray(times_s) - times_s[0], end_s - times_s[0]
         numbers = np.arange(count := len(times))
         mean_rate = (count - 1) / times[-1] if times[-1] else 1 / (seconds or 1)
         for rate in filter(None, (stated_rate, float(mean_rate))):
             if max(_error_s(numbers, rate, times), seconds - count / rate) <= _TOLERANCE_S:
                 return cls(rate, count, numbers)
-        # The lowest whole rate at which each frame has a tick of its own, at its time or near it.
+        # Find the lowest whole rate at which each frame has its own tick, at or near its time.
         for tolerance_s, rate in product((_ROUNDING_S, _TOLERANCE_S), range(1, _MAX_RATE + 1)):
             ticks = np.rint(times * rate).astype(np.int64)
             if np.diff(ticks).all() and _error_s(ticks, rate, times) <= tolerance_s:

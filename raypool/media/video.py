@@ -1,4 +1,4 @@
-"""Reads a video file with FFmpeg. Its packets give its times, whatever its header says."""
+"""Reads a video file with FFmpeg. Frame times come from the packets, and not from the header."""
 
 from array import array
 from collections.abc import Generator, Iterator, Sequence
@@ -26,25 +26,28 @@ from raypool.media.joined import split_joined
 from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _UNTIMED_FORMATS = ("avi", "asf")
-"""These record when a packet is decoded, and not when its frame is shown."""
+"""These formats record when a packet is decoded, and not when its frame is shown."""
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 """FFmpeg's own decoders ignore the alpha channel of a WebM file."""
 _CONCEALING_CODECS = ("h264", "mpeg1video", "mpeg2video", "mpeg4")
-"""These mark a frame whose errors they have hidden. The others must be told to raise."""
+"""These codecs conceal errors, and flag the frame as corrupt. Other codecs must be told to
+raise."""
 _MAX_SILENT_PACKETS = 2
-"""A whole file may have packets that give no frame: second fields, or hidden reference frames."""
+"""Even an intact file may have packets that give no frame, such as second fields and hidden
+reference frames."""
 _LOOKED_AT = 32
 _MAX_PACKETS, _PACKETS_BETWEEN_CHECKS = 1 << 22, 1 << 12
 _REMEDY = "To use the rest, set `frame_recovery` in media_io_kwargs.video"
 _HIDDEN, _SKIPPED = -1, -2
-"""The numbers of packets that are not shown. A hidden one is decoded, as later frames need it."""
+"""The frame numbers given to packets that are not shown. A hidden packet is still decoded, because
+later frames need it."""
 
 
 class VideoFile:
     """A `VideoSource` for the first video track of a file."""
 
     def __init__(self, media: Media, limits: MediaConfig) -> None:
-        """Raises if the file is cut short or past a limit. It decodes only the first frame."""
+        """Raises if the file is cut short or exceeds a limit. Only the first frame is decoded."""
         self._media, self._limits = media, limits
         self._recovers = bool(media.sampling.get("frame_recovery"))
         if (count := len(split_joined(media.data))) > 1:
@@ -70,12 +73,15 @@ class VideoFile:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a decoder that seeks, and counts frames, gives the pictures decoded so far."""
+        """Whether a simple decoder, which seeks and counts frames, would give the same pictures.
+
+        The answer covers only the frames that have been decoded so far.
+        """
         can_seek = self._format not in BROADCAST_FORMATS
         return can_seek and self.timeline.is_even and self._display.is_plain
 
     def look_through(self) -> None:
-        """Decode all frames and convert some, as only that shows damage or transparency."""
+        """Decode every frame and convert a sample of them, to reveal damage or transparency."""
         last = len(self.timeline.first_ticks) - 1
         for _ in self.frames([*range(0, last, 1 + last // _LOOKED_AT), last]):
             pass
@@ -117,7 +123,7 @@ class VideoFile:
     def _numbered(
         self, container: InputContainer, track: av.VideoStream
     ) -> Iterator[av.Packet | None]:
-        """The packets, each with its frame's number as its time, and then `None` for the end."""
+        """Yield each packet with its frame's number as `pts`, and then `None` to flush."""
         packets = (packet for packet in container.demux(track) if packet.size)
         for packet, number in zip(packets, self._numbers, strict=False):
             if number != _SKIPPED:
@@ -149,7 +155,8 @@ def _decoder(track: av.VideoStream, limits: MediaConfig) -> av.VideoCodecContext
     if tags.get("alpha_mode") == "1" and name in _ALPHA_DECODERS:
         decoder = av.Codec(_ALPHA_DECODERS[name]).create("video")
     decoder.thread_type = "AUTO"
-    # Frames may grow midway. FFmpeg counts the padding of their rows too.
+    # The frame size may grow midway, so the decoder needs a limit too. The limit is doubled because
+    # FFmpeg also counts the padding of a frame's rows.
     max_pixels = 2 * min(limits.max_image_pixels, limits.max_frame_pixels)
     decoder.options["max_pixels"] = str(min(max_pixels, 2**31 - 1))
     if name not in _CONCEALING_CODECS:
@@ -180,7 +187,7 @@ def _read_times(
             at_s = resumes_s
         if packet.is_keyframe:
             keyframes.append(len(times))
-        if packet.is_discard:  # by an edit list, as after a cut that did not encode anew
+        if packet.is_discard:  # an edit list hides the frame, as after a cut without re-encoding
             hidden.append(len(times))
         elif at_s >= latest_s:
             latest_s, end_s = at_s, at_s + (packet.duration or 0) * unit_s
