@@ -34,6 +34,8 @@ def _both(
     Callable[Concatenate["TrainerCalls", P], T],
     Callable[Concatenate["TrainerCalls", P], Coroutine[Any, Any, T]],
 ]:
+    """Make a blocking and an async method of `TrainerCalls` from a method of `TrainerClient`."""
+
     @wraps(method)
     def waiting(self: "TrainerCalls", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._wait(method(self._trainer, *args, **kwargs))
@@ -46,7 +48,10 @@ def _both(
 
 
 class TrainerCalls:
-    """To all of a pool's engines, or to one. It can be the client of vLLM's trainer engines."""
+    """A trainer's calls to all of a pool's engines, or to one engine.
+
+    It can serve as the client of vLLM's trainer engines.
+    """
 
     def __init__(self, trainer: TrainerClient, loop: asyncio.AbstractEventLoop) -> None:
         self._trainer, self._loop = trainer, loop
@@ -117,7 +122,7 @@ class Pool(TrainerCalls):
 
     @classmethod
     def attach(cls, name: str = "default", *, address: str | None = None) -> Self:
-        """Use a pool that something else started, and its cache. Closing leaves it running."""
+        """Connect to a running pool, and share its cache. `close` leaves that pool running."""
         pool = cls.__new__(cls)
         address = address or os.environ.get("RAY_ADDRESS") or "auto"
         pool._open(address, lambda _: None, lambda _: cluster.find(name))
@@ -143,7 +148,7 @@ class Pool(TrainerCalls):
             self._stack = stack.pop_all()
 
     def close(self) -> None:
-        """Stop the actors, and Ray too if a pool started it and this is the last."""
+        """Stop the actors. The last pool to close also stops Ray, if a pool started Ray."""
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -157,7 +162,7 @@ class Pool(TrainerCalls):
 
         An image's `url` may also be a `Path`, bytes, a PIL image or an array, and a file's
         `file_data` a `Path` or bytes. The answer's `trace` tells how long each stage took, and
-        which images were cached.
+        which items were cached.
         """
         return self._wait(self._chat(messages, params))
 
@@ -188,9 +193,9 @@ class Pool(TrainerCalls):
     def encode(
         self, images: Any, *, modality: Kind = "image", return_rows: bool = False
     ) -> list[EncodedImage]:
-        """Put a list of images or clips, or one, in the cache, and tell their keys and layouts.
+        """Encode one item or a list of items into the cache, and return their keys and layouts.
 
-        With `modality="document"` they are PDFs, and each page has an entry of its own.
+        With `modality="document"` the items are PDFs, and each page has an entry of its own.
         """
         return self._wait(self._encode(images, modality, return_rows))
 
@@ -200,11 +205,11 @@ class Pool(TrainerCalls):
         return await asyncio.wrap_future(self._submit(self._encode(images, modality, return_rows)))
 
     def engine(self, index: int) -> TrainerCalls:
-        """A trainer's calls, to this engine alone. It ranks its workers as a server of its own."""
+        """A trainer's calls to one engine, whose workers are ranked as in a separate server."""
         return TrainerCalls(self._frontend.trainer(index), self._loop)
 
     def reset_cache(self) -> None:
-        """Drop the pool's cache and the engines'. Running requests go on."""
+        """Clear the pool's cache and the engines' caches. Running requests continue."""
         self._wait(self._frontend.reset_cache())
 
     async def reset_cache_async(self) -> None:
@@ -220,7 +225,7 @@ class Pool(TrainerCalls):
     async def _chat(self, messages: Messages, params: dict[str, Any]) -> "ChatAnswer":
         if not isinstance(extra := params.pop("extra_body", None) or {}, Mapping):
             raise BadRequestError("extra_body must be a mapping", param="extra_body")
-        params |= extra  # which wins in OpenAI's client too
+        params |= extra  # extra_body wins, as in OpenAI's client
         if params.get("stream"):
             raise BadRequestError("Pool.chat returns whole answers; stream over HTTP")
         return await self._frontend.chat(messages, params)
@@ -232,7 +237,7 @@ class Pool(TrainerCalls):
 
 @contextmanager
 def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """An event loop on a thread of its own. Leaving cancels what still runs on it."""
+    """Run an event loop on its own thread. Leaving the block cancels the loop's tasks."""
     started: Future[asyncio.AbstractEventLoop] = Future()
     stop = asyncio.Event()
 

@@ -1,1 +1,1 @@
-"""The request path. It runs in the caller's process: a Serve replica, a job or a `Pool`."""
+"""The request path, which runs in each listener, Serve replica, batch worker and `Pool`."""

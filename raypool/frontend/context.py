@@ -26,30 +26,34 @@ _tracer = trace.get_tracer("raypool")
 
 @dataclass
 class RequestContext:
-    """One request's state. vLLM's handlers pass nothing of ours from one seam to the other."""
+    """The state of one request.
+
+    It lives in a context variable, because vLLM's handlers pass none of raypool's objects from the
+    renderer to the engine client.
+    """
 
     api_key: str | None = None
-    """The one that the server accepted, if it asks for any."""
+    """The key that the server accepted, or `None` if the server requires no key."""
     began_s: float = field(default_factory=time.monotonic)
     trace: Trace = field(default_factory=Trace)
     held: dict[str, Part] = field(default_factory=dict)
-    """The images that were taken out of its body before vLLM read it, by their stubs' URLs."""
+    """The media that was taken out of the body before vLLM read it, by the URL of its stub."""
     need: Need = "layout"
-    """A render's answer needs more: the processor's tensors, or a pool that can serve its keys."""
+    """A render request needs more than layouts: `pixels` to return tensors, `rows` for keys."""
     purpose: Purpose = "encode"
     images: "list[RequestMedia]" = field(default_factory=list)
-    """Those of each prompt that it has rendered."""
+    """The media of each prompt that the request has rendered."""
     allowance: Allowance | None = None
-    """One for all its prompts."""
+    """Applies the media limits to all the request's prompts together."""
     reuse: Counter[Reuse] = field(default_factory=Counter)
     engine: int | None = None
-    """The one that runs all its prompts, so that the request can crash no other."""
+    """The engine that runs all the request's prompts, so that it can crash only one engine."""
     choosing_engine: asyncio.Lock = field(default_factory=asyncio.Lock)
     confined_to: int | None = None
-    """An engine that it may have crashed."""
+    """The engine that the request may have crashed. The request then runs on no other."""
     has_output: bool = False
     failure: RaypoolError | None = None
-    """The first error of a seam's. What vLLM's handlers make of it keeps only the status."""
+    """The first error in the renderer or engine client. vLLM's handlers keep only its status."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed once the response has been sent."""
 
@@ -57,12 +61,12 @@ class RequestContext:
 _current: ContextVar[RequestContext] = ContextVar("request")
 current_request = _current.get
 addressed_engine: ContextVar[int | None] = ContextVar("addressed_engine", default=None)
-"""The one that the URL names, as in /engines/1/pause."""
+"""The engine that the request's URL names, as in /engines/1/pause."""
 
 
 @contextmanager
 def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
-    """Within this block, and in the tasks that it starts, this is the current request."""
+    """Create a request, and make it current within the block and the tasks that it starts."""
     token = _current.set(request := RequestContext(api_key))
     try:
         with request.cleanup:
@@ -73,17 +77,17 @@ def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Around a seam's work: note its error, and raise that in the form that vLLM understands."""
+    """Record a `RaypoolError` in the current request, and re-raise it as vLLM's kind of error."""
     try:
         yield
     except RaypoolError as error:
-        if request := current_request(None):  # a GET has none
+        if request := current_request(None):  # a GET has no request context
             request.failure = request.failure or error
         raise PoolError(error) from None
 
 
 def request_span(scope: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    """A span in the trace that the client's headers name. It is free without a tracer provider."""
+    """Open a span in the trace that the client's headers name, if there is a tracer provider."""
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return nullcontext()
     headers = Headers(raw=scope["headers"])

@@ -1,4 +1,4 @@
-"""A request's side of the engines: which one, its outputs, and another if that one dies."""
+"""Sends requests to the engines: picks one, streams its outputs, and retries if it dies."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ from raypool.runtime.channel import Channel
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1
 _ALONE_S = 10
-"""How long a front end chooses by itself once the router has missed that."""
+"""How long a front end picks engines by itself after the router has failed to answer in time."""
 
 
 class _ConfinedError(Exception):
@@ -41,8 +41,10 @@ class _ConfinedError(Exception):
 
 
 class Engines:
+    """A front end's client for all of the pool's engines."""
+
     def __init__(self, pool: PoolClient, count: int, width: int) -> None:
-        """`width` is that of a row, as the encoders measured it."""
+        """`width` is the length of one embedding vector, as the encoders measured it."""
         self._pool, self.count, self._width = pool, count, width
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[tuple[int, bool], Channel] = {}
@@ -51,7 +53,11 @@ class Engines:
     async def generate(
         self, images: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
-        """Unless it streams, a generation has one output, so it can be retried until its end."""
+        """Run a generation on an engine, and yield its outputs.
+
+        It can be retried only before its first output. A generation that does not stream has a
+        single output, so it can be retried until it ends.
+        """
         pool, retries, has_output = self._pool, Retries(self._pool, generation, request), False
         unable: dict[int, MissingAdapterError] = {}
         choices_now = partial(self._choices, generation.engine, retries, unable)
@@ -78,7 +84,8 @@ class Engines:
                 await asyncio.sleep(error.retry_after_s)
             except MissingAdapterError as error:
                 unable[index] = error
-            except PausedError:  # unless this front end had not heard that only it is
+            except PausedError:
+                # The roster may have been stale. Retry if another engine is not paused.
                 await pool.sync()
                 if index in await choose():
                     raise
@@ -88,7 +95,7 @@ class Engines:
     async def _choices(
         self, wanted: int | None, retries: Retries, unable: Mapping[int, Exception]
     ) -> list[int]:
-        """The engines that may take a request now. Those that are `unable` have refused it."""
+        """The engines that may take a request now. `unable` has those that lack its adapter."""
         if wanted is not None and wanted not in range(self.count):
             raise BadRequestError(f"data_parallel_rank {wanted} is out of range [0, {self.count})")
         allowed = retries.allowed(range(self.count) if wanted is None else [wanted])
@@ -102,11 +109,11 @@ class Engines:
         return [index for index in choices if index not in roster.paused] or choices
 
     async def _refuse_if_stranded(self, indices: Sequence[int]) -> None:
-        """Only a trainer can bring such engines back, so a request does not wait for them."""
+        """Fail at once if all these engines lack weights, which only a trainer can send."""
         pool = self._pool
         if not (pool.roster.stranded and pool.roster.stranded.keys() >= {*indices}):
             return
-        await pool.sync()  # the trainer may just have done so
+        await pool.sync()  # the trainer may just have sent the weights
         if pool.roster.stranded.keys() >= {*indices}:
             cause = f"engine {indices[0]} is behind, as {pool.roster.stranded[indices[0]]}"
             raise UnavailableError(f"no engine can take this request: {cause}")
@@ -115,7 +122,7 @@ class Engines:
     async def _assigned(
         self, choices: list[int], generation: Generation, request: RequestContext, retries: Retries
     ) -> AsyncIterator[int]:
-        """A request's first prompt chooses the engine, and its other prompts follow."""
+        """Assign an engine to a prompt. A request's later prompts follow its first prompt."""
         if self.count == 1:
             yield choices[0]
             return
@@ -144,7 +151,7 @@ class Engines:
                 raise
 
     async def _absolve_unless_hung(self, fingerprint: str, index: int) -> None:
-        """A request whose client has left is free to move once its engine has ended that step."""
+        """Let an abandoned request run on any engine again, once its engine has ended the step."""
         try:
             is_innocent = await self._channel(index).call(Engine.survives_step)
         except UnavailableError as error:
@@ -160,7 +167,11 @@ class Engines:
         until: contextlib.AsyncExitStack,
         choices: list[int],
     ) -> Assignment:
-        """The router chooses, as it sees all front ends' requests. Text must not depend on it."""
+        """Ask the router to pick an engine, because it sees the requests of all front ends.
+
+        If the router does not answer, pick one here, as text requests must not depend on the
+        router.
+        """
         is_confined = False
         if time.monotonic() >= self._alone_until_s:
             try:
@@ -187,11 +198,11 @@ class Engines:
         return outputs
 
     async def abort(self, request_ids: Sequence[str] | None, only: int | None = None) -> int:
-        """End these requests, or all, whichever front end has them. Returns how many ran."""
+        """Abort these requests, or all, on any front end. Returns how many were running."""
         return sum(await self._on_all(lambda engine: engine.call(Engine.abort, request_ids), only))
 
     async def reset(self, cache: EngineCache, *flags: bool, only: int | None = None) -> bool:
-        """Whether every engine has cleared this cache."""
+        """Clear this cache on the engines. Returns whether all of them succeeded."""
         return all(await self._on_all(lambda engine: engine.call(Engine.reset, cache, flags), only))
 
     async def reset_all(self) -> None:
@@ -206,11 +217,11 @@ class Engines:
     async def _on_all(
         self, ask: Callable[[Channel], Awaitable[T]], only: int | None = None
     ) -> list[T]:
-        """Waits until each engine has answered or is dead, as a silent one may serve again."""
+        """Call each engine, and wait until it answers or is dead: a silent one may serve again."""
         pool = self._pool
 
         async def one(index: int) -> list[T]:
-            if index not in pool.roster.engines:  # its replacement starts with nothing
+            if index not in pool.roster.engines:  # its replacement has no requests or caches
                 return []
             try:
                 return [await ask(self._channel(index))]

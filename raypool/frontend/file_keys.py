@@ -12,19 +12,19 @@ from raypool.protocol.stored import Preloaded
 from raypool.vllm_compat.args import model_config
 
 _SEARCH_BYTES = 1 << 30
-"""Format 2 leaves thousands of fingerprints to try on a clip. This bounds what they may hash."""
+"""The most bytes hashed for one clip. Stored format 2 has thousands of fingerprints to try."""
 _MIN_TRIES = 16
 _REMEMBERED_FILES = 1 << 16
 
 
 class FileKeys:
-    """Finds preloaded items whose keys came from an older release or another checkpoint.
+    """Computes files' keys, and finds items preloaded from an older release or another checkpoint.
 
     A stored key cannot be translated without its file. So a file is also hashed under the stored
-    fingerprints, and keeps the stored key if that was preloaded. Any thread may call this class.
+    fingerprints, and keeps the stored key if that key was preloaded. This class is thread-safe.
 
     Older releases decoded clips as stock vLLM does. Such a clip keeps its stored key only if stock
-    reads it rightly, so the embeddings of a misread file are never served.
+    vLLM decodes it correctly, so the embeddings of a misread file are never served.
     """
 
     def __init__(self, resolved: ResolvedModel, preloaded: Preloaded) -> None:
@@ -35,7 +35,7 @@ class FileKeys:
         self._lock, self._checking = threading.Lock(), threading.Lock()
 
     def is_quick(self, file: bytes, modality: Modality) -> bool:
-        """Whether `key` is too quick to need a thread. A stored clip may have to be decoded."""
+        """Whether `key` is fast enough for the event loop. It may have to decode a stored clip."""
         others = len(self._fingerprints.get(modality, ()))
         return len(file) * (1 + others) < SMALL_BYTES and (modality == "image" or not others)
 
@@ -55,7 +55,7 @@ class FileKeys:
         fingerprints = self._fingerprints[modality]
         for fingerprint in fingerprints[: max(_MIN_TRIES, _SEARCH_BYTES // max(1, len(file)))]:
             if (key := key_of(fingerprint, file, modality)) in self._stored:
-                if modality != "image":  # the folder's other clips had the same decoders
+                if modality != "image":  # try it first next time: a folder's clips share decoders
                     others = (each for each in fingerprints if each != fingerprint)
                     self._fingerprints[modality] = (fingerprint, *others)
                 return key if self._is_still_valid(fingerprint, file, modality) else None

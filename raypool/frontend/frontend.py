@@ -1,4 +1,4 @@
-"""One process's access to a pool. `Pool` and the HTTP server are both shells around it."""
+"""One process's access to a pool. `Pool` and the HTTP server are both thin layers over it."""
 
 import asyncio
 import math
@@ -35,7 +35,10 @@ from raypool.vllm_compat.names import Flag
 
 
 class Frontend:
-    """Any number may serve one pool. Each belongs to the event loop that connected it."""
+    """Serves requests from a running pool: chat, generate, render, encode and status.
+
+    A pool may have any number of front ends. Each belongs to the event loop that connected it.
+    """
 
     def __init__(self, pool: PoolClient, snapshot: PoolSnapshot, openai: OpenAILayer) -> None:
         self.config = snapshot.info.resolved.config
@@ -44,7 +47,7 @@ class Frontend:
         self._reader = MediaReader(snapshot.info, pool)
         self._room = ResponseRoom(self.config.server.max_response_size)
         self._row_bytes = snapshot.info.encoder.width * snapshot.info.resolved.value_bytes
-        room = None if pool.waits else self._room  # a `Pool`'s results are its program's own
+        room = None if pool.waits else self._room  # a `Pool` has no limit on its results
         self._path = RequestPath(pool, self._reader, self._prompts, self.engines, room)
 
     @classmethod
@@ -65,7 +68,7 @@ class Frontend:
         )
 
     async def refresh_adapters(self, model: object) -> None:
-        """Before a request's model is looked up. Another front end may just have loaded it."""
+        """Refresh the adapters if `model` is unknown, as another front end may have loaded it."""
         if model and self.config.engine.args.get(Flag.ENABLE_LORA) and not self.openai.knows(model):
             await self.pool.sync()
 
@@ -115,7 +118,7 @@ class Frontend:
                 Part(embeddings_source(p.source, "image_embeds", i)) for i, p in enumerate(parts)
             ]
         keep = _own_copy if with_rows else _nothing
-        given = current_request(None)  # a `Pool` has none
+        given = current_request(None)  # a call from a `Pool` has no context yet
         with nullcontext(given) if given else new_request() as request:
             async with self.pool.limited():
                 images = await self._reader.read(PromptMedia(parts), request)
@@ -172,7 +175,7 @@ class Frontend:
 
 
 async def _own_copy(image: Encoded) -> tuple[torch.Tensor | None, str | None]:
-    """The store's memory is read-only."""
+    """Copy an item's embeddings out of the object store, whose memory is read-only."""
     pieces = await fetch(asyncio.gather(*image.rows))
     return await asyncio.to_thread(torch.cat, [*map(to_tensor, pieces)]), image.tower or None
 

@@ -1,4 +1,4 @@
-"""Keeps a typed image marker as text.
+"""Escapes media markers that a user typed, so that they stay plain text.
 
 Stock vLLM takes `<image>` in a user's words for an image's marker, and moves the image there or
 fails. A zero-width space inside the marker stops both the tokenizer and the processor matching it.
@@ -14,6 +14,8 @@ _BREAK = "\u200b"
 
 
 class Markers:
+    """A model's marker strings, which it escapes wherever they occur in a request."""
+
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = markers = [*markers]
         # Matches the empty string one character into each marker.
@@ -21,9 +23,9 @@ class Markers:
         self._pattern = re.compile("|".join(inside) or "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """A copy of JSON-like data in which no string spells a marker."""
+        """Return a copy of JSON-like data in which no string contains a marker."""
         match value:
-            case str() if any(marker in value for marker in self._markers):  # far quicker
+            case str() if any(marker in value for marker in self._markers):  # faster than the regex
                 return self._pattern.sub(_BREAK, value)
             case list() | tuple():
                 return [self.escape(item) for item in self._escape_across_parts(value)]
@@ -34,7 +36,7 @@ class Markers:
         return value
 
     def _escape_across_parts(self, parts: Iterable[Any]) -> Iterable[Any]:
-        """Templates join neighbouring text parts, so a marker may straddle two of them."""
+        """Escape markers that straddle neighbouring text parts, which templates join."""
         for is_text, group in groupby(parts, _is_text_part):
             run = list(group)
             if not is_text or len(run) == 1:
@@ -50,7 +52,7 @@ class Markers:
                 start = end
 
     def _escape_json(self, text: str) -> str:
-        """A tool call's arguments are decoded before templating, and JSON can escape `<`."""
+        """Escape a tool call's arguments. vLLM decodes them, and JSON can spell `<` in two ways."""
         try:
             decoded = json.loads(text)
         except ValueError:

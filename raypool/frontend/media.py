@@ -1,4 +1,4 @@
-"""One prompt's images: their layouts at once, and their rows when somebody asks."""
+"""One prompt's media: its layouts are found at once, and its embeddings are fetched on demand."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,10 @@ _MAX_REMADE_AT_ONCE = 16
 
 
 class RequestMedia:
-    """It keeps the files, so that whatever the pool has evicted or lost can be made again."""
+    """The media of one prompt, from its files to its layouts and embeddings.
+
+    It keeps the files, so that whatever the pool has evicted or lost can be made again.
+    """
 
     def __init__(
         self,
@@ -64,30 +67,35 @@ class RequestMedia:
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
         sender: str | None = None,
     ) -> None:
-        """`check_pages` is told how many pages each document has, and may refuse to go on.
+        """`check_pages` gets each document's page count, and may raise to refuse the request.
 
-        `sender` names the client, in a pool that must keep several apart.
+        `sender` identifies the client, if the pool has several API keys and must keep clients
+        apart.
         """
         self._pool, self._uuids, self._options = pool, uuids, options
         self._check_pages, self._sender = check_pages, sender
         self._page_counts: dict[Key, int] = {}
-        """Of each document, by the key of its first page."""
+        """Each document's page count, by the key of its first page."""
         self._page_sizes = asyncio.Queue[list[tuple[int, int]]]()
-        """Gets those of all documents, once their first pages are prepared."""
+        """Receives the page sizes of all documents, once their first pages are prepared."""
         self._files: dict[Key, KeyedFile] = {}
         self._part_of: dict[Key, int] = {}
-        """The index of the first part of the request that has each image or page."""
+        """For each item's key, the index of the first content part that has the item."""
         self._held: dict[Key, Encoded | Prepared] = {}
-        """Pixels until the router has taken them on. For a key without a file, whatever it had."""
+        """The pixels and embeddings that this request keeps alive.
+
+        Pixels are held until the router has queued them. An item that came as a key without a file
+        is held throughout, as it cannot be made again.
+        """
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._prefetching: asyncio.Task[RaypoolError | None] | None = None
         self._counted: set[Key] = set()
         self._reuse: dict[Key, Reuse] = {}
         self._copies: dict[Key, str] = {}
-        """For a sender: the ids of the objects that held each image's rows."""
+        """If there is a sender: the ids of the objects that held each item's embeddings."""
         self._settled: list[Source] | None = None
         self.keys: list[Key] = []
-        """In the prompt's order, after `prepare`."""
+        """The items' keys in the prompt's order. `prepare` sets them."""
         self.layouts: dict[Key, Layout] = {}
 
     async def prepare(
@@ -97,10 +105,10 @@ class RequestMedia:
         max_cost: float | None = None,
         refusal: Callable[[], BadRequestError] | None = None,
     ) -> Layouts:
-        """Find each image's layout, decoding only those that are new. A full pool refuses here.
+        """Find each item's layout, decoding only new items. An overloaded pool raises here.
 
-        Decoding stops as soon as the images so far have more rows than `max_cost`, which is the
-        model's context unless a `refusal` names another limit.
+        Decoding stops as soon as the items so far have more embedding tokens than `max_cost`. That
+        limit is the model's context length, unless `refusal` gives an error for another limit.
         """
 
         known: dict[Key, Layout] = {}
@@ -135,14 +143,14 @@ class RequestMedia:
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
                     raise self._about(key, BadRequestError(f"its key is that of {actual}"))
-            await self._uuids.remember(router)  # only now, so that a broken file spoils no uuid
+            await self._uuids.remember(router)  # after decoding, so a broken file takes no uuid
             await self._note_sender(router, need)
 
         await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
 
     async def start(self, skips_seen: bool = True) -> None:
-        """Have the new images encoded, without waiting for them."""
+        """Queue the new items for encoding, without waiting for their embeddings."""
 
         async def attempt() -> None:
             new = [image for image in self._held.values() if isinstance(image, Prepared)]
@@ -164,10 +172,11 @@ class RequestMedia:
                 del self._held[key]
 
     async def declared_sizes(self) -> AsyncIterator[tuple[int, int]]:
-        """While `prepare` runs: the sizes of the images and pages, as far as their files say.
+        """While `prepare` runs, yield the sizes that the images and pages declare in their files.
 
-        There are none if the request has its own options for images, as forecasts use the pool's.
-        After the images it waits for documents that may never come, so its reader must cancel it.
+        It yields nothing if the request has its own image options, as forecasts use the pool's
+        options. After the images it waits for page sizes that may never come, so the caller must
+        cancel it.
         """
         if self._options.get("image", Options()) != Options():
             return
@@ -181,22 +190,22 @@ class RequestMedia:
 
     @property
     def tensor_bytes(self) -> int:
-        """Just after `prepare("pixels")`: the size of the processor's output for the prompt."""
+        """The size of the processor's tensors. Valid only just after `prepare("pixels")`."""
         images = (self._held[key] for key in self.keys)
         return sum(image.whole_bytes for image in images if isinstance(image, Prepared))
 
     async def aclose(self) -> None:
-        """The pool need keep no more rows for this request."""
+        """Let the router release the embeddings that it keeps for this request."""
         if self._prefetching is not None:
             self._prefetching.cancel()
 
     @property
     def new(self) -> list[Key]:
-        """The images that had no rows at `start`."""
+        """The keys of the items that `start` queued or joined, as they had no embeddings yet."""
         return [key for key, reuse in self._reuse.items() if reuse != "cached"]
 
     async def watch_encoders(self) -> None:
-        """Raises if they stand still. The engine may be far from asking for these images."""
+        """Raise if the encoders stall, even if the engine has not asked for these items yet."""
         if self._prefetching is not None:
             await asyncio.wait([self._prefetching])
             if not self._prefetching.cancelled() and isinstance(
@@ -205,9 +214,10 @@ class RequestMedia:
                 raise end
 
     async def settle(self, reuse: Counter[Reuse] | None = None) -> list[Source]:
-        """Once the prompt has been read: where each image's rows came from.
+        """Record and return where each item's embeddings came from. Call it after the prefill.
 
-        One that nobody asked for was covered by the engine's caches, and counts as a hit.
+        An item whose embeddings nobody asked for was covered by the engine's caches, and counts as
+        a hit.
         """
         if self._settled is None:
             for key, layout in self.layouts.items():
@@ -221,7 +231,10 @@ class RequestMedia:
         return self._settled
 
     async def sources_for_sender(self) -> list[Source]:
-        """As `settle`, once all the rows were used. Another client's work shows as a miss."""
+        """Like `settle`, but an item that another client had encoded is reported as a miss.
+
+        Call it after `use` has run for every item.
+        """
         sources = await self.settle()
         if (sender := self._sender) is None:
             return sources
@@ -231,7 +244,10 @@ class RequestMedia:
         return [SOURCES[self._reuse[key]] if key in known else "miss" for key in self.layouts]
 
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
-        """Give an image's rows to `using`, and new ones if it finds them lost. Never a 429."""
+        """Call `using` with an item's embeddings, and again with new ones if they are lost.
+
+        The request is already admitted, so this never fails with a 429.
+        """
 
         async def attempt() -> T:
             image = await self._encoded(key)
@@ -239,7 +255,8 @@ class RequestMedia:
                 self._copies[key] = "".join(piece.hex() for piece in image.rows)
             try:
                 return await using(image)
-            except StaleError:  # the router drops such rows itself, or the engine is yet to follow
+            except StaleError:
+                # The router drops stale embeddings itself, or else the engine is not yet updated.
                 self._held.pop(key, None)
                 raise
             except LostError:
@@ -250,7 +267,7 @@ class RequestMedia:
         return await self._pool.retry(attempt, "an encoder")
 
     async def pixels(self) -> list[Any]:
-        """After `prepare("pixels")`."""
+        """Fetch each item's pixels from the object store. Call it after `prepare("pixels")`."""
 
         async def attempt(key: Key) -> Any:
             if key not in self._held:
@@ -296,7 +313,7 @@ class RequestMedia:
         return images
 
     async def _check_sender(self, router: RouterClient) -> None:
-        """A key that another client sent the file for fails just as one that is not cached."""
+        """Refuse a key whose file this client never sent, with the error for an uncached key."""
         if self._sender is not None:
             alone = [key for key, file in self._files.items() if file.file is None]
             if unknown := await router.unknown_to(self._sender, alone):
@@ -305,14 +322,14 @@ class RequestMedia:
     async def _note_sender(self, router: RouterClient, need: Need) -> None:
         if self._sender is not None:
             sent = {key: each.file for key, each in self._files.items() if each.file is not None}
-            # A client that was told to resend must be noted again, as the router has forgotten it.
+            # A client that was told to resend must be recorded again, as the router forgot it.
             may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
             await router.note_sender(self._sender, [*sent], may_skip)
 
     async def _find_files(self, router: RouterClient) -> list[KeyedFile]:
         files = []
         for index, file in enumerate(await self._uuids.files(router)):
-            # A request's options are for files. A client's key or tensors are past that step.
+            # A request's options apply only to files, as keys and tensors are already processed.
             is_processed = file.file is None or isinstance(file.file, Tensors)
             options = (
                 file.options if is_processed else self._options.get(file.modality, file.options)
@@ -345,7 +362,7 @@ class RequestMedia:
 
 
 def _too_long(context: float | None) -> BadRequestError:
-    """Clients look for vLLM's words, to know that they must shorten a conversation."""
+    """The error has vLLM's wording, which tells clients to shorten a conversation."""
     return BadRequestError(
         f"The input's length exceeds model's maximum context length ({context}) "
         "with its images, pages and clips alone; send fewer or smaller ones",
@@ -354,7 +371,7 @@ def _too_long(context: float | None) -> BadRequestError:
 
 
 async def _ending(stream: AsyncGenerator[Any, None]) -> RaypoolError | None:
-    """Keeps a stream open until it ends. Returns its error."""
+    """Keep a stream open until it ends, and return its error, if any."""
     try:
         return await anext(stream, None)
     except RaypoolError as error:

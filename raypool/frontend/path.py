@@ -43,6 +43,8 @@ Outputs = AsyncGenerator[Any, None]
 
 
 class RequestPath:
+    """Takes a request through its stages: read, prepare, render, encode and generate."""
+
     def __init__(
         self,
         pool: PoolClient,
@@ -55,7 +57,7 @@ class RequestPath:
         self._room = room
 
     async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
-        """From a prompt's images to its tokens. `fill` builds the prompt around their layouts."""
+        """Read and prepare a prompt's media. `fill` then builds the prompt from the layouts."""
         request = current_request()
         async with self._pool.limited(request.began_s):
             with _timed(request, "read"):
@@ -67,21 +69,21 @@ class RequestPath:
             return await fill(layouts)
 
     async def generate(self, generation: Generation) -> Outputs:
-        """From a rendered prompt to its outputs."""
+        """Check a rendered prompt, start encoding its media, and yield the engine's outputs."""
         request = current_request()
         images = await self._images_of(generation, request)
         self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
         outputs = self._engines.generate(images, generation, request)
         async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
             with _timed(request, "encode", span="start"):
-                await images.start()  # the new ones, which nobody waits for until an engine does
+                await images.start()  # queues the new items, and does not wait for them
             async for output in watched:
                 if not _is_aborted(output):
                     request.trace.sources = await images.settle(request.reuse)
                 yield output
 
     async def processed(self) -> list[Any]:
-        """The processor's output for each image of the prompt that the request rendered last."""
+        """The processor's output for each item of the prompt that the request rendered last."""
         if self._need(request := current_request()) != "pixels":
             return []
         images, model = request.images[-1], self._prompts.model_config
@@ -101,7 +103,11 @@ class RequestPath:
     async def export_tensors(
         self, spans: Mapping[Modality, Sequence[Sequence[int]]]
     ) -> dict[Modality, list[str]]:
-        """`processed`, in vLLM's wire format. Sent back with these spans, they are their images."""
+        """Return the result of `processed` in vLLM's wire format.
+
+        If a client sends these tensors back with the same spans, the pool recognizes the items that
+        they came from.
+        """
         if not (items := await self.processed()):
             return {}
         tensors, images = (
@@ -127,8 +133,8 @@ class RequestPath:
         return await self._room.unless_too_large(preparing, nbytes)
 
     async def _images_of(self, generation: Generation, request: RequestContext) -> RequestMedia:
-        """Only keys that this request's own rendering gave reach an engine, never a client's."""
-        if not (keys := set(generation.keys)):  # vLLM builds some such prompts without its renderer
+        """Find a prompt's media among what this request rendered, so no client's key is trusted."""
+        if not (keys := set(generation.keys)):  # a text prompt may bypass vLLM's renderer
             return await self._reader.read(PromptMedia(), request)
         covering = [images for images in request.images if keys <= images.layouts.keys()]
         if not covering:
@@ -136,15 +142,15 @@ class RequestPath:
         return min(covering, key=lambda images: len(images.layouts))
 
     def _need(self, request: RequestContext) -> Need:
-        """What other backends make of an image has no set form, so it is not handed out."""
+        """The request's need. Only the model's own processor has tensors in a format to return."""
         has_tensors = self._prompts.info.resolved.uses_model_processor
         return "rows" if request.need == "pixels" and not has_tensors else request.need
 
     async def _watched(self, outputs: Outputs, request: RequestContext) -> Outputs:
-        """The same outputs, timed, and within the request's deadline."""
+        """Pass the outputs through, time them, and enforce the request's deadline."""
         asked_s, is_first = time.monotonic(), True
         seconds = request.trace.seconds
-        asked_s -= seconds["encode"]  # from here on, the wait for rows is left out of `generate`
+        asked_s -= seconds["encode"]  # so that `generate` excludes later waits for embeddings
         async with aclosing(outputs):
             while True:
                 async with self._pool.limited(request.began_s):
@@ -171,6 +177,6 @@ def _is_aborted(output: Any) -> bool:
 
 
 def _decoding_s(output: Any) -> float:
-    """How long ago its first token came. An answer that does not stream arrives whole."""
+    """The time since the output's first token. An answer that does not stream arrives whole."""
     stats = output.metrics
     return stats.last_token_ts - stats.first_token_ts if stats else 0

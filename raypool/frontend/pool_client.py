@@ -1,4 +1,4 @@
-"""A front end's tie to its pool: which actors serve now, and patience while they are replaced."""
+"""A front end's connection to its pool."""
 
 import asyncio
 import contextlib
@@ -34,16 +34,18 @@ _CLOSING = "the server is shutting down, and this request outlasted server.drain
 
 
 class PoolClient:
+    """Tracks which actors serve now (the roster), and retries steps while actors are replaced."""
+
     def __init__(
         self, supervisor: ActorHandle, roster: Roster, config: RecoveryConfig, waits: bool
     ) -> None:
-        """With `waits`, overload is a wait and not an error."""
+        """With `waits`, a request waits out an overload instead of being refused."""
         self.supervisor, self.roster, self.config = supervisor, roster, config
         self.events = Events()
         self.layouts = LruCache[Layout](LAYOUTS_BYTES)
-        """Of the images that this front end has served. They need no call to the router."""
+        """The layouts of the items that this front end has served, to save calls to the router."""
         self.in_flight = 0
-        """Requests that a drain must wait for."""
+        """The number of requests that a drain must wait for."""
         self._id, self.waits = uuid4().hex, waits
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
@@ -61,7 +63,10 @@ class PoolClient:
         return await call(submit(self.supervisor, method, *args), "supervisor")
 
     async def sync(self, check: bool = False) -> None:
-        """Hand over the events and take the roster. With `check`, every actor is asked first."""
+        """Send metrics to the supervisor, and update the roster.
+
+        With `check`, the supervisor first checks every actor.
+        """
         report = self._id, self.roster.version, self.in_flight, self.events.take()
         roster = await self.ask(Supervisor.sync, *report, check)
         if roster is not None and roster.version > self.roster.version:
@@ -71,12 +76,12 @@ class PoolClient:
                     limit.reschedule(0)
 
     async def report(self, suspicion: Suspicion) -> None:
-        """Tell the pool of a request that may have crashed an engine, before its client hears."""
+        """Report a request that may have crashed an engine, before its client gets the error."""
         await self.ask(Supervisor.suspect, suspicion)
         await self.sync()
 
     async def refresh(self) -> None:
-        """After a failure. The requests that met the same one share a single check."""
+        """Check the actors and update the roster after a failure. Callers share one check."""
 
         async def check() -> None:
             await asyncio.sleep(_PAUSE_S)
@@ -89,9 +94,9 @@ class PoolClient:
     async def retry(self, step: Callable[[], Awaitable[T]], what: str) -> T:
         """Repeat a step while an actor or an object that it needs is lost, or the pool is full.
 
-        The router judges whether a step has stalled. This counts only the time between tries, and
-        none while encoders sleep. A full pool is not stuck, so a wait for room may last as long as
-        a whole request.
+        The router detects a step that has stalled. So `wait_timeout_s` counts only the time between
+        tries here, and no time while encoders sleep. A full pool is not stuck, so a wait for room
+        may last until `request_timeout_s`.
         """
         config, began_s = self.config, time.monotonic()
         waited_s = 0.0
@@ -114,7 +119,10 @@ class PoolClient:
 
     @contextlib.asynccontextmanager
     async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
-        """Ends with the drain's time, or at the deadline of a request that began then."""
+        """Interrupt the block when a drain times out, or at the request's deadline.
+
+        `began_s` is when the request began. Without it, only the drain applies.
+        """
         limit_s = self.config.request_timeout_s
         limit = asyncio.timeout(began_s and began_s + limit_s - time.monotonic())
         if self.roster.closing:
@@ -139,6 +147,6 @@ class PoolClient:
 
     async def _keep_in_sync(self) -> None:
         while True:
-            with contextlib.suppress(UnavailableError):  # each request finds that out for itself
+            with contextlib.suppress(UnavailableError):  # requests get this error themselves
                 await self.sync()
             await asyncio.sleep(SYNC_EVERY_S)

@@ -1,4 +1,4 @@
-"""A request's first steps: from its images, in whatever form, to their files and keys."""
+"""A request's first stage: turns its media, in whatever form, into files and keys."""
 
 import asyncio
 import time
@@ -23,6 +23,8 @@ from raypool.runtime.calls import gather_or_cancel
 
 
 class MediaReader:
+    """Fetches and hashes the media of a front end's requests, within the pool's limits."""
+
     def __init__(self, info: PoolInfo, pool: PoolClient) -> None:
         resolved = info.resolved
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
@@ -34,7 +36,7 @@ class MediaReader:
         response may read files after its request's clean-up has run."""
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestMedia:
-        """Fetch and hash every image of one prompt."""
+        """Fetch and hash every item of one prompt."""
         allowance = request.allowance or Allowance(self._media, self._check_downloads)
         request.allowance = allowance
         allowance.count(len(kinds := [part.kind for part in media.parts]))
@@ -84,13 +86,16 @@ class MediaReader:
         allowance.count_pages(sum(pages), len(pages))
 
     def _check_downloads(self) -> None:
-        """The router admits an image only once it is read, as its key comes from its bytes."""
+        """Refuse a download while this front end's requests hold too many bytes of files.
+
+        The router cannot do this: it admits an item by its key, which comes from the file's bytes.
+        """
         if not self._pool.waits and sum(a.spent for a in self._holding) > self._max_held:
             limit = f"server.max_pending_size ({self._max_held.human_readable()})"
             raise OverloadedError(f"the files being fetched or served exceed {limit}; try later")
 
     async def _identify(self, tensors: Tensors, sender: str | None) -> tuple[Key, Tensors]:
-        """Key tensors by their own hash, or as the sender's image that they were rendered from."""
+        """Key tensors by their own hash, or by the item that the pool rendered them from."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
         origin = await self._pool.retry(lambda: self._pool.router.origin(key, sender), "the router")
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
@@ -98,7 +103,7 @@ class MediaReader:
     async def remember_rendered(
         self, layouts: Layouts, tensors: Sequence[str], spans: Sequence[Sequence[int]]
     ) -> None:
-        """Remember that the pool rendered these tensors from these images."""
+        """Tell the router that these tensors were rendered from these items."""
 
         def keys() -> Iterator[Key]:
             for data, span in zip(tensors, spans, strict=True):

@@ -15,7 +15,10 @@ _FORECAST_AFTER_S = 0.25
 
 
 class ResponseRoom:
-    """A request of a few kilobytes can ask for gigabytes. Such requests take turns, in order."""
+    """A memory budget for responses. Requests that do not fit wait their turn, in order.
+
+    A request of a few kilobytes can ask for gigabytes of tensors or embeddings.
+    """
 
     def __init__(self, max_response_size: ByteSize) -> None:
         self._limit = max_response_size
@@ -25,7 +28,7 @@ class ResponseRoom:
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
     async def take(self, nbytes: int, until: ExitStack, before_waiting: Callable[[], None]) -> None:
-        """Wait until tensors of this size fit. They count until the stack is closed."""
+        """Wait until `nbytes` fit in the budget, and reserve them until `until` is closed."""
         if nbytes > self.max_bytes:
             raise self.refusal()
         if self._turn.locked() or not self._fits(nbytes):
@@ -38,7 +41,7 @@ class ResponseRoom:
             until.callback(self._give_back, nbytes)
 
     async def unless_too_large(self, preparing: Awaitable[T], forecasts: AsyncIterator[int]) -> T:
-        """Wait for a request's images. If that is slow, add up their forecast bytes meanwhile."""
+        """Await `preparing`. If it is slow, refuse early once `forecasts` add up to too much."""
 
         async def until_too_large() -> None:
             await asyncio.sleep(_FORECAST_AFTER_S)

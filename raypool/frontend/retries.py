@@ -20,10 +20,10 @@ _REFUSED = f"so the pool refuses this same request for {REMEMBERED_S // 60} minu
 
 
 class Retries:
-    """One request's record of its engines' deaths. It keeps the request from spreading a crash.
+    """Counts one request's engine deaths, and keeps the request from spreading a crash.
 
-    A request that may have caused a crash never goes to another engine. If it is a likely cause,
-    it fails. Otherwise it waits for that engine's replacement.
+    A request that may have caused a crash never goes to another engine. If the request is a likely
+    cause, it fails. Otherwise it waits for that engine's replacement.
     """
 
     def __init__(self, pool: PoolClient, generation: Generation, request: RequestContext) -> None:
@@ -32,7 +32,7 @@ class Retries:
         self._is_waiting_suspect = False
 
     def allowed(self, engines: Sequence[int]) -> Sequence[int]:
-        """Those of the engines on which the request may run. It raises if there is none."""
+        """Return the engines on which the request may run, or raise if there is none."""
         roster = self._pool.roster
         if roster.suspects and self.fingerprint in roster.suspects:
             if (engine := roster.suspects[self.fingerprint]) is None:
@@ -47,7 +47,7 @@ class Retries:
         return [only]
 
     async def let_bystanders_go_first(self) -> None:
-        """Suspects start on a new engine late and apart, so a second crash points to its cause."""
+        """Delay a suspect at random on a new engine, so that a second crash shows its cause."""
         if self._is_waiting_suspect:
             self._is_waiting_suspect = False
             await asyncio.sleep(random.uniform(*_SUSPECTS_DELAY_S))
@@ -55,14 +55,14 @@ class Retries:
     async def recover(
         self, error: UnavailableError, engine: int, actor: str, has_output: bool
     ) -> None:
-        """Prepare for another try after this actor's error, or raise what the client is told."""
+        """Prepare for another try after an engine's error, or raise the error for the client."""
         pool, request_id = self._pool, self._generation.request_id
         self._deaths += not isinstance(error, LostError)
         blame = _blame_in(error)
         if blame:
             self._request.confined_to = engine
         is_suspect = blame in ("alone", "likely") or self._deaths >= _MAX_DEATHS
-        if is_suspect or (blame and has_output):  # the client of a stream sends it again itself
+        if is_suspect or (blame and has_output):  # a client resends a broken stream itself
             await pool.report(Suspicion(self.fingerprint, engine, actor, blame == "alone"))
         if is_suspect or has_output or self._deaths >= pool.config.max_tries:
             logger.warning("Request %r is given up: %s", request_id, error)
@@ -78,7 +78,7 @@ class Retries:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for a request that a client sends again."""
+        """A hash of the prompt and sampling parameters, which recognizes a resent request."""
         params = self._generation.params
         tokens, keys, salt = self._generation.prefix
         fields = [getattr(params, name) for name in params.__struct_fields__]
@@ -87,7 +87,7 @@ class Retries:
 
 
 def _blame_in(error: UnavailableError) -> str | None:
-    """An actor that has died cannot judge its requests, so any of them may have been the cause."""
+    """The request's blame for this error. A dead actor cannot say, so any request is `possible`."""
     if isinstance(error, CrashError):
         return error.blame
     return "possible" if isinstance(error, DiedError) else None

@@ -1,4 +1,4 @@
-"""Answers an engine's wants for one request, while its outputs pass through."""
+"""Answers an engine's requests for embeddings, which arrive among a generation's outputs."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -15,11 +15,16 @@ from raypool.runtime.channel import Channel
 
 
 class Supply:
+    """Sends an engine the embeddings that it asks for during one generation."""
+
     def __init__(self, images: RequestMedia, engine: Channel, trace: Trace) -> None:
         self._images, self._engine, self._trace = images, engine, trace
 
     async def outputs(self, stream: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-        """The stream without its wants. A want that fails ends it, and so the engine's request."""
+        """Yield the generation's outputs, and answer the requests for embeddings among them.
+
+        A failure to supply embeddings ends the stream, which aborts the request in the engine.
+        """
         merged = Merged[Any]()
 
         async def sorted_out() -> AsyncGenerator[Any, None]:

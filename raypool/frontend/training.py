@@ -1,4 +1,4 @@
-"""A trainer's calls, from a front end. vLLM's routes and `Pool`'s methods both come here."""
+"""A front end's client for a trainer's calls, used by both vLLM's routes and `Pool`'s methods."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -42,14 +42,17 @@ class TrainerClient:
     """The index of the engine that the calls are for, or `None` for all engines."""
 
     async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
-        """Running requests are aborted, waited for, or kept. Only `keep` queues new ones."""
+        """Pause generation. `mode` aborts, waits for, or keeps the running requests.
+
+        Only `keep` queues new requests.
+        """
         await self._change_pause(Pause(mode, clear_cache))
 
     async def resume(self) -> None:
         await self._change_pause(Resume())
 
     async def is_paused(self) -> bool:
-        """Whether any engine is, which includes sleep."""
+        """Whether any engine is paused or asleep."""
         return any(pause.is_stopped for pause in await self._ask(Training.pauses, self.engine))
 
     async def sleep(
@@ -62,12 +65,12 @@ class TrainerClient:
         await self._change_pause(ReleaseKvCache(reset_connector))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
-        """Take back `weights`, `kv_cache` or both. Returns whether all is awake, and resumed."""
+        """Restore `weights`, `kv_cache` or both. Returns whether all is awake, and so resumed."""
         listed = None if tags is None else (tags,) if isinstance(tags, str) else (*tags,)
         return not any(pause.asleep for pause in await self._change_pause(WakeUp(listed)))
 
     async def get_world_size(self, include_dp: bool = True) -> int:
-        """How many workers a call reaches, or without `include_dp`, how many an engine has."""
+        """The number of workers that a call reaches, or without `include_dp`, of one engine."""
         engines = len(await self._ask(Training.pauses, self.engine))
         each = self.prompts.require_engine().world_size
         return each * engines if include_dp else each
@@ -99,11 +102,11 @@ class TrainerClient:
         await self.collective_rpc(Method.START_DRAFT)
 
     async def update_weights(self, update_info: Any) -> None:
-        """It takes the transport's fields, or a list with those of each rank."""
+        """Load new weights. `update_info` is the transport's fields, or a list of them by rank."""
         await self.collective_rpc(Method.UPDATE, kwargs={"update_info": update_info})
 
     async def finish_weight_update(self, weight_version: str | None = None) -> None:
-        """It returns once the encoders have the new tower and the caches are cleared."""
+        """Finish the update. Returns once the encoders have the new tower and caches are clear."""
         finish = WorkerCall(Method.FINISH, engine=self.engine, version=weight_version)
         await self._ask(Training.call_workers, finish)
 
@@ -123,7 +126,7 @@ class TrainerClient:
         await self.engines.reset("mm", only=self.engine)
 
     async def reset_encoder_cache(self) -> None:
-        """The engines' own. The pool keeps its rows."""
+        """Clear the engines' encoder caches. The pool's cache keeps its embeddings."""
         await self.engines.reset("encoder", only=self.engine)
 
     async def load_lora_adapter(
@@ -133,7 +136,7 @@ class TrainerClient:
         load_inplace: bool = False,
         is_3d_lora_weight: bool = False,
     ) -> None:
-        """On every engine. A request then names it as its `model`."""
+        """Load an adapter on every engine. A request can then name it as its `model`."""
         if self.is_base_model(lora_name):
             raise BadRequestError(f"The lora adapter '{lora_name}' conflicts with a base model.")
         adapter = Adapter(lora_name, local_or_hub(os.fspath(lora_path)), None, is_3d_lora_weight)

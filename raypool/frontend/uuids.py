@@ -1,4 +1,4 @@
-"""The uuids of one prompt's images. One that comes alone stands for a file that came earlier."""
+"""Media uuids. A uuid that comes without content stands for a file that was sent earlier."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -15,20 +15,22 @@ _NOT_PRIVATE = (
 
 
 class Uuids:
+    """Resolves each item of one prompt to its file, which may be named only by a uuid."""
+
     def __init__(
         self,
         names: Sequence[str | None],
         sent: Sequence[KeyedFile | None],
         kinds: Sequence[str] = (),
     ) -> None:
-        """For each image: its scoped uuid and its file, where those were sent, and its kind."""
+        """Each argument has an entry per item: its scoped uuid or `None`, its file, its kind."""
         self.kinds = kinds
         self._images = [*zip(names, sent, strict=True)]
         self._with_content = [(name, file) for name, file in self._images if name and file]
 
     @classmethod
     def of(cls, media: PromptMedia, api_key: str | None, sent: Sequence[KeyedFile | None]) -> Self:
-        """A uuid that other clients may use too holds only within this prompt."""
+        """Scope a prompt's uuids. One that other clients could use holds only in this prompt."""
         scope, kinds = (api_key, media.cache_salt), [part.kind for part in media.parts]
         own: dict[tuple[str | None, Modality], dict[Key, KeyedFile]] = {}
         for part, file in zip(media.parts, sent, strict=True):
@@ -50,12 +52,12 @@ class Uuids:
         return [file for _, file in self._images if file]
 
     async def files(self, router: RouterClient) -> list[KeyedFile]:
-        """Every image's file. Content that came with a uuid always wins."""
+        """Return every item's file. Content that came with a uuid wins over the stored file."""
         alone = [*dict.fromkeys(name for name, file in self._images if name and not file)]
         found: dict[str | None, KeyedFile | BadRequestError] = {}
         if alone:
             if any(name in alone for name, _ in self._with_content):
-                await self.remember(router)  # the prompt refers to one of its own images
+                await self.remember(router)  # the prompt refers to one of its own items
             found |= zip(alone, await router.find_named(alone), strict=True)
         files = []
         for index, (name, sent) in enumerate(self._images):

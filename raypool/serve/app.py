@@ -1,4 +1,4 @@
-"""The Serve application: ingress replicas, and the owner of their pool."""
+"""The Serve application: the ingress replicas, and the replica that owns their pool."""
 
 import contextlib
 import logging
@@ -19,21 +19,25 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-# By default Serve passes each request between two event loops, in case a handler blocks. None does.
-# It also wakes ten times a second to hand over metrics that Ray exports every ten seconds.
+# By default Serve passes each request between two event loops, in case a handler blocks, but
+# raypool's handlers never block. Serve also wakes ten times a second to hand over metrics that Ray
+# exports only every ten seconds.
 _LEAN_SERVE = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
-# The pool dies with its owner, and requests with their ingress. So both sit on the node that Ray
-# cannot run without, and losing any other costs no request.
+# The pool dies with its owner, and requests die with their ingress replica. So both run on the head
+# node, which Ray cannot run without anyway, and losing any other node costs no request.
 _ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {private.HEAD_RESOURCE: 0.001}}
 _CHECK_EVERY_S = 2
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
-    """For `serve deploy` and RayService. `args` is a config, or `{"config": PATH_OR_MODEL}`."""
+    """Build the application for `serve deploy` and RayService.
+
+    `args` is a config, or `{"config": PATH_OR_MODEL}`.
+    """
     config = with_store_rule((source := Source.of(args)).config)
     owner = serve.deployment(
         PoolOwner,
@@ -56,6 +60,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
 @serve.ingress()
 class Ingress:
+    """A Serve replica that runs a front end and its HTTP routes."""
+
     def __init__(self, owner: DeploymentHandle) -> None:
         self._owner = owner
         collect_garbage_less()
@@ -70,15 +76,16 @@ class Ingress:
             return await connect_routes(self._supervisor)
 
     async def check_health(self) -> None:
-        """If the pool has been replaced, Serve replaces this replica too."""
+        """Fail if the pool has been replaced, so that Serve replaces this replica too."""
         await call(self._supervisor.snapshot.remote(), "supervisor")
 
 
 @contextlib.contextmanager
 def _keeping_serves_log() -> Iterator[None]:
-    """vLLM's `dictConfig` closes every handler, which cuts Serve's buffer off from its file.
+    """Reconnect Serve's log buffer to its file, after vLLM's `dictConfig` closes every handler.
 
-    Serve's lines would pile up in memory, and a restarted controller would stop this replica.
+    Otherwise Serve's log lines would pile up in memory, and a restarted controller would stop this
+    replica.
     """
     handlers = logging.getLogger("ray.serve").handlers
     files = {each: each.target for each in handlers if isinstance(each, MemoryHandler)}

@@ -1,4 +1,4 @@
-"""Under `serve deploy`, the replica that owns the pool, and hands over in an update."""
+"""The Serve replica that owns the pool, and how it hands over to its successor in an update."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ from raypool.vllm_compat.names import Flag
 
 _HANDOVER_S = 600
 _RELEASE_S = 5
-"""For Ray to count the GPUs of the pool before as free."""
+"""How long to wait for Ray to count the previous pool's GPUs as free."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Source:
     config: Config
     file: Path | None
     key: str | None = field(repr=False)
-    """From the environment of the process that built the application, which replicas lack."""
+    """The API key from the environment that built the application, which replicas do not get."""
     host: str = field(default_factory=socket.gethostname)
-    """Where it was built. On another host, the file need not exist."""
+    """The host that built the application. On another host, the file need not exist."""
 
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> Self:
@@ -50,7 +50,7 @@ class Source:
     def current(self) -> Config:
         if self.file and self.file.is_file():
             return _load(self.file, self.key)
-        if self.file and self.host == socket.gethostname():  # the first config may have old keys
+        if self.file and self.host == socket.gethostname():  # `config` may have revoked API keys
             raise ConfigError(f"the config file {self.file} no longer exists")
         return self.config
 
@@ -63,7 +63,7 @@ def _load(given: ConfigSource, key: str | None) -> Config:
 
 
 class PoolOwner:
-    """The pool lives as long as this replica, so deleting the application frees its actors."""
+    """The Serve replica that starts the pool, so that deleting the application stops the pool."""
 
     def __init__(self, source: Source) -> None:
         self._stack, self._source, say = contextlib.ExitStack(), source, cluster.print_progress()
@@ -82,7 +82,7 @@ class PoolOwner:
         return self._supervisor
 
     async def check_health(self) -> None:
-        """Serve does not see a change in a file that `args` names, so this replica steps down."""
+        """Fail once a changed config file is deployed, because Serve does not see that change."""
         await call(self._supervisor.snapshot.remote(), "supervisor")
         if not self._outdated_by and self._source.file:
             self._outdated_by = await asyncio.to_thread(self._deployed_change)
@@ -90,10 +90,11 @@ class PoolOwner:
             raise RaypoolError(self._outdated_by)
 
     def _deployed_change(self) -> str | None:
-        """What has been deployed since this pool started. An edit alone does not count.
+        """Why the pool must restart, if a changed config file has been deployed since it started.
 
-        A wrong file stops the pool too, as it may have been meant to revoke an API key. Serve
-        shows the cause, and starts the pool again once the file is right.
+        An edit without a deployment does not count. An invalid file stops the pool too, as the edit
+        may have been meant to revoke an API key. Serve shows the cause, and starts the pool again
+        once the file is valid.
         """
         if (deployed_s := self._last_deployed_s()) in (None, self._deployed_s):
             return None
@@ -114,7 +115,10 @@ class PoolOwner:
 
 
 def _wait_for_name(config: Config, say: cluster.Progress) -> bool:
-    """Serve starts this replica while the one before it drains. Returns whether one did."""
+    """Wait until no pool has this name, and return whether there was one.
+
+    In an update, Serve starts this replica while the previous replica still drains.
+    """
     deadline_s, has_waited = time.monotonic() + config.server.drain_timeout_s + _HANDOVER_S, False
     with contextlib.suppress(ConfigError):
         while cluster.find(config.name) is not None and time.monotonic() < deadline_s:
@@ -126,7 +130,10 @@ def _wait_for_name(config: Config, say: cluster.Progress) -> bool:
 
 
 async def pool_of(owner: DeploymentHandle) -> ActorHandle:
-    """Waits for a pool that serves, as Serve gives an application up after three failed starts."""
+    """Wait for a serving pool, and return its supervisor.
+
+    This never fails, because Serve gives up on an application after three failed starts.
+    """
     while True:
         with contextlib.suppress(RaypoolError, RayError):
             supervisor = await owner.supervisor.remote()
@@ -136,6 +143,6 @@ async def pool_of(owner: DeploymentHandle) -> ActorHandle:
 
 
 def keep_replica_port_on_loopback() -> None:
-    """Serve is about to open an internal port on every interface, even where Ray is on loopback."""
+    """If Ray is on loopback, bind Serve's internal port there, and not to every interface."""
     if ip_address(address := ray.util.get_node_ip_address()).is_loopback:
         private.bind_serve_replica_to(address)

@@ -1,7 +1,8 @@
-"""What stands before each of vLLM's routes, and before raypool's own routes that take JSON.
+"""The wrapper around each of vLLM's routes, and around raypool's own routes that take JSON.
 
-It reads the body off the event loop and within its limit. It holds a stream back until an engine
-has answered, so that every earlier failure keeps its status. It tells vLLM when a client leaves.
+The wrapper parses the body off the event loop, and limits its size. It holds a stream back until an
+engine has answered, so that every earlier failure keeps its HTTP status. It also tells vLLM when a
+client disconnects.
 """
 
 import asyncio
@@ -30,6 +31,8 @@ _GRACE_S = 0.1
 
 
 class AdaptedRoute(APIRoute):
+    """A route that reads a POST's body for its handler, and restores the pool's own errors."""
+
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
         route = route_at(self.path)
@@ -57,7 +60,7 @@ class AdaptedRoute(APIRoute):
         return adapted
 
     def _is_bare(self, http: Request) -> bool:
-        """Whether it has no body, and needs none."""
+        """Whether the request has no body, and the route needs none."""
         has_body = int(http.headers.get("content-length") or "transfer-encoding" in http.headers)
         return route_at(self.path).body == "optional" and not has_body
 
@@ -82,7 +85,7 @@ async def unless_client_leaves(
 ) -> Response:
     """Answer a request whose body has been read, or raise `ClientDisconnect` if its client leaves.
 
-    An ASGI server tells of that with a message. Ray Serve cancels this task as well.
+    An ASGI server reports a disconnect with a message. Ray Serve also cancels this task.
     """
     parsed = _ParsedRequest(http.scope, body)
     answering = asyncio.create_task(answer(parsed))
@@ -98,7 +101,7 @@ async def unless_client_leaves(
             task.cancel()
         if not answering.done():
             # Most of vLLM's routes answer in a task of their own, which a cancellation would leave
-            # running. They end that task when they get the message.
+            # running. They end that task when they get the disconnect message.
             parsed.has_left.set()
             asyncio.get_running_loop().call_later(_GRACE_S, answering.cancel)
             answering.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -113,7 +116,7 @@ class _ParsedRequest(Request):
         self.has_left = asyncio.Event()
 
     async def body(self) -> bytes:
-        """FastAPI asks for `json` unless this is empty."""
+        """A placeholder for the body. FastAPI calls `json` only if the body is not empty."""
         return b"" if self._parsed is None else b"{}"
 
     async def json(self) -> Any:
@@ -125,7 +128,7 @@ class _ParsedRequest(Request):
 
 
 async def _checked(response: Response, request: RequestContext, http: Request) -> Response:
-    """The response, or the pool's own error where vLLM has put it into other words."""
+    """Return the response, or raise the pool's own error if vLLM has reworded that error."""
     if isinstance(response, StreamingResponse) and response.media_type == "text/event-stream":
         events: Any = response.body_iterator
         response.body_iterator = _resumed(await _until_output(events, request), events)
@@ -137,7 +140,7 @@ async def _checked(response: Response, request: RequestContext, http: Request) -
 
 
 async def _until_output(events: Events, request: RequestContext) -> list[Any]:
-    """The events up to the engine's first output. /v1/responses sends two before it asks."""
+    """Collect events until the engine's first output. /v1/responses sends two before that."""
     early = []
     async for event in events:
         early.append(event)

@@ -31,8 +31,10 @@ from raypool.vllm_compat.routes import why_not_served
 
 
 class AbortRequest(BaseModel):
+    """The body of POST /abort_requests."""
+
     request_ids: str | list[str] | None = None
-    """Without any, every request."""
+    """If this is empty or missing, every request is aborted."""
 
 
 async def connect_routes(supervisor: ActorHandle) -> FastAPI:
@@ -61,7 +63,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
     for kind in (RaypoolError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    # The last to be added is the first to see a request.
+    # The middleware that is added last sees a request first.
     app.add_middleware(
         Gate,
         pool=frontend.pool,
@@ -80,19 +82,19 @@ def _work_routes(frontend: Frontend) -> APIRouter:
 
     @router.post("/v1/encode")
     async def encode(request: EncodeRequest) -> Response:
-        """Encode images and clips into the cache, and tell their keys and layouts."""
+        """Encode media into the cache, and return each item's key and layout."""
         await frontend.openai.adapter(request.model)
         images = await frontend.encode(request.sources, request.return_rows)
         return await asyncio.to_thread(encode_response, images)
 
     @router.post("/v1/pool/reset_cache")
     async def reset_cache() -> Response:
-        """Drop the pool's cache and the engines'."""
+        """Clear the pool's cache and the engines' caches."""
         return JSONResponse({"entries_dropped": await frontend.reset_cache()})
 
     if is_dev_mode():
 
-        @router.post("/abort_requests")  # vLLM's own reads the state of one engine
+        @router.post("/abort_requests")  # vLLM's route reads the state of only one engine
         async def abort_requests(http: Request) -> Response:
             given = AbortRequest.model_validate(await http.json()).request_ids or None
             ids = [given] if isinstance(given, str) else given

@@ -14,6 +14,8 @@ from raypool.results import EncodedImage
 
 
 class EncodeRequest(BaseModel):
+    """The body of POST /v1/encode."""
+
     model_config = ConfigDict(extra="forbid")
 
     images: list[str] = []

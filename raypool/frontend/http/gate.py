@@ -1,4 +1,4 @@
-"""Around every POST: its context, admission by bytes, the drain, its headers and the count."""
+"""The middleware that admits each POST request."""
 
 import asyncio
 import time
@@ -17,12 +17,17 @@ from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.media import Reuse
 
 _TEXT_BYTES = 1 << 20
-"""A quarter of a million tokens."""
+"""A smaller body is never refused for overload. As text, this is about 250,000 tokens."""
 _PIECE_BYTES = 1 << 20
 _CLIENT_CLOSED_REQUEST = 499
 
 
 class Gate:
+    """Middleware that gives each POST its request context, and refuses it in overload or a drain.
+
+    It also adds the response's headers for timing and reuse, and counts responses by status.
+    """
+
     def __init__(
         self, app: ASGIApp, pool: PoolClient, config: ServerConfig, tells_reuse: bool = False
     ) -> None:
@@ -42,7 +47,7 @@ class Gate:
         received, is_uploading = 0, True
 
         async def counted() -> Message:
-            """A body counts as it comes, so one that is only announced keeps nobody out."""
+            """Count bytes as they arrive, so that a body that is only announced blocks nobody."""
             nonlocal received, is_uploading
             if not is_uploading:
                 return await receive()
@@ -58,7 +63,7 @@ class Gate:
             if message["type"] == "http.response.start":
                 self._record(scope, message["status"])
                 headers, seconds = MutableHeaders(scope=message), request.trace.seconds
-                if self._config.has_several_clients:  # the other steps show what was cached
+                if self._config.has_several_clients:  # other stages reveal what was cached
                     seconds = {name: s for name, s in seconds.items() if name in ("read", "total")}
                 if timings := [f"{name};dur={s * 1000:.1f}" for name, s in seconds.items()]:
                     headers.append("Server-Timing", ", ".join(timings))
@@ -81,7 +86,7 @@ class Gate:
             self._pending_bytes -= received
 
     def _record(self, scope: Scope, status: int) -> None:
-        """The cause stays in the log, as it may quote what a client sent."""
+        """Count a response. An error's cause goes only to the log, as it may quote a client."""
         self._pool.events.count("responses", str(status))
         note_status(status)
         if status >= 500:
@@ -97,7 +102,7 @@ class Gate:
             raise RaypoolError(f"no more of the body came within {limit}", status=408) from None
 
     async def _send_in_pieces(self, message: Message, send: Send) -> None:
-        """The server would buffer a whole body at once, and it would then count against no limit.
+        """Send a large body in pieces, or the server would buffer all of it, outside any limit.
 
         If the client stops reading, this raises `TimeoutError`, which closes the connection.
         """
@@ -115,7 +120,7 @@ class Gate:
         return self._overload(declared, self._pending_bytes)
 
     def _overload(self, nbytes: int, others: int) -> OverloadedError | None:
-        """Small bodies, such as those of text requests, always get in."""
+        """The error if other requests hold too many bytes. A small body is always admitted."""
         if nbytes < _TEXT_BYTES or others < (limit := self._config.max_pending_size):
             return None
         cause = f"the requests being served hold server.max_pending_size ({limit.human_readable()})"

@@ -1,6 +1,6 @@
-"""A front end that serves HTTP by itself. The kernel deals connections out among those on a port.
+"""The listeners of `raypool serve`. They share a port, and the kernel spreads its connections.
 
-Behind Serve, each request and each token would cross one more process, which all of them share.
+Behind Ray Serve, each request and each token would cross one more process, the shared proxy.
 """
 
 import asyncio
@@ -25,11 +25,11 @@ from raypool.vllm_compat.names import Flag
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 90
-"""Longer than load balancers keep an idle connection, so that none finds its own closed."""
+"""Longer than load balancers keep idle connections, so that they never reuse a closed one."""
 
 
 def check_port(host: str, port: int) -> None:
-    """Fail now, not after minutes of loading. Nor is a port shared with another server."""
+    """Fail at once if another server has the port, and not after minutes of loading."""
     try:
         _listen(host, port, is_shared=False).close()
     except OSError as error:
@@ -47,10 +47,12 @@ def _listen(host: str, port: int, is_shared: bool = True) -> socket.socket:
 
 
 class Listener(Actor):
+    """An actor that runs a front end, and serves its HTTP routes with uvicorn."""
+
     _serving: asyncio.Task[None] | None = None
 
     async def check(self, listening: Listening) -> None:
-        """On the listener's own node, where the port and the files are."""
+        """Check the port and the TLS files, here on the listener's own node."""
         check_port(listening.host, listening.port)
         if not (tls := listening.tls):
             return
@@ -66,7 +68,8 @@ class Listener(Actor):
 
     async def start(self, supervisor: ActorHandle, listening: Listening, is_alone: bool) -> None:
         address = listening.host, listening.port
-        # While it loads, connections go to the others. If there are none, they wait.
+        # While this listener loads, connections go to the other listeners. A lone listener opens
+        # its socket first, so that connections wait instead.
         early = _listen(*address) if is_alone else None
         await self.import_early()
         from raypool.frontend.http.app import connect_routes
@@ -105,7 +108,7 @@ def listening_at(host: str, port: int, config: Config) -> Listening:
 
 
 def _tls_files(config: Config) -> dict[str, str]:
-    """vLLM's options for HTTPS, which are uvicorn's."""
+    """The paths from vLLM's HTTPS options, which have the same names in uvicorn."""
     args = config.engine.args
     files = {name: Path(path).absolute() for name in Flag.FOR_TLS if (path := args.get(name))}
     if files and not files.keys() >= {Flag.SSL_KEYFILE, Flag.SSL_CERTFILE}:

@@ -27,7 +27,7 @@ _PREFIXED = re.compile(r"/engines/([0-9]{1,6})(/.*)")
 
 
 class AsBehindServe:
-    """Does for a listener what Ray Serve's proxy does under `serve deploy`.
+    """Middleware that does for a listener what Ray Serve's proxy does under `serve deploy`.
 
     It gives each request an id, and answers the proxy's two routes. vLLM's own middleware for ids
     will not do, because the handler and the logs never see an id that it generates.
@@ -50,7 +50,7 @@ class AsBehindServe:
 
 
 class RequireKey:
-    """Refuses a request without a valid API key. Unlike vLLM's, it guards all but /health."""
+    """Middleware that requires an API key. Unlike vLLM's, it guards every route but /health."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, keys
@@ -83,7 +83,7 @@ def _credentials(scope: Scope) -> Iterator[bytes]:
     scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
     if scheme.lower() == b"bearer":
         yield given
-    elif scheme.lower() == b"basic" and _is_page(scope):  # a browser asks for it as a password
+    elif scheme.lower() == b"basic" and _is_page(scope):  # a browser sends the key as a password
         with contextlib.suppress(ValueError):
             yield base64.b64decode(given).partition(b":")[2]
     if "x-api-key" in headers:  # as Anthropic's clients send it
@@ -96,7 +96,7 @@ def _is_page(scope: Scope) -> bool:
 
 
 class Addressing:
-    """Serves each engine under /engines/N, for trainers that take a list of server URLs."""
+    """Middleware that serves each engine under /engines/N, for trainers that take several URLs."""
 
     def __init__(self, app: ASGIApp, engines: int) -> None:
         self._app, self._engines = app, engines

@@ -1,4 +1,4 @@
-"""JSON in and errors out, the same on every route."""
+"""Reads JSON bodies, and writes and logs error responses, in the same way on every route."""
 
 import asyncio
 import json
@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 def require_json(request: Request) -> None:
-    """As in vLLM. A web page can post any other type to localhost without asking first."""
+    """Refuse other content types, as vLLM does.
+
+    A web page can post any other type to localhost without a CORS preflight.
+    """
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise BadRequestError("the Content-Type must be application/json")
 
@@ -51,7 +54,7 @@ def _parse(chunks: list[bytes]) -> dict[str, Any]:
 
 
 def error_response(scope: Scope, error: RaypoolError) -> Response:
-    """In the shape of the route's API."""
+    """Build an error response in the format of the route's API: OpenAI's or Anthropic's."""
     status = error.status
     is_anthropic = route_at(get_route_path(scope)).has_anthropic_errors
     body = anthropic_error(status, str(error)) if is_anthropic else error_body(error)
@@ -66,6 +69,6 @@ def request_id(scope: Scope) -> str | None:
 
 
 def log_failure(http: Request, status: int, cause: str) -> None:
-    if status != 429:  # of which there may be thousands a second
+    if status != 429:  # an overloaded pool may send thousands of these a second
         id = request_id(http.scope)
         logger.warning("Request %r to %r failed with %d: %.500r", id, http.url.path, status, cause)

@@ -1,5 +1,5 @@
 """vLLM's API layer over a pool. It runs in each front end.
 
-vLLM's routers and handlers run as they are. They reach the pool through two seams: the renderer
+vLLM's routers and handlers run as they are. They reach the pool through two objects: the renderer
 (`renderer.py`) and the engine client (`client.py`).
 """

@@ -1,7 +1,7 @@
-"""Rewrites a Messages request so that vLLM's converter drops none of its content blocks.
+"""Rewrites an Anthropic Messages request so that vLLM's converter drops no content block.
 
-That converter skips a block that it does not know, or that stands in an unexpected place. So each
-block becomes ones that it does convert, or is refused by its path in the request.
+vLLM's converter skips a block that it does not know, or that is in an unexpected place. So each
+block is either rewritten as blocks that vLLM converts, or refused with its path in the request.
 """
 
 from collections.abc import Iterator, Mapping
@@ -30,10 +30,10 @@ class AnthropicBlocks:
 
     def __init__(self) -> None:
         self.documents: dict[str, Part] = {}
-        """By the URL of the image block that stands for each."""
+        """The documents, by the URL of the image block that replaces each."""
 
     def rewritten(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        """A body that is malformed in any other way is left for vLLM to refuse."""
+        """Return the body with its blocks rewritten. vLLM refuses a body that has other faults."""
         body = dict(body)
         if "system" in body:
             body["system"] = self._content(body["system"], _ROLES["system"], "system")
@@ -113,7 +113,7 @@ def _source(block: Block, path: str) -> Block:
 
 
 def _url(source: Block, path: str) -> str:
-    """The media type is left out, as a file's bytes tell its format."""
+    """Turn a source into a URL. It needs no media type, as a file's bytes tell its format."""
     match source.get("type", "base64"):
         case "base64":
             return f"data:;base64,{_string(source, 'data', path)}"
@@ -126,14 +126,14 @@ def _url(source: Block, path: str) -> str:
 
 
 def _labels(block: Block, *names: str) -> Iterator[Block]:
-    """Anthropic's models are shown these fields too."""
+    """Yield these fields of a block as text, because Anthropic's models see them too."""
     for name in names:
         if block.get(name):
             yield _line(f"{name.capitalize()}: {block[name]}")
 
 
 def _line(text: str) -> Block:
-    """Many chat templates put nothing between two blocks."""
+    """A text block that ends in a newline, as many chat templates put nothing between blocks."""
     return {"type": "text", "text": f"{text}\n"}
 
 

@@ -1,4 +1,4 @@
-"""`Pool.render` and `Pool.generate`: a prompt that comes as chunks of tokens and images."""
+"""`Pool.render` and `Pool.generate`: a prompt that comes as chunks of tokens and media."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,6 +29,8 @@ _REQUEST_FIELDS = ("cache_salt", "model", "priority")
 
 
 class ChunkedPrompt:
+    """Builds an engine's prompt from chunks, each of which is token ids or one item."""
+
     def __init__(self, prompts: Prompts, chunks: Any) -> None:
         self._prompts, self._chunks = prompts, parse_chunks(chunks)
         parts = [
@@ -59,7 +61,7 @@ class ChunkedPrompt:
         return spans.assemble(token_ids, images, places)
 
     def rendered(self, prompt: EngineInput, items: Sequence[Any]) -> Rendered:
-        """`items` are the processor's outputs, if the backend has any."""
+        """The result of `Pool.render`. `items` are the processor's outputs, if there are any."""
         placeholders = [
             Placeholder(
                 at.offset,

@@ -1,4 +1,4 @@
-"""The second seam: the part of vLLM's `EngineClient` that its routers and handlers use."""
+"""The engine client through which vLLM's routers and handlers reach the pool."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -23,7 +23,7 @@ P = ParamSpec("P")
 def _forwarded(
     method: Callable[Concatenate[TrainerClient, P], Awaitable[T]],
 ) -> Callable[Concatenate["PoolEngineClient", P], Awaitable[T]]:
-    """A method of `EngineClient` that is this method of `TrainerClient`, with its arguments."""
+    """Make an `EngineClient` method that passes its arguments to this method of `TrainerClient`."""
 
     async def forward(self: "PoolEngineClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with reported():
@@ -33,8 +33,10 @@ def _forwarded(
 
 
 class PoolEngineClient:
+    """Implements, over a pool, the part of vLLM's `EngineClient` that the API layer uses."""
+
     errored = False
-    """A pool outlives its engines."""
+    """Always false, because a pool replaces an engine that dies."""
 
     def __init__(
         self,
@@ -47,14 +49,14 @@ class PoolEngineClient:
         self._path, self._trainer_for = path, trainer_for
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
-        """Each engine applies its own limits later, and a response waits for its word."""
+        """Do nothing. Each engine applies its own limits, and no response starts before then."""
 
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
         request, engine = current_request(), options.pop("data_parallel_rank", None)
         engine = engine if (addressed := addressed_engine.get()) is None else addressed
-        if trace.get_current_span().is_recording():  # vLLM's span then stands beside the pool's
+        if trace.get_current_span().is_recording():  # put vLLM's span in the pool's trace
             options["trace_headers"] = {}
             propagate.inject(options["trace_headers"])
         outputs = self._path.generate(Generation(request_id, prompt, params, options, engine))
@@ -86,7 +88,10 @@ class PoolEngineClient:
         return await self.collective_rpc(Method.CHECKSUM)
 
     async def add_lora(self, request: LoRARequest) -> bool:
-        """For an adapter that one of vLLM's resolvers has found, as any front end's may."""
+        """Load an adapter that one of vLLM's resolvers has found.
+
+        It loads in place, because another front end may have found the same adapter.
+        """
         await self.load_lora_adapter(request.lora_name, request.lora_path, True)
         return True  # a failure raises
 

@@ -1,4 +1,4 @@
-"""Subclasses of vLLM's handlers for /v1/models and /v1/responses, which assume one engine."""
+"""Adapts vLLM's handlers for /v1/models and /v1/responses, which assume a single engine."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -46,10 +46,10 @@ class PoolModels(OpenAIServingModels):
 
 
 class PoolResponses(OpenAIServingResponses):
-    """Tells a client of /v1/responses that its generation has failed.
+    """vLLM's handler for /v1/responses, extended to tell a client that its generation failed.
 
-    In stock vLLM a dead engine takes the server with it, so the handler expects none: its stream
-    would break off, and a background response would stay queued for ever.
+    In stock vLLM a dead engine takes the server with it, so the handler expects no such failure.
+    Its stream would break off, and a background response would stay queued for ever.
     """
 
     async def responses_full_generator(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""vLLM's handlers for one pool, with the two seams in place."""
+"""Builds vLLM's handlers for one pool, with the pool's renderer and engine client in place."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ _FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_pr
 _FORWARDED_PROMPT = {"prompt_token_ids", "prompt_features"}
 _FOR_OPENAIS_RECORDS = {"metadata", "safety_identifier", "service_tier", "store"}
 _FOR_OPENAIS_RECORDS |= {"prompt_cache_key", "prompt_cache_retention"}
-"""Fields that change no answer at OpenAI either, and that its batch files often have."""
+"""Fields that do not affect the answer even at OpenAI, and that OpenAI batch files often have."""
 _HINTS = {
     "max_new_tokens": "; did you mean 'max_tokens'?",
     "sampling_params": "; pass its fields as keywords, such as max_tokens=64",
@@ -46,12 +46,14 @@ _HINTS = {
 
 
 class OpenAILayer:
+    """A front end's vLLM handlers, and the checks on a request's body before they read it."""
+
     def __init__(self, info: PoolInfo) -> None:
         """Blocks while the tokenizer and the processor load."""
         self.info = info
         self.args = args = serve_args(info.resolved.config)
         args.max_model_len = info.max_model_len
-        args.lora_modules = None  # which the supervisor has loaded
+        args.lora_modules = None  # the supervisor has already loaded them
         # vLLM would look for the KV connector in the front end's config, which has none.
         args.enable_prompt_token_ids |= private.connector_reuses_token_ids(args)
         init_parser_plugin(args)
@@ -70,7 +72,7 @@ class OpenAILayer:
     async def connect(
         self, path: RequestPath, pool: PoolClient, trainer: Callable[[int | None], TrainerClient]
     ) -> None:
-        """Have vLLM build its handlers, over this pool."""
+        """Have vLLM build its handlers, and connect them to this pool."""
         PoolRenderer.install(self.prompts, path)
         client = PoolEngineClient(self.prompts, path, trainer)
         with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
@@ -81,7 +83,7 @@ class OpenAILayer:
         private.extend(self.state.openai_serving_responses, PoolResponses)
 
     def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        """A request's body, for vLLM to read. A field that would have no effect is refused."""
+        """Return the body for vLLM to read. Refuse any field that would have no effect."""
         config, body = self.info.resolved.config, dict(body)
         refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "rows come from the pool's own encoders")
         if self.info.engine and not self._takes_kv_params(body.get("kv_transfer_params")):
@@ -91,21 +93,22 @@ class OpenAILayer:
         for name, reason in refused.items():
             if body.pop(name, None):
                 raise BadRequestError(f"{name} cannot be set per request: {reason}", param=name)
-        if body.get("mm_processor_kwargs") == config.processor:  # which needs no trust
+        # A request need not be trusted to repeat the pool's own settings.
+        if body.get("mm_processor_kwargs") == config.processor:
             del body["mm_processor_kwargs"]
         if isinstance(features := body.get("features"), dict):  # the same values are in the layout
             body["features"] = {k: v for k, v in features.items() if k != "mm_metadata"}
         return body
 
     def _takes_kv_params(self, params: object) -> bool:
-        """Without a KV connector, the only one that has an effect is a prompt's token ids."""
+        """Whether `kv_transfer_params` has an effect. Without a connector, only token ids do."""
         if self.args.kv_transfer_config:
             return True
         has_only_ids = isinstance(params, dict) and params.keys() <= _FORWARDED_PROMPT
         return has_only_ids and self.args.enable_prompt_token_ids
 
     def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        """The body for this route, with each content part in a form that vLLM does not drop."""
+        """Rewrite the body so that vLLM drops no content part. The request holds the media."""
         if route_at(route).takes_anthropic_blocks:
             blocks = AnthropicBlocks()
             current_request().held = blocks.documents
@@ -115,7 +118,7 @@ class OpenAILayer:
         return with_joined_parts(body)
 
     def hold_media(self, messages: Any) -> list[Any]:
-        """Chat messages with stubs for their images and clips, which the renderer finds again.
+        """Replace the messages' media with stubs, and hold it in the request for the renderer.
 
         vLLM's request classes would refuse bytes, paths and some spellings that the pool takes.
         """
@@ -131,7 +134,7 @@ class OpenAILayer:
         return await checked(self.state.openai_serving_chat.create_chat_completion(request))
 
     def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
-        """A parameter that vLLM would ignore is refused, as a mistyped keyword is in Python."""
+        """Build a chat request. Refuse unknown parameters, which vLLM would silently ignore."""
         if "messages" in params:
             raise BadRequestError("messages is no parameter; pass it first", param="messages")
         body = self.screen(params) | {"messages": self.hold_media(messages)}
@@ -151,7 +154,7 @@ class OpenAILayer:
         return self.state.openai_serving_models.is_base_model(model)
 
     async def adapter(self, model: str | None) -> LoRARequest | None:
-        """`None` for the base model. Any other name is an error."""
+        """Look up an adapter. Returns `None` for the base model, and raises for an unknown name."""
         models = self.state.openai_serving_models
         if (adapter := models.lora_requests.get(model)) is None:
             await checked(models.registry.check_model(model))

@@ -1,4 +1,7 @@
-"""Takes the media and documents out of chat messages, so that vLLM never fetches or decodes one."""
+"""Takes the media out of chat messages, so that vLLM never fetches or decodes a file.
+
+A stub takes each item's place: a content part whose URL is only a name, such as `raypool:0`.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,7 +36,7 @@ _DOCUMENT_FIELDS = ("file_data", "file_url", "file_id", "filename")
 _REFUSED = ("audio_embeds", "prompt_embeds", "video_embeds")
 _TEXT_TYPES = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _TEXT_TYPES |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
-"""Each with the field that holds its text."""
+"""The types of text part, each with the field that holds its text."""
 PART_TYPES = (*_TYPES, *_TEXT_TYPES)
 _USUAL_TYPES = "text, image_url, file, video_url, audio_url and input_audio"
 _CONTENT_FIELDS = ("text", "file_data", "file_url", *_TYPES, *_REFUSED)
@@ -55,12 +58,12 @@ def _with_parts(messages: Iterable[Any], change: Callable[[Any], Iterable[Any]])
 
 
 def with_listed_parts(message: Any) -> Any:
-    """Pydantic checks a message's parts only as they are read, and so raises here."""
+    """Read a message's parts into a list. Pydantic validates them lazily, so it may raise here."""
     return _with_parts([message], partial(map, _with_its_text))[0]
 
 
 def _with_its_text(part: Any) -> Any:
-    """Pydantic lets some parts by that have no text, and vLLM would skip them."""
+    """Refuse a text part that has no text. Pydantic accepts some, and vLLM would skip them."""
     field = _TEXT_TYPES.get(str(part.get("type"))) if isinstance(part, Mapping) else None
     if field and not isinstance(part.get(field), str):
         raise BadRequestError(f"a {part['type']} part's {field} must be a string", param="messages")
@@ -70,10 +73,10 @@ def _with_its_text(part: Any) -> Any:
 def take_media(
     messages: Iterable[Any], embeddings: bool = False, held: Mapping[str, Part] | None = None
 ) -> tuple[list[Any], dict[str, Part]]:
-    """The messages with a well-formed stub for each item, and the items by their stubs' URLs.
+    """Return the messages with a stub for each item, and the items by their stubs' URLs.
 
-    With `embeddings`, the images are a client's rows. `held` is what an earlier call took from
-    the same messages.
+    With `embeddings`, the client sends embeddings in place of images. `held` is what an earlier
+    call took from the same messages.
     """
     parts: dict[str, Part] = {}
 
@@ -132,7 +135,7 @@ def take_media(
 
 
 def _checked_message(message: Any) -> Any:
-    """Refuse the content that vLLM would not read, and keep a refusal that it would not."""
+    """Refuse content that vLLM would ignore. Move a `refusal` that it would drop into a part."""
     if not isinstance(message, Mapping):
         return message
     for field, remedy in _UNREAD_FIELDS.items():
@@ -148,7 +151,7 @@ def _checked_message(message: Any) -> Any:
 
 
 def _check_part(part: Mapping[str, Any], kind: str) -> None:
-    """Refuse a part that vLLM does not know, or of which it would read only some."""
+    """Refuse a part that vLLM does not know, or that has content which vLLM would ignore."""
     if kind not in PART_TYPES:
         cause = f"{kind:.60} parts are not supported; use one of {_USUAL_TYPES}"
         raise BadRequestError(cause, param="messages")
@@ -164,7 +167,7 @@ def _check_part(part: Mapping[str, Any], kind: str) -> None:
 
 
 def _has_value(value: object) -> bool:
-    """A table fills the fields that a part lacks with nulls."""
+    """Whether a field holds anything. A table's rows have nulls in the fields that a part lacks."""
     if isinstance(value, Mapping):
         return any(map(_has_value, value.values()))
     return bool(value) if isinstance(value, str) else value is not None
@@ -175,13 +178,13 @@ def _source(held: Any, kind: str) -> Any:
         return held
     if kind != "input_audio":
         return held.get("url")
-    data = held.get("data")  # whose `format` is ignored, as the bytes tell it
+    data = held.get("data")  # `format` is ignored, as the bytes tell the format
     is_bare = isinstance(data, str) and data and data[:5].lower() != "data:"
     return f"data:;base64,{data}" if is_bare else data
 
 
 def _document_source(part: Mapping[str, Any]) -> Any:
-    """Chat puts a file's fields under `file`, and Responses puts them in the part itself."""
+    """A document's data or URL. Chat has them under `file`, and Responses in the part itself."""
     fields = part.get("file") or part
     if not isinstance(fields, Mapping):
         return fields
@@ -209,7 +212,7 @@ def is_stub(part: object) -> bool:
 
 
 def with_pages(messages: Iterable[Any], images: Layouts) -> list[Any]:
-    """Repeat each document's stub, so that there is one stub for each of these images."""
+    """Repeat each document's stub, so that there is one stub for each of its pages."""
     remaining = iter(images)
 
     def repeated(parts: Iterable[Any]) -> Iterator[Any]:
@@ -223,9 +226,9 @@ def with_pages(messages: Iterable[Any], images: Layouts) -> list[Any]:
 
 
 def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
-    """For a template that knows no images: each stub becomes text, in its very place.
+    """Replace each stub with the marker as text, for a chat template that knows no images.
 
-    It is glued to the text on both sides, as vLLM would put a newline between separate parts.
+    The marker is joined to the text on both sides, as vLLM would put a newline between parts.
     """
 
     def glued(parts: Iterable[Any]) -> list[Any]:
@@ -246,7 +249,7 @@ def write_markers(messages: Iterable[Any], marker: str) -> list[Any]:
 
 
 def name_media(messages: Iterable[Any], keys: Iterable[str]) -> list[Any]:
-    """Turn each stub into the form in which vLLM takes an item that it has seen before."""
+    """Turn each stub into a part that has only a uuid, which vLLM takes for an item it has seen."""
     remaining = iter(keys)
 
     def name(part: Any) -> Any:

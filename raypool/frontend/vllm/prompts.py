@@ -37,6 +37,8 @@ _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 
 
 class Prompts:
+    """Holds the model's tokenizer and processor, and checks prompts against the pool's limits."""
+
     def __init__(self, vllm_config: VllmConfig, info: PoolInfo) -> None:
         """Blocks while the tokenizer and the processor load."""
         self.vllm_config, self.model_config, self.info = vllm_config, vllm_config.model_config, info
@@ -53,7 +55,7 @@ class Prompts:
         self._forecaster = Forecaster(self.model_config)
 
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
-        """Run it on the one thread that may use `spans`."""
+        """Run `work` on the only thread that may use `spans`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
     async def forecast(self, size: tuple[int, int]) -> Forecast:
@@ -65,7 +67,7 @@ class Prompts:
     def options(
         self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None
     ) -> dict[Modality, Options]:
-        """A request's `mm_processor_kwargs` and `media_io_kwargs`, less what the pool has too."""
+        """A request's `mm_processor_kwargs` and `media_io_kwargs`, minus the pool's own values."""
         config = self.info.resolved.config
         own = {k: v for k, v in (processor or {}).items() if (k, v) not in config.processor.items()}
         if own and not self.info.resolved.uses_model_processor:
@@ -118,8 +120,8 @@ class Prompts:
         budget = self.require_engine().encoder_budget
         with translated():
             private.check_prompt_length(self.input_processor, len(token_ids))
-        # The engine makes this check too, but there a text model counts as a vision model, which
-        # has some tokens beyond its table. It would die on one.
+        # The engine checks token ids too, but it treats a text model as a vision model, which may
+        # have ids beyond its embedding table. Such an id would crash a text model's engine.
         self.check_tokens(token_ids)
         self._check_spans_are_filled(generation.prompt)
         check_times(generation.prompt.get("mm_kwargs", {}).get("video", ()), self.model_config)
@@ -131,7 +133,7 @@ class Prompts:
                 raise about_item(index, BadRequestError(cause), modalities)
 
     def _check_spans_are_filled(self, prompt: Any) -> None:
-        """The model would see nothing there, and answer just as fluently."""
+        """Refuse a span without media. The model would see nothing there, yet answer fluently."""
         filled = ((at.offset, at.length) for at in ranges_of(prompt))
         offset = find_empty_span(prompt["prompt_token_ids"], filled, *self._placeholders)
         if offset is not None:

@@ -1,4 +1,4 @@
-"""The first seam: vLLM's renderer, which gets layouts from the pool and never sees an image."""
+"""The renderer through which vLLM's handlers build prompts in a front end."""
 
 import json
 import re
@@ -29,6 +29,8 @@ from raypool.vllm_compat.errors import HALF_A_CHARACTER, translated
 
 
 class PoolRenderer(BaseRenderer):
+    """vLLM's renderer, extended to get layouts from the pool, so that it never sees any media."""
+
     _prompts: Prompts
     _path: RequestPath
     _gaps: TemplateGaps
@@ -49,7 +51,7 @@ class PoolRenderer(BaseRenderer):
         prompt_extras: dict[str, Any] | None = None,
         skip_mm_cache: bool = False,
     ) -> tuple[list[Any], list[Any]]:
-        """Every route with messages comes through here, whatever its API."""
+        """Render conversations. Every route that takes messages calls this, whatever its API."""
         # Tools and documents reach the template as its arguments.
         arguments = self._prompts.markers.escape(chat_params.chat_template_kwargs)
         params = replace(chat_params, chat_template_kwargs=arguments)
@@ -65,7 +67,7 @@ class PoolRenderer(BaseRenderer):
         return rendered, prompts
 
     async def render_cmpl_async(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        """A completion has no images. On a text model it could still spell raypool's marker."""
+        """Render completions. They have no media, but may contain a text model's marker."""
         if not self._prompts.info.resolved.has_tower:
             prompts = self._prompts.markers.escape(prompts)
         render = partial(super().render_cmpl_async, prompts, *args, **kwargs)
@@ -73,7 +75,7 @@ class PoolRenderer(BaseRenderer):
             return await self._path.render(PromptMedia(), lambda _: render())
 
     def warmup_mm(self) -> None:
-        """No pixel is ever processed here."""
+        """Do nothing, because the front end never processes pixels."""
 
     def _take_media(
         self, messages: list[Any], params: ChatParams, extras: dict[str, Any]
@@ -99,7 +101,7 @@ class PoolRenderer(BaseRenderer):
         extras: dict[str, Any],
         images: Layouts,
     ) -> Any:
-        """vLLM's own rendering. The layouts take the place of the prompt's media."""
+        """Run vLLM's own rendering, with the layouts in place of the prompt's media."""
 
         def for_vllm(stubbed: list[Any]) -> list[Any]:
             if self._prompts.info.resolved.has_tower:
@@ -123,7 +125,7 @@ class PoolRenderer(BaseRenderer):
 
 @contextmanager
 def _naming_bad_text(*texts: Any) -> Iterator[None]:
-    """The tokenizer's own error for half of a character speaks only of types."""
+    """Give a clear error for a lone surrogate. The tokenizer's own error speaks only of types."""
     try:
         yield
     except (TypeError, ValueError):
@@ -136,6 +138,7 @@ def _naming_bad_text(*texts: Any) -> Iterator[None]:
 
 @contextmanager
 def _naming_cut(params: TokenizeParams | None) -> Iterator[None]:
+    """Give a clear error if `truncate_prompt_tokens` has cut off an item's marker."""
     try:
         yield
     except MarkerError:

@@ -1,7 +1,7 @@
 """Rewrites a Responses request so that vLLM's converter drops none of its content parts.
 
-That converter reads only the first part of an assistant's message or of a reasoning item. The parts
-of other items go on as they are, and `messages.py` uses or refuses those.
+vLLM's converter reads only the first part of an assistant's message or of a reasoning item. It
+passes on the parts of other input items unchanged, and `messages.py` uses or refuses them.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _TEXT_FIELDS = {"refusal": "refusal"} | dict.fromkeys(
 
 
 def with_joined_parts(body: Mapping[str, Any]) -> dict[str, Any]:
-    """A body that is malformed in any other way is left for vLLM to refuse."""
+    """Join the text parts of each assistant or reasoning item. vLLM refuses any other fault."""
     if not isinstance(items := body.get("input"), list):
         return dict(body)
     return {**body, "input": [_item(item, f"input.{n}") for n, item in enumerate(items)]}
@@ -42,7 +42,7 @@ def _item(item: Any, path: str) -> Any:
 
 
 def _check_types(item: Mapping[str, Any], path: str) -> None:
-    """vLLM refuses an unknown part too, but with the errors of every other type of item."""
+    """Refuse a part of unknown type. vLLM's own error would list every other type of input item."""
     if "role" in item:
         field = "content"
     elif item.get("type") in ("function_call_output", "custom_tool_call_output"):

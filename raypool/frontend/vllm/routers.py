@@ -1,4 +1,4 @@
-"""The routes of vLLM's that a pool serves, and the rest of its HTTP server that fits one."""
+"""The parts of vLLM's HTTP server that a pool uses: routes, middleware, logging and tracing."""
 
 import copy
 import logging
@@ -41,7 +41,7 @@ def is_dev_mode() -> bool:
 
 
 def configure_logging(layer: OpenAILayer) -> None:
-    """Make vLLM log as its flags say. A `Pool` does not, as it runs in its user's program."""
+    """Apply vLLM's logging flags. A `Pool` skips this, as it runs in its user's program."""
     configure_logging_from_args(layer.args)
     hide_pool_tracebacks()
 
@@ -52,7 +52,7 @@ def configure_tracing(layer: OpenAILayer) -> None:
 
 
 def new_app(layer: OpenAILayer) -> FastAPI:
-    """An application with vLLM's handlers in its state, /docs as its flags say, and no route."""
+    """Create an app that has vLLM's handlers in its state and /docs, if enabled, but no routes."""
     args = layer.args
     pages: dict[str, Any] = {}
     if args.disable_fastapi_docs or args.enable_offline_docs:
@@ -66,7 +66,7 @@ def new_app(layer: OpenAILayer) -> FastAPI:
 
 
 def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
-    """Those that `vllm serve` would have with the same switches. The token routes need none."""
+    """The routes that `vllm serve` has with the same switches. The token routes need no switch."""
     gathered = FastAPI(openapi_url=None)
     gathered.state = layer.state
     for module in (*_ROUTERS, *_DEV_ROUTERS) if is_dev_mode() else _ROUTERS:
@@ -74,7 +74,7 @@ def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
     tokenize.attach_router(gathered)
     level = logging.root.level
     sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
-    lora.attach_router(gathered)  # after that, which would add routes of its own for adapters
+    lora.attach_router(gathered)  # after SageMaker's, which would add its own adapter routes
     logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
     switched_on = _switches(layer)
 
@@ -100,9 +100,9 @@ def _switches(layer: OpenAILayer) -> dict[Switch | None, bool]:
 
 
 def add_vllm_middleware(app: FastAPI, layer: OpenAILayer) -> None:
-    """CORS, and the user's own."""
+    """Add vLLM's CORS middleware, and any middleware that the user has configured."""
     args = copy.copy(layer.args)
-    args.api_key = [""]  # raypool checks keys itself. Without one, vLLM reads its variable.
+    args.api_key = [""]  # raypool checks keys itself. With no value, vLLM would read VLLM_API_KEY.
     init_entrypoints_middleware(args, app, ())
 
 

@@ -24,14 +24,17 @@ _REMEMBERED_PLACES = 1024
 
 
 class TemplateGaps:
-    """Renders a prompt with other words in a place, and remembers the places where they show."""
+    """Detects text that a chat template drops, by changing the text and rendering again.
+
+    It remembers the places (a role and a position) whose text shows, and does not test them again.
+    """
 
     def __init__(self) -> None:
         self._shown = LruCache[bool](_REMEMBERED_PLACES)
 
     async def closed(self, messages: list[Message], template: Any, render: Render) -> list[Message]:
-        """The messages in a form that the template shows whole. `template` tells which it is."""
-        hidden: set[str] = set()  # for this request alone, as its own arguments may be the cause
+        """Rewrite the messages so that the template drops no text. `template` is a cache key."""
+        hidden: set[str] = set()  # not cached, as this request's arguments may be the cause
 
         async def differs(place: Any, changed: Callable[[], list[Message]]) -> bool:
             name = fingerprint({"template": template, "place": place})
@@ -101,12 +104,12 @@ def _has_reference(message: Message) -> bool:
 
 
 def _can_move(message: Message) -> bool:
-    """Moving an image would change the order of the prompt's images."""
+    """Whether this is an instruction without media. Moving media would reorder the items."""
     return message.get("role") in _INSTRUCTIONS and not any(map(is_stub, _parts(message)))
 
 
 def _marked(messages: list[Message], index: int) -> list[Message]:
-    """With other words in this message."""
+    """Return the messages with random text in place of this message's text."""
     parts = [_other_words() if _is_text(part) else part for part in _parts(messages[index])]
     return _replaced(messages, index, parts)
 
@@ -120,7 +123,7 @@ def _replaced(messages: list[Message], index: int, parts: list[Any]) -> list[Mes
 
 
 def _with_texts_joined(parts: list[Any]) -> list[Any]:
-    """One text in front, joined as vLLM does for a template that takes only strings."""
+    """Join the texts into one first part, as vLLM does for a template that takes only strings."""
     text = "\n".join(filter(None, map(_words, parts)))
     return [{"type": "text", "text": text}, *(part for part in parts if not _words(part))]
 
@@ -130,7 +133,7 @@ def _renamed_tools(messages: list[Message]) -> list[Message]:
 
 
 def _with_references_as_text(message: Message) -> Message:
-    """As vLLM writes them for a template that takes only strings."""
+    """Write tool references as text, as vLLM does for a template that takes only strings."""
     return _with_references(message, lambda part: {"type": "text", "text": part["name"]})
 
 
@@ -141,7 +144,7 @@ def _with_references(message: Message, change: Callable[[Any], Any]) -> Message:
 
 
 def _with_instructions_first(messages: list[Message], gaps: list[int]) -> list[Message]:
-    """As vLLM merges them for a template that refuses a later system message."""
+    """Merge instructions into one first message, as vLLM does if a template refuses later ones."""
     moved = sorted({*gaps, 0} if messages[0].get("role") in _INSTRUCTIONS else gaps)
     parts = [part for index in moved for part in (_NEW_PARAGRAPH, *_parts(messages[index]))]
     rest = [message for index, message in enumerate(messages) if index not in moved]

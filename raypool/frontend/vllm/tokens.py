@@ -1,7 +1,7 @@
-"""The token routes, whose images are tensors, keys or URLs beside a prompt's token ids.
+"""Handlers for the token routes, where media comes as tensors, keys or URLs beside token ids.
 
 vLLM's generate handler builds its prompt without the renderer, and trusts a client's hashes. Its
-render handler exports what the renderer saw, which here is no pixel.
+render handler exports the pixels that the renderer saw, but the pool's renderer sees none.
 """
 
 from collections.abc import Awaitable, Iterator, Mapping
@@ -34,6 +34,8 @@ from raypool.vllm_compat import private
 
 
 class PoolTokens(ServingTokens):
+    """vLLM's handler for /inference/v1/generate, extended to get its media through the pool."""
+
     _prompts: Prompts
     _path: RequestPath
 
@@ -55,13 +57,16 @@ class PoolTokens(ServingTokens):
             return await self._path.render(media, fill)
 
     def _options(self, request: GenerateRequest) -> Mapping[Modality, Options]:
-        """They are for `content_parts`. Without any, vLLM does not check that they are trusted."""
+        """The options for `content_parts`.
+
+        A request without such parts gets no options, as vLLM has not checked that they are trusted.
+        """
         if not request.content_parts:
             return {}
         return self._prompts.options(request.mm_processor_kwargs, request.media_io_kwargs)
 
     def _features(self, request: GenerateRequest) -> Iterator[tuple[Place, Part]]:
-        """Tensors leave their `mm_hashes` behind, and are keyed by their own hash."""
+        """Yield each feature's place and part. Tensors get a new key, not their `mm_hashes`."""
         if (features := request.features) is None:
             return
         if any(hashes for kind, hashes in features.mm_hashes.items() if kind not in MODALITIES):
@@ -85,7 +90,7 @@ class PoolTokens(ServingTokens):
                 yield Place(at.offset, at.length, at.is_embed), Part(source, None, modality)
 
     def _content_parts(self, request: GenerateRequest) -> list[Part]:
-        # Here vLLM puts a part's URL at its top.
+        # On this route, `url` is a field of the part itself.
         given = [{_field_of(part): part.get("url"), **part} for part in request.content_parts or ()]
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
         _, parts = take_media([{"content": given}], takes_embeddings)
@@ -96,7 +101,7 @@ class PoolTokens(ServingTokens):
 
     def _assemble(self, request: GenerateRequest, places: list[Place], images: Layouts) -> Any:
         spans, token_ids = self._prompts.spans, request.token_ids
-        if loose := images[len(places) :]:  # which, as in vLLM, follow the last of the features
+        if loose := images[len(places) :]:  # as in vLLM, content parts follow the features
             start = max((place.offset + place.length for place in places), default=0)
             tail, found = spans.locate(token_ids[start:], loose, images[: len(places)])
             token_ids = token_ids[:start] + tail
@@ -112,6 +117,8 @@ def _field_of(part: Mapping[str, Any]) -> str:
 
 
 class PoolRender(ServingRender):
+    """vLLM's handler for the render routes, extended to get the tensors from the pool."""
+
     _path: RequestPath
 
     @classmethod
@@ -131,7 +138,7 @@ class PoolRender(ServingRender):
     async def _with_tensors(self, request: Any, rendering: Awaitable[Any]) -> Any:
         current_request().need = "pixels" if request.mm_payload == "tensors" else "rows"
         rendered = await rendering
-        if features := getattr(rendered, "features", None):  # an error has none
+        if features := getattr(rendered, "features", None):  # an error response has no features
             spans = {
                 modality: [rendered.token_ids[at.offset : at.offset + at.length] for at in places]
                 for modality, places in features.mm_placeholders.items()
