@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 TOWER_IS_TRAINED = (
-    "a trainer has changed this pool's tower, and stored rows are keyed by the model that it "
+    "a trainer has changed this pool's tower, and stored embeddings are keyed by the model that it "
     "started with; start a pool on the new weights"
 )
 

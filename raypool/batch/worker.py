@@ -174,7 +174,7 @@ class Worker:
             given = [(modality, holder["url"]) for modality, holder in request.holders]
             files = await read_files(given, folder, self._work.resolved.config.media, settings.dpi)
             handle = self._embed if is_embedding else self._answer
-            results = await self._persist(lambda: handle(request, files, sources))
+            results = await self._retry(lambda: handle(request, files, sources))
         except (UnavailableError, DeadlineError):
             raise  # no fault of the row's
         except Exception as error:
@@ -182,7 +182,7 @@ class Worker:
             results = [{"error": str(failure), "response": json.dumps(error_body(failure))}]
         return [{"error": None} | result | common for result in results], files
 
-    async def _persist(self, attempt: Callable[[], Awaitable[list[Cells]]]) -> list[Cells]:
+    async def _retry(self, attempt: Callable[[], Awaitable[list[Cells]]]) -> list[Cells]:
         """The pool itself waits and retries. If it gives up, so does the job, after a few tries."""
         for _ in range(self._work.resolved.config.recovery.max_tries - 1):
             with suppress(UnavailableError, DeadlineError):

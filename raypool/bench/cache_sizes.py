@@ -124,7 +124,7 @@ class _Reader:
 
 async def uses_in(traffic: Traffic, config: Config) -> list[Use]:
     reader, uses, failures = _Reader(config), list[Use](), list[str]()
-    print(f"Rows are counted in {reader.dtype}; --dtype chooses another.")
+    print(f"Embeddings are counted in {reader.dtype}; --dtype chooses another.")
     for number, line in traffic:
         try:
             uses += await reader.uses(line.body)

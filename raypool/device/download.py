@@ -32,7 +32,7 @@ class Download:
             place.copy_(tensor.detach())
         # The extremes show a NaN or an infinity in one pass. `isfinite` makes four temporaries.
         if not torch.stack(batch.aminmax()).isfinite().all():
-            raise ValueError("the rows are not finite")
+            raise ValueError("the embeddings are not finite")
 
         self._arrived: torch.cuda.Event | None = None
         if batch.is_cuda:

@@ -55,8 +55,9 @@ class Region:
         except OSError as error:
             self._file.close()
             raise ConfigError(
-                f"{_FOLDER} cannot hold a region of {nbytes:,} bytes: {error.strerror}. Enlarge it "
-                "with Docker's --shm-size, or on Kubernetes with an emptyDir of medium Memory"
+                f"{_FOLDER} cannot hold a staging region of {nbytes:,} bytes: {error.strerror}. "
+                "Enlarge it with Docker's --shm-size, or on Kubernetes with an emptyDir of medium "
+                "Memory"
             ) from None
         self.nbytes = nbytes
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
@@ -69,7 +70,7 @@ class Region:
             raise ValueError(f"an image's pieces must have one width and dtype, not {kinds}")
         places = deque(place.numpy() for place in _views(self._bytes, runs))
         if (room := sum(map(len, places))) != (nbytes := sum(len(p.data) for p in pieces)):
-            raise ValueError(f"{nbytes} bytes of rows do not fill runs of {room}")
+            raise ValueError(f"{nbytes} bytes of embeddings do not fill runs of {room}")
         for data in (piece.data for piece in pieces):
             while len(data):
                 length = min(len(data), len(place := places.popleft()))
@@ -107,7 +108,9 @@ class RegionReader:
             # torch's next kernel would raise the error, and torch has no call that clears it.
             ctypes.CDLL(None).cudaGetLastError()
             cause = cuda.cudaGetErrorString(result)
-            logger.warning("CUDA cannot pin the region (%s), so rows are copied slowly", cause)
+            logger.warning(
+                "CUDA cannot pin the staging region (%s), so embeddings are copied slowly", cause
+            )
             return None
 
         def unpin() -> None:

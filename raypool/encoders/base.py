@@ -41,7 +41,9 @@ class Preprocessed:
 
     def __post_init__(self) -> None:
         if self.cost < 1:
-            raise ValueError(f"it yields {self.cost} rows, and an image needs at least 1")
+            raise ValueError(
+                f"it yields {self.cost} embedding tokens, and an item needs at least 1"
+            )
         if self.grid is not None and (min(self.grid) < 1 or prod(self.grid) != self.cost):
             raise RuntimeError(f"a grid of {self.grid} does not hold {self.cost} rows")
         if self.grid is not None and self.tokens is not None:

@@ -29,7 +29,7 @@ class ModelActor(Actor):
         torch = await self._on_thread(import_module, "torch")
         if not torch.cuda.device_count():
             raise StartupError(
-                "it was placed on a GPU, and its process sees none. "
+                "it was placed on a GPU, but its process sees none. "
                 "Check `nvidia-smi` in that node's container"
             )
 

@@ -36,7 +36,7 @@ def stored_images(
             for key, stored, values in read_embeddings(file):
                 layout, rows = backend.restore_layout(stored), torch.tensor(values)
                 if rows.shape != (layout.cost, width) or not rows.isfinite().all():
-                    raise ValueError(f"the rows of {key} do not fit their layout")
+                    raise ValueError(f"the embeddings of {key} do not fit their layout")
                 yield key, layout, to_rows(rows.to(getattr(torch, config.engine.args[Flag.DTYPE])))
         except (OSError, ValueError) as error:
             raise ConfigError(f"cache.preload: {file} is damaged: {error}") from None

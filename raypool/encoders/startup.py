@@ -62,7 +62,7 @@ def _check_fit(backend: EncoderBackend, info: EncoderInfo, resolved: ResolvedMod
     model, token = resolved.config.model, info.image_token_id
     if info.width != resolved.width:
         raise ConfigError(
-            f"the backend's rows have width {info.width}, but {model} takes {resolved.width}"
+            f"the backend's embeddings have width {info.width}, but {model} takes {resolved.width}"
         )
     if token is not None and (type(token) is not int or not 0 <= token < resolved.vocab_size):
         raise ConfigError(
@@ -71,5 +71,6 @@ def _check_fit(backend: EncoderBackend, info: EncoderInfo, resolved: ResolvedMod
         )
     if resolved.needs_grid and (info.embeddings_width or _sample(backend).grid is None):
         raise ConfigError(
-            f"{model} places rows by M-RoPE, which needs `Preprocessed.grid`; this backend has none"
+            f"{model} places embeddings by M-RoPE, which needs `Preprocessed.grid`; "
+            "this backend has none"
         )

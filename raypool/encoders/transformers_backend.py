@@ -108,8 +108,8 @@ class TransformersBackend(EncoderBackend):
             )
             if projector[0].in_features != width:
                 raise ConfigError(
-                    f"projector {self._projector} takes rows of width {projector[0].in_features}, "
-                    f"but {self.model_id} gives {width}"
+                    f"projector {self._projector} takes embeddings of width "
+                    f"{projector[0].in_features}, but {self.model_id} gives {width}"
                 )
         vision = getattr(whole, "vision_model", whole)
         skip = int(self._drop_cls and self._has_cls)

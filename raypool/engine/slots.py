@@ -257,7 +257,7 @@ def region_bytes(
     if given is not None and given < least:
         raise ConfigError(
             f"engine.region_size is {given:,} bytes, but one image, or without chunked prefill one "
-            f"prompt's images, can have {least:,} bytes of rows. Raise it, or leave it out"
+            f"prompt's images, can have {least:,} bytes of embeddings. Raise it, or leave it out"
         )
     ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
     engines, store = neighbours.engines_on_node, neighbours.store_bytes

@@ -202,7 +202,7 @@ class RequestMedia:
     @property
     def new(self) -> list[Key]:
         """The keys of the items that `start` queued or joined, as they had no embeddings yet."""
-        return [key for key, reuse in self._reuse.items() if reuse != "cached"]
+        return [key for key, reuse in self._reuse.items() if reuse in ("joined", "encoded")]
 
     async def watch_encoders(self) -> None:
         """Raise if the encoders stall, even if the engine has not asked for these items yet."""
@@ -356,7 +356,7 @@ class RequestMedia:
 
     def _about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         if failure.status == 500 and self.layouts[key].claimed:
-            cause = f"its tensors do not give the rows of its span: {failure}"
+            cause = f"its tensors do not give the embeddings of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
         return about_item(self._part_of[key], failure, self._uuids.kinds)
 

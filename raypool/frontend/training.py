@@ -3,12 +3,10 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from raypool.errors import BadRequestError
-from raypool.frontend.engines import Engines
 from raypool.frontend.pool_client import PoolClient
-from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.training import (
     Adapter,
     Pause,
@@ -26,6 +24,12 @@ from raypool.supervisor.actor import Supervisor
 from raypool.training.api import Training
 from raypool.vllm_compat.names import Method
 
+if (
+    TYPE_CHECKING
+):  # `raypool.pool` imports this module, and imports vLLM only while the actors start
+    from raypool.frontend.engines import Engines
+    from raypool.frontend.vllm.prompts import Prompts
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -35,8 +39,8 @@ class TrainerClient:
     """Sends a trainer's calls to `Training`, which runs in the supervisor."""
 
     pool: PoolClient
-    engines: Engines
-    prompts: Prompts
+    engines: "Engines"
+    prompts: "Prompts"
     is_base_model: Callable[[str], bool]
     engine: int | None = None
     """The index of the engine that the calls are for, or `None` for all engines."""

@@ -23,7 +23,7 @@ from raypool.runtime.wire import WireServer
 
 Calls: TypeAlias = dict[int, tuple[str, tuple[Any, ...]]]
 """New calls by their numbers, each as a method's name and its arguments."""
-Kind: TypeAlias = Literal["yield", "return", "raise"]
+MessageKind: TypeAlias = Literal["yield", "return", "raise"]
 
 WAIT_S = 5
 """How long an exchange waits for a message."""
@@ -38,7 +38,7 @@ class Message(NamedTuple):
     call: int
     position: int
     """The message's position within its call. Ray may deliver two exchanges out of order."""
-    kind: Kind
+    kind: MessageKind
     value: Any
 
 
@@ -146,7 +146,7 @@ class _Channel:
     async def _run(self, number: int, invoke: Callable[[], Any]) -> None:
         positions = count()
 
-        def post(kind: Kind, value: Any) -> None:
+        def post(kind: MessageKind, value: Any) -> None:
             if number in self.running:  # otherwise nobody is listening
                 self.messages.append(Message(number, next(positions), kind, value))
                 self._flush_soon()

@@ -15,26 +15,30 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _RECENT = 1000
 _STATUSES = ("200", "400", "408", "413", "429", "500", "501", "502", "503", "504")
 _COUNTERS = {
-    "cache_hits": ("Images whose rows were cached, or not needed.",),
+    "cache_hits": ("Items whose embeddings were cached, or were not needed.",),
     "cache_misses": ("Images that had to be encoded.",),
     "cache_joins": ("Images that another request was having encoded.",),
-    "cache_evictions": ("Images whose rows made way for others.",),
+    "cache_evictions": ("Items whose embeddings were evicted.",),
     "images_encoded": ("Images that reached a tower.",),
-    "rows_encoded": ("Their rows.",),
-    "padding_rows": ("Rows by which batches fell short of their buckets.",),
+    "rows_encoded": ("Embedding tokens that were encoded.",),
+    "padding_rows": ("Embedding tokens by which batches were padded to their buckets.",),
     "batches": ("Batches that encoders ran.",),
     "retries": ("Generations that began again after their engine was lost.",),
     "restarts": ("Actors that were replaced.", "role"),
     "responses": ("HTTP responses to POST requests.", "status"),
 }
 _GAUGES = {
-    "cache_bytes": ("cache", "bytes", "Of cached rows."),
-    "cache_max_bytes": ("cache", "max_bytes", "The budget for rows."),
-    "cache_entries": ("cache", "entries", "Images with cached rows."),
-    "cache_pixels_bytes": ("cache", "pixels_bytes", "Of cached pixels."),
-    "admitted_cost": ("router", "admitted_cost", "Rows that are admitted and not yet encoded."),
-    "admitted_bytes": ("router", "admitted_bytes", "Of their files and pixels."),
-    "encoder_rows_per_second": ("router", "rows_per_encoder_s", "What one busy encoder does."),
+    "cache_bytes": ("cache", "bytes", "The size of the cached embeddings."),
+    "cache_max_bytes": ("cache", "max_bytes", "The budget for cached embeddings."),
+    "cache_entries": ("cache", "entries", "Items with cached embeddings."),
+    "cache_pixels_bytes": ("cache", "pixels_bytes", "The size of the cached pixels."),
+    "admitted_cost": ("router", "admitted_cost", "Embedding tokens admitted and not yet encoded."),
+    "admitted_bytes": ("router", "admitted_bytes", "The size of the admitted files and pixels."),
+    "encoder_rows_per_second": (
+        "router",
+        "rows_per_encoder_s",
+        "One busy encoder's tokens a second.",
+    ),
 }
 
 
@@ -112,7 +116,9 @@ def _of_now(stats: Mapping[str, Any]) -> Iterator[Metric]:
     for name, (section, key, help) in _GAUGES.items():
         yield GaugeMetricFamily(f"raypool_{name}", help, (stats[section] or {}).get(key) or 0)
     ready = GaugeMetricFamily("raypool_actors_ready", "Actors that serve.", labels=["role"])
-    wanted = GaugeMetricFamily("raypool_actors_wanted", "Those that should.", labels=["role"])
+    wanted = GaugeMetricFamily(
+        "raypool_actors_wanted", "Actors that should serve.", labels=["role"]
+    )
     roles = {role: stats[f"{role}s"] for role in ("preprocessor", "encoder", "engine", "listener")}
     for role, actors in (roles | {"router": [stats["router"]]}).items():
         ready.add_metric([role], sum(actor["state"] == "ready" for actor in actors))

@@ -20,8 +20,9 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 th, td { text-align: left; padding: .3rem 1rem .3rem 0; border-bottom: 1px solid #8884 }
 th { font-weight: 400; opacity: .7 } td:not(:last-child), th { white-space: nowrap }
 .healthy, .ready { color: light-dark(#137333, #6dd58c) }
-.degraded, .draining, .starting, .waiting { color: light-dark(#9a5b00, #f2bb55) }
-.down, .dead, .unresponsive { color: light-dark(#c5221f, #ff8a80) }
+.degraded, .draining, .starting, .waiting, .behind, .updating {
+  color: light-dark(#9a5b00, #f2bb55) }
+.down, .dead, .unresponsive, .failed { color: light-dark(#c5221f, #ff8a80) }
 """
 
 
@@ -43,8 +44,8 @@ def condition(stats: Stats) -> str:
 
 def _weights(stats: Stats, *states: str) -> list[tuple[str, ...]]:
     """The row of the Weights table, or no row unless the weights are in one of these states."""
-    weights = stats.get("weights", {})
-    if weights.get("state") not in states:
+    weights = stats["weights"]
+    if weights["state"] not in states:
         return []
     return [(weights["state"], weights["version"], weights["detail"])]
 
@@ -57,7 +58,7 @@ def sections(stats: Stats) -> list[Section]:
     ]
     recent = [
         (f"{datetime.fromtimestamp(n['time_s'], UTC):%Y-%m-%d %H:%M:%S}", n["what"], n["detail"])
-        for n in stats.get("recent", ())
+        for n in stats["recent"]
     ]
     latency = [
         (stage.replace("_", " "), _time(seen["p50_s"]), _time(seen["p95_s"]), f"{seen['count']:,}")
@@ -68,7 +69,7 @@ def sections(stats: Stats) -> list[Section]:
     cached: list[tuple[str, ...]] = []
     if cache is not None:  # there is none while the router restarts
         rate = (
-            f"{router['rows_per_encoder_s']:,.0f} rows/s" if router["rows_per_encoder_s"] else "-"
+            f"{router['rows_per_encoder_s']:,.0f} tokens/s" if router["rows_per_encoder_s"] else "-"
         )
         counts = (f"{router[name]:,}" for name in ("preparing", "encoding", "admitted_cost"))
         queue = [(*counts, _size(router["admitted_bytes"]), rate)]
@@ -81,7 +82,9 @@ def sections(stats: Stats) -> list[Section]:
     return [
         Section("Actors", ("actor", "state", "node", "pid", "restarts", "memory", ""), actors),
         *([Section("Weights", ("state", "version", ""), unsettled)] if unsettled else []),
-        Section("Queue", ("preparing", "encoding", "rows", "size", "one encoder"), queue),
+        Section(
+            "Queue", ("preparing", "encoding", "embedding tokens", "size", "one encoder"), queue
+        ),
         Section(
             "Cache", ("hit rate", "hits", "joined", "misses", "evicted", "images", "size"), cached
         ),
@@ -92,9 +95,7 @@ def sections(stats: Stats) -> list[Section]:
 
 def _actors(stats: Stats) -> list[tuple[str, Stats]]:
     roles = ("preprocessor", "encoder", "engine", "listener")
-    others = (
-        (f"{role} {actor['index']}", actor) for role in roles for actor in stats.get(f"{role}s", ())
-    )
+    others = ((f"{role} {actor['index']}", actor) for role in roles for actor in stats[f"{role}s"])
     return [("router", stats["router"]), *others]
 
 

@@ -78,9 +78,10 @@ class Replicas:
     def unhealthy_reason(self) -> str | None:
         if self.draining:
             return "shutting down"
-        if all(self.serving(role) for role in ROLES if role.is_vital and self.by_role[role]):
-            return None
-        return "a role has no actor; see /v1/pool"
+        for role in ROLES:
+            if role.is_vital and self.by_role[role] and not self.serving(role):
+                return f"no {role.name} is running; see /v1/pool"
+        return None
 
     @property
     def roster(self) -> Roster:

@@ -19,7 +19,7 @@ from raypool.training.reconciler import Reconciler
 from raypool.training.weights import drop, end_call, fail_call, forget_version, may_write
 from raypool.vllm_compat.names import Flag, Method, Transport
 
-_NOT_RUNNING = "no engine that this call is for is running; see /v1/pool"
+_NOT_RUNNING = "none of the addressed engines is running; see /v1/pool"
 _NOTHING_TO_PATCH = "the weights that sparse_nccl would patch are lost; call reload_weights first"
 
 

@@ -132,7 +132,7 @@ class Reconciler:
         if not isinstance(first, Checksums):
             return f"this pool takes no weight update, as it cannot read its weights: {first}"
         if any(other != first for other in others):
-            return "this pool takes no weight update, as its engines hold theirs in unlike forms"
+            return "this pool takes no weight update, as its engines start with different checksums"
         fixed_tower = None
         if names is None:
             fixed_tower = f"the {config.encoder.backend} backend does not run the engines' tower"

@@ -65,6 +65,6 @@ def check_chat_params(params: Mapping[str, Any]) -> None:
     """
     known = ChatCompletionRequest.model_fields.keys() - {"messages", "stream"}
     for name in params.keys() - known:
-        raise ConfigError(f"{name} is no field of a chat request{suggestion(name, known)}")
+        raise ConfigError(f"{name} is not a field of a chat request{suggestion(name, known)}")
     with translated():
         ChatCompletionRequest(messages=[{"role": "user", "content": ""}], **params)

@@ -34,7 +34,7 @@ REFUSED = _by_name(
         "raypool's HTTP server does not have it": (
             "enable_ssl_refresh grpc grpc_port headless ssl_cert_reqs ssl_ciphers uds"
         ),
-        "raypool sets it, to pass rows to the engine": (
+        "raypool sets it, to pass embeddings to the engine": (
             "ec_transfer_config language_model_only mm_encoder_only worker_cls"
         ),
         "raypool does not support it": (

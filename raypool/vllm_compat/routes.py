@@ -77,7 +77,7 @@ ROUTES = {
     "/v1/chat/completions/derender": _SERVED,
     "/v1/completions/derender": _SERVED,
     "/inference/v1/generate": _SERVED,
-    "/inference/v1/abort_requests": Route(switch=Switch.SCALE_OUT),
+    "/inference/v1/abort_requests": Route(switch=Switch.SCALE_OUT, body="any type"),
     "/inference/v1/render_fingerprint": Route(switch=Switch.RENDER_FINGERPRINT),
     # Status
     "/v1/models": _SERVED,

@@ -91,7 +91,7 @@ def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
 
 def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
     if model.is_encoder_decoder:
-        return "it reads its input by cross-attention, so its prompt has no place for rows"
+        return "it reads its input by cross-attention, so its prompt has no place for embeddings"
     if model.runner_type != "generate":
         return "it does not generate text"
     if model.is_multimodal_model and model.using_transformers_backend():
@@ -109,6 +109,8 @@ def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
     if not model.is_multimodal_model:
         per_layer = getattr(model.hf_config, "hidden_size_per_layer_input", 0)
         if per_layer or model.architecture == "LongcatFlashNgramForCausalLM":
-            return "its layers read token ids as well as embeddings, so rows cannot replace tokens"
+            return (
+                "its layers read token ids as well as embeddings, so an item cannot replace tokens"
+            )
         return "it is text-only, so set encoder.backend" if uses_model_processor else None
     return None

@@ -130,7 +130,7 @@ def test_a_region_that_cannot_be_pinned_still_loads(region, monkeypatch, caplog)
         monkeypatch.setattr("raypool.device.region._mapped", lambda _: first._bytes)
         with closing(RegionReader(region.path, CUDA)) as second:
             assert (second.load(extent) + 0).cpu().equal(image)
-    assert "cannot pin the region" in caplog.text
+    assert "cannot pin the staging region" in caplog.text
 
 
 @pytest.mark.cuda

@@ -38,7 +38,7 @@ def test_a_projector_of_the_wrong_width_fails_at_start_up(tmp_path):
     with pytest.raises(ConfigError, match="width 48, but none takes 576"):
         start(tmp_path, width=576)
     save_file(torch.nn.Linear(7, 48).state_dict(), tmp_path / "projector.safetensors")
-    with pytest.raises(ConfigError, match=r"takes rows of width 7, but .* gives 32"):
+    with pytest.raises(ConfigError, match=r"takes embeddings of width 7, but .* gives 32"):
         start(tmp_path)
 
 

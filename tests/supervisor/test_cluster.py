@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 JOIN = """
 import sys, ray
-from raypool.control.cluster import connected
+from raypool.supervisor.cluster import connected
 with connected(sys.argv[1], print):
     print(ray.get(ray.remote(lambda: "joined").remote()))
 """

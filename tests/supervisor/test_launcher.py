@@ -139,7 +139,7 @@ async def test_a_pool_asks_for_nodes_while_the_gpus_are_busy_and_then_takes_them
 def test_an_actor_that_sees_no_gpu_where_ray_has_some_refuses_to_start():
     if torch.cuda.device_count():
         pytest.skip("this machine has a GPU")
-    with pytest.raises(StartupError, match="placed on a GPU, and its process sees none"):
+    with pytest.raises(StartupError, match="placed on a GPU, but its process sees none"):
         asyncio.run(ENCODER.actor_class().check_gpu())
 
 

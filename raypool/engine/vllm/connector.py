@@ -316,7 +316,7 @@ class RowsConnector(ECConnectorBase):
     def save_caches(
         self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
     ) -> None:
-        raise NotImplementedError("an engine without a tower has no rows to save")
+        raise NotImplementedError("an engine without a tower has no embeddings to save")
 
     def shutdown(self) -> None:
         if self.role == ECConnectorRole.SCHEDULER:

@@ -98,7 +98,7 @@ class EngineController:
                 try:
                     await llm.wake_up(sorted(waking))
                 except Exception as error:  # such as when the trainer still has the memory
-                    raise WakeError(f"it could not wake, and sleeps on: {error}") from None
+                    raise WakeError(f"it could not wake, and is still asleep: {error}") from None
                 self._asleep -= waking
             if may_run and self._is_paused:
                 await llm.resume_generation()

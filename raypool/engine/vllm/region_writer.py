@@ -99,7 +99,9 @@ class RegionWriter:
         costs = [span.get_num_embeds() for span in ranges_of(generation.prompt)]
         nbytes = width * getattr(torch, self._dtype).itemsize * max(costs, default=0)
         if nbytes > self.region.nbytes:  # only if the embeddings are wider than the model declares
-            raise RaypoolError(f"an image has {nbytes:,} bytes of rows; raise engine.region_size")
+            raise RaypoolError(
+                f"an image has {nbytes:,} bytes of embeddings; raise engine.region_size"
+            )
         params = generation.params
         self._listening = self._listening or asyncio.create_task(self._listen())
         name, caller = uuid4().hex, _Caller(width, asyncio.Queue())
@@ -132,7 +134,7 @@ class RegionWriter:
         if ticket not in self._open:
             return
         if tower != self.tower:
-            raise StaleError("the engine takes the rows of another version of the tower")
+            raise StaleError("the embeddings come from another version of the tower")
         caller, runs = self._open[ticket]
         nbytes = sum(length for _, length in runs)
         is_alike = all((p.shape[1:], p.dtype) == ((caller.width,), self._dtype) for p in pieces)

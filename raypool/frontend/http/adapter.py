@@ -26,7 +26,7 @@ from raypool.vllm_compat.errors import translated
 from raypool.vllm_compat.routes import DECISIONS, INVOCATIONS, route_at, why_not_served
 
 Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
-Events: TypeAlias = AsyncGenerator[Any, None]
+EventStream: TypeAlias = AsyncGenerator[Any, None]
 _GRACE_S = 0.1
 
 
@@ -139,7 +139,7 @@ async def _checked(response: Response, request: RequestContext, http: Request) -
     return response
 
 
-async def _until_output(events: Events, request: RequestContext) -> list[Any]:
+async def _until_output(events: EventStream, request: RequestContext) -> list[Any]:
     """Collect events until the engine's first output. /v1/responses sends two before that."""
     early = []
     async for event in events:
@@ -152,7 +152,7 @@ async def _until_output(events: Events, request: RequestContext) -> list[Any]:
     return early
 
 
-async def _resumed(early: list[Any], rest: Events) -> Events:
+async def _resumed(early: list[Any], rest: EventStream) -> EventStream:
     async with aclosing(rest):
         for event in early:
             yield event

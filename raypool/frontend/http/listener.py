@@ -14,7 +14,6 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.frontend.http.middleware import AsBehindServe
 from raypool.protocol.status import (
     ListenerStatus,
 )
@@ -73,6 +72,7 @@ class Listener(Actor):
         early = _listen(*address) if is_alone else None
         await self.import_early()
         from raypool.frontend.http.app import connect_routes
+        from raypool.frontend.http.middleware import AsBehindServe
 
         app = await connect_routes(supervisor)
         self._pool = app.state.frontend.pool

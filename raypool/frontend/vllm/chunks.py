@@ -81,7 +81,7 @@ class Sampling:
     def __init__(self, params: Mapping[str, Any]) -> None:
         known = (*SamplingParams.__struct_fields__, *_REQUEST_FIELDS)
         for name in params.keys() - known:
-            raise BadRequestError(f"{name} is no sampling parameter{suggestion(name, known)}")
+            raise BadRequestError(f"{name} is not a sampling parameter{suggestion(name, known)}")
         if params.get("prompt_logprob_token_ids"):
             raise BadRequestError("prompt_logprob_token_ids works only on /inference/v1/generate")
         sampling = {"logprobs": 0, "max_tokens": None, **params}

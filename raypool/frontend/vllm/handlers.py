@@ -14,7 +14,7 @@ from raypool.vllm_compat import private
 from raypool.vllm_compat.args import lora_request
 from raypool.vllm_compat.errors import PoolError
 
-Events = AsyncGenerator[Any, None]
+EventStream = AsyncGenerator[Any, None]
 
 
 class PoolModels(OpenAIServingModels):
@@ -58,7 +58,9 @@ class PoolResponses(OpenAIServingResponses):
         except PoolError as error:  # vLLM marks a stored response failed if this returns an error
             return self.create_error_response(error)
 
-    async def responses_stream_generator(self, request: Any, *args: Any, **kwargs: Any) -> Events:
+    async def responses_stream_generator(
+        self, request: Any, *args: Any, **kwargs: Any
+    ) -> EventStream:
         sent = 0
         try:
             async with aclosing(
@@ -79,7 +81,7 @@ class PoolResponses(OpenAIServingResponses):
                 sequence_number=sent,
             )
 
-    async def responses_background_stream_generator(self, *args: Any, **kwargs: Any) -> Events:
+    async def responses_background_stream_generator(self, *args: Any, **kwargs: Any) -> EventStream:
         async with aclosing(super().responses_background_stream_generator(*args, **kwargs)) as own:
             async for event in own:
                 yield event

@@ -85,7 +85,7 @@ class OpenAILayer:
     def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Return the body for vLLM to read. Refuse any field that would have no effect."""
         config, body = self.info.resolved.config, dict(body)
-        refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "rows come from the pool's own encoders")
+        refused = dict.fromkeys(_FOR_OTHER_ENCODERS, "embeddings come from the pool's own encoders")
         if self.info.engine and not self._takes_kv_params(body.get("kv_transfer_params")):
             refused["kv_transfer_params"] = "the engines have no kv_transfer_config"
         if self.prompts.model_config.hf_config.model_type != "gpt_oss":
@@ -136,14 +136,14 @@ class OpenAILayer:
     def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
         """Build a chat request. Refuse unknown parameters, which vLLM would silently ignore."""
         if "messages" in params:
-            raise BadRequestError("messages is no parameter; pass it first", param="messages")
+            raise BadRequestError("messages is not a parameter; pass it first", param="messages")
         body = self.screen(params) | {"messages": self.hold_media(messages)}
         with translated():
             request = ChatCompletionRequest.model_validate(body)
         for name, value in (request.model_extra or {}).items():
             if value is not None and name not in _FOR_OPENAIS_RECORDS:
                 hint = _HINTS.get(name) or suggestion(name, ChatCompletionRequest.model_fields)
-                raise BadRequestError(f"{name} is no field of a chat request{hint}", param=name)
+                raise BadRequestError(f"{name} is not a field of a chat request{hint}", param=name)
         return request
 
     def knows(self, model: object) -> bool:

@@ -41,7 +41,7 @@ PART_TYPES = (*_TYPES, *_TEXT_TYPES)
 _USUAL_TYPES = "text, image_url, file, video_url, audio_url and input_audio"
 _CONTENT_FIELDS = ("text", "file_data", "file_url", *_TYPES, *_REFUSED)
 _UNREAD_FIELDS = {
-    "audio": "send the sound as an input_audio part",
+    "audio": "send the audio as an input_audio part",
     "function_call": "use tool_calls",
     "images": "send them as image_url parts",
 }

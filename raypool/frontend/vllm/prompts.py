@@ -127,7 +127,9 @@ class Prompts:
         check_times(generation.prompt.get("mm_kwargs", {}).get("video", ()), self.model_config)
         for index, key in enumerate(generation.keys):
             if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
-                cause = f"its {cost} rows exceed the engine's encoder budget of {budget}"
+                cause = (
+                    f"its {cost} embedding tokens exceed the engine's encoder budget of {budget}"
+                )
                 cause += ", which engine.region_size bounds too"
                 modalities = [layouts[each].modality for each in generation.keys]
                 raise about_item(index, BadRequestError(cause), modalities)

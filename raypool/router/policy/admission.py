@@ -57,11 +57,11 @@ def refusal(load: Load, config: Config, max_bytes: int) -> OverloadedError | Non
     rate = (load.rate or inf) * max(1, load.encoders)
     max_cost = config.router.max_queued_cost or rate * config.recovery.wait_timeout_s / 2
     if load.cost >= max_cost:
-        limit = f"router.max_queued_cost ({max_cost:.0f} rows)"
+        limit = f"router.max_queued_cost ({max_cost:.0f} embedding tokens)"
     elif load.nbytes >= max_bytes:
         limit = f"router.max_queued_size ({ByteSize(max_bytes).human_readable()})"
     elif load.images >= MAX_IMAGES:
-        limit = f"{MAX_IMAGES} in number"
+        limit = f"the limit of {MAX_IMAGES} items"
     else:
         return None
     error = OverloadedError(f"the images that wait for an encoder have reached {limit}; try later")

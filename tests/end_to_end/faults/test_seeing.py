@@ -100,7 +100,7 @@ def test_status_shows_actors_queue_cache_and_latency(server, cluster):
 
 
 def test_the_page_keeps_text_as_text_and_loads_nothing(server):
-    page = status_page(server.stats() | {"model": "<script>alert(1)</script>"})
+    page = status_page(server.stats() | {"served_model_name": "<script>alert(1)</script>"})
     assert "&lt;script&gt;" in page
     assert not re.search("<script|src=|url\\(|@import|https?:", page)
 

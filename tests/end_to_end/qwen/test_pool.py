@@ -161,5 +161,5 @@ def test_extra_body_is_honoured_and_an_unknown_parameter_is_named(pool):
     answer = pool.chat([user("Hi")], extra_body={"max_tokens": 2, "ignore_eos": True})
     assert answer.usage.completion_tokens == 2
     for params in ({"max_new_tokens": 2}, {"extra_body": {"max_new_tokens": 2}}):
-        with pytest.raises(BadRequestError, match="max_new_tokens is no field"):
+        with pytest.raises(BadRequestError, match="max_new_tokens is not a field"):
             pool.chat([user("Hi")], **params)

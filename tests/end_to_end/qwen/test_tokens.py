@@ -171,7 +171,7 @@ def test_a_span_at_the_wrong_offset_is_a_400(server):
     (place,) = rendered["features"]["mm_placeholders"]["image"]
     moved = with_features(rendered, mm_placeholders={"image": [place | {"offset": 1}]})
     for request in (moved, with_features(moved, kwargs_data=None)):
-        assert "it has 21 rows, but its span has" in refusal(
+        assert "it has 21 embedding tokens, but its span has" in refusal(
             server.http.post(GENERATE, json=request)
         )
 
@@ -199,7 +199,7 @@ BAD_TENSORS = {
             pixel_values=item["pixel_values"].data[:16],
             image_grid_thw=torch.tensor([1, 4, 4]),
         ),
-        "it has 4 rows, but its span has places for 21",
+        "it has 4 embedding tokens, but its span has places for 21",
     ),
     "no pixels": (lambda item: type(item)(image_grid_thw=item["image_grid_thw"]), "expected the"),
 }

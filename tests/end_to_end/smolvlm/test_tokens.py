@@ -59,12 +59,12 @@ def test_the_mask_is_rebuilt_for_tensors_that_the_pool_did_not_render(server, re
 def test_a_mask_that_disagrees_with_the_rows_is_a_400_and_the_engine_lives(server, rendered, mask):
     first = mask.index(True)
     wrong = {
-        "it has 192 rows, but its span has places for 191": [
+        "it has 192 embedding tokens, but its span has places for 191": [
             *mask[:first],
             False,
             *mask[first + 1 :],
         ],
-        f"it has 192 rows, but its span has places for {len(mask)}": [True] * len(mask),
+        f"it has 192 embedding tokens, but its span has places for {len(mask)}": [True] * len(mask),
         "its is_embed mask does not mark the image tokens": [*mask[1:], False],
     }
     for cause, bad in wrong.items():

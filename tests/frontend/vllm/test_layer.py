@@ -70,7 +70,7 @@ def test_a_parameter_of_a_chat_in_python_is_honoured_or_named(layer_with):
         "max_new_tokens": "did you mean 'max_tokens'",
         "temprature": "did you mean 'temperature'",
         "sampling_params": "pass its fields as keywords",
-        "functions": "is no field",
+        "functions": "is not a field",
     }
     with new_request():
         request = layer.chat_request(messages, {"top_k": 2, "store": False, "audio": None})

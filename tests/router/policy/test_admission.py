@@ -9,7 +9,7 @@ def test_cost_and_bytes_each_bound_the_queue_and_are_named():
         refusal(Load(1000, 0, 2, 50), config, 1024),
         refusal(Load(1, 1024, 2, None), config, 1024),
     )
-    assert "router.max_queued_cost (1000 rows)" in str(by_cost)
+    assert "router.max_queued_cost (1000 embedding tokens)" in str(by_cost)
     assert "router.max_queued_size (1.0KiB)" in str(by_bytes)
     assert (by_cost.status, by_cost.retry_after_s, by_bytes.retry_after_s) == (429, 5, 1)
 

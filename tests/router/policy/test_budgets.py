@@ -65,7 +65,9 @@ def test_regions_that_do_not_fit_together_are_refused(given, least, shared, engi
 
 
 def test_a_region_must_hold_one_image():
-    with pytest.raises(ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of rows"):
+    with pytest.raises(
+        ConfigError, match=r"engine\.region_size is 9 bytes.* 10 bytes of embeddings"
+    ):
         region_bytes(9, 10, 0, unused(GB), Neighbours())
 
 

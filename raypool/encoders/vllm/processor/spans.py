@@ -138,7 +138,9 @@ class Spans(ABC):
         mask = self.mask(layout, span := token_ids[place.offset : place.offset + place.length])
         given = mask if place.mask is None else [*place.mask]
         if sum(given) != layout.cost:
-            cause = f"it has {layout.cost} rows, but its span has places for {sum(given)}"
+            cause = (
+                f"it has {layout.cost} embedding tokens, but its span has places for {sum(given)}"
+            )
         elif given != mask:
             cause = "its is_embed mask does not mark the image tokens of its span"
         elif layout.modality != "image" and span != self.tokens(layout, number):

@@ -109,7 +109,9 @@ class SuppliedTensors:
             )
         is_dense = prod(own) == self._cost * side**2  # some add tokens between grid lines
         if is_dense and (rows := prod(grid) // side**2) != cost:
-            raise BadRequestError(f"it has {rows} rows, but its span has places for {cost}")
+            raise BadRequestError(
+                f"it has {rows} embedding tokens, but its span has places for {cost}"
+            )
 
 
 def _size(item: MultiModalKwargsItem) -> int:
