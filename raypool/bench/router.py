@@ -53,7 +53,7 @@ class _FilledRouter(RouterActor):
         objects = [ray.put(None) for _ in range(_ASKED)]
         for number in range(entries):
             rows = (objects[number % _ASKED],)
-            self.served.store.rows.put(Encoded(f"{number:064}", Layout(64, bytes(1500)), rows), 0)
+            self._router.store.rows.put(Encoded(f"{number:064}", Layout(64, bytes(1500)), rows), 0)
 
 
 class _Bare(Actor):

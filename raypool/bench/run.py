@@ -92,14 +92,16 @@ class Bench:
             from raypool.bench.router import measure_router
 
             self._say("The router alone")
-            self._results |= measure_router(self._runs)
-            self._save()
+            with self._attempt("router"):
+                self._results |= measure_router(self._runs)
+                self._save()
         if "tower" in names:  # last, because it leaves the weights loaded in this process
             from raypool.bench.tower import measure_tower
 
             self._say("The tower alone")
-            self._results["tower"] = measure_tower(self._config, self._runs)
-            self._save()
+            with self._attempt("tower"):
+                self._results["tower"] = measure_tower(self._config, self._runs)
+                self._save()
         if not (rows := report.rows_of(self._results)) and not self._alone:
             raise RaypoolError(f"no workload ran; the logs are in {self._folder}")
         if rows:

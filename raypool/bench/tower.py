@@ -12,6 +12,7 @@ from raypool.config import Config
 from raypool.device.graph_runner import default_device
 from raypool.encoders.registry import resolve
 from raypool.encoders.runner import BatchRunner
+from raypool.errors import RaypoolError
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
 from raypool.protocol.encoder import BatchLimits
@@ -31,7 +32,10 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
     )
 
     source = {"pretrained_model_name_or_path": config.model, "revision": args["revision"]}
-    model = AutoModelForImageTextToText.from_pretrained(**source, dtype=dtype).to(device)
+    try:
+        model = AutoModelForImageTextToText.from_pretrained(**source, dtype=dtype).to(device)
+    except OSError as error:  # such as for a model with random weights, which has no files of them
+        raise RaypoolError(f"transformers cannot load the model: {error}") from None
     processor = AutoProcessor.from_pretrained(**source).image_processor
     inputs = processor([image], return_tensors="pt", **config.processor).to(device, dtype)
     model.requires_grad_(False)

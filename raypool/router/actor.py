@@ -23,8 +23,8 @@ class RouterActor(Service):
     """Hosts the `Router`. Front ends call it by channel, and the supervisor by these methods."""
 
     @property
-    def served(self) -> Router:
-        return self._router
+    def served(self) -> Sequence[object]:
+        return self._router, self._router.assignments, self._router.clients
 
     async def start(
         self,

@@ -23,6 +23,7 @@ from raypool.protocol.media import (
     Seen,
 )
 from raypool.router.policy.affinity import Assignment, PromptOutline
+from raypool.router.records import ClientRecords, EngineAssignments
 from raypool.router.router import Router
 from raypool.runtime.channel import Channel
 
@@ -107,33 +108,33 @@ class RouterClient:
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
         """Yields the request's engine. The request counts as load there until the stream closes."""
-        return self.channel.stream(Router.assign, engines, prompt, fingerprint)
+        return self.channel.stream(EngineAssignments.assign, engines, prompt, fingerprint)
 
     def note_abandoned(self, fingerprint: str, engine: int) -> None:
-        self.channel.tell(Router.note_abandoned, fingerprint, engine)
+        self.channel.tell(EngineAssignments.note_abandoned, fingerprint, engine)
 
     def absolve(self, fingerprint: str) -> None:
-        self.channel.tell(Router.absolve, fingerprint)
+        self.channel.tell(EngineAssignments.absolve, fingerprint)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})
 
     async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        await self.channel.call(Router.remember_rendered, origins)
+        await self.channel.call(ClientRecords.remember_rendered, origins)
 
     async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
-        return await self.channel.call(Router.origin, tensors, sender)
+        return await self.channel.call(ClientRecords.origin, tensors, sender)
 
     async def remember_named(self, named: Sequence[tuple[str, KeyedFile]]) -> None:
         """Record each file under its uuid's name, and send the files that the router lacks."""
         names = [(name, file.key, file.nbytes) for name, file in named]
-        if wanted := await self.channel.call(Router.note_names, names):
+        if wanted := await self.channel.call(ClientRecords.note_names, names):
             files = {file.key: file for _, file in named if file.key in wanted}
             sent = await self._put([*files.values()])
-            await self.channel.call(Router.keep, sent, nbytes=_carried_bytes(sent))
+            await self.channel.call(ClientRecords.keep, sent, nbytes=_carried_bytes(sent))
 
     async def find_named(self, names: Sequence[str]) -> list[KeyedFile | BadRequestError]:
-        return await self.channel.call(Router.find_named, names)
+        return await self.channel.call(ClientRecords.find_named, names)
 
     async def note_sender(self, sender: str, keys: Sequence[Key], may_skip: bool) -> None:
         """Record that the sender has sent these items.
@@ -141,15 +142,15 @@ class RouterClient:
         With `may_skip`, keys that this front end has recorded recently need no call.
         """
         if new := [key for key in keys if not (may_skip and self._noted.use(sender + key))]:
-            await self.channel.call(Router.note_sender, sender, new)
+            await self.channel.call(ClientRecords.note_sender, sender, new)
             for key in new:
                 self._noted.put(sender + key, True, 1)
 
     async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
-        return await self.channel.call(Router.unknown_to, sender, keys) if keys else []
+        return await self.channel.call(ClientRecords.unknown_to, sender, keys) if keys else []
 
     async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
-        return await self.channel.call(Router.note_copies, sender, copies)
+        return await self.channel.call(ClientRecords.note_copies, sender, copies)
 
     async def reset_cache(self) -> int:
         return await self.channel.call(Router.reset_cache)

@@ -7,7 +7,6 @@ never opens a tensor.
 
 import asyncio
 import math
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
@@ -15,41 +14,35 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import ray
-from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.errors import BadRequestError, OverloadedError, RaypoolError, StaleError
+from raypool.errors import OverloadedError, RaypoolError, StaleError
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import (
     Encoded,
     Key,
     KeyedFile,
-    Layout,
     Modality,
     Need,
     Prepared,
     Purpose,
     Reuse,
     Seen,
-    entry_bytes,
 )
 from raypool.protocol.status import (
     Events,
     RouterStatus,
 )
 from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
-from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
-from raypool.router.policy.blame import Abandoned
 from raypool.router.policy.budgets import Budgets
-from raypool.router.policy.clients import OPERATOR
 from raypool.router.policy.packing import BATCHES_PER_WORKER
 from raypool.router.prefetch import Encoding, Hold, Prefetcher
+from raypool.router.records import ClientRecords, EngineAssignments
 from raypool.router.stalls import unless_stalled
 from raypool.router.work_queue import resolved
 from raypool.router.workers import Piece, Workers
-from raypool.runtime.calls import call, fetch
+from raypool.runtime.calls import call
 
 _MIN_FILES_AT_ONCE = 16
 _OLD_TOWER = "the tower has changed since the image was encoded"
@@ -84,9 +77,10 @@ class Router:
         self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
         self._encoding.on_progress = self._preparing.dispatch
         self._prefetcher = Prefetcher(budgets.ahead // budgets.row_bytes, self._queue)
-        self._affinity, self._reported_cost = Affinity(), 0
-        self._abandoned = Abandoned()
-        packer.engine_load = self._affinity.load
+        self._reported_cost = 0
+        self.assignments = EngineAssignments()
+        self.clients = ClientRecords(self.store)
+        packer.engine_load = self.assignments.load
         self.is_asleep = False
         """Whether any encoder is asleep. A lack of progress is then not a failure."""
 
@@ -206,74 +200,8 @@ class Router:
             return StaleError(_OLD_TOWER), reuse
         return made, reuse
 
-    async def assign(
-        self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
-    ) -> AsyncGenerator[Assignment, None]:
-        """Yield a request's engine. The request counts as load there until the stream closes."""
-        only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
-        with self._affinity.assigned(engines if only is None else [only], prompt) as engine:
-            yield Assignment(engine, is_confined=only is not None)
-            await asyncio.Event().wait()
-
-    async def note_abandoned(self, fingerprint: str, engine: int) -> None:
-        """Confine a request whose client has left to its engine, which it may have hung."""
-        self._abandoned.add(fingerprint, engine, time.monotonic())
-
-    async def absolve(self, fingerprint: str) -> None:
-        """Undo `note_abandoned`, so that the request may run on any engine again."""
-        self._abandoned.discard(fingerprint)
-
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)
-
-    async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        """Record the item that each set of tensors came from, in case a client sends them back."""
-        for tensors, (key, layout) in origins.items():
-            self.store.rendered.put(tensors, (key, layout), entry_bytes(layout))
-
-    async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
-        """The item that these tensors were rendered from, if the sender may know of that item."""
-        found = self.store.rendered.use(tensors)
-        return found if found and self.store.senders.knows(sender or OPERATOR, found[0]) else None
-
-    async def note_names(self, names: Sequence[tuple[str, Key, int]]) -> set[Key]:
-        """Record each uuid's name, given with its file's key and size.
-
-        Returns the keys of the files that the caller should send to `keep`.
-        """
-        for name, key, _ in names:
-            self.store.named.note(name, key)
-        return {key for _, key, nbytes in names if self.store.named.wants(key, nbytes)}
-
-    async def keep(self, images: Sequence[KeyedFile]) -> None:
-        """Cache files that have a uuid.
-
-        Each is copied, because a Ray object dies with the front end that put it in the store.
-        """
-        for image in images:
-            if isinstance(image.file, ObjectRef):
-                own = await asyncio.to_thread(ray.put, await fetch(image.file))
-                image = replace(image, file=own)
-            self.store.named.keep(image)
-
-    async def find_named(self, names: Sequence[str]) -> list[KeyedFile | BadRequestError]:
-        return [*map(self.store.named.find, names)]
-
-    async def note_sender(self, sender: str, keys: Sequence[Key]) -> None:
-        for key in keys:
-            self.store.senders.note(sender, key)
-
-    async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
-        """The keys that this sender may not use without sending their files."""
-        return [key for key in keys if not self.store.senders.knows(sender, key)]
-
-    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
-        """Record that the sender got these embeddings. Returns the keys that it knew already."""
-        senders = self.store.senders
-        known = {key for key, copy in copies.items() if senders.knows(sender, key, copy)}
-        for key, copy in copies.items():
-            senders.note(sender, key, copy)
-        return known
 
     async def reset_cache(self) -> int:
         """Clear the cache, and return how many items had embeddings in it.

@@ -7,7 +7,7 @@ streams it feeds.
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from itertools import count
@@ -54,9 +54,9 @@ class Service(Actor):
         self._lifelines = defaultdict[str, asyncio.Event](asyncio.Event)
 
     @property
-    def served(self) -> object:
-        """The object whose methods a channel calls."""
-        return self
+    def served(self) -> Sequence[object]:
+        """The objects whose methods a channel calls. A channel finds a method by its name."""
+        return (self,)
 
     async def exchange(self, name: str, calls: Calls) -> list[Message]:
         """Start these calls, and wait for the next messages of the channel with this name."""
@@ -94,7 +94,8 @@ class Service(Actor):
                 self._cancelled_early.put(f"{name} {number}", True, 1)
 
     def _invoke(self, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self.served, method)(*args)
+        (owner,) = (each for each in self.served if hasattr(each, method))
+        return getattr(owner, method)(*args)
 
     def _watch(self, name: str) -> None:
         """Forget a channel once its lease is over."""
