@@ -230,7 +230,7 @@ class ServerConfig(_Section):
 
     @property
     def has_several_clients(self) -> bool:
-        """Whether there are several API keys. No client may then learn what another has sent."""
+        """Whether there are several API keys. Responses then reveal less about other clients."""
         return len(self.api_keys) > 1
 
     @field_validator("api_keys")

@@ -335,7 +335,7 @@ async def test_an_image_that_does_not_prepare_is_named(rig):
     await rig.start()
     with pytest.raises(BadRequestError, match="image 3: Expecting value"):
         await rig.prepare(file(1), file(1), b"not json")
-    with pytest.raises(BadRequestError, match="image 1: it yields 0 rows"):
+    with pytest.raises(BadRequestError, match="image 1: it yields 0 embedding tokens"):
         await rig.prepare(file(1, cost=0))
 
 

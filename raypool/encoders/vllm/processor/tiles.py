@@ -16,9 +16,11 @@ class _Family:
     tensors: tuple[str, ...]
     """The names of the tensors with one entry per tile. The embeddings come in the same order."""
     count: str
+    """The name of the tensor that holds the number of tiles."""
 
 
 _IDEFICS = _Family(("pixel_values", "pixel_attention_mask"), "num_patches")
+# By the architecture that the checkpoint's config names.
 _FAMILIES = {
     "Idefics3ForConditionalGeneration": _IDEFICS,
     "SmolVLMForConditionalGeneration": _IDEFICS,
