@@ -40,13 +40,13 @@ class TransientError(BadRequestError):
 
 
 class UnavailableError(RaypoolError):
-    """An actor that the request needs is gone."""
+    """The pool cannot serve the request now. Two kinds are retried: `LostError` and `DiedError`."""
 
     status = 503
 
 
 class LostError(UnavailableError):
-    """The router or a cached object is gone. The front end treats this as a cache miss."""
+    """Something that the call needs is gone, through no fault of the call. It can be made again."""
 
     object_id: str | None = None
 
@@ -56,16 +56,13 @@ class StaleError(LostError):
 
 
 class DiedError(UnavailableError):
-    """An actor's process has ended on a node that still runs, so a call may have been the cause."""
+    """The actor that had the call has died or hung."""
 
-
-class CrashError(UnavailableError):
-    """An engine has died or hung, and the request that gets this error may be the cause."""
-
-    def __init__(self, message: str, blame: str = "possible") -> None:
+    def __init__(self, message: str, blame: str | None = None) -> None:
         super().__init__(message)
         self.blame = blame
-        """How likely the request is to be the cause: a `Blame` from `router/policy/blame.py`."""
+        """How likely the call is to be the cause: a `Blame` from `router/policy/blame.py`. It is
+        `None` if the call cannot be the cause, as when the actor's node was lost."""
 
 
 class PausedError(RaypoolError):

@@ -1,9 +1,8 @@
 """The Ray actor around one vLLM engine. It imports vLLM only when it starts."""
 
 import asyncio
-import pickle
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -14,14 +13,15 @@ from ray import ObjectRef
 from raypool.config import Config
 from raypool.encoders.model_actor import ModelActor
 from raypool.errors import RaypoolError
-from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
-from raypool.protocol.media import Key, TowerVersion
+from raypool.protocol.engine import EngineCache, EngineInfo, Neighbours, Submission
+from raypool.protocol.media import TowerVersion
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import EngineStatus
 from raypool.protocol.training import Adapter, Checksums, EngineTarget, PauseChange, WorkerCall
-from raypool.runtime.calls import Merged, fetch
+from raypool.runtime.calls import fetch
 from raypool.runtime.processes import own_bytes
 from raypool.runtime.service import Service
+from raypool.runtime.streams import Endpoint, Send, StreamServer
 from raypool.storage.adapter_copies import AdapterFiles
 from raypool.vllm_compat.names import Metric
 
@@ -48,29 +48,26 @@ class Engine(ModelActor, Service):
         await self._llm.choose_random_stream(neighbours.random_stream)
         self._family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self._info = await self._llm.describe()
+        self._streams = StreamServer(self.generate)
         return self._info
 
-    async def generate(
-        self, pickled: bytes, width: int, new: list[Key], age_s: float
-    ) -> AsyncGenerator[Any, None]:
-        """Yield the outputs of a `Generation`, and an `EmbeddingRequest` for each item it lacks.
+    async def endpoint(self) -> Endpoint:
+        """Where front ends connect in order to run `generate`."""
+        return self._streams.endpoint
 
-        The generation is unpickled here, so that a bad pickle fails only its own request. `new` has
-        the keys of the items that are still being encoded. `age_s` is the time since the request
-        reached its front end.
-        """
-        generation: Generation = pickle.loads(pickled)
-        outputs: AsyncGenerator[Any, None] = self._llm.generate(
-            generation, time.monotonic() - age_s
-        )
+    async def generate(self, submission: Submission, send: Send) -> None:
+        """Send a generation's outputs, and an `EmbeddingRequest` for each item that it lacks."""
+        generation = submission.generation
+        outputs = self._llm.generate(generation, time.monotonic() - submission.age_s)
         self._served += 1
         self._running += 1
         try:
-            with self._llm.region_writer.calling(generation, width, new) as told:
-                messages = Merged[Any]().of(outputs, told) if generation.keys else outputs
-                async with aclosing(messages):
-                    async for message in messages:
-                        yield message
+            with self._llm.region_writer.calling(
+                generation, submission.width, submission.new, send
+            ):
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        send(output)
         finally:
             self._running -= 1
 

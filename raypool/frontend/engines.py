@@ -8,7 +8,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-import cloudpickle
+from ray.actor import ActorHandle
 
 from raypool.engine.actor import Engine
 from raypool.errors import (
@@ -21,14 +21,15 @@ from raypool.errors import (
     UnavailableError,
 )
 from raypool.frontend.context import RequestContext
+from raypool.frontend.engine_stream import EngineStream
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
-from raypool.frontend.supply import Supply
-from raypool.protocol.engine import EngineCache, Generation
+from raypool.protocol.engine import EngineCache, Generation, Submission
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
-from raypool.runtime.calls import gather_or_cancel
+from raypool.runtime.calls import gather_or_cancel, submit
 from raypool.runtime.channel import Channel
+from raypool.runtime.streams import StreamClient
 
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1
@@ -47,7 +48,8 @@ class Engines:
         """`width` is the length of one embedding vector, as the encoders measured it."""
         self._pool, self.count, self._width = pool, count, width
         self._own_view, self._alone_until_s = Affinity(), 0.0
-        self._channels: dict[tuple[int, bool], Channel] = {}
+        self._channels: dict[int, Channel] = {}
+        self._streams: dict[ActorHandle, StreamClient] = {}
         self._checks: set[asyncio.Task[None]] = set()
 
     async def generate(
@@ -89,7 +91,7 @@ class Engines:
                 await pool.sync()
                 if index in await choose():
                     raise
-            except UnavailableError as error:
+            except (DiedError, LostError) as error:
                 await retries.recover(error, index, repr(actors.get(index)), has_output)
 
     async def _choices(
@@ -154,9 +156,10 @@ class Engines:
         """Let an abandoned request run on any engine again, once its engine has ended the step."""
         try:
             is_innocent = await self._channel(index).call(Engine.survives_step)
-        except UnavailableError as error:
-            # Any other error means that the node was lost, which no request can cause.
-            is_innocent = not isinstance(error, DiedError | LostError)
+        except DiedError as error:
+            is_innocent = error.blame is None
+        except UnavailableError:
+            is_innocent = False
         if is_innocent:
             self._pool.router.absolve(fingerprint)
 
@@ -186,16 +189,19 @@ class Engines:
         engine = until.enter_context(self._own_view.assigned(choices, prompt))
         return Assignment(engine, is_confined)
 
-    def _run(
+    async def _run(
         self, index: int, images: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
-        pickled, age_s = cloudpickle.dumps(generation), time.monotonic() - request.began_s
-        outputs = self._channel(index, is_plain=True).stream(
-            Engine.generate, pickled, self._width, images.new, age_s, nbytes=len(pickled)
-        )
-        if generation.keys:
-            return Supply(images, self._channel(index), request.trace).outputs(outputs)
-        return outputs
+        """Send a generation to one engine, and yield its outputs."""
+        channel = self._channel(index)
+        streams = self._stream_client(channel.actor)
+        await streams.connected()
+        age_s = time.monotonic() - request.began_s
+        receiver = EngineStream(images, channel, request.trace, generation.is_delta)
+        with streams.stream(Submission(generation, self._width, images.new, age_s), receiver):
+            async with contextlib.aclosing(receiver.outputs()) as outputs:
+                async for output in outputs:
+                    yield output
 
     async def abort(self, request_ids: Sequence[str] | None, only: int | None = None) -> int:
         """Abort these requests, or all, on any front end. Returns how many were running."""
@@ -213,6 +219,8 @@ class Engines:
             check.cancel()
         for channel in self._channels.values():
             channel.close()
+        for streams in self._streams.values():
+            streams.close()
 
     async def _on_all(
         self, ask: Callable[[Channel], Awaitable[T]], only: int | None = None
@@ -234,9 +242,15 @@ class Engines:
         answers = await gather_or_cancel(asked)
         return [answer for each in answers for answer in each]
 
-    def _channel(self, index: int, is_plain: bool = False) -> Channel:
+    def _channel(self, index: int) -> Channel:
         if (engine := self._pool.roster.engines.get(index)) is None:
             raise LostError("the engine has stopped serving")
-        if (key := (index, is_plain)) not in self._channels or self._channels[key].actor != engine:
-            self._channels[key] = Channel(engine, "engine", is_plain)
-        return self._channels[key]
+        if index not in self._channels or self._channels[index].actor != engine:
+            self._channels[index] = Channel(engine, "engine")
+        return self._channels[index]
+
+    def _stream_client(self, engine: ActorHandle) -> StreamClient:
+        if engine not in self._streams or self._streams[engine].is_closed:
+            self._streams = {actor: s for actor, s in self._streams.items() if not s.is_closed}
+            self._streams[engine] = StreamClient(partial(submit, engine, Engine.endpoint), "engine")
+        return self._streams[engine]

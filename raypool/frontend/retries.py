@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 from functools import cached_property
 
-from raypool.errors import CrashError, DiedError, LostError, RaypoolError, UnavailableError
+from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError
 from raypool.frontend.context import RequestContext
 from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.engine import Generation
@@ -53,12 +53,14 @@ class Retries:
             await asyncio.sleep(random.uniform(*_SUSPECTS_DELAY_S))
 
     async def recover(
-        self, error: UnavailableError, engine: int, actor: str, has_output: bool
+        self, error: DiedError | LostError, engine: int, actor: str, has_output: bool
     ) -> None:
         """Prepare for another try after an engine's error, or raise the error for the client."""
         pool, request_id = self._pool, self._generation.request_id
-        self._deaths += not isinstance(error, LostError)
-        blame = _blame_in(error)
+        blame = None
+        if isinstance(error, DiedError):
+            self._deaths += 1
+            blame = error.blame
         if blame:
             self._request.confined_to = engine
         is_suspect = blame in ("alone", "likely") or self._deaths >= _MAX_DEATHS
@@ -84,10 +86,3 @@ class Retries:
         fields = [getattr(params, name) for name in params.__struct_fields__]
         # Python's hash of whole numbers is the same in every process.
         return digest(repr((hash(tuple(tokens)), keys, salt, fields)).encode())
-
-
-def _blame_in(error: UnavailableError) -> str | None:
-    """The request's blame for this error. A dead actor cannot say, so any request is `possible`."""
-    if isinstance(error, CrashError):
-        return error.blame
-    return "possible" if isinstance(error, DiedError) else None

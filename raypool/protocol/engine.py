@@ -47,6 +47,12 @@ class Generation:
         return getattr(self.options.get("lora_request"), "lora_name", None)
 
     @property
+    def is_delta(self) -> bool:
+        """Whether each output holds only the tokens since the previous output."""
+        kind = self.params.output_kind
+        return kind is type(kind).DELTA
+
+    @property
     def prefix(self) -> tuple[list[int], dict[int, Key], str | None]:
         """What vLLM's prefix cache is keyed by: the tokens, the items' keys by offset, a salt."""
         images = {
@@ -57,6 +63,19 @@ class Generation:
         salt = self.prompt.get("cache_salt")
         salt = repr((self.adapter, salt)) if self.adapter else salt
         return self.prompt["prompt_token_ids"], images, salt
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What a front end sends to an engine to start a generation."""
+
+    generation: Generation
+    width: int
+    """The length of one embedding vector, as the encoders measured it."""
+    new: list[Key]
+    """The keys of the items that are still being encoded."""
+    age_s: float
+    """The time since the request reached its front end."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from ray.actor import ActorHandle
 
-from raypool.errors import LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.errors import DiedError, LostError, RaypoolError, as_raypool_error
 from raypool.lru import LruCache
 from raypool.protocol.media import Key
 from raypool.router.in_flight import InFlight
@@ -106,12 +106,12 @@ class WorkQueue(Generic[Subject, Result]):
             outcomes = await self._work(batch, jobs)
             for job in jobs:
                 self.deaths.discard(job.key)
+        except DiedError:
+            self.packer.workers = [w for w in self.packer.workers if w != batch.worker]
+            for job in jobs:
+                self._try_again(job, batch.is_suspect, was_alive)
+            return
         except RaypoolError as error:
-            if isinstance(error, UnavailableError) and not isinstance(error, LostError):
-                self.packer.workers = [w for w in self.packer.workers if w != batch.worker]
-                for job in jobs:
-                    self._try_again(job, batch.is_suspect, was_alive)
-                return
             outcomes = [error] * len(jobs)
         except Exception as error:  # such as from Ray, while the call is made
             logger.exception("A call to the %s could not be made", self._role)

@@ -1,9 +1,8 @@
-"""Plain Ray calls with raypool's errors, and ways to await several calls or streams at once."""
+"""Plain Ray calls with raypool's errors, and ways to await several calls at once."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import aclosing
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar, TypeVarTuple
 
 import ray
 from ray.actor import ActorHandle
@@ -14,47 +13,6 @@ from raypool.runtime.private import has_died_on_a_living_node
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-
-class Merged(Generic[T]):
-    """Merges several async streams into one.
-
-    The streams run whether or not anybody reads, and a failure of any stream ends them all.
-    """
-
-    def __init__(self) -> None:
-        self._items: asyncio.Queue[tuple[T] | asyncio.Task[None]] = asyncio.Queue()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run a coroutine alongside the streams, for as long as the merged stream lasts."""
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._items.put_nowait)
-        return task
-
-    async def of(
-        self, main: AsyncGenerator[T, None], *others: AsyncGenerator[T, None]
-    ) -> AsyncGenerator[T, None]:
-        """Yield what any of the streams yields, until `main` ends."""
-        last, *_ = [self.watch(self._pump(stream)) for stream in (main, *others)]
-        try:
-            while True:
-                if isinstance(item := await self._items.get(), tuple):
-                    yield item[0]
-                    continue
-                self._tasks.remove(item)
-                item.result()
-                if item is last:
-                    return
-        finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    async def _pump(self, stream: AsyncGenerator[T, None]) -> None:
-        async with aclosing(stream):
-            async for item in stream:
-                self._items.put_nowait((item,))
 
 
 def unwrap(error: RayError, role: str) -> RaypoolError:
@@ -71,7 +29,8 @@ def unwrap(error: RayError, role: str) -> RaypoolError:
     message = f"the {role} is unavailable: {str(error).splitlines()[0]}"
     if role == "router":
         return LostError(message)
-    return DiedError(message) if has_died_on_a_living_node(error) else UnavailableError(message)
+    # A dead actor cannot say which call killed it, so any of them may have.
+    return DiedError(message, "possible" if has_died_on_a_living_node(error) else None)
 
 
 async def call(ref: Awaitable[Any], role: str) -> Any:

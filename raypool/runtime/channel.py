@@ -6,22 +6,20 @@ delayed to wait for others.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from itertools import count
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
-import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
-from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
+from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.protocol.media import SMALL_BYTES
 from raypool.runtime.calls import unwrap
 from raypool.runtime.service import Calls, Message
-from raypool.runtime.wire import Wire
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -65,14 +63,9 @@ class Channel:
     A channel belongs to one event loop. Leaving a call or a stream early cancels it in the actor.
     """
 
-    def __init__(self, actor: ActorHandle, role: str, is_plain: bool = False) -> None:
-        """With `is_plain`, no call or message holds an object ref, so they may bypass Ray."""
+    def __init__(self, actor: ActorHandle, role: str) -> None:
         self.actor, self._role = actor, role
-        self._wire: Wire | None = None
-        if is_plain:
-            self._wire = Wire(actor.wire_address.remote(), role, self._greet, self._tie_lifeline)
-        self._lifeline: ray.ObjectRef | None = None
-        self._name = self._caller = uuid4().hex
+        self._name = uuid4().hex
         self._numbers = count()
         self._unsent: Calls = {}
         self._unsent_bytes = 0
@@ -83,7 +76,6 @@ class Channel:
         self._exchanges: set[asyncio.Task[None]] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._closed: RaypoolError | None = None
-        self._has_seen_death = False
 
     async def call(
         self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args, nbytes: int = 0
@@ -113,7 +105,8 @@ class Channel:
             with suppress(UnavailableError):
                 await self.call(method, *args)
 
-        self._in_background(call())
+        self._background.add(task := asyncio.create_task(call(), context=Context()))
+        task.add_done_callback(self._background.discard)
 
     def close(self) -> None:
         """Fail every open call and stream, and every later one."""
@@ -121,10 +114,6 @@ class Channel:
         self._start_afresh(self._closed)
         for task in self._background:
             task.cancel()
-        if self._wire:
-            self._wire.close()
-        if self._lifeline is not None and ray.is_initialized():
-            ray.cancel(self._lifeline)
 
     def _open(self, method: str, args: tuple[Any, ...], nbytes: int) -> _Inbox:
         if self._closed:
@@ -153,9 +142,7 @@ class Channel:
         if not calls and (self._exchanges or not self._running):
             return
         try:
-            wire = self._wire
-            exchange = wire.ask if wire and wire.is_open else self.actor.exchange.remote
-            reply = exchange(self._name, calls)
+            reply = self.actor.exchange.remote(self._name, calls)
         except Exception as error:  # such as an argument that does not pickle
             for number in calls or self._running:
                 self._inboxes[number].fail(as_raypool_error(error))
@@ -163,34 +150,6 @@ class Channel:
                 self._send()
             return
         self._running.update(calls)
-        self._await(reply)
-
-    def _greet(self) -> None:
-        """Send the channel's name on the new socket.
-
-        The actor then knows to end the calls that went through Ray too, when the socket closes.
-        """
-        if self._wire and self._running:
-            self._await(self._wire.ask(self._name, {}))
-
-    def _tie_lifeline(self) -> None:
-        """Open a Ray call by which an actor on another machine learns of this process's death."""
-        self._lifeline = self.actor.lifeline.remote(self._caller)
-        self.actor.watch_lifeline.remote(self._caller, [self._lifeline])
-        self._in_background(self._watch_for_death(self._lifeline))
-
-    async def _watch_for_death(self, lifeline: ray.ObjectRef) -> None:
-        with suppress(RayError):
-            await lifeline
-            return
-        # A call that is running learns of the death through its own exchange.
-        self._has_seen_death |= not self._running
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.add(task := asyncio.create_task(work, context=Context()))
-        task.add_done_callback(self._background.discard)
-
-    def _await(self, reply: Awaitable[list[Message]]) -> None:
         # Use an empty context, or each exchange would keep the first caller's request alive.
         self._exchanges.add(asyncio.create_task(self._receive(reply), context=Context()))
 
@@ -198,7 +157,8 @@ class Channel:
         try:
             messages = await reply
         except Exception as error:
-            self._start_afresh(self._failure_of(error))
+            is_rays = isinstance(error, RayError)
+            self._start_afresh(unwrap(error, self._role) if is_rays else as_raypool_error(error))
             return
         self._exchanges.discard(asyncio.current_task())
         for message in messages:
@@ -207,20 +167,6 @@ class Channel:
                 if message.kind != "yield":
                     self._running.discard(message.call)
         self._send()
-
-    def _failure_of(self, error: Exception) -> RaypoolError:
-        """Convert the error of a failed exchange.
-
-        A call made after the actor's death cannot have caused it, so it gets a `LostError` and not
-        a `DiedError`.
-        """
-        if not isinstance(error, RayError):
-            return as_raypool_error(error)
-        if not isinstance(failure := unwrap(error, self._role), DiedError):
-            return failure
-        was_dead = self._has_seen_death or (self._wire is not None and self._wire.has_ended)
-        self._has_seen_death = True
-        return LostError(str(failure)) if was_dead else failure
 
     def _start_afresh(self, failure: RaypoolError) -> None:
         """Fail every open call, since a failed exchange may have held any call's messages.
@@ -234,6 +180,6 @@ class Channel:
             task.cancel()
         if self._running:
             self.actor.cancel.remote(self._name, [*self._running])
-        self._name = self._caller + uuid4().hex
+        self._name = uuid4().hex
         self._unsent, self._unsent_bytes = {}, 0
         self._inboxes, self._running, self._exchanges = {}, set(), set()

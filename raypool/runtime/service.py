@@ -1,25 +1,20 @@
 """An actor's end of its channels. It runs their calls, and sends back what they yield and return.
 
 One Ray call, `exchange`, does both. It brings new calls, waits, and returns the messages of any of
-the channel's calls. So a lone call costs one Ray call, and so does an engine's step, however many
-streams it feeds.
+the channel's calls. So a lone call costs one Ray call, and so do many calls that end together.
 """
 
 import asyncio
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ray import ObjectRef
-from ray.exceptions import RayError
-
 from raypool.errors import LostError, UnavailableError, as_raypool_error
 from raypool.lru import LruCache
 from raypool.runtime.actor import Actor
-from raypool.runtime.wire import WireServer
 
 Calls: TypeAlias = dict[int, tuple[str, tuple[Any, ...]]]
 """New calls by their numbers, each as a method's name and its arguments."""
@@ -50,8 +45,6 @@ class Service(Actor):
         self._channels: dict[str, _Channel] = {}
         self._expired = LruCache[bool](_REMEMBERED)
         self._cancelled_early = LruCache[bool](_REMEMBERED)
-        self._wire: WireServer | None = None
-        self._lifelines = defaultdict[str, asyncio.Event](asyncio.Event)
 
     @property
     def served(self) -> Sequence[object]:
@@ -61,7 +54,7 @@ class Service(Actor):
     async def exchange(self, name: str, calls: Calls) -> list[Message]:
         """Start these calls, and wait for the next messages of the channel with this name."""
         if name in self._expired:
-            raise LostError(f"its caller was silent for {LEASE_S} s or left, so its calls ended")
+            raise LostError(f"its caller was silent for {LEASE_S} s, so its calls ended")
         if (channel := self._channels.get(name)) is None:
             channel = self._channels[name] = _Channel()
             self._watch(name)
@@ -69,22 +62,6 @@ class Service(Actor):
             if f"{name} {number}" not in self._cancelled_early:
                 channel.start(number, partial(self._invoke, method, args))
         return await channel.take()
-
-    async def wire_address(self) -> str:
-        self._wire = self._wire or WireServer(self.exchange, self._end)
-        return self._wire.address
-
-    async def lifeline(self, caller: str) -> None:
-        """Stay open for as long as the caller lives. In Ray, the caller owns this call's result."""
-        await self._lifelines[caller].wait()
-
-    async def watch_lifeline(self, caller: str, lifeline: list[ObjectRef]) -> None:
-        """End the caller's channels when it dies, which Ray shows by failing its `lifeline`."""
-        with suppress(RayError):
-            await lifeline[0]
-        for name in [name for name in self._channels if name.startswith(caller)]:
-            self._end(name)
-        self._lifelines.pop(caller, asyncio.Event()).set()
 
     async def cancel(self, name: str, numbers: list[int]) -> None:
         channel = self._channels.get(name)
@@ -98,17 +75,12 @@ class Service(Actor):
         return getattr(owner, method)(*args)
 
     def _watch(self, name: str) -> None:
-        """Forget a channel once its lease is over."""
-        loop, channel = asyncio.get_running_loop(), self._channels.get(name)
-        if channel and (left_s := channel.heard_at + LEASE_S - loop.time()) > 0:
+        """End a channel's calls once its lease is over, as others may be waiting behind them."""
+        loop, channel = asyncio.get_running_loop(), self._channels[name]
+        if (left_s := channel.heard_at + LEASE_S - loop.time()) > 0:
             loop.call_later(left_s, self._watch, name)
-        else:
-            self._end(name)
-
-    def _end(self, name: str) -> None:
-        """End the calls of a channel whose caller is gone, as others may be waiting behind them."""
-        if (channel := self._channels.pop(name, None)) is None:
             return
+        del self._channels[name]
         if channel.running or channel.messages:
             self._expired.put(name, True, 1)
         for number in [*channel.running]:

@@ -17,9 +17,9 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from raypool.errors import (
     BadRequestError,
+    DiedError,
     OverloadedError,
     RaypoolError,
-    UnavailableError,
     error_for,
 )
 
@@ -76,7 +76,7 @@ def translated(within: str = "", is_dead: Callable[[], bool] = bool) -> Iterator
         raise BadRequestError("the request is nested too deeply") from None
     except Exception as error:
         if isinstance(error, EngineDeadError) or is_dead():
-            raise UnavailableError("the engine's core process has died") from error
+            raise DiedError("the engine's core process has died") from error
         translation = from_response(create_error_response(error))
         if translation.status == 500:
             logger.exception("A request failed inside vLLM")

@@ -192,7 +192,8 @@ def test_serves_controller_restarts_and_keeps_the_front_ends(cluster, http):
 
 @pytest.mark.extended
 def test_deleting_the_application_frees_every_actor(cluster, http):
-    assert len(running := actors(cluster)) >= 8  # the pool's five, the engine's core, two ingresses
+    running = actors(cluster)
+    assert len(running) >= 8  # the pool's five, the engine's core, two ingresses
     delete(cluster)
     # A process whose parent ended first is no longer among its node's.
     wait_until(lambda: not alive(running), 30, "the actors' children to end")

@@ -1,11 +1,9 @@
 """An actor for channels to call, which tells what it has seen."""
 
 import asyncio
-from types import SimpleNamespace
 
 from raypool import BadRequestError
 from raypool.runtime import service
-from raypool.runtime.channel import Channel
 from raypool.runtime.service import Service
 
 
@@ -36,14 +34,6 @@ class Callee(Service):
         if self._obeys_cancels:
             await super().cancel(name, numbers)
         self._arrivals.set()
-
-    async def move_to_another_node(self):
-        self._wire = SimpleNamespace(address="\0raypool-elsewhere")
-
-    async def until_tied(self):
-        async with asyncio.timeout(30):
-            while not self._lifelines:
-                await asyncio.sleep(0.01)
 
     async def ignore_cancels(self):
         self._obeys_cancels = False
@@ -111,11 +101,3 @@ class Callee(Service):
                 yield name, number
         finally:
             self._running.remove(name)
-
-
-class Caller:
-    def __init__(self, callee):
-        self._callee = callee
-
-    async def listen(self, name):
-        await anext(Channel(self._callee, "engine", is_plain=True).stream(Callee.count, name, 9))

@@ -1,174 +1,199 @@
-"""Streams over a channel, from an actor on Ray whose steps each give every stream one value."""
+"""Streams over ZeroMQ, from an actor on Ray whose steps each give every stream one value."""
 
 import asyncio
 import os
+import pickle
 import signal
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 import ray
+import zmq
+import zmq.asyncio
 
-from raypool import BadRequestError, RaypoolError
+from raypool import BadRequestError
 from raypool.errors import DiedError, LostError, UnavailableError
-from raypool.runtime.channel import Channel
-from tests.runtime.callee import Callee, Caller
+from raypool.runtime.streams import StreamClient
+from tests.runtime.streamer import Inbox, Listener, Streamer
+from tests.support.servers import free_port
 
 
-@pytest.fixture(params=["by Ray", "by wire"])
-async def channel(callee, request):
-    channel = Channel(callee, "engine", is_plain=request.param == "by wire")
-    async with asyncio.timeout(60):
-        while channel._wire and not channel._wire.is_open:
-            await asyncio.sleep(0.01)
-    yield channel
-    channel.close()
+@pytest.fixture
+def streamer(local_ray):
+    return ray.remote(Streamer).remote()
 
 
-def streams(channel, names, length=9):
-    return [channel.stream(Callee.count, name, length) for name in names]
+@pytest.fixture
+def pid(streamer):
+    return ray.get(streamer.start.remote())
 
 
-async def step(callee, names, streams):
-    *values, _ = await asyncio.gather(*map(anext, streams), callee.step.remote(names))
-    return values
+@pytest.fixture
+async def client(streamer, pid):
+    with closing(StreamClient(streamer.endpoint.remote, "engine")) as client:
+        await client.connected()
+        yield client
 
 
-async def test_a_step_is_one_reply_for_each_channel(callee, channel):
-    each = [*streams(channel, "abc", 3), *streams(Channel(callee, "router"), "d", 3)]
-    for number in range(3):
-        assert await step(callee, "abcd", each) == [(name, number) for name in "abcd"]
-    assert [await anext(stream, None) for stream in each] == [None] * 4
-    # The last values leave together with the ends of their streams.
-    assert await callee.seen.remote() == ([1, 3], [1, 1, 2, 3, 3, 6])
-    assert await callee.held.remote() == 0
+@pytest.fixture
+async def opened(client):
+    """Opens a stream of each name, until the test ends."""
+
+    def open_streams(*names, length=9):
+        inboxes = [Inbox() for _ in names]
+        for name, inbox in zip(names, inboxes, strict=True):
+            stack.enter_context(client.stream((name, length), inbox))
+        return inboxes
+
+    with ExitStack() as stack:
+        yield open_streams
 
 
-@pytest.mark.parametrize("name", ["good", "bad"])
-async def test_values_stay_in_order_when_the_end_or_an_error_overtakes_them(callee, channel, name):
-    (stream,) = streams(channel, [name], 2)
-    first = asyncio.ensure_future(anext(stream))
-    await callee.make_next_reply.remote("late")
-    await callee.step.remote([name])
-    await callee.until.remote(replies=1)
-    await callee.step.remote([name])
-    await callee.until.remote([])
-    await channel.call(Callee.echo, "this exchange takes the stream's later messages")
-    assert not first.done()
+def misled(streamer, **changes):
+    """A client of a living actor, which has been told a wrong endpoint."""
 
-    await callee.let_the_late_reply_go.remote()
+    async def endpoint():
+        return replace(await streamer.endpoint.remote(), **changes)
 
-    assert await first == (name, 0)
-    if name == "good":
-        assert [value async for value in stream] == [(name, 1)]
-    else:
-        with pytest.raises(BadRequestError, match="it went wrong"):
-            await anext(stream)
+    return closing(StreamClient(endpoint, "engine"))
 
 
-async def test_a_stream_that_is_closed_or_fails_ends_alone(callee, channel):
-    kept, closed, bad = each = streams(channel, names := ["kept", "closed", "bad"])
-    await step(callee, names, each)
-    await closed.aclose()
-    await callee.step.remote(["kept", "bad"])  # which waits until the closed one has ended there
-    with pytest.raises(BadRequestError, match="it went wrong"):
-        await anext(bad)
-    assert await anext(kept) == ("kept", 1)
-    assert await step(callee, ["kept"], [kept]) == [("kept", 2)]
-    await kept.aclose()
-    await callee.until.remote([])
+async def test_each_stream_gets_its_values_in_order_and_then_its_end(streamer, opened):
+    inboxes = opened("a", "b", length=3)
+    for _ in range(3):
+        await streamer.step.remote("ab")
+    for inbox in inboxes:
+        assert await inbox.error() is None
+        assert [await inbox.value() for _ in range(3)] == [0, 1, 2] and inbox.values.empty()
+
+
+async def test_a_request_and_a_value_may_be_large(client):
+    with client.stream(sent := os.urandom(20 << 20), inbox := Inbox()):
+        assert await inbox.value() == sent
+
+
+async def test_a_stream_that_is_left_or_fails_ends_alone(streamer, client, opened):
+    kept, bad = opened("kept", "bad")
+    with client.stream(("left", 9), Inbox()):
+        await streamer.step.remote(["kept", "bad", "left"])
+    await streamer.step.remote(["kept", "bad"])
+    assert repr(await bad.error()) == repr(BadRequestError("it went wrong"))
+    await streamer.step.remote(["kept"])
+    assert [await kept.value() for _ in range(3)] == [0, 1, 2]
+
+
+async def test_a_stream_that_is_left_at_once_does_not_stay_in_the_actor(streamer, client, opened):
+    with client.stream(("left", 9), Inbox()):
+        pass
+    (kept,) = opened("kept")
+    await streamer.step.remote(["kept"])
+    assert await kept.value() == 0
+
+
+async def test_the_connection_outlives_a_value_that_does_not_pickle(streamer, opened):
+    (odd,) = opened("odd", length=1)
+    await streamer.step.remote(["odd"])
+    assert "pickle" in str(await odd.error())
+    (later,) = opened("later")
+    await streamer.step.remote(["later"])
+    assert await later.value() == 0
 
 
 @pytest.mark.parametrize("how", ["by Ray", "by itself"])
-async def test_every_stream_hears_of_the_actors_death_and_later_calls_are_lost(
-    callee, channel, how
+async def test_open_streams_may_have_caused_a_death_and_later_ones_cannot(
+    streamer, pid, client, opened, how
 ):
-    await step(callee, "ab", each := streams(channel, "ab"))
+    inboxes = opened("a", "b")
+    await streamer.until.remote("ab")
     if how == "by Ray":
-        ray.kill(callee)
+        ray.kill(streamer)
     else:
-        os.kill(await callee.__ray_call__.remote(lambda _: os.getpid()), signal.SIGKILL)
-    for stream in each:
-        with pytest.raises(DiedError, match="the engine is unavailable"):
-            await asyncio.wait_for(anext(stream), 30)
-    with pytest.raises(LostError):
-        await channel.call(Callee.echo, "too late to be the cause")
+        os.kill(pid, signal.SIGKILL)
+    for inbox in inboxes:
+        error = await inbox.error()
+        assert (type(error), error.blame) == (DiedError, "possible")
+    for late in (client, StreamClient(streamer.endpoint.remote, "engine")):
+        with pytest.raises(LostError):
+            await late.connected()
 
 
-@pytest.mark.parametrize("is_open", [True, False], ids=["by wire", "before the wire was open"])
-async def test_streams_end_as_soon_as_their_callers_socket_closes(callee, is_open):
-    await callee.set_times.remote(600, 600)
-    channel = Channel(callee, "engine", is_plain=True)
-
-    async def open_wire():
-        async with asyncio.timeout(60):
-            while not channel._wire.is_open:
-                await asyncio.sleep(0.01)
-
-    if is_open:
-        await open_wire()
-    reading = asyncio.ensure_future(anext(channel.stream(Callee.count, "left behind", 9)))
-    await callee.until.remote(["left behind"])
-    await open_wire()
-    await callee.ignore_cancels.remote()  # a dead process sends none
-
-    channel.close()
-
-    await callee.until.remote([])
-    with pytest.raises(UnavailableError):
-        await reading
+async def test_ray_says_how_an_actor_on_another_node_has_died(streamer, pid):
+    with misled(streamer, node="another") as client:
+        await client.connected()
+        with client.stream(("a", 9), inbox := Inbox()):
+            await streamer.until.remote("a")
+            ray.kill(streamer)
+            error = await inbox.error()
+    assert (type(error), error.blame) == (DiedError, "possible")
 
 
-async def test_closing_a_channel_fails_its_streams_and_ends_them_in_the_actor(callee, channel):
-    await step(callee, "ab", each := streams(channel, "ab"))
-    reading = asyncio.ensure_future(anext(each[0]))
-    await asyncio.sleep(0)
-
-    channel.close()
-
-    for later in (reading, anext(each[1]), channel.call(Callee.echo, 1)):
-        with pytest.raises(UnavailableError, match="closed"):
-            await asyncio.wait_for(later, 30)
-    await callee.until.remote([])
+async def test_a_busy_caller_still_gets_what_was_sent_before_the_death(streamer, pid, opened):
+    (inbox,) = opened("a", length=1)
+    await streamer.until.remote("a")
+    ray.get(streamer.step.remote("a"))  # from here on, this loop is blocked
+    ray.get(streamer.until.remote([]))
+    time.sleep(0.5)  # noqa: ASYNC251
+    os.kill(pid, signal.SIGKILL)
+    time.sleep(0.5)  # noqa: ASYNC251
+    assert (await inbox.value(), await inbox.error()) == (0, None)
 
 
-async def test_after_a_lost_reply_no_stream_goes_on_with_a_gap_and_new_ones_work(callee, channel):
-    await callee.set_times.remote(600, 600)
-    await step(callee, "ab", each := streams(channel, "ab"))
-    # This exchange waits behind the one whose reply is lost, and nobody will listen to it. The
-    # actor ignores the cancellations, so that it goes on waiting.
-    slow = asyncio.ensure_future(channel.call(Callee.wait, "slow"))
-    await callee.until.remote(["a", "b", "slow"])
-    await callee.ignore_cancels.remote()
-    await callee.make_next_reply.remote("lost")
-    await callee.step.remote(["a", "b", "slow"])
-
-    for waiter in (*map(anext, each), slow):
-        with pytest.raises(RaypoolError, match="the reply was lost"):
-            await asyncio.wait_for(waiter, 30)
-    assert await asyncio.wait_for(channel.call(Callee.echo, "new"), 10) == "new"
+async def test_closing_a_client_fails_its_streams_and_ends_them_in_the_actor(
+    streamer, client, opened
+):
+    (inbox,) = opened("a")
+    await streamer.until.remote("a")
+    client.close()
+    assert str(await inbox.error()) == "the pool is closed"
+    with pytest.raises(UnavailableError, match="closed"):
+        await client.connected()
+    await streamer.until.remote([])
 
 
-async def test_streams_end_when_their_caller_on_another_node_dies(callee):
-    await callee.set_times.remote(600, 600)
-    await callee.move_to_another_node.remote()
-    caller = ray.remote(Caller).remote(callee)
-    caller.listen.remote("left behind")
-    await callee.until.remote(["left behind"])
-    await callee.until_tied.remote()
-
-    ray.kill(caller)
-
-    await callee.until.remote([])
+async def test_the_streams_of_a_dead_caller_end_and_the_others_go_on(streamer, opened):
+    listener, (kept,) = ray.remote(Listener).remote(), opened("kept")
+    listener.listen.remote(streamer, "left behind")
+    await streamer.until.remote(["kept", "left behind"])
+    ray.kill(listener)
+    await streamer.step.remote(["kept"])
+    assert await kept.value() == 0
 
 
-async def test_a_call_to_an_idle_actor_that_has_died_on_another_node_is_lost(callee):
-    await callee.move_to_another_node.remote()
-    channel = Channel(callee, "engine", is_plain=True)
-    await callee.until_tied.remote()
+async def test_the_streams_of_a_frozen_caller_end_and_it_is_told(streamer):
+    await streamer.start.remote(frozen_s=2)
+    listener = ray.remote(Listener).remote()
+    frozen, ending = await listener.pid.remote(), listener.listen.remote(streamer, "a")
+    await streamer.until.remote("a")
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        await streamer.until.remote([])
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    assert isinstance(await asyncio.wait_for(ending, 30), LostError)
 
-    ray.kill(callee)
-    async with asyncio.timeout(30):
-        while channel._background:
-            await asyncio.sleep(0.01)
 
-    with pytest.raises(LostError):
-        await channel.call(Callee.echo, "too late to be the cause")
+@pytest.mark.parametrize("wrong", ["key", "address"])
+async def test_a_connection_that_fails_names_the_address(streamer, pid, wrong):
+    changes = {"key": zmq.curve_keypair()[0], "address": f"tcp://127.0.0.1:{free_port()}"}
+    with (
+        misled(streamer, **{wrong: changes[wrong]}) as client,
+        pytest.raises(UnavailableError, match="cannot connect to the engine at tcp://127"),
+    ):
+        await asyncio.wait_for(client.connected(), 30)
+
+
+async def test_a_caller_without_the_key_starts_nothing(streamer, opened):
+    endpoint = await streamer.endpoint.remote()
+    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as plain:
+        plain.linger = 0
+        monitor = plain.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        plain.connect(endpoint.address)
+        await plain.send_multipart([b"0", pickle.dumps(("without a key", 9))])
+        await asyncio.wait_for(monitor.recv_multipart(), 30)
+        plain.disable_monitor()
+        monitor.close()
+    (inbox,) = opened("with it")
+    await streamer.step.remote(["with it"])
+    assert await inbox.value() == 0 and endpoint.key.decode() not in repr(endpoint)

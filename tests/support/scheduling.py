@@ -7,7 +7,7 @@ import asyncio
 import copy
 from collections import Counter, deque
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from vllm import SamplingParams
@@ -111,9 +111,8 @@ class Rig:
             tokens += [99] * span.length
         params, stack = SamplingParams(max_tokens=max_tokens, ignore_eos=True), ExitStack()
         new = [feature.identifier for feature in features if is_new]
-        calling = self.region_writer.calling(Generation(name, {}, params, {}), WIDTH, new)
-        wants = stack.enter_context(calling)
-        stack.callback(asyncio.create_task(self._listen(name, wants)).cancel)
+        generation, send = Generation(name, {}, params, {}), partial(self._receive, name)
+        stack.enter_context(self.region_writer.calling(generation, WIDTH, new, send))
         self._calls[name] = stack
         self.requests[name] = Request(
             *(name, tokens, params, None),
@@ -124,13 +123,12 @@ class Rig:
         )
         self.scheduler.add_request(self.requests[name])
 
-    async def _listen(self, name, messages):
-        async for message in messages:
-            if isinstance(message, EmbeddingWait):
-                self.waited_s[name] += message.seconds
-            else:
-                self.wants.append((name, message))
-                self.asked.append(message.key)
+    def _receive(self, name, message):
+        if isinstance(message, EmbeddingWait):
+            self.waited_s[name] += message.seconds
+        else:
+            self.wants.append((name, message))
+            self.asked.append(message.key)
 
     async def answer(self, index=0, tile=1000):
         _, want = self.wants.pop(index)

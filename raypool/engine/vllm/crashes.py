@@ -12,7 +12,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from raypool.engine.vllm.controller import EngineController
 from raypool.engine.vllm.region_writer import RegionWriter, caller_of
-from raypool.errors import CrashError, LostError, UnavailableError
+from raypool.errors import DiedError, LostError, UnavailableError
 from raypool.protocol.engine import Generation
 from raypool.router.policy.blame import Blame, Progress, share_blame
 
@@ -37,7 +37,7 @@ class CrashWatch:
 
     @contextmanager
     def watching(self, generation: Generation) -> Iterator[None]:
-        """Within this block, a crash that the request may have caused raises `CrashError`."""
+        """Within this block, a crash raises a `DiedError` with the request's share of the blame."""
         if self._llm.errored or self._blame is not None:
             raise LostError(self._cause)
         caller = caller_of(generation)
@@ -48,7 +48,7 @@ class CrashWatch:
             if self._blame is None and self._llm.errored:
                 self._blame = self._judge(time.monotonic())
             if self._blame and caller in self._blame:
-                raise CrashError(self._cause, self._blame[caller]) from error
+                raise DiedError(self._cause, self._blame[caller]) from error
             raise
         finally:
             del self._requests[caller]

@@ -1,7 +1,7 @@
 """Forwards the scheduler's requests for embeddings, and writes the answers to the region."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +18,7 @@ from raypool.encoders.vllm.processor.spans import ranges_of
 from raypool.errors import RaypoolError, StaleError
 from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, Generation, Runs
 from raypool.protocol.media import Key, Rows, TowerVersion
+from raypool.runtime.streams import Send
 
 CALLER = "raypool_caller"
 """The key of the `RequestTag` in `extra_args`, which reach the scheduler with all `n` samples."""
@@ -52,7 +53,7 @@ class StepDecisions(NamedTuple):
 
 class _Caller(NamedTuple):
     width: int
-    messages: asyncio.Queue[EmbeddingRequest | EmbeddingWait]
+    send: Send
 
 
 def caller_of(generation: Generation) -> str:
@@ -93,9 +94,9 @@ class RegionWriter:
 
     @contextmanager
     def calling(
-        self, generation: Generation, width: int, new: list[Key]
-    ) -> Iterator[AsyncGenerator[EmbeddingRequest | EmbeddingWait, None]]:
-        """Tag a generation with a new caller, and yield the scheduler's messages to that caller."""
+        self, generation: Generation, width: int, new: list[Key], send: Send
+    ) -> Iterator[None]:
+        """Tag a generation with a new caller, and `send` it the scheduler's messages."""
         costs = [span.get_num_embeds() for span in ranges_of(generation.prompt)]
         nbytes = width * getattr(torch, self._dtype).itemsize * max(costs, default=0)
         if nbytes > self.region.nbytes:  # only if the embeddings are wider than the model declares
@@ -104,18 +105,13 @@ class RegionWriter:
             )
         params = generation.params
         self._listening = self._listening or asyncio.create_task(self._listen())
-        name, caller = uuid4().hex, _Caller(width, asyncio.Queue())
+        name, caller = uuid4().hex, _Caller(width, send)
         params.extra_args = (params.extra_args or {}) | {CALLER: [*RequestTag(name, width, new)]}
-
-        async def messages() -> AsyncGenerator[EmbeddingRequest | EmbeddingWait, None]:
-            while True:
-                yield await caller.messages.get()
-
         self._callers[name] = caller
         if self._open:  # the scheduler may be asleep, waiting for embeddings, so wake it
             self._socket.send_json(None)
         try:
-            yield messages()
+            yield
         finally:
             del self._callers[name]
             self._started.discard(name)
@@ -161,10 +157,10 @@ class RegionWriter:
                 # If the caller has left, the scheduler will soon ask another caller.
                 if caller := self._callers.get(name):
                     self._open[ticket] = caller, runs
-                    caller.messages.put_nowait(EmbeddingRequest(ticket, key))
+                    caller.send(EmbeddingRequest(ticket, key))
             for name, seconds in orders.waits:
                 if caller := self._callers.get(name):
-                    caller.messages.put_nowait(EmbeddingWait(seconds))
+                    caller.send(EmbeddingWait(seconds))
 
     async def close(self) -> None:
         if self._listening is not None:
