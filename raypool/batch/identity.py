@@ -11,12 +11,12 @@ from raypool.batch.output import FINGERPRINT, Output
 from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.errors import ConfigError, JobError
+from raypool.migrations.fingerprints import is_this_encoder
 from raypool.protocol.keys import digest, is_old_fingerprint
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.storage.formats import stored_file
 from raypool.storage.model_files import folder_digests
-from raypool.storage.old_fingerprints import is_this_encoder
 from raypool.storage.provenance import check_measurement, check_settings
 from raypool.vllm_compat.options import NO_EFFECT
 

@@ -12,11 +12,11 @@ from math import dist, hypot
 from typing import Any
 
 from raypool.errors import ConfigError
+from raypool.migrations import fingerprints as old_fingerprints
 from raypool.protocol.keys import fingerprint, is_old_fingerprint
 from raypool.protocol.media import Key, Modality
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Identity, Measurement, Preloaded, Probe
-from raypool.storage import old_fingerprints
 from raypool.vllm_compat.names import Flag
 
 _FLOAT32_TOLERANCE = 5e-3

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from raypool import Config
+from raypool.migrations.fingerprints import is_this_encoder
 from raypool.protocol.pool import ResolvedModel
 from raypool.storage.model_files import folder_digests, local_files, sizes_and_times
-from raypool.storage.old_fingerprints import is_this_encoder
 from raypool.vllm_compat.identity import identify
 
 PROJECTED = {"backend": "transformers", "options": {"projector": "p.safetensors", "layer": -2}}

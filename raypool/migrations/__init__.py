@@ -1,0 +1,1 @@
+"""What a pool needs in order to serve embeddings that another release or checkpoint stored."""
