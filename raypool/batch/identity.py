@@ -11,8 +11,8 @@ from raypool.batch.output import FINGERPRINT, Output
 from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.errors import ConfigError, JobError
-from raypool.migrations.fingerprints import is_this_encoder
-from raypool.protocol.keys import digest, is_old_fingerprint
+from raypool.migrations.fingerprints import is_old_fingerprint, is_this_encoder
+from raypool.protocol.keys import digest
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.storage.formats import stored_file

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from raypool.protocol.keys import fingerprint
+from raypool.protocol.keys import FINGERPRINT_PREFIX, fingerprint
 from raypool.protocol.pool import ResolvedModel
+from raypool.vllm_compat.names import Flag
 
+_DTYPES = ("float32", "bfloat16", "float16")
 _VLLM_BUILDS = ("", "+cpu", "+cu126", "+cu128", "+cu129", "+cu130")
 _TRANSFORMERS = [f"5.{minor}.{patch}" for minor in range(25, 41) for patch in range(5)]
 _PILLOW = [f"{major}.{minor}.{fix}" for major in (13, 14, 15) for minor in range(5) for fix in "01"]
@@ -34,6 +36,27 @@ _WEIGHTS_PREFIXES = (
     *("hf_overrides", "hf_config", "quantization"),
     *("mm_encoder_attn", "mm_encoder_fp8"),
 )
+
+
+def is_old_fingerprint(stored: str) -> bool:
+    """Whether the fingerprint was computed as in formats 1 and 2."""
+    return not stored.startswith(FINGERPRINT_PREFIX)
+
+
+def old_differences(stored: str, resolved: ResolvedModel) -> list[str]:
+    """How the encoder with this old fingerprint differs from the pool's, as far as a hash tells."""
+    if is_this_encoder(stored, resolved):
+        return []
+    own = resolved.config.engine.args[Flag.DTYPE]
+    for dtype in _DTYPES:
+        if dtype != own and is_this_encoder(stored, resolved, dtype=dtype):
+            return [f"dtype was {dtype}, and is now {own}"]
+    unknown = (
+        "the model's weights, processor, encoder.backend, encoder.options or "
+        "media_io_kwargs.image differ. Formats 1 and 2 record only one hash of them all, "
+        "so they do not serve a fine-tune either"
+    )
+    return [unknown]
 
 
 def is_this_encoder(stored: str, resolved: ResolvedModel, **other_args: Any) -> bool:

@@ -8,7 +8,8 @@ from blake3 import blake3
 from raypool.protocol.media import Key, Modality, Options
 from raypool.protocol.stored import Identity
 
-_SINCE_FORMAT_3 = "3-"
+FINGERPRINT_PREFIX = "3-"
+"""The stored format that introduced today's formula for an encoder's fingerprint."""
 MIN_UUID_LENGTH = 22
 """The length of 128 random bits in base64."""
 
@@ -30,12 +31,7 @@ def fingerprint(settings: Mapping[str, object]) -> str:
 def encoder_fingerprint(identity: Identity) -> str:
     """Hash the checkpoint and the settings. A library's upgrade does not change the result."""
     named = {"checkpoint": identity.checkpoint, "settings": identity.settings}
-    return _SINCE_FORMAT_3 + fingerprint(named)
-
-
-def is_old_fingerprint(encoder_fingerprint: str) -> bool:
-    """Whether the fingerprint was computed as in formats 1 and 2 of stored embeddings."""
-    return not encoder_fingerprint.startswith(_SINCE_FORMAT_3)
+    return FINGERPRINT_PREFIX + fingerprint(named)
 
 
 def file_key(encoder_fingerprint: str, file: bytes, modality: Modality = "image") -> Key:

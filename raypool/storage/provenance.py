@@ -12,17 +12,14 @@ from math import dist, hypot
 from typing import Any
 
 from raypool.errors import ConfigError
-from raypool.migrations import fingerprints as old_fingerprints
-from raypool.protocol.keys import fingerprint, is_old_fingerprint
-from raypool.protocol.media import Key, Modality
+from raypool.migrations.fingerprints import old_differences
+from raypool.protocol.media import Modality
 from raypool.protocol.pool import ResolvedModel
-from raypool.protocol.stored import Identity, Measurement, Preloaded, Probe
-from raypool.vllm_compat.names import Flag
+from raypool.protocol.stored import Identity, Measurement, Probe
 
 _FLOAT32_TOLERANCE = 5e-3
 """The limit on a probe's relative error. It allows for a GPU's convolutions, which keep 10 bits."""
 _16_BIT_TOLERANCE = 5e-2
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def check_settings(files: Iterable[StoredFile], resolved: ResolvedModel) -> None
                 clips = then.clip_settings.get(modality, {}), now.clip_settings.get(modality, {})
                 _refuse_any(file, _differences(*clips))
         elif file.fingerprint not in recognised:
-            _refuse_any(file, _old_differences(file.fingerprint, resolved))
+            _refuse_any(file, old_differences(file.fingerprint, resolved))
             recognised.add(file.fingerprint)
 
 
@@ -95,27 +92,6 @@ def check_measurement(
                 _refuse_any(file, _probe_differences(file.provenance, resolved, now, modality))
 
 
-def find_preloaded(
-    files: Iterable[StoredFile], keys: Mapping[Key, Modality], resolved: ResolvedModel
-) -> Preloaded:
-    """Tell front ends how to find preloaded items whose keys are not the pool's own."""
-    stored = sorted({file.fingerprint for file in files})
-    others = [each for each in stored if each != resolved.fingerprint]
-    old = [*filter(is_old_fingerprint, others)]
-    fingerprints = {}
-    for modality in {*keys.values()}:
-        tries = [resolved.fingerprint_for(modality, each) for each in others]
-        if modality != "image":  # a folder does not say whether vLLM's decoders read its clips
-            by_stock = fingerprint(resolved.identity.clip_settings[modality])
-            guesses = old_fingerprints.decoder_hashes(resolved) if old else ()
-            tries += [each + by_stock for each in stored]
-            tries += [each + guess for guess in guesses for each in old]
-        if tries:
-            fingerprints[modality] = (*tries,)
-    searched = (key for key, modality in keys.items() if modality in fingerprints)
-    return Preloaded(frozenset(searched), fingerprints)
-
-
 def _refuse_any(file: StoredFile, differences: Iterable[str]) -> None:
     if found := [*differences]:
         raise ConfigError(f"{file.name} was made by another encoder: {'; '.join(found[:5])}")
@@ -125,21 +101,6 @@ def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
     for name in sorted(then.keys() | now.keys()):
         if then.get(name) != now.get(name):
             yield f"{name} was {then.get(name)}, and is now {now.get(name)}"
-
-
-def _old_differences(stored: str, resolved: ResolvedModel) -> Iterator[str]:
-    if old_fingerprints.is_this_encoder(stored, resolved):
-        return
-    own = resolved.config.engine.args[Flag.DTYPE]
-    for dtype in _DTYPES:
-        if dtype != own and old_fingerprints.is_this_encoder(stored, resolved, dtype=dtype):
-            yield f"dtype was {dtype}, and is now {own}"
-            return
-    yield (
-        "the model's weights, processor, encoder.backend, encoder.options or "
-        "media_io_kwargs.image differ. Formats 1 and 2 record only one hash of them all, "
-        "so they do not serve a fine-tune either"
-    )
 
 
 def _tower_differences(

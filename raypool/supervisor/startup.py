@@ -8,6 +8,7 @@ from raypool.encoders.actor import Encoder
 from raypool.encoders.model_actor import ModelActor
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.errors import ConfigError
+from raypool.migrations.keys import find_preloaded
 from raypool.protocol.encoder import BatchLimits, EncoderInfo
 from raypool.protocol.engine import EngineInfo
 from raypool.protocol.pool import PoolInfo
@@ -18,7 +19,6 @@ from raypool.runtime.calls import call, gather_or_cancel, submit
 from raypool.storage.provenance import (
     StoredFile,
     check_measurement,
-    find_preloaded,
     needs_measurement,
 )
 from raypool.supervisor.launcher import Listening
@@ -132,4 +132,4 @@ async def _preload(
         stored = {at: file for at, file in stored.items() if at not in unproven}
     keys = await router.call_to_start(RouterActor.warm, [*stored], width)
     say(f"Preloaded {len(keys)} images")
-    return find_preloaded(stored.values(), keys, resolved)
+    return find_preloaded((file.fingerprint for file in stored.values()), keys, resolved)

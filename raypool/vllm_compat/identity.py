@@ -30,7 +30,7 @@ _LOADING_ARGS = (
 _TOWER_ARGS = ("dtype", "mm_device_do_normalize", "mm_encoder_attn", "mm_encoder_fp8")
 """Prefixes of the engine arguments that decide how the tower computes."""
 _CLIP_DECODE_POLICY = 2
-"""A version in every clip's key. Older keys are of clips that vLLM decoded; see `FileKeys`."""
+"""A version in every clip's key. Older keys are of clips that vLLM decoded; see `KeySearch`."""
 _LIBRARIES = (
     *("raypool", "vllm", "transformers", "torch", "torchvision", "pillow", "pillow-heif"),
     *("av", "opencv-python-headless", "soundfile", "soxr"),

@@ -18,8 +18,9 @@ from raypool.encoders.registry import create_backend, resolve
 from raypool.encoders.startup import build_backend
 from raypool.frontend.file_keys import FileKeys
 from raypool.media.decode import key_of
+from raypool.migrations.keys import find_preloaded
 from raypool.protocol.keys import fingerprint
-from raypool.storage.provenance import check_measurement, find_preloaded, needs_measurement
+from raypool.storage.provenance import check_measurement, needs_measurement
 from tests.support.checkpoints import FAMILIES, WITH_SOUND, build
 from tests.support.clips import frames, listed
 from tests.support.recordings import dub, packet_spans, record, tones
@@ -53,6 +54,11 @@ def measured(resolved):
         return measure(backend, resolved)
 
 
+def file_keys(resolved, held):
+    fingerprints = (file.fingerprint for file in find_stored(resolved).values())
+    return FileKeys(resolved, find_preloaded(fingerprints, held, resolved))
+
+
 def upgraded(resolved):
     libraries = dict.fromkeys(resolved.identity.libraries, "99.0.0")
     return replace(resolved, identity=replace(resolved.identity, libraries=libraries))
@@ -72,7 +78,7 @@ def test_folders_of_all_versions_preload_together_after_any_upgrade(measurement)
 
     loaded = stored_images([*files], create_backend(resolved), resolved, resolved.width)
     held = {key: layout.modality for key, layout, _ in loaded}
-    keys = FileKeys(resolved, find_preloaded(files.values(), held, resolved))
+    keys = file_keys(resolved, held)
 
     for folder in CLIP_FOLDERS:
         for row, file, modality in stored_items(folder):
@@ -123,7 +129,7 @@ def test_stored_clips_that_were_misread_are_not_served_and_the_others_are():
 
     assert all(old_key(m, file) == row["key"] for row, file, m in stored_items(NEW) if m != "image")
     held = {old_key(modality, file): modality for modality, file, _ in clips}
-    keys = FileKeys(resolved, find_preloaded(find_stored(resolved).values(), held, resolved))
+    keys = file_keys(resolved, held)
     served = [keys.key(file, modality) in held for modality, file, _ in clips]
     assert served == [is_right for _, _, is_right in clips]
 
@@ -132,7 +138,7 @@ def test_format_2s_clips_are_not_found_under_other_sampling():
     resolved = resolved_for(OLD, media_io_kwargs={"video": {"fps": 1}})
     items = stored_items(OLD)
     held = {row["key"]: modality for row, _, modality in items}
-    keys = FileKeys(resolved, find_preloaded(find_stored(resolved).values(), held, resolved))
+    keys = file_keys(resolved, held)
     found = {modality: keys.key(file, modality) == row["key"] for row, file, modality in items}
     assert (found["video"], found["image"]) == (False, True)
 
