@@ -51,9 +51,9 @@ class Engine(ModelActor, Service):
         self._streams = StreamServer(self.generate)
         return self._info
 
-    async def endpoint(self) -> Endpoint:
+    async def endpoint(self, after_s: float) -> Endpoint:
         """Where front ends connect in order to run `generate`."""
-        return self._streams.endpoint
+        return await self._streams.endpoint(after_s)
 
     async def generate(self, submission: Submission, send: Send) -> None:
         """Send a generation's outputs, and an `EmbeddingRequest` for each item that it lacks."""

@@ -6,13 +6,16 @@ from contextvars import copy_context
 from typing import Any
 
 from raypool.engine.actor import Engine
-from raypool.errors import RaypoolError, as_raypool_error
+from raypool.errors import DiedError, RaypoolError, as_raypool_error
 from raypool.frontend.context import stage_span
 from raypool.frontend.media import RequestMedia
 from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait
 from raypool.protocol.media import Encoded
 from raypool.results import Trace
 from raypool.runtime.channel import Channel
+
+_DEATH_REPORT_S = 2
+"""How long to wait for the stream's own report of the engine's death, whose blame is more exact."""
 
 
 class EngineStream:
@@ -84,5 +87,9 @@ class EngineStream:
             with stage_span("copy"):
                 await self._engine.call(Engine.supply, asked.ticket, item.rows, item.tower)
 
-        with stage_span("supply"):
-            await self._media.use(asked.key, send)
+        try:
+            with stage_span("supply"):
+                await self._media.use(asked.key, send)
+        except DiedError:
+            await asyncio.sleep(_DEATH_REPORT_S)
+            raise

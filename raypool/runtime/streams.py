@@ -22,10 +22,11 @@ import cloudpickle
 import ray
 import zmq
 import zmq.asyncio
+from ray.exceptions import RayError
 from zmq.utils.monitor import parse_monitor_message
 
 from raypool.errors import DiedError, LostError, RaypoolError, UnavailableError, as_raypool_error
-from raypool.runtime.calls import call
+from raypool.runtime.calls import unwrap
 
 Send: TypeAlias = Callable[[Any], None]
 _Message: TypeAlias = tuple[bytes, bool, Any]
@@ -35,8 +36,8 @@ _CANCEL = b""
 _PING_S = 1
 FROZEN_S = 60
 """After this long without a sign of life from a caller's process, its streams end."""
-_UNREACHABLE_S = 20
-"""After this long without an answer from the server's machine, a caller disconnects."""
+_CONNECT_S = _KEEPALIVE_S = 10
+_POLL_S = 30
 _NEVER_MS = 1 << 30
 
 
@@ -70,9 +71,14 @@ class StreamServer:
         self._socket.router_mandatory = True  # sending to a caller that has left raises
         self._socket.heartbeat_ivl = 1000 * _PING_S
         self._socket.heartbeat_timeout = self._socket.tcp_maxrt = int(1000 * FROZEN_S)
-        self.endpoint = self._bind(ray.util.get_node_ip_address())
+        self._endpoint = self._bind(ray.util.get_node_ip_address())
         loops = self._keep_receiving(), self._keep_sending(), self._keep_pinging()
         self._loops = [asyncio.create_task(loop) for loop in loops]
+
+    async def endpoint(self, after_s: float) -> Endpoint:
+        """Answer after a delay. A caller keeps such a call open, so that Ray reports a death."""
+        await asyncio.sleep(after_s)
+        return self._endpoint
 
     def _bind(self, host: str) -> Endpoint:
         """Listen as Ray's own workers do: on every interface, unless the node is on loopback."""
@@ -87,11 +93,11 @@ class StreamServer:
     async def _keep_receiving(self) -> None:
         while True:
             caller, number, request = await self._socket.recv_multipart()
-            if request != _CANCEL:
+            if request == _CANCEL:
+                self._cancel(caller, number)
+            else:
                 task = asyncio.create_task(self._run(caller, number, request))
                 self._running.setdefault(caller, {})[number] = task
-            elif running := self._running.get(caller, {}).pop(number, None):
-                running.cancel()
 
     async def _run(self, caller: bytes, number: bytes, request: bytes) -> None:
         def send(value: Any, has_ended: bool = False) -> None:
@@ -114,10 +120,24 @@ class StreamServer:
             unsent, self._unsent = self._unsent, defaultdict(list)
             for caller, messages in unsent.items():
                 try:
-                    await self._socket.send_multipart([caller, _pickled(messages)])
+                    await self._socket.send_multipart([caller, self._pickled(caller, messages)])
                 except zmq.ZMQError:  # the caller has left, and others may wait behind its streams
                     for task in self._running.pop(caller, {}).values():
                         task.cancel()
+
+    def _pickled(self, caller: bytes, messages: list[_Message]) -> bytes:
+        """Pickle the messages together, which is cheaper. If that fails, end their streams."""
+        try:
+            return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            numbers = {number for number, *_ in messages}
+            for number in numbers:
+                self._cancel(caller, number)
+            return pickle.dumps([(number, True, as_raypool_error(error)) for number in numbers])
+
+    def _cancel(self, caller: bytes, number: bytes) -> None:
+        if task := self._running.get(caller, {}).pop(number, None):
+            task.cancel()
 
     async def _keep_pinging(self) -> None:
         """Send to each caller now and then, as only sending shows that a caller has left."""
@@ -135,24 +155,24 @@ class StreamClient:
     It never connects a second time, because streams would go on with a gap.
     """
 
-    def __init__(self, ask_endpoint: Callable[[], ray.ObjectRef], role: str) -> None:
-        """`ask_endpoint` starts a Ray call to the server's actor, which returns its `Endpoint`."""
+    def __init__(self, ask_endpoint: Callable[[float], Awaitable[Endpoint]], role: str) -> None:
+        """`ask_endpoint` calls `StreamServer.endpoint` through Ray."""
         self._ask_endpoint, self._role = ask_endpoint, role
         self._receivers: dict[bytes, Receiver] = {}
         self._numbers = count()
         self._has_tried = asyncio.Event()
+        self._is_on_this_node = False
         self._refusal: RaypoolError | None = None
         self._socket = _open_socket(zmq.DEALER)
-        self._socket.ipv6 = True
         self._socket.reconnect_ivl = _NEVER_MS  # at -1, a disconnection would drop unread messages
         self._socket.handshake_ivl = 0  # the supervisor decides how long an actor may be frozen
-        self._socket.connect_timeout = self._socket.tcp_maxrt = 1000 * _UNREACHABLE_S
+        self._socket.connect_timeout = 1000 * _CONNECT_S
         self._socket.tcp_keepalive = 1
-        self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = _UNREACHABLE_S // 4
+        self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = _KEEPALIVE_S
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         self._monitor = self._socket.get_monitor_socket(events, f"inproc://{uuid4().hex}")
         # Use an empty context, or these tasks would keep the first caller's request alive.
-        loops = self._watch(), self._keep_receiving()
+        loops = self._watch_connection(), self._watch_actor(), self._keep_receiving()
         self._loops = [asyncio.create_task(loop, context=Context()) for loop in loops]
         for loop in self._loops:
             loop.add_done_callback(self._close_if_failed)
@@ -206,41 +226,43 @@ class StreamClient:
                 elif receiver := self._receivers.get(number):
                     receiver.receive(value)
 
-    async def _watch(self) -> None:
+    async def _watch_connection(self) -> None:
         """Connect, wait until the connection ends, and raise the error for its open streams."""
-        endpoint = await self._connect()
+        await self._connect(await self._ask())
         self._has_tried.set()
         await self._monitor.recv_multipart()
-        # A stream that comes after this cannot have caused the actor's death.
         self._refusal = LostError(f"the connection to the {self._role} has ended")
-        try:
-            await call(self._ask_endpoint(), self._role)
-        except DiedError as error:
-            # Ray may not know yet that the node lives on. This process does, if it runs there too.
-            if endpoint.node == ray.get_runtime_context().get_node_id():
-                error.blame = "possible"
-            raise
+        await self._ask()  # which raises if the actor has died
         raise self._refusal
 
-    async def _connect(self) -> Endpoint:
-        endpoint = await self._living_endpoint()
+    async def _watch_actor(self) -> None:
+        """Raise once Ray takes the actor for dead. A node that is cut off closes no connection."""
+        while True:
+            await self._ask(_POLL_S)
+
+    async def _connect(self, endpoint: Endpoint) -> None:
+        self._is_on_this_node = endpoint.node == ray.get_runtime_context().get_node_id()
+        self._socket.ipv6 = "[" in endpoint.address
         self._socket.curve_serverkey = endpoint.key
         self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
         self._socket.connect(endpoint.address)
         event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            await self._living_endpoint()
+            await self._ask()  # which raises if the actor has died
             raise UnavailableError(
                 f"cannot connect to the {self._role} at {endpoint.address}, though Ray reaches it; "
                 "allow TCP connections on any port between the cluster's nodes"
             )
-        return endpoint
 
-    async def _living_endpoint(self) -> Endpoint:
+    async def _ask(self, after_s: float = 0) -> Endpoint:
         try:
-            return await call(self._ask_endpoint(), self._role)
-        except DiedError as error:
-            raise LostError(str(error)) from None
+            return await self._ask_endpoint(after_s)
+        except RayError as error:
+            failure = unwrap(error, self._role)
+        self._refusal = LostError(str(failure))  # a later stream cannot have caused the death
+        if self._is_on_this_node:  # so the node lives on, though Ray may not know that yet
+            failure = DiedError(str(failure), "possible")
+        raise failure
 
 
 def _open_socket(kind: int) -> zmq.asyncio.Socket:
@@ -248,11 +270,3 @@ def _open_socket(kind: int) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.hwm = socket.linger = 0
     return socket
-
-
-def _pickled(messages: list[_Message]) -> bytes:
-    """Pickle the messages together, which is cheaper. If that fails, end their streams."""
-    try:
-        return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        return pickle.dumps([(number, True, as_raypool_error(error)) for number, *_ in messages])

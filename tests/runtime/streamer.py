@@ -17,8 +17,8 @@ class Streamer:
         self._server = StreamServer(self._serve)
         return os.getpid()
 
-    async def endpoint(self):
-        return self._server.endpoint
+    async def endpoint(self, after_s=0):
+        return await self._server.endpoint(after_s)
 
     async def until(self, running):
         async with asyncio.timeout(30):

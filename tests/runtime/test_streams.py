@@ -54,8 +54,8 @@ async def opened(client):
 def misled(streamer, **changes):
     """A client of a living actor, which has been told a wrong endpoint."""
 
-    async def endpoint():
-        return replace(await streamer.endpoint.remote(), **changes)
+    async def endpoint(after_s):
+        return replace(await streamer.endpoint.remote(after_s), **changes)
 
     return closing(StreamClient(endpoint, "engine"))
 
@@ -93,7 +93,7 @@ async def test_a_stream_that_is_left_at_once_does_not_stay_in_the_actor(streamer
 
 
 async def test_the_connection_outlives_a_value_that_does_not_pickle(streamer, opened):
-    (odd,) = opened("odd", length=1)
+    (odd,) = opened("odd")
     await streamer.step.remote(["odd"])
     assert "pickle" in str(await odd.error())
     (later,) = opened("later")
@@ -127,6 +127,22 @@ async def test_ray_says_how_an_actor_on_another_node_has_died(streamer, pid):
             ray.kill(streamer)
             error = await inbox.error()
     assert (type(error), error.blame) == (DiedError, "possible")
+
+
+async def test_streams_end_on_rays_word_though_the_connection_stays_open(streamer, pid):
+    """As when a node is cut off. Ray's word comes from a second actor, as both share a machine."""
+    witness = ray.remote(Streamer).remote()
+    await witness.start.remote()
+
+    def endpoint(after_s):
+        return (witness if after_s else streamer).endpoint.remote(after_s)
+
+    with closing(StreamClient(endpoint, "engine")) as client:
+        await client.connected()
+        with client.stream(("a", 9), inbox := Inbox()):
+            await streamer.until.remote("a")
+            ray.kill(witness)
+            assert isinstance(await inbox.error(), DiedError)
 
 
 async def test_a_busy_caller_still_gets_what_was_sent_before_the_death(streamer, pid, opened):

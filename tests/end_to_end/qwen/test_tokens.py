@@ -264,7 +264,7 @@ def test_a_wrong_expected_tokens_names_the_image_and_both_counts(pool):
     for method in (pool.render, pool.generate):
         with pytest.raises(BadRequestError, match=r"image 2: expected_tokens is 12, but .* has 10"):
             method(chunks)
-    with pytest.raises(BadRequestError, match=r"temprature is no .*did you mean 'temperature'"):
+    with pytest.raises(BadRequestError, match=r"temprature is not .*did you mean 'temperature'"):
         pool.generate([text(5)], temprature=0)
 
 

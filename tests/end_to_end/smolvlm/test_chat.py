@@ -95,7 +95,7 @@ def test_the_openai_client_lists_chats_and_streams(client, stock):
 
     usage = {"include_usage": True}
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=usage)
-    assert len(chunks) > 2
+    assert len(chunks) >= 2  # the role, and then the tokens, which a busy server joins
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert text == whole.choices[0].message.content
     assert last.usage.total_tokens == expected["usage"]["total_tokens"]
