@@ -72,8 +72,9 @@ def _from_http(url: str) -> Any:
         with urlopen(request, timeout=30) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
-        needs_key = isinstance(error, HTTPError) and error.code == 401
-        hint = "set RAYPOOL_API_KEY" if needs_key else "--url names a server, --address a cluster"
+        hints = {401: "set RAYPOOL_API_KEY", 403: "set RAYPOOL_API_KEY to the server's first key"}
+        status = error.code if isinstance(error, HTTPError) else 0
+        hint = hints.get(status, "--url names a server, --address a cluster")
         raise UnavailableError(f"cannot read {url}: {error}; {hint}") from None
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Literal
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
 from ray.actor import ActorHandle
@@ -115,9 +115,19 @@ def _work_routes(frontend: Frontend) -> APIRouter:
 
 
 def _status_routes(frontend: Frontend) -> APIRouter:
-    router = APIRouter()
+    router, server = APIRouter(), frontend.config.server
 
-    @router.get("/v1/pool")
+    async def require_first_key(http: Request) -> None:
+        """The counters would tell one client whether another has sent the same file."""
+        if not server.has_several_clients:
+            return
+        if http.scope["api_key"] != server.api_keys[0].get_secret_value():
+            cause = "only the first of the server's API keys may read the pool's counters"
+            raise RaypoolError(cause, status=403)
+
+    for_operators = [Depends(require_first_key)]
+
+    @router.get("/v1/pool", dependencies=for_operators)
     async def pool() -> Response:
         return JSONResponse(await frontend.stats())
 
@@ -125,11 +135,11 @@ def _status_routes(frontend: Frontend) -> APIRouter:
     async def load() -> Response:
         return JSONResponse({"server_load": await frontend.load()})
 
-    @router.get("/metrics")
+    @router.get("/metrics", dependencies=for_operators)
     async def metrics() -> Response:
         return Response(await frontend.metrics(), media_type="text/plain; version=0.0.4")
 
-    @router.get("/")
+    @router.get("/", dependencies=for_operators)
     async def page() -> Response:
         return HTMLResponse(status_page(await frontend.stats()))
 

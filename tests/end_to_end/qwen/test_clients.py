@@ -39,6 +39,12 @@ def test_source_and_server_timing_tell_nothing_of_another_keys_requests(server):
     assert [each.partition(";")[0] for each in timings.split(", ")] == ["read", "total"]
 
 
+@pytest.mark.parametrize("path", ["/", "/v1/pool", "/metrics", "/engines/0/metrics"])
+def test_only_the_first_key_reads_the_counters(server, path):
+    assert "first of the server's API keys" in refusal(server.http.get(path, headers=OTHER), 403)
+    assert server.http.get(path).status_code == 200
+
+
 def test_tensors_lead_to_their_image_only_for_a_client_that_has_sent_it(server):
     rendered = server.call(RENDER, messages=[user(picture(713, (64, 64)))], max_tokens=1)
     key = rendered["features"]["mm_hashes"]["image"][0]
