@@ -252,5 +252,7 @@ class Engines:
     def _stream_client(self, engine: ActorHandle) -> StreamClient:
         if engine not in self._streams or self._streams[engine].is_closed:
             self._streams = {actor: s for actor, s in self._streams.items() if not s.is_closed}
-            self._streams[engine] = StreamClient(partial(submit, engine, Engine.endpoint), "engine")
+            self._streams[engine] = StreamClient(
+                lambda after_s: submit(engine, Engine.endpoint, after_s), "engine"
+            )
         return self._streams[engine]

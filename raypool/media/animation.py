@@ -5,20 +5,17 @@ from io import BytesIO
 from itertools import accumulate
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import Image
 
 from raypool.config import MediaConfig
 from raypool.media.containers import check_length
 from raypool.media.decode import Media, as_shown
+from raypool.media.multiframe import webp_delays_ms
 from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _DEFAULT_MS, _SHORTEST_MS = 100, 11
 """Browsers show a frame for `_DEFAULT_MS` if its stated duration is under `_SHORTEST_MS`."""
 _FLAGS_AT, _HAS_ALPHA = 20, 0x10
-
-
-def is_webp(file: bytes) -> bool:
-    return file.startswith(b"RIFF") and file[8:12] == b"WEBP"
 
 
 class Animation:
@@ -30,13 +27,8 @@ class Animation:
         check_frame_size(*image.size, limits)
         height, width, _ = self._shown(image).shape
         self.size = height, width
-        delays_s = []
-        for frame in ImageSequence.Iterator(image):
-            # Pillow knows a frame's duration only after loading the frame.
-            frame.load()
-            media.on_frame()
-            delay_ms = frame.info.get("duration", 0)
-            delays_s.append((delay_ms if delay_ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000)
+        delays_ms = [*webp_delays_ms(media.data)] or [_DEFAULT_MS]
+        delays_s = [(ms if ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000 for ms in delays_ms]
         *times_s, end_s = accumulate(delays_s, initial=0.0)
         self.timeline = Timeline.fit(times_s, end_s, 1 / delays_s[0])
         check_length(self.timeline.seconds, limits)
@@ -44,9 +36,11 @@ class Animation:
     def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
         image = self._open()
         for number in numbers:
-            image.seek(number)
+            while image.tell() < number:  # a frame is drawn over the frames before it
+                image.load()
+                self._media.on_frame()
+                image.seek(image.tell() + 1)
             yield self._shown(image)
-            self._media.on_frame()
 
     def _open(self) -> Image.Image:
         file = bytearray(self._media.data)

@@ -1,16 +1,19 @@
 """Opens a video or audio file with FFmpeg, and checks that the file is complete."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from math import inf
+from typing import TypeVar
 
 import av
 from av.container import InputContainer
 
 from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
+
+Track = TypeVar("Track", av.VideoStream, av.AudioStream)
 
 # FFmpeg knows more formats, but some, such as playlists, would make it open other files and URLs.
 _FORMATS = (
@@ -54,6 +57,21 @@ def open_container(file: bytes) -> Iterator[InputContainer]:
             yield container
     except av.FFmpegError as error:
         raise BadRequestError(f"the file is damaged: {error.strerror}") from None
+
+
+def played_track(tracks: Sequence[Track], kind: str) -> Track:
+    """The one track of these that a player plays. Raises if the file does not single one out."""
+    if not tracks:
+        raise BadRequestError(f"the file has no {kind} track")
+    defaults = [track for track in tracks if track.disposition & av.stream.Disposition.default]
+    if len(candidates := defaults or tracks) > 1:
+        raise BadRequestError(
+            f"the file has {len(tracks)} {kind} tracks, and does not mark exactly one as the "
+            "default; send a file with one track"
+        )
+    if candidates[0].codec_context is None:
+        raise BadRequestError(f"its {kind} track has a codec that FFmpeg lacks")
+    return candidates[0]
 
 
 class Extent:

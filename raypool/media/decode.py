@@ -15,6 +15,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 from raypool.config import Config
 from raypool.errors import BadRequestError
 from raypool.media import grey, png
+from raypool.media.multiframe import is_animated
 from raypool.media.strips import strips
 from raypool.media.tiff import has_later_pages
 from raypool.protocol.keys import file_key
@@ -144,7 +145,7 @@ def load_image(
     decoding: Decoding = _DEFAULT,
     max_bytes: int | None = None,
 ) -> Image.Image:
-    """Decode an image file's first frame, and turn it upright.
+    """Decode a still image, and turn it upright.
 
     By default the result is 8-bit RGB, and transparent areas become white.
     """
@@ -152,6 +153,10 @@ def load_image(
         raise BadRequestError("the file is empty")
     if has_later_pages(data):
         raise BadRequestError(f"this TIFF has several pages, or has lost them; {_AS_A_DOCUMENT}")
+    if is_animated(data):
+        raise BadRequestError(
+            "this is an animation; send it as a video, or send the frames that you want as images"
+        )
     try:
         try:
             return _decode(data, max_pixels, max_bytes, decoding)
@@ -211,10 +216,11 @@ def key_of(fingerprint: str, file: bytes, modality: Modality = "image") -> Key:
 
     A file that an earlier release decoded wrongly gets a different key now, so that its old stored
     embeddings are not served. Storage format 1 scaled greyscale images of more than 8 bits wrongly.
-    Formats 1 and 2 read only the first page of a TIFF.
+    Formats 1 and 2 read only the first page of a TIFF, and the first frame of an animation.
     """
     if modality == "image":
         fingerprint += ":grey" * grey.is_deep_file(file) + ":pages" * has_later_pages(file)
+        fingerprint += ":frames" * is_animated(file)
     return file_key(fingerprint, file, modality)
 
 

@@ -18,6 +18,7 @@ from raypool.media.containers import (
     check_length,
     longest_pause_s,
     open_container,
+    played_track,
 )
 from raypool.media.framing import has_broken_framing
 from raypool.media.joined import split_joined
@@ -25,6 +26,7 @@ from raypool.media.joined import split_joined
 Samples: TypeAlias = NDArray[np.float32]
 
 _BYTES_PER_SAMPLE = 4
+_PACKETS_BETWEEN_CHECKS = 1 << 12
 _ROUNDING_S = 0.01
 _JITTER_S = 0.2
 """A gap between two frames that is shorter than this counts as clock jitter, not as silence."""
@@ -40,7 +42,7 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     everything is resampled to the first rate.
     """
     pieces = split_joined(file)
-    measured = [_measure(piece) for piece in pieces]
+    measured = [_measure(piece, limits) for piece in pieces]
     rate = measured[0][1]
     _check_limits(sum(seconds for seconds, _ in measured), rate, limits)
     chunks, count = [], 0
@@ -55,14 +57,22 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     return np.concatenate(chunks), rate
 
 
-def _measure(file: bytes) -> tuple[float, int]:
+def plays_first_track(file: bytes) -> bool:
+    with open_container(file) as container:
+        return _track(container) is container.streams.audio[0]
+
+
+def _measure(file: bytes, limits: MediaConfig) -> tuple[float, int]:
     """The audio's length in seconds and its rate, from its packets. Raises if data is missing."""
     with open_container(file) as container:
         track, extent, seconds = _track(container), Extent(), 0.0
-        for packet in container.demux():
+        unit_s = float(track.time_base or 0)
+        for number, packet in enumerate(container.demux(), 1):
             extent.add(packet)
+            if number % _PACKETS_BETWEEN_CHECKS == 0:
+                _check_limits(seconds, track.codec_context.sample_rate, limits)
             if packet.stream is track and packet.duration:
-                seconds += float(packet.duration * packet.time_base)
+                seconds += packet.duration * unit_s
         extent.check_whole(file, container)
         # FLAC has no pauses, so any time without packets means that FFmpeg has skipped frames.
         has_hole = container.format.name == "flac" and extent.seconds - seconds > _ROUNDING_S
@@ -72,11 +82,7 @@ def _measure(file: bytes) -> tuple[float, int]:
 
 
 def _track(container: InputContainer) -> av.AudioStream:
-    if not container.streams.audio:
-        raise BadRequestError("the file has no audio track")
-    track = container.streams.audio[0]
-    if track.codec_context is None:
-        raise BadRequestError("its audio track has a codec that FFmpeg lacks")
+    track = played_track(container.streams.audio, "audio")
     if not track.codec_context.sample_rate:
         raise BadRequestError("the file is damaged: its audio track has no sample rate")
     return track

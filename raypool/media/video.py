@@ -18,6 +18,7 @@ from raypool.media.containers import (
     check_length,
     longest_pause_s,
     open_container,
+    played_track,
 )
 from raypool.media.decode import Media
 from raypool.media.display import Display, has_alpha
@@ -44,7 +45,7 @@ later frames need it."""
 
 
 class VideoFile:
-    """A `VideoSource` for the first video track of a file."""
+    """A `VideoSource` for the video track that a player shows."""
 
     def __init__(self, media: Media, limits: MediaConfig) -> None:
         """Raises if the file is cut short or exceeds a limit. Only the first frame is decoded."""
@@ -54,6 +55,7 @@ class VideoFile:
             raise BadRequestError(f"it is {count} files put end to end; send each as a video")
         with open_container(media.data) as container:
             track = _track(container)
+            self._is_first_track = track is container.streams.video[0]
             check_frame_size(track.codec_context.width, track.codec_context.height, limits)
             self._format, pixel_ratio = container.format.name, track.sample_aspect_ratio
             self.timeline, self._numbers = _read_times(media, container, track, limits)
@@ -78,7 +80,8 @@ class VideoFile:
         The answer covers only the frames that have been decoded so far.
         """
         can_seek = self._format not in BROADCAST_FORMATS
-        return can_seek and self.timeline.is_even and self._display.is_plain
+        finds_frames = self._is_first_track and can_seek and self.timeline.is_even
+        return finds_frames and self._display.is_plain
 
     def look_through(self) -> None:
         """Decode every frame and convert a sample of them, to reveal damage or transparency."""
@@ -142,11 +145,8 @@ class VideoFile:
 def _track(container: InputContainer) -> av.VideoStream:
     cover = av.stream.Disposition.attached_pic  # an album's cover is a video track too
     tracks = [track for track in container.streams.video if not track.disposition & cover]
-    if not tracks:
-        raise BadRequestError("the file has no video track")
-    if tracks[0].codec_context is None:
-        raise BadRequestError("its video track has a codec that FFmpeg lacks")
-    return tracks[0]
+    moving = [track for track in tracks if track.frames != 1]  # an AVIF sequence also has a still
+    return played_track(moving or tracks, "video")
 
 
 def _decoder(track: av.VideoStream, limits: MediaConfig) -> av.VideoCodecContext:

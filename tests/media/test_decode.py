@@ -166,11 +166,23 @@ def test_grey_and_cmyk_jpegs_are_rgb(mode, colour):
     assert image.mode == "RGB" and image.getpixel((0, 0)) == pytest.approx((90,) * 3, abs=2)
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
-def test_an_animation_is_its_first_frame(format):
-    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
-    file = encode(first, format, save_all=True, append_images=[second])
-    assert load_image(file).getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=6)
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "AVIF"])
+def test_an_animation_is_no_image_and_finds_no_stored_rows(format):
+    first, second = noise((64, 48)), Image.new("RGB", (64, 48), "blue")
+    file = encode(first, format, save_all=True, append_images=[second], comment=b"made, twice!")
+    with pytest.raises(BadRequestError, match="an animation; send it as a video"):
+        load_image(file)
+    assert key_of("model", file) != file_key("model", file, "image")
+
+    still = encode(first, format, save_all=True, duration=100, loop=0)
+    assert load_image(still).size == (64, 48)
+    for each in (still, *(still[:length] for length in range(40))):
+        assert key_of("model", each) == file_key("model", each, "image")
+
+
+def test_a_phones_jpeg_with_a_second_picture_is_an_image():
+    file = encode(noise((8, 8)), "MPO", save_all=True, append_images=[noise((4, 4))])
+    assert load_image(file).size == (8, 8)
 
 
 def test_a_tiff_of_several_pages_is_no_image_and_finds_no_stored_rows():

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from raypool import BadRequestError
 from raypool.config import MediaConfig
-from raypool.media.sound import load_sound
-from tests.support.recordings import dub, packet_spans, tones
+from raypool.media.sound import load_sound, plays_first_track
+from tests.support.recordings import dub, packet_spans, tones, with_tracks
 
 RATE = 48_000
 WAVE = tones(0, 3, RATE)
@@ -194,3 +194,13 @@ def test_a_wav_file_that_has_all_its_samples_may_overstate_its_own_size():
     assert np.array_equal(
         load(file[:4] + (2 * len(file)).to_bytes(4, "little") + file[8:])[0], WAVE
     )
+
+
+def test_of_several_tracks_the_default_one_is_heard_and_no_other_is_guessed():
+    files = dub(0 * WAVE, RATE), dub(WAVE, RATE)
+    second = with_tracks(files, [False, True])
+    assert np.array_equal(load_sound(second, MediaConfig())[0], WAVE)
+    assert not plays_first_track(second) and plays_first_track(with_tracks(files, [True, False]))
+    for defaults in ([True, True], [False, False]):
+        with pytest.raises(BadRequestError, match="2 audio tracks, and does not mark exactly one"):
+            load_sound(with_tracks(files, defaults), MediaConfig())

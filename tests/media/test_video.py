@@ -13,9 +13,10 @@ from PIL import Image, ImageOps
 
 from raypool import BadRequestError, Media
 from raypool.config import MediaConfig
-from raypool.media.animation import Animation, is_webp
+from raypool.media.animation import Animation
+from raypool.media.multiframe import is_webp
 from raypool.media.video import VideoFile
-from tests.support.recordings import animation, packet_spans, record, scene
+from tests.support.recordings import animation, packet_spans, record, scene, with_tracks
 
 SCENES = [scene(number) for number in range(30)]
 EVEN = [*range(0, 3000, 100)], 3000
@@ -228,3 +229,27 @@ def test_a_stretch_that_the_demuxer_would_skip_is_no_pause(form):
         open_video(file)
     assert is_like(all_frames(file, frame_recovery=True)[-1], SCENES[-1])
     assert_shows(whole + bytes(fifth), SCENES, *EVEN)
+
+
+@pytest.mark.parametrize("format", ["matroska", "mp4"])
+def test_of_several_tracks_the_default_one_is_shown_and_no_other_is_guessed(format):
+    files = [FORMS["MP4"](scenes, *EVEN) for scenes in (SCENES[::-1], SCENES)]
+    assert_shows(second := with_tracks(files, [False, True], format), SCENES, *EVEN)
+    assert not open_video(second).is_plain  # so what older releases stored for it is not served
+    assert open_video(with_tracks(files, [True, False], format)).is_plain
+    with pytest.raises(BadRequestError, match="2 video tracks, and does not mark exactly one"):
+        open_video(with_tracks(files, [True, True], format))
+
+
+def test_an_avif_sequence_is_more_than_its_still():
+    assert_shows(animation(SCENES, *EVEN, "AVIF"), SCENES, *EVEN)
+
+
+def test_a_webp_past_a_limit_is_refused_after_its_first_frame():
+    decoded = []
+    media = Media(
+        FORMS["WebP"](SCENES, *EVEN), modality="video", on_frame=lambda: decoded.append(1)
+    )
+    with pytest.raises(BadRequestError, match=r"it lasts 3 s, and media\.max_clip_s is 2"):
+        Animation(media, MediaConfig(max_clip_s=2))
+    assert not decoded

@@ -1,5 +1,6 @@
 """Writes one content in the many forms that browsers, phones and screen recorders give it."""
 
+from contextlib import ExitStack
 from fractions import Fraction
 from io import BytesIO
 from tempfile import NamedTemporaryFile
@@ -78,6 +79,22 @@ def animation(images, times_ms, end_ms, format):
     options = {"append_images": images[1:], "duration": delays, "lossless": True}
     images[0].save(file := BytesIO(), format, save_all=True, **options)
     return file.getvalue()
+
+
+def with_tracks(files, defaults, format="matroska"):
+    """One file with the first track of each of these. `defaults` says which are marked so."""
+    with ExitStack() as stack:
+        sources = [stack.enter_context(av.open(BytesIO(file))) for file in files]
+        container = stack.enter_context(av.open(joined := BytesIO(), "w", format))
+        tracks = [container.add_stream_from_template(each.streams[0]) for each in sources]
+        for track, is_default in zip(tracks, defaults, strict=True):
+            track.disposition = av.stream.Disposition.default.value * is_default
+        for source, track in zip(sources, tracks, strict=True):
+            for packet in source.demux():
+                if packet.size:
+                    packet.stream = track
+                    container.mux(packet)
+    return joined.getvalue()
 
 
 def packet_spans(file):

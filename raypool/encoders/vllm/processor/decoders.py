@@ -23,8 +23,9 @@ from raypool.encoders.vllm.processor.shrinking import Plan, Shrinker
 from raypool.encoders.vllm.processor.stock_reading import stock_reads_video
 from raypool.encoders.vllm.processor.video_loader import Sample, with_source
 from raypool.errors import BadRequestError, describe
-from raypool.media.animation import Animation, is_webp
+from raypool.media.animation import Animation
 from raypool.media.decode import Media
+from raypool.media.multiframe import is_webp
 from raypool.media.sound import load_sound
 from raypool.media.sources import FRAMES
 from raypool.media.timeline import Frame, VideoSource

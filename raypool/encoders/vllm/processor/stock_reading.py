@@ -11,7 +11,7 @@ from vllm.multimodal.video_decoders.opencv import OpenCVVideoBackendMixin
 
 from raypool.media.containers import CONFINED
 from raypool.media.decode import Media
-from raypool.media.sound import Samples
+from raypool.media.sound import Samples, plays_first_track
 from raypool.media.video import VideoFile
 
 _SAME_LENGTH_S, _SAME_LOUDNESS = 0.1, 0.1
@@ -37,6 +37,8 @@ def stock_reads_video(file: bytes, video: VideoFile, miscounted: int = 0) -> boo
 
 def stock_reads_sound(media: Media, samples: Samples, rate: int) -> bool:
     """Whether vLLM finds the length and the loudness of these samples, with or without FFmpeg."""
+    if not plays_first_track(media.data):
+        return False
     seconds = len(samples) / rate
 
     def agrees(*backends: str) -> bool:
