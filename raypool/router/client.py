@@ -111,10 +111,12 @@ class RouterClient:
         return self.channel.stream(EngineAssignments.assign, engines, prompt, fingerprint)
 
     def note_abandoned(self, fingerprint: str, engine: int) -> None:
-        self.channel.tell(EngineAssignments.note_abandoned, fingerprint, engine)
+        if self._channel is not None:  # a new router starts without such records
+            self._channel.tell(EngineAssignments.note_abandoned, fingerprint, engine)
 
     def absolve(self, fingerprint: str) -> None:
-        self.channel.tell(EngineAssignments.absolve, fingerprint)
+        if self._channel is not None:
+            self._channel.tell(EngineAssignments.absolve, fingerprint)
 
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})
