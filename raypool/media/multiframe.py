@@ -1,11 +1,13 @@
 """Finds the frames of an animated image from the file's structure, without decoding any."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from raypool.media import png
 
-_GIF_EXTENSION, _GIF_FRAME = b"!", b","
+_GIF_EXTENSION, _GIF_FRAME, _GIF_END = b"!", b",", b";"
+_GIF_PART = re.compile(b"|".join([_GIF_EXTENSION, _GIF_FRAME, _GIF_END]))
 
 
 def is_webp(file: bytes) -> bool:
@@ -13,7 +15,7 @@ def is_webp(file: bytes) -> bool:
 
 
 def is_animated(file: bytes) -> bool:
-    """Whether this is a GIF, PNG, WebP or AVIF file with more than one frame.
+    """Whether this is a GIF, PNG, WebP, AVIF or HEIF file with more than one frame.
 
     Pillow could tell too, but only after it has allocated a frame.
     """
@@ -24,7 +26,9 @@ def is_animated(file: bytes) -> bool:
         return _has_several(_gif_frames(file))
     if is_webp(file):
         return _has_several(webp_delays_ms(file))
-    return file[4:12] == b"ftypavis"  # the brand of an AVIF sequence
+    if file[4:8] == b"ftyp":  # AVIF and HEIF name their brands in this box
+        return file[8:12] == b"msf1" or file.find(b"avis", 8, int.from_bytes(file[:4])) > 0
+    return False
 
 
 def webp_delays_ms(file: bytes) -> Iterator[int]:
@@ -45,8 +49,10 @@ def _gif_frames(file: bytes) -> Iterator[int]:
         return 6 << (flags & 7) if flags & 0x80 else 0
 
     at = 13 + palette_bytes(10)
-    while file.startswith((_GIF_EXTENSION, _GIF_FRAME), at):
-        if file.startswith(_GIF_FRAME, at):
+    # Decoders skip stray bytes between the parts.
+    while (part := _GIF_PART.search(file, at)) and part[0] != _GIF_END:
+        at = part.start()
+        if part[0] == _GIF_FRAME:
             yield at
             at += 11 + palette_bytes(at + 9)
         else:

@@ -180,6 +180,17 @@ def test_an_animation_is_no_image_and_finds_no_stored_rows(format):
         assert key_of("model", each) == file_key("model", each, "image")
 
 
+def test_an_animation_with_a_stray_byte_or_another_brand_is_no_image_either():
+    first, later = noise((8, 8)), {"save_all": True, "append_images": [noise((8, 8)).rotate(90)]}
+    still, avif = encode(first, "GIF"), encode(first, "AVIF", **later)
+    second_frame = still[still.index(b",\0\0\0\0") :]
+    stray = still.removesuffix(b";") + b"\0" + second_frame
+    assert Image.open(BytesIO(stray)).n_frames == 2
+    for file in (stray, avif.replace(b"ftypavis", b"ftypavif")):
+        with pytest.raises(BadRequestError, match="an animation"):
+            load_image(file)
+
+
 def test_a_phones_jpeg_with_a_second_picture_is_an_image():
     file = encode(noise((8, 8)), "MPO", save_all=True, append_images=[noise((4, 4))])
     assert load_image(file).size == (8, 8)
