@@ -11,4 +11,4 @@ async def test_without_a_router_a_call_is_lost_and_a_note_fails_no_request():
     client.note_abandoned("a request", 0)
     client.absolve("a request")
     with pytest.raises(LostError, match="restarting"):
-        await client.reset_cache()
+        await client.forget({})
