@@ -48,9 +48,12 @@ test-models: setup
 	$(BIN)/pytest tests/end_to_end/test_families.py tests/end_to_end/test_clips.py tests/encoders/test_clips.py tests/vllm_compat/test_support.py tests/encoders/vllm/processor/test_tensors.py
 
 # Also the whole programs that each start a pool of their own, one at a time: two of them beside
-# the shared servers need more than 24 GB. Run it before a release.
+# the shared servers need more than 24 GB. They run in three parts, because pytest's process keeps
+# its models and shared servers, which would come to 10 GB. Run it before a release.
 test-all: test
-	$(BIN)/pytest -m extended
+	$(BIN)/pytest -m extended tests/end_to_end/*/
+	$(BIN)/pytest -m extended tests/end_to_end/test_*.py
+	$(BIN)/pytest -m extended --ignore tests/end_to_end
 
 test-fast: $(READY)
 	$(BIN)/pytest -m 'not slow'
