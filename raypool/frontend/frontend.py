@@ -25,9 +25,7 @@ from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
 from raypool.media.rows import to_tensor
 from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
 from raypool.protocol.pool import PoolSnapshot
-from raypool.protocol.status import (
-    PoolStatus,
-)
+from raypool.protocol.status import PoolStatus
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.runtime.calls import call, fetch, gather_or_cancel
 from raypool.supervisor.actor import Supervisor

@@ -8,14 +8,7 @@ import asyncio
 import math
 import pickle
 import time
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
@@ -24,11 +17,7 @@ from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
 from raypool.encoders.vllm.processor.tensors import restore, to_wire
 from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import RaypoolError
-from raypool.frontend.context import (
-    RequestContext,
-    current_request,
-    stage_span,
-)
+from raypool.frontend.context import RequestContext, current_request, stage_span
 from raypool.frontend.engines import Engines
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
@@ -110,10 +99,8 @@ class RequestPath:
         """
         if not (items := await self.processed()):
             return {}
-        tensors, images = (
-            await asyncio.to_thread(list, map(to_wire, items)),
-            current_request().images[-1],
-        )
+        tensors = await asyncio.to_thread(list, map(to_wire, items))
+        images = current_request().images[-1]
         layouts = [(key, images.layouts[key]) for key in images.keys]
         if sum(map(len, spans.values())) == len(tensors):
             left = {modality: iter(each) for modality, each in spans.items()}

@@ -24,9 +24,8 @@ from raypool.supervisor.actor import Supervisor
 from raypool.training.api import Training
 from raypool.vllm_compat.names import Method
 
-if (
-    TYPE_CHECKING
-):  # `raypool.pool` imports this module, and imports vLLM only while the actors start
+# `raypool.pool` imports this module, and imports vLLM only while the actors start.
+if TYPE_CHECKING:
     from raypool.frontend.engines import Engines
     from raypool.frontend.vllm.prompts import Prompts
 

@@ -8,10 +8,7 @@ from ray.actor import ActorHandle
 from raypool.config import Config
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import Key, Modality, TowerVersion
-from raypool.protocol.status import (
-    Events,
-    RouterStatus,
-)
+from raypool.protocol.status import Events, RouterStatus
 from raypool.router.policy.budgets import Budgets
 from raypool.router.router import Router, RouterReport
 from raypool.runtime.service import Service

@@ -30,10 +30,7 @@ from raypool.protocol.media import (
     Reuse,
     Seen,
 )
-from raypool.protocol.status import (
-    Events,
-    RouterStatus,
-)
+from raypool.protocol.status import Events, RouterStatus
 from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
 from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.packing import BATCHES_PER_WORKER

@@ -12,9 +12,7 @@ from raypool.protocol.media import (
     TowerVersion,
     entry_bytes,
 )
-from raypool.protocol.status import (
-    CacheStatus,
-)
+from raypool.protocol.status import CacheStatus
 from raypool.router.policy.budgets import Budgets
 from raypool.router.policy.clients import NamedFiles, Senders
 

@@ -14,10 +14,7 @@ from typing import Any, TypeVar
 import psutil
 import ray
 
-from raypool.protocol.status import (
-    ActorStatus,
-    Process,
-)
+from raypool.protocol.status import ActorStatus, Process
 from raypool.runtime.calls import call
 from raypool.runtime.processes import own_bytes
 

@@ -14,9 +14,7 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
-from raypool.protocol.status import (
-    ListenerStatus,
-)
+from raypool.protocol.status import ListenerStatus
 from raypool.runtime.actor import Actor
 from raypool.runtime.environment import frontend_env
 from raypool.supervisor.launcher import Listening
