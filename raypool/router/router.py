@@ -259,7 +259,7 @@ class Router:
             "rows_encoded": totals["rows_encoded"],
             "preparing": len(self._preparing.in_flight),
             "encoding": len(self._encoding.in_flight),
-            "waiters": self._preparing.in_flight.waiters + self._encoding.in_flight.waiters,
+            "waiters": self._preparing.waiters + self._encoding.waiters,
             "queued_cost": packer.waiting_cost,
             "ahead_bytes": self._prefetcher.cost * self._budgets.row_bytes,
             "admitted_cost": round(load.cost),
@@ -309,7 +309,7 @@ class Router:
 
         def is_excused() -> bool:
             is_made = bool(hold and hold.rows and hold.rows.done())
-            return self.is_asleep or is_made or not len(self._encoding.in_flight)
+            return self.is_asleep or is_made or not self._encoding.in_flight
 
         limit_s, totals = self._config.recovery.wait_timeout_s, self._meter.totals
         return unless_stalled("an encoder", limit_s, lambda: totals["batches"], is_excused)

@@ -4,15 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from ray.actor import ActorHandle
 
 from raypool.errors import DiedError, LostError, RaypoolError, as_raypool_error
 from raypool.lru import LruCache
 from raypool.protocol.media import Key
-from raypool.router.in_flight import InFlight
 from raypool.router.policy.packing import Batch, Packer
 from raypool.runtime.calls import call
 
@@ -31,6 +31,8 @@ class Job(Generic[Subject]):
     cost: int
     nbytes: int
     queued_at: float
+    waiters: set["asyncio.Future[Any]"] = field(default_factory=set)
+    """One future for each caller that still waits for the result."""
 
 
 Work: TypeAlias = Callable[
@@ -48,7 +50,8 @@ class WorkQueue(Generic[Subject, Result]):
         self, role: str, packer: Packer[ActorHandle], work: Work[Subject, Result], max_tries: int
     ) -> None:
         self.packer = packer
-        self.in_flight = InFlight[Job[Subject], Result](self._withdraw)
+        self.in_flight: dict[Key, Job[Subject]] = {}
+        """The jobs that are queued or running. Everyone who asks for the same key shares one."""
         self.deaths = LruCache[int](_MAX_SUSPECTS)
         """How many workers have died on each item. The count outlasts the requests for the item."""
         self.cost = self.nbytes = 0
@@ -61,20 +64,30 @@ class WorkQueue(Generic[Subject, Result]):
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def waiters(self) -> int:
+        return sum(len(job.waiters) for job in self.in_flight.values())
+
     def submit(
         self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int, is_long: bool = False
     ) -> "asyncio.Future[Result | RaypoolError]":
-        """Queue a job, or join the one with the same key. Call `dispatch` afterwards."""
+        """Queue a job, or join the one with the same key. Call `dispatch` afterwards.
+
+        Each caller gets its own future, and so can cancel alone.
+        """
         if (deaths := self.deaths.use(key) or 0) >= self._max_tries:
             return resolved(self._verdict())
-        if key not in self.in_flight:
-            self.in_flight.claim(key, job := Job(key, subject, cost, nbytes, time.monotonic()))
+        if (job := self.in_flight.get(key)) is None:
+            job = self.in_flight[key] = Job(key, subject, cost, nbytes, time.monotonic())
             if deaths:
                 self.packer.add_suspect(key, cost)
             else:
                 self.packer.add(key, cost, job.queued_at, turn, is_long)
             self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
-        return self.in_flight.join(key)
+        waiter = asyncio.get_running_loop().create_future()
+        waiter.add_done_callback(partial(self._leave, job))
+        job.waiters.add(waiter)
+        return waiter
 
     def dispatch(self) -> None:
         now_s = time.monotonic()
@@ -129,7 +142,7 @@ class WorkQueue(Generic[Subject, Result]):
         if deaths >= self._max_tries:
             logger.error("Image %s: %s", job.key, self._verdict())
             self._finish(job, self._verdict())
-        elif self.in_flight.is_wanted(job.key):
+        elif job.waiters:
             self.packer.add_suspect(job.key, job.cost)
         else:
             self._finish(job, LostError(f"its {self._role} died"))
@@ -140,15 +153,19 @@ class WorkQueue(Generic[Subject, Result]):
 
     def _finish(self, job: Job[Subject], outcome: Result | RaypoolError) -> None:
         self._release(job)
-        self.in_flight.finish(job.key, outcome)
+        for waiter in job.waiters:
+            if not waiter.done():
+                waiter.set_result(outcome)
 
-    def _withdraw(self, key: Key) -> bool:
-        if is_withdrawn := self.packer.withdraw(key):
-            self._release(self.in_flight[key])
+    def _leave(self, job: Job[Subject], waiter: "asyncio.Future[Any]") -> None:
+        """Drop a job that nobody waits for, unless it has finished or has left in a batch."""
+        job.waiters.discard(waiter)
+        if not job.waiters and self.in_flight.get(job.key) is job and self.packer.withdraw(job.key):
+            self._release(job)
             asyncio.get_running_loop().call_soon(self.on_progress)
-        return is_withdrawn
 
     def _release(self, job: Job[Subject]) -> None:
+        del self.in_flight[job.key]
         self.unheld.discard(job.key)
         self.cost, self.nbytes = self.cost - job.cost, self.nbytes - job.nbytes
 
