@@ -52,7 +52,7 @@ class Frontend:
     async def connect(cls, supervisor: ActorHandle, waits: bool = False) -> Self:
         """With `waits`, a request waits out an overload instead of being refused."""
         snapshot: PoolSnapshot = await call(supervisor.snapshot.remote(), "supervisor")
-        openai = await OpenAILayer.load(snapshot.info)
+        openai = await asyncio.to_thread(OpenAILayer, snapshot.info)
         pool = PoolClient(
             supervisor, snapshot.roster, snapshot.info.resolved.config.recovery, waits
         )

@@ -11,6 +11,7 @@ from raypool.protocol.media import Key, Modality, TowerVersion
 from raypool.protocol.status import Events, RouterStatus
 from raypool.router.policy.budgets import Budgets
 from raypool.router.router import Router, RouterReport
+from raypool.router.workers import Workers
 from raypool.runtime.service import Service
 
 Actors = Sequence[ActorHandle]
@@ -31,7 +32,8 @@ class RouterActor(Service):
         preprocessors: Actors,
         encoders: Actors,
     ) -> None:
-        self._router = Router(config, budgets, limits, preprocessors, encoders)
+        workers = Workers(config, budgets, limits, preprocessors, encoders)
+        self._router = Router(config, budgets, workers)
 
     async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
         return await self._router.warm(files, width)

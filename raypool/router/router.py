@@ -18,7 +18,6 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import OverloadedError, RaypoolError, StaleError
-from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import (
     Encoded,
     Key,
@@ -57,16 +56,8 @@ class RouterReport:
 class Router:
     """Admits items, queues them for preprocessors and encoders, and serves the cache."""
 
-    def __init__(
-        self,
-        config: Config,
-        budgets: Budgets,
-        limits: BatchLimits,
-        preprocessors: Sequence[ActorHandle],
-        encoders: Sequence[ActorHandle],
-    ) -> None:
+    def __init__(self, config: Config, budgets: Budgets, workers: Workers) -> None:
         self._config, self._budgets = config, budgets
-        workers = Workers(config, budgets, limits, preprocessors, encoders)
         self.store, self._meter = workers.store, workers.meter
         self._preparing, self._encoding = workers.preparing, workers.encoding
         packer = self._encoding.packer

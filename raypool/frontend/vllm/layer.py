@@ -1,8 +1,7 @@
 """Builds vLLM's handlers for one pool, with the pool's renderer and engine client in place."""
 
-import asyncio
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from starlette.datastructures import State
 from vllm.entrypoints.common.cli_args import init_parser_plugin
@@ -64,10 +63,6 @@ class OpenAILayer:
             vllm_config.scheduler_config.max_num_seqs = info.engine.max_num_seqs
         self.state = State()
         """Where vLLM keeps its handlers."""
-
-    @classmethod
-    async def load(cls, info: PoolInfo) -> Self:
-        return await asyncio.to_thread(cls, info)
 
     async def connect(
         self, path: RequestPath, pool: PoolClient, trainer: Callable[[int | None], TrainerClient]
