@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,7 +26,7 @@ from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
 from raypool.protocol.engine import EngineCache, Generation, Submission
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
-from raypool.runtime.calls import gather_or_cancel, submit
+from raypool.runtime.calls import detach, gather_or_cancel, submit
 from raypool.runtime.channel import Channel
 from raypool.runtime.streams import StreamClient
 
@@ -50,7 +49,6 @@ class Engines:
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[int, Channel] = {}
         self._streams: dict[ActorHandle, StreamClient] = {}
-        self._checks: set[asyncio.Task[None]] = set()
 
     async def generate(
         self, images: RequestMedia, generation: Generation, request: RequestContext
@@ -147,9 +145,7 @@ class Engines:
                 yield assignment.engine
             except (asyncio.CancelledError, GeneratorExit):
                 self._pool.router.note_abandoned(retries.fingerprint, assignment.engine)
-                check = self._absolve_unless_hung(retries.fingerprint, assignment.engine)
-                self._checks.add(task := asyncio.create_task(check, context=Context()))
-                task.add_done_callback(self._checks.discard)
+                detach(self._absolve_unless_hung(retries.fingerprint, assignment.engine))
                 raise
 
     async def _absolve_unless_hung(self, fingerprint: str, index: int) -> None:
@@ -215,8 +211,6 @@ class Engines:
         await self._on_all(lambda engine: engine.call(Engine.reset_all))
 
     def close(self) -> None:
-        for check in self._checks:
-            check.cancel()
         for channel in self._channels.values():
             channel.close()
         for streams in self._streams.values():

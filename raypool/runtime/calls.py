@@ -1,7 +1,8 @@
-"""Plain Ray calls with raypool's errors, and ways to await several calls at once."""
+"""Plain Ray calls with raypool's errors, and ways to run several calls at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 
 import ray
@@ -13,6 +14,8 @@ from raypool.runtime.private import has_died_on_a_living_node
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+_detached: set[asyncio.Task[None]] = set()
+"""Keeps the tasks of `detach` alive, as an event loop holds its tasks only weakly."""
 
 
 def unwrap(error: RayError, role: str) -> RaypoolError:
@@ -58,6 +61,12 @@ async def fetch(ref: Awaitable[Any]) -> Any:
         return await ref
     except RayError as error:
         raise unwrap(error, "request") from None
+
+
+def detach(work: Coroutine[Any, Any, None]) -> None:
+    """Run work that nobody awaits. Its context is empty, so that it keeps no request alive."""
+    _detached.add(task := asyncio.create_task(work, context=Context()))
+    task.add_done_callback(_detached.discard)
 
 
 async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:

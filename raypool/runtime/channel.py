@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 
 from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.protocol.media import SMALL_BYTES
-from raypool.runtime.calls import unwrap
+from raypool.runtime.calls import detach, unwrap
 from raypool.runtime.service import Calls, Message
 
 T = TypeVar("T")
@@ -74,7 +74,6 @@ class Channel:
         self._running: set[int] = set()
         """The calls in `_inboxes` that have been sent, and whose last message has not arrived."""
         self._exchanges: set[asyncio.Task[None]] = set()
-        self._background: set[asyncio.Task[None]] = set()
         self._closed: RaypoolError | None = None
 
     async def call(
@@ -105,15 +104,12 @@ class Channel:
             with suppress(UnavailableError):
                 await self.call(method, *args)
 
-        self._background.add(task := asyncio.create_task(call(), context=Context()))
-        task.add_done_callback(self._background.discard)
+        detach(call())
 
     def close(self) -> None:
         """Fail every open call and stream, and every later one."""
         self._closed = UnavailableError("the pool is closed")
         self._start_afresh(self._closed)
-        for task in self._background:
-            task.cancel()
 
     def _open(self, method: str, args: tuple[Any, ...], nbytes: int) -> _Inbox:
         if self._closed:
