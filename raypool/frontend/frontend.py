@@ -27,6 +27,7 @@ from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
 from raypool.protocol.pool import PoolSnapshot
 from raypool.protocol.status import PoolStatus
 from raypool.results import EncodedImage, Generated, Rendered
+from raypool.router.router import Router
 from raypool.runtime.calls import call, fetch, gather_or_cancel
 from raypool.supervisor.actor import Supervisor
 from raypool.vllm_compat.names import Flag
@@ -145,7 +146,7 @@ class Frontend:
         await room.take(nbytes, request.cleanup, images.drop_pixels)
 
     async def reset_cache(self) -> int:
-        entries = await self.pool.retry(lambda: self.pool.router.reset_cache(), "the router")
+        entries = await self.pool.ask_router(Router.reset_cache)
         await self.engines.reset_all()
         return entries
 

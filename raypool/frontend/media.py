@@ -47,6 +47,7 @@ from raypool.protocol.media import (
 )
 from raypool.results import SOURCES, Source
 from raypool.router.client import TENSORS, RouterClient, not_cached
+from raypool.router.records import ClientRecords
 from raypool.runtime.calls import fetch
 
 T = TypeVar("T")
@@ -236,11 +237,9 @@ class RequestMedia:
         Call it after `use` has run for every item.
         """
         sources = await self.settle()
-        if (sender := self._sender) is None:
+        if self._sender is None:
             return sources
-        known = await self._pool.retry(
-            lambda: self._pool.router.note_copies(sender, self._copies), "the router"
-        )
+        known = await self._pool.ask_router(ClientRecords.note_copies, self._sender, self._copies)
         return [SOURCES[self._reuse[key]] if key in known else "miss" for key in self.layouts]
 
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:

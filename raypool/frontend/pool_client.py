@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
 from ray.actor import ActorHandle
@@ -61,6 +61,10 @@ class PoolClient:
     async def ask(self, method: Callable[[Supervisor, *Args], Awaitable[T]], *args: *Args) -> T:
         """Call a method of the supervisor."""
         return await call(submit(self.supervisor, method, *args), "supervisor")
+
+    async def ask_router(self, method: Callable[[Any, *Args], Awaitable[T]], *args: *Args) -> T:
+        """Call a method that the router serves, and call again if the router is being replaced."""
+        return await self.retry(lambda: self.router.channel.call(method, *args), "the router")
 
     async def sync(self, check: bool = False) -> None:
         """Send metrics to the supervisor, and update the roster.

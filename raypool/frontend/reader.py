@@ -19,6 +19,7 @@ from raypool.protocol.keys import first_page_key, tensors_key
 from raypool.protocol.media import Cached, Key, KeyedFile, Layouts, Part, PromptMedia, Tensors
 from raypool.protocol.pool import PoolInfo
 from raypool.router.policy.clients import sender_of
+from raypool.router.records import ClientRecords
 from raypool.runtime.calls import gather_or_cancel
 
 
@@ -97,7 +98,7 @@ class MediaReader:
     async def _identify(self, tensors: Tensors, sender: str | None) -> tuple[Key, Tensors]:
         """Key tensors by their own hash, or by the item that the pool rendered them from."""
         key = await asyncio.to_thread(tensors_key, self._fingerprint, tensors.data, tensors.span)
-        origin = await self._pool.retry(lambda: self._pool.router.origin(key, sender), "the router")
+        origin = await self._pool.ask_router(ClientRecords.origin, key, sender)
         return (origin[0], replace(tensors, layout=origin[1])) if origin else (key, tensors)
 
     async def remember_rendered(
@@ -110,4 +111,4 @@ class MediaReader:
                 yield tensors_key(self._fingerprint, data, span)
 
         origins = await asyncio.to_thread(lambda: dict(zip(keys(), layouts, strict=True)))
-        await self._pool.retry(lambda: self._pool.router.remember_rendered(origins), "the router")
+        await self._pool.ask_router(ClientRecords.remember_rendered, origins)

@@ -15,7 +15,6 @@ from raypool.protocol.media import (
     Encoded,
     Key,
     KeyedFile,
-    Layout,
     Need,
     Prepared,
     Purpose,
@@ -121,12 +120,6 @@ class RouterClient:
     async def forget(self, refs: Mapping[Key, ray.ObjectRef]) -> None:
         await self.channel.call(Router.forget, {key: ref.hex() for key, ref in refs.items()})
 
-    async def remember_rendered(self, origins: Mapping[Key, tuple[Key, Layout]]) -> None:
-        await self.channel.call(ClientRecords.remember_rendered, origins)
-
-    async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
-        return await self.channel.call(ClientRecords.origin, tensors, sender)
-
     async def remember_named(self, named: Sequence[tuple[str, KeyedFile]]) -> None:
         """Record each file under its uuid's name, and send the files that the router lacks."""
         names = [(name, file.key, file.nbytes) for name, file in named]
@@ -150,12 +143,6 @@ class RouterClient:
 
     async def unknown_to(self, sender: str, keys: Sequence[Key]) -> list[Key]:
         return await self.channel.call(ClientRecords.unknown_to, sender, keys) if keys else []
-
-    async def note_copies(self, sender: str, copies: Mapping[Key, str]) -> set[Key]:
-        return await self.channel.call(ClientRecords.note_copies, sender, copies)
-
-    async def reset_cache(self) -> int:
-        return await self.channel.call(Router.reset_cache)
 
     async def _put(self, files: Sequence[KeyedFile]) -> Sequence[KeyedFile]:
         """Move large files to the object store. The router then passes them on unread."""

@@ -55,7 +55,7 @@ class ClientRecords:
         for tensors, (key, layout) in origins.items():
             self._store.rendered.put(tensors, (key, layout), entry_bytes(layout))
 
-    async def origin(self, tensors: Key, sender: str | None = None) -> tuple[Key, Layout] | None:
+    async def origin(self, tensors: Key, sender: str | None) -> tuple[Key, Layout] | None:
         """The item that these tensors were rendered from, if the sender may know of that item."""
         found = self._store.rendered.use(tensors)
         return found if found and self._store.senders.knows(sender or OPERATOR, found[0]) else None

@@ -27,6 +27,7 @@ from raypool.protocol.pool import Roster
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.router.policy.budgets import Budgets
+from raypool.router.router import Router
 from raypool.runtime.calls import gather_or_cancel
 from raypool.runtime.private import object_store_bytes
 from tests.support.backends import WIDTH, file, resolved
@@ -269,7 +270,7 @@ async def test_the_second_request_is_served_when_the_first_is_cancelled(rig, sta
 
     first.cancel()
     await asyncio.wait([first])
-    await rig.pool.router.origin("")  # a call that follows the cancellation
+    await rig.pool.router.find_named([])  # a call that follows the cancellation
     rig.gate.touch()
 
     assert await second == [1]
@@ -430,7 +431,7 @@ async def test_a_named_file_outlives_its_front_end_and_is_prepared_by_reference(
     assert isinstance(found[0].file, ray.ObjectRef) and isinstance(unknown, BadRequestError)
     assert await rig.numbers(*found) == [1, 2]
     assert (await rig.status())["cache"]["files_bytes"] > SMALL_BYTES
-    await other.reset_cache()
+    await other.channel.call(Router.reset_cache)
     assert (await rig.status())["cache"]["files_bytes"] == 0
 
 

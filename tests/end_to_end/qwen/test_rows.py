@@ -3,6 +3,7 @@
 import pytest
 
 from raypool.frontend.frontend import Frontend
+from raypool.router.router import Router
 from raypool.supervisor import cluster
 from tests.support.prompts import (
     GREEDY,
@@ -38,7 +39,7 @@ def ask(server, messages, **params):
 
 async def evict_from_the_pool_alone():
     other = await Frontend.connect(cluster.find("default"))
-    await other.pool.router.reset_cache()
+    await other.pool.ask_router(Router.reset_cache)
     await other.close()
 
 
