@@ -3,6 +3,7 @@
 import typer
 
 from raypool.cli import bench, check, jobs, serve, status
+from raypool.cli.common import plain_errors
 
 app = typer.Typer(
     help="Run a vision-language model on vLLM, with its vision encoder in a pool of Ray actors.",
@@ -11,5 +12,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (serve.serve, jobs.batch, jobs.embed, check.check, bench.bench):
-    app.command(context_settings={"ignore_unknown_options": True})(command)  # vLLM's flags
-app.command()(status.status)
+    # The unknown options are vLLM's flags.
+    app.command(context_settings={"ignore_unknown_options": True})(plain_errors()(command))
+app.command()(plain_errors()(status.status))

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from raypool.cli.common import plain_errors
 from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 from raypool.errors import ConfigError
 
@@ -107,32 +106,31 @@ def bench(
     Starts both servers, and sends them the same requests in turn. A run of all the default
     workloads can take over an hour, so try --quick first.
     """
-    with plain_errors():
-        config = read_config(words or (), context, _SMOLVLM)
-        if replay and (workload or quick):
-            raise ConfigError("--replay takes the place of --workload and --quick")
-        if not replay and (goodput or cache_sizes):
-            raise ConfigError("--goodput and --cache-sizes need --replay FILE")
-        if dry_run:
-            show_dry_run(config, None)
-        if config.model == _RANDOM_8B:
-            from raypool.bench.qwen import with_random_8b
+    config = read_config(words or (), context, _SMOLVLM)
+    if replay and (workload or quick):
+        raise ConfigError("--replay takes the place of --workload and --quick")
+    if not replay and (goodput or cache_sizes):
+        raise ConfigError("--goodput and --cache-sizes need --replay FILE")
+    if dry_run:
+        show_dry_run(config, None)
+    if config.model == _RANDOM_8B:
+        from raypool.bench.qwen import with_random_8b
 
-            config = with_random_8b(config, output.absolute() / _RANDOM_8B)
-        if replay is None:
-            from raypool.bench.run import NAMES, Bench
+        config = with_random_8b(config, output.absolute() / _RANDOM_8B)
+    if replay is None:
+        from raypool.bench.run import NAMES, Bench
 
-            names = workload or (_QUICK if quick else NAMES)
-            is_named = config.model != _SMOLVLM["model"]
-            return Bench(config, output, runs or (1 if quick else 3), quick, is_named).run(names)
-        from raypool.bench.replay import limits_of
-        from raypool.bench.traffic import Traffic
+        names = workload or (_QUICK if quick else NAMES)
+        is_named = config.model != _SMOLVLM["model"]
+        return Bench(config, output, runs or (1 if quick else 3), quick, is_named).run(names)
+    from raypool.bench.replay import limits_of
+    from raypool.bench.traffic import Traffic
 
-        limits_s, traffic = limits_of(goodput or ()), Traffic(replay)
-        if cache_sizes:
-            from raypool.bench.cache_sizes import size_cache
+    limits_s, traffic = limits_of(goodput or ()), Traffic(replay)
+    if cache_sizes:
+        from raypool.bench.cache_sizes import size_cache
 
-            return size_cache(traffic, config, output)
-        from raypool.bench.replay_run import Replay
+        return size_cache(traffic, config, output)
+    from raypool.bench.replay_run import Replay
 
-        return Replay(traffic, limits_s, concurrency, runs or 1).run(config, output)
+    return Replay(traffic, limits_s, concurrency, runs or 1).run(config, output)

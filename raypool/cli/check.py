@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raypool.cli.common import AddressOption, plain_errors
+from raypool.cli.common import AddressOption
 from raypool.cli.settings import DryRun, Words, read_config, show_dry_run
 
 
@@ -36,14 +36,13 @@ def check(
     gives the same embeddings with and without CUDA graphs or compilation. Exits with status 1 if a
     check fails.
     """
-    with plain_errors():
-        config = read_config(words, context)
-        if dry_run:
-            show_dry_run(config, address)
-        from raypool.check import run
+    config = read_config(words, context)
+    if dry_run:
+        show_dry_run(config, address)
+    from raypool.check import run
 
-        report = run.check(
-            config, {"image": image or [], "video": video or [], "audio": audio or []}, address
-        )
-        run.show(report)
+    report = run.check(
+        config, {"image": image or [], "video": video or [], "audio": audio or []}, address
+    )
+    run.show(report)
     raise typer.Exit(0 if report.passed else 1)

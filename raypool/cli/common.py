@@ -35,7 +35,7 @@ def stop_on_signals() -> None:
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turn a `RaypoolError` in the block into a message without a traceback, and exit status 1."""
+    """Turn a command's `RaypoolError` into a message without a traceback, and exit status 1."""
     try:
         yield
     except RaypoolError as error:

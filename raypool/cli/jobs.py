@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from raypool.batch.settings import DPI, ERROR_RATE, ERROR_SAMPLE, Columns, Settings
-from raypool.cli.common import AddressOption, plain_errors
+from raypool.cli.common import AddressOption
 from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
 from raypool.config import Config
 from raypool.errors import ConfigError
@@ -245,26 +245,16 @@ def batch(
 
     To resume a job that was interrupted, run the same command again.
     """
-    with plain_errors():
-        flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-        sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
-        images, kept = tuple(image_column or ()), tuple(keep or ())
-        clips = tuple(video_column or ()), tuple(audio_column or ())
-        columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
-        running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
-        settings = Settings(
-            "answers",
-            input,
-            output,
-            columns,
-            prompt,
-            sampling,
-            *running,
-            output_format,
-            dpi,
-            all_kinds,
-        )
-        _run(_pool(words, attach, context), settings, address, dry_run)
+    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
+    images, kept = tuple(image_column or ()), tuple(keep or ())
+    clips = tuple(video_column or ()), tuple(audio_column or ())
+    columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
+    running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
+    settings = Settings(
+        "answers", input, output, columns, prompt, sampling, *running, output_format, dpi, all_kinds
+    )
+    _run(_pool(words, attach, context), settings, address, dry_run)
 
 
 def embed(
@@ -295,34 +285,19 @@ def embed(
     output folder in `cache.preload`. To resume a job that was interrupted, run the same command
     again.
     """
-    with plain_errors():
-        images, kept = tuple(image_column or ()), tuple(keep or ())
-        clips = tuple(video_column or ()), tuple(audio_column or ())
-        columns = Columns(id_column, None, images, messages_column, kept, *clips)
-        running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
-        if isinstance(pool := _pool(words, attach, context), Config):
-            # This job needs no engines. It also skips `cache.preload`, which may name the very
-            # folder that the job is about to write.
-            cache = pool.cache.model_copy(update={"preload": ()})
-            pool = pool.with_options({Flag.DATA_PARALLEL_SIZE: 0}).model_copy(
-                update={"cache": cache}
-            )
-        _run(
-            pool,
-            Settings(
-                "embeddings",
-                input,
-                output,
-                columns,
-                None,
-                {},
-                *running,
-                dpi=dpi,
-                all_kinds=all_kinds,
-            ),
-            address,
-            dry_run,
-        )
+    images, kept = tuple(image_column or ()), tuple(keep or ())
+    clips = tuple(video_column or ()), tuple(audio_column or ())
+    columns = Columns(id_column, None, images, messages_column, kept, *clips)
+    running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
+    if isinstance(pool := _pool(words, attach, context), Config):
+        # This job needs no engines. It also skips `cache.preload`, which may name the very
+        # folder that the job is about to write.
+        cache = pool.cache.model_copy(update={"preload": ()})
+        pool = pool.with_options({Flag.DATA_PARALLEL_SIZE: 0}).model_copy(update={"cache": cache})
+    settings = Settings(
+        "embeddings", input, output, columns, None, {}, *running, dpi=dpi, all_kinds=all_kinds
+    )
+    _run(pool, settings, address, dry_run)
 
 
 def _pool(words: list[str] | None, attach: str | None, context: typer.Context) -> Config | str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raypool.cli.common import AddressOption, plain_errors, stop_on_signals
+from raypool.cli.common import AddressOption, stop_on_signals
 from raypool.cli.settings import DryRun, Words, read_command_line, show_dry_run
 
 _HOST, _PORT = "127.0.0.1", 8000
@@ -29,7 +29,7 @@ def serve(
 
     Also serves vLLM's routes that take and return token ids. Runs until you press Ctrl-C.
     """
-    with plain_errors(), contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
         config, flags = read_command_line(words, context)
         host, port = host or flags.get("host") or _HOST, port or flags.get("port") or _PORT
         from raypool.frontend.http.listener import check_port, listening_at

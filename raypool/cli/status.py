@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raypool.cli.common import AddressOption, plain_errors
+from raypool.cli.common import AddressOption
 from raypool.config import api_key_in
 from raypool.errors import UnavailableError
 from raypool.supervisor.overview import condition, sections
@@ -42,8 +42,7 @@ def status(
     Exits with status 1 if the pool cannot be reached or cannot serve requests. If the server needs
     an API key, set RAYPOOL_API_KEY.
     """
-    with plain_errors():
-        stats = _from_ray(address, name) if address and not url else _from_http(url or _URL)
+    stats = _from_ray(address, name) if address and not url else _from_http(url or _URL)
     if as_json:
         print(json.dumps(stats, indent=2))
     else:
