@@ -1,6 +1,7 @@
 """`raypool batch` and `raypool embed`."""
 
 import json
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
@@ -13,9 +14,10 @@ from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.vllm_compat.names import Flag
 
-_COLUMNS: dict[str, Any] = {"rich_help_panel": "Columns"}
-_SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling (greedy by default)"}
-_RUNNING: dict[str, Any] = {"rich_help_panel": "Running"}
+# One kind of option for each panel of `--help`.
+_column_option = partial(Option, metavar="NAME", rich_help_panel="Columns")
+_sampling_option = partial(Option, rich_help_panel="Sampling (greedy by default)")
+_running_option = partial(Option, rich_help_panel="Running")
 MaybeWords = Annotated[
     list[str] | None,
     typer.Argument(
@@ -41,71 +43,50 @@ Output = Annotated[
 ]
 IdColumn = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        help="The column that holds each row's id. By default, `id` or `custom_id`.",
-        **_COLUMNS,
-    ),
+    _column_option(help="The column that holds each row's id. By default, `id` or `custom_id`."),
 ]
 PromptColumn = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        help="The column that holds each row's prompt. By default, `prompt`.",
-        **_COLUMNS,
-    ),
+    _column_option(help="The column that holds each row's prompt. By default, `prompt`."),
 ]
 MessagesColumn = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        help="The column that holds each row's chat messages. By default, `messages`.",
-        **_COLUMNS,
-    ),
+    _column_option(help="The column that holds each row's chat messages. By default, `messages`."),
 ]
 ImageColumns = Annotated[
     list[str] | None,
-    Option(
-        metavar="NAME",
+    _column_option(
         help="A column of images, as paths, URLs, bytes or base64. Repeat the flag for "
-        "several columns. By default, `image` or `images`.",
-        **_COLUMNS,
+        "several columns. By default, `image` or `images`."
     ),
 ]
 VideoColumns = Annotated[
     list[str] | None,
-    Option(
-        metavar="NAME",
+    _column_option(
         help="A column of videos. Repeat the flag for several columns. By default, `video` "
-        "or `videos`, if there are no images.",
-        **_COLUMNS,
+        "or `videos`, if there are no images."
     ),
 ]
 AudioColumns = Annotated[
     list[str] | None,
-    Option(
-        metavar="NAME",
+    _column_option(
         help="A column of audio clips. Repeat the flag for several columns. By default, "
-        "`audio` or `audios`, if there are no images.",
-        **_COLUMNS,
+        "`audio` or `audios`, if there are no images."
     ),
 ]
 Keep = Annotated[
     list[str] | None,
-    Option(
-        metavar="NAME",
-        help="An input column to copy to the output. Repeat the flag for several columns.",
-        **_COLUMNS,
+    _column_option(
+        help="An input column to copy to the output. Repeat the flag for several columns."
     ),
 ]
 HeaderLine = Annotated[
     int | None,
-    Option(
+    _column_option(
         min=1,
         metavar="N",
         help="The line of a CSV file that holds the column names, counted from 1. By "
         "default, the job finds the line itself.",
-        **_COLUMNS,
     ),
 ]
 AllKinds = Annotated[
@@ -128,48 +109,42 @@ OutputFormat = Annotated[
 ]
 Attach = Annotated[
     str | None,
-    Option(
+    _running_option(
         metavar="NAME",
         help="Use the running pool with this name, and its cache, instead of starting a "
         "pool. A pool is named `default` unless its config sets `name`.",
-        **_RUNNING,
     ),
 ]
 ErrorRate = Annotated[
     float | None,
-    Option(
+    _running_option(
         min=0,
         max=1,
         help="Stop the job if more than this share of its rows fail.",
         show_default=f"{ERROR_RATE}, once {ERROR_SAMPLE} rows are done",
-        **_RUNNING,
     ),
 ]
 Retry = Annotated[
     bool,
-    Option(
-        "--retry-errors",
-        help="When resuming a job, also process the rows that failed before.",
-        **_RUNNING,
+    _running_option(
+        "--retry-errors", help="When resuming a job, also process the rows that failed before."
     ),
 ]
 RowsPerFile = Annotated[
     int | None,
-    Option(
+    _running_option(
         min=1,
         help="How many input rows go into each output file. A job that is killed loses "
         "only its unfinished files, so smaller files lose less work. By default, this "
         "depends on the size of the input.",
-        **_RUNNING,
     ),
 ]
 Concurrency = Annotated[
     int | None,
-    Option(
+    _running_option(
         min=1,
         help="How many rows are processed at once. By default, this depends on the size of "
         "the pool.",
-        **_RUNNING,
     ),
 ]
 
@@ -196,41 +171,36 @@ def batch(
     dpi: Dpi = DPI,
     max_tokens: Annotated[
         int | None,
-        Option(
+        _sampling_option(
             min=1,
             help="The most tokens in each answer. By default, an answer may fill the model's "
             "context.",
-            **_SAMPLING,
         ),
     ] = None,
     temperature: Annotated[
         float | None,
-        Option(
-            min=0,
-            help="The sampling temperature. 0 always picks the most likely token.",
-            **_SAMPLING,
+        _sampling_option(
+            min=0, help="The sampling temperature. 0 always picks the most likely token."
         ),
     ] = None,
     top_p: Annotated[
         float | None,
-        Option(
+        _sampling_option(
             min=0,
             max=1,
             help="Sample only from the most likely tokens, whose probabilities add up to this "
             "value. Has no effect at temperature 0.",
-            **_SAMPLING,
         ),
     ] = None,
     seed: Annotated[
-        int | None, Option(help="The random seed for sampling each answer.", **_SAMPLING)
+        int | None, _sampling_option(help="The random seed for sampling each answer.")
     ] = None,
     params: Annotated[
         str | None,
-        Option(
+        _sampling_option(
             metavar="JSON",
             help="Any other fields of a chat request, such as `stop` or `response_format`, as "
             "a JSON object. They apply to every row.",
-            **_SAMPLING,
         ),
     ] = None,
     max_error_rate: ErrorRate = None,
