@@ -35,8 +35,8 @@ def session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(timeout=patient, connector=many, read_bufsize=1 << 22)
 
 
-def as_payload(body: bytes) -> aiohttp.Payload:
-    return aiohttp.BytesPayload(body, content_type=_JSON)
+def as_payload(body: dict[str, Any]) -> aiohttp.Payload:
+    return aiohttp.BytesPayload(to_json(body), content_type=_JSON)
 
 
 def user(text: str, *images: str) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Client:
         body |= {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
         timing = timing or Timing()
         url = f"{next(self._urls)}/v1/chat/completions"
-        async with self._http.post(url, data=as_payload(to_json(body))) as reply:
+        async with self._http.post(url, data=as_payload(body)) as reply:
             if reply.status != 200:
                 raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
             async for line in reply.content:
@@ -112,29 +112,23 @@ class Client:
         """Sample `n` answers to one prompt, with a seed that comes from `question`."""
         body = {"messages": messages, "n": n, "seed": crc32(question.encode()), "temperature": 1}
         body |= {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
-        answer = await self._post(f"{next(self._urls)}/v1/chat/completions", body)
+        answer = await self._post(f"{next(self._urls)}/v1/chat/completions", as_payload(body))
         self.done.update(request=1, token=n * tokens)
         for choice in json.loads(answer)["choices"]:
             self.answers[f"{question} {choice['index']}"] = choice["token_ids"]
 
     async def tell_all(self, route: str, **body: Any) -> None:
         """Post the same body to one route of every server."""
-        await asyncio.gather(*(self._post(f"{url}/{route}", body) for url in self._all))
+        await asyncio.gather(*(self._post(f"{url}/{route}", as_payload(body)) for url in self._all))
 
-    async def _post(self, url: str, body: dict[str, Any]) -> bytes:
-        async with self._http.post(url, data=as_payload(to_json(body))) as reply:
+    async def _post(self, url: str, body: aiohttp.Payload | BytesIO) -> bytes:
+        async with self._http.post(url, data=body, headers={"Content-Type": _JSON}) as reply:
             if reply.status != 200:
                 raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
             return await reply.read()
 
     async def tokenize(self, body: bytes) -> None:
-        url = f"{next(self._urls)}/tokenize"
-        async with self._http.post(
-            url, data=BytesIO(body), headers={"Content-Type": _JSON}
-        ) as reply:
-            if reply.status != 200:
-                raise RaypoolError(f"a request failed with {reply.status}: {await reply.text()}")
-            await reply.read()
+        await self._post(f"{next(self._urls)}/tokenize", BytesIO(body))
         self.done["request"] += 1
 
     async def per_second(

@@ -11,7 +11,6 @@ from typing import Any
 
 import aiohttp
 import numpy as np
-from pydantic_core import to_json
 
 from raypool.bench.client import as_payload, session
 from raypool.bench.traffic import Line, Traffic
@@ -80,7 +79,7 @@ async def _send(
 ) -> Outcome:
     outcome, body = Outcome(number), {k: v for k, v in line.body.items() if k != "model"}
     try:
-        async with http.post(url + line.url, data=as_payload(to_json(body | _STREAMED))) as reply:
+        async with http.post(url + line.url, data=as_payload(body | _STREAMED)) as reply:
             if reply.status != 200:
                 outcome.error = f"{reply.status}: {await reply.text():.300}"
                 return outcome
