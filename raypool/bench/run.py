@@ -77,7 +77,6 @@ class Bench:
             with self._attempt(name), TemporaryDirectory() as scratch:
                 logs = self._folder / "logs" / name
                 self._alone[name] = _ALONE[name](Path(scratch), logs, self._quick)
-                self._save()
         if "start" in names:
             self._say("Starting each in turn")
             with self._attempt("start"):
@@ -87,21 +86,18 @@ class Bench:
                     "raypool": lambda: servers.raypool(config, logs / "start" / "raypool"),
                 }
                 self._results["start"] = measure_start(systems, self._runs)
-                self._save()
         if "router" in names:
             from raypool.bench.router import measure_router
 
             self._say("The router alone")
             with self._attempt("router"):
                 self._results |= measure_router(self._runs)
-                self._save()
         if "tower" in names:  # last, because it leaves the weights loaded in this process
             from raypool.bench.tower import measure_tower
 
             self._say("The tower alone")
             with self._attempt("tower"):
                 self._results["tower"] = measure_tower(self._config, self._runs)
-                self._save()
         if not (rows := report.rows_of(self._results)) and not self._alone:
             raise RaypoolError(f"no workload ran; the logs are in {self._folder}")
         if rows:
@@ -157,13 +153,16 @@ class Bench:
 
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
-        """Report a failure and carry on, since not every workload suits every model and machine."""
+        """Run the block, and save the results.
+
+        A failure is only reported, since not every workload suits every model and machine.
+        """
         try:
             yield
         except (RaypoolError, aiohttp.ClientError) as error:
             self._say(f"Did not run {what}: {error}")
             self._failed.append(what)
-            self._save()
+        self._save()
 
     async def _measure(self, systems: Mapping[str, servers.Server], names: list[str]) -> None:
         async with session() as http:
