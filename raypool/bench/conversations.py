@@ -91,10 +91,9 @@ async def agent(client: Client, quick: bool, times: int = 1, kept: int | None = 
         yield {"time_s": total_s}
 
 
-async def forgetful_agent(client: Client, quick: bool, times: int = 1) -> Runs:
+def forgetful_agent(client: Client, quick: bool, times: int = 1) -> Runs:
     """An agent that keeps only its last few screenshots, so its prefix changes at every turn."""
-    async for figures in agent(client, quick, times, _KEPT):
-        yield figures
+    return agent(client, quick, times, _KEPT)
 
 
 async def new_screenshots(client: Client, quick: bool, times: int = 1) -> Runs:

@@ -58,10 +58,8 @@ async def replay(
     If the requests have arrival times, each is sent at its time, whether or not earlier ones have
     finished. Otherwise `concurrency` requests are open at once.
     """
-    room, next_url = (
-        asyncio.Semaphore(len(traffic) if traffic.is_timed else concurrency),
-        cycle(urls),
-    )
+    room = asyncio.Semaphore(len(traffic) if traffic.is_timed else concurrency)
+    next_url = cycle(urls)
     lines, sent, began = iter(traffic), [], time.perf_counter()
     async with session() as http:
         while each := await asyncio.to_thread(next, lines, None):

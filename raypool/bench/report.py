@@ -56,11 +56,10 @@ def rows_of(results: dict[str, Sides]) -> list[Row]:
             values = {system: [run[figure] for run in runs] for system, runs in sides.items()}
             ours = median(values["raypool"])
             for system, runs in values.items():
-                pair = (
-                    (median(runs), ours) if figure.endswith(("_s", "_mb")) else (ours, median(runs))
-                )
+                theirs = median(runs)
+                pair = (theirs, ours) if figure.endswith(("_s", "_mb")) else (ours, theirs)
                 ratio = pair[0] / pair[1] if all(pair) else None
-                rows.append(Row(workload, figure, system, runs, median(runs), ratio))
+                rows.append(Row(workload, figure, system, runs, theirs, ratio))
     return rows
 
 

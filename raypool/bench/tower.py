@@ -26,10 +26,8 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
     while runner.graph_status().graphs == "compiling":
         time.sleep(1)
     item = runner.backend.preprocess(Media(png(image)))
-    bucket, dtype = (
-        BatchLimits.choose(config.router, runner.info).bucket_for(item.cost),
-        getattr(torch, args["dtype"]),
-    )
+    bucket = BatchLimits.choose(config.router, runner.info).bucket_for(item.cost)
+    dtype = getattr(torch, args["dtype"])
 
     source = {"pretrained_model_name_or_path": config.model, "revision": args["revision"]}
     try:

@@ -142,10 +142,7 @@ _CONNECTOR = {
 _SMALL_STEPS = {"small steps": ("--max-num-batched-tokens=128", "--max-num-seqs=64")}
 _STEPS_OF_512 = {"steps of 512": ("--max-num-batched-tokens=512", "--max-num-seqs=256")}
 _LARGE_CACHE = {"large cache": ("--encoder-cache-size=65536",)}
-_CACHES = {
-    **_LARGE_CACHE,
-    "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",),
-}
+_CACHES = {**_LARGE_CACHE, "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",)}
 WORKLOADS = {
     "interference": Workload(interference, tuned=_SMALL_STEPS),
     "all-new": Workload(all_new),
