@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -181,10 +182,7 @@ class EngineConfig(RoleConfig):
     @property
     def gpus(self) -> int:
         """How many GPUs one engine spans."""
-        gpus = 1
-        for name in Flag.PARALLEL_SIZES:
-            gpus *= self.args.get(name, 1)
-        return gpus
+        return prod(self.args.get(name, 1) for name in Flag.PARALLEL_SIZES)
 
 
 class MediaConfig(_Section):
@@ -308,11 +306,9 @@ class Config(_Section):
 
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
         """Take the API key from the environment, unless the config has one."""
-        return (
-            self
-            if self.server.api_keys
-            else self.with_options({Flag.API_KEY: api_key_in(environment)})
-        )
+        if self.server.api_keys:
+            return self
+        return self.with_options({Flag.API_KEY: api_key_in(environment)})
 
     def with_engine_args(self, **args: Any) -> Self:
         engine = self.engine.model_copy(update={"args": self.engine.args | args})

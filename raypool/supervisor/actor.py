@@ -137,11 +137,8 @@ class Supervisor:
 
         self._metrics.record(self._replicas.events.take())
         for router in self._replicas.serving(ROUTER):
-            await self._briefly(record(router))
-
-    async def _briefly(self, asking: Coroutine[None, None, None]) -> None:
-        """Wait briefly for a coroutine. If it takes longer, it goes on in the background."""
-        await asyncio.wait([self._in_background(asking)], timeout=_REPORT_TIMEOUT_S)
+            # If the router takes longer than this, the call goes on in the background.
+            await asyncio.wait([self._in_background(record(router))], timeout=_REPORT_TIMEOUT_S)
 
     async def train(self, method: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
         """Run a method of `Training`. It runs to its end even if its caller leaves."""

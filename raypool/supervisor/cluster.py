@@ -144,9 +144,8 @@ def _with_update_rule(config: Config) -> Config:
         return config
     is_dev_mode = os.environ.get(Variable.DEV_MODE, "0") != "0"
     updatable = is_dev_mode or any(map(config.engine.args.get, Flag.FOR_TRAINERS))
-    return config.model_copy(
-        update={"engine": config.engine.model_copy(update={"updatable": updatable})}
-    )
+    engine = config.engine.model_copy(update={"updatable": updatable})
+    return config.model_copy(update={"engine": engine})
 
 
 def _with_absolute_paths(config: Config) -> Config:

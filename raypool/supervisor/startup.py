@@ -16,11 +16,7 @@ from raypool.protocol.stored import Preloaded
 from raypool.router.actor import RouterActor
 from raypool.router.policy.budgets import Budgets
 from raypool.runtime.calls import call, gather_or_cancel, submit
-from raypool.storage.provenance import (
-    StoredFile,
-    check_measurement,
-    needs_measurement,
-)
+from raypool.storage.provenance import StoredFile, check_measurement, needs_measurement
 from raypool.supervisor.launcher import Listening
 from raypool.supervisor.nodes import place_when_possible
 from raypool.supervisor.policy.placement import PoolPlacement, with_listeners

@@ -170,11 +170,8 @@ def demand_for_one(role: RoleConfig, like: Placement, nodes: Sequence[Node]) -> 
     therefore excludes them.
     """
     elsewhere = {"ray.io/node-id": f"!in({','.join(node.id for node in nodes)})"}
-    return _claim(like) | role.resources, role.labels | ({} if like.gpus else elsewhere)
-
-
-def _claim(placement: Placement) -> dict[str, float]:
-    return {"GPU": placement.gpus} if placement.gpus else {"CPU": placement.threads or 1}
+    claim: dict[str, float] = {"GPU": like.gpus} if like.gpus else {"CPU": like.threads or 1}
+    return claim | role.resources, role.labels | ({} if like.gpus else elsewhere)
 
 
 def _with_threads(placements: list[Placement], threads: int | None) -> tuple[Placement, ...]:
