@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Encoder(ModelActor):
     """The Ray actor that holds a tower and runs batches on it."""
 
-    _runner: "BatchRunner | None" = None
+    _runner: "BatchRunner"
     _tower: TowerVersion | None = ""
     """The version of the tower's weights, or `None` while an update is incomplete."""
     _is_asleep = False
@@ -48,7 +48,6 @@ class Encoder(ModelActor):
     async def audit(self, limits: BatchLimits, file: bytes) -> Audit:
         from raypool.encoders.audit import audit
 
-        assert self._runner is not None
         return await self._on_thread(audit, self._runner.backend, limits, file)
 
     async def measure(self, resolved: ResolvedModel) -> Measurement:
@@ -56,7 +55,6 @@ class Encoder(ModelActor):
         from raypool.encoders.probe import measure
 
         def run() -> Measurement:
-            assert self._runner is not None
             if self._tower != "":
                 raise UnsupportedError(TOWER_IS_TRAINED)
             if self._measurement is None:
@@ -68,7 +66,6 @@ class Encoder(ModelActor):
         return await self._on_thread(run)
 
     async def gpu_shares(self) -> GpuShares:
-        assert self._runner is not None
         return await self._on_thread(self._runner.gpu_shares)
 
     async def encode(
@@ -85,20 +82,18 @@ class Encoder(ModelActor):
         list. Each return value becomes its own Ray object, which the router owns and can evict
         alone.
         """
-        runner = self._runner
-        assert runner is not None
 
         def run() -> Any:
             self._check(tower)  # again, on the thread that changes the weights
-            return runner.run(items, costs, bucket)
+            return self._runner.run(items, costs, bucket)
 
         self._check(tower)
         # Unpack on another thread, so that the tower can run the previous batch meanwhile.
         pickles = [*map(getitem, pixels, tiles)]
-        items = await asyncio.to_thread(self._watched, runner.unpack, pickles)
+        items = await asyncio.to_thread(self._watched, self._runner.unpack, pickles)
         outcomes, seconds = await self._on_thread(stopwatch, run)
         # Collect on another thread too, so that the tower can run the next batch meanwhile.
-        results = await asyncio.to_thread(self._watched, runner.collect, outcomes)
+        results = await asyncio.to_thread(self._watched, self._runner.collect, outcomes)
         sizes = [r if isinstance(r, RaypoolError) else r.data.nbytes for r in results]
         rows = (None if isinstance(r, RaypoolError) else r for r in results)
         return BatchReport(sizes, seconds), *rows
@@ -111,7 +106,6 @@ class Encoder(ModelActor):
         """Switch to this version of the weights. `written` is `None` if the encoder has them."""
 
         def load() -> None:
-            assert self._runner is not None
             self._tower = None
             if written is not None:
                 self._runner.load_tower(memoryview(written), checksum)
@@ -120,13 +114,11 @@ class Encoder(ModelActor):
         await self._on_thread(load)
 
     async def set_asleep(self, is_asleep: bool) -> None:
-        assert self._runner is not None
         self._is_asleep = True
         await self._on_thread(self._runner.sleep if is_asleep else self._runner.wake)
         self._is_asleep = is_asleep
 
     async def status(self) -> EncoderStatus:
-        assert self._runner is not None
         graphs = self._runner.graph_status()
         return {
             **await super().status(),
@@ -139,5 +131,5 @@ class Encoder(ModelActor):
         }
 
     async def close(self) -> None:
-        if self._runner is not None:
+        if hasattr(self, "_runner"):  # an encoder that never started has nothing to close
             await self._on_thread(self._runner.backend.close)
