@@ -1,9 +1,5 @@
 """Times one image through a built backend, with a graph and eagerly, for `raypool check`."""
 
-import time
-from collections.abc import Callable
-from typing import TypeVar
-
 import torch
 
 from raypool.encoders.base import EncoderBackend
@@ -11,12 +7,11 @@ from raypool.errors import GraphError
 from raypool.media.decode import Media
 from raypool.media.rows import compare
 from raypool.protocol.encoder import Audit, BatchLimits
-
-T = TypeVar("T")
+from raypool.runtime.actor import stopwatch
 
 
 def audit(backend: EncoderBackend, limits: BatchLimits, file: bytes) -> Audit:
-    image, prepare_s = _timed(lambda: backend.preprocess(Media(file)))
+    image, prepare_s = stopwatch(backend.preprocess, Media(file))
 
     @torch.inference_mode()
     def encode(bucket: int | None) -> list[torch.Tensor]:
@@ -27,19 +22,14 @@ def audit(backend: EncoderBackend, limits: BatchLimits, file: bytes) -> Audit:
         return None if status is None else status.graph_runs
 
     encode(None)  # the first run on a shape is slower
-    eager, eager_s = _timed(lambda: encode(None))
+    eager, eager_s = stopwatch(encode, None)
     # Twice if need be: a backend may answer a bucket's first batch eagerly, to check the graph.
     for _ in range(2 if (bucket := limits.bucket_for(image.cost)) else 0):
         before = graph_runs()
-        graphed, graphed_s = _timed(lambda: encode(bucket))
+        graphed, graphed_s = stopwatch(encode, bucket)
         if before is None or graph_runs() != before:
             try:
                 return Audit(image.cost, prepare_s, eager_s, graphed_s, compare(graphed, eager))
             except GraphError as error:
                 return Audit(image.cost, prepare_s, eager_s, graphed_s, mismatch=str(error))
     return Audit(image.cost, prepare_s, eager_s)
-
-
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
-    began = time.perf_counter()
-    return work(), time.perf_counter() - began

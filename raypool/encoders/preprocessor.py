@@ -37,7 +37,7 @@ class Preprocessor(ModelActor):
 
     async def start(self, resolved: ResolvedModel) -> EncoderInfo:
         """Create the backend, and report what is known before `build`. Rendering needs no more."""
-        self._resolved, self._vocab_size = resolved, resolved.vocab_size
+        self._resolved = resolved
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(resolved.config.media.max_image_pixels)
@@ -116,7 +116,7 @@ class Preprocessor(ModelActor):
                 item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None
-        if not all(0 <= token < self._vocab_size for token in layout.tokens or ()):
+        if not all(0 <= token < self._resolved.vocab_size for token in layout.tokens or ()):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
         packed = self._backend.pack_item(item, layout.cost)
         layout = replace(layout, modality=image.modality, pages=pages, page_sizes=sizes)

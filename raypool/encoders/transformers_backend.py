@@ -117,12 +117,13 @@ class TransformersBackend(EncoderBackend):
             _Tiles(vision, head) if self._tiled else _Tower(vision, head, self._layer, skip)
         )
         self.tower.to(default_device(), self._dtype).eval()
-        self.runner = GraphRunner(
-            self.tower, self.tile_shape, buckets=self.buckets, dtype=self._dtype
-        )
+        self.runner = self._new_runner()
         self.buckets, self.width = self.runner.buckets, self.runner.width
         if not self.buckets:
             self.max_batch_cost = self.runner.tile_cost * (32 if torch.cuda.is_available() else 4)
+
+    def _new_runner(self) -> GraphRunner:
+        return GraphRunner(self.tower, self.tile_shape, buckets=self.buckets, dtype=self._dtype)
 
     def forward_batch(self, items: Sequence[Any], target_bucket: int | None) -> list[torch.Tensor]:
         return self.runner.run(items, target_bucket)
@@ -135,9 +136,7 @@ class TransformersBackend(EncoderBackend):
     def take_back_memory(self) -> None:
         if torch.cuda.is_available():
             self.tower.to(default_device())
-            self.runner = GraphRunner(
-                self.tower, self.tile_shape, buckets=self.buckets, dtype=self._dtype
-            )
+            self.runner = self._new_runner()
 
     def graph_status(self) -> GraphStatus:
         return self.runner.status

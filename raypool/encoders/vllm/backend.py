@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from vllm.multimodal.processing import BaseProcessingInfo
 
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
@@ -91,7 +90,14 @@ class VllmBackend(EncoderBackend):
         return self._tower.tensors().values()
 
     def model_settings(self) -> dict[str, Any]:
-        return model_settings(self._processor.processor.info)
+        """Return the model's and processors' settings as loaded, from whichever files."""
+        info = self._processor.processor.info
+        whole, settings = info.get_hf_processor(), {"config": info.get_hf_config().to_dict()}
+        for attribute, name in _PROCESSORS.items():
+            if (part := getattr(whole, attribute, None)) is not None:
+                # Some of vLLM's own processors are plain objects.
+                settings[name] = part.to_dict() if hasattr(part, "to_dict") else _plain_fields(part)
+        return settings
 
     @cached_property
     def _clips(self) -> ClipProcessor:
@@ -137,16 +143,6 @@ class VllmBackend(EncoderBackend):
     def close(self) -> None:
         if hasattr(self, "_graphs"):  # a backend that was never built has no graphs
             self._graphs.close()
-
-
-def model_settings(info: BaseProcessingInfo) -> dict[str, Any]:
-    """Return the model's and processors' settings as loaded, whichever files they came from."""
-    whole, settings = info.get_hf_processor(), {"config": info.get_hf_config().to_dict()}
-    for attribute, name in _PROCESSORS.items():
-        if (part := getattr(whole, attribute, None)) is not None:
-            # Some of vLLM's own processors are plain objects.
-            settings[name] = part.to_dict() if hasattr(part, "to_dict") else _plain_fields(part)
-    return settings
 
 
 def _plain_fields(part: object) -> dict[str, Any]:
