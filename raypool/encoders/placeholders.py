@@ -1,21 +1,12 @@
 """Expands markers for backends that do not use vLLM's processor, and finds spans in a prompt."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 from raypool.errors import MarkerError, RaypoolError
 from raypool.protocol.media import Layout
 
 _SHORTEST_SPAN = 4
 """The fewest consecutive placeholders that count as a span. Qwen's smallest image has this many."""
-
-
-@dataclass(frozen=True)
-class Span:
-    """Where an item's span starts in a prompt, and which of its tokens take an embedding."""
-
-    offset: int
-    takes_row: tuple[bool, ...]
 
 
 def check_span(layout: Layout, image_token_id: int) -> None:
@@ -28,8 +19,11 @@ def check_span(layout: Layout, image_token_id: int) -> None:
 
 def expand_markers(
     token_ids: Sequence[int], marker: Sequence[int], layouts: Sequence[Layout], image_token_id: int
-) -> tuple[list[int], list[Span]]:
-    """Replace each marker with its item's span. Tokens outside the spans never take embeddings."""
+) -> tuple[list[int], list[range]]:
+    """Replace each marker with its item's span. Returns the new prompt and the spans' positions.
+
+    Tokens outside the spans never take embeddings.
+    """
     pieces = _split(list(token_ids), list(marker))
     if len(pieces) - 1 != len(layouts):
         raise MarkerError(
@@ -41,7 +35,7 @@ def expand_markers(
     for layout, text in zip(layouts, pieces[1:], strict=True):
         check_span(layout, image_token_id)
         tokens = layout.tokens or (image_token_id,) * layout.cost
-        spans.append(Span(len(expanded), tuple(token == image_token_id for token in tokens)))
+        spans.append(range(len(expanded), len(expanded) + len(tokens)))
         expanded += [*tokens, *text]
     return expanded, spans
 

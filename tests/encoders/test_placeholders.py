@@ -1,7 +1,7 @@
 import pytest
 
 from raypool import BadRequestError, RaypoolError
-from raypool.encoders.placeholders import Span, expand_markers, find_empty_span
+from raypool.encoders.placeholders import expand_markers, find_empty_span
 from raypool.protocol.media import Layout
 
 ROW = 9
@@ -11,7 +11,7 @@ def test_each_marker_becomes_its_images_span_and_text_takes_no_rows():
     layouts = [Layout(2), Layout(3, tokens=(5, ROW, ROW, 6, ROW))]
     tokens, spans = expand_markers([ROW, 7, 8, 7, 7, 8, 1], [7, 8], layouts, ROW)
     assert tokens == [ROW, ROW, ROW, 7, 5, ROW, ROW, 6, ROW, 1]
-    assert spans == [Span(1, (True, True)), Span(4, (False, True, True, False, True))]
+    assert spans == [range(1, 3), range(4, 9)]
 
 
 def test_a_template_without_a_marker_is_a_400():

@@ -66,7 +66,7 @@ class MarkerSpans(Spans):
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
         layouts = [layout for _, layout in images]
         expanded, spans = expand_markers(token_ids, self.marker, layouts, self.image_token_id)
-        return self.assemble(expanded, images, [Place(s.offset, len(s.takes_row)) for s in spans])
+        return self.assemble(expanded, images, [Place(span.start, len(span)) for span in spans])
 
     def tokens(self, layout: Layout, index: int = 0) -> list[int]:
         return [*(layout.tokens or (self.image_token_id,) * layout.cost)]
