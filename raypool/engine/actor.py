@@ -78,11 +78,7 @@ class Engine(ModelActor, Service):
 
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. A hung core blocks this call."""
-        try:
-            await self._llm.wait_for_step()
-        except RaypoolError:
-            return False
-        return True
+        return await self._llm.survives_step()
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         return await self._llm.abort(request_ids)

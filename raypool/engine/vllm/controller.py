@@ -28,13 +28,9 @@ class EngineController:
 
     def __init__(self, llm: AsyncLLM, region_writer: RegionWriter) -> None:
         self._llm, self._region_writer, self._target = llm, region_writer, EngineTarget()
-        self._is_paused, self._asleep = False, frozenset[str]()
+        self.is_paused, self._asleep = False, frozenset[str]()
         self._was_held = False
         self._lock = asyncio.Lock()
-
-    @property
-    def is_paused(self) -> bool:
-        return self._is_paused
 
     def check_open(self) -> None:
         """Raise `PausedError` if the engine refuses new requests."""
@@ -58,13 +54,13 @@ class EngineController:
         match change:
             case Pause(mode, clear_cache):
                 await self._llm.pause_generation(mode=self._safe(mode), clear_cache=clear_cache)
-                self._is_paused = True
+                self.is_paused = True
                 # Switch to "keep", or vLLM would still refuse requests during a later hold.
                 if mode != "keep":
                     await self._pause()
             case Sleep(level, mode, reset_connector):
                 await self._llm.sleep(level, self._safe(mode), reset_connector)
-                self._is_paused, self._asleep = True, MEMORY if level else self._asleep
+                self.is_paused, self._asleep = True, MEMORY if level else self._asleep
             case ReleaseKvCache(reset_connector):
                 await self._llm.release_kv_cache_memory(reset_connector)
                 self._asleep |= {KV_CACHE}
@@ -80,7 +76,7 @@ class EngineController:
             self._target = target
             may_run = not (target.is_held or target.pause.is_stopped)
             self._was_held |= target.is_held
-            if not may_run and not self._is_paused:
+            if not may_run and not self.is_paused:
                 await self._pause()
             if target.pause.asleep - self._asleep:  # this engine replaces a sleeping one
                 await self._apply(Sleep(1, "keep", reset_connector=False))
@@ -100,9 +96,9 @@ class EngineController:
                 except Exception as error:  # such as when the trainer still has the memory
                     raise WakeError(f"it could not wake, and is still asleep: {error}") from None
                 self._asleep -= waking
-            if may_run and self._is_paused:
+            if may_run and self.is_paused:
                 await llm.resume_generation()
-                self._is_paused = False
+                self.is_paused = False
 
     async def reset_all(self) -> None:
         """Clear vLLM's caches. Running requests are preempted, and ask for embeddings again."""
@@ -110,9 +106,9 @@ class EngineController:
             try:
                 await self._llm.pause_generation(mode="keep", clear_cache=True)
             finally:
-                if not self._is_paused:
+                if not self.is_paused:
                     await self._llm.resume_generation()
 
     async def _pause(self, clear_cache: bool = False) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=clear_cache)
-        self._is_paused = True
+        self.is_paused = True

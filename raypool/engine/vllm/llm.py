@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from contextvars import ContextVar
 from math import inf
 from pathlib import Path
@@ -31,6 +31,7 @@ from raypool.engine.vllm.controller import EngineController
 from raypool.engine.vllm.crashes import CrashWatch
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.weights import WeightCalls
+from raypool.errors import RaypoolError
 from raypool.lru import LruCache
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
@@ -107,7 +108,7 @@ class Llm:
         self.region_writer = RegionWriter(nbytes, dtype_name(model.dtype))
         ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
         attach(vllm_config, self.region_writer, ballast)
-        self._probe: asyncio.Task[None] | None = None
+        self._probe: asyncio.Task[bool] | None = None
         self._aborts = AbortLog()
         self._running = Counter[str]()
         self._llm = _AsyncLLM.from_vllm_config(
@@ -151,24 +152,25 @@ class Llm:
     def alive(self) -> bool:
         return not self._llm.errored
 
-    async def wait_for_step(self) -> None:
-        """Return once the core has ended its current step, as it answers only between steps."""
-        await self.checked(self._llm.is_paused())
+    async def survives_step(self) -> bool:
+        """Whether the core ends its current step without dying. It answers only between steps."""
+        try:
+            await self.checked(self._llm.is_paused())
+        except RaypoolError:
+            return False
+        return True
 
     def unanswered_s(self) -> float:
         """How long the core has left a probe unanswered. It answers between any two steps."""
         if self._probe is None or self._probe.done():
-            self._probe, self._probed_at = asyncio.create_task(self._ask_core()), time.monotonic()
+            self._probe = asyncio.create_task(self.survives_step())  # `alive` reports a dead core
+            self._probed_at = time.monotonic()
         return time.monotonic() - self._probed_at
 
     def before_closing(self) -> None:
         """If the engine is being closed because a step hangs, fail its requests with that cause."""
         is_stuck = round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls
         self._crashes.before_closing(self._probed_at if is_stuck else None)
-
-    async def _ask_core(self) -> None:
-        with suppress(Exception):  # `alive` reports a dead core
-            await self.wait_for_step()
 
     def metrics(self) -> list[Any]:
         return [family for family in REGISTRY.collect() if family.name.startswith(Metric.PREFIX)]
