@@ -17,9 +17,7 @@ from raypool.protocol.encoder import Audit, BatchLimits, BatchReport, EncoderInf
 from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import TowerVersion
 from raypool.protocol.pool import ResolvedModel
-from raypool.protocol.status import (
-    EncoderStatus,
-)
+from raypool.protocol.status import EncoderStatus
 from raypool.protocol.stored import Measurement
 from raypool.runtime.actor import stopwatch
 

@@ -22,9 +22,7 @@ from raypool.protocol.encoder import EncoderInfo, FileReport
 from raypool.protocol.keys import tile_key
 from raypool.protocol.media import File, Key, KeyedFile, Layout, Tensors, entry_bytes
 from raypool.protocol.pool import ResolvedModel
-from raypool.protocol.status import (
-    PreprocessorStatus,
-)
+from raypool.protocol.status import PreprocessorStatus
 from raypool.runtime.actor import stopwatch
 from raypool.storage.provenance import StoredFile
 

@@ -10,9 +10,8 @@ from raypool.errors import BadRequestError
 
 
 def embeddings_file(tensor: Any) -> bytes:
-    own = (
-        torch.as_tensor(tensor).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    )
+    given = torch.as_tensor(tensor).detach()
+    own = given.to("cpu", memory_format=torch.contiguous_format, copy=True)
     return safetensors.torch.save({"embeddings": own})
 
 

@@ -213,10 +213,8 @@ def _system(scheme: str, bucket: str) -> fs.FileSystem:
     if scheme == "s3" and endpoint:  # Arrow would still ask AWS for the bucket's region
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
         return fs.S3FileSystem(endpoint_override=endpoint, region=region)
-    if (
-        scheme == "gs"
-        and (emulator := urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))).netloc
-    ):
+    emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
+    if scheme == "gs" and emulator.netloc:
         address = {"endpoint_override": emulator.netloc, "scheme": emulator.scheme}
         return fs.GcsFileSystem(anonymous=True, **address)
     return fs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]

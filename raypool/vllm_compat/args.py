@@ -9,10 +9,7 @@ from typing import Any, NoReturn
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import (
-    make_arg_parser,
-    validate_parsed_serve_args,
-)
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext

@@ -15,13 +15,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import GracefulHTTPError, MaxQueuedTokensError, QueueOverflowError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from raypool.errors import (
-    BadRequestError,
-    DiedError,
-    OverloadedError,
-    RaypoolError,
-    error_for,
-)
+from raypool.errors import BadRequestError, DiedError, OverloadedError, RaypoolError, error_for
 
 logger = logging.getLogger(__name__)
 HALF_A_CHARACTER = "the text has half of a character; cut it only between whole ones"

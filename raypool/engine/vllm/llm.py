@@ -85,24 +85,21 @@ class Llm:
         self._sockets = ScratchFolder()
         _keep_sockets_in(self._sockets.path)
         vllm_config = towerless_config(resolved, neighbours)
-        self._budget = budget = MultiModalBudget(
-            vllm_config, MULTIMODAL_REGISTRY, enable_cache=False
-        )
-        model, is_chunked = (
-            vllm_config.model_config,
-            vllm_config.scheduler_config.enable_chunked_prefill,
-        )
+        budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+        self._budget = budget
+        model = vllm_config.model_config
+        is_chunked = vllm_config.scheduler_config.enable_chunked_prefill
         at_once = budget.get_encoder_budget() if is_chunked else budget.encoder_cache_size
-        self._most_rows = min(at_once, model.max_model_len)
+        most_rows = min(at_once, model.max_model_len)
         row_bytes = resolved.width * model.dtype.itemsize
         largest = budget.mm_max_toks_per_item
-        self._largest_image = min(largest.get("image") or max(largest.values()), self._most_rows)
-        least = self._most_rows
+        self._largest_image = min(largest.get("image") or max(largest.values()), most_rows)
+        least = most_rows
         # With chunked prefill, the region need not have room for the longest clip.
         if is_chunked and len(largest) > 1:
             in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
             least = min(least, max(self._largest_image, in_a_step))
-        sizes = least * row_bytes, self._most_rows * row_bytes, shared_memory()
+        sizes = least * row_bytes, most_rows * row_bytes, shared_memory()
         nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
         self._fitting_rows = nbytes // row_bytes
         self.region_writer = RegionWriter(nbytes, dtype_name(model.dtype))

@@ -8,11 +8,7 @@ import torch
 from tokenizers import AddedToken
 from vllm.config import ModelConfig
 from vllm.inputs import MultiModalInput
-from vllm.multimodal.inputs import (
-    MultiModalBatchedField,
-    MultiModalFieldElem,
-    MultiModalKwargsItem,
-)
+from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from raypool.encoders.placeholders import expand_markers

@@ -85,10 +85,8 @@ class Shrinker:
 
     def plan(self, shape: Sequence[int], metadata: Mapping[str, Any]) -> Plan:
         """Plan the decoding of a video whose `shape` is `[frames, height, width, channels]`."""
-        (count, *full, channels), blank = (
-            shape,
-            torch.empty(shape, dtype=torch.uint8, device="meta"),
-        )
+        count, *full, channels = shape
+        blank = torch.empty(shape, dtype=torch.uint8, device="meta")
         if not (whole := self._watch(blank, metadata)).found:
             return Plan(None, _BYTES_PER_VALUE * prod(shape))
         size = whole.found.size
