@@ -25,6 +25,8 @@ CONFINED = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"
 
 BROADCAST_FORMATS = ("mpegts", "mpeg")
 CLOCK_JUMP_S = 10
+PACKETS_BETWEEN_CHECKS = 1 << 12
+"""How often a reader checks its limits, so that it refuses a long file before the end."""
 _GUESSED_LENGTH = ("mp3", "aac", "amr", "mpeg", "mpegts", "gif", "apng", "asf")
 _MP3_FRAME_COUNT = re.compile(
     rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f]|VBRI\0\x01.{8})(.{4})", re.DOTALL

@@ -14,6 +14,7 @@ from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.containers import (
     CLOCK_JUMP_S,
+    PACKETS_BETWEEN_CHECKS,
     Extent,
     check_length,
     longest_pause_s,
@@ -26,7 +27,6 @@ from raypool.media.joined import split_joined
 Samples: TypeAlias = NDArray[np.float32]
 
 _BYTES_PER_SAMPLE = 4
-_PACKETS_BETWEEN_CHECKS = 1 << 12
 _ROUNDING_S = 0.01
 _JITTER_S = 0.2
 """A gap between two frames that is shorter than this counts as clock jitter, not as silence."""
@@ -69,7 +69,7 @@ def _measure(file: bytes, limits: MediaConfig) -> tuple[float, int]:
         unit_s = float(track.time_base or 0)
         for number, packet in enumerate(container.demux(), 1):
             extent.add(packet)
-            if number % _PACKETS_BETWEEN_CHECKS == 0:
+            if number % PACKETS_BETWEEN_CHECKS == 0:
                 _check_limits(seconds, track.codec_context.sample_rate, limits)
             if packet.stream is track and packet.duration:
                 seconds += packet.duration * unit_s

@@ -14,6 +14,7 @@ from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.containers import (
     BROADCAST_FORMATS,
+    PACKETS_BETWEEN_CHECKS,
     Extent,
     check_length,
     longest_pause_s,
@@ -37,7 +38,7 @@ _MAX_SILENT_PACKETS = 2
 """Even an intact file may have packets that give no frame, such as second fields and hidden
 reference frames."""
 _LOOKED_AT = 32
-_MAX_PACKETS, _PACKETS_BETWEEN_CHECKS = 1 << 22, 1 << 12
+_MAX_PACKETS = 1 << 22
 _REMEDY = "To use the rest, set `frame_recovery` in media_io_kwargs.video"
 _HIDDEN, _SKIPPED = -1, -2
 """The frame numbers given to packets that are not shown. A hidden packet is still decoded, because
@@ -192,7 +193,7 @@ def _read_times(
         elif at_s >= latest_s:
             latest_s, end_s = at_s, at_s + (packet.duration or 0) * unit_s
         times.append(at_s)
-        if len(times) % _PACKETS_BETWEEN_CHECKS == 0:
+        if len(times) % PACKETS_BETWEEN_CHECKS == 0:
             media.on_frame()
             check_length(at_s - times[0], limits)
             if len(times) > _MAX_PACKETS:

@@ -81,7 +81,7 @@ class StreamServer:
         return self._endpoint
 
     def _bind(self, host: str) -> Endpoint:
-        """Listen as Ray's own workers do: on every interface, unless the node is on loopback."""
+        """Listen on every interface, unless the node is on loopback."""
         key, self._socket.curve_secretkey = zmq.curve_keypair()
         self._socket.curve_server = True
         self._socket.ipv6 = ":" in host
