@@ -25,6 +25,7 @@ from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.protocol.keys import digest
 from raypool.protocol.media import Key, Options, Part, entry_bytes
+from raypool.vllm_compat.names import Flag
 
 _NEARLY_ALL = 0.95
 _MIB = 1 << 20
@@ -90,7 +91,7 @@ class _Reader:
 
     @property
     def dtype(self) -> str:
-        return self._resolved.config.engine.args["dtype"]
+        return self._resolved.config.engine.args[Flag.DTYPE]
 
     async def uses(self, body: dict[str, Any]) -> list[Use]:
         prefix = digest(repr((body.get("cache_salt"), body.get("tools"))).encode())

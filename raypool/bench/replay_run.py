@@ -19,7 +19,7 @@ from raypool.supervisor.cluster import print_progress
 
 
 @dataclass
-class Replay:
+class ReplayBench:
     """Replays a user's requests on stock vLLM and on raypool, and reports their speed and reuse."""
 
     traffic: Traffic

@@ -20,6 +20,7 @@ import yaml
 from raypool.config import Config
 from raypool.errors import StartupError
 from raypool.vllm_compat.args import stock_flags
+from raypool.vllm_compat.names import Flag, Variable
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600
@@ -67,7 +68,7 @@ def compared(
     }
     for name, flags in (tuned or {}).items():
         each[f"stock, {name}"] = stock(config, flags, logs / name.replace(" ", "-"))
-    share = float(config.engine.args.get("gpu_memory_utilization") or 1)
+    share = float(config.engine.args.get(Flag.GPU_MEMORY_UTILIZATION) or 1)
     fit_together = not torch.cuda.device_count() or share * len(each) <= 1
     for names in [[*each]] if fit_together else [[name] for name in each]:
         with contextlib.ExitStack() as stack:
@@ -82,7 +83,7 @@ def without_tls(config: Config) -> Config:
 
 def _switches(config: Config) -> dict[str, str]:
     """The environment variable that turns on the routes for trainers, if the config needs them."""
-    return {"VLLM_SERVER_DEV_MODE": "1"} if config.engine.args.get("weight_transfer_config") else {}
+    return {Variable.DEV_MODE: "1"} if config.engine.args.get(Flag.WEIGHT_TRANSFER_CONFIG) else {}
 
 
 def _signal(process: psutil.Process, number: signal.Signals) -> None:
@@ -112,7 +113,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
             if not gpus:
                 own = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // replicas))}
             own |= _switches(config)
-            own["VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"] = "0"  # or stock would refuse a long clip
+            own[Variable.MAX_DECODE_BYTES] = "0"  # or stock would refuse a long clip
             log = logs / f"{index}.log"
             started.append((*stack.enter_context(_server(command, own, log)), log))
         urls = [_when_ready(*server) for server in started]
@@ -122,7 +123,7 @@ def stock(config: Config, flags: Sequence[str], logs: Path) -> Iterator[Server]:
 @contextlib.contextmanager
 def raypool(config: Config, logs: Path, *flags: str, **variables: str) -> Iterator[Server]:
     logs.mkdir(parents=True, exist_ok=True)
-    settings = config.with_options({"data_parallel_size": config.engine.replicas or 1})
+    settings = config.with_options({Flag.DATA_PARALLEL_SIZE: config.engine.replicas or 1})
     log = logs / "0.log"
     command = [*command_for("serve", settings, logs), *flags]
     with _server(command, _switches(config) | variables, log) as server:
@@ -147,12 +148,12 @@ def _server(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # Every server runs on this machine, and needs no API key on loopback.
-    unset = ("RAY_ADDRESS", "RAYPOOL_API_KEY", "VLLM_API_KEY")
+    unset = ("RAY_ADDRESS", "RAYPOOL_API_KEY", Variable.API_KEY)
     environment = {k: v for k, v in os.environ.items() if k not in unset} | dict(variables)
     with log.open("wb") as file:
         process = subprocess.Popen(
             [*command, "--host=127.0.0.1", f"--port={port}"],
-            env={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | environment,
+            env={Variable.HOST_IP: "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | environment,
             stdout=file,
             stderr=file,
         )

@@ -16,6 +16,7 @@ from raypool.errors import RaypoolError
 from raypool.media.decode import Media
 from raypool.media.samples import noise, png
 from raypool.protocol.encoder import BatchLimits
+from raypool.vllm_compat.names import Flag
 
 _MATRIX = 2048
 
@@ -27,9 +28,9 @@ def measure_tower(config: Config, runs: int) -> dict[str, list[dict[str, float]]
         time.sleep(1)
     item = runner.backend.preprocess(Media(png(image)))
     bucket = BatchLimits.choose(config.router, runner.info).bucket_for(item.cost)
-    dtype = getattr(torch, args["dtype"])
+    dtype = getattr(torch, args[Flag.DTYPE])
 
-    source = {"pretrained_model_name_or_path": config.model, "revision": args["revision"]}
+    source = {"pretrained_model_name_or_path": config.model, "revision": args[Flag.REVISION]}
     try:
         model = AutoModelForImageTextToText.from_pretrained(**source, dtype=dtype).to(device)
     except OSError as error:  # such as for a model with random weights, which has no files of them

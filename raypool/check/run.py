@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raypool.check.stock import Agreement, Stock, agreement, tolerance_for
+from raypool.check.stock import Comparison, Stock, compare, tolerance_for
 from raypool.config import Config
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
@@ -47,7 +47,7 @@ _GREEDY = {
 class Report:
     """The result of a check: how the answers compare with stock's, and the graphs with eager."""
 
-    answers: dict[str, Agreement | None]
+    answers: dict[str, Comparison | None]
     """The comparison for each prompt. `None` where stock vLLM has no tower to compare with."""
     audits: dict[str, Audit]
     eager_reason: str | None
@@ -98,9 +98,7 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
         stock = asyncio.run(_ask_stock(info.resolved.config, engine_placement, prompts))
 
     tolerance = tolerance_for(info.resolved.config.engine.args[Flag.DTYPE])
-    answers = {
-        n: agreement(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()
-    }
+    answers = {n: compare(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()}
     reason = next(filter(None, (encoder["eager_reason"] for encoder in encoders)), None)
     failed = any(encoder["graphs"] == "failed" for encoder in encoders)
     return Report(answers, audits, reason, failed, tolerance)

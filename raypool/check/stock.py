@@ -28,7 +28,7 @@ class Stock(Actor):
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Comparison:
     """How the pool's answer to one prompt compares with stock vLLM's."""
 
     agrees: bool
@@ -46,10 +46,10 @@ def tolerance_for(dtype: str) -> float:
     return 1e-3 if dtype == "float32" else 0.15
 
 
-def agreement(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: float) -> Agreement:
+def compare(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: float) -> Comparison:
     """Compare two chat completions, which must have token ids and the top two log-probabilities."""
     if ours["prompt_token_ids"] != stock["prompt_token_ids"]:
-        return Agreement(False, "the prompts differ")
+        return Comparison(False, "the prompts differ")
     (mine,), (theirs,) = ours["choices"], stock["choices"]
     pairs = zip(mine["logprobs"]["content"], theirs["logprobs"]["content"], strict=True)
     gap = 0.0
@@ -59,6 +59,6 @@ def agreement(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: floa
             rivals = {top["token"]: top["logprob"] for top in b["top_logprobs"]}
             tie = b["logprob"] - rivals.get(a["token"], -float("inf")) <= tolerance
             words = f"equal until a tie at {index + 1}" if tie else f"differ at {index + 1}"
-            return Agreement(tie and gap <= tolerance, words, gap)
+            return Comparison(tie and gap <= tolerance, words, gap)
         gap = max(gap, abs(a["logprob"] - b["logprob"]))
-    return Agreement(gap <= tolerance, "equal", gap)
+    return Comparison(gap <= tolerance, "equal", gap)

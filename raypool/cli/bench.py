@@ -131,6 +131,6 @@ def bench(
         from raypool.bench.cache_sizes import size_cache
 
         return size_cache(traffic, config, output)
-    from raypool.bench.replay_run import Replay
+    from raypool.bench.replay_run import ReplayBench
 
-    return Replay(traffic, limits_s, concurrency, runs or 1).run(config, output)
+    return ReplayBench(traffic, limits_s, concurrency, runs or 1).run(config, output)

@@ -130,7 +130,7 @@ class BatchRunner:
             raise ValueError(f"got {len(tensors)} tensors for {len(costs)} images")
         for tensor, cost in zip(tensors, costs, strict=True):
             if tensor.shape != (cost, self.info.width):
-                raise ValueError(f"expected rows {[cost, self.info.width]}, got {[*tensor.shape]}")
+                raise ValueError(f"expected shape {[cost, self.info.width]}, got {[*tensor.shape]}")
 
 
 @contextmanager

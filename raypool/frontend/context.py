@@ -41,7 +41,7 @@ class RequestContext:
     need: Need = "layout"
     """A render request needs more than layouts: `pixels` to return tensors, `rows` for keys."""
     purpose: Purpose = "encode"
-    images: "list[RequestMedia]" = field(default_factory=list)
+    media: "list[RequestMedia]" = field(default_factory=list)
     """The media of each prompt that the request has rendered."""
     allowance: Allowance | None = None
     """Applies the media limits to all the request's prompts together."""

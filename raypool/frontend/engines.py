@@ -51,7 +51,7 @@ class Engines:
         self._streams: dict[ActorHandle, StreamClient] = {}
 
     async def generate(
-        self, images: RequestMedia, generation: Generation, request: RequestContext
+        self, media: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Run a generation on an engine, and yield its outputs.
 
@@ -68,7 +68,7 @@ class Engines:
             try:
                 async with (
                     self._assigned(choices, generation, request, retries) as index,
-                    contextlib.aclosing(self._run(index, images, generation, request)) as run,
+                    contextlib.aclosing(self._run(index, media, generation, request)) as run,
                 ):
                     async for output in run:
                         has_output = True
@@ -186,15 +186,15 @@ class Engines:
         return Assignment(engine, is_confined)
 
     async def _run(
-        self, index: int, images: RequestMedia, generation: Generation, request: RequestContext
+        self, index: int, media: RequestMedia, generation: Generation, request: RequestContext
     ) -> AsyncGenerator[Any, None]:
         """Send a generation to one engine, and yield its outputs."""
         channel = self._channel(index)
         streams = self._stream_client(channel.actor)
         await streams.connected()
         age_s = time.monotonic() - request.began_s
-        receiver = EngineStream(images, channel, request.trace, generation.is_delta)
-        with streams.stream(Submission(generation, self._width, images.new, age_s), receiver):
+        receiver = EngineStream(media, channel, request.trace, generation.is_delta)
+        with streams.stream(Submission(generation, self._width, media.new, age_s), receiver):
             async with contextlib.aclosing(receiver.outputs()) as outputs:
                 async for output in outputs:
                     yield output

@@ -120,30 +120,28 @@ class Frontend:
         given = current_request(None)  # a call from a `Pool` has no context yet
         with nullcontext(given) if given else new_request() as request:
             async with self.pool.limited():
-                images = await self._reader.read(PromptMedia(parts), request)
+                media = await self._reader.read(PromptMedia(parts), request)
                 if with_rows and not self.pool.waits:
-                    await self._prepare_to_send_rows(images, request)
+                    await self._prepare_to_send_rows(media, request)
                 else:
-                    await images.prepare("rows", "encode", math.inf)
-                async with aclosing(images):
-                    await images.start(skips_seen=False)
-                    copies = await gather_or_cancel(images.use(key, keep) for key in images.layouts)
-        results, origins = {}, await images.sources_for_sender()
-        for (key, layout), source, copy in zip(
-            images.layouts.items(), origins, copies, strict=True
-        ):
+                    await media.prepare("rows", "encode", math.inf)
+                async with aclosing(media):
+                    await media.start(skips_seen=False)
+                    copies = await gather_or_cancel(media.use(key, keep) for key in media.layouts)
+        results, origins = {}, await media.sources_for_sender()
+        for (key, layout), source, copy in zip(media.layouts.items(), origins, copies, strict=True):
             described = await self._prompts.off_loop(self._prompts.spans.describe, layout)
             results[key] = EncodedImage(key, described, source, *copy)
-        return [results[key] for key in images.keys]
+        return [results[key] for key in media.keys]
 
-    async def _prepare_to_send_rows(self, images: RequestMedia, request: RequestContext) -> None:
+    async def _prepare_to_send_rows(self, media: RequestMedia, request: RequestContext) -> None:
         room, row_bytes, forecast = self._room, self._row_bytes, self._prompts.forecast
         layouts = await room.unless_too_large(
-            images.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
-            (row_bytes * (await forecast(size)).cost async for size in images.declared_sizes()),
+            media.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
+            (row_bytes * (await forecast(size)).cost async for size in media.declared_sizes()),
         )
         nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
-        await room.take(nbytes, request.cleanup, images.drop_pixels)
+        await room.take(nbytes, request.cleanup, media.drop_pixels)
 
     async def reset_cache(self) -> int:
         entries = await self.pool.ask_router(Router.reset_cache)

@@ -120,10 +120,10 @@ class RequestMedia:
                     known[key] = layout
             room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
-            if None in (images := await self._prepare(new, need, purpose, room)):
+            if None in (items := await self._prepare(new, need, purpose, room)):
                 raise refusal() if refusal else _too_long(max_cost)
-            self._held |= {i.key: i for i in images if isinstance(i, Encoded | Prepared)}
-            known.update((image.key, image.layout) for image in images)
+            self._held |= {i.key: i for i in items if isinstance(i, Encoded | Prepared)}
+            known.update((item.key, item.layout) for item in items)
 
         async def attempt() -> None:
             router, self._held = self._pool.router, {}

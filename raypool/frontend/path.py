@@ -45,49 +45,49 @@ class RequestPath:
         self._pool, self._reader, self._prompts, self._engines = pool, reader, prompts, engines
         self._room = room
 
-    async def render(self, media: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
+    async def render(self, sent: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """Read and prepare a prompt's media. `fill` then builds the prompt from the layouts."""
         request = current_request()
         async with self._pool.limited(request.began_s):
             with _timed(request, "read"):
-                images = await self._reader.read(media, request)
+                media = await self._reader.read(sent, request)
             with _timed(request, "prepare"):
-                layouts = await self._prepare(images, request, media.max_tokens or math.inf)
-        request.images.append(images)
+                layouts = await self._prepare(media, request, sent.max_tokens or math.inf)
+        request.media.append(media)
         with _timed(request, "render"):
             return await fill(layouts)
 
     async def generate(self, generation: Generation) -> Outputs:
         """Check a rendered prompt, start encoding its media, and yield the engine's outputs."""
         request = current_request()
-        images = await self._images_of(generation, request)
-        self._prompts.admit(generation, images.layouts)  # a prompt that fails has queued nothing
-        outputs = self._engines.generate(images, generation, request)
-        async with aclosing(images), aclosing(self._watched(outputs, request)) as watched:
+        media = await self._media_of(generation, request)
+        self._prompts.admit(generation, media.layouts)  # a prompt that fails has queued nothing
+        outputs = self._engines.generate(media, generation, request)
+        async with aclosing(media), aclosing(self._watched(outputs, request)) as watched:
             with _timed(request, "encode", span="start"):
-                await images.start()  # queues the new items, and does not wait for them
+                await media.start()  # queues the new items, and does not wait for them
             async for output in watched:
                 if not _is_aborted(output):
-                    request.trace.sources = await images.settle(request.reuse)
+                    request.trace.sources = await media.settle(request.reuse)
                 yield output
 
     async def processed(self) -> list[Any]:
         """The processor's output for each item of the prompt that the request rendered last."""
         if self._need(request := current_request()) != "pixels":
             return []
-        images, model = request.images[-1], self._prompts.model_config
+        media, model = request.media[-1], self._prompts.model_config
 
         def whole(key: Key, pickles: Sequence[Any]) -> Any:
-            pieces, layout = [restore(pickle.loads(each)) for each in pickles], images.layouts[key]
+            pieces, layout = [restore(pickle.loads(each)) for each in pickles], media.layouts[key]
             if layout.modality == "video" and len(pieces) > 1:
                 return join_video(pieces, self._prompts.spans.metadata(layout))
             return join(pieces, model)
 
-        if self._room and images.keys:
+        if self._room and media.keys:
             async with self._pool.limited(request.began_s):
-                await self._room.take(images.tensor_bytes, request.cleanup, images.drop_pixels)
-        pixels = await images.pixels()
-        return await asyncio.to_thread(list, map(whole, images.keys, pixels)) if pixels else []
+                await self._room.take(media.tensor_bytes, request.cleanup, media.drop_pixels)
+        pixels = await media.pixels()
+        return await asyncio.to_thread(list, map(whole, media.keys, pixels)) if pixels else []
 
     async def export_tensors(
         self, spans: Mapping[Modality, Sequence[Sequence[int]]]
@@ -100,8 +100,8 @@ class RequestPath:
         if not (items := await self.processed()):
             return {}
         tensors = await asyncio.to_thread(list, map(to_wire, items))
-        images = current_request().images[-1]
-        layouts = [(key, images.layouts[key]) for key in images.keys]
+        media = current_request().media[-1]
+        layouts = [(key, media.layouts[key]) for key in media.keys]
         if sum(map(len, spans.values())) == len(tensors):
             left = {modality: iter(each) for modality, each in spans.items()}
             own = [next(left[modality]) for modality in modalities_of(layouts)]
@@ -109,24 +109,24 @@ class RequestPath:
         return by_modality(layouts, tensors)
 
     async def _prepare(
-        self, images: RequestMedia, request: RequestContext, context: float
+        self, media: RequestMedia, request: RequestContext, context: float
     ) -> Layouts:
         need = self._need(request)
-        preparing = images.prepare(need, request.purpose, context)
+        preparing = media.prepare(need, request.purpose, context)
         if need != "pixels" or self._room is None:
             return await preparing
-        forecasts = (await self._prompts.forecast(size) async for size in images.declared_sizes())
+        forecasts = (await self._prompts.forecast(size) async for size in media.declared_sizes())
         nbytes = (forecast.tensor_bytes async for forecast in forecasts)
         return await self._room.unless_too_large(preparing, nbytes)
 
-    async def _images_of(self, generation: Generation, request: RequestContext) -> RequestMedia:
+    async def _media_of(self, generation: Generation, request: RequestContext) -> RequestMedia:
         """Find a prompt's media among what this request rendered, so no client's key is trusted."""
         if not (keys := set(generation.keys)):  # a text prompt may bypass vLLM's renderer
             return await self._reader.read(PromptMedia(), request)
-        covering = [images for images in request.images if keys <= images.layouts.keys()]
+        covering = [media for media in request.media if keys <= media.layouts.keys()]
         if not covering:
             raise RaypoolError("the prompt was not rendered by this request")
-        return min(covering, key=lambda images: len(images.layouts))
+        return min(covering, key=lambda media: len(media.layouts))
 
     def _need(self, request: RequestContext) -> Need:
         """The request's need. Only the model's own processor has tensors in a format to return."""

@@ -76,7 +76,7 @@ def played_track(tracks: Sequence[Track], kind: str) -> Track:
     return candidates[0]
 
 
-class Extent:
+class TimeSpan:
     """The stretch of time that a file's packets cover, over all of its tracks."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from raypool.errors import BadRequestError
 from raypool.media.containers import (
     CLOCK_JUMP_S,
     PACKETS_BETWEEN_CHECKS,
-    Extent,
+    TimeSpan,
     check_length,
     longest_pause_s,
     open_container,
@@ -65,17 +65,17 @@ def plays_first_track(file: bytes) -> bool:
 def _measure(file: bytes, limits: MediaConfig) -> tuple[float, int]:
     """The audio's length in seconds and its rate, from its packets. Raises if data is missing."""
     with open_container(file) as container:
-        track, extent, seconds = _track(container), Extent(), 0.0
+        track, span, seconds = _track(container), TimeSpan(), 0.0
         unit_s = float(track.time_base or 0)
         for number, packet in enumerate(container.demux(), 1):
-            extent.add(packet)
+            span.add(packet)
             if number % PACKETS_BETWEEN_CHECKS == 0:
                 _check_limits(seconds, track.codec_context.sample_rate, limits)
             if packet.stream is track and packet.duration:
                 seconds += packet.duration * unit_s
-        extent.check_whole(file, container)
+        span.check_whole(file, container)
         # FLAC has no pauses, so any time without packets means that FFmpeg has skipped frames.
-        has_hole = container.format.name == "flac" and extent.seconds - seconds > _ROUNDING_S
+        has_hole = container.format.name == "flac" and span.seconds - seconds > _ROUNDING_S
         if has_hole or has_broken_framing(file, container.format.name):
             raise BadRequestError("the file is damaged: a stretch of it is lost")
         return seconds, track.codec_context.sample_rate

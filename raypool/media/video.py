@@ -15,7 +15,7 @@ from raypool.errors import BadRequestError
 from raypool.media.containers import (
     BROADCAST_FORMATS,
     PACKETS_BETWEEN_CHECKS,
-    Extent,
+    TimeSpan,
     check_length,
     longest_pause_s,
     open_container,
@@ -169,12 +169,12 @@ def _read_times(
     media: Media, container: InputContainer, track: av.VideoStream, limits: MediaConfig
 ) -> tuple[Timeline, NDArray[np.int64]]:
     """The track's timeline, and the number of each packet's frame. This decodes nothing."""
-    extent, unit_s = Extent(), float(track.time_base or 0)
+    span, unit_s = TimeSpan(), float(track.time_base or 0)
     max_pause_s = longest_pause_s(container.format.name)
     times, keyframes, hidden = array("d"), array("q"), array("q")
     shift_s, latest_s, end_s = 0.0, -inf, -inf
     for packet in container.demux():
-        extent.add(packet)
+        span.add(packet)
         if packet.stream is not track or not packet.size:
             continue
         stamp = packet.dts if packet.pts is None else packet.pts
@@ -198,7 +198,7 @@ def _read_times(
             check_length(at_s - times[0], limits)
             if len(times) > _MAX_PACKETS:
                 raise BadRequestError(f"the file has more than {_MAX_PACKETS:,} frames")
-    extent.check_whole(media.data, container)
+    span.check_whole(media.data, container)
 
     # A piece of a stream may begin with frames that refer to what came before it.
     seconds, numbers = np.array(times), np.zeros(len(times), np.int64)

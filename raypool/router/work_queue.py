@@ -140,7 +140,7 @@ class WorkQueue(Generic[Subject, Result]):
         # The count reaches `max_tries` only when the item was alone on the worker that died.
         self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
         if deaths >= self._max_tries:
-            logger.error("Image %s: %s", job.key, self._verdict())
+            logger.error("Item %s: %s", job.key, self._verdict())
             self._finish(job, self._verdict())
         elif job.waiters:
             self.packer.add_suspect(job.key, job.cost)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from raypool.check.run import Report, show
-from raypool.check.stock import Agreement, agreement
+from raypool.check.stock import Comparison, compare
 from raypool.encoders.audit import audit
 from raypool.protocol.encoder import Audit, BatchLimits
 from tests.support.backends import Configurable
@@ -34,7 +34,7 @@ STOCK = answer((5, -0.5, 6, -2.0), (7, -1.0, 8, -1.0001))
     ],
 )
 def test_agreement(ours, agrees, words):
-    result = agreement(ours, STOCK, 1e-3)
+    result = compare(ours, STOCK, 1e-3)
     assert (result.agrees, result.tokens) == (agrees, words)
 
 
@@ -51,7 +51,7 @@ def test_an_audit_compares_the_graph_with_eager(factor, mismatch):
 @pytest.mark.parametrize(
     "report",
     [
-        Report({"a": Agreement(False, "differ at 1")}, {}, None, False, 1e-3),
+        Report({"a": Comparison(False, "differ at 1")}, {}, None, False, 1e-3),
         Report({"a": None}, {"a": Audit(4, 0, 0, 0, mismatch="differs")}, None, False, 1e-3),
         Report({"a": None}, {"a": Audit(4, 0, 0)}, "the capture failed", True, 1e-3),
     ],

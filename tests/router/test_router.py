@@ -313,7 +313,7 @@ async def test_a_burst_waits_as_files_while_the_encoders_are_behind(rig):
     [
         ({"raises": "boom"}, "RuntimeError: boom"),
         ({"value": "nan"}, "not finite"),
-        ({"rows": 5}, rf"expected rows \[4, {WIDTH}\], got \[5, {WIDTH}\]"),
+        ({"rows": 5}, rf"expected shape \[4, {WIDTH}\], got \[5, {WIDTH}\]"),
     ],
 )
 async def test_a_bad_item_fails_only_its_own_requests_and_is_not_cached(rig, fault, cause):

@@ -15,6 +15,7 @@ from raypool.errors import ConfigError
 from raypool.protocol.engine import GpuShares, Neighbours
 from raypool.protocol.pool import ResolvedModel
 from raypool.vllm_compat.args import engine_config, model_config
+from raypool.vllm_compat.names import Variable
 
 _COPIES_IN_A_STEP = 3
 """How many copies of a step's embeddings can exist: deepstack joins, splits and scatters them."""
@@ -94,9 +95,9 @@ def offset_ports(vllm_config: VllmConfig, index: int) -> None:
     if transfer := vllm_config.kv_transfer_config:
         _rename(vars(transfer), f"_dp{index}")
         steps = {
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": 1,
-            "VLLM_P2P_SIDE_CHANNEL_PORT": 1,
-            "VLLM_MOONCAKE_BOOTSTRAP_PORT": vllm_config.parallel_config.tensor_parallel_size,
+            Variable.NIXL_PORT: 1,
+            Variable.P2P_PORT: 1,
+            Variable.MOONCAKE_PORT: vllm_config.parallel_config.tensor_parallel_size,
         }
         for name, step in steps.items():
             os.environ[name] = str(getattr(envs, name) + index * step)

@@ -136,7 +136,7 @@ class RegionWriter:
         is_alike = all((p.shape[1:], p.dtype) == ((caller.width,), self._dtype) for p in pieces)
         if not is_alike or sum(piece.data.nbytes for piece in pieces) != nbytes:
             got = " and ".join(f"{piece.dtype}{[*piece.shape]}" for piece in pieces) or "none"
-            expected = f"{nbytes:,} bytes of {self._dtype} rows of width {caller.width}"
+            expected = f"{nbytes:,} bytes of {self._dtype} embeddings of width {caller.width}"
             raise RaypoolError(f"expected {expected}, got {got}")
         del self._open[ticket]
         self.images, self.nbytes = self.images + 1, self.nbytes + nbytes

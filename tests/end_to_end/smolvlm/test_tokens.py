@@ -78,6 +78,6 @@ def test_a_mask_that_disagrees_with_the_rows_is_a_400_and_the_engine_lives(serve
     ids, start = rendered["token_ids"], place["offset"]
     request |= {"token_ids": ids[: start + short["length"]] + ids[start + place["length"] :]}
     cause = refusal(server.http.post(GENERATE, json=request))
-    assert "expected rows [64, 576], got [192, 576]" in cause
+    assert "expected shape [64, 576], got [192, 576]" in cause
 
     assert server.call(GENERATE, **rendered)["choices"] and server.stats()["healthy"]

@@ -249,7 +249,7 @@ async def test_wrong_rows_never_reach_vllm(start, shapes):
     await rig.run(3, answers=lambda _: False)
     for pieces in ([torch.ones(shape) for shape in shapes], [torch.ones(40, WIDTH).int()]):
         with pytest.raises(
-            RaypoolError, match="expected 320 bytes of float32 rows of width 2, got"
+            RaypoolError, match="expected 320 bytes of float32 embeddings of width 2, got"
         ):
             await rig.region_writer.fill(rig.wants[0][1].ticket, [*map(to_rows, pieces)])
     await rig.run()

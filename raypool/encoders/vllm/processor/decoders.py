@@ -21,7 +21,7 @@ from raypool.config import MediaConfig
 from raypool.encoders.vllm.processor.listed_frames import count_listed, sample_listed
 from raypool.encoders.vllm.processor.shrinking import Plan, Shrinker
 from raypool.encoders.vllm.processor.stock_reading import stock_reads_video
-from raypool.encoders.vllm.processor.video_loader import Sample, with_source
+from raypool.encoders.vllm.processor.video_loader import ChosenFrames, with_source
 from raypool.errors import BadRequestError, describe
 from raypool.media.animation import Animation
 from raypool.media.decode import Media
@@ -116,7 +116,7 @@ class Decoders:
             raise BadRequestError(f"the file is damaged: {decoded} of {sampled} frames decode")
         return video
 
-    def _read(self, sample: Sample, shrinker: Shrinker | None) -> Frame:
+    def _read(self, sample: ChosenFrames, shrinker: Shrinker | None) -> Frame:
         """Decode the frames, each at no more than the size at which the model sees it."""
         count, height, width, *channels = sample.shape
         self._check(count, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
 
-from raypool.encoders.vllm.processor.video_loader import Sample
+from raypool.encoders.vllm.processor.video_loader import ChosenFrames
 from raypool.errors import BadRequestError
 from raypool.media.decode import Media
 from raypool.media.sources import FRAMES, from_base64
@@ -21,7 +21,7 @@ def count_listed(file: bytes) -> int:
     return file.count(b",", len(FRAMES)) + 1
 
 
-def sample_listed(media: Media, settings: Mapping[str, Any]) -> Sample:
+def sample_listed(media: Media, settings: Mapping[str, Any]) -> ChosenFrames:
     """Choose all frames, or as many as `num_frames` asks for, spread evenly over the list."""
     # The first comma ends the URI's header.
     commas = [comma.start() for comma in re.finditer(b",", media.data)]
@@ -53,7 +53,7 @@ def sample_listed(media: Media, settings: Mapping[str, Any]) -> Sample:
             yield frame
 
     first = load(0)
-    return Sample((count, *first.shape), metadata, chain(iter([first]), others(first.shape)))
+    return ChosenFrames((count, *first.shape), metadata, chain(iter([first]), others(first.shape)))
 
 
 def _size(shape: tuple[int, ...]) -> str:

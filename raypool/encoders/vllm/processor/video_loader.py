@@ -14,7 +14,7 @@ from vllm.multimodal.video_decoders import (
 from raypool.media.timeline import Frame, VideoSource
 
 
-class Sample(NamedTuple):
+class ChosenFrames(NamedTuple):
     """The frames that were chosen from a video, before they are decoded."""
 
     shape: tuple[int, ...]
@@ -23,7 +23,9 @@ class Sample(NamedTuple):
     frames: Iterator[Frame]
 
 
-def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sample], Any]) -> Any:
+def with_source(
+    loader: VideoBackend, source: VideoSource, read: Callable[[ChosenFrames], Any]
+) -> Any:
     """Return a loader like `loader` that samples `source`, and has `read` decode the sample.
 
     vLLM's loaders set their defaults and then call `VideoBackend.load_bytes`, which decodes with
@@ -53,7 +55,7 @@ def with_source(loader: VideoBackend, source: VideoSource, read: Callable[[Sampl
                 ticks = sorted({*cls.compute_frames_index_to_sample(whole, target, **sampling)})
             metadata = cls.create_hf_metadata(whole, ticks, backend)
             shape = len(ticks), *source.size, 3
-            return read(Sample(shape, metadata, _frames_at(source, ticks))), metadata
+            return read(ChosenFrames(shape, metadata, _frames_at(source, ticks))), metadata
 
     if type(loader) is VideoBackend:
         return Decoding()
