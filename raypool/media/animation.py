@@ -1,16 +1,18 @@
-"""Reads an animated WebP as a video. FFmpeg cannot, so Pillow does."""
+"""Reads as videos the animations that FFmpeg cannot: WebP, and AVIF with transparency."""
 
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 from itertools import accumulate
 
 import numpy as np
+from av import VideoStream
+from av.container import InputContainer
 from PIL import Image
 
 from raypool.config import MediaConfig
-from raypool.media.containers import check_length
+from raypool.media.containers import check_length, open_container
 from raypool.media.decode import Media, as_shown
-from raypool.media.multiframe import webp_delays_ms
+from raypool.media.multiframe import is_animated, is_webp, webp_delays_ms
 from raypool.media.timeline import Frame, Timeline, check_frame_size
 
 _DEFAULT_MS, _SHORTEST_MS = 100, 11
@@ -18,8 +20,16 @@ _DEFAULT_MS, _SHORTEST_MS = 100, 11
 _FLAGS_AT, _HAS_ALPHA = 20, 0x10
 
 
+def needs_pillow(file: bytes) -> bool:
+    """Whether this video must be read as an `Animation`."""
+    if file[4:8] != b"ftyp" or not is_animated(file):
+        return is_webp(file)
+    with open_container(file) as container:
+        return [track.format.name[:4] for track in _moving_tracks(container)][1:] == ["gray"]
+
+
 class Animation:
-    """A `VideoSource` for a WebP file."""
+    """A `VideoSource` that decodes with Pillow."""
 
     def __init__(self, media: Media, limits: MediaConfig) -> None:
         self._media = media
@@ -27,7 +37,8 @@ class Animation:
         check_frame_size(*image.size, limits)
         height, width, _ = self._shown(image).shape
         self.size = height, width
-        delays_ms = [*webp_delays_ms(media.data)] or [_DEFAULT_MS]
+        read_delays = webp_delays_ms if is_webp(media.data) else _avif_delays_ms
+        delays_ms = [*read_delays(media.data)] or [_DEFAULT_MS]
         delays_s = [(ms if ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000 for ms in delays_ms]
         *times_s, end_s = accumulate(delays_s, initial=0.0)
         self.timeline = Timeline.fit(times_s, end_s, 1 / delays_s[0])
@@ -48,7 +59,19 @@ class Animation:
             # WebP writers leave the alpha flag unset if only the canvas is transparent. Without the
             # flag, the canvas would be black.
             file[_FLAGS_AT] |= _HAS_ALPHA
-        return Image.open(BytesIO(file), formats=["WEBP"])
+        return Image.open(BytesIO(file), formats=["WEBP", "AVIF"])
 
     def _shown(self, image: Image.Image) -> Frame:
         return np.array(as_shown(image, self._media.decoding.in_rgb()))
+
+
+def _moving_tracks(container: InputContainer) -> list[VideoStream]:
+    """An AVIF's colour track, and then its alpha track if it has one. Its stills are left out."""
+    return [track for track in container.streams.video if track.frames > 1]
+
+
+def _avif_delays_ms(file: bytes) -> Iterator[int]:
+    with open_container(file) as container:
+        for packet in container.demux(_moving_tracks(container)[0]):
+            if packet.size:
+                yield round(1000 * (packet.duration or 0) * packet.time_base)

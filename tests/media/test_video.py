@@ -13,8 +13,7 @@ from PIL import Image, ImageOps
 
 from raypool import BadRequestError, Media
 from raypool.config import MediaConfig
-from raypool.media.animation import Animation
-from raypool.media.multiframe import is_webp
+from raypool.media.animation import Animation, needs_pillow
 from raypool.media.video import VideoFile
 from tests.support.recordings import animation, packet_spans, record, scene, with_tracks
 
@@ -45,7 +44,7 @@ EVEN_FORMS = {
 
 def open_video(file, **sampling):
     media = Media(file, modality="video", sampling=sampling)
-    return (Animation if is_webp(file) else VideoFile)(media, MediaConfig())
+    return (Animation if needs_pillow(file) else VideoFile)(media, MediaConfig())
 
 
 def all_frames(file, **sampling):
@@ -177,8 +176,9 @@ def test_a_frame_of_another_size_is_fitted_and_not_squeezed():
         partial(record, format="mov", codec="prores_ks", pixels="yuva444p10le"),
         partial(record, format="mov", codec="qtrle", pixels="argb"),
         *(FORMS[form] for form in ("GIF", "APNG", "WebP")),
+        partial(animation, format="AVIF"),
     ],
-    ids=["VP9", "VP8", "ProRes", "QuickTime RLE", "GIF", "APNG", "WebP"],
+    ids=["VP9", "VP8", "ProRes", "QuickTime RLE", "GIF", "APNG", "WebP", "AVIF"],
 )
 def test_what_is_transparent_is_white(write):
     def box(ground, width):
@@ -243,6 +243,16 @@ def test_of_several_tracks_the_default_one_is_shown_and_no_other_is_guessed(form
 
 def test_an_avif_sequence_is_more_than_its_still():
     assert_shows(animation(SCENES, *EVEN, "AVIF"), SCENES, *EVEN)
+
+
+def test_an_avif_sequence_with_an_alpha_track_keeps_its_times():
+    images = [each.convert("RGBA") for each in SCENES[:3]]
+    for image in images:
+        image.putpixel((0, 0), (0, 0, 0, 0))
+    times = [0, 100, 700], 1000
+    file = animation(images, *times, "AVIF")
+    assert needs_pillow(file)
+    assert_shows(file, SCENES[:3], *times)
 
 
 def test_a_webp_past_a_limit_is_refused_after_its_first_frame():

@@ -23,9 +23,8 @@ from raypool.encoders.vllm.processor.shrinking import Plan, Shrinker
 from raypool.encoders.vllm.processor.stock_reading import stock_reads_video
 from raypool.encoders.vllm.processor.video_loader import ChosenFrames, with_source
 from raypool.errors import BadRequestError, describe
-from raypool.media.animation import Animation
+from raypool.media.animation import Animation, needs_pillow
 from raypool.media.decode import Media
-from raypool.media.multiframe import is_webp
 from raypool.media.sound import load_sound
 from raypool.media.sources import FRAMES
 from raypool.media.timeline import Frame, VideoSource
@@ -78,7 +77,7 @@ class Decoders:
     def _file(
         self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
     ) -> MediaWithBytes:
-        source = (Animation if is_webp(media.data) else VideoFile)(media, self._limits)
+        source = (Animation if needs_pillow(media.data) else VideoFile)(media, self._limits)
         video_io = VideoMediaIO(None, **settings)
         loader = video_io.video_loader
         if not isinstance(loader, VideoBackend) or settings.get("backend", "opencv") != "opencv":
