@@ -27,6 +27,8 @@ from raypool.media.joined import split_joined
 Samples: TypeAlias = NDArray[np.float32]
 
 _BYTES_PER_SAMPLE = 4
+_SPECTROGRAM_BYTES_PER_S = 1_000_000
+"""What Whisper's feature extractor, which most audio models use, holds for a second of audio."""
 _ROUNDING_S = 0.01
 _JITTER_S = 0.2
 """A gap between two frames that is shorter than this counts as clock jitter, not as silence."""
@@ -90,10 +92,14 @@ def _track(container: InputContainer) -> av.AudioStream:
 
 def _check_limits(seconds: float, rate: int, limits: MediaConfig) -> None:
     check_length(seconds, limits)
-    # The samples are held twice: as chunks, and in the array that joins the chunks.
-    if 2 * _BYTES_PER_SAMPLE * seconds * rate > (limit := limits.max_decoded_size):
-        cause = f"its samples exceed media.max_decoded_size ({limit.human_readable()})"
-        raise BadRequestError(cause)
+    # The samples are held beside the chunks that they join, and then beside their spectrogram.
+    samples = _BYTES_PER_SAMPLE * rate
+    bytes_per_s = samples + max(samples, _SPECTROGRAM_BYTES_PER_S)
+    if seconds * bytes_per_s > (limit := limits.max_decoded_size):
+        raise BadRequestError(
+            f"media.max_decoded_size ({limit.human_readable()}) has room for "
+            f"{limit // bytes_per_s:,} s of this sound. Send it as several parts"
+        )
 
 
 def _decode(container: InputContainer, file: bytes) -> Iterator[av.AudioFrame]:

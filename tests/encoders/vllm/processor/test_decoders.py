@@ -209,8 +209,13 @@ def test_the_limits_hold_for_lists_of_frames_and_for_sounds():
         decode(listed(SHOWN), max_video_frames=8)
     with pytest.raises(BadRequestError, match=r"it lasts 3 s, and media\.max_clip_s is 2"):
         decode(sound(1, 3), "audio", max_clip_s=2)
-    with pytest.raises(BadRequestError, match=r"media\.max_decoded_size"):
-        decode(sound(1, 3), "audio", max_decoded_size=1000)
+
+
+def test_a_sound_counts_its_spectrogram_which_is_far_larger_than_its_samples():
+    samples, rate = decode(sound(1, 3), "audio", max_decoded_size=4_000_000)
+    assert len(samples) == 3 * rate and samples.nbytes < 1_000_000
+    with pytest.raises(BadRequestError, match=r"media\.max_decoded_size .* has room for 2 s"):
+        decode(sound(1, 3), "audio", max_decoded_size=3_000_000)
 
 
 @pytest.mark.parametrize("modality", ["video", "audio"])
