@@ -72,7 +72,7 @@ def _measure(
                 {
                     "offered_per_second": times * rate,
                     "served_per_second": len(good) / seconds,
-                    "served_p50_s": float(np.median(good)),
+                    "served_p50_s": float(np.median(good)) if good else None,
                     "refused_per_second": len(refused) / seconds,
                     "refused_p50_s": p50,
                     "refused_p99_s": p99,

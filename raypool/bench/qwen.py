@@ -1,4 +1,4 @@
-"""Writes Qwen3-VL models of any size for the benchmarks, with no download."""
+"""Writes Qwen models of any size for the benchmarks, with no download."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +21,15 @@ _TEMPLATE = (
     "{% elif p.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
     "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+_OMNI_TOKENS = {
+    **{f"{kind}_token": f"<|{kind.upper()}|>" for kind in ("image", "video", "audio")},
+    **{f"{k}_{e}_token": f"<|{k}_{e}|>" for k in ("vision", "audio") for e in ("bos", "eos")},
+}
+_OMNI_TEMPLATE = (
+    "{% for m in messages %}{% for p in m.content %}"
+    "{% if p.type == 'audio' %}<|audio_bos|><|AUDIO|><|audio_eos|>{% else %}{{ p.text }}{% endif %}"
+    "{% endfor %}{% endfor %}"
 )
 _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 _TEXT_8B = {
@@ -66,7 +75,7 @@ def write_qwen(
     import transformers as hf
 
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = _byte_tokenizer(folder, text.get("vocab_size", 0))
+    tokenizer = _byte_tokenizer(folder, _TOKENS, text.get("vocab_size", 0))
     text = {
         **{"head_dim": 64, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id},
         **{"rope_parameters": _ROPE | {"mrope_section": [12, 10, 10]}, **text},
@@ -86,17 +95,48 @@ def write_qwen(
     hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_TEMPLATE).save_pretrained(folder)
 
 
-def _byte_tokenizer(folder: Path, size: int) -> Any:
+def write_omni(folder: Path) -> None:
+    """Write a tiny Qwen2.5-Omni with seeded weights. Its processor takes audio of any length."""
+    import transformers as hf
+
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = _byte_tokenizer(folder, _OMNI_TOKENS)
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in _OMNI_TOKENS.items()}
+    text = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
+    text |= {"max_position_embeddings": 65_536, "eos_token_id": tokenizer.eos_token_id}
+    sound = {"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 1, "output_dim": 64}
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 1, "out_hidden_size": 64}
+    thinker = hf.Qwen2_5OmniThinkerConfig(
+        audio_config=sound,
+        vision_config=vision,
+        text_config={**text, "rope_parameters": {"mrope_section": [12, 10, 10]}},
+        **{f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("image", "video", "audio")},
+        **{f"{kind}_start_token_id": ids[f"{kind}_bos_token"] for kind in ("audio", "vision")},
+        **{f"{kind}_end_token_id": ids[f"{kind}_eos_token"] for kind in ("audio", "vision")},
+    )
+    config = hf.Qwen2_5OmniConfig(thinker_config=thinker.to_dict(), enable_audio_output=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        hf.Qwen2_5OmniForConditionalGeneration(config).save_pretrained(folder)
+    size = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
+    pictures = hf.Qwen2VLImageProcessor(size=size), hf.Qwen2VLVideoProcessor(size=size)
+    sounds = hf.WhisperFeatureExtractor(128)
+    processor = hf.Qwen2_5OmniProcessor(*pictures, sounds, tokenizer, chat_template=_OMNI_TEMPLATE)
+    processor.save_pretrained(folder)
+
+
+def _byte_tokenizer(folder: Path, special: Mapping[str, str], size: int = 0) -> Any:
     """A byte-level tokenizer, padded to `size` with numbers so that every token id has a text."""
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    numbers = [f"{n}," for n in range(size - len(alphabet) - len(_TOKENS) - 1)]
+    numbers = [f"{n}," for n in range(size - len(alphabet) - len(special) - 1)]
     vocabulary = {token: n for n, token in enumerate([*alphabet, *numbers])}
     ByteLevelBPETokenizer(vocabulary, []).save(str(file := folder / "tokenizer.json"))
     return hf.PreTrainedTokenizerFast(
-        tokenizer_file=str(file), eos_token="<|end|>", extra_special_tokens=_TOKENS
+        tokenizer_file=str(file), eos_token="<|end|>", extra_special_tokens=special
     )
 
 
