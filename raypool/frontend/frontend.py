@@ -5,11 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from ray.actor import ActorHandle
 
+from raypool.encoders.vllm.processor.forecast import Forecaster
 from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.context import RequestContext, current_request, new_request
 from raypool.frontend.engines import Engines
@@ -135,10 +137,11 @@ class Frontend:
         return [results[key] for key in media.keys]
 
     async def _prepare_to_send_rows(self, media: RequestMedia, request: RequestContext) -> None:
-        room, row_bytes, forecast = self._room, self._row_bytes, self._prompts.forecast
+        room, row_bytes = self._room, self._row_bytes
+        forecast = partial(self._prompts.forecast, Forecaster.cost)
         layouts = await room.unless_too_large(
             media.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
-            (row_bytes * (await forecast(size)).cost async for size in media.declared_sizes()),
+            (row_bytes * await forecast(size) async for size in media.declared_sizes()),
         )
         nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
         await room.take(nbytes, request.cleanup, media.drop_pixels)

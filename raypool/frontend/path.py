@@ -10,8 +10,10 @@ import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from raypool.encoders.vllm.processor.forecast import Forecaster
 from raypool.encoders.vllm.processor.frames import join_video
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
 from raypool.encoders.vllm.processor.tensors import restore, to_wire
@@ -115,8 +117,8 @@ class RequestPath:
         preparing = media.prepare(need, request.purpose, context)
         if need != "pixels" or self._room is None:
             return await preparing
-        forecasts = (await self._prompts.forecast(size) async for size in media.declared_sizes())
-        nbytes = (forecast.tensor_bytes async for forecast in forecasts)
+        forecast = partial(self._prompts.forecast, Forecaster.tensor_bytes)
+        nbytes = (await forecast(size) async for size in media.declared_sizes())
         return await self._room.unless_too_large(preparing, nbytes)
 
     async def _media_of(self, generation: Generation, request: RequestContext) -> RequestMedia:

@@ -62,6 +62,12 @@ def span_of(processor: Any, modality: str, items: Any) -> list[int]:
     return [*update.content.full]
 
 
+def image_tokens(hf_processor: Any, width: int, height: int) -> int:
+    """An image's tokens by transformers' formula, which vLLM's Transformers backend also uses."""
+    counts = hf_processor._get_num_multimodal_tokens(image_sizes=[(height, width)])
+    return int(counts["num_image_tokens"][0])
+
+
 def norm_params(model_config: Any) -> tuple[list[float], list[float], float]:
     """The mean, deviation and scale with which the tower normalizes its pixels."""
     from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params

@@ -57,6 +57,7 @@ USES = {
         "_layerwise_process(layer, info)"
     ),
     "v1.engine.async_llm:AsyncLLM.generate": "self.add_request(",
+    "model_executor.models.transformers.multimodal": "._get_num_multimodal_tokens(",
 }
 # These belong to argparse, torch and Python.
 NOT_VLLMS = {"_actions", "_option_string_actions", "_inductor", "_reorder_linear_weight"}

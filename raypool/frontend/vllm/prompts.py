@@ -15,7 +15,7 @@ from vllm.renderers import renderer_from_config
 from vllm.v1.engine.input_processor import InputProcessor
 
 from raypool.encoders.placeholders import find_empty_span
-from raypool.encoders.vllm.processor.forecast import Forecast, Forecaster
+from raypool.encoders.vllm.processor.forecast import Forecaster, Size
 from raypool.encoders.vllm.processor.frames import check_times
 from raypool.encoders.vllm.processor.layouts import ProcessorSpans
 from raypool.encoders.vllm.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
@@ -58,11 +58,12 @@ class Prompts:
         """Run `work` on the only thread that may use `spans`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
-    async def forecast(self, size: tuple[int, int]) -> Forecast:
+    async def forecast(self, measure: Callable[[Forecaster, Size], int], size: Size) -> int:
+        """One of `Forecaster`'s lower bounds for an image of this size, or 0 if it is unknown."""
         resolved = self.info.resolved
         if not resolved.uses_model_processor or prod(size) > resolved.config.media.max_image_pixels:
-            return Forecast()
-        return await self.off_loop(self._forecaster, size)
+            return 0
+        return await self.off_loop(measure, self._forecaster, size)
 
     def options(
         self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None

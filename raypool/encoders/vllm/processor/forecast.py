@@ -1,9 +1,11 @@
 """Predicts how large an image's tensors and embeddings will be, from its size alone.
 
-The model's own processor runs on a tensor that has the image's size and no data.
+A dry run gives the model's own processor a tensor that has the image's size and no data. That takes
+milliseconds, and a request may have a thousand sizes. So transformers' formula for an image's
+tokens is used instead, wherever it agrees with a few dry runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,52 +16,96 @@ from vllm.config import ModelConfig
 from raypool.encoders.vllm.processor.images import takes_tensors
 from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.encoders.vllm.processor.tensors import size_of
+from raypool.vllm_compat import private
+
+Size = tuple[int, int]
 
 _REMEMBERED_SIZES = 4096
 _MAX_CHANNELS = 4
+_PROBES = (20, 30), (171, 150), (900, 200), (333, 901), (1920, 1080), (9000, 7000)
+"""Sizes that meet a processor's lower and upper bounds, and its different ways to tile."""
+_OVERHEAD_BYTES = 256
+"""What an item may hold besides its pixels, such as its grid."""
 
 
-class Forecast(NamedTuple):
-    """Lower bounds on an image's embedding tokens and its tensors' bytes. 0 means unknown."""
-
+class _Outcome(NamedTuple):
     cost: int = 0
     tensor_bytes: int = 0
 
 
 class Forecaster:
-    """Predicts an image's cost and the bytes of its tensors from its width and height.
+    """Gives lower bounds on what an image of some width and height becomes. 0 means unknown.
 
-    It shares the model's tokenizer, so use it on the thread that expands spans.
+    The bounds hold under the pool's processor settings, not under a request's own. It shares the
+    model's tokenizer, so use it on the thread that expands spans.
     """
 
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
-        self._of_size = lru_cache(_REMEMBERED_SIZES)(self._process_blank)
+        self._dry_run = lru_cache(_REMEMBERED_SIZES)(self._process_blank)
 
-    def __call__(self, size: tuple[int, int]) -> Forecast:
-        """The forecast under the pool's processor settings, not under a request's own."""
-        # The processor would mistake a side of a few pixels for the channel dimension.
-        if min(size) <= _MAX_CHANNELS:
-            return Forecast()
-        # A header does not always say whether the image will be turned upright.
-        return Forecast(*map(min, self._of_size(*size), self._of_size(*size[::-1])))
+    def cost(self, size: Size) -> int:
+        """The image's embedding tokens."""
+        if self._trusts_formula:
+            return _either_way_up(self._formula, size)
+        return _either_way_up(lambda each: self._dry_run(each).cost, size)
+
+    def tensor_bytes(self, size: Size) -> int:
+        """The size of the processor's output for the image."""
+        if self._bytes_per_token:
+            return self._bytes_per_token * self.cost(size)
+        return _either_way_up(lambda each: self._dry_run(each).tensor_bytes, size)
+
+    @cached_property
+    def _trusts_formula(self) -> bool:
+        return all(0 < self._dry_run(size).cost == self._formula(size) for size in _PROBES)
+
+    @cached_property
+    def _bytes_per_token(self) -> int | None:
+        """`None` unless the tensors grow in step with the tokens. LLaVA-NeXT's, for one, do not."""
+        if not self._trusts_formula:
+            return None
+        runs = [*map(self._dry_run, _PROBES)]
+        each = min(run.tensor_bytes // run.cost for run in runs)
+        in_step = all(run.tensor_bytes - each * run.cost <= _OVERHEAD_BYTES for run in runs)
+        return each if in_step else None
 
     @cached_property
     def _processor(self) -> MediaProcessor | None:
         processor = MediaProcessor(self._model)
         return processor if takes_tensors(processor, {}) else None
 
-    def _process_blank(self, width: int, height: int) -> Forecast:
+    @cached_property
+    def _hf_processor(self) -> Any:
+        return self._processor and self._processor.processor.info.get_hf_processor()
+
+    def _formula(self, size: Size) -> int:
+        try:
+            return private.image_tokens(self._hf_processor, *size)
+        # Either the processor has no formula, or the real image will raise this error again.
+        except Exception:
+            return 0
+
+    def _process_blank(self, size: Size) -> _Outcome:
         if self._processor is None:
-            return Forecast()
-        blank = torch.empty(3, height, width, dtype=torch.uint8, device="meta")
+            return _Outcome()
+        blank = torch.empty(3, *size[::-1], dtype=torch.uint8, device="meta")
         try:
             with _BlankOnTheHost():
                 item, layout = self._processor(blank)
         # Either the processor needs real data, or the real image will raise this error again.
         except Exception:
-            return Forecast()
-        return Forecast(layout.cost, size_of(item))
+            return _Outcome()
+        return _Outcome(layout.cost, size_of(item))
+
+
+def _either_way_up(measure: Callable[[Size], int], size: Size) -> int:
+    """The lesser of both orientations, as a header does not always say if an image is turned."""
+    width, height = size
+    # The processor would mistake a side of a few pixels for the channel dimension.
+    if min(size) <= _MAX_CHANNELS:
+        return 0
+    return min(measure((width, height)), measure((height, width)))
 
 
 class _BlankOnTheHost(TorchFunctionMode):
