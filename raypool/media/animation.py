@@ -37,9 +37,7 @@ class Animation:
         check_frame_size(*image.size, limits)
         height, width, _ = self._shown(image).shape
         self.size = height, width
-        read_delays = webp_delays_ms if is_webp(media.data) else _avif_delays_ms
-        delays_ms = [*read_delays(media.data)] or [_DEFAULT_MS]
-        delays_s = [(ms if ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000 for ms in delays_ms]
+        delays_s = (_webp_delays_s if is_webp(media.data) else _avif_delays_s)(media.data)
         *times_s, end_s = accumulate(delays_s, initial=0.0)
         self.timeline = Timeline.fit(times_s, end_s, 1 / delays_s[0])
         check_length(self.timeline.seconds, limits)
@@ -70,8 +68,13 @@ def _moving_tracks(container: InputContainer) -> list[VideoStream]:
     return [track for track in container.streams.video if track.frames > 1]
 
 
-def _avif_delays_ms(file: bytes) -> Iterator[int]:
+def _avif_delays_s(file: bytes) -> list[float]:
     with open_container(file) as container:
-        for packet in container.demux(_moving_tracks(container)[0]):
-            if packet.size:
-                yield round(1000 * (packet.duration or 0) * packet.time_base)
+        track = _moving_tracks(container)[0]
+        ticks = [packet.duration or 1 for packet in container.demux(track) if packet.size]
+        return [float(each * (track.time_base or 1)) for each in ticks]
+
+
+def _webp_delays_s(file: bytes) -> list[float]:
+    delays_ms = [*webp_delays_ms(file)] or [_DEFAULT_MS]
+    return [(ms if ms >= _SHORTEST_MS else _DEFAULT_MS) / 1000 for ms in delays_ms]

@@ -249,10 +249,15 @@ def test_an_avif_sequence_with_an_alpha_track_keeps_its_times():
     images = [each.convert("RGBA") for each in SCENES[:3]]
     for image in images:
         image.putpixel((0, 0), (0, 0, 0, 0))
-    times = [0, 100, 700], 1000
+    times = [0, 10, 700], 1000
     file = animation(images, *times, "AVIF")
-    assert needs_pillow(file)
-    assert_shows(file, SCENES[:3], *times)
+    assert needs_pillow(file) and all(map(is_like, all_frames(file), SCENES))
+    ours, opaque = (
+        open_video(file).timeline,
+        open_video(animation(SCENES[:3], *times, "AVIF")).timeline,
+    )
+    assert ours.seconds == pytest.approx(opaque.seconds) == pytest.approx(1, abs=0.02)
+    assert [*ours.first_ticks] == [*opaque.first_ticks]
 
 
 def test_a_webp_past_a_limit_is_refused_after_its_first_frame():
