@@ -11,6 +11,7 @@ from raypool.encoders.vllm.processor.frames import splits_video, with_enough_fra
 from raypool.encoders.vllm.processor.hearing import Hearing
 from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.encoders.vllm.processor.listed_frames import count_listed
+from raypool.encoders.vllm.processor.resampling import ConvolutionInBlocks
 from raypool.encoders.vllm.processor.shrinking import Shrinker
 from raypool.encoders.vllm.processor.stock_reading import stock_reads_sound, stock_reads_video
 from raypool.errors import BadRequestError
@@ -39,7 +40,9 @@ class ClipProcessor:
     def __call__(self, media: Media) -> tuple[MultiModalKwargsItem, Layout]:
         process = partial(self.processor, modality=media.modality)
         if media.modality == "audio":
-            return process(self._sound(media), media.processor_kwargs)
+            sound = self._sound(media)
+            with ConvolutionInBlocks():
+                return process(sound, media.processor_kwargs)
         if not splits_video(self._model):
             return process(self._decoders(media), media.processor_kwargs)
         shrinker = Shrinker(process, media.processor_kwargs)
