@@ -34,8 +34,8 @@ from raypool.pool import Pool
 from raypool.protocol.media import Modality
 from raypool.protocol.pool import ResolvedModel
 from raypool.results import Source
-from raypool.runtime.actor import collect_garbage_less
 from raypool.runtime.calls import gather_or_cancel
+from raypool.runtime.garbage import collect_garbage_less
 from raypool.storage.files import Location, adopt_credentials
 from raypool.storage.formats import rows_cell, stamp_of
 

@@ -1,6 +1,7 @@
 """The preprocessor actor."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -89,7 +90,8 @@ class Preprocessor(ModelActor):
         try:
             (layout, packed, pickles), seconds = stopwatch(self._preprocess, image, file)
         except Exception as error:
-            return as_raypool_error(error), None
+            # The copy has no traceback, which would keep the file and its pixels in a cycle.
+            return copy.copy(as_raypool_error(error)), None
         tiles = tuple(tile_key(self._resolved.fingerprint, each) for each in packed.tile_hashes)
         nbytes, costs = sum(map(len, pickles)), (*packed.tile_costs,)
         report = FileReport(layout, tiles, nbytes, seconds, costs, packed.whole_bytes)

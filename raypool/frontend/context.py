@@ -14,17 +14,19 @@ from starlette.datastructures import Headers
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.protocol.media import Need, Part, Purpose, Reuse
+from raypool.protocol.media import SMALL_BYTES, Need, Part, Purpose, Reuse
 from raypool.results import Trace
+from raypool.runtime.garbage import Sweeper
 from raypool.vllm_compat.errors import PoolError
 
 if TYPE_CHECKING:
     from raypool.frontend.media import RequestMedia
 
 _tracer = trace.get_tracer("raypool")
+_sweeper = Sweeper(max_bytes=128 << 20)
 
 
-@dataclass
+@dataclass(eq=False)
 class RequestContext:
     """The state of one request.
 
@@ -34,6 +36,10 @@ class RequestContext:
 
     api_key: str | None = None
     """The key that the server accepted, or `None` if the server requires no key."""
+    body_bytes: int = 0
+    """How much of an HTTP request's body has arrived."""
+    pixel_bytes: int = 0
+    """The size of the pixels that were made for the request. Known once `cleanup` has run."""
     began_s: float = field(default_factory=time.monotonic)
     trace: Trace = field(default_factory=Trace)
     held: dict[str, Part] = field(default_factory=dict)
@@ -73,6 +79,14 @@ def new_request(api_key: str | None = None) -> Iterator[RequestContext]:
             yield request
     finally:
         _current.reset(token)
+        file_bytes = request.allowance.spent if request.allowance else 0
+        if (nbytes := request.body_bytes + file_bytes + request.pixel_bytes) >= SMALL_BYTES:
+            _sweeper.expect_freed(request, nbytes)
+
+
+def outside_request() -> AbstractContextManager[object]:
+    """Hide the request from the timers and tasks that start in the block, which would keep it."""
+    return new_request()
 
 
 @contextmanager

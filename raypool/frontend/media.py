@@ -12,6 +12,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -98,6 +99,8 @@ class RequestMedia:
         self.keys: list[Key] = []
         """The items' keys in the prompt's order. `prepare` sets them."""
         self.layouts: dict[Key, Layout] = {}
+        self.pixel_bytes = 0
+        """The size of all the pixels that this request has been given, in the object store."""
 
     async def prepare(
         self,
@@ -158,7 +161,8 @@ class RequestMedia:
             if new and self._prefetching is None:
                 stream = self._pool.router.start(new, skips_seen)
                 self._reuse = await anext(stream)
-                self._prefetching = asyncio.create_task(_ending(stream))
+                # In the request's context, the task would form a cycle that keeps the files alive.
+                self._prefetching = asyncio.create_task(_ending(stream), context=Context())
                 self._counted.update(self._reuse)
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
             self.drop_pixels()
@@ -181,11 +185,10 @@ class RequestMedia:
         """
         if self._options.get("image", Options()) != Options():
             return
-        for image in self._uuids.sent:
-            if image.modality != "image" or image.page or not isinstance(image.file, bytes):
-                continue
-            if size := await asyncio.to_thread(declared_size, image.file):
-                yield size
+        images = [each for each in self._uuids.sent if each.modality == "image" and not each.page]
+        files = [each.file for each in images if isinstance(each.file, bytes)]
+        for size in await asyncio.to_thread(lambda: [*filter(None, map(declared_size, files))]):
+            yield size
         for size in await self._page_sizes.get():
             yield size
 
@@ -306,6 +309,7 @@ class RequestMedia:
     ) -> Any:
         files = [self._files[key] for key in keys]
         images = await self._pool.router.prepare(files, need, purpose, max_cost)
+        self.pixel_bytes += sum(each.nbytes for each in images if isinstance(each, Prepared))
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
                 raise about_item(self._part_of[key], image, self._uuids.kinds)

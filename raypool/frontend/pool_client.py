@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
@@ -92,7 +93,8 @@ class PoolClient:
             await self.sync(check=True)
 
         if self._refreshing is None or self._refreshing.done():
-            self._refreshing = asyncio.create_task(check())
+            # In the caller's context, the task would keep that request's files alive.
+            self._refreshing = asyncio.create_task(check(), context=Context())
         await asyncio.shield(self._refreshing)
 
     async def retry(self, step: Callable[[], Awaitable[T]], what: str) -> T:

@@ -74,7 +74,13 @@ class MediaReader:
             self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        return RequestMedia(self._pool, uuids, media.options, check_pages, sender)
+        found = RequestMedia(self._pool, uuids, media.options, check_pages, sender)
+
+        @request.cleanup.callback
+        def count_pixels() -> None:
+            request.pixel_bytes += found.pixel_bytes
+
+        return found
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
         """Apply the limits on images again, now that each document's pages are counted."""

@@ -1,7 +1,6 @@
 """The base class of the pool's actors, and helpers for their processes."""
 
 import asyncio
-import gc
 import os
 import signal
 import threading
@@ -16,14 +15,10 @@ import ray
 
 from raypool.protocol.status import ActorStatus, Process
 from raypool.runtime.calls import call
+from raypool.runtime.garbage import collect_garbage_less
 from raypool.runtime.processes import own_bytes
 
 T = TypeVar("T")
-
-
-def collect_garbage_less() -> None:
-    """Raise the GC's threshold. At the default, it takes a third of the time to import vLLM."""
-    gc.set_threshold(50_000)
 
 
 class Actor:

@@ -10,9 +10,9 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from raypool.runtime import private
-from raypool.runtime.actor import collect_garbage_less
 from raypool.runtime.calls import call
 from raypool.runtime.environment import frontend_env, passing_on, with_store_rule
+from raypool.runtime.garbage import collect_garbage_less
 from raypool.serve.owner import PoolOwner, Source, keep_replica_port_on_loopback, pool_of
 
 if TYPE_CHECKING:

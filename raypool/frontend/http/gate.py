@@ -11,7 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raypool.config import ServerConfig
 from raypool.errors import OverloadedError, RaypoolError, UnavailableError
-from raypool.frontend.context import RequestContext, new_request, note_status, request_span
+from raypool.frontend.context import (
+    RequestContext,
+    new_request,
+    note_status,
+    outside_request,
+    request_span,
+)
 from raypool.frontend.http.replies import error_response, request_id
 from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.media import Reuse
@@ -39,23 +45,24 @@ class Gate:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         with new_request(scope.get("api_key")) as request, request_span(scope):
-            await self._post(scope, receive, send, request)
+            await self._post(scope, *_outside_request(receive, send), request)
 
     async def _post(
         self, scope: Scope, receive: Receive, send: Send, request: RequestContext
     ) -> None:
-        received, is_uploading = 0, True
+        is_uploading = True
 
         async def counted() -> Message:
             """Count bytes as they arrive, so that a body that is only announced blocks nobody."""
-            nonlocal received, is_uploading
+            nonlocal is_uploading
             if not is_uploading:
                 return await receive()
             message = await self._next_piece(receive)
-            is_uploading, others = message.get("more_body", False), self._pending_bytes - received
-            received += (nbytes := len(message.get("body", b"")))
+            is_uploading = message.get("more_body", False)
+            others = self._pending_bytes - request.body_bytes
+            request.body_bytes += (nbytes := len(message.get("body", b"")))
             self._pending_bytes += nbytes
-            if refusal := self._overload(received, others):
+            if refusal := self._overload(request.body_bytes, others):
                 raise refusal
             return message
 
@@ -83,7 +90,7 @@ class Gate:
             await Response(status_code=_CLIENT_CLOSED_REQUEST)(scope, receive, send)
         finally:
             self._pool.in_flight -= 1
-            self._pending_bytes -= received
+            self._pending_bytes -= request.body_bytes
 
     def _record(self, scope: Scope, status: int) -> None:
         """Count a response. An error's cause goes only to the log, as it may quote a client."""
@@ -117,14 +124,36 @@ class Gate:
         if self._pool.roster.draining:
             return UnavailableError("the server is shutting down")
         declared = int(Headers(scope=scope).get("content-length") or 0)
+        if declared > self._config.max_body_size:  # the route sends a 413, as no retry would help
+            return None
         return self._overload(declared, self._pending_bytes)
 
     def _overload(self, nbytes: int, others: int) -> OverloadedError | None:
-        """The error if other requests hold too many bytes. A small body is always admitted."""
-        if nbytes < _TEXT_BYTES or others < (limit := self._config.max_pending_size):
+        """The error if this body does not fit beside the others.
+
+        A small body is always admitted, and so is any body while the others add up to little.
+        """
+        limit = self._config.max_pending_size
+        if min(nbytes, others) < _TEXT_BYTES or nbytes + others <= limit:
             return None
-        cause = f"the requests being served hold server.max_pending_size ({limit.human_readable()})"
+        cause = f"the bodies in flight exceed server.max_pending_size ({limit.human_readable()})"
         return OverloadedError(f"{cause}; try later")
+
+
+def _outside_request(receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """Keep a request from the server's callbacks, or an idle connection would hold its files."""
+
+    async def receiving() -> Message:
+        with outside_request():  # the server may resume reading
+            return await receive()
+
+    async def sending(message: Message) -> None:
+        if message.get("more_body"):
+            return await send(message)
+        with outside_request():  # the server starts its keep-alive timer
+            await send(message)
+
+    return receiving, sending
 
 
 def _reuse_header(reuse: Counter[Reuse]) -> str:

@@ -34,18 +34,18 @@ async def json_body(request: Request, limit: ByteSize) -> dict[str, Any]:
     )
     if int(request.headers.get("content-length") or 0) > limit:
         raise too_large
-    chunks, size = [], 0
+    raw = bytearray()
     async for chunk in request.stream():
-        if (size := size + len(chunk)) > limit:
+        if len(raw) + len(chunk) > limit:
             raise too_large
-        chunks.append(chunk)
-    return _parse(chunks) if size < SMALL_BYTES else await asyncio.to_thread(_parse, chunks)
+        raw += chunk
+    return _parse(raw) if len(raw) < SMALL_BYTES else await asyncio.to_thread(_parse, raw)
 
 
-def _parse(chunks: list[bytes]) -> dict[str, Any]:
+def _parse(raw: bytearray) -> dict[str, Any]:
     try:
         # A hook in Python lets the event loop run between any two objects, such as two images.
-        body = json.loads(b"".join(chunks), object_hook=lambda each: each)
+        body = json.loads(raw, object_hook=lambda each: each)
     except (ValueError, RecursionError) as error:
         raise BadRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):

@@ -1,10 +1,14 @@
 """Overload and autoscaling."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
+import httpx
+import psutil
 import pytest
 
+from raypool.runtime.processes import own_bytes
 from tests.end_to_end.faults.conftest import MAX_QUEUED_COST, load, new_image
 from tests.support.backends import WIDTH
 from tests.support.prompts import data_uri, user
@@ -51,6 +55,22 @@ def test_so_are_the_images_being_fetched(server, tmp_path):
     with file_server(tmp_path) as url:
         refused = server.http.post("/v1/encode", json={"images": [f"{url}/large"]})
     assert refused.status_code == 429 and "being fetched or served" in refused.text
+
+
+@pytest.mark.parametrize("spoil", [b"", b"not an image"], ids=["served", "refused"])
+def test_a_finished_request_leaves_no_files_behind_even_on_an_open_connection(server, spoil):
+    def held():
+        actors = [each for role in ("listeners", "preprocessors") for each in server.stats()[role]]
+        return own_bytes(psutil.Process(each["pid"]) for each in actors)
+
+    # malloc returns a block of over 32 MiB to the system as soon as it is freed.
+    before, count, nbytes = held(), 12, 40 << 20
+    with ExitStack() as connections:
+        for _ in range(count):
+            body = {"images": [data_uri(spoil + new_image(1, padding="x" * nbytes))]}
+            http = connections.enter_context(httpx.Client(base_url=server.http.base_url))
+            assert http.post("/v1/encode", json=body, timeout=60).is_success == (not spoil)
+        wait_until(lambda: held() - before < count * nbytes * 3 / 4, timeout_s=30)
 
 
 def test_encoders_scale_up_under_a_burst_and_back_down_with_no_request_lost(server, check):

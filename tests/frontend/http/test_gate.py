@@ -67,6 +67,15 @@ async def test_what_has_come_counts_against_large_bodies_declared_or_not(post):
     assert await post(8 * MIB, 8 * MIB) == 200
 
 
+async def test_a_body_is_refused_if_it_would_take_the_total_past_the_limit(post):
+    uploads = post(8 * MIB, 3 * MIB), post(2 * MIB, 2 * MIB), post(MIB, MIB)
+    assert await asyncio.gather(*uploads) == [408, 429, 200]
+
+
+async def test_a_body_that_can_never_fit_is_left_to_the_route_and_not_told_to_retry(post):
+    assert await asyncio.gather(post(8 * MIB, 3 * MIB), post(3000 * MIB)) == [408, 408]
+
+
 async def test_a_large_response_leaves_in_pieces_and_counts_until_its_reader_is_given_up():
     events = []
 

@@ -1,0 +1,57 @@
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from raypool.runtime.garbage import Sweeper
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+@pytest.fixture(autouse=True)
+def collections():
+    """The generations that were collected, while Python starts no collection by itself."""
+    seen = []
+    gc.callbacks.append(note := lambda at, info: at == "start" and seen.append(info["generation"]))
+    gc.disable()
+    yield seen
+    gc.enable()
+    gc.callbacks.remove(note)
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr("raypool.runtime.garbage._WAITS_S", (0.01, 0.1))
+
+
+async def leave(sweeper, make, nbytes):
+    sweeper.expect_freed(finished := make(), nbytes)
+    reference = weakref.ref(finished)
+    del finished
+    await asyncio.sleep(0.02)
+    return reference
+
+
+async def test_cycles_are_collected_once_they_hold_too_much(collections):
+    sweeper = Sweeper(max_bytes=100)
+    first = await leave(sweeper, Cycle, 60)
+    assert first() is not None
+    second = await leave(sweeper, Cycle, 60)
+    assert (first(), second(), collections) == (None, None, [1])
+
+
+async def test_what_is_freed_by_itself_costs_no_collection(collections):
+    await leave(Sweeper(max_bytes=100), lambda: type("Plain", (), {})(), 1000)
+    assert collections == []
+
+
+async def test_what_is_still_in_use_is_collected_later():
+    in_use = [Cycle()]
+    reference = await leave(Sweeper(max_bytes=100), lambda: in_use[0], 1000)
+    in_use.clear()
+    await asyncio.sleep(0.2)
+    assert reference() is None
