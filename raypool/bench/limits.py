@@ -23,7 +23,8 @@ from raypool.runtime.processes import own_bytes
 
 _CAP_BYTES = 4 << 30
 """How much memory the preprocessor may allocate beyond what it has at the start."""
-_SAMPLE_S = 0.01
+_SAMPLE_S = 0.02
+_PIECE_BYTES = 1 << 20
 _ONE_OF_EACH = {"preprocessor": {"replicas": 1}, "server": {"replicas": 1}}
 
 
@@ -58,8 +59,8 @@ class _Gauge:
     """Reads how much more memory a process and its children have than at the start."""
 
     def __init__(self, process: psutil.Process) -> None:
-        self._process, self._idle_bytes = process, 0
-        self._idle_bytes = self.read()
+        self._process = process
+        self._idle_bytes = own_bytes([process, *process.children()])
 
     def read(self) -> int:
         return own_bytes([self._process, *self._process.children()]) - self._idle_bytes
@@ -69,8 +70,10 @@ def _run(trial: Trial, http: httpx.Client, gauges: dict[str, _Gauge]) -> dict[st
     """Run one trial. Its time is that of the last refusal, or of the last answer if none is."""
 
     def send() -> tuple[int, float]:
-        headers = {"content-type": "application/json"}
-        with http.stream("POST", trial.route, content=body, headers=headers) as response:
+        headers = {"content-type": "application/json", "content-length": str(len(body))}
+        # httpx would copy the rest of a whole body after each write.
+        pieces = (body[at : at + _PIECE_BYTES] for at in range(0, len(body), _PIECE_BYTES))
+        with http.stream("POST", trial.route, content=pieces, headers=headers) as response:
             for _ in response.iter_raw():
                 pass
         return response.status_code, time.monotonic() - began

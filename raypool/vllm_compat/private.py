@@ -62,10 +62,10 @@ def span_of(processor: Any, modality: str, items: Any) -> list[int]:
     return [*update.content.full]
 
 
-def image_tokens(hf_processor: Any, width: int, height: int) -> int:
-    """An image's tokens by transformers' formula, which vLLM's Transformers backend also uses."""
-    counts = hf_processor._get_num_multimodal_tokens(image_sizes=[(height, width)])
-    return int(counts["num_image_tokens"][0])
+def image_tokens(hf_processor: Any, sizes: Iterable[tuple[int, int]]) -> list[int]:
+    """The tokens for each width and height, by the formula of vLLM's Transformers backend."""
+    counts = hf_processor._get_num_multimodal_tokens(image_sizes=[size[::-1] for size in sizes])
+    return [*map(int, counts["num_image_tokens"])]
 
 
 def norm_params(model_config: Any) -> tuple[list[float], list[float], float]:

@@ -5,7 +5,7 @@ milliseconds, and a request may have a thousand sizes. So transformers' formula 
 tokens is used instead, wherever it agrees with a few dry runs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -47,18 +47,19 @@ class Forecaster:
     def cost(self, size: Size) -> int:
         """The image's embedding tokens."""
         if self._trusts_formula:
-            return _either_way_up(self._formula, size)
-        return _either_way_up(lambda each: self._dry_run(each).cost, size)
+            return min(self._formula(_orientations(size)), default=0)
+        return min((self._dry_run(each).cost for each in _orientations(size)), default=0)
 
     def tensor_bytes(self, size: Size) -> int:
         """The size of the processor's output for the image."""
         if self._bytes_per_token:
             return self._bytes_per_token * self.cost(size)
-        return _either_way_up(lambda each: self._dry_run(each).tensor_bytes, size)
+        return min((self._dry_run(each).tensor_bytes for each in _orientations(size)), default=0)
 
     @cached_property
     def _trusts_formula(self) -> bool:
-        return all(0 < self._dry_run(size).cost == self._formula(size) for size in _PROBES)
+        costs = [self._dry_run(size).cost for size in _PROBES]
+        return all(costs) and costs == self._formula(_PROBES)
 
     @cached_property
     def _bytes_per_token(self) -> int | None:
@@ -79,12 +80,12 @@ class Forecaster:
     def _hf_processor(self) -> Any:
         return self._processor and self._processor.processor.info.get_hf_processor()
 
-    def _formula(self, size: Size) -> int:
+    def _formula(self, sizes: Sequence[Size]) -> list[int]:
         try:
-            return private.image_tokens(self._hf_processor, *size)
+            return private.image_tokens(self._hf_processor, sizes)
         # Either the processor has no formula, or the real image will raise this error again.
         except Exception:
-            return 0
+            return []
 
     def _process_blank(self, size: Size) -> _Outcome:
         if self._processor is None:
@@ -99,13 +100,11 @@ class Forecaster:
         return _Outcome(layout.cost, size_of(item))
 
 
-def _either_way_up(measure: Callable[[Size], int], size: Size) -> int:
-    """The lesser of both orientations, as a header does not always say if an image is turned."""
+def _orientations(size: Size) -> list[Size]:
+    """The sizes to try, as a header does not always say whether the image will be turned."""
     width, height = size
     # The processor would mistake a side of a few pixels for the channel dimension.
-    if min(size) <= _MAX_CHANNELS:
-        return 0
-    return min(measure((width, height)), measure((height, width)))
+    return [(width, height), (height, width)] if min(size) > _MAX_CHANNELS else []
 
 
 class _BlankOnTheHost(TorchFunctionMode):

@@ -64,7 +64,7 @@ def test_a_forecast_follows_the_pools_processor_settings(family, settings, tmp_p
 
 
 def test_a_formula_that_disagrees_with_the_processor_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setattr("raypool.vllm_compat.private.image_tokens", lambda *_: 10_000)
+    monkeypatch.setattr("raypool.vllm_compat.private.image_tokens", lambda _, s: [9999] * len(s))
     check_forecasts(Config(model=build("qwen3_vl", tmp_path)))
 
 
