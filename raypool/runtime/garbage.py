@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+_YOUNG, _ALL = 1, 2
 _WAITS_S = 0.2, 2, 20, 200
 """The waits between looks at finished work. A thread or a background task may still be using it."""
 
@@ -25,16 +26,24 @@ class Sweeper:
     """Runs the collector when finished work still holds more than `max_bytes`.
 
     An exception that passes through a task forms a cycle with the frames in its traceback. So a
-    failed request is a few hundred objects of garbage, which may hold a gigabyte of files.
+    failed request is a few hundred objects of garbage, which may hold a gigabyte of files. Such
+    cycles show, as the request is still there.
+
+    Validating a body also leaves cycles, which do not show. They are garbage from the start, so it
+    is enough to collect the young generations after every `max_bytes` of work.
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self._max_bytes, self._passed_bytes = max_bytes, 0
         self._lingering = weakref.WeakKeyDictionary[object, _Watched]()
 
     def expect_freed(self, finished: object, nbytes: int) -> None:
         """Note that `finished` holds `nbytes`, and should be freed any moment now."""
         self._look_later(_Watched(weakref.ref(finished), nbytes, iter(_WAITS_S)))
+        self._passed_bytes += nbytes
+        if self._passed_bytes > self._max_bytes:
+            self._passed_bytes = 0
+            gc.collect(_YOUNG)
 
     def _look_later(self, watched: _Watched) -> None:
         if wait_s := next(watched.waits_s, None):
@@ -45,7 +54,7 @@ class Sweeper:
             return
         self._lingering[finished] = watched
         del finished
-        for generation in (1, 2):  # the young generations take far less time, and mostly suffice
+        for generation in (_YOUNG, _ALL):  # the first takes far less time, and often suffices
             if sum(each.nbytes for each in self._lingering.values()) <= self._max_bytes:
                 return
             gc.collect(generation)

@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeAlias
 
 from fastapi import Request, Response
@@ -111,9 +112,10 @@ class _ParsedRequest(Request):
     """The request that a handler gets, with a body that is already parsed."""
 
     def __init__(self, scope: Scope, body: dict[str, Any] | None) -> None:
-        super().__init__(scope, self._disconnect)
         self._parsed = body
         self.has_left = asyncio.Event()
+        # A bound method would form a cycle, which would keep the body until a garbage collection.
+        super().__init__(scope, partial(_disconnect, self.has_left))
 
     async def body(self) -> bytes:
         """A placeholder for the body. FastAPI calls `json` only if the body is not empty."""
@@ -122,9 +124,10 @@ class _ParsedRequest(Request):
     async def json(self) -> Any:
         return self._parsed or {}
 
-    async def _disconnect(self) -> Message:
-        await self.has_left.wait()
-        return {"type": "http.disconnect"}
+
+async def _disconnect(has_left: asyncio.Event) -> Message:
+    await has_left.wait()
+    return {"type": "http.disconnect"}
 
 
 async def _checked(response: Response, request: RequestContext, http: Request) -> Response:
