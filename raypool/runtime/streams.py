@@ -175,7 +175,7 @@ class StreamClient:
         loops = self._watch_connection(), self._watch_actor(), self._keep_receiving()
         self._loops = [asyncio.create_task(loop, context=Context()) for loop in loops]
         for loop in self._loops:
-            loop.add_done_callback(self._close_if_failed)
+            loop.add_done_callback(self._close_if_failed, context=Context())
 
     @property
     def is_closed(self) -> bool:

@@ -13,6 +13,12 @@ class Cycle:
         self.itself = self
 
 
+def old_cycle():
+    cycle = Cycle()
+    gc.collect(1)  # which moves it to the oldest generation
+    return cycle
+
+
 @pytest.fixture(autouse=True)
 def collections():
     """The generations that were collected, while Python starts no collection by itself."""
@@ -39,9 +45,9 @@ async def leave(sweeper, make, nbytes):
 
 async def test_cycles_are_collected_once_they_hold_too_much():
     sweeper = Sweeper(max_bytes=100)
-    first = await leave(sweeper, Cycle, 60)
+    first = await leave(sweeper, old_cycle, 60)
     assert first() is not None
-    second = await leave(sweeper, Cycle, 60)
+    second = await leave(sweeper, old_cycle, 60)
     assert (first(), second()) == (None, None)
 
 
