@@ -220,11 +220,15 @@ class StreamClient:
 
     async def _keep_receiving(self) -> None:
         while True:
-            for number, has_ended, value in pickle.loads(await self._socket.recv()):
-                if has_ended and number in self._receivers:
-                    self._receivers.pop(number).end(value)
-                elif receiver := self._receivers.get(number):
-                    receiver.receive(value)
+            self._deliver(await self._socket.recv())
+
+    def _deliver(self, message: bytes) -> None:
+        """This is apart from the loop, whose variables would keep the last request alive."""
+        for number, has_ended, value in pickle.loads(message):
+            if has_ended and number in self._receivers:
+                self._receivers.pop(number).end(value)
+            elif receiver := self._receivers.get(number):
+                receiver.receive(value)
 
     async def _watch_connection(self) -> None:
         """Connect, wait until the connection ends, and raise the error for its open streams."""
