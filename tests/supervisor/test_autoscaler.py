@@ -1,6 +1,7 @@
 """Ray's own autoscaler, on its fake provider, whose nodes are processes of this machine."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,7 +26,11 @@ COMMANDS = (
     "head_start_ray",
     "worker_start_ray",
 )
-NODES = "import ray, sys; ray.init(sys.argv[1]); print(sum(n['Alive'] for n in ray.nodes()))"
+NODES = """
+import ray, sys
+ray.init(sys.argv[1])
+print(f"nodes: {sum(node['Alive'] for node in ray.nodes())}")
+"""
 
 
 @pytest.fixture
@@ -67,7 +72,8 @@ def cluster(tmp_path):
 
 def test_after_a_batch_job_a_node_is_added_for_an_encoder_and_removed_again(cluster, tmp_path):
     def nodes():
-        return int(cluster.run("python", "-c", NODES, cluster.address).split()[-1])
+        printed = cluster.run("python", "-c", NODES, cluster.address)  # with the autoscaler's news
+        return int(re.search(r"nodes: (\d+)", printed)[1])
 
     def ready():
         return [
