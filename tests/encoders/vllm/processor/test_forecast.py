@@ -36,13 +36,15 @@ def check_forecasts(config):
     forecast, real = forecast_and_real(config)
     (turned := Image.Exif())[ExifTags.Base.Orientation] = 6
     chance = random.Random(0)
-    sizes = [(1920, 1080), (64, 48), (5, 90), (3, 90)]
+    sizes = [(1920, 1080), (333, 901), (64, 48), (5, 90), (3, 90)]
     sizes += [(chance.randint(10, 1200), chance.randint(10, 1200)) for _ in range(20)]
     files = [encode(Image.new("L", (900, 200)), "JPEG", exif=turned)]
     for file in [*files, *(encode(Image.new("RGB", size)) for size in sizes)]:
         assert all(told <= actual for told, actual in zip(forecast(file), real(file), strict=True))
     square = picture(0, (500, 500))
-    assert forecast(square) == pytest.approx(real(square), rel=1e-3)
+    (cost, nbytes), (real_cost, real_bytes) = forecast(square), real(square)
+    assert cost == real_cost
+    assert real_bytes - min(256, real_bytes / 1000) <= nbytes <= real_bytes  # less the item's grid
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", *OTHERS])
