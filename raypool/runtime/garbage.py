@@ -26,11 +26,11 @@ class Sweeper:
     """Runs the collector when finished work still holds more than `max_bytes`.
 
     An exception that passes through a task forms a cycle with the frames in its traceback. So a
-    failed request is a few hundred objects of garbage, which may hold a gigabyte of files. Such
-    cycles show, as the request is still there.
+    failed request is a few hundred objects of garbage, which may hold a gigabyte of files. A weak
+    reference to the request tells whether such a cycle still keeps it alive.
 
-    Validating a body also leaves cycles, which do not show. They are garbage from the start, so it
-    is enough to collect the young generations after every `max_bytes` of work.
+    Validating a body leaves cycles that hold parts of the body, but not the request. They become
+    garbage at once, so collecting the young generations after every `max_bytes` of work frees them.
     """
 
     def __init__(self, max_bytes: int) -> None:

@@ -131,7 +131,7 @@ class Gate:
     def _overload(self, nbytes: int, others: int) -> OverloadedError | None:
         """The error if this body does not fit beside the others.
 
-        A small body is always admitted, and so is any body while the others add up to little.
+        A body is always admitted if it, or the sum of the others, is under `_TEXT_BYTES`.
         """
         limit = self._config.max_pending_size
         if min(nbytes, others) < _TEXT_BYTES or nbytes + others <= limit:

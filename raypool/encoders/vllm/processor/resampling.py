@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 _BLOCK_VALUES = 1 << 24
 _ALIGNMENT = 64
-"""The last outputs of a block of another length would be rounded differently."""
+"""A block has a multiple of this many outputs, or torch would round its last ones differently."""
 
 
 class ConvolutionInBlocks(TorchFunctionMode):
