@@ -67,8 +67,11 @@ def picture_trials() -> Iterator[Trial]:
     yield Trial("max_response_size", "the rows of 11 photos of 48 megapixels", body, _ENCODE)
     body = partial(_rows_of, [(150 + n // 32, 150 + n % 32) for n in range(999)])
     yield Trial("max_response_size", "the rows of 999 thumbnails of as many sizes", body, _ENCODE)
-    body = partial(_rows_of_videos, 3)
-    yield Trial("max_response_size", "the rows of 3 videos of 24 full-HD frames", body, _ENCODE)
+    for seconds in (12, 600):
+        body = partial(_rows_of_videos, 3, seconds)
+        yield Trial(
+            "max_response_size", f"the rows of 3 full-HD videos of {seconds} s", body, _ENCODE
+        )
     body = partial(_chat, *(_part("image", jpeg_screenshot(str(n))) for n in range(65)))
     yield Trial("max_response_size", "a render of 65 screenshots", body, _RENDER)
     body = partial(_document, 70, 720)
@@ -120,8 +123,8 @@ def _rows_of(sizes: Sequence[tuple[int, int]]) -> dict[str, Any]:
     return {"images": [*map(new_jpeg, sizes)], "return_rows": True}
 
 
-def _rows_of_videos(count: int) -> dict[str, Any]:
-    videos = [_uri(_h264(1920, 1080 + 2 * number, 24)) for number in range(count)]
+def _rows_of_videos(count: int, seconds: int) -> dict[str, Any]:
+    videos = [_uri(_h264(1920, 1080 + 2 * number, 2 * seconds)) for number in range(count)]
     return {"videos": videos, "return_rows": True}
 
 

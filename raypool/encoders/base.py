@@ -9,7 +9,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from raypool.errors import BadRequestError
-from raypool.protocol.media import Layout, Tensors
+from raypool.protocol.media import Forecast, Layout, Tensors
 from raypool.protocol.status import GraphStatus
 from raypool.results import ImageLayout
 
@@ -137,6 +137,10 @@ class EncoderBackend(ABC):
     def unpack_items(self, pieces: Sequence[Any]) -> Sequence[Any]:
         """Turn packed pieces into items for `forward_batch`, while the previous batch runs."""
         return pieces
+
+    def forecast_clip(self, media: "Media") -> Forecast:
+        """Tell a clip's size without decoding it. Runs in a preprocessor, beside `preprocess`."""
+        return Forecast()
 
     def preprocess_tensors(self, tensors: Tensors) -> tuple[Any, Layout]:
         """Take the place of `preprocess` for an item that a client sends already processed."""

@@ -21,7 +21,7 @@ from raypool.media.page_process import PageProcess
 from raypool.media.pages import page_sizes, request_page
 from raypool.protocol.encoder import EncoderInfo, FileReport
 from raypool.protocol.keys import tile_key
-from raypool.protocol.media import File, Key, KeyedFile, Layout, Tensors, entry_bytes
+from raypool.protocol.media import File, Forecast, Key, KeyedFile, Layout, Tensors, entry_bytes
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import PreprocessorStatus
 from raypool.runtime.actor import stopwatch
@@ -38,6 +38,7 @@ class Preprocessor(ModelActor):
         """Create the backend, and report what is known before `build`. Rendering needs no more."""
         self._resolved = resolved
         self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
+        self._forecasts_thread = ThreadPoolExecutor(1, thread_name_prefix="forecasts")
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(resolved.config.media.max_image_pixels)
         self._pages = PageProcess()
@@ -59,6 +60,12 @@ class Preprocessor(ModelActor):
         )
         reports, pixels = zip(*results, strict=True)
         return reports, *pixels
+
+    async def forecast(self, clip: KeyedFile, file: bytes) -> Forecast:
+        """Tell how large a clip will be, even while this or another clip is being decoded."""
+        return await asyncio.get_running_loop().run_in_executor(
+            self._forecasts_thread, self._watched, self._forecast, clip, file
+        )
 
     async def find_stored(self, resolved: ResolvedModel) -> dict[Any, StoredFile]:
         """List the files of `cache.preload`. Raises if their settings differ from the pool's."""
@@ -86,6 +93,16 @@ class Preprocessor(ModelActor):
             yield key, layout, rows.data.nbytes
             yield rows
 
+    def _forecast(self, clip: KeyedFile, file: bytes) -> Forecast:
+        try:
+            return self._backend.forecast_clip(self._media(clip, file))
+        except Exception:  # `prepare` reports what is wrong with the file
+            return Forecast()
+
+    def _media(self, item: KeyedFile, file: bytes) -> Media:
+        media = Media.of(file, self._resolved.config, item.modality, item.options)
+        return replace(media, on_frame=self._next_step) if item.modality == "video" else media
+
     def _prepare(self, image: KeyedFile, file: File) -> tuple[FileReport | RaypoolError, Any]:
         try:
             (layout, packed, pickles), seconds = stopwatch(self._preprocess, image, file)
@@ -109,10 +126,7 @@ class Preprocessor(ModelActor):
             else:
                 if image.page:
                     file, pages, sizes = self._draw(file, image.page)
-                media = Media.of(file, self._resolved.config, image.modality, image.options)
-                if image.modality == "video":
-                    media = replace(media, on_frame=self._next_step)
-                result = self._backend.preprocess(media)
+                result = self._backend.preprocess(self._media(image, file))
                 item, layout = result.item, result.layout
         except ValueError as error:
             raise BadRequestError(str(error)) from None

@@ -5,16 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import torch
 from ray.actor import ActorHandle
 
-from raypool.encoders.vllm.processor.forecast import Forecaster
 from raypool.errors import BadRequestError, UnsupportedError
 from raypool.frontend.context import RequestContext, current_request, new_request
 from raypool.frontend.engines import Engines
+from raypool.frontend.forecasts import Forecasts
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.path import RequestPath
 from raypool.frontend.pool_client import PoolClient
@@ -138,10 +137,10 @@ class Frontend:
 
     async def _prepare_to_send_rows(self, media: RequestMedia, request: RequestContext) -> None:
         room, row_bytes = self._room, self._row_bytes
-        forecast = partial(self._prompts.forecast, Forecaster.cost)
+        forecasts = Forecasts(self.pool, self._prompts)
         layouts = await room.unless_too_large(
-            media.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal),
-            (row_bytes * await forecast(size) async for size in media.declared_sizes()),
+            media.prepare("rows", "encode", room.max_bytes / row_bytes, room.refusal, forecasts),
+            (row_bytes * cost async for cost in forecasts.costs()),
         )
         nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
         await room.take(nbytes, request.cleanup, media.drop_pixels)

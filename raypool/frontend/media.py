@@ -5,7 +5,6 @@ import contextlib
 from collections import Counter
 from collections.abc import (
     AsyncGenerator,
-    AsyncIterator,
     Awaitable,
     Callable,
     Iterator,
@@ -27,9 +26,9 @@ from raypool.errors import (
     StaleError,
     about_item,
 )
+from raypool.frontend.forecasts import Forecasts
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.uuids import Uuids
-from raypool.media.decode import declared_size
 from raypool.protocol.keys import key_with_options, later_page_key
 from raypool.protocol.media import (
     Encoded,
@@ -47,7 +46,7 @@ from raypool.protocol.media import (
     entry_bytes,
 )
 from raypool.results import SOURCES, Source
-from raypool.router.client import TENSORS, RouterClient, not_cached
+from raypool.router.client import TENSORS, OnSent, RouterClient, not_cached
 from raypool.router.records import ClientRecords
 from raypool.runtime.calls import fetch
 
@@ -78,8 +77,6 @@ class RequestMedia:
         self._check_pages, self._sender = check_pages, sender
         self._page_counts: dict[Key, int] = {}
         """Each document's page count, by the key of its first page."""
-        self._page_sizes = asyncio.Queue[list[tuple[int, int]]]()
-        """Receives the page sizes of all documents, once their first pages are prepared."""
         self._files: dict[Key, KeyedFile] = {}
         self._part_of: dict[Key, int] = {}
         """For each item's key, the index of the first content part that has the item."""
@@ -108,22 +105,24 @@ class RequestMedia:
         purpose: Purpose = "encode",
         max_cost: float | None = None,
         refusal: Callable[[], BadRequestError] | None = None,
+        forecasts: Forecasts | None = None,
     ) -> Layouts:
         """Find each item's layout, decoding only new items. An overloaded pool raises here.
 
         Decoding stops as soon as the items so far have more embedding tokens than `max_cost`. That
         limit is the model's context length, unless `refusal` gives an error for another limit.
+        `forecasts` is told of the files on their way to be decoded.
         """
 
         known: dict[Key, Layout] = {}
 
-        async def find_layouts(keys: Sequence[Key]) -> None:
+        async def find_layouts(keys: Sequence[Key], on_sent: OnSent | None = None) -> None:
             for key in keys if need == "layout" else ():
                 if self._files[key].file and (layout := self._pool.layouts.use(key)):
                     known[key] = layout
             room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
-            if None in (items := await self._prepare(new, need, purpose, room)):
+            if None in (items := await self._prepare(new, need, purpose, room, on_sent)):
                 raise refusal() if refusal else _too_long(max_cost)
             self._held |= {i.key: i for i in items if isinstance(i, Encoded | Prepared)}
             known.update((item.key, item.layout) for item in items)
@@ -133,16 +132,20 @@ class RequestMedia:
             known.clear()
             files = await self._find_files(router)
             await self._check_sender(router)
+            if forecasts:
+                forecasts.add_images(files)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
             first_pages = [file.key for file in files if file.page == 1]
             if not self._page_counts.keys() >= set(first_pages):
                 await find_layouts(first_pages)
                 self._check_pages([known[key].pages for key in first_pages])
                 self._page_counts = {key: known[key].pages for key in first_pages}
-                self._page_sizes.put_nowait([s for k in first_pages for s in known[k].page_sizes])
+                if forecasts:
+                    forecasts.add_pages([(self._files[key], known[key]) for key in first_pages])
                 files = await self._find_files(router)
             self.keys = [file.key for file in files]
-            await find_layouts(self.keys)
+            on_sent = partial(forecasts.add_clips, files) if forecasts else None
+            await find_layouts(self.keys, on_sent)
             self.layouts = {key: known[key] for key in self._files}
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
@@ -175,22 +178,6 @@ class RequestMedia:
         for key, image in [*self._held.items()]:
             if isinstance(image, Prepared) and self._files[key].file is not None:
                 del self._held[key]
-
-    async def declared_sizes(self) -> AsyncIterator[tuple[int, int]]:
-        """While `prepare` runs, yield the sizes that the images and pages declare in their files.
-
-        It yields nothing if the request has its own image options, as forecasts use the pool's
-        options. After the images it waits for page sizes that may never come, so the caller must
-        cancel it.
-        """
-        if self._options.get("image", Options()) != Options():
-            return
-        images = [each for each in self._uuids.sent if each.modality == "image" and not each.page]
-        files = [each.file for each in images if isinstance(each.file, bytes)]
-        for size in await asyncio.to_thread(lambda: [*filter(None, map(declared_size, files))]):
-            yield size
-        for size in await self._page_sizes.get():
-            yield size
 
     @property
     def tensor_bytes(self) -> int:
@@ -305,10 +292,15 @@ class RequestMedia:
         return rows
 
     async def _prepare(
-        self, keys: Sequence[Key], need: Need, purpose: Purpose, max_cost: float | None = None
+        self,
+        keys: Sequence[Key],
+        need: Need,
+        purpose: Purpose,
+        max_cost: float | None = None,
+        on_sent: OnSent | None = None,
     ) -> Any:
         files = [self._files[key] for key in keys]
-        images = await self._pool.router.prepare(files, need, purpose, max_cost)
+        images = await self._pool.router.prepare(files, need, purpose, max_cost, on_sent)
         self.pixel_bytes += sum(each.nbytes for each in images if isinstance(each, Prepared))
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):

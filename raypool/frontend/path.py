@@ -10,10 +10,8 @@ import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
-from raypool.encoders.vllm.processor.forecast import Forecaster
 from raypool.encoders.vllm.processor.frames import join_video
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
 from raypool.encoders.vllm.processor.tensors import restore, to_wire
@@ -21,6 +19,7 @@ from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import RaypoolError
 from raypool.frontend.context import RequestContext, current_request, stage_span
 from raypool.frontend.engines import Engines
+from raypool.frontend.forecasts import Forecasts
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.reader import MediaReader
@@ -114,12 +113,11 @@ class RequestPath:
         self, media: RequestMedia, request: RequestContext, context: float
     ) -> Layouts:
         need = self._need(request)
-        preparing = media.prepare(need, request.purpose, context)
         if need != "pixels" or self._room is None:
-            return await preparing
-        forecast = partial(self._prompts.forecast, Forecaster.tensor_bytes)
-        nbytes = (await forecast(size) async for size in media.declared_sizes())
-        return await self._room.unless_too_large(preparing, nbytes)
+            return await media.prepare(need, request.purpose, context)
+        forecasts = Forecasts(self._pool, self._prompts)
+        preparing = media.prepare(need, request.purpose, context, forecasts=forecasts)
+        return await self._room.unless_too_large(preparing, forecasts.tensor_bytes())
 
     async def _media_of(self, generation: Generation, request: RequestContext) -> RequestMedia:
         """Find a prompt's media among what this request rendered, so no client's key is trusted."""

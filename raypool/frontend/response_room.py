@@ -65,7 +65,7 @@ class ResponseRoom:
 
     def refusal(self) -> BadRequestError:
         limit = f"server.max_response_size ({self._limit.human_readable()})"
-        return BadRequestError(f"the response would be larger than {limit}; send fewer images")
+        return BadRequestError(f"the response would be larger than {limit}; send fewer items")
 
     def _fits(self, nbytes: int) -> bool:
         return self._held_bytes + nbytes <= self.max_bytes

@@ -43,12 +43,9 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     The samples are the mean of the channels, from -1 to 1. If the rate changes within the file,
     everything is resampled to the first rate.
     """
-    pieces = split_joined(file)
-    measured = [_measure(piece, limits) for piece in pieces]
-    rate = measured[0][1]
-    _check_limits(sum(seconds for seconds, _ in measured), rate, limits)
+    _, rate = measure_sound(file, limits)
     chunks, count = [], 0
-    for piece in pieces:
+    for piece in split_joined(file):
         with open_container(piece) as container:
             for chunk in _as_mono(_decode(container, piece), rate, container.format.name):
                 chunks.append(chunk)
@@ -59,13 +56,21 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     return np.concatenate(chunks), rate
 
 
+def measure_sound(file: bytes, limits: MediaConfig) -> tuple[float, int]:
+    """An audio file's length in seconds and its first rate, from its packets."""
+    measured = [_measure(piece, limits) for piece in split_joined(file)]
+    seconds, rate = sum(seconds for seconds, _ in measured), measured[0][1]
+    _check_limits(seconds, rate, limits)
+    return seconds, rate
+
+
 def plays_first_track(file: bytes) -> bool:
     with open_container(file) as container:
         return _track(container) is container.streams.audio[0]
 
 
 def _measure(file: bytes, limits: MediaConfig) -> tuple[float, int]:
-    """The audio's length in seconds and its rate, from its packets. Raises if data is missing."""
+    """Measure one of the files that may be put end to end. Raises if data is missing."""
     with open_container(file) as container:
         track, span, seconds = _track(container), TimeSpan(), 0.0
         unit_s = float(track.time_base or 0)
@@ -73,7 +78,7 @@ def _measure(file: bytes, limits: MediaConfig) -> tuple[float, int]:
             span.add(packet)
             if number % PACKETS_BETWEEN_CHECKS == 0:
                 _check_limits(seconds, track.codec_context.sample_rate, limits)
-            if packet.stream is track and packet.duration:
+            if packet.stream is track and packet.duration and not packet.is_discard:
                 seconds += packet.duration * unit_s
         span.check_whole(file, container)
         # FLAC has no pauses, so any time without packets means that FFmpeg has skipped frames.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -67,6 +67,13 @@ class Layout:
 
 Layouts: TypeAlias = Sequence[tuple[Key, Layout]]
 """The key and the layout of each of a prompt's items, in order."""
+
+
+class Forecast(NamedTuple):
+    """Lower bounds on what an item will become, known before it is decoded. 0 means unknown."""
+
+    cost: int = 0
+    tensor_bytes: int = 0
 
 
 @dataclass(frozen=True)

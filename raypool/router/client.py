@@ -1,9 +1,9 @@
 """The front end's calls to the router, which turn files into layouts and then into embeddings."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 from ray.actor import ActorHandle
@@ -13,6 +13,7 @@ from raypool.lru import LruCache
 from raypool.protocol.media import (
     SMALL_BYTES,
     Encoded,
+    Forecast,
     Key,
     KeyedFile,
     Need,
@@ -25,6 +26,8 @@ from raypool.router.policy.affinity import Assignment, PromptOutline
 from raypool.router.records import ClientRecords, EngineAssignments
 from raypool.router.router import Router
 from raypool.runtime.channel import Channel
+
+OnSent: TypeAlias = Callable[[Sequence[KeyedFile]], None]
 
 TENSORS = "features.kwargs_data"
 _REMEMBERED_SENDINGS = 20_000
@@ -61,12 +64,13 @@ class RouterClient:
         need: Need,
         purpose: Purpose = "encode",
         max_cost: float | None = None,
+        on_sent: OnSent | None = None,
     ) -> list[Seen | Encoded | Prepared | RaypoolError | None]:
         """Return a record for each distinct file. A large file is sent only if the pool lacks it.
 
         For a key that comes without its file, the record holds the embeddings or the pixels,
         because nothing could make them again. With `max_cost`, the result is `None` for the files
-        that `Router.prepare` did not reach.
+        that `Router.prepare` did not reach. `on_sent` gets the files as they go to the router.
         """
         needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
         images: dict[Key, Any] = dict.fromkeys(needs)
@@ -81,11 +85,17 @@ class RouterClient:
             max_cost -= sum(image.layout.cost for image in images.values() if image)
         if missing and (max_cost is None or max_cost >= 0):
             sent = await self._put(missing)
+            if on_sent:
+                on_sent(sent)
             prepared = await self.channel.call(
                 Router.prepare, sent, need, purpose, max_cost, nbytes=_carried_bytes(sent)
             )
             images |= zip((file.key for file in missing), prepared, strict=False)
         return [*images.values()]
+
+    async def forecast(self, clip: KeyedFile) -> Forecast | RaypoolError:
+        nbytes = _carried_bytes([clip] if clip.file else [])
+        return await self.channel.call(Router.forecast, clip, nbytes=nbytes)
 
     def start(
         self, images: Sequence[Prepared], skips_seen: bool

@@ -20,6 +20,7 @@ from raypool.config import Config
 from raypool.errors import OverloadedError, RaypoolError, StaleError
 from raypool.protocol.media import (
     Encoded,
+    Forecast,
     Key,
     KeyedFile,
     Modality,
@@ -60,6 +61,7 @@ class Router:
         self._config, self._budgets = config, budgets
         self.store, self._meter = workers.store, workers.meter
         self._preparing, self._encoding = workers.preparing, workers.encoding
+        self._forecasting = workers.forecasting
         packer = self._encoding.packer
         # During a burst, items wait as files, which are far smaller than their pixels.
         self._preparing.is_held = lambda: packer.backlogged or self._waits_for_engines()
@@ -145,6 +147,18 @@ class Router:
             for waiter in waiters:
                 waiter.cancel()
 
+    async def forecast(self, clip: KeyedFile) -> Forecast | RaypoolError:
+        """Tell how large a clip will be, without waiting for `prepare` to decode it."""
+        if isinstance(known := self._known(clip.key, "pixels"), Prepared):
+            return Forecast(known.layout.cost, known.whole_bytes)
+        if clip.file is None:
+            known = self._known(clip.key, "layout")
+            return Forecast(known.layout.cost if known else 0)
+        turn = self._forecasting.packer.take_turn(1)
+        forecast = self._forecasting.submit(clip.key, clip, 1, 0, turn, is_long=True)
+        self._forecasting.dispatch()
+        return await forecast
+
     async def start(
         self, images: Sequence[Prepared], skips_seen: bool
     ) -> AsyncGenerator[dict[Key, Reuse], None]:
@@ -222,9 +236,9 @@ class Router:
     ) -> None:
         """Replace the workers. A worker that is left out finishes its batches, and gets no more."""
         self._encoding.packer.hosts = hosts
-        for queue, actors in ((self._encoding, encoders), (self._preparing, preprocessors)):
-            queue.packer.workers = [*actors]
-            queue.dispatch()
+        self._encoding.set_workers(encoders)
+        self._preparing.set_workers(preprocessors)
+        self._forecasting.set_workers(preprocessors)
 
     def is_using(self, encoder: ActorHandle) -> bool:
         packer = self._encoding.packer

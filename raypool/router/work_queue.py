@@ -68,6 +68,10 @@ class WorkQueue(Generic[Subject, Result]):
     def waiters(self) -> int:
         return sum(len(job.waiters) for job in self.in_flight.values())
 
+    def set_workers(self, workers: Sequence[ActorHandle]) -> None:
+        self.packer.workers = [*workers]
+        self.dispatch()
+
     def submit(
         self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int, is_long: bool = False
     ) -> "asyncio.Future[Result | RaypoolError]":

@@ -1,4 +1,4 @@
-"""The router's two queues, and the calls that take their work to preprocessors and encoders."""
+"""The router's queues, and the calls that take their work to preprocessors and encoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from ray.actor import ActorHandle
 
 from raypool.config import Config
-from raypool.errors import LostError, RaypoolError, StaleError
+from raypool.errors import DiedError, LostError, RaypoolError, StaleError
 from raypool.protocol.encoder import BatchLimits, BatchReport, FileReport
-from raypool.protocol.media import Encoded, KeyedFile, Layout, Prepared, entry_bytes
+from raypool.protocol.media import Encoded, Forecast, KeyedFile, Layout, Prepared, entry_bytes
 from raypool.router.meter import Meter
 from raypool.router.policy.admission import counted_bytes
 from raypool.router.policy.budgets import Budgets
@@ -48,6 +48,9 @@ class Workers:
         self.preparing = WorkQueue[KeyedFile, Prepared](
             "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._prepare_files, tries
         )
+        self.forecasting = WorkQueue[KeyedFile, Forecast](
+            "preprocessor", Packer(_ONE_AT_A_TIME, preprocessors), self._forecast_clip, tries
+        )
 
     async def _prepare_files(
         self, batch: Batch[ActorHandle], jobs: list[Job[KeyedFile]]
@@ -76,6 +79,20 @@ class Workers:
             results.append(image)
         self.preparing.packer.limits = BatchLimits((), self.meter.files_per_call)
         return results
+
+    async def _forecast_clip(
+        self, batch: Batch[ActorHandle], jobs: list[Job[KeyedFile]]
+    ) -> list[Forecast | RaypoolError]:
+        """A request can do without a forecast, so none is retried, or run beside a suspect."""
+        (clip,), deaths = (job.subject for job in jobs), self.preparing.deaths
+        if deaths and any(key in deaths for key in (clip.key, *self.preparing.in_flight)):
+            return [Forecast()]
+        forecast = batch.worker.forecast.remote(replace(clip, file=None), clip.file)
+        try:
+            return [await call(forecast, "preprocessor")]
+        except DiedError:
+            deaths.put(clip.key, deaths.use(clip.key) or 0, 1)  # so it is not forecast again
+            return [LostError("a preprocessor died during a forecast")]
 
     async def _encode_batch(
         self, batch: Batch[ActorHandle], jobs: list[Job[Piece]]

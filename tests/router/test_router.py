@@ -22,7 +22,7 @@ from raypool.frontend.uuids import Uuids
 from raypool.media.rows import to_tensor
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.keys import file_key
-from raypool.protocol.media import SMALL_BYTES, KeyedFile
+from raypool.protocol.media import SMALL_BYTES, Forecast, KeyedFile
 from raypool.protocol.pool import Roster
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
@@ -617,3 +617,28 @@ async def test_a_request_for_rows_holds_only_as_many_pixels_as_the_queue_may(rig
             *range(40)
         ]
     assert await images.settle() == ["miss"] * 40
+
+
+def keyed_clip(file):
+    return replace(keyed(file), modality="video")
+
+
+async def test_a_clip_is_forecast_while_another_is_being_decoded(rig):
+    await rig.start()
+    decoding = asyncio.create_task(rig.prepare(keyed_clip(file(1, prepare_gate=str(rig.gate)))))
+    await asyncio.to_thread(wait_until, rig.gate.with_suffix(".reached").exists, 60)
+    assert await rig.pool.router.forecast(keyed_clip(file(2, cost=7))) == Forecast(7)
+    assert not decoding.done()
+    rig.gate.touch()
+    await decoding
+
+
+async def test_a_clip_whose_forecast_killed_a_preprocessor_is_not_forecast_again(rig):
+    spare, rig.preprocessor = rig.preprocessor, ray.remote(Preprocessor).remote()
+    await rig.start()
+    clip = keyed_clip(file(1, kills="preprocessor"))
+    assert isinstance(await rig.pool.router.forecast(clip), LostError)
+    await rig.router.set_workers.remote([spare], rig.encoders)
+    await spare.start.remote(resolved(encoder={"backend": "tests.support.backends:Scripted"}))
+    assert await rig.pool.router.forecast(clip) == Forecast()
+    assert await rig.pool.router.forecast(keyed_clip(file(2))) == Forecast(4)

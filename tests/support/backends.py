@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from raypool import Config, EncoderBackend, Packed, Preprocessed
+from raypool.protocol.media import Forecast
 from raypool.protocol.pool import ResolvedModel
 
 WIDTH = 256  # a row is 1 KiB
@@ -44,6 +45,12 @@ class Scripted(EncoderBackend):
         if "prepare_gate" in spec:
             wait_for(spec["prepare_gate"])
         return Preprocessed(spec, spec["cost"])
+
+    def forecast_clip(self, media):
+        spec = json.loads(media.data)
+        if spec.get("kills") == "preprocessor":
+            os._exit(1)
+        return Forecast(spec["cost"])
 
     def pack_item(self, item, cost):
         """`tiles` has the number of each."""

@@ -9,6 +9,7 @@ import torch
 
 from raypool.config import Config
 from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
+from raypool.encoders.vllm.processor.clip_forecast import ClipForecaster
 from raypool.encoders.vllm.processor.clips import ClipProcessor
 from raypool.encoders.vllm.processor.frames import split_video
 from raypool.encoders.vllm.processor.images import process_image
@@ -21,7 +22,7 @@ from raypool.encoders.vllm.tower.graph_manager import GraphManager
 from raypool.encoders.vllm.tower.model import Item, Tower
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
-from raypool.protocol.media import Layout, Modality, Tensors
+from raypool.protocol.media import Forecast, Layout, Modality, Tensors
 from raypool.protocol.status import GraphStatus
 from raypool.results import ImageLayout
 from raypool.vllm_compat.args import model_config
@@ -60,6 +61,9 @@ class VllmBackend(EncoderBackend):
         else:
             item, layout = self._clips(media)
         return Preprocessed(item, layout.cost, expansion=layout.expansion)
+
+    def forecast_clip(self, media: Media) -> Forecast:
+        return self._clip_forecaster(media)
 
     def preprocess_tensors(self, tensors: Tensors) -> tuple[Item, Layout]:
         if tensors.layout is not None:
@@ -102,6 +106,10 @@ class VllmBackend(EncoderBackend):
     @cached_property
     def _clips(self) -> ClipProcessor:
         return ClipProcessor(self._model, self._config.media)
+
+    @cached_property
+    def _clip_forecaster(self) -> ClipForecaster:
+        return ClipForecaster(self._model, self._config.media)
 
     def _supplied(self, modality: Modality) -> SuppliedTensors:
         if modality not in self._learned:

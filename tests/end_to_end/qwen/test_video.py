@@ -1,13 +1,18 @@
 """Video, wherever images go."""
 
+import asyncio
 import json
 
 import pyarrow.parquet as pq
 import pytest
 import torch
+from pydantic import ByteSize
 from transformers import AutoProcessor
 
 from raypool import BadRequestError
+from raypool.frontend.response_room import ResponseRoom
+from raypool.router.router import Router
+from raypool.runtime.channel import Channel
 from tests.support.clips import (
     assert_differs,
     assert_frames_are_reused,
@@ -181,3 +186,29 @@ def test_jobs_answer_and_embed_a_folder_of_clips(pool, stock_qwen, tmp_path, mon
         row["key"] == pool.encode(file, modality="video")[0].key
         and len(row["rows"]) == row["layout"]["cost"]
     )
+
+
+@pytest.mark.parametrize("route", ["/v1/encode", RENDER])
+async def test_an_oversized_response_is_refused_before_a_clip_is_decoded(
+    route, server, connect, monkeypatch
+):
+    def body(*seeds):
+        parts = [video_part(clip(seed + 10 * len(route))) for seed in seeds]
+        if route == RENDER:
+            return {"messages": [{"role": "user", "content": parts}]}
+        return {"videos": [part["video_url"]["url"] for part in parts], "return_rows": True}
+
+    def never_decoding(channel, method, *args, call=Channel.call, **kwargs):
+        if method is Router.prepare:
+            return asyncio.Event().wait()
+        return call(channel, method, *args, **kwargs)
+
+    # The limit has room for three such clips, and not for four.
+    limit = ByteSize(3.3 * len(server.http.post(route, json=body(7000)).content))
+    monkeypatch.setattr("raypool.frontend.frontend.ResponseRoom", lambda _: ResponseRoom(limit))
+    monkeypatch.setattr("raypool.frontend.response_room._FORECAST_AFTER_S", 0)
+    http = await connect()
+    assert (await http.post(route, json=body(7000, 7001, 7001))).status_code == 200
+    monkeypatch.setattr(Channel, "call", never_decoding)
+    refused = await asyncio.wait_for(http.post(route, json=body(7000, 7002, 7003, 7003)), 120)
+    assert refused.status_code == 400 and "server.max_response_size" in refused.text

@@ -21,7 +21,7 @@ from raypool.config import MediaConfig
 from raypool.encoders.vllm.processor.listed_frames import count_listed, sample_listed
 from raypool.encoders.vllm.processor.shrinking import Plan, Shrinker
 from raypool.encoders.vllm.processor.stock_reading import stock_reads_video
-from raypool.encoders.vllm.processor.video_loader import ChosenFrames, with_source
+from raypool.encoders.vllm.processor.video_loader import ChosenFrames, load_from
 from raypool.errors import BadRequestError, describe
 from raypool.media.animation import Animation, needs_pillow
 from raypool.media.decode import Media
@@ -63,28 +63,40 @@ class Decoders:
             cause = error if isinstance(error, ValueError) else describe(error)
             raise BadRequestError(f"cannot be decoded: {cause}") from error
 
+    def choose_frames(self, media: Media, shrinker: Shrinker) -> ChosenFrames | None:
+        """The frames that decoding would give the processor, or `None` if only decoding tells."""
+        settings = self.video_settings(media)
+        if media.data.startswith(FRAMES):
+            chosen = _listed_frames(media, settings)
+        else:
+            video_io = VideoMediaIO(None, **settings)
+            loader = video_io.video_loader
+            if not (_takes_a_source(loader, settings) and type(loader) in _ADD_NO_FRAMES):
+                return None
+            chosen, _ = load_from(video_io, media.data, self._source(media), lambda c: c).media
+        self._plan(chosen, shrinker)  # which raises if the frames exceed a limit
+        return chosen
+
     def video_settings(self, media: Media) -> dict[str, Any]:
         return self._video_defaults | {**media.sampling}
 
     def _listed(
         self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
     ) -> MediaWithBytes:
-        if (count := count_listed(media.data)) > _MAX_LISTED_FRAMES:
-            raise BadRequestError(f"it lists {count:,} frames, more than {_MAX_LISTED_FRAMES:,}")
-        sample = sample_listed(media, settings)
+        sample = _listed_frames(media, settings)
         return MediaWithBytes((self._read(sample, shrinker), sample.metadata), media.data)
 
     def _file(
         self, media: Media, settings: Mapping[str, Any], shrinker: Shrinker | None
     ) -> MediaWithBytes:
-        source = (Animation if needs_pillow(media.data) else VideoFile)(media, self._limits)
-        video_io = VideoMediaIO(None, **settings)
-        loader = video_io.video_loader
-        if not isinstance(loader, VideoBackend) or settings.get("backend", "opencv") != "opencv":
+        source, video_io = self._source(media), VideoMediaIO(None, **settings)
+        if not _takes_a_source(loader := video_io.video_loader, settings):
             return self._by_stock(media.data, source, settings)
         read = partial(self._read, shrinker=shrinker if type(loader) in _ADD_NO_FRAMES else None)
-        video_io.video_loader = with_source(loader, source, read)
-        return video_io.load_bytes(media.data)
+        return load_from(video_io, media.data, source, read)
+
+    def _source(self, media: Media) -> VideoSource:
+        return (Animation if needs_pillow(media.data) else VideoFile)(media, self._limits)
 
     def _by_stock(
         self, file: bytes, source: VideoSource, settings: Mapping[str, Any]
@@ -118,23 +130,39 @@ class Decoders:
     def _read(self, sample: ChosenFrames, shrinker: Shrinker | None) -> Frame:
         """Decode the frames, each at no more than the size at which the model sees it."""
         count, height, width, *channels = sample.shape
-        self._check(count, 0)
-        plan = Plan(None, prod(sample.shape))
+        plan = self._plan(sample, shrinker)
         if shrinker:
-            plan = shrinker.plan(sample.shape, sample.metadata)
             shrinker.has_resized = plan.resize is not None
-        self._check(count, plan.nbytes)
         size = plan.resize.size if plan.resize else (height, width)
         frames = np.empty((count, *size, *channels), np.uint8)
         for index, frame in enumerate(sample.frames):
             frames[index] = plan.resize(frame) if plan.resize else frame
         return frames
 
+    def _plan(self, sample: ChosenFrames, shrinker: Shrinker | None) -> Plan:
+        self._check(count := sample.shape[0], 0)
+        plan = Plan(None, prod(sample.shape))
+        if shrinker:
+            plan = shrinker.plan(sample.shape, sample.metadata)
+        self._check(count, plan.nbytes)
+        return plan
+
     def _check(self, frames: int, nbytes: int) -> None:
         if frames > (most := self._limits.max_video_frames):
             _refuse(frames, f"media.max_video_frames ({most:,})")
         if nbytes > (size := self._limits.max_decoded_size):
             _refuse(frames, f"media.max_decoded_size ({size.human_readable()})")
+
+
+def _listed_frames(media: Media, settings: Mapping[str, Any]) -> ChosenFrames:
+    if (count := count_listed(media.data)) > _MAX_LISTED_FRAMES:
+        raise BadRequestError(f"it lists {count:,} frames, more than {_MAX_LISTED_FRAMES:,}")
+    return sample_listed(media, settings)
+
+
+def _takes_a_source(loader: object, settings: Mapping[str, Any]) -> bool:
+    """Whether raypool's decoder can take the place of this video loader's own."""
+    return isinstance(loader, VideoBackend) and settings.get("backend", "opencv") == "opencv"
 
 
 def _refuse(frames: int, limit: str) -> NoReturn:

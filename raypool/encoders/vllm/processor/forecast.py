@@ -5,9 +5,9 @@ milliseconds, and a request may have a thousand sizes. So transformers' formula 
 tokens is used instead, wherever it agrees with a few dry runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,6 +16,7 @@ from vllm.config import ModelConfig
 from raypool.encoders.vllm.processor.images import takes_tensors
 from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.encoders.vllm.processor.tensors import size_of
+from raypool.protocol.media import Forecast, Modality
 from raypool.vllm_compat import private
 
 Size = tuple[int, int]
@@ -26,11 +27,6 @@ _PROBES = (20, 30), (171, 150), (900, 200), (333, 901), (1920, 1080), (9000, 700
 """Sizes that meet a processor's lower and upper bounds, and its different ways to tile."""
 _OVERHEAD_BYTES = 256
 """What an item may hold besides its pixels, such as its grid."""
-
-
-class _Outcome(NamedTuple):
-    cost: int = 0
-    tensor_bytes: int = 0
 
 
 class Forecaster:
@@ -87,17 +83,24 @@ class Forecaster:
         except Exception:
             return []
 
-    def _process_blank(self, size: Size) -> _Outcome:
+    def _process_blank(self, size: Size) -> Forecast:
         if self._processor is None:
-            return _Outcome()
+            return Forecast()
         blank = torch.empty(3, *size[::-1], dtype=torch.uint8, device="meta")
-        try:
-            with _BlankOnTheHost():
-                item, layout = self._processor(blank)
-        # Either the processor needs real data, or the real image will raise this error again.
-        except Exception:
-            return _Outcome()
-        return _Outcome(layout.cost, size_of(item))
+        return dry_run(self._processor, blank, {}, "image")
+
+
+def dry_run(
+    processor: MediaProcessor, blank: Any, settings: Mapping[str, Any], modality: Modality
+) -> Forecast:
+    """Measure the processor's output for a stand-in that has an item's size."""
+    try:
+        with _BlankOnTheHost():
+            item, layout = processor(blank, settings, modality)
+    # Either the processor needs real data, or the real item will raise this error again.
+    except Exception:
+        return Forecast()
+    return Forecast(layout.cost, size_of(item))
 
 
 def _orientations(size: Size) -> list[Size]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from vllm.multimodal.media import MediaWithBytes, VideoMediaIO
 from vllm.multimodal.video import VideoBackend
 from vllm.multimodal.video_decoders import (
     VideoSourceMetadata,
@@ -23,10 +24,22 @@ class ChosenFrames(NamedTuple):
     frames: Iterator[Frame]
 
 
+def load_from(
+    video_io: VideoMediaIO, file: bytes, source: VideoSource, read: Callable[[ChosenFrames], Any]
+) -> MediaWithBytes:
+    """Have `video_io`'s loader sample the file's `source`, and `read` decode the sample."""
+    lent = [source]
+    video_io.video_loader = with_source(video_io.video_loader, lambda: lent[0], read)
+    try:
+        return video_io.load_bytes(file)
+    finally:
+        lent.clear()  # the loader's class would keep the file until Python next collects garbage
+
+
 def with_source(
-    loader: VideoBackend, source: VideoSource, read: Callable[[ChosenFrames], Any]
+    loader: VideoBackend, get_source: Callable[[], VideoSource], read: Callable[[ChosenFrames], Any]
 ) -> Any:
-    """Return a loader like `loader` that samples `source`, and has `read` decode the sample.
+    """Return a loader like `loader` that samples a source, and has `read` decode the sample.
 
     vLLM's loaders set their defaults and then call `VideoBackend.load_bytes`, which decodes with
     OpenCV. The class below takes that method's place among their bases.
@@ -45,6 +58,7 @@ def with_source(
             backend: Any = "opencv",
             **kwargs: Any,
         ) -> Any:
+            source = get_source()
             timeline = source.timeline
             whole = VideoSourceMetadata(timeline.length, timeline.rate, timeline.seconds)
             target = VideoTargetMetadata(num_frames, fps, max_duration)
