@@ -41,9 +41,10 @@ class Forecasts:
         self._pages = [size for layout in plain for size in layout.page_sizes]
 
     def add_clips(self, items: Sequence[KeyedFile], sent: Sequence[KeyedFile]) -> None:
-        """Take the clips among all the request's `items`. `sent` are those that go to the router.
+        """Record the clips among the request's `items`.
 
-        A large file among those is in the object store by now, so it is not copied again.
+        `sent` are the items as they went to the router, with large files in the object store. A
+        forecast uses that copy of the file.
         """
         times = Counter(item.key for item in items if item.modality != "image")
         clips = {item.key: replace(item, file=None) for item in items if item.key in times}
@@ -60,7 +61,7 @@ class Forecasts:
     async def _read(
         self, of_size: Callable[[Forecaster, Size], int], of_clip: Callable[[Forecast], int]
     ) -> AsyncIterator[int]:
-        """It may wait for files that are never sent, so the caller must cancel it."""
+        """Yield a forecast for each item. It may wait forever, so the caller must cancel it."""
         await self._has_images.wait()
         for size in await asyncio.to_thread(list, filter(None, map(declared_size, self._images))):
             yield await self._prompts.forecast(of_size, size)

@@ -47,10 +47,6 @@ class Uuids:
                 (files[index],) = found.values()
         return cls(names, files, kinds)
 
-    @property
-    def sent(self) -> list[KeyedFile]:
-        return [file for _, file in self._images if file]
-
     async def files(self, router: RouterClient) -> list[KeyedFile]:
         """Return every item's file. Content that came with a uuid wins over the stored file."""
         alone = [*dict.fromkeys(name for name, file in self._images if name and not file)]

@@ -43,9 +43,10 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
     The samples are the mean of the channels, from -1 to 1. If the rate changes within the file,
     everything is resampled to the first rate.
     """
-    _, rate = measure_sound(file, limits)
+    pieces = split_joined(file)
+    _, rate = _measure_pieces(pieces, limits)
     chunks, count = [], 0
-    for piece in split_joined(file):
+    for piece in pieces:
         with open_container(piece) as container:
             for chunk in _as_mono(_decode(container, piece), rate, container.format.name):
                 chunks.append(chunk)
@@ -58,7 +59,11 @@ def load_sound(file: bytes, limits: MediaConfig) -> tuple[Samples, int]:
 
 def measure_sound(file: bytes, limits: MediaConfig) -> tuple[float, int]:
     """An audio file's length in seconds and its first rate, from its packets."""
-    measured = [_measure(piece, limits) for piece in split_joined(file)]
+    return _measure_pieces(split_joined(file), limits)
+
+
+def _measure_pieces(pieces: list[bytes], limits: MediaConfig) -> tuple[float, int]:
+    measured = [_measure(piece, limits) for piece in pieces]
     seconds, rate = sum(seconds for seconds, _ in measured), measured[0][1]
     _check_limits(seconds, rate, limits)
     return seconds, rate

@@ -83,7 +83,7 @@ class Workers:
     async def _forecast_clip(
         self, batch: Batch[ActorHandle], jobs: list[Job[KeyedFile]]
     ) -> list[Forecast | RaypoolError]:
-        """A request can do without a forecast, so none is retried, or run beside a suspect."""
+        """Forecast one clip, without retries. Skip it while an item is suspected of a crash."""
         (clip,), deaths = (job.subject for job in jobs), self.preparing.deaths
         if deaths and any(key in deaths for key in (clip.key, *self.preparing.in_flight)):
             return [Forecast()]

@@ -1,6 +1,7 @@
 """Predicts how large a clip's tensors and embeddings will be, from its packets alone."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,7 @@ class ClipForecaster:
         """Run the processor on as many frames as the sampler will choose, without their data."""
         if not splits_video(self._model):
             return Forecast()
-
-        def process(video: Any, settings: Mapping[str, Any]) -> object:
-            return self._processor(video, settings, "video")
-
+        process = partial(self._processor, modality="video")
         chosen = self._decoders.choose_frames(media, Shrinker(process, media.processor_kwargs))
         if chosen is None:
             return Forecast()
@@ -57,7 +55,7 @@ class ClipForecaster:
         return dry_run(self._processor, (blank, chosen.metadata), media.processor_kwargs, "video")
 
     def _sound(self, media: Media) -> Forecast:
-        """Extend the results for a few short silences, if those lie on a straight line."""
+        """Process a few short silences, and extrapolate from them to the length of this audio."""
         seconds, _ = measure_sound(media.data, self._limits)
         if (steps := int((seconds - _PADDING_S) // _STEP_S)) < 1:
             return Forecast()
