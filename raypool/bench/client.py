@@ -69,7 +69,15 @@ class Timing:
 class Client:
     """Sends chat requests to one system under test. If it has several URLs, they take turns."""
 
-    def __init__(self, http: aiohttp.ClientSession, urls: Sequence[str], system: str = "") -> None:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        urls: Sequence[str],
+        system: str = "",
+        screenshots_per_s: float | None = None,
+    ) -> None:
+        """`screenshots_per_s` is the most new screenshots that the system's GPUs take, if known."""
+        self.screenshots_per_s = screenshots_per_s
         self._http, self._all, self._urls, self.system = http, urls, cycle(urls), system
         self.done = Counter[str]()
         """The number of requests sent and of tokens received, under "request" and "token"."""

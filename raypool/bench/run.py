@@ -21,17 +21,18 @@ from raypool.bench.client import Client, session
 from raypool.bench.host import measure_start
 from raypool.bench.limits import measure_limits
 from raypool.bench.overload import measure_hollow_overload, measure_overload
+from raypool.bench.paced import DEFAULT_SHAPE, SHAPES, Pace, paced_config
 from raypool.bench.pictures import photo
 from raypool.bench.qwen import hollow_config
 from raypool.bench.soak import measure_hollow_soak, measure_soak
 from raypool.bench.training import training_config
 from raypool.bench.videos import video_config
-from raypool.bench.workloads import TENFOLD, WORKLOADS, Setup
+from raypool.bench.workloads import PACED, TENFOLD, WORKLOADS, Paced, Setup
 from raypool.config import Config
 from raypool.errors import ConfigError, RaypoolError, suggestion
 from raypool.supervisor import cluster
 
-NAMES = (*(name for name in WORKLOADS if name not in TENFOLD), "start", "tower", "router")
+NAMES = (*(name for name in WORKLOADS if name not in TENFOLD | PACED), "start", "tower", "router")
 # These workloads run raypool alone, on the cheap or the hollow model, and only if they are named.
 _ALONE = {
     "overload": measure_overload,
@@ -64,8 +65,14 @@ class Bench:
         self._say = cluster.print_progress()
 
     def run(self, names: Sequence[str]) -> None:
-        for name in set(names) - set(known := (*NAMES, *TENFOLD, *_ALONE)):
+        for name in set(names) - set(known := (*NAMES, *TENFOLD, *PACED, *_ALONE)):
             raise ConfigError(f"no workload is called {name!r}{suggestion(name, known, 0)}")
+        if self._config.model in SHAPES and (others := set(names) - PACED.keys()):
+            raise ConfigError(
+                f"{self._config.model} runs only {', '.join(PACED)}, not {min(others)}"
+            )
+        if PACED.keys() & names and torch.cuda.device_count():
+            raise ConfigError("the paced model is for a machine without a GPU; try random-8b")
         self._folder.mkdir(parents=True, exist_ok=True)
         served = [name for name in WORKLOADS if name in names]
         for setup in dict.fromkeys(map(self._setup_of, served)):
@@ -122,6 +129,13 @@ class Bench:
     def _config_for(self, setup: Setup) -> Config:
         config, folder = self._config, self._folder.absolute()
         match setup:
+            case Paced(name, _, encoder_cache_size):
+                is_named = config.model in SHAPES
+                args = {
+                    "encoder_cache_size": encoder_cache_size,
+                    **(config.engine.args if is_named else {}),
+                }
+                return paced_config(folder / _slug(f"paced {name}"), self._pace(setup), **args)
             case "default tiling":
                 return config.model_copy(update={"processor": {}})
             case "two engines":
@@ -136,15 +150,21 @@ class Bench:
                 return self._config_for("video").with_options({"long_prefill_token_threshold": 64})
         return config
 
+    def _pace(self, setup: Paced) -> Pace:
+        return Pace(SHAPES.get(self._config.model) or SHAPES[DEFAULT_SHAPE], setup.machine)
+
     def _compare(self, setup: Setup, names: list[str]) -> None:
-        config, logs = self._config_for(setup), self._folder / "logs" / setup.replace(" ", "-")
+        title, replicas = (
+            (setup.name, setup.machine.gpus) if isinstance(setup, Paced) else (setup, None)
+        )
+        config, logs = self._config_for(setup), self._folder / "logs" / _slug(title)
         beside = {k: v for name in names for k, v in WORKLOADS[name].tuned_beside.items()}
-        with closing(servers.compared(config, logs, beside)) as groups:
+        with closing(servers.compared(config, logs, beside, replicas)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))
         for name in () if self._quick else names:
             for tuning, flags in WORKLOADS[name].tuned.items():
-                system, folder = f"stock, {tuning}", logs / tuning.replace(" ", "-")
+                system, folder = f"stock, {tuning}", logs / _slug(tuning)
                 with (
                     self._attempt(f"{name} on {system}"),
                     servers.stock(config, flags, folder) as server,
@@ -178,7 +198,9 @@ class Bench:
         self, name: str, systems: Mapping[str, servers.Server], http: aiohttp.ClientSession
     ) -> None:
         """Run one workload. The systems alternate run by run, as a machine's speed drifts."""
-        clients = {system: Client(http, server.urls, system) for system, server in systems.items()}
+        pace = self._pace(setup) if isinstance(setup := WORKLOADS[name].setup, Paced) else None
+        capacity = pace.screenshots_per_s if pace else None
+        clients = {s: Client(http, server.urls, s, capacity) for s, server in systems.items()}
         figures: report.Sides = {system: [] for system in systems}
         spent: report.Sides = {system: [] for system in systems}
         async with AsyncExitStack() as stack:
@@ -196,12 +218,14 @@ class Bench:
                     run[f"host_time_for_a_{unit}_s"] = costs.outside_the_core_s(cost) / done
                 spent[system].append(cost)
             await asyncio.sleep(servers.WAKE_S)
-        self._results.setdefault(name, {}).update(figures)
+        title = f"{name} (simulated)" if pace else name
+        self._results.setdefault(title, {}).update(figures)
         for system, client in clients.items():
-            answers = {(name, question): ids for question, ids in client.answers.items()}
-            self._answers.setdefault(system, {}).update(answers)
+            if not pace:  # whose answers mean nothing
+                answers = {(name, question): ids for question, ids in client.answers.items()}
+                self._answers.setdefault(system, {}).update(answers)
             medians = {k: median(run[k] for run in spent[system]) for k in spent[system][0]}
-            self._costs.append({"workload": name, "system": system, **medians})
+            self._costs.append({"workload": title, "system": system, **medians})
 
     def _agreement(self) -> tuple[int, int]:
         """How many of raypool's answers equal stock's, and how many were compared."""
@@ -215,3 +239,7 @@ class Bench:
         about["costs"] = self._costs
         about |= {"answers_compared": asked, "answers_equal": same, "did_not_run": self._failed}
         report.write(self._folder, report.rows_of(self._results), about)
+
+
+def _slug(title: str) -> str:
+    return title.replace(" ", "-")

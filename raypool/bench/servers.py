@@ -55,19 +55,23 @@ def suspended(servers: Iterable[Server]) -> Iterator[None]:
 
 
 def compared(
-    config: Config, logs: Path, tuned: Mapping[str, Sequence[str]] | None = None
+    config: Config,
+    logs: Path,
+    tuned: Mapping[str, Sequence[str]] | None = None,
+    stock_replicas: int | None = None,
 ) -> Generator[dict[str, Server], None, None]:
     """Start the servers to compare, and yield them in groups that run at the same time.
 
     All the servers form one group, so that they can take turns. If they do not fit in GPU memory
     together, each is a group of its own. `tuned` has the flags of further stock servers, by name.
     """
+    theirs = config.with_options({Flag.DATA_PARALLEL_SIZE: stock_replicas})
     each = {
-        "stock": stock(config, (), logs / "stock"),
+        "stock": stock(theirs, (), logs / "stock"),
         "raypool": raypool(config, logs / "raypool"),
     }
     for name, flags in (tuned or {}).items():
-        each[f"stock, {name}"] = stock(config, flags, logs / name.replace(" ", "-"))
+        each[f"stock, {name}"] = stock(theirs, flags, logs / name.replace(" ", "-"))
     share = float(config.engine.args.get(Flag.GPU_MEMORY_UTILIZATION) or 1)
     fit_together = not torch.cuda.device_count() or share * len(each) <= 1
     for names in [[*each]] if fit_together else [[name] for name in each]:

@@ -15,9 +15,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from raypool.bench import conversations, host, videos
+from raypool.bench import conversations, gpu_loads, host, videos
 from raypool.bench.client import Client, Runs, Timing
+from raypool.bench.paced import Machine
 from raypool.bench.pictures import photo, screenshot
+from raypool.bench.qwen import SCREENSHOT_ROWS
 from raypool.bench.training import KEEPING, training
 
 _TOKENS, _CLIENTS, _BUSY_S = 16, 8, 20
@@ -107,15 +109,27 @@ async def text_only(client: Client, quick: bool) -> Runs:
         yield {"requests_per_second": await client.per_second(requests, _TOKENS, _CLIENTS)}
 
 
-Setup: TypeAlias = Literal[
-    "as configured",
-    "default tiling",
-    "two engines",
-    "hollow",
-    "video",
-    "video in short steps",
-    "training",
-]
+@dataclass(frozen=True)
+class Paced:
+    """The setup of a workload that runs on the paced model."""
+
+    name: str
+    machine: Machine
+    encoder_cache_size: int | None = None
+
+
+Setup: TypeAlias = (
+    Paced
+    | Literal[
+        "as configured",
+        "default tiling",
+        "two engines",
+        "hollow",
+        "video",
+        "video in short steps",
+        "training",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -183,3 +197,21 @@ WORKLOADS |= {
     f"{name}-short-steps": replace(WORKLOADS[name], setup="video in short steps")
     for name in ("beside-video", "new-clips")
 }
+
+_SLOWDOWN = 10
+"""Two cores decode and copy the screenshots of four GPUs that are this many times too slow."""
+_ONE_GPU = Paced("one GPU", Machine())
+_THREE_AND_ONE = Paced("three engines and an encoder", Machine(4, 1, _SLOWDOWN))
+_FOUR_ENGINES = Paced("four engines", Machine(4, 0, _SLOWDOWN), 4 * SCREENSHOT_ROWS)
+PACED = {
+    "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU),
+    "paced-seen": Workload(conversations.seen_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
+    "paced-stream": Workload(
+        WORKLOADS["beside-screenshots"].runs, _ONE_GPU, tuned_beside=_STEPS_OF_512
+    ),
+    "paced-text": Workload(gpu_loads.text_beside_screenshots, _ONE_GPU, tuned_beside=_STEPS_OF_512),
+    "paced-capacity": Workload(gpu_loads.new_at_capacity, _THREE_AND_ONE),
+    "paced-sharing": Workload(gpu_loads.seen_at_capacity, _FOUR_ENGINES),
+}
+"""The workloads on simulated GPUs. They run only if they or a paced model are named."""
+WORKLOADS |= PACED

@@ -25,7 +25,8 @@ def bench(
             help="A YAML config file, or a model's Hugging Face name or folder. Any flags of "
             "`vllm serve` may follow. The default is SmolVLM-256M, with one tile per "
             f"image. On a GPU, try the name {_RANDOM_8B}: a model of Qwen3-VL-8B's shape "
-            "with random weights, which needs no download.",
+            "with random weights, which needs no download. Without a GPU, try paced-2b, "
+            "paced-8b or paced-27b, which simulate an H100's pace for a model of that size.",
             **WORDS,
         ),
     ] = None,
@@ -42,6 +43,8 @@ def bench(
             "streams, large-body, start, lone-screenshot, seen-screenshot, "
             "beside-screenshots, follow-up, rollouts, agent, forgetful-agent, "
             "new-screenshots.\n\n"
+            "On simulated GPUs, by default if you name a paced model: paced-lone, paced-seen, "
+            "paced-stream, paced-text, paced-capacity, paced-sharing.\n\n"
             "Run only if named: follow-up-x10, rollouts-x10, agent-x10, "
             "forgetful-agent-x10, new-screenshots-x10, overload, overload-hollow, soak, "
             "soak-hollow, batch-scaling, batch-scaling-hollow, pages-scaling, limits."
@@ -118,9 +121,12 @@ def bench(
 
         config = with_random_8b(config, output.absolute() / _RANDOM_8B)
     if replay is None:
+        from raypool.bench.paced import SHAPES
         from raypool.bench.run import NAMES, Bench
+        from raypool.bench.workloads import PACED
 
-        names = workload or (_QUICK if quick else NAMES)
+        usual = _QUICK if quick else NAMES
+        names = workload or ([*PACED] if config.model in SHAPES else usual)
         is_named = config.model != _SMOLVLM["model"]
         return Bench(config, output, runs or (1 if quick else 3), quick, is_named).run(names)
     from raypool.bench.replay import limits_of

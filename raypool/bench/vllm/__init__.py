@@ -1,0 +1,1 @@
+"""The benchmark's code that runs inside vLLM's processes."""
