@@ -1,4 +1,5 @@
 # One node with 8 GPUs of 40 GB or more: seven engines, and an encoder with a GPU of its own.
+# The encoder keeps images from stalling streams. When its queue grows, the engines encode too.
 model: Qwen/Qwen3-VL-8B-Instruct
 encoder: {replicas: 1, gpus: 1}
 engine: {replicas: 7, args: {max_model_len: 32768}}

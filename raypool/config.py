@@ -123,8 +123,9 @@ class PreprocessorConfig(RoleConfig):
 
 
 class RouterConfig(_Section):
-    """The `router` section: the size of batches, and the limits on the encoders' queue."""
+    """The `router` section: who encodes, the size of batches, and the limits on the queue."""
 
+    encode_on: Literal["auto", "encoders", "engines"] = "auto"
     max_batch_cost: AutoCount = None
     buckets: Annotated[Annotated[tuple[_Count, ...], Field(min_length=1)] | None, _Auto] = None
     max_wait_ms: float = Field(default=0, ge=0)
@@ -158,6 +159,7 @@ class EngineConfig(RoleConfig):
     replicas: ReplicaCount = None
     threads: AutoCount = None
     region_size: PositiveAutoSize = None
+    steps: Literal["auto", "whole"] = "auto"
     updatable: Annotated[Annotated[bool, Field(strict=True)] | None, _Auto] = None
     args: dict[str, Any] = {}
 
@@ -275,6 +277,18 @@ class Config(_Section):
         if self.encoder.replicas == 0 and self.engine.replicas != 0:
             raise ValueError("encoder.replicas is 0, so engine.replicas must be 0 too")
         return self
+
+    @model_validator(mode="after")
+    def _engines_have_only_the_models_tower(self) -> Self:
+        if self.router.encode_on == "engines" and self.encoder.backend != "vllm":
+            cause = f"engines have only the model's own tower, not that of {self.encoder.backend}"
+            raise ValueError(f"router.encode_on is engines, but {cause}")
+        return self
+
+    @property
+    def engines_may_encode(self) -> bool:
+        """Whether engines may run their own towers, which must be the same as the encoders'."""
+        return self.encoder.backend == "vllm" and self.router.encode_on != "encoders"
 
     @property
     def served_model_name(self) -> str:

@@ -34,7 +34,7 @@ def test_yaml_as_people_write_it(tmp_path):
     [
         ("encoders: {}", "encoders: unknown key; did you mean 'encoder'?"),
         ("cache: {max_sise: 1}", "cache.max_sise: unknown key; did you mean 'max_size'?"),
-        ("router: {zzz: 1}", "router.zzz: unknown key; the keys here are max_batch_cost,"),
+        ("router: {zzz: 1}", "router.zzz: unknown key; the keys here are encode_on,"),
         ("encoder: {backend: vlm}", "did you mean 'vllm'?"),
         ("encoder: {graphs: of}", "encoder.graphs: Input should be 'auto' or 'off', got 'of'; did"),
         ("encoder: {gpus: atuo}", "got 'atuo'; did you mean 'auto'?"),

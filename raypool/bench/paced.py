@@ -16,7 +16,7 @@ from raypool.config import Config
 # What an H100 reaches in bfloat16. Its data sheet has 990e12, 3.35e12 and 64e9.
 _PREFILL_FLOPS, _TOWER_FLOPS = 600e12, 375e12
 _MEMORY_BYTES_PER_S, BUS_BYTES_PER_S = 2.2e12, 25e9
-_PATCHES_PER_TOKEN = 4
+_PATCHES_PER_TOKEN, _MOST_PIXELS = 4, 2048 * 1200
 _FILE = "pace.json"
 
 
@@ -90,7 +90,7 @@ def paced_config(folder: Path, pace: Pace, **args: Any) -> Config:
     text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 32768}
     vision = {"depth": 3, "hidden_size": 16, "intermediate_size": 32, "num_heads": 1}
     levels = {"deepstack_visual_indexes": [*range(shape.deepstack_levels)]}
-    write_qwen(folder, text, vision | levels, 2048 * 1200)
+    write_qwen(folder, text, vision | levels, _MOST_PIXELS, _MOST_PIXELS)
     (folder / _FILE).write_text(json.dumps(asdict(pace)))
     model = "raypool.bench.vllm.paced_model:PacedQwen"
     defaults = {

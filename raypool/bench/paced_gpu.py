@@ -7,6 +7,7 @@ copy is real, so a server pays for just those copies that it would make on a GPU
 import fcntl
 import mmap
 import time
+from functools import wraps
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -73,6 +74,7 @@ class PacedGpu:
         """Make this the process's GPU, and take each large `non_blocking` copy for a DMA."""
         OnGpu.gpu, copy = self, torch.Tensor.copy_
 
+        @wraps(copy)
         def copy_or_dma(to: Any, source: Any, non_blocking: bool = False) -> Any:
             if not non_blocking or to.nbytes < _LEAST_DMA_BYTES:
                 return copy(to, source, non_blocking)

@@ -9,6 +9,7 @@ Qwen's processors repeat an image as two equal frames, and only one of the frame
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ def _without_repeats(patches: torch.Tensor) -> torch.Tensor | _OneFrame:
     if patches.numel() < _MIN_PLANE or patches.shape[1] % (_CHANNELS * _FRAMES):
         return patches
     frames = patches.contiguous().view(len(patches), _CHANNELS, _FRAMES, -1)
-    bits = frames.view(torch.uint8).numpy()  # numpy compares bytes several times as fast
+    bits = frames.view(torch.uint8).numpy()
+    bits = bits.view(f"u{gcd(8, bits.shape[-1])}")  # numpy compares wide integers the fastest
     if not np.array_equal(bits[:, :, 0], bits[:, :, 1]):
         return patches
     return _OneFrame(frames[:, :, :1].contiguous())

@@ -1,7 +1,8 @@
 """The staging region: shared memory through which embeddings reach a device, with one host copy.
 
 One process writes embeddings into the region. Every rank of an engine maps the region, pins it, and
-copies from it to the rank's own device. The caller keeps track of which bytes are free.
+copies from it to the rank's own device. An engine's outbox is a region too, which is used the other
+way round. The caller keeps track of which bytes are free.
 """
 
 import ctypes
@@ -13,11 +14,13 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from raypool.errors import ConfigError
 from raypool.protocol.engine import Runs, SharedMemory
@@ -25,6 +28,8 @@ from raypool.protocol.media import Rows
 
 logger = logging.getLogger(__name__)
 _FOLDER = "/dev/shm"
+_THREADS, _LEAST_PART_BYTES = min(4, len(os.sched_getaffinity(0))), 4 << 20
+"""One thread copies about 10 GB a second, which is far less than the memory can."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class Region:
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         """The path that a `RegionReader` on this machine opens. It is valid until `close`."""
         self._bytes = _mapped(self.path)
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="region")
 
     def write(self, runs: Runs, pieces: Sequence[Rows]) -> Extent:
         """Write an item's pieces, such as its tiles, end to end. They must fill `runs` exactly."""
@@ -71,29 +77,38 @@ class Region:
         places = deque(place.numpy() for place in _views(self._bytes, runs))
         if (room := sum(map(len, places))) != (nbytes := sum(len(p.data) for p in pieces)):
             raise ValueError(f"{nbytes} bytes of embeddings do not fill runs of {room}")
+        targets, sources = [], []
+        most = max(_LEAST_PART_BYTES, -(-nbytes // _THREADS))
         for data in (piece.data for piece in pieces):
             while len(data):
-                length = min(len(data), len(place := places.popleft()))
-                np.copyto(place[:length], data[:length])  # on this thread alone, without the GIL
+                length = min(len(data), len(place := places.popleft()), most)
+                targets.append(place[:length])
+                sources.append(data[:length])
                 data = data[length:]
                 if length < len(place):
                     places.appendleft(place[length:])
+        # numpy copies without the GIL.
+        list((self._threads.map if nbytes > most else map)(np.copyto, targets, sources))
         shape = sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]
         return Extent(runs, shape, pieces[0].dtype)
 
+    def view(self, start: int, nbytes: int) -> "NDArray[np.uint8]":
+        (place,) = _views(self._bytes, [(start, nbytes)])
+        return place.numpy()
+
     def close(self) -> None:
         """Release the writer's mapping. Readers keep the mappings that they already have."""
+        self._threads.shutdown()
         self._bytes = torch.empty(0, dtype=torch.uint8)
         self._file.close()
 
 
-class RegionReader:
-    """Copies embeddings from a staging region to one rank's device. Use it on one thread."""
+class _PinnedRegion:
+    """One rank's mapping of a region, and the stream for its copies. Use it on one thread."""
 
     def __init__(self, path: str, device: torch.device) -> None:
         self._bytes, self._device = _mapped(path), device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._copies: deque[tuple[Extent, torch.cuda.Event | None]] = deque()
         self._unpin = None if self._stream is None else self._pin(self._stream)
 
     def _pin(self, stream: torch.cuda.Stream) -> Callable[[], object] | None:
@@ -119,6 +134,19 @@ class RegionReader:
 
         # Unpin even without `close`, or CUDA would mistake the next mapping there for the region.
         return weakref.finalize(self, unpin)
+
+    def close(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._bytes = torch.empty(0, dtype=torch.uint8)
+
+
+class RegionReader(_PinnedRegion):
+    """Copies embeddings from a staging region to one rank's device."""
+
+    def __init__(self, path: str, device: torch.device) -> None:
+        super().__init__(path, device)
+        self._copies: deque[tuple[Extent, torch.cuda.Event | None]] = deque()
 
     def load(self, extent: Extent) -> torch.Tensor:
         """Copy embeddings to the device. The current stream waits for them; the host does not."""
@@ -151,10 +179,37 @@ class RegionReader:
             ended.append(self._copies.popleft()[0])
         return ended
 
-    def close(self) -> None:
-        if self._unpin is not None:
-            self._unpin()
-        self._bytes = torch.empty(0, dtype=torch.uint8)
+
+class RegionSaver(_PinnedRegion):
+    """Copies embeddings from one rank's device to an outbox."""
+
+    def save(self, rows: torch.Tensor | None, extent: Extent) -> Callable[[], bool]:
+        """Start copying embeddings to the outbox. Neither the host nor the current stream waits.
+
+        Returns a function for any thread, which waits for the copy and tells whether the embeddings
+        have the extent's shape and are finite.
+        """
+        if rows is None or rows.shape != extent.shape:
+            return lambda: False
+        source = rows.to(getattr(torch, extent.dtype)).contiguous()
+        is_finite = torch.stack(source.aminmax()).isfinite().all()
+        (place,), data = _views(self._bytes, extent.runs), source.view(-1).view(torch.uint8)
+        if self._stream is None:
+            place.copy_(data)
+            return is_finite.item
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            place.copy_(data, non_blocking=True)
+            verdict = is_finite.to("cpu", non_blocking=True)
+        for tensor in (source, is_finite):
+            tensor.record_stream(self._stream)
+        arrived = self._stream.record_event(torch.cuda.Event(blocking=True))
+
+        def wait() -> bool:
+            arrived.synchronize()
+            return bool(verdict)
+
+        return wait
 
 
 def _mapped(path: str) -> torch.Tensor:

@@ -34,11 +34,11 @@ class Encoder(ModelActor):
     _is_asleep = False
     _measurement: Measurement | None = None
 
-    async def start(self, resolved: ResolvedModel) -> EncoderInfo:
+    async def start(self, resolved: ResolvedModel, shares_gpu: bool = False) -> EncoderInfo:
         def build() -> "BatchRunner":
             from raypool.encoders.runner import BatchRunner
 
-            return BatchRunner(resolved)
+            return BatchRunner(resolved, shares_gpu)
 
         self._runner = await self._on_thread(build)
         return self._runner.info
@@ -110,6 +110,9 @@ class Encoder(ModelActor):
             self._tower = tower
 
         await self._on_thread(load)
+
+    async def note_load(self, is_loaded: bool) -> None:
+        self._runner.backend.pause_background_work(is_loaded)
 
     async def set_asleep(self, is_asleep: bool) -> None:
         self._is_asleep = True

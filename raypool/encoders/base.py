@@ -85,6 +85,11 @@ class EncoderBackend(ABC):
     max_batch_cost: int | None = None
     """The most embedding tokens in one batch. The default is the largest bucket."""
     max_batch_items: int | None = None
+    max_item_cost: int | None = None
+    """The largest item that the encoder gets, if the engines can encode the larger ones.
+
+    raypool sets this attribute before `build`, and only for the `vllm` backend.
+    """
     image_token_id: int | None = None
     """The token id that stands in the prompt for each embedding token.
 
@@ -190,6 +195,9 @@ class EncoderBackend(ABC):
         the new weights equal the ones that `build` loaded.
         """
         return nullcontext()
+
+    def pause_background_work(self, is_paused: bool) -> None:  # noqa: B027
+        """Stop or resume compiling, as the pool gets busy or idle. Called from another thread."""
 
     def give_up_memory(self) -> None:  # noqa: B027
         """Move off the GPU when the pool goes to sleep, as a trainer is about to use the GPU."""

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.model_actor import ModelActor
+from raypool.encoders.pickling import dumps
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
@@ -134,7 +134,7 @@ class Preprocessor(ModelActor):
             raise RaypoolError("the backend's `tokens` has an id outside the model's vocabulary")
         packed = self._backend.pack_item(item, layout.cost)
         layout = replace(layout, modality=image.modality, pages=pages, page_sizes=sizes)
-        return layout, packed, [*map(cloudpickle.dumps, packed.pieces)]
+        return layout, packed, [*map(dumps, packed.pieces)]
 
     def _draw(self, file: bytes, number: int) -> tuple[bytes, int, tuple[tuple[int, int], ...]]:
         """Draw a document's page. Returns the page's image, the page count and the page sizes.

@@ -37,11 +37,11 @@ class BatchRunner:
     Use it on one thread: CUDA graphs belong to the thread and stream that captured them.
     """
 
-    def __init__(self, resolved: ResolvedModel) -> None:
+    def __init__(self, resolved: ResolvedModel, shares_gpu: bool = False) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args[Flag.DTYPE])
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
-        self.backend, self.info = build_backend(resolved)
+        self.backend, self.info = build_backend(resolved, shares_gpu)
         # The `vllm` backend has already reserved its memory, by running its worst-case batch.
         self._has_room = self.backend.uses_model_processor
 

@@ -11,9 +11,17 @@ from raypool.media.samples import noise, png
 from raypool.protocol.encoder import BatchLimits, EncoderInfo
 from raypool.protocol.pool import ResolvedModel
 
+_SHARED_GPU_ITEM_COST = 3600
+"""A 1440p screenshot on Qwen3-VL. Memory for a larger item is better spent on KV cache."""
 
-def build_backend(resolved: ResolvedModel) -> tuple[EncoderBackend, EncoderInfo]:
+
+def build_backend(
+    resolved: ResolvedModel, shares_gpu: bool = False
+) -> tuple[EncoderBackend, EncoderInfo]:
     config, backend = resolved.config, create_backend(resolved)
+    if shares_gpu and resolved.engines_encode:
+        asked = config.router.max_batch_cost or 0, *(config.router.buckets or ())
+        backend.max_item_cost = max(_SHARED_GPU_ITEM_COST, *asked)
     wanted = () if config.encoder.graphs == "off" else config.router.buckets
     if wanted is not None:
         backend.buckets = wanted
@@ -28,6 +36,7 @@ def build_backend(resolved: ResolvedModel) -> tuple[EncoderBackend, EncoderInfo]
             image_token_id=backend.image_token_id,
             embeddings_width=backend.embeddings_width,
             weight_bytes=backend.weight_bytes(),
+            max_item_cost=backend.max_item_cost,
             tower_names=tuple(tensors) if tensors else None,
             tower_checksum=checksum(tensors) if tensors else "",
         )

@@ -13,8 +13,16 @@ from ray import ObjectRef
 from raypool.config import Config
 from raypool.encoders.model_actor import ModelActor
 from raypool.errors import RaypoolError
-from raypool.protocol.engine import EngineCache, EngineInfo, Neighbours, Submission
-from raypool.protocol.media import TowerVersion
+from raypool.protocol.encoder import BatchReport
+from raypool.protocol.engine import (
+    Claim,
+    EngineCache,
+    EngineInfo,
+    EngineNews,
+    Neighbours,
+    Submission,
+)
+from raypool.protocol.media import Key, Prepared, Rows, TowerVersion
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import EngineStatus
 from raypool.protocol.training import Adapter, Checksums, EngineTarget, PauseChange, WorkerCall
@@ -45,6 +53,7 @@ class Engine(ModelActor, Service):
             return Llm(resolved, neighbours)
 
         self._llm = await self._on_thread(load)
+        self._llm.core.listen()
         await self._llm.choose_random_stream(neighbours.random_stream)
         self._family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self._info = await self._llm.describe()
@@ -56,16 +65,17 @@ class Engine(ModelActor, Service):
         return await self._streams.endpoint(after_s)
 
     async def generate(self, submission: Submission, send: Send) -> None:
-        """Send a generation's outputs, and an `EmbeddingRequest` for each item that it lacks."""
+        """Send a generation's outputs, and requests for the pixels and embeddings it lacks."""
         generation = submission.generation
         outputs = self._llm.generate(generation, time.monotonic() - submission.age_s)
+        self._llm.media_hits.record(len(generation.keys), len(submission.new))
         self._served += 1
         self._running += 1
         try:
             with self._llm.region_writer.calling(
                 generation, submission.width, submission.new, send
             ):
-                async with aclosing(outputs):
+                async with self._llm.own_tower.with_pixels(submission, send), aclosing(outputs):
                     async for output in outputs:
                         send(output)
         finally:
@@ -75,6 +85,10 @@ class Engine(ModelActor, Service):
         """Answer an `EmbeddingRequest`. The embeddings are read in place in the object store."""
         if self._llm.region_writer.is_open(ticket):
             await self._llm.region_writer.fill(ticket, await fetch(asyncio.gather(*rows)), tower)
+
+    async def supply_pixels(self, ticket: int, items: Sequence[Prepared]) -> None:
+        """Answer a `PixelRequest`."""
+        self._llm.own_tower.supply(ticket, items)
 
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. A hung core blocks this call."""
@@ -92,6 +106,29 @@ class Engine(ModelActor, Service):
 
     async def server_info(self, config_format: str) -> bytes:
         return await self._llm.server_info(config_format)
+
+    # For the router
+
+    async def encode(
+        self, tower: TowerVersion, costs: Sequence[int], _: None, tiles: Sequence[int], pixels: Any
+    ) -> tuple[BatchReport, Rows | None]:
+        """As `Encoder.encode`, for a batch of one item that is too large for an encoder."""
+        began_s = time.monotonic()
+        rows = await self._llm.checked(self._llm.encode(tower, pixels[tiles[0]], costs[0]))
+        if isinstance(rows, RaypoolError):
+            return BatchReport([rows], time.monotonic() - began_s), None
+        return BatchReport([rows.data.nbytes], time.monotonic() - began_s), rows
+
+    async def news(self, is_first: bool) -> EngineNews:
+        return await self._llm.news.next(is_first)
+
+    async def withdraw(self, key: Key, claim: Claim) -> None:
+        self._llm.own_tower.withdraw(key, claim)
+
+    async def take_rows(self, ticket: int) -> tuple[tuple[int, TowerVersion] | None, Rows | None]:
+        """Return the size and version of a begun item's embeddings, and then the embeddings."""
+        rows = await self._llm.own_tower.take(ticket)
+        return (rows.data.nbytes, self._llm.region_writer.tower) if rows else None, rows
 
     # For the supervisor
 
@@ -132,20 +169,25 @@ class Engine(ModelActor, Service):
             "waiting": int(self._llm.reading(Metric.WAITING)),
             "kv_cache_share": self._llm.reading(Metric.KV_CACHE_SHARE),
             "memory_bytes": own_bytes(self._family),
+            "prompt_tokens": int(self._llm.reading(Metric.PROMPT_TOKENS)),
             "tokens": int(self._llm.reading(Metric.TOKENS)),
             "preemptions": int(self._llm.reading(Metric.PREEMPTIONS)),
+            "images_encoded": self._llm.own_tower.images,
             "images_copied": self._llm.region_writer.images,
             "bytes_copied": self._llm.region_writer.nbytes,
             "region_bytes": self._info.region_bytes,
             "weight_bytes": self._info.weight_bytes,
         }
 
-    async def metrics(self) -> list[Any]:
+    async def vllm_metrics(self) -> list[Any]:
         return self._llm.metrics()
+
+    async def log_stats(self) -> None:
+        await self._llm.log_stats()
 
     async def close(self) -> None:
         if hasattr(self, "_llm"):  # an engine that never started has nothing to close
             self._llm.before_closing()
+            self._llm.core.close()
             await self._on_thread(self._llm.close)
             self._llm.adapters.close()
-            await self._llm.region_writer.close()

@@ -260,14 +260,10 @@ def region_bytes(
             f"prompt's images, can have {least:,} bytes of embeddings. Raise it, or leave it out"
         )
     ample = max(_REGION_IMAGES * least, longest + least, _MIN_REGION_BYTES)
-    engines, store = neighbours.engines_on_node, neighbours.store_bytes
-    shared_bytes = shared.total_bytes
+    engines, shared_bytes = neighbours.engines_on_node, shared.total_bytes
     affordable = _REGION_SHARE * min(shared_bytes / engines, shared.free_bytes)
     nbytes = int(given or max(least, min(ample, affordable)))
-    # Ray puts its object store on disk if it is too large for /dev/shm. A store may also be sized
-    # to nearly all of /dev/shm. The regions can still have half then, because the store takes pages
-    # only as it fills, and the pool's caches leave room for the regions.
-    room = shared_bytes if store > shared_bytes else max(shared_bytes - store, shared_bytes // 2)
+    room = _room_for_regions(shared, neighbours)
     if engines * nbytes > room:
         each, total, left = (ByteSize(n).human_readable() for n in (nbytes, shared_bytes, room))
         raise ConfigError(
@@ -277,3 +273,22 @@ def region_bytes(
             + (", or lower engine.region_size" if given else "")
         )
     return nbytes
+
+
+def outbox_bytes(region: int, least: int, shared: SharedMemory, neighbours: Neighbours) -> int:
+    """Choose the size of an engine's outbox, which is 0 if /dev/shm has no room for one.
+
+    `least` is the most that one step encodes. With twice that, a step need not wait until the
+    embeddings of the step before it have left.
+    """
+    room = _room_for_regions(shared, neighbours) // neighbours.engines_on_node - region
+    room = min(room, shared.free_bytes - region)
+    return min(2 * least, max(least, min(region, room) // 2)) if room >= least else 0
+
+
+def _room_for_regions(shared: SharedMemory, neighbours: Neighbours) -> int:
+    # Ray puts its object store on disk if it is too large for /dev/shm. A store may also be sized
+    # to nearly all of /dev/shm. The regions can still have half then, because the store takes pages
+    # only as it fills, and the pool's caches leave room for the regions.
+    total, store = shared.total_bytes, neighbours.store_bytes
+    return total if store > total else max(total - store, total // 2)

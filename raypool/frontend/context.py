@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,7 @@ class RequestContext:
     need: Need = "layout"
     """A render request needs more than layouts: `pixels` to return tensors, `rows` for keys."""
     purpose: Purpose = "encode"
+    priority: int = 0
     media: "list[RequestMedia]" = field(default_factory=list)
     """The media of each prompt that the request has rendered."""
     allowance: Allowance | None = None
@@ -62,6 +63,12 @@ class RequestContext:
     """The first error in the renderer or engine client. vLLM's handlers keep only its status."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed once the response has been sent."""
+
+    def note_priority(self, *given: Any) -> None:
+        """Take the first of these that is a priority, as the media come before vLLM reads it."""
+        for value in reversed(given):
+            with suppress(TypeError, ValueError, OverflowError):  # vLLM refuses or ignores it
+                self.priority = int(value)
 
 
 _current: ContextVar[RequestContext] = ContextVar("request")
@@ -121,3 +128,12 @@ def stage_span(stage: str) -> AbstractContextManager[Any]:
     if not trace.get_current_span().is_recording():
         return nullcontext()
     return _tracer.start_as_current_span(f"raypool.{stage}")
+
+
+@contextmanager
+def timed(request: RequestContext, stage: str, span: str | None = None) -> Iterator[None]:
+    """Add the block's time to a stage of the request's trace, and give the block a span."""
+    began, seconds = time.perf_counter(), request.trace.seconds
+    with stage_span(span or stage):
+        yield
+    seconds[stage] = seconds.get(stage, 0) + time.perf_counter() - began

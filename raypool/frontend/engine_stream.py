@@ -1,7 +1,7 @@
-"""One generation's messages from its engine: outputs, and requests for embeddings."""
+"""One generation's messages from its engine: outputs, and requests for embeddings or pixels."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Sequence
 from contextvars import copy_context
 from typing import Any
 
@@ -9,8 +9,8 @@ from raypool.engine.actor import Engine
 from raypool.errors import DiedError, RaypoolError, as_raypool_error
 from raypool.frontend.context import stage_span
 from raypool.frontend.media import RequestMedia
-from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait
-from raypool.protocol.media import Encoded
+from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, PixelRequest
+from raypool.protocol.media import Encoded, Prepared
 from raypool.results import Trace
 from raypool.runtime.channel import Channel
 
@@ -25,8 +25,19 @@ class EngineStream:
     busy front end or a slow client gets several tokens at a time, and does not fall further behind.
     """
 
-    def __init__(self, media: RequestMedia, engine: Channel, trace: Trace, is_delta: bool) -> None:
-        """With `is_delta`, an output holds only new tokens. Otherwise it replaces the last one."""
+    def __init__(
+        self,
+        media: RequestMedia,
+        engine: Channel,
+        trace: Trace,
+        is_delta: bool,
+        claimed: Sequence[Prepared] = (),
+    ) -> None:
+        """With `is_delta`, an output holds only new tokens. Otherwise it replaces the last one.
+
+        `claimed` has the items that the engine is to encode itself.
+        """
+        self._claimed = claimed
         self._media, self._engine, self._trace, self._is_delta = media, engine, trace, is_delta
         self._unread: Any = None
         self._has_ended = False
@@ -60,6 +71,8 @@ class EngineStream:
             return
         if isinstance(value, EmbeddingRequest):
             self._alongside(self._supply(value))
+        elif isinstance(value, PixelRequest):
+            self._alongside(self._supply_pixels(value))
         elif isinstance(value, EmbeddingWait):
             self._trace.seconds["encode"] += value.seconds
         elif self._unread is None:
@@ -87,9 +100,17 @@ class EngineStream:
             with stage_span("copy"):
                 await self._engine.call(Engine.supply, asked.ticket, item.rows, item.tower)
 
-        try:
-            with stage_span("supply"):
-                await self._media.use(asked.key, send)
-        except DiedError:
-            await asyncio.sleep(_DEATH_REPORT_S)
-            raise
+        with stage_span("supply"):
+            await _after_death_report(self._media.use(asked.key, send))
+
+    async def _supply_pixels(self, asked: PixelRequest) -> None:
+        items, self._claimed = self._claimed, ()
+        await _after_death_report(self._engine.call(Engine.supply_pixels, asked.ticket, items))
+
+
+async def _after_death_report(supplying: Awaitable[None]) -> None:
+    try:
+        await supplying
+    except DiedError:
+        await asyncio.sleep(_DEATH_REPORT_S)
+        raise

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ray.actor import ActorHandle
 
+from raypool.encoders.pickling import dumps
 from raypool.engine.actor import Engine
 from raypool.errors import (
     BadRequestError,
@@ -19,12 +20,12 @@ from raypool.errors import (
     PausedError,
     UnavailableError,
 )
-from raypool.frontend.context import RequestContext
+from raypool.frontend.context import RequestContext, timed
 from raypool.frontend.engine_stream import EngineStream
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
-from raypool.protocol.engine import EngineCache, Generation, Submission
+from raypool.protocol.engine import EngineCache, Generation, Offer, Submission
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.runtime.calls import detach, gather_or_cancel, submit
 from raypool.runtime.channel import Channel
@@ -43,9 +44,9 @@ class _ConfinedError(Exception):
 class Engines:
     """A front end's client for all of the pool's engines."""
 
-    def __init__(self, pool: PoolClient, count: int, width: int) -> None:
-        """`width` is the length of one embedding vector, as the encoders measured it."""
-        self._pool, self.count, self._width = pool, count, width
+    def __init__(self, pool: PoolClient, count: int, width: int, tower_ranks: int) -> None:
+        """`width` is the length of one embedding vector. `tower_ranks` is as in `EngineInfo`."""
+        self._pool, self.count, self._width, self._tower_ranks = pool, count, width, tower_ranks
         self._own_view, self._alone_until_s = Affinity(), 0.0
         self._channels: dict[int, Channel] = {}
         self._streams: dict[ActorHandle, StreamClient] = {}
@@ -67,9 +68,10 @@ class Engines:
             await retries.let_bystanders_go_first()
             try:
                 async with (
-                    self._assigned(choices, generation, request, retries) as index,
-                    contextlib.aclosing(self._run(index, media, generation, request)) as run,
+                    self._assigned(choices, generation, request, retries) as assignment,
+                    contextlib.aclosing(self._run(assignment, media, generation, request)) as run,
                 ):
+                    index = assignment.engine
                     async for output in run:
                         has_output = True
                         if output.finished and request.confined_to is not None:
@@ -121,10 +123,10 @@ class Engines:
     @contextlib.asynccontextmanager
     async def _assigned(
         self, choices: list[int], generation: Generation, request: RequestContext, retries: Retries
-    ) -> AsyncIterator[int]:
+    ) -> AsyncIterator[Assignment]:
         """Assign an engine to a prompt. A request's later prompts follow its first prompt."""
         if self.count == 1:
-            yield choices[0]
+            yield Assignment(choices[0])
             return
         is_free = generation.engine is None and request.confined_to is None
         fingerprint = retries.fingerprint if is_free else None
@@ -142,7 +144,7 @@ class Engines:
                 if assignment.engine not in choices:
                     raise _ConfinedError
             try:
-                yield assignment.engine
+                yield assignment
             except (asyncio.CancelledError, GeneratorExit):
                 self._pool.router.note_abandoned(retries.fingerprint, assignment.engine)
                 detach(self._absolve_unless_hung(retries.fingerprint, assignment.engine))
@@ -171,30 +173,44 @@ class Engines:
         If the router does not answer, pick one here, as text requests must not depend on the
         router.
         """
-        is_confined = False
+        theirs = None
         if time.monotonic() >= self._alone_until_s:
             try:
                 async with asyncio.timeout(_CHOICE_TIMEOUT_S):
                     held = contextlib.aclosing(
                         self._pool.router.assign(choices, prompt, fingerprint)
                     )
-                    engine, is_confined = await anext(await until.enter_async_context(held))
-                    choices = [engine]
+                    theirs = await anext(await until.enter_async_context(held))
+                    choices = [theirs.engine]
             except (UnavailableError, TimeoutError):
                 self._alone_until_s = time.monotonic() + _ALONE_S
-        engine = until.enter_context(self._own_view.assigned(choices, prompt))
-        return Assignment(engine, is_confined)
+        own = until.enter_context(self._own_view.assigned(choices, prompt))
+        return theirs or own
 
     async def _run(
-        self, index: int, media: RequestMedia, generation: Generation, request: RequestContext
+        self,
+        assignment: Assignment,
+        media: RequestMedia,
+        generation: Generation,
+        request: RequestContext,
     ) -> AsyncGenerator[Any, None]:
-        """Send a generation to one engine, and yield its outputs."""
-        channel = self._channel(index)
+        """Start encoding a generation's media, send it to its engine, and yield its outputs."""
+        # A request that may have crashed an engine leaves its items to the encoders.
+        may_encode = self._tower_ranks and request.confined_to is None
+        offer = (
+            Offer(assignment.engine, self._tower_ranks, assignment.tokens) if may_encode else None
+        )
+        with timed(request, "encode", span="start"):
+            claimed = await media.start(offer=offer)  # which does not wait for embeddings
+        channel = self._channel(assignment.engine)
         streams = self._stream_client(channel.actor)
         await streams.connected()
-        age_s = time.monotonic() - request.began_s
-        receiver = EngineStream(media, channel, request.trace, generation.is_delta)
-        with streams.stream(Submission(generation, self._width, media.new, age_s), receiver):
+        age_s, claims = time.monotonic() - request.began_s, {i.key: claim for claim, i in claimed}
+        submission = Submission(generation, self._width, media.new, age_s, claims)
+        items = [item for _, item in claimed]
+        receiver = EngineStream(media, channel, request.trace, generation.is_delta, items)
+        del claimed, items  # or the pixels would live as long as the answer takes
+        with streams.stream(submission, receiver):
             async with contextlib.aclosing(receiver.outputs()) as outputs:
                 async for output in outputs:
                     yield output
@@ -247,6 +263,6 @@ class Engines:
         if engine not in self._streams or self._streams[engine].is_closed:
             self._streams = {actor: s for actor, s in self._streams.items() if not s.is_closed}
             self._streams[engine] = StreamClient(
-                lambda after_s: submit(engine, Engine.endpoint, after_s), "engine"
+                lambda after_s: submit(engine, Engine.endpoint, after_s), "engine", dumps
             )
         return self._streams[engine]

@@ -43,7 +43,8 @@ class Frontend:
     def __init__(self, pool: PoolClient, snapshot: PoolSnapshot, openai: OpenAILayer) -> None:
         self.config = snapshot.info.resolved.config
         self.pool, self.openai, self._prompts = pool, openai, openai.prompts
-        self.engines = Engines(pool, snapshot.engines, snapshot.info.encoder.width)
+        tower_ranks = snapshot.info.engine.tower_ranks if snapshot.info.engine else 0
+        self.engines = Engines(pool, snapshot.engines, snapshot.info.encoder.width, tower_ranks)
         self._reader = MediaReader(snapshot.info, pool)
         self._room = ResponseRoom(self.config.server.max_response_size)
         self._row_bytes = snapshot.info.encoder.width * snapshot.info.resolved.value_bytes
@@ -75,6 +76,7 @@ class Frontend:
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
         await self.refresh_adapters(params.get("model"))
         with new_request() as request:
+            request.note_priority(params.get("priority"))
             answer = await self.openai.chat(messages, params)
         answer.trace = request.trace
         return answer
@@ -93,6 +95,7 @@ class Frontend:
         await self.refresh_adapters(sampling.model)
         adapter = await self.openai.adapter(sampling.model)
         with new_request() as request:
+            request.note_priority(params.get("priority"))
             media = replace(chunked.media, max_tokens=self.openai.info.max_model_len)
             prompt = await self._path.render(media, chunked.fill)
             generation = sampling.generation(prompt, adapter)

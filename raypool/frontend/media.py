@@ -27,8 +27,10 @@ from raypool.errors import (
     about_item,
 )
 from raypool.frontend.forecasts import Forecasts
+from raypool.frontend.look_ahead import LookAhead
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.uuids import Uuids
+from raypool.protocol.engine import Claim, Offer
 from raypool.protocol.keys import key_with_options, later_page_key
 from raypool.protocol.media import (
     Encoded,
@@ -67,6 +69,7 @@ class RequestMedia:
         options: Mapping[Modality, Options],
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
         sender: str | None = None,
+        priority: int = 0,
     ) -> None:
         """`check_pages` gets each document's page count, and may raise to refuse the request.
 
@@ -74,7 +77,7 @@ class RequestMedia:
         apart.
         """
         self._pool, self._uuids, self._options = pool, uuids, options
-        self._check_pages, self._sender = check_pages, sender
+        self._check_pages, self._sender, self._priority = check_pages, sender, priority
         self._page_counts: dict[Key, int] = {}
         """Each document's page count, by the key of its first page."""
         self._files: dict[Key, KeyedFile] = {}
@@ -88,6 +91,7 @@ class RequestMedia:
         """
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._prefetching: asyncio.Task[RaypoolError | None] | None = None
+        self._ahead: LookAhead | None = None
         self._counted: set[Key] = set()
         self._reuse: dict[Key, Reuse] = {}
         self._copies: dict[Key, str] = {}
@@ -156,22 +160,34 @@ class RequestMedia:
         await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
 
-    async def start(self, skips_seen: bool = True) -> None:
-        """Queue the new items for encoding, without waiting for their embeddings."""
+    async def start(
+        self, skips_seen: bool = True, offer: Offer | None = None
+    ) -> list[tuple[Claim, Prepared]]:
+        """Queue the new items for encoding, without waiting for their embeddings.
 
-        async def attempt() -> None:
-            new = [image for image in self._held.values() if isinstance(image, Prepared)]
+        Returns the items that are left to the engine of the `offer`. Only the first call has any.
+        """
+
+        async def attempt() -> list[tuple[Claim, Prepared]]:
+            new = {key: item for key, item in self._held.items() if isinstance(item, Prepared)}
+            claims: dict[Key, Claim] = {}
             if new and self._prefetching is None:
-                stream = self._pool.router.start(new, skips_seen)
-                self._reuse = await anext(stream)
+                stream = self._pool.router.start([*new.values()], skips_seen, offer, self._priority)
+                self._reuse, claims = await anext(stream)
                 # In the request's context, the task would form a cycle that keeps the files alive.
                 self._prefetching = asyncio.create_task(_ending(stream), context=Context())
                 self._counted.update(self._reuse)
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
             self.drop_pixels()
+            return [(claim, new[key]) for key, claim in claims.items()]
 
         async with self._starting:  # once for all of a request's beams
-            await self._pool.retry(attempt, "the router")
+            return await self._pool.retry(attempt, "the router")
+
+    def look_ahead(self, keys: Sequence[Key]) -> None:
+        """Begin to fetch the refs of these items' embeddings, as the engine will likely ask."""
+        if keys and self._ahead is None:
+            self._ahead = LookAhead(self._pool.router, keys)
 
     def drop_pixels(self) -> None:
         """Stop holding the pixels that can be made again from a file."""
@@ -189,6 +205,8 @@ class RequestMedia:
         """Let the router release the embeddings that it keeps for this request."""
         if self._prefetching is not None:
             self._prefetching.cancel()
+        if self._ahead is not None:
+            self._ahead.close()
 
     @property
     def new(self) -> list[Key]:
@@ -213,7 +231,8 @@ class RequestMedia:
         if self._settled is None:
             for key, layout in self.layouts.items():
                 self._pool.layouts.put(key, layout, entry_bytes(layout))
-            self._pool.events.count("cache_hits", by=len(self.layouts) - len(self._reuse))
+            for name in ("cache_hits", "cache_covered"):
+                self._pool.events.count(name, by=len(self.layouts) - len(self._reuse))
             self._reuse = {key: self._reuse.get(key, "covered") for key in self.layouts}
             if reuse is not None:
                 reuse.update(self._reuse.values())
@@ -276,11 +295,16 @@ class RequestMedia:
         if isinstance(held := self._held.get(key), Encoded):
             return held
         self._counted.add(key)
+        if self._ahead and (early := await self._ahead.take(key)):
+            self._pool.events.count("cache_hits", by=not is_counted)
+            self._pool.events.count("rows_saved", by=early.layout.cost * (not is_counted))
+            self._reuse.setdefault(key, "cached")
+            return early
         try:
-            if not (found := await router.rows(key, held, is_counted)):
+            if not (found := await router.rows(key, held, is_counted, self._priority)):
                 async with self._remaking:
                     (image,) = await self._prepare([key], "pixels", "rebuild")
-                    found = await router.rows(key, image, is_counted)
+                    found = await router.rows(key, image, is_counted, self._priority)
             assert found is not None
             if isinstance(rows := found[0], RaypoolError):
                 raise self._about(key, rows)
@@ -300,7 +324,8 @@ class RequestMedia:
         on_sent: OnSent | None = None,
     ) -> Any:
         files = [self._files[key] for key in keys]
-        images = await self._pool.router.prepare(files, need, purpose, max_cost, on_sent)
+        router = self._pool.router
+        images = await router.prepare(files, need, purpose, max_cost, on_sent, self._priority)
         self.pixel_bytes += sum(each.nbytes for each in images if isinstance(each, Prepared))
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):

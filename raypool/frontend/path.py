@@ -6,20 +6,18 @@ parameters, and calls `generate` through its engine client.
 
 import asyncio
 import math
-import pickle
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any, TypeVar
 
-from raypool.encoders.vllm.processor.frames import join_video
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
-from raypool.encoders.vllm.processor.tensors import restore, to_wire
-from raypool.encoders.vllm.processor.tiles import join
+from raypool.encoders.vllm.processor.tensors import to_wire, unpack_whole
 from raypool.errors import RaypoolError
-from raypool.frontend.context import RequestContext, current_request, stage_span
+from raypool.frontend.context import RequestContext, current_request, timed
 from raypool.frontend.engines import Engines
 from raypool.frontend.forecasts import Forecasts
+from raypool.frontend.look_ahead import Positions
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.reader import MediaReader
@@ -44,29 +42,28 @@ class RequestPath:
         room: ResponseRoom | None,
     ) -> None:
         self._pool, self._reader, self._prompts, self._engines = pool, reader, prompts, engines
-        self._room = room
+        self._room, self._positions = room, Positions()
 
     async def render(self, sent: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """Read and prepare a prompt's media. `fill` then builds the prompt from the layouts."""
         request = current_request()
         async with self._pool.limited(request.began_s):
-            with _timed(request, "read"):
+            with timed(request, "read"):
                 media = await self._reader.read(sent, request)
-            with _timed(request, "prepare"):
+            with timed(request, "prepare"):
                 layouts = await self._prepare(media, request, sent.max_tokens or math.inf)
         request.media.append(media)
-        with _timed(request, "render"):
+        with timed(request, "render"):
             return await fill(layouts)
 
     async def generate(self, generation: Generation) -> Outputs:
-        """Check a rendered prompt, start encoding its media, and yield the engine's outputs."""
+        """Check a rendered prompt, and yield the outputs of the engine that runs it."""
         request = current_request()
         media = await self._media_of(generation, request)
         self._prompts.admit(generation, media.layouts)  # a prompt that fails has queued nothing
+        media.look_ahead(self._positions.moved(generation))
         outputs = self._engines.generate(media, generation, request)
         async with aclosing(media), aclosing(self._watched(outputs, request)) as watched:
-            with _timed(request, "encode", span="start"):
-                await media.start()  # queues the new items, and does not wait for them
             async for output in watched:
                 if not _is_aborted(output):
                     request.trace.sources = await media.settle(request.reuse)
@@ -79,10 +76,8 @@ class RequestPath:
         media, model = request.media[-1], self._prompts.model_config
 
         def whole(key: Key, pickles: Sequence[Any]) -> Any:
-            pieces, layout = [restore(pickle.loads(each)) for each in pickles], media.layouts[key]
-            if layout.modality == "video" and len(pieces) > 1:
-                return join_video(pieces, self._prompts.spans.metadata(layout))
-            return join(pieces, model)
+            metadata = self._prompts.spans.metadata(layout := media.layouts[key])
+            return unpack_whole(pickles, metadata, layout.modality, model)
 
         if self._room and media.keys:
             async with self._pool.limited(request.began_s):
@@ -137,7 +132,7 @@ class RequestPath:
         """Pass the outputs through, time them, and enforce the request's deadline."""
         asked_s, is_first = time.monotonic(), True
         seconds = request.trace.seconds
-        asked_s -= seconds["encode"]  # so that `generate` excludes later waits for embeddings
+        asked_s -= seconds.setdefault("encode", 0)  # `generate` excludes later waits for embeddings
         async with aclosing(outputs):
             while True:
                 async with self._pool.limited(request.began_s):
@@ -149,14 +144,6 @@ class RequestPath:
                     is_first, waited_s = False, now_s - request.began_s - _decoding_s(output)
                     self._pool.events.observe(waited_s, "stage_seconds", "first_token")
                 yield output
-
-
-@contextmanager
-def _timed(request: RequestContext, stage: str, span: str | None = None) -> Iterator[None]:
-    began, seconds = time.perf_counter(), request.trace.seconds
-    with stage_span(span or stage):
-        yield
-    seconds[stage] = seconds.get(stage, 0) + time.perf_counter() - began
 
 
 def _is_aborted(output: Any) -> bool:

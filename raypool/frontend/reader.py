@@ -21,6 +21,7 @@ from raypool.protocol.pool import PoolInfo
 from raypool.router.policy.clients import sender_of
 from raypool.router.records import ClientRecords
 from raypool.runtime.calls import gather_or_cancel
+from raypool.vllm_compat.names import Flag
 
 
 class MediaReader:
@@ -32,6 +33,7 @@ class MediaReader:
         self._fingerprint = resolved.fingerprint
         self._pool, self._max_held = pool, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
+        self._has_priorities = resolved.config.engine.args.get(Flag.SCHEDULING_POLICY) == "priority"
         self._holding = WeakSet[Allowance]()
         """The allowances of the requests that hold files. The set is weak, because a background
         response may read files after its request's clean-up has run."""
@@ -74,7 +76,8 @@ class MediaReader:
             self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
-        found = RequestMedia(self._pool, uuids, media.options, check_pages, sender)
+        priority = request.priority if self._has_priorities else 0
+        found = RequestMedia(self._pool, uuids, media.options, check_pages, sender, priority)
 
         @request.cleanup.callback
         def count_pixels() -> None:

@@ -24,6 +24,7 @@ class EncoderInfo:
     tower_names: tuple[str, ...] | None = None
     """The names of the model's tensors that the encoder holds, if it can follow weight updates."""
     tower_checksum: str = ""
+    max_item_cost: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class BatchLimits:
     """The costs that encoders have a graph for, ascending. Empty if they only run eagerly."""
     max_cost: int
     max_items: int | None = None
+    max_item_cost: int | None = None
+    """A larger item is encoded by an engine."""
 
     @classmethod
     def choose(cls, config: RouterConfig, encoder: EncoderInfo) -> "BatchLimits":
@@ -83,7 +86,10 @@ class BatchLimits:
                 f"{origin} is {budget}, but the top bucket is {top}, so full batches would have no "
                 "graph; lower the budget or add a bucket to router.buckets"
             )
-        return cls(buckets, budget, encoder.max_batch_items)
+        return cls(buckets, budget, encoder.max_batch_items, encoder.max_item_cost)
+
+    def is_too_large(self, cost: int) -> bool:
+        return cost > (self.max_item_cost or cost)
 
     def bucket_for(self, cost: int) -> int | None:
         """The lowest bucket that holds the cost, or `None` to run eagerly."""

@@ -1,15 +1,27 @@
 """What an engine is told when it starts, and what it exchanges with front ends."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from raypool.protocol.media import Key
+from raypool.protocol.media import Key, Layout
 
 EngineCache: TypeAlias = Literal["prefix", "mm", "encoder"]
 Runs: TypeAlias = Sequence[tuple[int, int]]
 """Byte ranges of an engine's staging region, each as an offset and a length."""
+Claim: TypeAlias = str
+"""Names the router's decision that an engine may encode an item with its own tower."""
+
+SHORT_TOKENS = 512
+"""A request is short if it has at most this many tokens to prefill."""
+
+
+@dataclass(frozen=True)
+class PixelRequest:
+    """An engine's request for the pixels of all the items that a submission has claims on."""
+
+    ticket: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,12 @@ class Generation:
     @property
     def keys(self) -> list[Key]:
         return [key for keys in self.prompt.get("mm_hashes", {}).values() for key in keys]
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The offset and the length of each item's span, in order."""
+        groups = self.prompt.get("mm_placeholders", {}).values()
+        return sorted((span.offset, span.length) for group in groups for span in group)
 
     @property
     def adapter(self) -> str | None:
@@ -76,6 +94,48 @@ class Submission:
     """The keys of the items that are still being encoded."""
     age_s: float
     """The time since the request reached its front end."""
+    claims: Mapping[Key, Claim] = field(default_factory=dict)
+    """The items that the engine is to encode itself."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A request's engine, which could encode the request's new items itself."""
+
+    engine: int
+    tower_ranks: int
+    """How many GPUs share the work of the engine's tower."""
+    counted_tokens: int = 0
+    """How many tokens of the engine's backlog are the request's own."""
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    """How busy an engine is."""
+
+    prefill_tokens: int
+    """The tokens of long prompts that are left to prefill."""
+    token_s: float
+    """The average time for one such token, or 0 until that is measured."""
+    interactive_for_s: float
+    """For how much longer a long step would hold up a stream or a short request."""
+
+
+@dataclass(frozen=True)
+class BegunItem:
+    """An item that an engine's own tower has begun, with the ticket for its embeddings."""
+
+    ticket: int
+    key: Key
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class EngineNews:
+    """What an engine tells the router."""
+
+    load: EngineLoad
+    begun: list[BegunItem]
 
 
 @dataclass(frozen=True)
@@ -93,6 +153,11 @@ class EngineInfo:
     """The most embedding tokens that the model makes of one image, or of one clip if it takes no
     images."""
     world_size: int = 1
+    outbox_bytes: int = 0
+    shared_bytes: int = 0
+    """The size of /dev/shm on the engine's node."""
+    tower_ranks: int = 0
+    """How many GPUs share the work of the engine's own tower. 0 if the engine does not encode."""
 
 
 @dataclass(frozen=True)

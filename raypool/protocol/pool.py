@@ -42,6 +42,10 @@ class ResolvedModel:
     """The name, size and time of each file of a local model. Format 1's fingerprint included
     these."""
 
+    @property
+    def engines_encode(self) -> bool:
+        return self.has_tower and self.config.engines_may_encode
+
     def fingerprint_for(self, modality: Modality, stored: str | None = None) -> str:
         """The fingerprint in this modality's keys. `stored` replaces the pool's own fingerprint."""
         return (stored or self.fingerprint) + self.decoders.get(modality, "")

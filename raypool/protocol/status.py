@@ -77,8 +77,10 @@ class EngineStatus(ActorStatus, total=False):
     running: int
     waiting: int
     kv_cache_share: float
+    prompt_tokens: int
     tokens: int
     preemptions: int
+    images_encoded: int
     images_copied: int
     bytes_copied: int
     region_bytes: int
@@ -97,6 +99,10 @@ class CacheStatus(TypedDict):
     """What the cache holds, and its hits and misses."""
 
     hits: int
+    covered: int
+    """Of the hits, those that an engine's own caches covered. The others only the pool saved."""
+    rows_saved: int
+    """The embedding tokens that only the pool's cache kept a tower from making."""
     misses: int
     joined: int
     entries: int
@@ -112,6 +118,9 @@ class RouterStatus(ActorStatus, total=False):
 
     images_encoded: int
     cache: CacheStatus
+    images_encoded_in_engines: int
+    images_encoded_twice: int
+    left_to_engines: int
     batches: int
     rows_encoded: int
     preparing: int
@@ -136,6 +145,14 @@ class WeightsStatus(TypedDict):
     tower: str | None
 
 
+class ThroughputStatus(TypedDict):
+    """What the engines have done in the last ten seconds."""
+
+    requests_per_s: float
+    prompt_tokens_per_s: float
+    generated_tokens_per_s: float
+
+
 class PoolStatus(TypedDict):
     """The answer of GET /v1/pool and of `Pool.stats`."""
 
@@ -148,6 +165,9 @@ class PoolStatus(TypedDict):
     images_encoded: int | None
     cache: CacheStatus | None
     """`None` while the router is being replaced."""
+    tower_seconds_saved: float | None
+    """An estimate from the encoders' recent speed, or `None` until that has been measured."""
+    throughput: ThroughputStatus
     weights: WeightsStatus
     adapters: list[str]
     latency: dict[str, dict[str, float]]

@@ -32,8 +32,8 @@ class RouterActor(Service):
         preprocessors: Actors,
         encoders: Actors,
     ) -> None:
-        workers = Workers(config, budgets, limits, preprocessors, encoders)
-        self._router = Router(config, budgets, workers)
+        self._workers = Workers(config, budgets, limits, preprocessors, encoders)
+        self._router = Router(config, budgets, self._workers)
 
     async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
         return await self._router.warm(files, width)
@@ -45,6 +45,7 @@ class RouterActor(Service):
         tower: TowerVersion = "",
         is_asleep: bool = False,
         hosts: Mapping[ActorHandle, int] | None = None,
+        engines: Mapping[int, ActorHandle] | None = None,
     ) -> None:
         """Set the router's workers. The encoders given must be awake and have this `tower`.
 
@@ -52,7 +53,9 @@ class RouterActor(Service):
         """
         self._router.store.set_tower(tower)
         self._router.is_asleep = is_asleep
+        self._workers.engines = [*(engines or {}).values()]
         self._router.set_workers(preprocessors, encoders, hosts or {})
+        self._router.engine_work.set_engines(engines or {})
 
     async def is_using(self, encoder: ActorHandle) -> bool:
         return self._router.is_using(encoder)

@@ -10,6 +10,7 @@ from ray.actor import ActorHandle
 
 from raypool.errors import BadRequestError, LostError, RaypoolError
 from raypool.lru import LruCache
+from raypool.protocol.engine import Offer
 from raypool.protocol.media import (
     SMALL_BYTES,
     Encoded,
@@ -24,7 +25,7 @@ from raypool.protocol.media import (
 )
 from raypool.router.policy.affinity import Assignment, PromptOutline
 from raypool.router.records import ClientRecords, EngineAssignments
-from raypool.router.router import Router
+from raypool.router.router import Router, Started
 from raypool.runtime.channel import Channel
 
 OnSent: TypeAlias = Callable[[Sequence[KeyedFile]], None]
@@ -65,6 +66,7 @@ class RouterClient:
         purpose: Purpose = "encode",
         max_cost: float | None = None,
         on_sent: OnSent | None = None,
+        priority: int = 0,
     ) -> list[Seen | Encoded | Prepared | RaypoolError | None]:
         """Return a record for each distinct file. A large file is sent only if the pool lacks it.
 
@@ -88,7 +90,7 @@ class RouterClient:
             if on_sent:
                 on_sent(sent)
             prepared = await self.channel.call(
-                Router.prepare, sent, need, purpose, max_cost, nbytes=_carried_bytes(sent)
+                Router.prepare, sent, need, purpose, max_cost, priority, nbytes=_carried_bytes(sent)
             )
             images |= zip((file.key for file in missing), prepared, strict=False)
         return [*images.values()]
@@ -98,20 +100,26 @@ class RouterClient:
         return await self.channel.call(Router.forecast, clip, nbytes=nbytes)
 
     def start(
-        self, images: Sequence[Prepared], skips_seen: bool
-    ) -> AsyncGenerator[dict[Key, Reuse], None]:
-        """Start encoding, and yield how each item is reused.
+        self,
+        images: Sequence[Prepared],
+        skips_seen: bool,
+        offer: Offer | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[Started, None]:
+        """Start encoding, and yield how each item is reused and who encodes it.
 
         Until the stream is closed, the router keeps the embeddings for `rows` to take.
         """
         nbytes = sum(image.layout.nbytes for image in images)
-        return self.channel.stream(Router.start, images, skips_seen, nbytes=nbytes)
+        return self.channel.stream(Router.start, images, skips_seen, offer, priority, nbytes=nbytes)
 
     async def rows(
-        self, key: Key, pixels: Prepared | None = None, is_counted: bool = False
+        self, key: Key, pixels: Prepared | None = None, is_counted: bool = False, priority: int = 0
     ) -> tuple[Encoded | RaypoolError, Reuse] | None:
         nbytes = pixels.layout.nbytes if pixels else 0
-        return await self.channel.call(Router.rows, key, pixels, is_counted, nbytes=nbytes)
+        return await self.channel.call(
+            Router.rows, key, pixels, is_counted, priority, nbytes=nbytes
+        )
 
     def assign(
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None

@@ -23,6 +23,9 @@ class Meter:
         self.files = 0
         self.rate = Ratio()
         """The embedding tokens per second of one busy encoder."""
+        self.trip_s = Ratio()
+        """For one embedding token, the time that a call to an idle encoder spends outside the
+        tower."""
         self.image_cost, self.pixels_bytes, self._file_s = Ratio(), Ratio(), Ratio()
 
     def count(self, what: str, by: int = 1) -> None:
@@ -41,6 +44,10 @@ class Meter:
     def files_per_call(self) -> int:
         """The number of files per preprocessor call: one, unless files cost less than the call."""
         return max(1, min(_MAX_FILES, int(_CALL_S / (self._file_s.value or _CALL_S))))
+
+    def encoded_in_engine(self) -> None:
+        self.count("images_encoded")
+        self.count("images_encoded_in_engines")
 
     def encoded(
         self,

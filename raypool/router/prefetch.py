@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from raypool.errors import RaypoolError
 from raypool.protocol.media import Encoded, Key, Prepared
+from raypool.router.policy.packing import Turn
 
 Encoding: TypeAlias = asyncio.Task[Encoded | RaypoolError]
 
@@ -22,7 +23,7 @@ class Hold:
     """An item that the prefetcher keeps for one or more requests."""
 
     image: Prepared
-    turn: int
+    turn: Turn
     users: int = 0
     rows: Encoding | None = None
     """The task that makes the embeddings. It is set from the item's queueing until the hold
@@ -33,7 +34,7 @@ class Hold:
 class Prefetcher:
     """Starts encoding held items in order, up to `max_cost` embedding tokens at a time."""
 
-    def __init__(self, max_cost: int, queue: Callable[[Prepared, int], Encoding]) -> None:
+    def __init__(self, max_cost: int, queue: Callable[[Prepared, Turn], Encoding]) -> None:
         """`queue` hands an item to the encoders. Its second argument is the place in the queue."""
         self._max_cost, self._queue = max_cost, queue
         self.holds: dict[Key, Hold] = {}
@@ -46,14 +47,21 @@ class Prefetcher:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    def would_pass(self, priority: int) -> bool:
+        return any(priority < hold.turn.priority for hold in self._waiting.values())
+
+    def would_wait(self, priority: int) -> bool:
+        return any(priority >= hold.turn.priority for hold in self._waiting.values())
+
     @contextmanager
-    def holding(self, image: Prepared, turn: int) -> Iterator[Hold]:
+    def holding(self, image: Prepared, turn: Turn) -> Iterator[Hold]:
         """Keep an item's embeddings until an engine takes them, or every holder has left."""
         if (hold := self.holds.get(image.key)) is None:
             hold = self.holds[image.key] = self._waiting[image.key] = Hold(image, turn)
             self.waiting_cost += image.layout.cost
             self.waiting_bytes += image.nbytes
             self._advance()
+        hold.turn = min(hold.turn, turn, key=lambda each: each.priority)
         hold.users += 1
         try:
             yield hold
@@ -72,7 +80,8 @@ class Prefetcher:
             return rows
 
     def _advance(self) -> None:
-        while hold := next(iter(self._waiting.values()), None):
+        while self._waiting:
+            hold = min(self._waiting.values(), key=lambda each: each.turn.priority)
             if self.cost and self.cost + hold.image.layout.cost > self._max_cost:
                 return
             self._start(hold)

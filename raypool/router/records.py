@@ -21,18 +21,16 @@ class EngineAssignments:
     """Chooses each request's engine. The router does so because it hears from every front end."""
 
     def __init__(self) -> None:
-        self._affinity = Affinity()
+        self.affinity = Affinity()
         self._abandoned = Abandoned()
-        self.load = self._affinity.load
-        """How many requests each engine has."""
 
     async def assign(
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
         """Yield a request's engine. The request counts as load there until the stream closes."""
         only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
-        with self._affinity.assigned(engines if only is None else [only], prompt) as engine:
-            yield Assignment(engine, is_confined=only is not None)
+        with self.affinity.assigned(engines if only is None else [only], prompt) as assignment:
+            yield assignment._replace(is_confined=only is not None)
             await asyncio.Event().wait()
 
     async def note_abandoned(self, fingerprint: str, engine: int) -> None:

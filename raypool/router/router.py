@@ -8,16 +8,17 @@ never opens a tensor.
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import OverloadedError, RaypoolError, StaleError
+from raypool.protocol.engine import Claim, Offer
 from raypool.protocol.media import (
     Encoded,
     Forecast,
@@ -31,9 +32,11 @@ from raypool.protocol.media import (
     Seen,
 )
 from raypool.protocol.status import Events, RouterStatus
+from raypool.router.engine_work import Claimed, EngineWork
 from raypool.router.policy.admission import MAX_IMAGES, Load, counted_bytes, refusal
 from raypool.router.policy.budgets import Budgets
-from raypool.router.policy.packing import BATCHES_PER_WORKER
+from raypool.router.policy.packing import BATCHES_PER_WORKER, Turn
+from raypool.router.policy.sides import Costs, prefers_engine
 from raypool.router.prefetch import Encoding, Hold, Prefetcher
 from raypool.router.records import ClientRecords, EngineAssignments
 from raypool.router.stalls import unless_stalled
@@ -54,6 +57,14 @@ class RouterReport:
     """The embedding tokens that were encoded since the last report."""
 
 
+class Started(NamedTuple):
+    """What the router has decided for a request's items."""
+
+    reuses: dict[Key, Reuse]
+    claims: dict[Key, Claim]
+    """The items that are left to the request's engine."""
+
+
 class Router:
     """Admits items, queues them for preprocessors and encoders, and serves the cache."""
 
@@ -70,7 +81,10 @@ class Router:
         self._reported_cost = 0
         self.assignments = EngineAssignments()
         self.clients = ClientRecords(self.store)
-        packer.engine_load = self.assignments.load
+        packer.engine_load = self.assignments.affinity.load
+        self.engine_work = EngineWork(self.store, self._meter, self.assignments.affinity)
+        self.engine_work.is_encoding = self._encoding.in_flight.__contains__
+        self.engine_work.on_progress = self._preparing.dispatch
         self.is_asleep = False
         """Whether any encoder is asleep. A lack of progress is then not a failure."""
 
@@ -97,6 +111,7 @@ class Router:
         need: Need,
         purpose: Purpose,
         max_cost: float | None = None,
+        priority: int = 0,
     ) -> list[Seen | Encoded | Prepared | RaypoolError]:
         """Have the files decoded and processed. They are admitted together or not at all.
 
@@ -109,7 +124,8 @@ class Router:
         when their turn comes.
         """
         known = await self.lookup({image.key: need for image in images}, purpose)
-        queue, turn = self._preparing, self._preparing.packer.take_turn(len(images))
+        queue, turn = self._preparing, self._preparing.packer.take_turn(len(images), priority)
+        is_urgent = self._passes_backlog(priority)
         unqueued = zip(images, known, strict=True)
         waiters = deque[asyncio.Future[Any]]()
 
@@ -117,7 +133,7 @@ class Router:
             for image, earlier in islice(unqueued, count):
                 entry = earlier or self._known(image.key, need)
                 waiters.append(resolved(entry) if entry else self._submit_file(image, turn))
-                if purpose != "encode" and image.key in queue.in_flight:
+                if (is_urgent or purpose != "encode") and image.key in queue.in_flight:
                     queue.unheld.add(image.key)
             queue.dispatch()
 
@@ -160,28 +176,38 @@ class Router:
         return await forecast
 
     async def start(
-        self, images: Sequence[Prepared], skips_seen: bool
-    ) -> AsyncGenerator[dict[Key, Reuse], None]:
-        """Queue a request's items for encoding, and yield once to say how each is reused.
+        self, images: Sequence[Prepared], skips_seen: bool, offer: Offer | None, priority: int
+    ) -> AsyncGenerator[Started, None]:
+        """Queue a request's items for the encoders, or leave them to the engine of the `offer`.
 
-        The embeddings are then kept until `rows` takes them or the stream is closed. With
-        `skips_seen`, items that have been encoded before are left out.
+        This yields once. The embeddings are then kept until `rows` takes them or the stream is
+        closed. With `skips_seen`, items that have been encoded before are left out.
         """
         images = [i for i in images if not (skips_seen and i.key in self.store.layouts)]
-        turn, reuses, holds = self._turn(images), {}, []
+        turn, reuses = self._turn(images, priority), {}
+        holds, claims = list[Hold](), list[Claimed]()
         with ExitStack() as holding:
             holding.callback(self._preparing.dispatch)  # files may have waited for this room
             for image in images:
                 reuses[image.key] = reuse = self._reuse(image)
                 self._meter.count(reuse)
-                holds.append(holding.enter_context(self._prefetcher.holding(image, turn)))
-            yield reuses
+                if offer and self._goes_to_engine(image, reuse, offer):
+                    claiming = self.engine_work.claiming(image, offer.engine)
+                    claims.append(holding.enter_context(claiming))
+                else:
+                    self.engine_work.take_back(image.key)
+                    for key in self._pieces(image):
+                        self._encoding.packer.promote(key, turn)
+                    holds.append(holding.enter_context(self._prefetcher.holding(image, turn)))
+            yield Started(reuses, {each.item.key: each.claim for each in claims})
             for hold in holds:
                 async with self._while_encoders_work(hold):
                     await hold.is_over.wait()
+            for claimed in claims:
+                await claimed.is_over.wait()
 
     async def rows(
-        self, key: Key, pixels: Prepared | None, is_counted: bool
+        self, key: Key, pixels: Prepared | None, is_counted: bool, priority: int
     ) -> tuple[Encoded | RaypoolError, Reuse] | None:
         """Return an item's embeddings for an admitted request, and encode the item if need be.
 
@@ -194,13 +220,22 @@ class Router:
         reuse = self._reuse(image) if isinstance(image, Prepared) else "cached"
         self._meter.count(reuse, not is_counted)
         if isinstance(image, Encoded):
+            self._meter.count("rows_saved", image.layout.cost * (not is_counted))
             return image, reuse
-        rows = self._prefetcher.take(key) if hold else self._queue(image, self._turn([image]))
+        rows = (
+            self._prefetcher.take(key)
+            if hold
+            else self._queue(image, self._turn([image], priority))
+        )
         async with self._while_encoders_work():
             made = await rows
         if isinstance(made, Encoded) and made.tower != self.store.tower:
             return StaleError(_OLD_TOWER), reuse
         return made, reuse
+
+    async def cached(self, keys: Sequence[Key]) -> dict[Key, Encoded]:
+        """Return the embeddings that are cached. Nothing is encoded, and no hit is counted."""
+        return {key: rows for key in keys if (rows := self.store.rows.use(key))}
 
     async def forget(self, lost: Mapping[Key, str]) -> None:
         self.store.forget(lost)
@@ -212,6 +247,7 @@ class Router:
         """
         entries = len(self.store.rows.lru)
         self.store.clear()
+        self.engine_work.note_reset()
         self._preparing.deaths.clear()
         self._encoding.deaths.clear()
         return entries
@@ -260,6 +296,9 @@ class Router:
         return {
             "images_encoded": totals["images_encoded"],
             "cache": self.store.status(totals),
+            "images_encoded_in_engines": totals["images_encoded_in_engines"],
+            "images_encoded_twice": totals["images_encoded_twice"],
+            "left_to_engines": len(self.engine_work),
             "batches": totals["batches"],
             "rows_encoded": totals["rows_encoded"],
             "preparing": len(self._preparing.in_flight),
@@ -282,9 +321,47 @@ class Router:
         if hold := self._prefetcher.holds.get(key):
             return hold.image
         job = self._encoding.in_flight.get(key)
-        return self.store.pixels.use(key) or (job.subject.image if job else None)
+        return self.store.pixels.use(key) or (
+            job.subject.image if job else self.engine_work.item(key)
+        )
 
-    def _submit_file(self, file: KeyedFile, turn: int) -> "asyncio.Future[Prepared | RaypoolError]":
+    def _goes_to_engine(self, image: Prepared, reuse: Reuse, offer: Offer) -> bool:
+        """Whether the request's engine is to encode this item with its own tower."""
+        if reuse != "encoded":
+            return self.engine_work.claimant(image.key) == offer.engine
+        # An item that may crash a tower must fail alone, as it does in an encoder.
+        is_suspect = image.layout.claimed or image.key in self._encoding.deaths
+        if is_suspect or not self.engine_work.is_following(offer.engine):
+            return False
+        if (side := self._config.router.encode_on) != "auto":
+            return side == "engines"
+        if image.tiles:  # other items may share them
+            return False
+        if self._encoding.packer.limits.is_too_large(image.layout.cost):
+            return True
+        costs = self._costs(image.layout.cost, offer)
+        return costs is not None and prefers_engine(costs)
+
+    def _costs(self, tokens: int, offer: Offer) -> Costs | None:
+        """What an item would take on either side, or `None` until an encoder has been measured."""
+        rate, trip_s, engines = self._meter.rate.value, self._meter.trip_s.value, self.engine_work
+        if rate is None or trip_s is None:
+            return None
+        queued = self._encoding.cost + self._prefetcher.waiting_cost
+        encoders, own_s = len(self._encoding.packer.workers), 1 / rate / offer.tower_ranks
+        has_idle = len(self._encoding.in_flight) + self._prefetcher.waiting < encoders
+        return Costs(
+            encoder_wait_s=0 if has_idle else queued / rate / encoders if encoders else math.inf,
+            encoder_tower_s=tokens / rate,
+            trip_s=2 * tokens * trip_s,  # the way on from the store costs about as much
+            engine_wait_s=engines.wait_s(offer.engine, own_s, offer.counted_tokens),
+            engine_tower_s=tokens * own_s,
+            is_interactive=engines.is_interactive(offer.engine),
+        )
+
+    def _submit_file(
+        self, file: KeyedFile, turn: Turn
+    ) -> "asyncio.Future[Prepared | RaypoolError]":
         nbytes = counted_bytes(file.nbytes // file.pages, file.modality, self._budgets.queued)
         return self._preparing.submit(file.key, file, 1, nbytes, turn, file.modality != "image")
 
@@ -294,6 +371,8 @@ class Router:
     def _reuse(self, image: Prepared) -> Reuse:
         if hold := self._prefetcher.holds.get(image.key):
             return "cached" if hold.rows and hold.rows.done() else "joined"
+        if image.key not in self.store.rows.lru and image.key in self.engine_work:
+            return "joined"
         keys = self._pieces(image)
         if any(map(self._is_new, keys)):
             return "encoded"
@@ -334,14 +413,28 @@ class Router:
         limit_s = self._config.recovery.wait_timeout_s
         return unless_stalled("a preprocessor", limit_s, progress, is_excused)
 
+    def _passes_backlog(self, priority: int) -> bool:
+        """Whether files are held back only by work that a request of this priority goes before."""
+        packer, prefetcher = self._encoding.packer, self._prefetcher
+        would_pass = packer.would_pass(priority) or prefetcher.would_pass(priority)
+        return would_pass and not (
+            packer.is_backlogged_for(priority) or prefetcher.would_wait(priority)
+        )
+
     def _waits_for_engines(self) -> bool:
-        return self._prefetcher.waiting_bytes >= self._budgets.queued
+        waiting = self._prefetcher.waiting_bytes + self.engine_work.claimed_bytes
+        return waiting >= self._budgets.queued
 
-    def _turn(self, images: Sequence[Prepared]) -> int:
-        return self._encoding.packer.take_turn(sum(len(image.tiles) or 1 for image in images))
+    def _turn(self, images: Sequence[Prepared], priority: int) -> Turn:
+        return self._encoding.packer.take_turn(
+            sum(len(image.tiles) or 1 for image in images), priority
+        )
 
-    def _queue(self, image: Prepared, turn: int) -> Encoding:
+    def _queue(self, image: Prepared, turn: Turn) -> Encoding:
         """Queue the pieces of an item that the cache lacks. Cancelling the task withdraws them."""
+        if begun := self.engine_work.rows(image.key):
+            return asyncio.create_task(self._join_engine(begun, image, turn))
+        self.engine_work.take_back(image.key)
         keys, waiters = self._pieces(image), []
         first = next((index for index, key in enumerate(keys) if self._is_new(key)), None)
         equal = [image.layout.cost // len(keys)] * len(keys)
@@ -349,6 +442,7 @@ class Router:
         for index, key in enumerate(keys):
             share = costs[index], image.nbytes // len(keys)
             piece, cached = Piece(image, index, index == first), self.store.rows.use(key)
+            self._meter.count("rows_saved", costs[index] * bool(cached))
             waiters.append(
                 resolved(cached) if cached else self._encoding.submit(key, piece, *share, turn)
             )
@@ -357,6 +451,11 @@ class Router:
         assembling = asyncio.create_task(self._assemble(image, waiters))
         assembling.add_done_callback(lambda _: [waiter.cancel() for waiter in waiters])
         return assembling
+
+    async def _join_engine(
+        self, begun: Awaitable[Encoded | None], image: Prepared, turn: Turn
+    ) -> Encoded | RaypoolError:
+        return await begun or await self._queue(image, turn)
 
     async def _assemble(self, image: Prepared, waiters: list[Any]) -> Encoded | RaypoolError:
         pieces = [await waiter for waiter in waiters]
@@ -383,9 +482,10 @@ class Router:
         return Load(cost, nbytes, len(images.packer.workers), meter.rate.value, count)
 
     def _admitted(self) -> Load:
-        """The work in both queues, plus the items that the prefetcher holds back."""
+        """The work in both queues, plus the items that wait in the prefetcher or in engines."""
         load, prefetcher = self._load(), self._prefetcher
-        cost, nbytes = load.cost + prefetcher.waiting_cost, load.nbytes + prefetcher.waiting_bytes
+        cost = load.cost + prefetcher.waiting_cost
+        nbytes = load.nbytes + prefetcher.waiting_bytes + self.engine_work.claimed_bytes
         return replace(load, cost=cost, nbytes=nbytes, images=load.images + prefetcher.waiting)
 
     def _adds_work(self, key: Key, known: Seen | Encoded | Prepared | None) -> bool:

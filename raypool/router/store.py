@@ -93,6 +93,8 @@ class Store:
     def status(self, reuse: Mapping[str, int]) -> CacheStatus:
         return {
             "hits": reuse["cached"],
+            "covered": 0,  # only front ends see these
+            "rows_saved": reuse["rows_saved"],
             "misses": reuse["encoded"],
             "joined": reuse["joined"],
             "entries": len(self.rows.lru),

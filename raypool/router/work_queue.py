@@ -13,7 +13,7 @@ from ray.actor import ActorHandle
 from raypool.errors import DiedError, LostError, RaypoolError, as_raypool_error
 from raypool.lru import LruCache
 from raypool.protocol.media import Key
-from raypool.router.policy.packing import Batch, Packer
+from raypool.router.policy.packing import Batch, Packer, Turn
 from raypool.runtime.calls import call
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class WorkQueue(Generic[Subject, Result]):
         self.dispatch()
 
     def submit(
-        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: int, is_long: bool = False
+        self, key: Key, subject: Subject, cost: int, nbytes: int, turn: Turn, is_long: bool = False
     ) -> "asyncio.Future[Result | RaypoolError]":
         """Queue a job, or join the one with the same key. Call `dispatch` afterwards.
 
@@ -88,6 +88,7 @@ class WorkQueue(Generic[Subject, Result]):
             else:
                 self.packer.add(key, cost, job.queued_at, turn, is_long)
             self.cost, self.nbytes = self.cost + cost, self.nbytes + nbytes
+        self.packer.promote(key, turn)
         waiter = asyncio.get_running_loop().create_future()
         waiter.add_done_callback(partial(self._leave, job))
         job.waiters.add(waiter)

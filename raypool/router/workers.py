@@ -1,7 +1,9 @@
 """The router's queues, and the calls that take their work to preprocessors and encoders."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from ray.actor import ActorHandle
 
@@ -42,6 +44,9 @@ class Workers:
         encoders: Sequence[ActorHandle],
     ) -> None:
         self._budgets, tries = budgets, config.recovery.max_tries
+        self.engines: list[ActorHandle] = []
+        """The engines that may take an item which is too large for an encoder."""
+        self._engine_turns = count()
         self.store, self.meter = Store(budgets), Meter()
         packer = Packer(limits, encoders, config.router.max_wait_ms / 1000)
         self.encoding = WorkQueue[Piece, Encoded]("encoder", packer, self._encode_batch, tries)
@@ -97,9 +102,13 @@ class Workers:
     async def _encode_batch(
         self, batch: Batch[ActorHandle], jobs: list[Job[Piece]]
     ) -> list[Encoded | RaypoolError]:
-        encode = batch.worker.encode.options(num_returns=1 + len(jobs))
+        is_in_engine = self.encoding.packer.limits.is_too_large(batch.cost)
+        worker = self._next_engine() if is_in_engine else batch.worker
+        encode = worker.encode.options(num_returns=1 + len(jobs))
         images, tiles = [job.subject.image for job in jobs], [job.subject.index for job in jobs]
         costs, tower = [job.cost for job in jobs], self.store.tower
+        began_s = time.monotonic()
+        was_idle = self.encoding.packer.outstanding_cost(batch.worker) == batch.cost
         reported, *refs = encode.remote(
             tower, costs, batch.bucket, tiles, *(i.pixels for i in images)
         )
@@ -107,15 +116,30 @@ class Workers:
             report: BatchReport = await call(reported, "encoder")
         except StaleError:
             raise
+        except DiedError:
+            if not is_in_engine:
+                raise
+            # The queue would blame the batch's encoder, which has had no part in this.
+            self.engines = [each for each in self.engines if each != worker]
+            deaths = self.encoding.deaths
+            deaths.put(jobs[0].key, (deaths.use(jobs[0].key) or 0) + 1, 1)
+            raise LostError("the engine that encoded it has died") from None
         except LostError as error:
             pixels = {image.key: image.pixels.hex() for image in images}
             self.store.forget(
                 {k: id for k, id in pixels.items() if id == error.object_id} or pixels
             )
             raise
-        limits = self.encoding.packer.limits
-        self.meter.encoded(batch, limits, report.seconds, (job.queued_at for job in jobs))
-        self.meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
+        images_encoded = sum(job.subject.is_first for job in jobs)
+        self.meter.count("images_encoded", images_encoded)
+        if is_in_engine:
+            self.meter.count("images_encoded_in_engines", images_encoded)
+            self.meter.count("batches")  # which shows that the queue has not stalled
+        else:
+            limits = self.encoding.packer.limits
+            self.meter.encoded(batch, limits, report.seconds, (job.queued_at for job in jobs))
+            if was_idle:
+                self.meter.trip_s.add(time.monotonic() - began_s - report.seconds, batch.cost)
         if tower != self.store.tower:
             raise StaleError("the tower has changed since its batch began")
         results: list[Encoded | RaypoolError] = []
@@ -128,3 +152,9 @@ class Workers:
                 results.append(piece := Encoded(job.key, layout, (rows,), tower=tower))
                 self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
         return results
+
+    def _next_engine(self) -> ActorHandle:
+        """Engines take turns, so that a second try passes one that is asleep."""
+        if not self.engines:
+            raise LostError("the item is too large for an encoder, and no engine is serving")
+        return self.engines[next(self._engine_turns) % len(self.engines)]

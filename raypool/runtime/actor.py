@@ -1,6 +1,7 @@
 """The base class of the pool's actors, and helpers for their processes."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import threading
@@ -12,13 +13,17 @@ from typing import Any, TypeVar
 
 import psutil
 import ray
+from prometheus_client import GC_COLLECTOR, PLATFORM_COLLECTOR, PROCESS_COLLECTOR, Metric
 
 from raypool.protocol.status import ActorStatus, Process
 from raypool.runtime.calls import call
 from raypool.runtime.garbage import collect_garbage_less
+from raypool.runtime.private import object_store_addresses
 from raypool.runtime.processes import own_bytes
 
 T = TypeVar("T")
+_MADV_POPULATE_WRITE = 23
+_MAPPED_AT_ONCE_BYTES = 16 << 20
 
 
 class Actor:
@@ -53,6 +58,10 @@ class Actor:
     async def start(self, *args: Any, **kwargs: Any) -> Any:
         """Load what the actor needs. Each role has arguments and a report of its own."""
 
+    async def map_store(self, nbytes: int) -> None:
+        """Fault in this much of the object store, so that no request has to. No byte changes."""
+        await asyncio.to_thread(_map_store, nbytes)
+
     async def process(self) -> Process:
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         return Process(os.getpid(), ray.get_runtime_context().get_node_id(), gpus)
@@ -63,8 +72,22 @@ class Actor:
         busy_s = round(now - min([now, *self._busy_since.values()]), 1)
         return {"busy_s": busy_s, "memory_bytes": own_bytes([psutil.Process()])}
 
+    async def process_metrics(self) -> list[Metric]:
+        """Prometheus's usual metrics of a Python process."""
+        collectors = PROCESS_COLLECTOR, PLATFORM_COLLECTOR, GC_COLLECTOR
+        return [family for collector in collectors for family in collector.collect()]
+
     async def close(self) -> None:
         """Called before the actor is killed, to end its child processes in order."""
+
+
+def _map_store(nbytes: int) -> None:
+    advise, pages = ctypes.CDLL(None).madvise, (object_store_addresses() or range(0))[:nbytes]
+    # In pieces, as the process can map no other memory during a call.
+    for start in pages[::_MAPPED_AT_ONCE_BYTES]:
+        length = min(_MAPPED_AT_ONCE_BYTES, pages.stop - start)
+        if advise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_POPULATE_WRITE):
+            return  # the kernel is older than 5.14, or /dev/shm is full
 
 
 def stopwatch(work: Callable[..., T], *args: Any) -> tuple[T, float]:

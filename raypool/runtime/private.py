@@ -7,6 +7,7 @@ changed, and when another module uses a private name.
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -85,6 +86,19 @@ def object_store_bytes() -> int:
 
     cluster = get_state_from_address(ray.get_runtime_context().gcs_address)
     return get_memory_info_reply(cluster).store_stats.object_store_bytes_used
+
+
+def object_store_addresses() -> range | None:
+    """Where this process has mapped its node's object store, if that is in shared memory.
+
+    Ray fills the store from its start.
+    """
+    ray.put(bytes(1 << 20))  # a process maps the store when it first needs it
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "/dev/shm/plasma" in line:
+            start, end = line.split()[0].split("-")
+            return range(int(start, 16), int(end, 16))
+    return None
 
 
 def bind_serve_replica_to(address: str) -> None:

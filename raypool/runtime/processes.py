@@ -1,5 +1,6 @@
-"""The operating system's processes: how much memory they take, and ending with their parents."""
+"""The operating system's processes: the memory that they take, and ending with their parents."""
 
+import ctypes
 import os
 import threading
 import time
@@ -9,6 +10,8 @@ from contextlib import suppress
 import psutil
 
 _CHECK_EVERY_S = 0.5
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. The last is at its maximum.
+_MALLOC_OPTIONS = {-1: 128 << 20, -2: 64 << 20, -3: 32 << 20}
 _inherited_bytes: dict[int, int] = {}
 
 
@@ -27,6 +30,15 @@ def die_with_parent() -> None:
                 process.kill()
 
     threading.Thread(target=watch, name="orphan-watch", daemon=True).start()
+
+
+def keep_freed_memory() -> None:
+    """Have malloc keep some freed memory, so that the next image's buffers need no new pages.
+
+    The kernel takes longer to provide a new page than a program takes to fill it.
+    """
+    for option, nbytes in _MALLOC_OPTIONS.items():
+        ctypes.CDLL(None).mallopt(option, nbytes)
 
 
 def own_bytes(processes: Iterable[psutil.Process]) -> int:

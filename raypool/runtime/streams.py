@@ -155,9 +155,14 @@ class StreamClient:
     It never connects a second time, because streams would go on with a gap.
     """
 
-    def __init__(self, ask_endpoint: Callable[[float], Awaitable[Endpoint]], role: str) -> None:
-        """`ask_endpoint` calls `StreamServer.endpoint` through Ray."""
-        self._ask_endpoint, self._role = ask_endpoint, role
+    def __init__(
+        self,
+        ask_endpoint: Callable[[float], Awaitable[Endpoint]],
+        role: str,
+        dumps: Callable[[Any], bytes] = cloudpickle.dumps,
+    ) -> None:
+        """`ask_endpoint` calls `StreamServer.endpoint` through Ray. `dumps` pickles a request."""
+        self._ask_endpoint, self._role, self._dumps = ask_endpoint, role, dumps
         self._receivers: dict[bytes, Receiver] = {}
         self._numbers = count()
         self._has_tried = asyncio.Event()
@@ -191,7 +196,7 @@ class StreamClient:
     def stream(self, request: Any, receiver: Receiver) -> Iterator[None]:
         """Run a stream, right after `connected`. Leaving the block cancels it in the actor."""
         number = b"%d" % next(self._numbers)
-        self._socket.send_multipart([number, cloudpickle.dumps(request)])
+        self._socket.send_multipart([number, self._dumps(request)])
         self._receivers[number] = receiver
         try:
             yield

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -21,25 +21,25 @@ from raypool.errors import (
 from raypool.protocol.encoder import Audit
 from raypool.protocol.pool import PoolInfo, PoolSnapshot, Roster
 from raypool.protocol.status import (
-    EncoderStatus,
-    EngineStatus,
     Events,
     PoolStatus,
-    PreprocessorStatus,
-    RouterStatus,
 )
 from raypool.protocol.stored import Measurement
 from raypool.protocol.training import Adapter
 from raypool.router.actor import RouterActor
 from raypool.router.policy.blame import Suspicion
+from raypool.runtime.actor import Actor
+from raypool.runtime.calls import submit
 from raypool.runtime.environment import Forks
 from raypool.supervisor.launcher import Launcher, Listening
 from raypool.supervisor.metrics import Metrics
+from raypool.supervisor.pool_status import pool_status
 from raypool.supervisor.replica import Replica
 from raypool.supervisor.replicas import TICK_S, Replicas
-from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, PREPROCESSOR, ROLES, ROUTER, Role
+from raypool.supervisor.roles import ENCODER, ENGINE, ROLES, ROUTER
 from raypool.supervisor.scaler import Scaler
 from raypool.supervisor.startup import Say, start_actors, start_listeners
+from raypool.supervisor.throughput import Throughput
 from raypool.training.api import Training
 from raypool.training.reconciler import Reconciler
 from raypool.vllm_compat.names import Flag
@@ -47,6 +47,7 @@ from raypool.vllm_compat.names import Flag
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _CALL_TIMEOUT_S, _CLOSING_S = 10, 5
+_LOG_EVERY_S = 10
 _REPORT_TIMEOUT_S = 3
 """An actor that takes longer is reported as it was last seen."""
 _FRONTEND_GONE_AFTER_S = 10
@@ -59,9 +60,12 @@ class Supervisor:
         self._metrics = Metrics(role.name for role in ROLES)
         self._info: PoolInfo | None = None
         self._ending = contextlib.AsyncExitStack()
-        self._covered = Counter[int]()
-        """The cache hits that the router never saw, keyed by the router's number of restarts,
+        self._unrouted = defaultdict[int, Counter[str]](Counter)
+        """The reuse that only front ends have counted, keyed by the router's number of restarts,
         because a new router counts from zero."""
+        self._throughput = Throughput()
+        self._logged_s: float | None = None
+        """When the engines last logged their throughput. `None` in a pool without HTTP."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._frontends: dict[str, tuple[float, int]] = {}
         """For each front end that has not drained: its last report's time, and its open
@@ -113,12 +117,33 @@ class Supervisor:
         """Reconcile, collect metrics, tell the router its workers, and scale by its load."""
         if not self._reconciler.lock.locked():
             self._reconcile()
+        self._note_throughput(time.monotonic())
         await self._collect()
         for router in self._replicas.serving(ROUTER):
             self._replicas.tell_router(router)
             report = await _ask(router, RouterActor.report)
             if report and not self._replicas.is_asleep:
                 self._scaler.scale(report)
+            self._pace_compilers(bool(report and (report.served_cost or report.load.images)))
+
+    def _pace_compilers(self, is_encoding: bool) -> None:
+        """Let towers compile only while the pool has nothing else to do."""
+        is_loaded = is_encoding or self._throughput.is_busy
+        for encoder in self._replicas.serving(ENCODER):
+            if encoder.status.get("graphs") == "compiling":
+                submit(encoder.actor, Encoder.note_load, is_loaded)
+
+    def _note_throughput(self, now_s: float) -> None:
+        engines: list[Any] = [each.describe() for each in self._replicas.by_role[ENGINE]]
+        self._throughput.sample(engines, now_s)
+        if self._logged_s is not None and now_s - self._logged_s >= _LOG_EVERY_S:
+            self._logged_s = now_s
+            for engine in self._replicas.serving(ENGINE):
+                self._in_background(_ask(engine, Engine.log_stats))
+
+    async def log_throughput(self) -> None:
+        """From now on, have each engine log its throughput, as under `vllm serve`."""
+        self._logged_s = self._logged_s or time.monotonic()
 
     def _reconcile(self) -> None:
         self._in_background(self._reconciler.run())
@@ -159,7 +184,9 @@ class Supervisor:
     ) -> Roster | None:
         """Take a front end's periodic report, and return the roster if it has changed."""
         self._metrics.record(events)
-        self._covered[self._replicas.by_role[ROUTER][0].restarts] += events.counts["cache_hits",]
+        self._unrouted[self._replicas.by_role[ROUTER][0].restarts].update(
+            {name: events.counts[name,] for name in ("cache_hits", "cache_covered", "rows_saved")}
+        )
         if check:
             await self._replicas.check()
         roster = self._replicas.roster
@@ -216,68 +243,28 @@ class Supervisor:
         replicas = self._replicas
         with contextlib.suppress(TimeoutError):  # only an actor's keeper task judges its silence
             await asyncio.wait_for(replicas.check(), _REPORT_TIMEOUT_S)
-        covered = self._covered[replicas.by_role[ROUTER][0].restarts]
-        return _pool_status(replicas, self._metrics, covered)
+        unrouted = self._unrouted[replicas.by_role[ROUTER][0].restarts]
+        return pool_status(replicas, self._metrics, unrouted, self._throughput.status())
 
     async def metrics(self) -> bytes:
-        engines = self._replicas.serving(ENGINE)
-        asked = asyncio.gather(*(_ask(each, Engine.metrics, _REPORT_TIMEOUT_S) for each in engines))
-        stats, _, theirs = await asyncio.gather(self.stats(), self._collect(), asked)
-        by_index = {
-            replica.index: each or [] for replica, each in zip(engines, theirs, strict=True)
-        }
-        return self._metrics.exposition(stats, by_index)
+        async def families(
+            replicas: list[Replica], method: Callable[[Any], Awaitable[list[Any]]]
+        ) -> dict[Replica, list[Any]]:
+            answers = await asyncio.gather(*(_ask(r, method, _REPORT_TIMEOUT_S) for r in replicas))
+            return {replica: each or [] for replica, each in zip(replicas, answers, strict=True)}
+
+        stats, _, engines, actors = await asyncio.gather(
+            self.stats(),
+            self._collect(),
+            families(self._replicas.serving(ENGINE), Engine.vllm_metrics),
+            families([r for r in self._replicas if r.state == "ready"], Actor.process_metrics),
+        )
+        by_index = {str(replica.index): each for replica, each in engines.items()}
+        by_name = {replica.name: each for replica, each in actors.items()}
+        return self._metrics.exposition(stats, by_index, by_name)
 
     async def stop(self) -> None:
         await self._ending.aclose()
-
-
-def _pool_status(replicas: Replicas, metrics: Metrics, covered: int) -> PoolStatus:
-    """Build the answer of /v1/pool.
-
-    `covered` counts the items that engines' own caches covered, which the router never sees.
-    """
-
-    def described(role: Role) -> list[Any]:
-        return [replica.describe() for replica in replicas.by_role[role]]
-
-    config, desired = replicas.resolved.config, replicas.desired
-    router: RouterStatus = described(ROUTER)[0]
-    preprocessors: list[PreprocessorStatus] = described(PREPROCESSOR)
-    encoders: list[EncoderStatus] = described(ENCODER)
-    engines: list[EngineStatus] = described(ENGINE)
-    for encoder, replica in zip(encoders, replicas.by_role[ENCODER], strict=True):
-        encoder["asleep"] = replica.is_asleep
-    for engine in engines:
-        pause = desired.pauses[engine["index"]]
-        engine["paused"] = pause.is_stopped
-        engine["asleep"] = bool(pause.asleep)
-    cache = router.pop("cache", None)
-    return {
-        "name": config.name,
-        "model": config.model,
-        "served_model_name": config.served_model_name,
-        "healthy": replicas.unhealthy_reason is None,
-        "draining": replicas.draining,
-        "images_decoded": sum(each.get("images_decoded", 0) for each in preprocessors),
-        "images_encoded": router.pop("images_encoded", None),
-        "cache": {**cache, "hits": cache["hits"] + covered} if cache else None,
-        "weights": {
-            "state": desired.weights.state,
-            "detail": desired.weights.detail,
-            "version": desired.weights.version,
-            "updates": desired.weights.updates,
-            "tower": desired.weights.tower or None,
-        },
-        "adapters": [*desired.adapters],
-        "latency": metrics.latency(),
-        "router": router,
-        "preprocessors": preprocessors,
-        "encoders": encoders,
-        "engines": engines,
-        "listeners": described(LISTENER),
-        "recent": metrics.recent(),
-    }
 
 
 async def _ask(

@@ -1,7 +1,7 @@
 """A pool at a glance: the tables that `raypool status` prints, and the status page at /."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from html import escape
 from typing import Any
@@ -73,24 +73,43 @@ def sections(stats: Stats) -> list[Section]:
         )
         counts = (f"{router[name]:,}" for name in ("preparing", "encoding", "admitted_cost"))
         queue = [(*counts, _size(router["admitted_bytes"]), rate)]
-        spared = cache["hits"] + cache["joined"]
-        share = f"{spared / (spared + cache['misses']):.0%}" if spared + cache["misses"] else "-"
-        counts = (
-            f"{cache[name]:,}" for name in ("hits", "joined", "misses", "evictions", "entries")
-        )
-        cached = [(share, *counts, f"{_size(cache['bytes'])} of {_size(cache['max_bytes'])}")]
+        counts = (f"{cache[name]:,}" for name in ("evictions", "entries"))
+        cached = [(*counts, f"{_size(cache['bytes'])} of {_size(cache['max_bytes'])}")]
+    rates = [tuple(f"{rate:,.1f}" for rate in stats["throughput"].values())]
     return [
         Section("Actors", ("actor", "state", "node", "pid", "restarts", "memory", ""), actors),
         *([Section("Weights", ("state", "version", ""), unsettled)] if unsettled else []),
         Section(
             "Queue", ("preparing", "encoding", "embedding tokens", "size", "one encoder"), queue
         ),
-        Section(
-            "Cache", ("hit rate", "hits", "joined", "misses", "evicted", "images", "size"), cached
-        ),
+        Section("Throughput", ("requests/s", "prompt tokens/s", "generated tokens/s"), rates),
+        _reuse(stats),
+        Section("Cache", ("evicted", "images", "size"), cached),
         Section("Latency", ("stage", "median", "95th percentile", "of the latest"), latency),
         Section("Recent failures", ("UTC", "what", ""), recent),
     ]
+
+
+def _reuse(stats: Stats) -> Section:
+    """Where the items' embeddings came from. The hit rate leaves out what engines covered."""
+    header = "engines' own caches", "pool's cache", "joined", "encoders", "engines' towers"
+    section = Section("Embeddings came from", (*header, "pool's hit rate", "tower time saved"), [])
+    if (cache := stats["cache"]) is None:
+        return section
+    saved, in_engines = (
+        cache["hits"] - cache["covered"],
+        stats["router"]["images_encoded_in_engines"],
+    )
+    counts = (
+        cache["covered"],
+        saved,
+        cache["joined"],
+        stats["images_encoded"] - in_engines,
+        in_engines,
+    )
+    asked, seconds = saved + cache["joined"] + cache["misses"], stats["tower_seconds_saved"]
+    gains = f"{saved / asked:.0%}" if asked else "-", "-" if seconds is None else _time(seconds)
+    return replace(section, rows=[(*(f"{count:,}" for count in counts), *gains)])
 
 
 def _actors(stats: Stats) -> list[tuple[str, Stats]]:

@@ -51,6 +51,8 @@ class Replicas:
     resolved: ResolvedModel
     budgets: Budgets
     batch_limits: BatchLimits
+    mapped_bytes = 0
+    """How much of its node's object store an actor faults in before it serves."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.by_role: dict[Role, list[Replica]] = {role: [] for role in ROLES}
@@ -109,12 +111,16 @@ class Replicas:
         return self._roster
 
     def tell_router(self, router: Replica) -> ray.ObjectRef:
-        """Send the router its preprocessors and encoders, and the version of the tower."""
+        """Send the router its preprocessors, encoders and engines, and the tower's version."""
         encoders = self.serving(ENCODER)
         hosts = {each.actor: host.index for each in encoders if (host := self._host(each))}
         tower = self.desired.weights.tower
-        workers = self._workers()
-        return submit(router.actor, RouterActor.set_workers, *workers, tower, self.is_asleep, hosts)
+        args = *self._workers(), tower, self.is_asleep, hosts, self._current_engines()
+        return submit(router.actor, RouterActor.set_workers, *args)
+
+    def _current_engines(self) -> dict[int, ActorHandle]:
+        """The engines that have the pool's weights. No other engine's embeddings may be cached."""
+        return {each.index: each.actor for each in self.serving(ENGINE) if not each.behind}
 
     def _workers(self) -> tuple[list[ActorHandle], list[ActorHandle]]:
         """The preprocessors and the encoders that the router may use."""
@@ -135,7 +141,8 @@ class Replicas:
 
     async def update_router(self) -> None:
         routers = self.serving(ROUTER)
-        news = [each.instance for each in routers], self._workers(), self.desired.weights.tower
+        actors = [each.instance for each in routers], self._workers(), self._current_engines()
+        news = actors, self.desired.weights.tower
         if news == self._router_knows:
             return
         self._router_knows = news
@@ -171,9 +178,14 @@ class Replicas:
                 raise StartupError(f"{_EXCLUSIVE_GPU}\n{error}") from None
             raise
         await self._check_model(replica)  # the files may have changed during the load
+        await self.map_store(replica)
         replica.info = info
         replica.behind = CATCHING_UP if replica.role.is_trained else None
         replica.begin_serving()
+
+    async def map_store(self, replica: Replica) -> None:
+        if self.mapped_bytes and replica.role.reads_model:
+            await replica.call_to_start(Actor.map_store, self.mapped_bytes)
 
     async def _start_args(self, replica: Replica) -> tuple[Any, ...]:
         """The arguments of the `start` method, which differ from role to role."""
@@ -182,6 +194,8 @@ class Replicas:
             return (resolved.config, self.budgets, self.batch_limits, *self._workers())
         if role is ENGINE:
             return (resolved, await self._neighbours(replica))
+        if role is ENCODER:
+            return (resolved, replica.placement.beside is not None)
         if role is LISTENER:
             supervisor = ray.get_runtime_context().current_actor
             return (supervisor, self._launcher.listening, len(self.by_role[role]) == 1)

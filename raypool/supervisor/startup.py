@@ -11,7 +11,7 @@ from raypool.errors import ConfigError
 from raypool.migrations.keys import find_preloaded
 from raypool.protocol.encoder import BatchLimits, EncoderInfo
 from raypool.protocol.engine import EngineInfo
-from raypool.protocol.pool import PoolInfo
+from raypool.protocol.pool import PoolInfo, ResolvedModel
 from raypool.protocol.stored import Preloaded
 from raypool.router.actor import RouterActor
 from raypool.router.policy.budgets import Budgets
@@ -74,7 +74,11 @@ async def start_actors(
     replicas.budgets = Budgets.choose(config, store_bytes, encoder.width * resolved.value_bytes)
     for line in replicas.budgets.describe(store_bytes, engine):
         say(line)
-    await replicas.start(router)
+    if engine is not None:
+        say(_who_encodes(resolved, replicas.batch_limits, engine))
+    nodes = {each.placement.node for each in encoders or preprocessors}
+    replicas.mapped_bytes = replicas.budgets.mapped_bytes(engine) // len(nodes)
+    await gather_or_cancel([replicas.start(router), *map(replicas.map_store, loaders)])
     preloaded = await _preload(replicas, stored, encoder.width, say) if stored else Preloaded()
 
     first: EncoderInfo = loaders[0].info
@@ -101,13 +105,36 @@ def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
     return not encoder.buckets, encoder.max_batch_cost or 0
 
 
+def _who_encodes(resolved: ResolvedModel, limits: BatchLimits, engine: EngineInfo) -> str:
+    side = resolved.config.router.encode_on
+    if side != "auto":
+        return f"New items are encoded by the {side}, as router.encode_on says"
+    if not resolved.engines_encode:
+        return "New items are encoded by the encoders, as engines lack this backend's tower"
+    if not engine.tower_ranks:
+        return (
+            "New items are encoded by the encoders, as /dev/shm has no room for engines' outboxes"
+        )
+    line = "Each new item is encoded by an encoder or by its engine, whichever is sooner"
+    if most := limits.max_item_cost:
+        line += (
+            f". Engines take all items of over {most:,} tokens, which leaves more for the KV cache"
+        )
+    return line
+
+
 def _store_bytes(whole: PoolPlacement, engines: list[Replica]) -> float:
     """The bytes available for embeddings, in the object stores of the nodes that make them."""
     makers = {each.node for each in whole.encoders or whole.preprocessors}
-    stores = sum(node.resources["object_store_memory"] for node in makers)
-    # Ray may have sized its store to nearly all of /dev/shm, where the staging regions are too.
-    regions = sum(each.info.region_bytes for each in engines if each.placement.node in makers)
-    return max(stores - regions, stores / 10)
+    total = 0.0
+    for node in makers:
+        store = node.resources["object_store_memory"]
+        beside: list[EngineInfo] = [each.info for each in engines if each.placement.node == node]
+        regions = sum(info.region_bytes + info.outbox_bytes for info in beside)
+        # Ray may have sized its store to nearly all of /dev/shm, where the regions are too.
+        room = max(store, beside[0].shared_bytes) - regions if beside else store
+        total += max(min(store, room), store / 10)
+    return total
 
 
 async def _preload(

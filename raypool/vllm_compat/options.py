@@ -16,14 +16,11 @@ NO_EFFECT = _by_name(
         "the pool has its own cache": (
             "mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb"
         ),
-        "engines never run a tower": "skip_mm_profiling",
         "raypool places the engines": "distributed_executor_backend data_parallel_backend",
         "it is always on": "enable_request_id_headers enable_server_load_tracking",
         "set server.replicas": "api_server_count",
         "raypool sets up its own HTTP server": (
-            "disable_access_log_for_endpoints endpoint_plugin_stop_timeout "
-            "disable_uvicorn_access_log uvicorn_log_level "
-            "h11_max_header_count h11_max_incomplete_event_size"
+            "endpoint_plugin_stop_timeout h11_max_header_count h11_max_incomplete_event_size"
         ),
     }
 )

@@ -88,6 +88,11 @@ def encoder_cache_of(query: Any) -> Any:
     return query.__self__
 
 
+def replace_media_stats(renderer: Any, take: Callable[[], Any]) -> None:
+    """Have an engine get its `mm_cache` counts from `take`, and not from its own cache."""
+    renderer.stat_mm_cache = take
+
+
 def tower_names(model: Any) -> tuple[str, ...]:
     """The submodules that the model marks as its towers."""
     return model._tower_model_names

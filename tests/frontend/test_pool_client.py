@@ -32,7 +32,9 @@ async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(super
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):
         await anext(
-            Engines(pool, 1, 1).generate(images, Generation("id", {}, None, {}), RequestContext())
+            Engines(pool, 1, 1, 0).generate(
+                images, Generation("id", {}, None, {}), RequestContext()
+            )
         )
 
     ray.kill(supervisor)

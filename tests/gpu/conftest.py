@@ -40,8 +40,11 @@ def stock_on(machine, model, *flags):
 
 
 @contextmanager
-def pool_on(machine, config, *flags, env=None):
-    config = {"router": {"buckets": BUCKETS}, "preprocessor": {"replicas": 1}} | config
+def pool_on(machine, config, *flags, env=None, encode_on="encoders"):
+    config = {
+        "router": {"buckets": BUCKETS, "encode_on": encode_on},
+        "preprocessor": {"replicas": 1},
+    } | config
     options = {"env": machine.env | (env or {}), "flags": [*FLAGS, *flags]}
     with machine.checked(), raypool_serve(config, machine.folder, **options) as server:
         yield server

@@ -1,5 +1,8 @@
 """A pool at Qwen3-VL-8B's real shapes on an 80 GB GPU. Large tensors are only allocated."""
 
+import re
+from contextlib import contextmanager
+
 import pytest
 
 from raypool import Config
@@ -7,7 +10,7 @@ from raypool.bench.qwen import with_random_8b
 from tests.end_to_end.rl.conftest import post
 from tests.gpu.conftest import COMPILATION
 from tests.simulated_gpu.machine import CONTEXT_MIB
-from tests.support.prompts import picture, user
+from tests.support.prompts import data_uri, picture, user
 from tests.support.servers import raypool_serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -20,14 +23,35 @@ def machine(new_machine):
     return new_machine(memory_mib=GPU_MIB, max_computed_bytes=256 << 10)
 
 
-@pytest.fixture(scope="module")
-def server(machine, tmp_path_factory):
-    config = with_random_8b(Config(model="random-8b"), tmp_path_factory.mktemp("8b"))
+@contextmanager
+def serving(machine, folder, encode_on):
+    config = with_random_8b(Config(model="random-8b"), folder)
     flags = ["--max-num-seqs=4", "--enable-sleep-mode", COMPILATION]
     options = {"env": machine.env | {"VLLM_SERVER_DEV_MODE": "1"}, "flags": flags}
     pool = {"model": config.model, "engine": {"updatable": False, "args": config.engine.args}}
+    pool["router"] = {"encode_on": encode_on}
     with machine.checked(), raypool_serve(pool, machine.folder, **options) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def without_own_tower(new_machine, tmp_path_factory):
+    """The KV cache's tokens if only the encoder encodes, and so needs room for any image."""
+    machine = new_machine(memory_mib=GPU_MIB, max_computed_bytes=256 << 10)
+    with serving(machine, tmp_path_factory.mktemp("8b"), "encoders") as server:
+        assert round(server.stats()["engines"][0]["weight_bytes"] / 2**20) == 15_623
+        print(f"encoders alone: {used_mib(server, machine)} MiB; KV cache: {kv_tokens(server)}")
+        return kv_tokens(server)
+
+
+@pytest.fixture(scope="module")
+def server(machine, without_own_tower, tmp_path_factory):
+    with serving(machine, tmp_path_factory.mktemp("8b"), "auto") as server:
+        yield server
+
+
+def kv_tokens(server):
+    return int(re.search(r'kv_cache_size_tokens="(\d+)"', server.http.get("/metrics").text)[1])
 
 
 def used_mib(server, machine):
@@ -35,13 +59,15 @@ def used_mib(server, machine):
     return [machine.used_mib(stats[role][0]["pid"]) for role in ("encoders", "engines")]
 
 
-def test_the_engine_takes_what_the_encoder_leaves(server, machine):
+def test_the_engine_takes_what_the_encoder_leaves(server, machine, without_own_tower):
     (encoder,), (engine,) = server.stats()["encoders"], server.stats()["engines"]
     assert encoder["graphs"] == "ready", encoder["eager_reason"]
     assert round(encoder["weight_bytes"] / 2**20) == 1099
-    assert round(engine["weight_bytes"] / 2**20) == 15_623  # without the tower
+    assert round(engine["weight_bytes"] / 2**20) == 15_623 + 1099
     encoder_mib, engine_mib = used_mib(server, machine)
-    print(f"encoder: {encoder_mib:.0f} MiB; engine: {engine_mib:.0f} MiB")
+    print(f"encoder: {encoder_mib:.0f} MiB; engine: {engine_mib:.0f} MiB; KV: {kv_tokens(server)}")
+    assert kv_tokens(server) >= without_own_tower
+    assert encoder_mib < 3 << 10
     assert 0.95 * GPU_MIB < encoder_mib + engine_mib <= GPU_MIB
 
 
@@ -57,6 +83,11 @@ def test_an_encoder_has_all_its_memory_from_the_start(server, machine):
         answer = server.chat([user(picture(seed, size))], max_tokens=1)
 
     assert answer["usage"]["prompt_tokens"] > 16_384
+    in_engines = server.stats()["router"]["images_encoded_in_engines"]
+    for seed, size in enumerate([(1920, 1080), (2560, 1440), (2560, 1472)], 10):
+        server.call("/v1/encode", images=[data_uri(picture(seed, size))])
+
+    assert server.stats()["router"]["images_encoded_in_engines"] == in_engines + 1
     assert used_mib(server, machine)[0] <= before
     assert pinned() == pinned_before
 

@@ -57,6 +57,7 @@ def test_the_flags_of_vllm_that_were_accepted_still_are():
     switches = ("disable_fastapi", "disable_uvicorn", "enable_", "skip_")
     names = RELEASED["vllm flags without effect"]
     args = {name: name.startswith(switches) or "1" for name in names}
+    args["uvicorn_log_level"] = "warning"
     assert serve_args(Config(model="m", engine={"args": args})).model == "m"
 
 

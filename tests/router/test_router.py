@@ -62,9 +62,9 @@ class Rig:
             model.config, budgets, LIMITS, [self.preprocessor], self.encoders[:encoders]
         )
 
-    async def prepare(self, *files, need="layout", purpose="encode", context=None):
+    async def prepare(self, *files, need="layout", purpose="encode", context=None, priority=0):
         files = [each if isinstance(each, KeyedFile) else keyed(each) for each in files]
-        images = RequestMedia(self.pool, Uuids([None] * len(files), files), {})
+        images = RequestMedia(self.pool, Uuids([None] * len(files), files), {}, priority=priority)
         await images.prepare(need, purpose, context)
         return images
 
@@ -642,3 +642,16 @@ async def test_a_clip_whose_forecast_killed_a_preprocessor_is_not_forecast_again
     await spare.start.remote(resolved(encoder={"backend": "tests.support.backends:Scripted"}))
     assert await rig.pool.router.forecast(clip) == Forecast()
     assert await rig.pool.router.forecast(keyed_clip(file(2))) == Forecast(4)
+
+
+async def test_a_request_with_a_lower_priority_passes_the_queue_and_the_files_held_back(rig):
+    await rig.start()
+    occupied = await rig.occupy_encoder()
+    usual = [asyncio.create_task(rig.numbers(file(n, cost=32))) for n in range(1, 6)]
+    await rig.until(lambda s: s["queued_cost"] >= 64 and s["preparing"] + s["encoding"] == 7)
+
+    async with aclosing(await rig.prepare(file(9, cost=32), priority=-1)) as urgent:
+        await urgent.start()
+        rig.gate.touch()
+        await asyncio.gather(occupied, *usual)
+    assert rig.batches[2] == [[9], 32]

@@ -38,7 +38,7 @@ def pretend():
 def describe(settings, free_share, encoders_share):
     from raypool import Config
     from raypool.encoders.registry import resolve
-    from raypool.engine.vllm.config import ballast_bytes, towerless_config
+    from raypool.engine.vllm.config import ballast_bytes, pool_engine_config, skip_tower_profiling
     from raypool.protocol.engine import GpuShares, Neighbours
     from raypool.vllm_compat.args import tower_config
 
@@ -58,7 +58,8 @@ def describe(settings, free_share, encoders_share):
         }
 
     resolved = resolve(Config(**settings))
-    engine = towerless_config(resolved, Neighbours(gpu=GpuShares(free_share, encoders_share)))
+    engine = pool_engine_config(resolved, Neighbours(gpu=GpuShares(free_share, encoders_share)))
+    skip_tower_profiling(engine, encodes=False)
     ballast = ballast_bytes(engine, cached_rows=16384, row_bytes=32 << 10)  # Qwen3-VL-8B's
     return {
         "engine": facts(engine),

@@ -12,25 +12,39 @@ from functools import partial, reduce
 import torch
 from vllm import SamplingParams
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
+from vllm.sampling_params import RequestOutputKind
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
 from vllm.v1.outputs import ECConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from raypool.device.region import RegionReader
-from raypool.engine.vllm.connector import Loaded, RowsConnector, attach
+from raypool.device.region import RegionReader, RegionSaver
+from raypool.engine.vllm.connector import RowsConnector, attach
+from raypool.engine.vllm.core_messages import CoreSocket, tag_of
+from raypool.engine.vllm.news import NewsDesk
+from raypool.engine.vllm.own_tower import OwnTower, _Offered
+from raypool.engine.vllm.rank_copies import Loaded, Loads, Saves
 from raypool.engine.vllm.region_writer import RegionWriter
-from raypool.media.rows import to_rows
+from raypool.engine.vllm.scheduler import use_scheduler
+from raypool.media.rows import to_rows, to_tensor
 from raypool.protocol.engine import EmbeddingWait, Generation
+from raypool.protocol.media import Layout
 
 BLOCK, WIDTH = 16, 2
 ROW_BYTES = 4 * WIDTH
+PIXELS = MultiModalKwargsItem(
+    {"pixel_values": MultiModalFieldElem(torch.ones(1), MultiModalBatchedField())}
+)
 
 
 def image(number, cost, is_sparse=False):
@@ -65,7 +79,16 @@ class SlowReader(RegionReader):
 class Rig:
     def __init__(self, config, *, region=200, encoder_cache=100, blocks=200, ranks=1, **options):
         """Sizes are in rows. `options` may have any of `SchedulerConfig`'s."""
-        self.region_writer = RegionWriter(region * ROW_BYTES, "float32")
+        self.core, self.updates = CoreSocket(), 0
+        self.core.listen()
+        self.region_writer = RegionWriter(self.core, region * ROW_BYTES, "float32")
+        outbox_bytes = options.pop("outbox", 0) * ROW_BYTES
+        self.own_tower = OwnTower(
+            self.core, outbox_bytes, config.model_config, lambda: self.updates
+        )
+        self.news, self.begun = NewsDesk(self.core), []
+        self.own_tower.on_begun = lambda item: self.begun.append((item.ticket, item.key))
+        has_short_steps = options.pop("has_short_steps", False)
         has_ended, caches = options.pop("has_ended", lambda: True), options.pop("caches", True)
         config = copy.copy(config)
         for name in ("scheduler_config", "cache_config", "parallel_config", "ec_transfer_config"):
@@ -75,7 +98,8 @@ class Rig:
             block_size=BLOCK, num_gpu_blocks=blocks, enable_prefix_caching=caches
         )
         config.parallel_config.world_size = ranks
-        attach(config, self.region_writer)
+        attach(config, self.core.address, self.region_writer.region, self.own_tower.outbox)
+        use_scheduler(config, has_short_steps)
         spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         group = KVCacheGroup(
@@ -84,21 +108,28 @@ class Rig:
         sizes = {"hash_block_size": BLOCK, "cache_hit_alignment_tokens": BLOCK}
         cache = KVCacheConfig(blocks, [], [group], **sizes)
         self._depth = 2 if config.scheduler_config.async_scheduling else 1
-        kind = AsyncScheduler if self._depth > 1 else Scheduler
+        kind = config.scheduler_config.get_scheduler_cls()
         self.scheduler = kind(config, cache, StructuredOutputManager(config), BLOCK)
         self.scheduler.encoder_cache_manager.cache_size = encoder_cache
         self.scheduler.encoder_cache_manager.reset()
         self._ranks = [(RowsConnector(config, ECConnectorRole.WORKER), {}) for _ in range(ranks)]
         for rank, _ in self._ranks:
-            rank._reader = SlowReader(self.region_writer.region.path, has_ended)
+            rank._rank_loads = Loads(SlowReader(self.region_writer.region.path, has_ended))
+        if outbox := self.own_tower.outbox:
+            saver = RegionSaver(outbox.path, torch.device("cpu"))
+            self._ranks[0][0]._rank_saves = saves = Saves(saver, self.core.address)
+            saves._thread.submit = lambda work, *args: work(*args)  # so a seed gives one schedule
+        self.encoded, self.shared, self.tower = [], [], rows_of
+        """The keys that the engine's own tower has encoded, and those that have left its outbox."""
+        self.step_tokens = []
         init_none_hash(sha256)
         self._steps, self._calls = deque(), {}
         self.requests, self.wants, self.asked = {}, [], []
         """`wants` are unanswered, each with its request's name. `asked` has every key so far."""
         self.waited_s = Counter()
 
-    def add(self, name, *parts, max_tokens=1, priority=0, is_new=False):
-        """A part is an image, or a number of text tokens."""
+    def add(self, name, *parts, max_tokens=1, priority=0, is_new=False, claims=(), streams=False):
+        """A part is an image, or a number of text tokens. `claims` maps images to their claims."""
         tokens, features = [], []
         for part in parts:
             if isinstance(part, int):
@@ -107,12 +138,21 @@ class Rig:
             _, cost, is_sparse = map(int, part.split())
             mask = torch.tensor([True, False] * cost) if is_sparse else None
             span = PlaceholderRange(len(tokens), cost * (1 + is_sparse), mask)
-            features.append(MultiModalFeatureSpec(None, "image", part, span))
+            features.append(
+                MultiModalFeatureSpec(PIXELS if part in claims else None, "image", part, span)
+            )
             tokens += [99] * span.length
         params, stack = SamplingParams(max_tokens=max_tokens, ignore_eos=True), ExitStack()
+        params.output_kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
         new = [feature.identifier for feature in features if is_new]
         generation, send = Generation(name, {}, params, {}), partial(self._receive, name)
         stack.enter_context(self.region_writer.calling(generation, WIDTH, new, send))
+        self.region_writer.wake_scheduler()
+        tag = tag_of(params)  # as `OwnTower.with_pixels` does, which needs Ray's object store
+        tag.claims.update(claims)
+        items = {key: Layout(len(rows_of(key))) for key in claims}
+        self.own_tower._offered[tag.caller] = _Offered(items, WIDTH, self.updates)
+        stack.callback(self.own_tower._offered.pop, tag.caller)
         self._calls[name] = stack
         self.requests[name] = Request(
             *(name, tokens, params, None),
@@ -134,6 +174,13 @@ class Rig:
         _, want = self.wants.pop(index)
         pieces = [*map(to_rows, rows_of(want.key).split(tile))]
         await self.region_writer.fill(want.ticket, pieces, self.region_writer.tower)
+
+    async def collect(self, index=0):
+        """As the router does for an item that the engine has begun."""
+        ticket, key = self.begun.pop(index)
+        if rows := await self.own_tower.take(ticket):
+            assert to_tensor(rows).equal(rows_of(key))
+            self.shared.append(key)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -157,15 +204,20 @@ class Rig:
             self._steps.append((step := self.scheduler.schedule(), self._execute(step)))
         if len(self._steps) >= (self._depth if is_scheduled else 1):
             self.scheduler.update_from_output(*self._steps.popleft())
+        await self._deliver()
         for name in [name for name in self._calls if self.requests[name].is_finished()]:
             self._calls.pop(name).close()
         self.wants = [(name, want) for name, want in self.wants if name in self._calls]
+
+    async def _deliver(self):
         for _ in range(6):  # for the orders to reach the writer, and its wants their callers
             await asyncio.sleep(0)
 
     async def run(self, steps=3000, answers=lambda key: True):
         """Answer wants, until all is done or the steps are used up."""
         for _ in range(steps):
+            while self.begun:
+                await self.collect()
             if not self.is_busy:
                 return
             await self.step()
@@ -174,16 +226,25 @@ class Rig:
                     await self.answer(index)
 
     def _execute(self, step):
-        reports = []
+        reports, encoded = [], []
+        for name, numbers in step.scheduled_encoder_inputs.items():
+            keys = [self.requests[name].mm_features[number].identifier for number in numbers]
+            # Without a claim, a request has no pixels for the tower.
+            assert tag_of(self.requests[name].sampling_params).claims.keys() >= {*keys}
+            encoded += keys
+        self.encoded += encoded
+        self.step_tokens += [step.num_scheduled_tokens] if step.num_scheduled_tokens else []
         for rank, cache in self._ranks:
             for key in step.free_encoder_mm_hashes:
                 cache.pop(key, None)
             rank.bind_connector_metadata(step.ec_connector_metadata)
             rank.start_load_caches(cache)
+            cache |= {key: self.tower(key) for key in encoded}
             reports.append(rank.build_connector_worker_meta())
             assert cache.keys() == self.scheduler.encoder_cache_manager.cached.keys()
-            assert all(cache[key].equal(rows_of(key)) for key in self._needed(step))
-        assert not step.scheduled_encoder_inputs  # which would call the tower
+            assert all(
+                cache[key].allclose(self.tower(key), 0, 0, True) for key in self._needed(step)
+            )
         names = [*step.num_scheduled_tokens]
         loaded = reduce(Loaded.aggregate, filter(None, reports), Loaded([]))
         return ModelRunnerOutput(
@@ -208,9 +269,14 @@ class Rig:
         assert not self.is_busy and not connector._prefills and not connector._staging.slots
         assert connector._staging._space._runs == [(0, self.region_writer.region.nbytes)]
         assert not self.region_writer._open and not self.region_writer._callers
+        assert not connector._outbox._claims
 
     async def close(self):
         for call in self._calls.values():
             call.close()
         self.scheduler.ec_connector.shutdown()
-        await self.region_writer.close()
+        for rank, _ in self._ranks:
+            rank.shutdown()
+        self.core.close()
+        self.region_writer.close()
+        self.own_tower.close()

@@ -25,7 +25,7 @@ RECORD = Path(__file__).parents[1] / "vllm_compat" / "surface.json"
 STAND_INS = {
     "frontend.vllm.client:PoolEngineClient": "engine.protocol:EngineClient",
     "engine.vllm.text_model:_TakesRows": "model_executor.models.interfaces:SupportsMultiModal",
-    "engine.vllm.worker:TowerlessWorker": "v1.worker.cpu_worker:CPUWorker",  # without a GPU
+    "engine.vllm.worker:PoolWorker": "v1.worker.cpu_worker:CPUWorker",  # without a GPU
     "encoders.vllm.processor.listed_frames:_BlankFrames": "multimodal.media:ImageMediaIO",
 }
 # vLLM may call any method of these on raypool's objects, so a new method needs a decision too.
@@ -171,6 +171,8 @@ def misfits():
             continue
         parameters = inspect.signature(original).parameters.values()
         by_position = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if any(p.kind == p.VAR_POSITIONAL for p in parameters) and not by_position:
+            continue  # an overloaded method, whose signature names nothing
         by_name = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY}
         try:
             inspect.signature(ours).bind(*by_position, **by_name)

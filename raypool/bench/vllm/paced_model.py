@@ -36,7 +36,13 @@ class PacedQwen(Qwen3VLForConditionalGeneration):
         self._gpu.compute(sum(map(self._shape.tower_s, tokens)))
         return tuple(OnGpu.empty(each, self.visual_dim + self.multiscale_dim) for each in tokens)
 
-    def embed_input_ids(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def embed_input_ids(
+        self,
+        input_ids: torch.Tensor,
+        multimodal_embeddings: Any = None,
+        *,
+        is_multimodal: Any = None,
+    ) -> torch.Tensor:
         return OnGpu.empty(len(input_ids), self.visual_dim)
 
     def forward(self, input_ids: Any, positions: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

@@ -18,8 +18,9 @@ from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.processor.supplied import SuppliedTensors
 from raypool.encoders.vllm.processor.tensors import from_wire, shrink, size_of
 from raypool.encoders.vllm.processor.tiles import split
+from raypool.encoders.vllm.tower.eager import Item
 from raypool.encoders.vllm.tower.graph_manager import GraphManager
-from raypool.encoders.vllm.tower.model import Item, Tower
+from raypool.encoders.vllm.tower.model import Tower
 from raypool.errors import ConfigError
 from raypool.media.decode import Media
 from raypool.protocol.media import Forecast, Layout, Modality, Tensors
@@ -118,7 +119,8 @@ class VllmBackend(EncoderBackend):
         return self._learned[modality]
 
     def build(self, model_id: str) -> None:
-        self._tower = tower = Tower(self._config)
+        self._tower = tower = Tower(self._config, self.max_item_cost)
+        self.max_item_cost = tower.max_item_cost
         self._graphs = GraphManager(tower, cheapest_samples(self._processor)[0], self._config)
         self._graphs.start(self.buckets)
         self.width, self.buckets = self._graphs.width, self._graphs.buckets
@@ -141,6 +143,9 @@ class VllmBackend(EncoderBackend):
 
     def updating_tensors(self, is_as_built: bool) -> AbstractContextManager[None]:
         return self._graphs.updating(is_as_built)
+
+    def pause_background_work(self, is_paused: bool) -> None:
+        self._graphs.pause_compiler(is_paused)
 
     def give_up_memory(self) -> None:
         self._graphs.sleep()

@@ -1,4 +1,4 @@
-"""vLLM's config for an engine without a tower: its worker, its share of memory and its ports."""
+"""vLLM's config for a pool's engine: its worker, its share of memory and its ports."""
 
 import os
 from typing import Any
@@ -21,9 +21,9 @@ _COPIES_IN_A_STEP = 3
 """How many copies of a step's embeddings can exist: deepstack joins, splits and scatters them."""
 
 
-def towerless_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmConfig:
+def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmConfig:
     config, overrides = resolved.config, dict[str, object]()
-    worker = "UpdatableWorker" if config.engine.updatable else "TowerlessWorker"
+    worker = "UpdatableWorker" if config.engine.updatable else "PoolWorker"
     if not resolved.has_tower:
         overrides["model_class_overrides"] = class_overrides(model_config(config))
     if config.engine.updatable and config.engine.gpus > 1:
@@ -32,7 +32,6 @@ def towerless_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmCon
         config,
         worker_cls=f"raypool.engine.vllm.worker.{worker}",
         ec_transfer_config=transfer_config(),
-        skip_mm_profiling=True,
         **overrides,
     )
     vllm_config.compilation_config.cudagraph_mm_encoder = False
@@ -72,11 +71,19 @@ def fit_default_share(cache: CacheConfig, free_gpu_share: float) -> None:
         cache.gpu_memory_utilization = cache.resolved_gpu_memory_utilization - (1 - free_gpu_share)
 
 
+def skip_tower_profiling(vllm_config: VllmConfig, encodes: bool) -> None:
+    """Have vLLM run its worst case through the tower only if a GPU must keep memory for that."""
+    if not encodes or current_platform.is_cpu():
+        vllm_config.model_config.multimodal_config.skip_mm_profiling = True
+
+
 def ballast_bytes(vllm_config: VllmConfig, cached_rows: int, row_bytes: int) -> int:
     """Return how much device memory to reserve for embeddings while vLLM sizes its KV cache.
 
-    vLLM would measure this by running the tower, which the engine does not have.
+    vLLM measures this by running the tower, so only an engine that skips that run needs a ballast.
     """
+    if not vllm_config.model_config.multimodal_config.skip_mm_profiling:
+        return 0
     in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
     return (cached_rows + _COPIES_IN_A_STEP * in_a_step) * row_bytes
 

@@ -2,14 +2,15 @@
 
 Only vLLM's scheduler knows which items its prefix cache and its encoder cache cover. It gives every
 other item a slot in the staging region. The engine's actor fills the slot (`region_writer.py`), and
-the ranks copy from it.
+the ranks copy from it. An item with a claim needs no slot: vLLM runs the engine's own tower on it,
+and one rank copies the embeddings to the outbox (`own_tower.py`).
 """
 
 import atexit
 import gc
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,31 +18,32 @@ import torch
 import zmq
 from vllm.config import ECTransferConfig, VllmConfig
 from vllm.config.ec_manager_config import EncoderCacheManagerConfig
-from vllm.distributed import get_pp_group
-from vllm.distributed.ec_transfer.ec_connector.base import (
-    ECConnectorBase,
-    ECConnectorMetadata,
-    ECConnectorRole,
-    ECConnectorWorkerMetadata,
-)
+from vllm.distributed import get_pp_group, get_world_group
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from raypool.device.region import Extent, RegionReader
+from raypool.device.region import Extent, Region, RegionReader, RegionSaver
+from raypool.engine.outbox import Outbox
 from raypool.engine.slots import MissingItems, Staging
-from raypool.engine.vllm.region_writer import (
-    CALLER,
-    RegionWriter,
+from raypool.engine.vllm import core_messages
+from raypool.engine.vllm.core_messages import (
+    Begun,
+    Filled,
+    Freed,
+    Message,
     RequestTag,
-    StepDecisions,
-    open_socket,
+    Slots,
+    Started,
+    Withdrawn,
 )
+from raypool.engine.vllm.rank_copies import Copies, Loaded, Loads, Saves
 from raypool.media.rows import dtype_name
 from raypool.protocol.media import Key
-from raypool.runtime.processes import die_with_parent
+from raypool.runtime.processes import die_with_parent, keep_freed_memory
 from raypool.vllm_compat import private
 
 _LITTLE_TEXT = 128
@@ -56,17 +58,32 @@ def transfer_config() -> ECTransferConfig:
     return ECTransferConfig(
         ec_connector=RowsConnector.__name__,
         ec_connector_module_path=__name__,
+        # The engine's own tower needs no other role. As a producer, an engine would run the tower
+        # on the largest item at start-up, even if it has none.
         ec_role="ec_consumer",
     )
 
 
-def attach(vllm_config: VllmConfig, region_writer: RegionWriter, ballast_bytes: int = 0) -> None:
-    """Make an engine that uses `transfer_config` take its embeddings from this region writer."""
+def attach(
+    vllm_config: VllmConfig,
+    address: str,
+    region: Region,
+    outbox: Region | None,
+    ballast_bytes: int = 0,
+    keeps_tower: bool = False,
+) -> None:
+    """Connect an engine that uses `transfer_config` to its actor's socket and regions.
+
+    Without an outbox, the engine takes no claims.
+    """
     own = vllm_config.ec_manager_config
     vllm_config.ec_transfer_config.ec_connector_extra_config = {
-        "address": region_writer.address,
-        "region": region_writer.region.path,
-        "nbytes": region_writer.region.nbytes,
+        "address": address,
+        "region": region.path,
+        "nbytes": region.nbytes,
+        "outbox": outbox.path if outbox else None,
+        "outbox_bytes": outbox.nbytes if outbox else 0,
+        "keeps_tower": keeps_tower,
         "ballast_bytes": ballast_bytes,
         "manager": own.encoder_cache_manager_cls,
     }
@@ -75,12 +92,13 @@ def attach(vllm_config: VllmConfig, region_writer: RegionWriter, ballast_bytes: 
 
 
 class GatedEncoderCache(EncoderCacheManager):
-    """An encoder cache manager that looks full for an item whose embeddings have not arrived.
+    """An encoder cache manager that looks full for an item that is not ready.
 
-    vLLM's scheduler then ends the prefill chunk before that item.
+    Such an item's embeddings have not arrived, or the outbox has no room for them. vLLM's scheduler
+    then ends the prefill chunk before that item.
     """
 
-    has_rows: Callable[[Request, MultiModalFeatureSpec], bool]
+    is_ready: Callable[[Request, MultiModalFeatureSpec], bool]
 
     @classmethod
     def create_manager(cls, *, cache_size: int, vllm_config: VllmConfig) -> "GatedEncoderCache":
@@ -90,27 +108,8 @@ class GatedEncoderCache(EncoderCacheManager):
         return super().create_manager(cache_size=cache_size, vllm_config=vllm_config)
 
     def can_allocate(self, request: Request, input_id: int, *args: int, **kwargs: Any) -> bool:
-        has_rows = self.has_rows(request, request.mm_features[input_id])
-        return has_rows and super().can_allocate(request, input_id, *args, **kwargs)
-
-
-@dataclass
-class Loads(ECConnectorMetadata):
-    """The scheduler's message to the workers: which items to copy from the region in this step."""
-
-    images: list[tuple[int, Key, Extent]] = field(default_factory=list)
-    """Each item's ticket, key and place in the region."""
-
-
-@dataclass
-class Loaded(ECConnectorWorkerMetadata):
-    """The workers' message to the scheduler: which slots they have finished copying."""
-
-    tickets: list[int]
-    """A slot's ticket appears once for each rank that has finished its copy."""
-
-    def aggregate(self, other: "Loaded") -> "Loaded":
-        return Loaded(self.tickets + other.tickets)
+        is_ready = self.is_ready(request, request.mm_features[input_id])
+        return is_ready and super().can_allocate(request, input_id, *args, **kwargs)
 
 
 @dataclass
@@ -138,21 +137,28 @@ class RowsConnector(ECConnectorBase):
         super().__init__(vllm_config, role)
         # This is done here, as the connector is the one part of raypool in every engine process.
         die_with_parent()
+        keep_freed_memory()
         # Garbage collection at exit would take seconds, and vLLM kills a process that exits slowly.
         atexit.register(gc.freeze)
         self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
         self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
-        self._reader: RegionReader | None = None
-        self._reading: list[int] = []
+        self._rank_loads: Loads | None = None
+        self._rank_saves: Saves | None = None
         if role == ECConnectorRole.SCHEDULER:
             parallel = vllm_config.parallel_config
             # Only the ranks of the first pipeline stage read embeddings.
             ranks = parallel.world_size // parallel.pipeline_parallel_size
             is_chunked = vllm_config.scheduler_config.enable_chunked_prefill
             self._staging = Staging(self._shared["nbytes"], ranks, is_chunked)
-            self._socket = open_socket(zmq.Context.instance())
+            self._outbox = Outbox(self._shared["outbox_bytes"])
+            self._saves: dict[Key, tuple[int, Extent]] = {}
+            self._socket = core_messages.open_socket(zmq.Context.instance())
             self._socket.connect(self._shared["address"])
             self._prefills: dict[str, _Prefill] = {}
+            self._is_chunked = is_chunked
+            self._displaced: dict[str, set[Key]] = {}
+            """Without chunked prefill: the cached items that a request's own earlier items would
+            evict. vLLM then undoes the whole plan, so these items never look missing."""
             self._waiting_since_s: dict[str, float] = {}
             self._loads: dict[Key, tuple[int, int]] = {}
             self._has_listened, self._empty_steps = False, 0
@@ -164,11 +170,15 @@ class RowsConnector(ECConnectorBase):
 
     def bind_encoder_cache_query(self, query: Callable[..., int | None]) -> None:
         self._gate: GatedEncoderCache = private.encoder_cache_of(query)
-        self._gate.has_rows = self._has_rows
+        self._gate.is_ready = self._is_ready
 
     def has_cache_item(self, identifier: str) -> bool:
-        """Always claim the item. On `False`, vLLM would not wait, but call the missing tower."""
-        return True
+        """Whether the pool supplies the item. On `False`, vLLM runs the engine's own tower."""
+        return not self._outbox.is_claimed(identifier)
+
+    def on_new_request(self, request: Request) -> None:
+        self._outbox.add(request.request_id, _tag(request).claims)
+        self._empty_steps = 0
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
         """Record the request's progress, and return whether it may be scheduled in this step.
@@ -190,25 +200,34 @@ class RowsConnector(ECConnectorBase):
         return runs
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
-        shape = request.get_num_encoder_embeds(index), _tag(request).width
-        self._loads[request.mm_features[index].identifier] = shape
+        if self.has_cache_item(key := request.mm_features[index].identifier):
+            self._loads[key] = request.get_num_encoder_embeds(index), _tag(request).width
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Loads:
-        loads, dtype = Loads(), dtype_name(self._dtype)
+    def commit_local_encode(self, request: Request, index: int) -> None:
+        tag, key = _tag(request), request.mm_features[index].identifier
+        ticket, place = self._outbox.begin(key)
+        shape = request.get_num_encoder_embeds(index), tag.width
+        extent = Extent([(place.start, len(place))], shape, dtype_name(self._dtype))
+        self._saves[key] = ticket, extent
+        self.tell_actor(Begun(ticket, tag.caller, key, place.start))
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Copies:
+        copies, dtype = Copies(saves=self._saves), dtype_name(self._dtype)
         for key, shape in self._loads.items():
             if key in self._gate.cached:  # false if its request was preempted in this step
                 slot = self._staging.begin_reading(key)
-                loads.images.append((slot.ticket, key, Extent(slot.runs, shape, dtype)))
-        self._loads.clear()
+                copies.loads.append((slot.ticket, key, Extent(slot.runs, shape, dtype)))
+        self._loads, self._saves = {}, {}
+        self._outbox.end_step()
         if self._prefills or self._staging.slots or self._waiting_since_s:
             self._order_rows(scheduler_output.num_scheduled_tokens)
         if started := scheduler_output.scheduled_new_reqs:
-            self._socket.send_json(
-                StepDecisions([], [], [], [_tag(each).caller for each in started])
-            )
-        self._rest_if_idle(scheduler_output)
+            self.tell_actor(Started([_tag(each).caller for each in started]))
+        self._empty_steps = (
+            0 if scheduler_output.total_num_scheduled_tokens else self._empty_steps + 1
+        )
         self._has_listened, self._parked = False, 0
-        return loads
+        return copies
 
     def update_connector_output(self, connector_output: ECConnectorOutput) -> None:
         if loaded := connector_output.ec_connector_worker_meta:
@@ -226,15 +245,43 @@ class RowsConnector(ECConnectorBase):
 
     def request_finished(self, request: Request) -> tuple[bool, None]:
         self._prefills.pop(request.request_id, None)
+        self._displaced.pop(request.request_id, None)
+        self._outbox.remove(request.request_id, _tag(request).claims)
         return False, None
 
+    def rest_if_idle(self) -> None:
+        """Sleep while requests only wait for embeddings, to avoid a thousand empty steps a second.
+
+        The engine's actor ends the sleep when embeddings or a new request arrive. The first sleeps
+        are short, as such a request may still be on its way to the core.
+        """
+        if (rests := self._empty_steps - _IDLE_AFTER_STEPS) > 0 and self._prefills:
+            self._socket.poll(min(rests**2, _MAX_REST_MS))
+
+    def tell_actor(self, message: Message) -> None:
+        core_messages.send(self._socket, message)
+
     def _listen(self) -> None:
-        """Read which slots were filled. This happens once a step, so all requests see the same."""
+        """Read the actor's messages. This happens once a step, so all requests see the same."""
         while not self._has_listened and self._socket.get(zmq.EVENTS) & zmq.POLLIN:
-            if (ticket := self._socket.recv_json()) is not None:
-                self._staging.filled(ticket)
+            match core_messages.parse(self._socket.recv_json()):
+                case Filled(ticket):
+                    self._staging.filled(ticket)
+                case Freed(ticket):
+                    self._outbox.free(ticket)
+                case Withdrawn(key, claim):
+                    self._outbox.end_claims(key, claim)
             self._empty_steps = 0
         self._has_listened = True
+
+    def _is_ready(self, request: Request, image: MultiModalFeatureSpec) -> bool:
+        if not self._outbox.is_claimed(key := image.identifier):
+            has_rows = self._has_rows(request, image)
+            if not (has_rows or self._is_chunked):
+                self._displaced.setdefault(request.request_id, set()).add(key)
+            return has_rows
+        has_pixels = self._outbox.has_claim(request.request_id, key)
+        return has_pixels and self._outbox.promise(key, self._nbytes(_tag(request), image))
 
     def _has_rows(self, request: Request, image: MultiModalFeatureSpec) -> bool:
         return self._staging.has(image.identifier, self._nbytes(_tag(request), image))
@@ -243,10 +290,15 @@ class RowsConnector(ECConnectorBase):
         return image.mm_position.get_num_embeds() * tag.width * self._dtype.itemsize
 
     def _lacking(self, prefill: _Prefill) -> Iterator[MultiModalFeatureSpec]:
+        """The items whose embeddings the request needs from the pool."""
+        displaced = self._displaced.get(prefill.request.request_id, ())
         for image in prefill.request.mm_features:
+            if self._outbox.has_claim(prefill.request.request_id, image.identifier):
+                continue
             span = image.mm_position
             done = max(0, prefill.computed - span.offset)
-            if done < span.length and image.identifier not in self._gate.cached:
+            is_cached = image.identifier in self._gate.cached and image.identifier not in displaced
+            if done < span.length and not is_cached:
                 first, end = span.get_embeds_indices_in_range(done, span.length)
                 if first < end:  # a sparse span may have only separators left
                     yield image
@@ -259,18 +311,20 @@ class RowsConnector(ECConnectorBase):
             tag = _tag(request)
             images = [(i.identifier, self._nbytes(tag, i)) for i in self._lacking(prefill)]
             is_fresh = prefill.is_fresh or request.status == RequestStatus.RUNNING
+            for key, _ in images if is_fresh else ():
+                self._outbox.end_claims(key)  # or this request would wait for another's turn
             requests.append(MissingItems(tag.caller, images, is_fresh, tag.new))
             if is_fresh and images and not self._staging.has(*images[0]):
                 waiting.add(tag.caller)
             prefill.is_fresh = False
         old, new = self._staging.plan(requests, time.monotonic())
-        orders = StepDecisions(
+        orders = Slots(
             [slot.ticket for slot in old if not slot.is_filled],
             [(slot.ticket, slot.caller, slot.key, slot.runs) for slot in new],
             self._ended_waits(waiting),
         )
         if any(orders):
-            self._socket.send_json(orders)
+            self.tell_actor(orders)
 
     def _ended_waits(self, waiting: set[str]) -> list[tuple[str, float]]:
         """Return each caller whose wait for embeddings has just ended, with its length in seconds.
@@ -282,16 +336,6 @@ class RowsConnector(ECConnectorBase):
         self._waiting_since_s = {caller: before.get(caller, now_s) for caller in waiting}
         return [(caller, now_s - before[caller]) for caller in before.keys() - waiting]
 
-    def _rest_if_idle(self, step: SchedulerOutput) -> None:
-        """Sleep while requests only wait for embeddings, to avoid a thousand empty steps a second.
-
-        The region writer ends the sleep when embeddings or a new request arrive. The first sleeps
-        are short, as such a request may still be on its way to the core.
-        """
-        self._empty_steps = 0 if step.total_num_scheduled_tokens else self._empty_steps + 1
-        if (rests := self._empty_steps - _IDLE_AFTER_STEPS) > 0 and self._prefills:
-            self._socket.poll(min(rests**2, _MAX_REST_MS))
-
     # In each worker
 
     def start_worker_services(self) -> None:
@@ -299,31 +343,34 @@ class RowsConnector(ECConnectorBase):
             device = self._device
             if device.type == "cuda":
                 device = torch.device("cuda", torch.cuda.current_device())
-            self._reader = RegionReader(self._shared["region"], device)
+            self._rank_loads = Loads(RegionReader(self._shared["region"], device))
+            if (outbox := self._shared["outbox"]) and get_world_group().is_first_rank:
+                self._rank_saves = Saves(RegionSaver(outbox, device), self._shared["address"])
 
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
-        if self._reader is not None:
-            for ticket, key, extent in private.bound_metadata(self).images:
-                encoder_cache[key] = self._reader.load(extent)
-                self._reading.append(ticket)
-
-    def build_connector_worker_meta(self) -> Loaded | None:
-        if not (self._reader and (ended := len(self._reader.finished()))):
-            return None
-        tickets, self._reading = self._reading[:ended], self._reading[ended:]
-        return Loaded(tickets)
+        self._encoder_cache = encoder_cache
+        if self._rank_loads is not None:
+            self._rank_loads.start(private.bound_metadata(self), encoder_cache)
 
     def save_caches(
         self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
     ) -> None:
-        raise NotImplementedError("an engine without a tower has no embeddings to save")
+        raise NotImplementedError("vLLM calls this only in a producer")
+
+    def build_connector_worker_meta(self) -> Loaded | None:
+        """vLLM calls this in every step, between the tower and the language model."""
+        if self._rank_saves is not None:
+            self._rank_saves.start(private.bound_metadata(self), self._encoder_cache)
+        return self._rank_loads.ended() if self._rank_loads else None
 
     def shutdown(self) -> None:
         if self.role == ECConnectorRole.SCHEDULER:
             self._socket.close()
-        elif self._reader is not None:
-            self._reader.close()
+        if self._rank_loads is not None:
+            self._rank_loads.close()
+        if self._rank_saves is not None:
+            self._rank_saves.close()
 
 
 def _tag(request: Request | NewRequestData) -> RequestTag:
-    return RequestTag(*request.sampling_params.extra_args[CALLER])
+    return core_messages.tag_of(request.sampling_params)

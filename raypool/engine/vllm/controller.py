@@ -6,7 +6,8 @@ from dataclasses import replace
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.engine.vllm.region_writer import RegionWriter
-from raypool.errors import PausedError, WakeError
+from raypool.errors import PausedError, StaleError, WakeError
+from raypool.protocol.media import TowerVersion
 from raypool.protocol.training import (
     KV_CACHE,
     MEMORY,
@@ -29,8 +30,13 @@ class EngineController:
     def __init__(self, llm: AsyncLLM, region_writer: RegionWriter) -> None:
         self._llm, self._region_writer, self._target = llm, region_writer, EngineTarget()
         self.is_paused, self._asleep = False, frozenset[str]()
-        self._was_held = False
+        self._was_held = self._is_falling_asleep = False
         self._lock = asyncio.Lock()
+
+    @property
+    def updates(self) -> int:
+        """How many updates of its weights the engine has followed."""
+        return self._target.updates
 
     def check_open(self) -> None:
         """Raise `PausedError` if the engine refuses new requests."""
@@ -38,6 +44,12 @@ class EngineController:
             raise PausedError(self._target.refusal)
         if self._target.pause.refuses_requests:
             raise PausedError("Generation is paused. Please retry after it resumes.")
+
+    def check_tower(self, tower: TowerVersion) -> None:
+        """Raise unless a call that goes to the core now would find this tower in memory."""
+        is_away = self._asleep or self._is_falling_asleep or self._target.is_held
+        if is_away or tower != self._region_writer.tower:
+            raise StaleError("the engine is asleep, or has another version of the tower")
 
     async def change_pause(self, change: PauseChange) -> None:
         """Carry out the one-off part of a change, such as aborting. `follow` wakes and resumes."""
@@ -59,7 +71,13 @@ class EngineController:
                 if mode != "keep":
                     await self._pause()
             case Sleep(level, mode, reset_connector):
-                await self._llm.sleep(level, self._safe(mode), reset_connector)
+                if self._safe(mode) == "wait":  # first, as a request may still need the tower
+                    await self._llm.pause_generation(mode="wait", clear_cache=False)
+                self._is_falling_asleep = True
+                try:
+                    await self._llm.sleep(level, self._safe(mode), reset_connector)
+                finally:
+                    self._is_falling_asleep = False
                 self.is_paused, self._asleep = True, MEMORY if level else self._asleep
             case ReleaseKvCache(reset_connector):
                 await self._llm.release_kv_cache_memory(reset_connector)

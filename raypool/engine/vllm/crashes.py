@@ -11,7 +11,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from raypool.engine.vllm.controller import EngineController
-from raypool.engine.vllm.region_writer import RegionWriter, caller_of
+from raypool.engine.vllm.core_messages import tag_of
+from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.errors import DiedError, LostError, UnavailableError
 from raypool.protocol.engine import Generation
 from raypool.router.policy.blame import Blame, Progress, share_blame
@@ -40,7 +41,7 @@ class CrashWatch:
         """Within this block, a crash raises a `DiedError` with the request's share of the blame."""
         if self._llm.errored or self._blame is not None:
             raise LostError(self._cause)
-        caller = caller_of(generation)
+        caller = tag_of(generation.params).caller
         self._requests[caller] = _Request(generation.request_id, time.monotonic())
         try:
             yield

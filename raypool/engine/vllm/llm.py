@@ -1,4 +1,4 @@
-"""A vLLM engine without a tower, which asks for the embeddings that it lacks."""
+"""A vLLM engine that asks for the embeddings that it lacks."""
 
 import asyncio
 import os
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
+from functools import partial
 from math import inf
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,20 +24,28 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.device.region import shared_memory
-from raypool.engine.slots import region_bytes
+from raypool.engine.slots import outbox_bytes, region_bytes
 from raypool.engine.vllm.adapters import EngineAdapters
-from raypool.engine.vllm.config import ballast_bytes, towerless_config
+from raypool.engine.vllm.config import ballast_bytes, pool_engine_config, skip_tower_profiling
 from raypool.engine.vllm.connector import attach
 from raypool.engine.vllm.controller import EngineController
+from raypool.engine.vllm.core_messages import CoreSocket
 from raypool.engine.vllm.crashes import CrashWatch
+from raypool.engine.vllm.large_items import encode_between_steps
+from raypool.engine.vllm.news import NewsDesk
+from raypool.engine.vllm.own_tower import OwnTower
 from raypool.engine.vllm.region_writer import RegionWriter
+from raypool.engine.vllm.scheduler import use_scheduler
+from raypool.engine.vllm.stock_stats import MediaHits, show_throughput_line
 from raypool.engine.vllm.weights import WeightCalls
-from raypool.errors import RaypoolError
+from raypool.errors import ConfigError, RaypoolError
 from raypool.lru import LruCache
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
+from raypool.protocol.media import Rows, TowerVersion
 from raypool.protocol.pool import ResolvedModel
 from raypool.storage.scratch import ScratchFolder
+from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import translated
 from raypool.vllm_compat.names import Flag, Metric, Variable
 
@@ -45,6 +54,11 @@ _SHUTDOWN_TIMEOUT_S = 5
 _is_aborted: ContextVar[Callable[[], bool]] = ContextVar("is_aborted")
 
 _MAX_IDS = 100_000
+_NO_TOWER = "router.encode_on is engines, but this model has no tower of its own"
+_NO_OUTBOX = (
+    "router.encode_on is engines, but /dev/shm has no room for the engines' outboxes. Enlarge it "
+    "with Docker's --shm-size, or on Kubernetes with an emptyDir of medium Memory"
+)
 
 
 class AbortLog:
@@ -84,7 +98,7 @@ class Llm:
         config = resolved.config
         self._sockets = ScratchFolder()
         _keep_sockets_in(self._sockets.path)
-        vllm_config = towerless_config(resolved, neighbours)
+        vllm_config = pool_engine_config(resolved, neighbours)
         budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
         self._budget = budget
         model = vllm_config.model_config
@@ -99,20 +113,36 @@ class Llm:
         if is_chunked and len(largest) > 1:
             in_a_step = vllm_config.scheduler_config.max_num_batched_tokens
             least = min(least, max(self._largest_image, in_a_step))
-        sizes = least * row_bytes, most_rows * row_bytes, shared_memory()
-        nbytes = region_bytes(config.engine.region_size, *sizes, neighbours)
+        shared, least_bytes = shared_memory(), least * row_bytes
+        sizes = config.engine.region_size, least_bytes, most_rows * row_bytes
+        nbytes = region_bytes(*sizes, shared, neighbours)
         self._fitting_rows = nbytes // row_bytes
-        self.region_writer = RegionWriter(nbytes, dtype_name(model.dtype))
+        outbox = (
+            outbox_bytes(nbytes, least_bytes, shared, neighbours) if resolved.engines_encode else 0
+        )
+        if config.router.encode_on == "engines" and not outbox:
+            raise ConfigError(_NO_OUTBOX if resolved.engines_encode else _NO_TOWER)
+        self.core = CoreSocket()
+        self.region_writer = RegionWriter(self.core, nbytes, dtype_name(model.dtype))
+        self.own_tower = OwnTower(self.core, outbox, model, lambda: self.controller.updates)
+        self.news = NewsDesk(self.core)
+        self.own_tower.on_begun = self.news.note_begun
+        skip_tower_profiling(vllm_config, encodes=resolved.engines_encode)
         ballast = ballast_bytes(vllm_config, budget.encoder_cache_size, row_bytes)
-        attach(vllm_config, self.region_writer, ballast)
+        regions = self.region_writer.region, self.own_tower.outbox
+        attach(vllm_config, self.core.address, *regions, ballast, resolved.engines_encode)
+        use_scheduler(vllm_config, has_short_steps=config.engine.steps == "auto")
         self._probe: asyncio.Task[bool] | None = None
         self._aborts = AbortLog()
         self._running = Counter[str]()
+        show_throughput_line()
         self._llm = _AsyncLLM.from_vllm_config(
             vllm_config,
             usage_context=UsageContext.OPENAI_API_SERVER,
             disable_log_stats=config.engine.args.get(Flag.DISABLE_LOG_STATS, False),
         )
+        self.media_hits = MediaHits()
+        private.replace_media_stats(self._llm.renderer, self.media_hits.take)
         self.controller = EngineController(self._llm, self.region_writer)
         self._crashes = CrashWatch(self._llm, self.region_writer, self.controller)
         self._stuck_after_s = config.recovery.stuck_after_s
@@ -123,15 +153,21 @@ class Llm:
 
     async def describe(self) -> EngineInfo:
         weights, budget = await self._llm.collective_rpc("raypool_weight_bytes"), self._budget
+        vllm_config, outbox = self._llm.vllm_config, self.own_tower.outbox
+        is_sharded = vllm_config.model_config.multimodal_config.mm_encoder_tp_mode == "weights"
+        tower_ranks = vllm_config.parallel_config.tensor_parallel_size if is_sharded else 1
         return EngineInfo(
             max_model_len=self._llm.model_config.max_model_len,
             encoder_budget=min(budget.get_encoder_budget(), self._fitting_rows),
             max_images=budget.mm_limits.get("image", 0),
-            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            max_num_seqs=vllm_config.scheduler_config.max_num_seqs,
             weight_bytes=sum(weights),
             region_bytes=self.region_writer.region.nbytes,
             largest_image=self._largest_image,
-            world_size=self._llm.vllm_config.parallel_config.world_size,
+            world_size=vllm_config.parallel_config.world_size,
+            outbox_bytes=outbox.nbytes if outbox else 0,
+            shared_bytes=shared_memory().total_bytes,
+            tower_ranks=tower_ranks if outbox else 0,
         )
 
     async def server_info(self, config_format: str) -> bytes:
@@ -172,6 +208,9 @@ class Llm:
     def metrics(self) -> list[Any]:
         return [family for family in REGISTRY.collect() if family.name.startswith(Metric.PREFIX)]
 
+    async def log_stats(self) -> None:
+        await self._llm.do_log_stats()
+
     def reading(self, name: str) -> float:
         """Read one of vLLM's Prometheus counters or gauges, without collecting its histograms."""
         families = REGISTRY.restricted_registry([name]).collect()
@@ -191,6 +230,7 @@ class Llm:
                 translated(is_dead=lambda: not self.alive),
                 self.adapters.applied(generation) as generation,
             ):
+                self.region_writer.wake_scheduler()
                 outputs = self._llm.generate(
                     generation.prompt, generation.params, request_id, **generation.options
                 )
@@ -203,6 +243,10 @@ class Llm:
             self._running[request_id] -= 1
             if not self._running[request_id]:
                 del self._running[request_id]
+
+    async def encode(self, tower: TowerVersion, pixels: Any, cost: int) -> Rows | RaypoolError:
+        check = partial(self.controller.check_tower, tower)
+        return await encode_between_steps(self._llm, pixels, cost, check)
 
     async def abort(self, request_ids: Sequence[str] | None) -> int:
         """End these requests, or all, with the reason `abort`. Returns how many ran here."""
@@ -223,6 +267,8 @@ class Llm:
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)
+        self.region_writer.close()
+        self.own_tower.close()
         self._sockets.close()
 
 

@@ -4,71 +4,32 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
-import zmq
-import zmq.asyncio
-from vllm.utils.network_utils import get_open_zmq_ipc_path
 
-from raypool.device.region import Region
+from raypool.device.region import Extent, Region
 from raypool.encoders.vllm.processor.spans import ranges_of
+from raypool.engine.vllm.core_messages import (
+    CALLER,
+    CoreSocket,
+    Filled,
+    Message,
+    RequestTag,
+    Slots,
+    Started,
+    Wake,
+)
 from raypool.errors import RaypoolError, StaleError
 from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, Generation, Runs
 from raypool.protocol.media import Key, Rows, TowerVersion
 from raypool.runtime.streams import Send
 
-CALLER = "raypool_caller"
-"""The key of the `RequestTag` in `extra_args`, which reach the scheduler with all `n` samples."""
-
-
-class RequestTag(NamedTuple):
-    """What the engine's actor attaches to a request, for the connector in vLLM's scheduler.
-
-    `caller` is a unique name for one call of `Engine.generate`. `width` is its embeddings' width.
-    """
-
-    caller: str
-    width: int
-    new: list[Key]
-    """The keys of the items that are still being encoded."""
-
-
-class StepDecisions(NamedTuple):
-    """The scheduler's message to the region writer about one step.
-
-    The writer answers each of the `fills` with its ticket, once the slot is written.
-    """
-
-    withdrawn: list[int]
-    fills: list[tuple[int, str, Key, Runs]]
-    """The new slots, each as its ticket, the caller to ask, the item's key and where to write."""
-    waits: list[tuple[str, float]]
-    """The callers whose wait for embeddings has ended, each with the wait's length in seconds."""
-    started: Sequence[str] = ()
-    """The callers whose requests are in their first step. They are suspects if the core dies."""
-
 
 class _Caller(NamedTuple):
     width: int
     send: Send
-
-
-def caller_of(generation: Generation) -> str:
-    """Return the caller's name with which `RegionWriter.calling` tagged the generation."""
-    return RequestTag(*generation.params.extra_args[CALLER]).caller
-
-
-def open_socket(context: Any) -> Any:
-    """Open one end of the socket between the writer and the connector. Sending never blocks.
-
-    They need a socket of their own, because vLLM's calls into its core cannot reach a connector.
-    """
-    socket = context.socket(zmq.PAIR)
-    socket.hwm = socket.linger = 0
-    return socket
 
 
 class RegionWriter:
@@ -77,20 +38,17 @@ class RegionWriter:
     It runs in the engine's actor, and asks each request's front end for the embeddings.
     """
 
-    def __init__(self, nbytes: int, dtype: str) -> None:
-        self.region, self._dtype = Region(nbytes), dtype
-        self.address = get_open_zmq_ipc_path()
+    def __init__(self, core: CoreSocket, nbytes: int, dtype: str) -> None:
+        self.region, self._dtype, self._core = Region(nbytes), dtype, core
         self.images = self.nbytes = 0
         """How many items and bytes have been written so far."""
         self.tower: TowerVersion = ""
-        self._socket = open_socket(zmq.asyncio.Context.instance())
-        self._socket.bind(self.address)
         self._callers: dict[str, _Caller] = {}
         self._started: set[str] = set()
         self._open: dict[int, tuple[_Caller, Runs]] = {}
         # One thread, so that a write to a slot that was withdrawn ends before the next begins.
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="rows")
-        self._listening: asyncio.Task[None] | None = None
+        core.listeners.append(self._hear)
 
     @contextmanager
     def calling(
@@ -104,17 +62,20 @@ class RegionWriter:
                 f"an image has {nbytes:,} bytes of embeddings; raise engine.region_size"
             )
         params = generation.params
-        self._listening = self._listening or asyncio.create_task(self._listen())
         name, caller = uuid4().hex, _Caller(width, send)
-        params.extra_args = (params.extra_args or {}) | {CALLER: [*RequestTag(name, width, new)]}
+        tag = RequestTag(name, width, new, claims={})
+        params.extra_args = (params.extra_args or {}) | {CALLER: [*tag]}
         self._callers[name] = caller
-        if self._open:  # the scheduler may be asleep, waiting for embeddings, so wake it
-            self._socket.send_json(None)
         try:
             yield
         finally:
             del self._callers[name]
             self._started.discard(name)
+
+    def wake_scheduler(self) -> None:
+        """Call this as a request leaves for the core, which sleeps while it awaits embeddings."""
+        if self._open:
+            self._core.send(Wake())
 
     def has_started(self, caller: str) -> bool:
         return caller in self._started
@@ -143,32 +104,27 @@ class RegionWriter:
         writing = asyncio.wrap_future(self._writer.submit(self.region.write, runs, pieces))
         await asyncio.shield(self._announce(ticket, writing))  # even if the caller leaves
 
-    async def _announce(self, ticket: int, writing: "asyncio.Future[Any]") -> None:
+    async def _announce(self, ticket: int, writing: "asyncio.Future[Extent]") -> None:
         await writing
-        await self._socket.send_json(ticket)
+        self._core.send(Filled(ticket))
 
-    async def _listen(self) -> None:
-        while True:
-            orders = StepDecisions(*await self._socket.recv_json())
-            self._started.update(self._callers.keys() & orders.started)
-            for ticket in orders.withdrawn:
-                self._open.pop(ticket, None)
-            for ticket, name, key, runs in orders.fills:
-                # If the caller has left, the scheduler will soon ask another caller.
-                if caller := self._callers.get(name):
-                    self._open[ticket] = caller, runs
-                    caller.send(EmbeddingRequest(ticket, key))
-            for name, seconds in orders.waits:
-                if caller := self._callers.get(name):
-                    caller.send(EmbeddingWait(seconds))
+    def _hear(self, message: Message) -> None:
+        match message:
+            case Started(callers):
+                self._started.update(self._callers.keys() & callers)
+            case Slots(withdrawn, fills, waits):
+                for ticket in withdrawn:
+                    self._open.pop(ticket, None)
+                for ticket, name, key, runs in fills:
+                    # If the caller has left, the scheduler will soon ask another caller.
+                    if caller := self._callers.get(name):
+                        self._open[ticket] = caller, runs
+                        caller.send(EmbeddingRequest(ticket, key))
+                for name, seconds in waits:
+                    if caller := self._callers.get(name):
+                        caller.send(EmbeddingWait(seconds))
 
-    async def close(self) -> None:
-        if self._listening is not None:
-            self._listening.cancel()
-        self._socket.close()
-        await asyncio.to_thread(self._free)
-
-    def _free(self) -> None:
-        Path(self.address.removeprefix("ipc://")).unlink(missing_ok=True)
+    def close(self) -> None:
+        """Blocks until the last write has ended."""
         self._writer.shutdown()
         self.region.close()

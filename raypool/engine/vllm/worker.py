@@ -1,4 +1,4 @@
-"""vLLM's worker for this platform, less the vision tower. Imported only by the engine's workers."""
+"""vLLM's worker for this platform, as a pool needs it. Imported only by the engine's workers."""
 
 from typing import Any
 
@@ -14,13 +14,14 @@ else:
 
 from raypool.engine.vllm.adapter_checks import RankReport, load_adapter
 from raypool.engine.vllm.config import fit_default_share
+from raypool.engine.vllm.large_items import encode_in_rank
 from raypool.engine.vllm.updates import TakesUpdates
 from raypool.protocol.training import Adapter
 from raypool.vllm_compat.modules import tower_modules, unload, weight_bytes
 
 
-class TowerlessWorker(Worker):
-    """vLLM's worker, changed to free the tower after loading, and to leave memory for embeddings.
+class PoolWorker(Worker):
+    """vLLM's worker, changed to free a tower that it never runs, and to leave room for embeddings.
 
     The added methods have a prefix, because a worker extension may share no name with the worker.
     """
@@ -30,13 +31,15 @@ class TowerlessWorker(Worker):
     def load_model(self, **kwargs: Any) -> None:
         # vLLM skips a tower only when the image limit is 0, and that changes some language models.
         super().load_model(**kwargs)
-        if not self.raypool_keeps_tower:
+        settings = self.vllm_config.ec_transfer_config.ec_connector_extra_config
+        if not (self.raypool_keeps_tower or settings["keeps_tower"]):
             loaded = weight_bytes(model := self.get_model())
             unload(model, tower_modules(model))
             self.model_runner.model_memory_usage -= loaded - weight_bytes(model)
         # Hold this ballast while vLLM sizes its KV cache, so that room is left for embeddings.
-        nbytes = self.vllm_config.ec_transfer_config.ec_connector_extra_config["ballast_bytes"]
-        self._ballast = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        self._ballast = torch.empty(
+            settings["ballast_bytes"], dtype=torch.uint8, device=self.device
+        )
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
@@ -57,6 +60,9 @@ class TowerlessWorker(Worker):
         """Sample as vLLM's data-parallel engine of this index would. Seeded requests ignore it."""
         set_random_seed(self.model_config.seed, stream)
 
+    def raypool_encode(self, given: str, made: str, cost: int) -> str | None:
+        return encode_in_rank(self, given, made, cost)
+
     def raypool_weight_bytes(self) -> int:
         return weight_bytes(self.get_model())
 
@@ -64,7 +70,7 @@ class TowerlessWorker(Worker):
         return load_adapter(self.model_runner, Adapter(**fields))
 
 
-class UpdatableWorker(TakesUpdates, TowerlessWorker):
-    """A worker that keeps the tower without running it, so that updates load as in stock vLLM."""
+class UpdatableWorker(TakesUpdates, PoolWorker):
+    """A worker that always keeps the tower, so that updates load as in stock vLLM."""
 
     raypool_keeps_tower = True

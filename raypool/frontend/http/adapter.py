@@ -23,6 +23,7 @@ from raypool.errors import RaypoolError
 from raypool.frontend.context import RequestContext, current_request
 from raypool.frontend.frontend import Frontend
 from raypool.frontend.http.replies import json_body, log_failure, require_json
+from raypool.frontend.vllm.routers import PRIORITY_HEADER
 from raypool.vllm_compat.errors import translated
 from raypool.vllm_compat.routes import DECISIONS, INVOCATIONS, route_at, why_not_served
 
@@ -75,6 +76,7 @@ class AdaptedRoute(APIRoute):
             raise RaypoolError(cause, status=404)
         await frontend.refresh_adapters(body.get("model"))
         body = frontend.openai.hold_content(self.path, body)
+        current_request().note_priority(http.headers.get(PRIORITY_HEADER), body.get("priority"))
         if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")
             del MutableHeaders(scope=http.scope)["x-request-id"]

@@ -14,6 +14,7 @@ from raypool.errors import RaypoolError, UnavailableError, as_raypool_error
 from raypool.frontend.context import addressed_engine
 from raypool.frontend.frontend import Frontend
 from raypool.frontend.http.adapter import AdaptedRoute
+from raypool.frontend.http.counting import CountResponses
 from raypool.frontend.http.encode import EncodeRequest, encode_response
 from raypool.frontend.http.gate import Gate
 from raypool.frontend.http.middleware import Addressing, RequireKey
@@ -26,8 +27,9 @@ from raypool.frontend.vllm.routers import (
     new_app,
     vllm_routes,
 )
+from raypool.supervisor.actor import Supervisor
 from raypool.supervisor.overview import status_page
-from raypool.vllm_compat.routes import why_not_served
+from raypool.vllm_compat.routes import ROUTES, why_not_served
 
 
 class AbortRequest(BaseModel):
@@ -41,6 +43,7 @@ async def connect_routes(supervisor: ActorHandle) -> FastAPI:
     frontend = await Frontend.connect(supervisor)
     configure_logging(frontend.openai)
     configure_tracing(frontend.openai)
+    await frontend.pool.ask(Supervisor.log_throughput)
     return build_routes(frontend)
 
 
@@ -73,6 +76,7 @@ def build_routes(frontend: Frontend) -> FastAPI:
     add_vllm_middleware(app, frontend.openai)
     if server.api_keys:
         app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in server.api_keys])
+    app.add_middleware(CountResponses, events=frontend.pool.events, paths=ROUTES)
     app.add_middleware(Addressing, engines=frontend.engines.count)
     return app
 

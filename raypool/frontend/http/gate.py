@@ -18,6 +18,7 @@ from raypool.frontend.context import (
     outside_request,
     request_span,
 )
+from raypool.frontend.http.counting import CLIENT_CLOSED_REQUEST
 from raypool.frontend.http.replies import error_response, request_id
 from raypool.frontend.pool_client import PoolClient
 from raypool.protocol.media import Reuse
@@ -25,13 +26,12 @@ from raypool.protocol.media import Reuse
 _TEXT_BYTES = 1 << 20
 """A smaller body is never refused for overload. As text, this is about 250,000 tokens."""
 _PIECE_BYTES = 1 << 20
-_CLIENT_CLOSED_REQUEST = 499
 
 
 class Gate:
     """Middleware that gives each POST its request context, and refuses it in overload or a drain.
 
-    It also adds the response's headers for timing and reuse, and counts responses by status.
+    It also adds the response's headers for timing and reuse, and notes failures.
     """
 
     def __init__(
@@ -86,15 +86,14 @@ class Gate:
         self._pool.in_flight += 1
         try:
             await self._app(scope, counted, annotated)
-        except ClientDisconnect:  # nobody reads this response, and no metric counts it
-            await Response(status_code=_CLIENT_CLOSED_REQUEST)(scope, receive, send)
+        except ClientDisconnect:
+            await Response(status_code=CLIENT_CLOSED_REQUEST)(scope, receive, send)
         finally:
             self._pool.in_flight -= 1
             self._pending_bytes -= request.body_bytes
 
     def _record(self, scope: Scope, status: int) -> None:
-        """Count a response. An error's cause goes only to the log, as it may quote a client."""
-        self._pool.events.count("responses", str(status))
+        """Note a status. An error's cause goes only to the log, as it may quote a client."""
         note_status(status)
         if status >= 500:
             detail = f"{scope['path']:.80}, request {request_id(scope)!s:.80}"

@@ -4,6 +4,7 @@ Behind Ray Serve, each request and each token would cross one more process, the 
 """
 
 import asyncio
+import logging
 import socket
 import ssl
 from importlib import import_module
@@ -71,20 +72,21 @@ class Listener(Actor):
         await self.import_early()
         from raypool.frontend.http.app import connect_routes
         from raypool.frontend.http.middleware import AsBehindServe
+        from raypool.frontend.vllm.routers import access_log_options
 
         app = await connect_routes(supervisor)
         self._pool = app.state.frontend.pool
         config = uvicorn.Config(
             AsBehindServe(app),
             lifespan="off",
-            log_config=None,
-            access_log=False,
+            **access_log_options(app.state.frontend.openai),
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=1,  # the pool has drained by then
             **listening.tls,
         )
+        logging.getLogger("uvicorn.error").setLevel(logging.WARNING)  # the pool says when it serves
         config.load()  # which reads the certificate
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([early or _listen(*address)]))

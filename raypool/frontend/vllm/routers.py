@@ -6,9 +6,12 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
+from uvicorn.config import LOGGING_CONFIG
 from vllm import envs
 from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.anthropic.protocol import translate_error_type
+from vllm.entrypoints.generate.base.serving import PRIORITY_HEADER as PRIORITY_HEADER
+from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
 from vllm.entrypoints.openai.models import api_router as models
@@ -63,6 +66,15 @@ def new_app(layer: OpenAILayer) -> FastAPI:
     if schema:
         offline_docs.attach_router(app)
     return app
+
+
+def access_log_options(layer: OpenAILayer) -> dict[str, Any]:
+    """The options with which uvicorn writes the access log of `vllm serve` with the same flags."""
+    return {
+        "log_config": get_uvicorn_log_config(layer.args) or LOGGING_CONFIG,
+        "log_level": layer.args.uvicorn_log_level,
+        "access_log": not layer.args.disable_uvicorn_access_log,
+    }
 
 
 def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:

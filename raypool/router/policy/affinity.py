@@ -1,17 +1,21 @@
-"""Chooses a request's engine: the one that has its prefix, unless that engine is much busier."""
+"""Chooses a request's engine: the one with the fewest outstanding tokens, less what it caches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, takewhile
 from typing import NamedTuple, Self
 
 from raypool.lru import LruCache
+from raypool.protocol.engine import SHORT_TOKENS
 from raypool.protocol.keys import digest
 from raypool.protocol.media import Key
 
 BLOCK = 32
+REQUEST_TOKENS = 256
+"""The tokens that a request is expected to have left, apart from the prefill of a long prompt."""
 PREFIX_WORTH = 4
 """If an engine has seen the whole prompt, its load is reduced by this many requests, plus a quarter
 of the least busy engine's load."""
@@ -33,6 +37,10 @@ class PromptOutline:
     tokens."""
     images: tuple[Key, ...] = ()
 
+    @cached_property
+    def tokens(self) -> int:
+        return sum(length for _, length in self.stretches)
+
     @classmethod
     def of(cls, tokens: Sequence[int], images: Mapping[int, Key], salt: str | None) -> Self:
         """Outline a prompt. `images` maps each item's offset in the prompt to its key."""
@@ -52,6 +60,8 @@ class Assignment(NamedTuple):
     engine: int
     is_confined: bool = False
     """Whether the request must run there, even if that engine was not among its choices."""
+    tokens: int = 0
+    """How many tokens the request has added to the engine's backlog."""
 
 
 class Affinity:
@@ -62,20 +72,33 @@ class Affinity:
 
     def __init__(self) -> None:
         self.load = Counter[int]()
+        """How many requests each engine has."""
+        self._reported = Counter[int]()
+        self._unreported = defaultdict[int, dict[int, int]](dict)
+        """For each engine, the tokens of each long prompt given to it since its last report."""
         self._prefixes = defaultdict[int, LruCache[bool]](lambda: LruCache(_REMEMBERED_TOKENS))
         self._images = defaultdict[int, LruCache[bool]](lambda: LruCache(_REMEMBERED_IMAGES))
         self._chosen_at, self._clock = Counter[int](), count(1)
 
+    def backlog(self, engine: int) -> int:
+        """The tokens of long prompts that the engine has left to prefill."""
+        return self._reported[engine] + sum(self._unreported[engine].values())
+
+    def note_backlog(self, engine: int, tokens: int) -> None:
+        """Take an engine's own report, which replaces the estimates so far."""
+        self._reported[engine] = tokens
+        self._unreported[engine].clear()
+
     def choose(self, engines: Sequence[int], prompt: PromptOutline) -> int:
         worth = PREFIX_WORTH + min(self.load[engine] for engine in engines) / 4
-        tokens = sum(length for _, length in prompt.stretches)
 
         def rank(engine: int) -> tuple[float, int]:
-            held = takewhile(lambda each: each[0] in self._prefixes[engine], prompt.stretches)
-            prefix = sum(length for _, length in held) / max(1, tokens)
+            uncached = self._uncached(engine, prompt)
+            prefix = (prompt.tokens - uncached) / max(1, prompt.tokens)
             rows = sum(key in self._images[engine] for key in prompt.images)
             gain = worth * prefix + ROWS_WORTH * rows / max(1, len(prompt.images))
-            return self.load[engine] - gain, self._chosen_at[engine]  # ties take turns
+            tokens = REQUEST_TOKENS * (self.load[engine] - gain) + self.backlog(engine) + uncached
+            return tokens, self._chosen_at[engine]  # ties take turns
 
         engine = min(engines, key=rank)
         self._chosen_at[engine] = next(self._clock)
@@ -86,10 +109,22 @@ class Affinity:
         return engine
 
     @contextmanager
-    def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[int]:
+    def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[Assignment]:
         """Choose an engine, and count the request as its load until the block ends."""
+        uncached = {engine: self._uncached(engine, prompt) for engine in engines}
         self.load[engine := self.choose(engines, prompt)] += 1
+        tokens, number = (
+            uncached[engine] if uncached[engine] > SHORT_TOKENS else 0,
+            next(self._clock),
+        )
+        if tokens:
+            self._unreported[engine][number] = tokens
         try:
-            yield engine
+            yield Assignment(engine, tokens=tokens)
         finally:
             self.load[engine] -= 1
+            self._unreported[engine].pop(number, None)
+
+    def _uncached(self, engine: int, prompt: PromptOutline) -> int:
+        held = takewhile(lambda each: each[0] in self._prefixes[engine], prompt.stretches)
+        return prompt.tokens - sum(length for _, length in held)

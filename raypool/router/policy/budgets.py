@@ -8,6 +8,10 @@ from pydantic import ByteSize
 from raypool.config import Config
 from raypool.protocol.engine import EngineInfo
 
+_LARGE_IMAGE_BYTES = 16 << 20
+_MOST_MAPPED_BYTES = 16 << 30
+"""Each process takes a 500th of the mapped size for its page tables."""
+
 
 @dataclass(frozen=True)
 class Budgets:
@@ -36,6 +40,15 @@ class Budgets:
             ahead=share(config.router.max_ahead_size, 0.1),
             row_bytes=row_bytes,
         )
+
+    def mapped_bytes(self, engine: EngineInfo | None) -> int:
+        """How much of the store to fault in at start-up: what the caches will come to fill.
+
+        Small embeddings touch few pages, so a pool of such a model takes memory only as it goes.
+        """
+        if engine is None or engine.largest_image * self.row_bytes < _LARGE_IMAGE_BYTES:
+            return 0
+        return min(_MOST_MAPPED_BYTES, self.rows + self.pixels + self.ahead)
 
     def describe(self, store_bytes: float, engine: EngineInfo | None) -> Iterator[str]:
         """The lines about these budgets that the pool prints at start-up."""

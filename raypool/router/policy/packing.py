@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
+from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from raypool.protocol.encoder import BatchLimits
@@ -16,7 +17,16 @@ BATCHES_PER_WORKER = 2
 """Batches per worker: one runs while Ray moves the input of the next."""
 LOOKAHEAD = 256
 """How far into the queue to look for items that fit a batch. This bounds the work per batch."""
-_SUSPECTS, _HURRIED = -1, 0
+
+
+class Turn(NamedTuple):
+    """A request's place in a queue. The lower priority goes first, as in vLLM."""
+
+    priority: float
+    number: int
+
+
+_SUSPECTS, _HURRIED = Turn(-inf, 0), Turn(-inf, 1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Batch(Generic[Worker]):
 
 
 class _Waiting(NamedTuple):
-    turn: int
+    turn: Turn
     arrival: int
     key: Key
     cost: int
@@ -46,9 +56,9 @@ class _Waiting(NamedTuple):
 class Packer(Generic[Worker]):
     """Queues items, packs them into batches, and chooses each batch's worker.
 
-    The order is first come, first served, except that a request of n items lets up to n smaller
-    requests pass. So a large request holds up no small one, and a stream of small requests cannot
-    hold up a large one for long.
+    Within one priority, the order is first come, first served, except that a request of n items
+    lets up to n smaller requests pass. So a large request holds up no small one, and a stream of
+    small requests cannot hold up a large one for long.
     """
 
     def __init__(
@@ -72,13 +82,13 @@ class Packer(Generic[Worker]):
     def __len__(self) -> int:
         return len(self._queue)
 
-    def take_turn(self, images: int) -> int:
+    def take_turn(self, images: int, priority: int = 0) -> Turn:
         """A new request's place in the queue."""
         self._requests += 1
-        return self._requests + images
+        return Turn(priority, self._requests + images)
 
     def add(
-        self, key: Key, cost: int, now_s: float, turn: int | None = None, is_long: bool = False
+        self, key: Key, cost: int, now_s: float, turn: Turn | None = None, is_long: bool = False
     ) -> None:
         self._insert(turn or self.take_turn(1), key, cost, now_s + self._max_wait_s, is_long)
 
@@ -86,7 +96,7 @@ class Packer(Generic[Worker]):
         """Queue an item whose worker died. It goes first, in a batch of its own."""
         self._insert(_SUSPECTS, key, cost, 0)
 
-    def _insert(self, turn: int, key: Key, cost: int, due_s: float, is_long: bool = False) -> None:
+    def _insert(self, turn: Turn, key: Key, cost: int, due_s: float, is_long: bool = False) -> None:
         assert key not in self._waiting, "a key in flight is joined, not queued again"
         self._waiting[key] = entry = _Waiting(turn, next(self._arrivals), key, cost, due_s, is_long)
         insort(self._queue, entry)
@@ -102,8 +112,17 @@ class Packer(Generic[Worker]):
 
     def hurry(self, key: Key) -> None:
         """Move an item ahead of all but the suspects, unless it has left in a batch."""
-        if (entry := self._waiting.get(key)) and entry.turn > _HURRIED and self.withdraw(key):
-            self._insert(_HURRIED, key, entry.cost, entry.due_s, entry.is_long)
+        self.promote(key, _HURRIED)
+
+    def promote(self, key: Key, turn: Turn) -> None:
+        """Give a waiting item the turn of a more urgent request that needs it too."""
+        if (entry := self._waiting.get(key)) and turn.priority < entry.turn.priority:
+            self.withdraw(key)
+            self._insert(turn, key, entry.cost, entry.due_s, entry.is_long)
+
+    def would_pass(self, priority: int) -> bool:
+        """Whether a new item of this priority would go before some waiting item."""
+        return bool(self._queue) and priority < self._queue[-1].turn.priority
 
     @property
     def has_hurried(self) -> bool:
@@ -120,8 +139,12 @@ class Packer(Generic[Worker]):
     @property
     def backlogged(self) -> bool:
         """Whether the queue ahead of a new one-item request can keep every worker busy."""
+        return bool(self._queue) and self.is_backlogged_for(self._queue[-1].turn.priority)
+
+    def is_backlogged_for(self, priority: float) -> bool:
         room = BATCHES_PER_WORKER * max(1, len(self.workers)) * self.limits.max_cost
-        ahead = takewhile(lambda entry: entry.turn <= self._requests + 2, self._queue)
+        last = Turn(priority, self._requests + 2)
+        ahead = takewhile(lambda entry: entry.turn <= last, self._queue)
         return any((room := room - entry.cost) <= 0 for entry in ahead)
 
     def next_batch(self, now_s: float) -> Batch[Worker] | None:

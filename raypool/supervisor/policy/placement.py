@@ -92,8 +92,9 @@ def place(config: Config, nodes: Sequence[Node]) -> PoolPlacement:
     hosts = list(dict.fromkeys(placement.node for placement in encoders))
     if config.preprocessor.selects_nodes or not hosts:
         hosts = _cpu_hosts(select("preprocessor", config.preprocessor, nodes))
+    towers = max(len(encoders), len(engines) * config.engine.gpus * config.engines_may_encode)
     affordable = sum(node.cpus for node in hosts) // _CPUS_PER_PREPROCESSOR
-    count = config.preprocessor.replicas or max(1, min(2 * len(encoders) or affordable, affordable))
+    count = config.preprocessor.replicas or max(1, min(2 * towers or affordable, affordable))
     return PoolPlacement(
         _with_threads(engines, config.engine.threads),
         _with_threads(encoders, config.encoder.threads),
@@ -251,11 +252,12 @@ def _on_gpus(
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
     else:
-        # Put an encoder on every GPU. The rank with the least free memory sizes the KV cache, so
-        # encoders on the engine's other GPUs cost it nothing more.
+        # An encoder holds up all its engine's ranks, so an engine that can encode gets only one.
+        # Otherwise each GPU gets one, which costs the KV cache no more: its smallest rank sizes it.
+        per_engine = 1 if config.engines_may_encode else span
         encoders = [
             Placement(engines[index % wanted].node, beside=(index % wanted, index // wanted % span))
-            for index in range(config.encoder.replicas or wanted * span)
+            for index in range(config.encoder.replicas or wanted * per_engine)
         ]
     return engines, [replace(placement, threads=_GPU_ENCODER_THREADS) for placement in encoders]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psutil
 import pytest
 import torch
 from filelock import FileLock
@@ -87,6 +88,12 @@ def test_answers_do_not_wait_for_the_compiler(config, tower, item):
         status = backend.graph_status()
         assert (status.graphs, status.eager_runs, status.graph_runs) == ("compiling", 1, 0)
         lock.release()
+        compiler = psutil.Process(wait_until(lambda: backend._graphs._compiler._process).pid)
+        for is_paused in (True, False):
+            backend.pause_background_work(is_paused)
+            wait_until(
+                lambda paused=is_paused: (compiler.status() == psutil.STATUS_STOPPED) == paused, 30
+            )
         assert settled(backend).graphs == "ready"
 
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from raypool.cli import app
-from raypool.supervisor.overview import status_page
+from raypool.supervisor.overview import sections, status_page
 from tests.end_to_end.faults.conftest import new_image
 from tests.support.prompts import user
 from tests.support.servers import ROOT, free_port, wait_until
@@ -49,6 +49,47 @@ def test_metrics_count_what_happened_and_include_each_engines_own(server, check)
     assert after["raypool_cache_bytes",] == server.stats()["cache"]["bytes"] > 0
     restarts = sum(actor["restarts"] for actor in server.stats()["encoders"])
     assert after["raypool_restarts_total", "encoder"] >= restarts
+
+
+def test_what_an_engine_covered_is_kept_apart_from_what_only_the_pool_saved(server):
+    def ask(engine):
+        messages = [user(image, "What is it?")]
+        server.call(f"/engines/{engine}/v1/chat/completions", messages=messages, max_tokens=1)
+
+    image, before = new_image(0), scrape(server)
+    for engine in (0, 0, 0, 0, 1):
+        ask(engine)
+    after = scrape(server)
+    names = "cache_misses", "cache_hits", "cache_covered", "rows_saved"
+    counters = [(f"raypool_{name}_total",) for name in names]
+    assert [after[each] - before[each] for each in counters] == [1, 4, 3, 4]
+    assert after["raypool_tower_seconds_saved",] >= 0
+    for name, count in {"queries": 4, "hits": 3}.items():
+        series = f"vllm:mm_cache_{name}_total", "0"
+        assert after[series] - before[series] == count
+
+    stats = server.stats()
+    (shown,) = (each for each in sections(stats) if "came from" in each.title)
+    covered, saved = stats["cache"]["covered"], stats["cache"]["hits"] - stats["cache"]["covered"]
+    assert shown.rows[0][:2] == (f"{covered:,}", f"{saved:,}") and min(covered, saved) > 0
+    wait_until(lambda: server.stats()["throughput"]["requests_per_s"] > 0, 10)
+
+
+def test_stocks_http_and_process_metrics_and_its_log_lines(server, check):
+    check(0)
+    series = "http_requests_total", "/v1/chat/completions", "POST", "2xx"
+    before = scrape(server)
+    check(0)
+    server.http.get("/no/such/route")
+    after = scrape(server)
+    assert after[series] == before[series] + 1
+    assert after["http_requests_total", "none", "GET", "4xx"] >= 1
+    assert after["http_request_duration_seconds_count", "/v1/chat/completions", "POST"] >= 2
+    assert not any("/metrics" in each for each in after)
+    for actor in ("listener 0", "engine 1", "router 0"):
+        assert after["process_resident_memory_bytes", actor] > 10**7
+    for line in ('"POST /v1/chat/completions HTTP/1.1" 200', "Avg generation throughput"):
+        wait_until(lambda line=line: line in server.log, 30, line)
 
 
 def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(server):
@@ -121,6 +162,8 @@ def test_the_page_in_a_browser(server, tmp_path):
     assert re.findall("<h2>(.*?)</h2>", dom) == [
         "Actors",
         "Queue",
+        "Throughput",
+        "Embeddings came from",
         "Cache",
         "Latency",
         "Recent failures",

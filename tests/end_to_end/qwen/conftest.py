@@ -74,6 +74,23 @@ def server(qwen, folder, stock_qwen, graphs_if_needed):
         ray.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def encode_on(server):
+    """Sets `router.encode_on` in the running router. A test begins with the encoders."""
+
+    def encode_on(side):
+        def change(actor):
+            config = actor._router._config
+            router = config.router.model_copy(update={"encode_on": side})
+            actor._router._config = config.model_copy(update={"router": router})
+
+        router = ray.get(cluster.find("default").snapshot.remote()).roster.router
+        ray.get(router.__ray_call__.remote(change))
+
+    encode_on("encoders")
+    return encode_on
+
+
 @pytest.fixture(scope="package")
 def pool(server):
     with Pool.attach() as pool:

@@ -259,3 +259,15 @@ def test_the_api_key_guards_every_route_but_health(server):
 def test_vllms_own_image_embeds_format_is_refused(server):
     part = {"type": "image_embeds", "image_embeds": data_uri(A).partition(",")[2]}
     assert "takes images, not embeddings" in refusal(server.post([user(part)]))
+
+
+def test_a_401_is_counted(server):
+    def count():
+        return (
+            server.http.get("/metrics").text.split('responses_total{status="401"} ')[1].split()[0]
+        )
+
+    before = count()
+    wrong = {"Authorization": "Bearer wrong"}
+    assert server.http.post("/v1/chat/completions", headers=wrong).status_code == 401
+    assert float(count()) == float(before) + 1

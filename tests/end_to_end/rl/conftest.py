@@ -50,13 +50,14 @@ def stock(versions, adapters, tmp_path_factory):
 
 
 @contextmanager
-def training_pool(model, folder, *flags, recovery=None, **encoder):
+def training_pool(model, folder, *flags, recovery=None, encode_on="encoders", **encoder):
     """Two engines, two encoders and two listeners, on a Ray that a `Pool` can attach to."""
     config = {
         "model": model,
         "encoder": {"replicas": 2, "graphs": "off", **encoder},
         "server": {"replicas": 2},
         "recovery": recovery or {},
+        "router": {"encode_on": encode_on},
     }
     config["engine"] = {"replicas": 2, "args": {"kv_cache_memory_bytes": "64M"}}
     config["preprocessor"] = {"replicas": 1}

@@ -2,53 +2,23 @@
 
 import asyncio
 import random
-from functools import cache
-from uuid import uuid4
 
 import pytest
 import torch
 import zmq
 import zmq.asyncio
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.sched import scheduler
 
-from raypool import Config, RaypoolError
+from raypool import RaypoolError
 from raypool.engine import slots
-from raypool.engine.vllm import connector, region_writer
+from raypool.engine.vllm import connector
 from raypool.errors import StaleError
 from raypool.media.rows import to_rows
-from raypool.vllm_compat.args import engine_config
-from tests.support.scheduling import BLOCK, WIDTH, Rig, image
+from tests.support.scheduling import BLOCK, WIDTH, image
 
 pytestmark = pytest.mark.slow
 
 A, B, C = image(1, 40), image(2, 40), image(3, 40)
-
-
-@pytest.fixture(scope="module")
-def config(qwen):
-    config = engine_config(Config(model=qwen), ec_transfer_config=connector.transfer_config())
-    budget = cache(
-        lambda make=scheduler.MultiModalBudget: make(config, scheduler.MULTIMODAL_REGISTRY)
-    )
-    # Messages within one process arrive at once, so a seed gives one schedule.
-    context = zmq.asyncio.Context.shadow(zmq.Context.instance().underlying)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "MultiModalBudget", lambda *_, **__: budget())
-        patch.setattr(zmq.asyncio.Context, "instance", lambda: context)
-        patch.setattr(region_writer, "get_open_zmq_ipc_path", lambda: f"inproc://{uuid4()}")
-        patch.setattr(connector, "die_with_parent", lambda: None)
-        patch.setattr(connector, "_MAX_REST_MS", 0)
-        patch.setattr(slots, "PATIENCE_S", 3600)
-        yield config
-
-
-@pytest.fixture
-async def start(config):
-    rigs = []
-    yield lambda **options: rigs.append(Rig(config, **options)) or rigs[-1]
-    for rig in rigs:
-        await rig.close()
 
 
 def finished(rig):
@@ -98,12 +68,12 @@ async def test_a_core_that_only_waits_rests_longer_and_longer_until_a_request_wa
     monkeypatch.setattr(connector, "_MAX_REST_MS", 20)
     monkeypatch.setattr(zmq.Socket, "poll", lambda _, ms: rests.append(ms))
     rig.add("first", 5, A, 5)
-    await rig.run(10, answers=lambda key: False)
+    await rig.run(11, answers=lambda key: False)
     assert rests == [1, 4, 9, 16, 20, 20]
 
     rig.add("second", 6, B, 5)
     assert rig.scheduler.ec_connector._socket.get(zmq.EVENTS) & zmq.POLLIN
-    await rig.run(5, answers=lambda key: False)
+    await rig.run(6, answers=lambda key: False)
     assert rests[6:] == [1]
     await rig.run()
     rig.assert_nothing_is_left()
@@ -149,6 +119,14 @@ async def test_a_users_own_cache_manager_is_gated_too(start, config, monkeypatch
     (rig := start()).add("request", 200, A, 5)
     await rig.run()
     assert isinstance(rig.scheduler.encoder_cache_manager, UsersManager) and rig.asked == [A]
+
+
+async def test_without_chunks_an_item_that_the_prompts_first_would_evict_is_asked_for(start):
+    rig = start(encoder_cache=80, enable_chunked_prefill=False, max_num_batched_tokens=300)
+    for name, parts in enumerate([(1, A), (2, B), (3, C, 1, A)]):
+        rig.add(str(name), *parts, 1)
+        await rig.run(50)
+    assert rig.asked == [A, B, C, A] and len(finished(rig)) == 3
 
 
 async def test_separators_that_end_a_span_need_no_rows(start):
@@ -279,9 +257,11 @@ async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(
         max_num_seqs=chance.choice([2, 8]),
         policy=chance.choice(["fcfs", "priority"]),
         scheduler_reserve_full_isl=chance.random() < 0.5,
+        outbox=chance.choice([40, 100]) if is_chunked else 160,
+        has_short_steps=chance.random() < 0.5,
     )
     images = [image(n, chance.randint(1, 40), chance.random() < 0.3) for n in range(8)]
-    prompts, aborted = [[]], set()
+    prompts, aborted, claims = [[]], set(), {}
     for step in range(250):
         if chance.random() < 0.1:
             parts = [*chance.choice(prompts)[: chance.choice([0, 2, 4])]]  # often a shared prefix
@@ -289,7 +269,14 @@ async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(
                 parts += [chance.choice([0, 1, 7, 140]), chance.choice(images)]
             prompts.append(parts)
             tail, tokens, priority = (chance.randint(1, most) for most in (20, 40, 3))
-            rig.add(str(step), *parts, tail, max_tokens=tokens, priority=priority, is_new=step % 2)
+            own = [part for part in parts if isinstance(part, str) and chance.random() < 0.4]
+            claims |= (own := {key: f"{key} {step // 20}" for key in own})
+            options = {"priority": priority, "is_new": step % 2, "streams": step % 3 == 0}
+            rig.add(str(step), *parts, tail, max_tokens=tokens, claims=own, **options)
+        if claims and chance.random() < 0.05:
+            rig.own_tower.withdraw(*chance.choice([*claims.items()]))
+        while rig.begun and chance.random() < 0.3:
+            await rig.collect(chance.randrange(len(rig.begun)))
         running = sorted(rig.scheduler.requests)
         if running and chance.random() < 0.02:
             aborted.add(name := chance.choice(running))

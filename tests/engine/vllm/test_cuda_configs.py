@@ -43,11 +43,11 @@ def built(qwen):
 
 
 @pytest.mark.parametrize("name", ARGS)
-def test_an_engine_gets_a_gpu_for_each_rank_and_each_gpu_a_tower_of_one_rank(built, name):
+def test_an_engine_gets_a_gpu_for_each_rank_and_an_encoder_of_one_rank(built, name):
     engine, tower = built[name]["engine"], built[name]["tower"]
     whole = place(Config(model="m", engine={"args": ARGS[name]}), [Node("a", "a", 32, 4, 4)])
     assert [each.gpus for each in whole.engines] == [engine["ranks"]] * (4 // engine["ranks"])
-    assert len({each.beside for each in whole.encoders}) == 4
+    assert len({each.beside for each in whole.encoders}) == len(whole.engines)
     assert engine["executor"] == ("mp" if "tensor_parallel_size" in ARGS[name] else "uni")
     assert (tower["ranks"], tower["draft_tokens"], engine["is_eager"]) == (1, None, False)
     assert (tower["dtype"], tower["quantization"]) == (engine["dtype"], engine["quantization"])

@@ -52,5 +52,24 @@ def test_a_request_is_load_until_it_ends_and_without_a_prefix_engines_take_turns
     affinity = Affinity()
     assert [affinity.choose([0, 1, 2], PromptOutline()) for _ in range(6)] == [0, 1, 2] * 2
     with affinity.assigned(BOTH, PromptOutline()) as busy:
-        assert busy not in {affinity.choose(BOTH, PromptOutline()) for _ in range(3)}
+        assert busy.engine not in {affinity.choose(BOTH, PromptOutline()) for _ in range(3)}
     assert affinity.load.total() == 0
+
+
+def test_one_long_prompt_outweighs_several_short_requests_until_its_engine_has_prefilled_it():
+    affinity, long = Affinity(), PromptOutline.of([1] * 8000, {}, None)
+    affinity.load[1] = 5
+    with affinity.assigned([0], long) as assignment:
+        assert assignment.tokens == affinity.backlog(0) > 7000
+        assert affinity.choose(BOTH, PromptOutline()) == 1
+        affinity.note_backlog(0, 4000)
+        assert affinity.choose(BOTH, PromptOutline()) == 1
+        affinity.note_backlog(0, 0)
+        assert affinity.choose(BOTH, PromptOutline()) == 0
+
+
+def test_a_prompt_that_never_reaches_its_engine_leaves_no_backlog():
+    affinity = Affinity()
+    with affinity.assigned([0], PromptOutline.of([1] * 8000, {}, None)):
+        pass
+    assert affinity.backlog(0) == 0

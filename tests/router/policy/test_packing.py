@@ -177,3 +177,18 @@ def test_an_image_does_not_wait_for_a_busy_encoder_to_spare_an_engine():
     packer.engine_load[1] = 100
     packer.add("running", 1, 0)
     assert packer.next_batch(0).worker == "a" and under_light_load(packer, 1) == ["b"]
+
+
+def test_a_lower_priority_goes_first_and_takes_an_item_that_it_shares_along():
+    packer = Packer(BatchLimits((), max_cost=1), ["encoder"])
+    for key, priority in {"batch": 5, "shared": 5, "usual": 0, "urgent": -1}.items():
+        packer.add(key, 1, 0, packer.take_turn(1, priority))
+    packer.promote("shared", packer.take_turn(1, -2))
+    packer.promote("urgent", packer.take_turn(1, 9))
+    assert packer.would_pass(4) and not packer.would_pass(5)
+
+    order = []
+    while batch := packer.next_batch(0):
+        order += batch.keys
+        packer.finish(batch)
+    assert order == ["shared", "urgent", "usual", "batch"]

@@ -49,8 +49,14 @@ def test_one_gpu_is_shared_and_the_head_holds_only_the_router():
     assert whole.router.node == HEAD
 
 
-def test_encoders_and_preprocessors_grow_with_an_engines_gpus():
+def test_an_engine_with_a_sharded_tower_of_its_own_gets_one_encoder():
     whole = plan([box("a", 4)], span=2)
+    assert [each.beside for each in whole.encoders] == [(0, 0), (1, 0)]
+    assert len(whole.preprocessors) == 8
+
+
+def test_otherwise_encoders_and_preprocessors_grow_with_an_engines_gpus():
+    whole = plan([box("a", 4)], span=2, backend="transformers")
     assert sorted(each.beside for each in whole.encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
     assert len(whole.preprocessors) == 8
     assert [each.beside for each in plan([box("a", 4)], 2, replicas=2).encoders] == [(0, 0), (1, 0)]

@@ -10,7 +10,6 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 from vllm.config import ModelConfig
 from vllm.exceptions import PromptUpdateMismatchError, VLLMValidationError
 from vllm.inputs import MultiModalInput
@@ -21,6 +20,7 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs,
 from vllm.multimodal.processing.processor import ResolvedPromptUpdate
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from raypool.encoders.pickling import dumps
 from raypool.encoders.vllm.processor.spans import Spans, by_modality
 from raypool.encoders.vllm.processor.tensors import from_wire, to_wire
 from raypool.errors import BadRequestError, MarkerError
@@ -145,7 +145,7 @@ def pack(item: MultiModalKwargsItem, updates: Sequence[ResolvedPromptUpdate]) ->
     # Fields that the language model reads, such as M-RoPE's grid, are those kept on the CPU. They
     # are sorted, as vLLM's order is that of a set, which differs from process to process.
     metadata = MultiModalKwargsItem({k: item[k] for k in sorted(item) if item[k].field.keep_on_cpu})
-    return cloudpickle.dumps((metadata, updates))
+    return dumps((metadata, updates))
 
 
 def unpack(layout: Layout) -> tuple[MultiModalKwargsItem, Sequence[ResolvedPromptUpdate]]:

@@ -1,5 +1,6 @@
 """Generated inputs, to learn what a processor makes, to warm a tower up and to check its graphs."""
 
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from raypool.protocol.media import Modality
 
 # A strip is cheapest for families that tile, and a small image for families that keep the size.
 _SIZES = ((448, 112), (112, 448), (224, 160))
+_TRIES, _MOST_SCALE = 8, 8
 
 
 def decoded_samples(modality: Modality) -> list[Any]:
@@ -35,3 +37,14 @@ def cheapest_samples(processor: MediaProcessor) -> list[MultiModalKwargsItem]:
     samples = [*map(noise, _SIZES)] if modality == "image" else decoded_samples(modality)
     processed = [processor(sample, None, modality) for sample in samples]
     return [item for item, _ in sorted(processed, key=lambda pair: pair[1].cost)[:2]]
+
+
+def image_of_cost(processor: MediaProcessor, cost: int) -> MultiModalKwargsItem:
+    """Return an image with this many embedding tokens or a few more, if the model makes any."""
+    scale = 1.0
+    for _ in range(_TRIES):
+        item, layout = processor(noise((round(640 * scale), round(360 * scale))))
+        if layout.cost >= cost or scale >= _MOST_SCALE:
+            break
+        scale = min(_MOST_SCALE, scale * max(1.01, sqrt(cost / layout.cost)))
+    return item

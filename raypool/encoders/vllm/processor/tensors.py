@@ -1,6 +1,7 @@
 """Converts the processor's tensors for the cache, for vLLM's wire format and for trainers."""
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,10 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from raypool.device.pixels import expanded, indexed
+from raypool.encoders.vllm.processor.frames import join_video
+from raypool.encoders.vllm.processor.tiles import join
 from raypool.errors import BadRequestError, describe
+from raypool.protocol.media import Modality
 from raypool.vllm_compat import private
 
 # `to_wire` and `from_wire` make a codec per call. vLLM's own two functions for this share one
@@ -70,3 +74,13 @@ def restore(item: MultiModalKwargsItem, device: torch.device | None = None) -> M
         return expanded(element.data, move)
 
     return MultiModalKwargsItem({k: replace(v, data=restored(v)) for k, v in item.items()})
+
+
+def unpack_whole(
+    pickles: Sequence[Any], metadata: MultiModalKwargsItem, modality: Modality, model: ModelConfig
+) -> MultiModalKwargsItem:
+    """Rebuild the processor's output for an item, from the pixels that a preprocessor packed."""
+    pieces = [restore(pickle.loads(each)) for each in pickles]
+    if modality == "video" and len(pieces) > 1:
+        return join_video(pieces, metadata)
+    return join(pieces, model)

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch.export.pt2_archive._package import AOTICompiledModel
 
+from raypool.encoders.vllm.tower.eager import Inputs
 from raypool.encoders.vllm.tower.graphs import Graphs, NoGraphsError
-from raypool.encoders.vllm.tower.model import Inputs, Tower
+from raypool.encoders.vllm.tower.model import Tower
 from raypool.protocol.encoder import DEFAULT_BATCH_COST, doubling
 
 _SIGNATURE = "signature.json"

@@ -6,8 +6,10 @@ In a thread, tracing would hold the GIL and patch `torch.nn.Module` under the se
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -60,6 +62,12 @@ class Compiler:
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def pause(self, is_paused: bool) -> None:
+        """Stop or resume the compiler. Even at the lowest priority it would slow a busy pool."""
+        if self._process is not None and self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGSTOP if is_paused else signal.SIGCONT)
+
     def cancel(self) -> None:
         self.cancelled = True
         if self._process is not None and self._process.poll() is None:
@@ -81,6 +89,8 @@ class Compiler:
                     stdout=subprocess.PIPE,
                     stderr=output,
                     env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(work / "inductor")},
+                    # The kernel ends a stopped group of its own if the encoder dies.
+                    process_group=0,
                 )
                 said, _ = self._process.communicate(pickle.dumps(self._config))
             if status := self._process.returncode:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from raypool.config import Config
 from raypool.encoders.vllm.tower.compiled import CompiledGraphs
 from raypool.encoders.vllm.tower.compiler import Compiler
+from raypool.encoders.vllm.tower.eager import Item
 from raypool.encoders.vllm.tower.graphs import GraphedTower, Graphs, NoGraphsError
-from raypool.encoders.vllm.tower.model import Item, Tower
+from raypool.encoders.vllm.tower.model import Tower
 
 _FROZEN = "its weights have been updated, and the compiled tower has the first ones"
 
@@ -68,6 +69,10 @@ class GraphManager:
             self._sample_rows = self._sample_rows.to(self._tower.device)
             self._tower.renew_derived_tensors()
             self.start(tuple(self.buckets))
+
+    def pause_compiler(self, is_paused: bool) -> None:
+        if compiler := self._compiler:
+            compiler.pause(is_paused)
 
     def close(self) -> None:
         if self._compiler is not None:

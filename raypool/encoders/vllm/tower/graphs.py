@@ -11,7 +11,8 @@ from vllm.model_executor.models.interfaces import supports_encoder_cudagraph
 from vllm.platforms import current_platform
 from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
-from raypool.encoders.vllm.tower.model import Inputs, Item, Tower
+from raypool.encoders.vllm.tower.eager import Inputs, Item
+from raypool.encoders.vllm.tower.model import Tower
 from raypool.errors import GraphError, describe
 from raypool.media.rows import compare
 from raypool.protocol.status import GraphStatus

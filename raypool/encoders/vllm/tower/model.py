@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, TypeAlias
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -14,31 +13,28 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import weights_already_processed
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
-from vllm.multimodal.inputs import MultiModalKwargsItem
-from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_file_store_init_method
-from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from raypool.config import Config
 from raypool.device.download import reserve_pinned_memory
-from raypool.encoders.vllm.processor.frames import KEPT_ROWS, as_image, splits_video
+from raypool.encoders.vllm.processor.frames import splits_video
+from raypool.encoders.vllm.processor.layouts import MediaProcessor
+from raypool.encoders.vllm.processor.samples import image_of_cost
 from raypool.encoders.vllm.processor.tensors import restore, shrink
+from raypool.encoders.vllm.tower import eager
+from raypool.encoders.vllm.tower.eager import Inputs, Item
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload
-
-Item: TypeAlias = MultiModalKwargsItem
-"""One item or tile, as the processor made it."""
-Inputs: TypeAlias = dict[str, Any]
-"""Several items, batched on the tower's device."""
 
 
 class Tower:
     """A model's towers, as vLLM loads them, on one device. This class runs them eagerly."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, max_item_cost: int | None = None) -> None:
+        """With `max_item_cost`, no batch is larger, so the tower needs less memory."""
         self.vllm_config = tower_config(config)
         self.dtype: torch.dtype = self.vllm_config.model_config.dtype
         self.on_cpu: bool = current_platform.is_cpu()
@@ -57,13 +53,21 @@ class Tower:
         unload(self.model, heads)
         self._drop_step_buffers()
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+        largest = self.budget.mm_max_toks_per_item
+        is_limited = max_item_cost is not None and largest.get("image", 0) > max_item_cost
+        self.max_item_cost = max_item_cost if is_limited else None
+        compilation = self.vllm_config.compilation_config
+        if self.max_item_cost:
+            given = compilation.encoder_cudagraph_max_token_budget or self.max_item_cost
+            compilation.encoder_cudagraph_max_token_budget = min(given, self.max_item_cost)
 
     @property
     def max_batch_cost(self) -> int:
         """vLLM's encoder budget, without the extra room for a long clip. Such a clip runs alone."""
         image = self.budget.mm_max_toks_per_item.get("image", 0)
         in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
-        return min(self.budget.get_encoder_budget(), max(image, in_a_step))
+        most = min(self.budget.get_encoder_budget(), max(image, in_a_step))
+        return min(most, self.max_item_cost or most)
 
     def _drop_step_buffers(self) -> None:
         """Free the buffers in which a model passes a step's tokens to its language model.
@@ -114,22 +118,10 @@ class Tower:
             self._copies.synchronize()
 
     def batches(self, items: Iterable[Item]) -> Iterator[Inputs]:
-        """Group items into batches, in order. Usually all of the items can share one batch."""
-        # vLLM batches only items with the same tensors, so their modality need not be known.
-        tagged = [("any", as_image(item, self.vllm_config.model_config)) for item in items]
-        for *_, inputs in group_and_batch_mm_kwargs(
-            tagged, device=self.device, pin_memory=PIN_MEMORY
-        ):
-            yield inputs
+        return eager.batches(items, self.vllm_config.model_config, self.device)
 
-    @torch.inference_mode()
     def forward(self, inputs: Inputs) -> list[torch.Tensor]:
-        """Run the tower eagerly, with the same call that a stock engine makes."""
-        inputs = {**inputs}
-        kept, rows = inputs.pop(KEPT_ROWS, None), self.model.embed_multimodal(**inputs)
-        if kept is None:
-            return list(rows)
-        return [each.narrow(0, *own) for each, own in zip(rows, kept.tolist(), strict=True)]
+        return eager.forward(self.model, inputs)
 
     def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
@@ -171,6 +163,9 @@ class Tower:
         if {"image", "video"} <= {*modalities} and splits_video(self.vllm_config.model_config):
             # A split video's frames come in batches no larger than those of images.
             modalities.remove("video")
+        if self.max_item_cost:  # a video that is no larger takes no more than this image
+            yield [image_of_cost(MediaProcessor(self.vllm_config.model_config), self.max_item_cost)]
+            modalities = [each for each in modalities if each == "audio"]
         for modality in modalities:
             fitting = max(1, batch_cost // self.budget.mm_max_toks_per_item[modality])
             many = self.budget.get_dummy_encoder_profile_inputs(modality)[:fitting]

@@ -1,0 +1,77 @@
+"""Decides how many tokens of long prompts an engine prefills in a step, and who may go first.
+
+A step of many tokens uses the device best, but every stream and every short request waits for its
+end. So steps are short while there is someone to wait, and whole otherwise.
+"""
+
+from collections import deque
+from math import inf
+
+from raypool.protocol.engine import SHORT_TOKENS
+from raypool.router.policy.admission import Ratio
+
+LATELY_S = 5
+"""For this long after a short request has come, another one is expected."""
+_LEAST_TOKENS, _UNMEASURED_TOKENS = 64, 512
+_SLOWDOWN = 2
+"""A short step takes up to this many times as long as a step without a long prompt."""
+_MOST_STEPS = 32
+"""A backlog is divided among at most this many steps, so that it cannot grow for ever."""
+_MEASURED_STEPS = 16
+
+
+class StepPlanner:
+    """Measures an engine's steps, and sizes the next one."""
+
+    def __init__(self) -> None:
+        self.token_s = Ratio()
+        """The average time for a token of a long prompt."""
+        self.short_until_s = -inf
+        """Until when short requests count as having come lately."""
+        # The quickest of the recent steps, since another process may have slowed the others.
+        self._plain_s = deque[float](maxlen=_MEASURED_STEPS)
+        self._token_s = deque[float](maxlen=_MEASURED_STEPS)
+        self._may_pass: dict[str, int] = {}
+        """For each long request that has not finished its prefill: the tokens that may pass it."""
+
+    def add(self, request_id: str, tokens: int, now_s: float) -> None:
+        """Record a new request, with the number of its tokens that no cache covers."""
+        if tokens > SHORT_TOKENS:
+            self.add_long(request_id, tokens)
+        else:
+            self.short_until_s = now_s + LATELY_S
+
+    def add_long(self, request_id: str, tokens: int) -> None:
+        self._may_pass[request_id] = tokens
+
+    def remove(self, request_id: str) -> None:
+        self._may_pass.pop(request_id, None)
+
+    def is_long(self, request_id: str) -> bool:
+        return request_id in self._may_pass
+
+    def let_pass(self, request_id: str, tokens: int) -> bool:
+        """Whether a short request of this size may go before this request. If so, count it.
+
+        A long request lets no more tokens pass than it has itself, so its wait at most doubles.
+        """
+        if self._may_pass.get(request_id, 0) < tokens:
+            return False
+        self._may_pass[request_id] -= tokens
+        return True
+
+    def measured(self, seconds: float, tokens: int, long_tokens: int) -> None:
+        """Record a step's time, its tokens, and how many of those belonged to long prompts."""
+        if not long_tokens:
+            self._plain_s.append(seconds)
+        elif long_tokens >= _LEAST_TOKENS:
+            self._token_s.append(seconds / tokens)
+            self.token_s.add(seconds, tokens)
+
+    def short_step(self, backlog: int) -> int:
+        """The tokens of long prompts for a short step, when `backlog` such tokens wait."""
+        fitting = _UNMEASURED_TOKENS
+        if self._plain_s and self._token_s:
+            fitting = int(_SLOWDOWN * min(self._plain_s) / min(self._token_s))
+        # A power of two, which fits the engine's graphs and does not change with every step.
+        return 1 << max(_LEAST_TOKENS, fitting, backlog // _MOST_STEPS).bit_length() - 1

@@ -1,0 +1,86 @@
+"""A rank's part of the connector: it copies embeddings from the region, and into the outbox."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+import zmq
+from vllm.distributed.ec_transfer.ec_connector.base import (
+    ECConnectorMetadata,
+    ECConnectorWorkerMetadata,
+)
+
+from raypool.device.region import Extent, RegionReader, RegionSaver
+from raypool.engine.vllm import core_messages
+from raypool.protocol.media import Key
+
+
+@dataclass
+class Copies(ECConnectorMetadata):
+    """The scheduler's message to the ranks: which items to copy in this step."""
+
+    loads: list[tuple[int, Key, Extent]] = field(default_factory=list)
+    """Each item's ticket, key and place in the staging region."""
+    saves: dict[Key, tuple[int, Extent]] = field(default_factory=dict)
+    """For each item that the step encodes, its ticket and its place in the outbox."""
+
+
+@dataclass
+class Loaded(ECConnectorWorkerMetadata):
+    """The ranks' message to the scheduler: which slots they have finished copying."""
+
+    tickets: list[int]
+    """A slot's ticket appears once for each rank that has finished its copy."""
+
+    def aggregate(self, other: "Loaded") -> "Loaded":
+        return Loaded(self.tickets + other.tickets)
+
+
+class Loads:
+    """Copies embeddings from the staging region into one rank's encoder cache."""
+
+    def __init__(self, reader: RegionReader) -> None:
+        self._reader = reader
+        self._tickets = deque[int]()
+
+    def start(self, copies: Copies, encoder_cache: dict[Key, torch.Tensor]) -> None:
+        for ticket, key, extent in copies.loads:
+            encoder_cache[key] = self._reader.load(extent)
+            self._tickets.append(ticket)
+
+    def ended(self) -> Loaded | None:
+        tickets = [self._tickets.popleft() for _ in self._reader.finished()]
+        return Loaded(tickets) if tickets else None
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class Saves:
+    """Copies what the tower has made into the outbox. One rank does so, as all have the same.
+
+    It tells the engine's actor itself. So the embeddings go on to the cache while the language
+    model runs, when the host has little else to do.
+    """
+
+    def __init__(self, saver: RegionSaver, address: str) -> None:
+        self._saver = saver
+        self._socket = core_messages.open_socket(zmq.Context.instance())
+        self._socket.connect(core_messages.rank_address(address))
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saves")
+
+    def start(self, copies: Copies, encoder_cache: dict[Key, torch.Tensor]) -> None:
+        for key, (ticket, extent) in copies.saves.items():
+            self._thread.submit(
+                self._report, ticket, self._saver.save(encoder_cache.get(key), extent)
+            )
+
+    def _report(self, ticket: int, wait: Callable[[], bool]) -> None:
+        core_messages.send(self._socket, core_messages.Saved(ticket, wait()))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._socket.close()
+        self._saver.close()

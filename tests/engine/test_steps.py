@@ -1,0 +1,32 @@
+import pytest
+
+from raypool.bench.paced import SHAPES
+from raypool.engine.steps import StepPlanner
+
+
+def settled(step_s, first_tokens, backlog=2040):
+    planner = StepPlanner()
+    planner.measured(step_s(1), 1, 0)
+    planner.measured(step_s(first_tokens), first_tokens, first_tokens)
+    for _ in range(40):
+        tokens = planner.short_step(backlog)
+        planner.measured(step_s(tokens), tokens, tokens)
+    return planner.short_step(backlog)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values())
+@pytest.mark.parametrize("first_tokens", [64, 8192])
+def test_on_a_gpu_a_short_step_is_at_most_twice_a_streams_and_keeps_the_gpu_busy(
+    shape, first_tokens
+):
+    tokens = settled(shape.step_s, first_tokens)
+    assert shape.step_s(tokens) <= 2 * shape.step_s(1)
+    assert shape.step_s(tokens) / tokens == pytest.approx(shape.step_s(8192) / 8192)
+
+
+def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
+    def step_s(tokens):
+        return 0.02 + 0.003 * tokens
+
+    assert settled(step_s, 2048) == 64
+    assert settled(step_s, 2048, backlog=70_000) == 2048
