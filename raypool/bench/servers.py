@@ -24,6 +24,7 @@ from raypool.vllm_compat.names import Flag, Variable
 
 _BIN = Path(sys.executable).parent
 _START_TIMEOUT_S = 3600
+_BYTES_PER_SIMULATED_GPU = 8 << 30  # in all the servers together
 WAKE_S = 2  # the time that a server needs to catch up with its timers after being suspended
 
 
@@ -58,14 +59,15 @@ def compared(
     config: Config,
     logs: Path,
     tuned: Mapping[str, Sequence[str]] | None = None,
-    stock_replicas: int | None = None,
+    simulated_gpus: int | None = None,
 ) -> Generator[dict[str, Server], None, None]:
     """Start the servers to compare, and yield them in groups that run at the same time.
 
-    All the servers form one group, so that they can take turns. If they do not fit in GPU memory
+    All the servers form one group, so that they can take turns. If they do not fit in memory
     together, each is a group of its own. `tuned` has the flags of further stock servers, by name.
+    Stock gets a replica for each of the `simulated_gpus`.
     """
-    theirs = config.with_options({Flag.DATA_PARALLEL_SIZE: stock_replicas})
+    theirs = config.with_options({Flag.DATA_PARALLEL_SIZE: simulated_gpus})
     each = {
         "stock": stock(theirs, (), logs / "stock"),
         "raypool": raypool(config, logs / "raypool"),
@@ -74,6 +76,8 @@ def compared(
         each[f"stock, {name}"] = stock(theirs, flags, logs / name.replace(" ", "-"))
     share = float(config.engine.args.get(Flag.GPU_MEMORY_UTILIZATION) or 1)
     fit_together = not torch.cuda.device_count() or share * len(each) <= 1
+    if simulated_gpus:
+        fit_together = simulated_gpus * _BYTES_PER_SIMULATED_GPU < psutil.virtual_memory().total
     for names in [[*each]] if fit_together else [[name] for name in each]:
         with contextlib.ExitStack() as stack:
             yield {name: stack.enter_context(each[name]) for name in names}

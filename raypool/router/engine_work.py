@@ -63,6 +63,7 @@ class EngineWork:
         self._claimed: dict[Key, Claimed] = {}
         self._begun: dict[Key, _Begun] = {}
         self._claimed_cost = Counter[int]()
+        self._awaited_cost = Counter[int]()
         self._resets = 0
         self.claimed_bytes = 0
         """The size of the pixels that wait in engines' queues."""
@@ -92,8 +93,11 @@ class EngineWork:
         return time.monotonic() < self._engines[engine].interactive_until_s
 
     def wait_s(self, engine: int, tower_s: float, own_tokens: int = 0) -> float:
-        """The time for the engine's backlog, without `own_tokens`. `tower_s` is for one token."""
-        tokens = max(0, self._affinity.backlog(engine) - own_tokens)
+        """How long a new prompt would wait for the engine. `tower_s` is the time for one token.
+
+        It passes the prompts that await an encoder, and does not wait for its `own_tokens`.
+        """
+        tokens = max(0, self._affinity.backlog(engine) - self._awaited_cost[engine] - own_tokens)
         return tokens * self._engines[engine].token_s + self._claimed_cost[engine] * tower_s
 
     def item(self, key: Key) -> Prepared | None:
@@ -122,6 +126,15 @@ class EngineWork:
             claimed.users -= 1
             if not claimed.users:
                 self._end(claimed)
+
+    @contextmanager
+    def awaiting(self, cost: int, engine: int) -> Iterator[None]:
+        """Record that, during the block, this much of the engine's backlog waits for an encoder."""
+        self._awaited_cost[engine] += cost
+        try:
+            yield
+        finally:
+            self._awaited_cost[engine] -= cost
 
     def take_back(self, key: Key) -> None:
         """End any claim on an item that an encoder is about to get."""

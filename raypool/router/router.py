@@ -200,9 +200,13 @@ class Router:
                         self._encoding.packer.promote(key, turn)
                     holds.append(holding.enter_context(self._prefetcher.holding(image, turn)))
             yield Started(reuses, {each.item.key: each.claim for each in claims})
-            for hold in holds:
-                async with self._while_encoders_work(hold):
-                    await hold.is_over.wait()
+            with ExitStack() as awaiting:
+                if offer:
+                    cost = sum(hold.image.layout.cost for hold in holds)
+                    awaiting.enter_context(self.engine_work.awaiting(cost, offer.engine))
+                for hold in holds:
+                    async with self._while_encoders_work(hold):
+                        await hold.is_over.wait()
             for claimed in claims:
                 await claimed.is_over.wait()
 
