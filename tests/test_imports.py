@@ -12,8 +12,8 @@ from tests.support.servers import ROOT
     ("modules", "unwanted"),
     [
         ("cli media.page_process", "ray torch vllm"),
-        ("router.actor", "torch vllm"),
-        ("pool batch.dataset serve frontend.http.listener supervisor.actor", "vllm"),
+        ("router.actor supervisor.actor", "torch vllm"),
+        ("pool batch.dataset serve frontend.http.listener", "vllm"),
     ],
 )
 def test_a_process_imports_no_more_than_it_needs(modules, unwanted):

@@ -7,16 +7,11 @@ from raypool.encoders.registry import backend_class, resolve
 from raypool.errors import StartupError
 from raypool.protocol.pool import ResolvedModel
 from raypool.runtime.actor import Actor
-from raypool.runtime.processes import keep_freed_memory
 from raypool.storage.model_files import check_files
 
 
 class ModelActor(Actor):
     """The base of the actors that read the model: preprocessors, encoders and engines."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        keep_freed_memory()
 
     async def import_early(self, config: Config) -> None:
         """Import what `start` will need, while another actor reads the model."""

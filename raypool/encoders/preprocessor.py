@@ -13,7 +13,6 @@ import numpy as np
 
 from raypool.encoders.base import EncoderBackend, Packed
 from raypool.encoders.model_actor import ModelActor
-from raypool.encoders.pickling import dumps
 from raypool.encoders.registry import create_backend
 from raypool.errors import BadRequestError, RaypoolError, as_raypool_error
 from raypool.media.decode import Media, limit_pillow
@@ -116,6 +115,8 @@ class Preprocessor(ModelActor):
         return report, [np.frombuffer(each, np.uint8) for each in pickles]
 
     def _preprocess(self, image: KeyedFile, file: File) -> tuple[Layout, Packed, list[bytes]]:
+        from raypool.encoders.pickling import dumps  # only here, as it imports torch
+
         pages = 1
         sizes: tuple[tuple[int, int], ...] = ()
         try:

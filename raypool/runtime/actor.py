@@ -19,7 +19,7 @@ from raypool.protocol.status import ActorStatus, Process
 from raypool.runtime.calls import call
 from raypool.runtime.garbage import collect_garbage_less
 from raypool.runtime.private import object_store_addresses
-from raypool.runtime.processes import own_bytes
+from raypool.runtime.processes import keep_freed_memory, own_bytes
 
 T = TypeVar("T")
 _MADV_POPULATE_WRITE = 23
@@ -59,7 +59,8 @@ class Actor:
         """Load what the actor needs. Each role has arguments and a report of its own."""
 
     async def map_store(self, nbytes: int) -> None:
-        """Fault in this much of the object store, so that no request has to. No byte changes."""
+        """Spare requests the cost of new pages, on the heap and in this much of the store."""
+        keep_freed_memory()
         await asyncio.to_thread(_map_store, nbytes)
 
     async def process(self) -> Process:
@@ -82,6 +83,7 @@ class Actor:
 
 
 def _map_store(nbytes: int) -> None:
+    """Fault in the start of the object store for writing. No byte changes."""
     advise, pages = ctypes.CDLL(None).madvise, (object_store_addresses() or range(0))[:nbytes]
     # In pieces, as the process can map no other memory during a call.
     for start in pages[::_MAPPED_AT_ONCE_BYTES]:

@@ -43,7 +43,7 @@ from raypool.engine.vllm.core_messages import (
 from raypool.engine.vllm.rank_copies import Copies, Loaded, Loads, Saves
 from raypool.media.rows import dtype_name
 from raypool.protocol.media import Key
-from raypool.runtime.processes import die_with_parent, keep_freed_memory
+from raypool.runtime.processes import die_with_parent
 from raypool.vllm_compat import private
 
 _LITTLE_TEXT = 128
@@ -137,7 +137,6 @@ class RowsConnector(ECConnectorBase):
         super().__init__(vllm_config, role)
         # This is done here, as the connector is the one part of raypool in every engine process.
         die_with_parent()
-        keep_freed_memory()
         # Garbage collection at exit would take seconds, and vLLM kills a process that exits slowly.
         atexit.register(gc.freeze)
         self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config

@@ -81,9 +81,9 @@ async def test_an_abort_reaches_a_request_before_its_engine_or_while_that_waits_
 ):
     http, original, id = await connect(), getattr(RequestMedia, step), uuid4().hex
 
-    async def aborted_meanwhile(*args):
+    async def aborted_meanwhile(*args, **kwargs):
         await asyncio.to_thread(server.call, "/abort_requests", request_ids=[f"chatcmpl-{id}"])
-        return await original(*args)
+        return await original(*args, **kwargs)
 
     monkeypatch.setattr(RequestMedia, step, aborted_meanwhile)
     messages = [user(picture(300 + len(step), (96, 64)))]
