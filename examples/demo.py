@@ -46,14 +46,18 @@ def ask(pool: Pool, name: str, image: bytes, question: str) -> None:
         {"type": "image_url", "image_url": {"url": image}},
         {"type": "text", "text": question},
     ]
-    before = pool.stats()["encoders"][0]["graph_runs"]
+    before = pool.stats()["encoders"][0]
     answer = pool.chat([{"role": "user", "content": content}], temperature=0, max_tokens=48)
     encoder = pool.stats()["encoders"][0]
 
     if answer.trace.sources == ["hit"]:
         source = Text("cache hit", "green")
     else:
-        form = fast_form(encoder) if encoder["graph_runs"] > before else "eager"
+        form = "the engine's own"
+        if encoder["graph_runs"] > before["graph_runs"]:
+            form = fast_form(encoder)
+        elif encoder["eager_runs"] > before["eager_runs"]:
+            form = "eager"
         source = Text(f"miss, {form} tower", "yellow")
     stages = "  ".join(f"{stage} {s * 1000:.0f}" for stage, s in answer.trace.seconds.items())
     console.print(Text.assemble("\n", (name, "bold"), f": {question}"))

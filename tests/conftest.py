@@ -14,6 +14,7 @@ os.environ.update(
 )
 os.environ.pop("RAY_ADDRESS", None)
 
+import ctypes
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -83,6 +84,13 @@ def pytest_runtest_call(item):
         for machine in (*machines, *OWN_MACHINE):
             checks.enter_context(machine.checked())
         return (yield)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freed_memory():
+    """glibc would keep what a module's large files took, which the servers need."""
+    yield
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

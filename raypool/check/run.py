@@ -73,6 +73,9 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
         raise BadRequestError(f"{error.filename}: {error.strerror}") from None
     if config.engine.replicas == 0:
         raise ConfigError("engine.replicas is 0, so there is no answer to check")
+    if config.router.encode_on == "auto":  # an idle engine would encode, and hide the encoders
+        router = config.router.model_copy(update={"encode_on": "encoders"})
+        config = config.model_copy(update={"router": router})
     say = cluster.print_progress()
     with cluster.connected(address, say):
         engine_placement = place(config, survey()).engines[0]

@@ -26,7 +26,8 @@ COMPILED_ON_CPU = {SMOLVLM2, "qwen3_vl", "qwen2_5_vl", "gemma3"}
 def compare(config, tmp_path):
     """Returns the encoder's status."""
     with stock_vllm(config["model"], tmp_path, config.get("processor")) as stock:
-        with Pool(config | {"engine": {"args": {"max_model_len": 2048}}}) as pool:
+        router = config.get("router", {}) | {"encode_on": "encoders"}
+        with Pool(config | {"router": router, "engine": {"args": {"max_model_len": 2048}}}) as pool:
             wait_until(lambda: pool.stats()["encoders"][0]["graphs"] != "compiling")
             assert_parity(pool.chat, stock)
             encoder = pool.stats()["encoders"][0]

@@ -37,6 +37,7 @@ def pool(model, stock):
     config = {
         "model": model,
         "encoder": {"graphs": "off"},
+        "router": {"encode_on": "encoders"},
         "cache": {"max_size": int(3.5 * SCREENSHOT_BYTES)},
         "engine": {"region_size": 4 * SCREENSHOT_BYTES, "args": args},
     }

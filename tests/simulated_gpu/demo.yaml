@@ -1,7 +1,7 @@
 # configs/cpu-demo.yaml, with few enough graphs and warm-up steps for a simulated GPU.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 processor: {size: {longest_edge: 512}}
-router: {buckets: [64]}
+router: {buckets: [64], encode_on: encoders}
 engine:
   args:
     max_model_len: 256

@@ -1,4 +1,4 @@
-"""A tiny Qwen3-VL, with M-RoPE and deepstack, on two encoders and two cramped engines.
+"""A tiny Qwen3-VL, with M-RoPE and deepstack, on two cramped engines.
 
 `vllm serve` and `raypool serve` get the same flags, and a `Pool` attaches to the latter.
 """
@@ -57,7 +57,8 @@ def server(qwen, folder, stock_qwen, graphs_if_needed):
     args |= {"block_size": 32, "num_gpu_blocks_override": 12}
     config = {
         "model": qwen,
-        "encoder": {"replicas": 2, "graphs": graphs_if_needed},
+        # Only the test of the compiled tower needs two, and `make test` is short of memory.
+        "encoder": {"replicas": 1 if graphs_if_needed == "off" else 2, "graphs": graphs_if_needed},
         "engine": {"args": args},
         "router": {"max_wait_ms": 200},  # this tower is too fast for batches to form without
         "media": {"max_images": 6, "max_image_pixels": 20_000_000, "allow_private_hosts": True},
