@@ -15,6 +15,6 @@ async def test_a_call_that_cannot_be_made_fails_its_waiters_and_frees_the_key():
     assert [str(await waiter) for waiter in waiters] == ["TypeError: cannot be pickled"] * 2
     assert (len(queue.in_flight), queue.cost) == (0, 0)
 
-    again = queue.submit("key", "good", 1, 1, 2)
+    again = queue.submit("key", "good", 1, 1, queue.packer.take_turn(1))
     queue.dispatch()
     assert await again == "done"

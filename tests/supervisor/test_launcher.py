@@ -54,7 +54,8 @@ async def launch():
 
 @pytest.mark.parametrize("span", [4, pytest.param(1, marks=pytest.mark.extended)])
 async def test_engines_fill_the_gpus_and_each_gpu_has_an_encoder(launch, span):
-    engines, encoders = await launch(engine={"args": {"tensor_parallel_size": span}})
+    engine = {"args": {"tensor_parallel_size": span}}
+    engines, encoders = await launch(engine=engine, router={"encode_on": "encoders"})
     assert [len(gpus) for gpus in engines] == [span] * (8 // span)
     assert sorted(gpu for gpus in engines for gpu in gpus) == ALL
     assert encoders == [(gpus[rank],) for rank in range(span) for gpus in engines]

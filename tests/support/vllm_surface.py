@@ -149,7 +149,8 @@ def signature(owner, name):
         return label
     parameters = inspect.signature(member).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    return f"{label}{bare}{' async' * inspect.iscoroutinefunction(member)}"
+    shown = re.sub(r" at 0x\w+", "", str(bare))  # a default's address differs from run to run
+    return f"{label}{shown}{' async' * inspect.iscoroutinefunction(member)}"
 
 
 def hooks():

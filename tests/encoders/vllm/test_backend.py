@@ -209,7 +209,7 @@ def test_graphs_that_fail_their_first_check_are_not_adopted(tower, graphs, item)
 
 def test_a_failed_capture_warns_and_runs_eagerly(config, tower, item, monkeypatch, caplog):
     monkeypatch.setattr(tower, "on_cpu", False)  # so it tries CUDA, which this process lacks
-    monkeypatch.setattr("raypool.encoders.vllm.backend.Tower", lambda _: tower)
+    monkeypatch.setattr("raypool.encoders.vllm.backend.Tower", lambda *_: tower)
     with built(config) as backend:
         assert (backend.graph_status().graphs, backend.buckets) == ("failed", ())
         assert_equal_alone(tower, [item(10)], backend.forward_batch([item(10)], None))
