@@ -6,12 +6,15 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.end_to_end.rl import conftest
 from tests.end_to_end.rl.conftest import (
+    IMAGES,
     ask,
     assert_serves,
     counting,
     kill,
     post,
+    questions_about,
     reload,
     training_pool,
 )
@@ -31,7 +34,10 @@ def server(versions, stock, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def as_started(server, versions):
+def as_started(server, versions, request, monkeypatch):
+    """Engines get only files that the pool has never seen. Bytes after a PNG change no pixel."""
+    unseen = [image + request.node.name.encode() for image in IMAGES]
+    monkeypatch.setattr(conftest, "QUESTIONS", questions_about(unseen))
     reload(server, versions["base"])
     post(server, "/v1/pool/reset_cache")
 
@@ -93,7 +99,9 @@ def test_a_request_with_a_claim_outlives_the_router_and_the_next_router_gets_emb
 
 
 def test_what_an_engine_has_encoded_outlives_it(server, stock):
+    before = in_engines(server)
     assert_serves(server, stock("base"), engines=[0])
+    assert in_engines(server) == before + 3
     wait_until(lambda: server.stats()["cache"]["entries"] == 3, 30)
     kill(server, "engines", 0)()
     with counting(server, encoded=0):
