@@ -74,9 +74,7 @@ class Bench:
         if PACED.keys() & names and torch.cuda.device_count():
             raise ConfigError("the paced model is for a machine without a GPU; try random-8b")
         self._folder.mkdir(parents=True, exist_ok=True)
-        served = [name for name in WORKLOADS if name in names]
-        for setup in dict.fromkeys(map(self._setup_of, served)):
-            sharing = [name for name in served if self._setup_of(name) == setup]
+        for (setup, _), sharing in self._by_servers(names).items():
             with self._attempt(", ".join(sharing)):
                 self._compare(setup, sharing)
         for name in (name for name in _ALONE if name in names):
@@ -121,6 +119,14 @@ class Bench:
             print(f"Did not run: {'; '.join(self._failed)}.")
         print(f"The results are in {self._folder}.")
 
+    def _by_servers(self, names: Sequence[str]) -> dict[tuple[Setup, tuple[str, ...]], list[str]]:
+        """Group workloads that need the same servers. More of them at once would not fit."""
+        groups: dict[tuple[Setup, tuple[str, ...]], list[str]] = {}
+        for name in (name for name in WORKLOADS if name in names):
+            key = self._setup_of(name), tuple(WORKLOADS[name].tuned_beside)
+            groups.setdefault(key, []).append(name)
+        return groups
+
     def _setup_of(self, name: str) -> Setup:
         setup = WORKLOADS[name].setup
         is_stand_in = setup in ("hollow", "video")
@@ -157,8 +163,9 @@ class Bench:
         title, replicas = (
             (setup.name, setup.machine.gpus) if isinstance(setup, Paced) else (setup, None)
         )
-        config, logs = self._config_for(setup), self._folder / "logs" / _slug(title)
-        beside = {k: v for name in names for k, v in WORKLOADS[name].tuned_beside.items()}
+        beside = WORKLOADS[names[0]].tuned_beside
+        config = self._config_for(setup)
+        logs = self._folder / "logs" / _slug(" beside ".join((title, *beside)))
         with closing(servers.compared(config, logs, beside, replicas)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))

@@ -204,7 +204,7 @@ _ONE_GPU = Paced("one GPU", Machine())
 _THREE_AND_ONE = Paced("three engines and an encoder", Machine(4, 1, _SLOWDOWN))
 _FOUR_ENGINES = Paced("four engines", Machine(4, 0, _SLOWDOWN), 4 * SCREENSHOT_ROWS)
 PACED = {
-    "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU),
+    "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
     "paced-seen": Workload(conversations.seen_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
     "paced-stream": Workload(
         WORKLOADS["beside-screenshots"].runs, _ONE_GPU, tuned_beside=_STEPS_OF_512
