@@ -45,9 +45,9 @@ class Meter:
         """The number of files per preprocessor call: one, unless files cost less than the call."""
         return max(1, min(_MAX_FILES, int(_CALL_S / (self._file_s.value or _CALL_S))))
 
-    def encoded_in_engine(self) -> None:
-        self.count("images_encoded")
-        self.count("images_encoded_in_engines")
+    def encoded_in_engine(self, images: int = 1) -> None:
+        self.count("images_encoded", images)
+        self.count("images_encoded_in_engines", images)
 
     def encoded(
         self,

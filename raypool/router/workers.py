@@ -131,11 +131,11 @@ class Workers:
             )
             raise
         images_encoded = sum(job.subject.is_first for job in jobs)
-        self.meter.count("images_encoded", images_encoded)
         if is_in_engine:
-            self.meter.count("images_encoded_in_engines", images_encoded)
+            self.meter.encoded_in_engine(images_encoded)
             self.meter.count("batches")  # which shows that the queue has not stalled
         else:
+            self.meter.count("images_encoded", images_encoded)
             limits = self.encoding.packer.limits
             self.meter.encoded(batch, limits, report.seconds, (job.queued_at for job in jobs))
             if was_idle:
