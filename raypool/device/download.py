@@ -15,6 +15,12 @@ _AT_ONCE = 2
 _LEAST_RESERVED_BYTES = 64 << 10
 
 
+def is_finite(tensor: torch.Tensor) -> torch.Tensor:
+    """Whether every value is finite. The answer is on the tensor's device, so nobody waits yet."""
+    # The extremes show a NaN or an infinity in one pass. `isfinite` makes four temporaries.
+    return torch.stack(tensor.aminmax()).isfinite().all()
+
+
 class Download:
     """The copy of one batch to the host. Create it on the tower's thread, and wait on any other.
 
@@ -30,8 +36,7 @@ class Download:
         batch = tensors[0].new_empty(sum(self._costs), tensors[0].shape[1], dtype=dtype)
         for place, tensor in zip(batch.split(self._costs), tensors, strict=True):
             place.copy_(tensor.detach())
-        # The extremes show a NaN or an infinity in one pass. `isfinite` makes four temporaries.
-        if not torch.stack(batch.aminmax()).isfinite().all():
+        if not is_finite(batch):
             raise ValueError("the embeddings are not finite")
 
         self._arrived: torch.cuda.Event | None = None

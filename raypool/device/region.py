@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from raypool.device.download import is_finite
 from raypool.errors import ConfigError
 from raypool.protocol.engine import Runs, SharedMemory
 from raypool.protocol.media import Rows
@@ -192,16 +193,16 @@ class RegionSaver(_PinnedRegion):
         if rows is None or rows.shape != extent.shape:
             return lambda: False
         source = rows.to(getattr(torch, extent.dtype)).contiguous()
-        is_finite = torch.stack(source.aminmax()).isfinite().all()
+        is_sound = is_finite(source)
         (place,), data = _views(self._bytes, extent.runs), source.view(-1).view(torch.uint8)
         if self._stream is None:
             place.copy_(data)
-            return is_finite.item
+            return is_sound.item
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             place.copy_(data, non_blocking=True)
-            verdict = is_finite.to("cpu", non_blocking=True)
-        for tensor in (source, is_finite):
+            verdict = is_sound.to("cpu", non_blocking=True)
+        for tensor in (source, is_sound):
             tensor.record_stream(self._stream)
         arrived = self._stream.record_event(torch.cuda.Event(blocking=True))
 

@@ -66,16 +66,17 @@ class Engine(ModelActor, Service):
 
     async def generate(self, submission: Submission, send: Send) -> None:
         """Send a generation's outputs, and requests for the pixels and embeddings it lacks."""
-        generation = submission.generation
-        outputs = self._llm.generate(generation, time.monotonic() - submission.age_s)
-        self._llm.media_hits.record(len(generation.keys), len(submission.new))
+        generation, llm = submission.generation, self._llm
+        outputs = llm.generate(generation, time.monotonic() - submission.age_s)
+        llm.media_hits.record(len(generation.keys), len(submission.new))
         self._served += 1
         self._running += 1
         try:
-            with self._llm.region_writer.calling(
-                generation, submission.width, submission.new, send
+            with (
+                llm.region_writer.calling(generation, submission.width, submission.new, send),
+                llm.verdicts.watching(generation.keys, send),
             ):
-                async with self._llm.own_tower.with_pixels(submission, send), aclosing(outputs):
+                async with llm.own_tower.with_pixels(submission, send), aclosing(outputs):
                     async for output in outputs:
                         send(output)
         finally:
@@ -102,7 +103,7 @@ class Engine(ModelActor, Service):
 
     async def reset_all(self) -> None:
         # Shielded, because a cancelled reset might leave the engine paused.
-        await asyncio.shield(self._llm.controller.reset_all())
+        await asyncio.shield(self._llm.reset_all())
 
     async def server_info(self, config_format: str) -> bytes:
         return await self._llm.server_info(config_format)

@@ -9,11 +9,12 @@ from raypool.engine.actor import Engine
 from raypool.errors import DiedError, RaypoolError, as_raypool_error
 from raypool.frontend.context import stage_span
 from raypool.frontend.media import RequestMedia
-from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, PixelRequest
+from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, PixelRequest, SpoiledItem
 from raypool.protocol.media import Encoded, Prepared
 from raypool.results import Trace
 from raypool.runtime.channel import Channel
 
+_SPOILED = "the encoder failed: the embeddings are not finite, or have the wrong shape"
 _DEATH_REPORT_S = 2
 """How long to wait for the stream's own report of the engine's death, whose blame is more exact."""
 
@@ -75,6 +76,8 @@ class EngineStream:
             self._alongside(self._supply_pixels(value))
         elif isinstance(value, EmbeddingWait):
             self._trace.seconds["encode"] += value.seconds
+        elif isinstance(value, SpoiledItem):
+            self.end(self._media.about(value.key, RaypoolError(_SPOILED)))
         elif self._unread is None:
             self._unread = value
             self._changed.set()

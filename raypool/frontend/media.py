@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import Counter
 from collections.abc import (
     AsyncGenerator,
@@ -22,8 +23,10 @@ from raypool.errors import (
     BadRequestError,
     DeadlineError,
     LostError,
+    OverloadedError,
     RaypoolError,
     StaleError,
+    UnavailableError,
     about_item,
 )
 from raypool.frontend.forecasts import Forecasts
@@ -153,12 +156,28 @@ class RequestMedia:
             self.layouts = {key: known[key] for key in self._files}
             for key, file in self._files.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
-                    raise self._about(key, BadRequestError(f"its key is that of {actual}"))
+                    raise self.about(key, BadRequestError(f"its key is that of {actual}"))
             await self._uuids.remember(router)  # after decoding, so a broken file takes no uuid
             await self._note_sender(router, need)
 
         await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
+
+    async def prepare_again(self, keys: Sequence[Key]) -> bool:
+        """Get the pixels of items whose embeddings were evicted. Returns whether `start` has them.
+
+        The request is already admitted. So if the pool is busy or fails, the items are left as they
+        are, and an encoder makes them when the engine asks.
+        """
+        keys = [key for key in keys if self._files[key].file is not None and key not in self._held]
+        if not keys or self._prefetching is not None:
+            return False
+        try:
+            items = await self._prepare(keys, "pixels", "encode", max_cost=math.inf)
+        except (OverloadedError, UnavailableError):
+            return False
+        self._held |= {item.key: item for item in items}
+        return True
 
     async def start(
         self, skips_seen: bool = True, offer: Offer | None = None
@@ -307,7 +326,7 @@ class RequestMedia:
                     found = await router.rows(key, image, is_counted, self._priority)
             assert found is not None
             if isinstance(rows := found[0], RaypoolError):
-                raise self._about(key, rows)
+                raise self.about(key, rows)
         except LostError:  # perhaps the pixels, or a uuid's file, which the router owned
             self._held.pop(key, None)
             await self._find_files(router)
@@ -374,7 +393,8 @@ class RequestMedia:
         with contextlib.suppress(LostError):  # a new router has nothing to forget
             await self._pool.router.forget(refs)
 
-    def _about(self, key: Key, failure: RaypoolError) -> RaypoolError:
+    def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
+        """The error for the client, which names the item that has failed."""
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the embeddings of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)

@@ -40,6 +40,13 @@ class EmbeddingWait:
 
 
 @dataclass(frozen=True)
+class SpoiledItem:
+    """An engine's report that its own tower gave an item misshapen or non-finite embeddings."""
+
+    key: Key
+
+
+@dataclass(frozen=True)
 class Generation:
     """One call of vLLM's `generate`."""
 

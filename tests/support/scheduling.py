@@ -36,8 +36,9 @@ from raypool.engine.vllm.own_tower import OwnTower, _Offered
 from raypool.engine.vllm.rank_copies import Loaded, Loads, Saves
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
+from raypool.engine.vllm.verdicts import Verdicts
 from raypool.media.rows import to_rows, to_tensor
-from raypool.protocol.engine import EmbeddingWait, Generation
+from raypool.protocol.engine import EmbeddingWait, Generation, SpoiledItem
 from raypool.protocol.media import Layout
 
 BLOCK, WIDTH = 16, 2
@@ -86,6 +87,7 @@ class Rig:
         self.own_tower = OwnTower(
             self.core, outbox_bytes, config.model_config, lambda: self.updates
         )
+        self.verdicts, self.spoiled = Verdicts(self.core, lambda: self.updates), {}
         self.news, self.begun = NewsDesk(self.core), []
         self.own_tower.on_begun = lambda item: self.begun.append((item.ticket, item.key))
         has_short_steps = options.pop("has_short_steps", False)
@@ -117,8 +119,9 @@ class Rig:
             rank._rank_loads = Loads(SlowReader(self.region_writer.region.path, has_ended))
         if outbox := self.own_tower.outbox:
             saver = RegionSaver(outbox.path, torch.device("cpu"))
-            self._ranks[0][0]._rank_saves = saves = Saves(saver, self.core.address)
-            saves._thread.submit = lambda work, *args: work(*args)  # so a seed gives one schedule
+            self._ranks[0][0]._rank_saves = self.saves = Saves(saver, self.core.address)
+            # On this thread, so that a seed gives one schedule.
+            self.saves._thread.submit = lambda work, *args: work(*args)
         self.encoded, self.shared, self.tower = [], [], rows_of
         """The keys that the engine's own tower has encoded, and those that have left its outbox."""
         self.step_tokens = []
@@ -147,6 +150,7 @@ class Rig:
         new = [feature.identifier for feature in features if is_new]
         generation, send = Generation(name, {}, params, {}), partial(self._receive, name)
         stack.enter_context(self.region_writer.calling(generation, WIDTH, new, send))
+        stack.enter_context(self.verdicts.watching([f.identifier for f in features], send))
         self.region_writer.wake_scheduler()
         tag = tag_of(params)  # as `OwnTower.with_pixels` does, which needs Ray's object store
         tag.claims.update(claims)
@@ -166,6 +170,8 @@ class Rig:
     def _receive(self, name, message):
         if isinstance(message, EmbeddingWait):
             self.waited_s[name] += message.seconds
+        elif isinstance(message, SpoiledItem):
+            self.spoiled[name] = message.key
         else:
             self.wants.append((name, message))
             self.asked.append(message.key)

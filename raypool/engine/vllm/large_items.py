@@ -14,10 +14,10 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.distributed import get_pp_group, get_world_group
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from raypool.device.download import is_finite
 from raypool.encoders.vllm.processor.tensors import restore
 from raypool.encoders.vllm.tower import eager
 from raypool.errors import RaypoolError, describe
@@ -55,7 +55,7 @@ def encode_in_rank(worker: Any, given: str, made: str, cost: int) -> str | None:
         (rows,) = eager.forward(worker.get_model(), inputs)
         if rows.ndim != 2 or len(rows) != cost:
             return f"expected {cost} embedding tokens, got the shape {[*rows.shape]}"
-        if not torch.stack(rows.aminmax()).isfinite().all():
+        if not is_finite(rows):
             return "the embeddings are not finite"
         if get_world_group().is_first_rank:
             as_rows(rows.to("cpu", worker.model_config.dtype).contiguous()).data.tofile(made)

@@ -37,6 +37,7 @@ from raypool.engine.vllm.own_tower import OwnTower
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
 from raypool.engine.vllm.stock_stats import MediaHits, show_throughput_line
+from raypool.engine.vllm.verdicts import Verdicts
 from raypool.engine.vllm.weights import WeightCalls
 from raypool.errors import ConfigError, RaypoolError
 from raypool.lru import LruCache
@@ -125,6 +126,7 @@ class Llm:
         self.core = CoreSocket()
         self.region_writer = RegionWriter(self.core, nbytes, dtype_name(model.dtype))
         self.own_tower = OwnTower(self.core, outbox, model, lambda: self.controller.updates)
+        self.verdicts = Verdicts(self.core, lambda: self.controller.updates)
         self.news = NewsDesk(self.core)
         self.own_tower.on_begun = self.news.note_begun
         skip_tower_profiling(vllm_config, encodes=resolved.engines_encode)
@@ -235,7 +237,10 @@ class Llm:
                     generation.prompt, generation.params, request_id, **generation.options
                 )
                 async with aclosing(outputs):  # closing it aborts the request
-                    yield await anext(outputs)
+                    first = await anext(outputs)
+                    await self.verdicts.wait_for(generation.keys)
+                    yield first
+                    del first  # which holds the whole prompt
                     async for output in outputs:
                         output.prompt = output.prompt_token_ids = None  # sent in the first output
                         yield output
@@ -264,6 +269,10 @@ class Llm:
             "encoder": self._llm.reset_encoder_cache,
         }
         return await self.checked(resets[cache](*args)) is not False
+
+    async def reset_all(self) -> None:
+        await self.controller.reset_all()
+        self.verdicts.forget()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)

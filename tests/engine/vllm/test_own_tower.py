@@ -1,6 +1,7 @@
 """Items that an engine encodes itself, under vLLM's real schedulers."""
 
 import asyncio
+from functools import partial
 
 import pytest
 import torch
@@ -114,6 +115,38 @@ async def test_embeddings_that_are_not_finite_stay_out_of_the_cache(start):
     rig.add("request", 5, A, 5, B, 5, claims=claims(A, B))
     await rig.run()
     assert (rig.encoded, rig.shared) == ([A, B], [B])
+
+
+async def test_every_request_with_a_spoiled_item_is_told_until_vllms_caches_are_cleared(start):
+    rig = start(outbox=80)
+    rig.tower = lambda key: rows_of(key) * (torch.nan if key == A else 1)
+    rig.add("has the claim", 5, A, 5, claims=claims(A))
+    rig.add("shares it", 6, A, 5, claims=claims(A))
+    rig.add("has another", 7, B, 5, claims=claims(B))
+    await rig.run()
+    rig.add("covered by the prefix cache", 5, A, 5)
+    await rig.run()
+    assert rig.spoiled == {"has the claim": A, "shares it": A, "covered by the prefix cache": A}
+
+    rig.reset()
+    rig.tower, rig.updates = rows_of, 1
+    rig.add("after an update", 5, A, 5)
+    await rig.run()
+    assert "after an update" not in rig.spoiled and is_done(rig)
+
+
+async def test_a_first_output_waits_for_the_verdict_on_its_own_items_alone(start):
+    rig, checks = start(outbox=80), []
+    rig.saves._thread.submit = lambda *check: checks.append(partial(*check))
+    rig.add("request", 5, A, 5, claims=claims(A))
+    await rig.step()
+    waiting = asyncio.create_task(rig.verdicts.wait_for([B, A]))
+    await rig.verdicts.wait_for([B])
+    await rig.step()
+    assert not waiting.done()
+
+    checks.pop()()
+    await asyncio.wait_for(waiting, 10)
 
 
 async def test_embeddings_from_around_a_weight_update_stay_out_of_the_cache(start):
