@@ -185,7 +185,7 @@ class Engines:
             except (UnavailableError, TimeoutError):
                 self._alone_until_s = time.monotonic() + _ALONE_S
         own = until.enter_context(self._own_view.assigned(choices, prompt))
-        return theirs or own
+        return theirs or own._replace(missing=())  # only the router knows what was evicted
 
     async def _run(
         self,
@@ -201,7 +201,9 @@ class Engines:
             Offer(assignment.engine, self._tower_ranks, assignment.tokens) if may_encode else None
         )
         with timed(request, "encode", span="start"):
-            claimed = await media.start(offer=offer)  # which does not wait for embeddings
+            # An evicted item is as much work as a new one, and so may go to either side too.
+            has_evicted = offer is not None and await media.prepare_again(assignment.missing)
+            claimed = await media.start(not has_evicted, offer)  # it waits for no embeddings
         channel = self._channel(assignment.engine)
         streams = self._stream_client(channel.actor)
         await streams.connected()

@@ -9,7 +9,9 @@ from raypool.config import Config
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.media import Key, Modality, TowerVersion
 from raypool.protocol.status import Events, RouterStatus
+from raypool.router.policy.affinity import Affinity
 from raypool.router.policy.budgets import Budgets
+from raypool.router.records import ClientRecords, EngineAssignments
 from raypool.router.router import Router, RouterReport
 from raypool.router.workers import Workers
 from raypool.runtime.service import Service
@@ -22,7 +24,7 @@ class RouterActor(Service):
 
     @property
     def served(self) -> Sequence[object]:
-        return self._router, self._router.assignments, self._router.clients
+        return self._router, self._assignments, self._clients
 
     async def start(
         self,
@@ -32,7 +34,10 @@ class RouterActor(Service):
         preprocessors: Actors,
         encoders: Actors,
     ) -> None:
-        self._workers = Workers(config, budgets, limits, preprocessors, encoders)
+        affinity = Affinity()
+        self._workers = Workers(config, budgets, limits, preprocessors, encoders, affinity)
+        self._assignments = EngineAssignments(affinity, self._workers.store.is_evicted)
+        self._clients = ClientRecords(self._workers.store)
         self._router = Router(config, budgets, self._workers)
 
     async def warm(self, files: list[Any], width: int) -> dict[Key, Modality]:
@@ -51,14 +56,12 @@ class RouterActor(Service):
 
         `hosts` maps each encoder that shares an engine's GPU to the index of that engine.
         """
-        self._router.store.set_tower(tower)
-        self._router.is_asleep = is_asleep
-        self._workers.engines = [*(engines or {}).values()]
-        self._router.set_workers(preprocessors, encoders, hosts or {})
-        self._router.engine_work.set_engines(engines or {})
+        self._workers.set_tower(tower)
+        self._router.backlog.is_asleep = is_asleep
+        self._workers.set_actors(preprocessors, encoders, hosts or {}, engines or {})
 
     async def is_using(self, encoder: ActorHandle) -> bool:
-        return self._router.is_using(encoder)
+        return self._workers.is_using(encoder)
 
     async def events(self) -> Events:
         return self._router.events()

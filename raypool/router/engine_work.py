@@ -11,11 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from uuid import uuid4
 
 from ray.actor import ActorHandle
 
-from raypool.errors import RaypoolError
+from raypool.errors import LostError, RaypoolError
 from raypool.protocol.engine import BegunItem, EngineLoad, EngineNews
 from raypool.protocol.media import Encoded, Key, Prepared, TowerVersion
 from raypool.router.meter import Meter
@@ -64,7 +65,7 @@ class EngineWork:
         self._begun: dict[Key, _Begun] = {}
         self._claimed_cost = Counter[int]()
         self._awaited_cost = Counter[int]()
-        self._resets = 0
+        self._resets, self._turns = 0, count()
         self.claimed_bytes = 0
         """The size of the pixels that wait in engines' queues."""
         self.is_encoding: Callable[[Key], bool] = lambda _: False
@@ -88,6 +89,12 @@ class EngineWork:
 
     def is_following(self, engine: int) -> bool:
         return engine in self._engines and not self._engines[engine].following.done()
+
+    def next_in_turn(self) -> ActorHandle:
+        """A living engine. They take turns, so that a second try passes one that is asleep."""
+        if not (living := [*filter(self.is_following, self._engines)]):
+            raise LostError("the item is too large for an encoder, and no engine is serving")
+        return self._engines[living[next(self._turns) % len(living)]].actor
 
     def is_interactive(self, engine: int) -> bool:
         return time.monotonic() < self._engines[engine].interactive_until_s
@@ -144,8 +151,9 @@ class EngineWork:
                 engine.actor.withdraw.remote(key, claimed.claim)
 
     def note_reset(self) -> None:
-        """Keep the begun items out of the cache, as their requests may have been answered."""
+        """Record that the pool's and the engines' caches are cleared. Begun items stay out."""
         self._resets += 1
+        self._affinity.forget()
 
     def _end(self, claimed: Claimed) -> None:
         if not claimed.is_over.is_set():

@@ -9,13 +9,11 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from raypool.errors import RaypoolError
 from raypool.protocol.media import Encoded, Key, Prepared
+from raypool.router.encodings import Encoding
 from raypool.router.policy.packing import Turn
-
-Encoding: TypeAlias = asyncio.Task[Encoded | RaypoolError]
 
 
 @dataclass
@@ -38,30 +36,32 @@ class Prefetcher:
         """`queue` hands an item to the encoders. Its second argument is the place in the queue."""
         self._max_cost, self._queue = max_cost, queue
         self.holds: dict[Key, Hold] = {}
-        self._waiting: dict[Key, Hold] = {}
+        self._waiting: dict[float, dict[Key, Hold]] = {}
+        """The holds that have not been queued, by priority and then in order of arrival."""
         self.cost = 0
         """The embedding tokens of the held items that are encoded or being encoded."""
         self.waiting_cost = self.waiting_bytes = 0
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return sum(map(len, self._waiting.values()))
 
     def would_pass(self, priority: int) -> bool:
-        return any(priority < hold.turn.priority for hold in self._waiting.values())
+        return any(priority < theirs for theirs in self._waiting)
 
     def would_wait(self, priority: int) -> bool:
-        return any(priority >= hold.turn.priority for hold in self._waiting.values())
+        return any(priority >= theirs for theirs in self._waiting)
 
     @contextmanager
     def holding(self, image: Prepared, turn: Turn) -> Iterator[Hold]:
         """Keep an item's embeddings until an engine takes them, or every holder has left."""
         if (hold := self.holds.get(image.key)) is None:
-            hold = self.holds[image.key] = self._waiting[image.key] = Hold(image, turn)
-            self.waiting_cost += image.layout.cost
-            self.waiting_bytes += image.nbytes
-            self._advance()
-        hold.turn = min(hold.turn, turn, key=lambda each: each.priority)
+            hold = self.holds[image.key] = Hold(image, turn)
+            self._wait(hold)
+        elif hold.rows is None and turn.priority < hold.turn.priority:
+            self._stop_waiting(hold)
+            hold.turn = turn
+            self._wait(hold)
         hold.users += 1
         try:
             yield hold
@@ -79,9 +79,15 @@ class Prefetcher:
             self._end(hold)
             return rows
 
+    def _wait(self, hold: Hold) -> None:
+        self._waiting.setdefault(hold.turn.priority, {})[hold.image.key] = hold
+        self.waiting_cost += hold.image.layout.cost
+        self.waiting_bytes += hold.image.nbytes
+        self._advance()
+
     def _advance(self) -> None:
         while self._waiting:
-            hold = min(self._waiting.values(), key=lambda each: each.turn.priority)
+            hold = next(iter(self._waiting[min(self._waiting)].values()))
             if self.cost and self.cost + hold.image.layout.cost > self._max_cost:
                 return
             self._start(hold)
@@ -93,7 +99,9 @@ class Prefetcher:
         return hold.rows
 
     def _stop_waiting(self, hold: Hold) -> None:
-        del self._waiting[hold.image.key]
+        del self._waiting[priority := hold.turn.priority][hold.image.key]
+        if not self._waiting[priority]:
+            del self._waiting[priority]
         self.waiting_cost -= hold.image.layout.cost
         self.waiting_bytes -= hold.image.nbytes
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 
 import ray
@@ -20,17 +20,21 @@ from raypool.runtime.calls import fetch
 class EngineAssignments:
     """Chooses each request's engine. The router does so because it hears from every front end."""
 
-    def __init__(self) -> None:
-        self.affinity = Affinity()
+    def __init__(self, affinity: Affinity, is_evicted: Callable[[Key], bool]) -> None:
+        self._affinity, self._is_evicted = affinity, is_evicted
         self._abandoned = Abandoned()
 
     async def assign(
         self, engines: Sequence[int], prompt: PromptOutline, fingerprint: str | None
     ) -> AsyncGenerator[Assignment, None]:
-        """Yield a request's engine. The request counts as load there until the stream closes."""
+        """Yield a request's engine. The request counts as load there until the stream closes.
+
+        Of the items that the engine misses, only those that the pool has evicted too are named.
+        """
         only = self._abandoned.engine_of(fingerprint, time.monotonic()) if fingerprint else None
-        with self.affinity.assigned(engines if only is None else [only], prompt) as assignment:
-            yield assignment._replace(is_confined=only is not None)
+        with self._affinity.assigned(engines if only is None else [only], prompt) as assignment:
+            evicted = tuple(filter(self._is_evicted, assignment.missing))
+            yield assignment._replace(is_confined=only is not None, missing=evicted)
             await asyncio.Event().wait()
 
     async def note_abandoned(self, fingerprint: str, engine: int) -> None:

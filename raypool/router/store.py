@@ -71,6 +71,10 @@ class Store:
     def note_encoded(self, key: Key, layout: Layout) -> None:
         self.layouts.put(key, layout, entry_bytes(layout))
 
+    def is_evicted(self, key: Key) -> bool:
+        """Whether the item has been encoded before, and its embeddings are gone."""
+        return key in self.layouts and key not in self.rows.lru
+
     def forget(self, lost: Mapping[Key, str]) -> None:
         """Drop the entries that still hold the objects with these ids."""
         for key, object_id in lost.items():
@@ -80,9 +84,8 @@ class Store:
                 self.pixels.discard(key)
 
     def set_tower(self, tower: TowerVersion) -> None:
-        if tower != self.tower:
-            self.tower = tower
-            self.rows.lru.clear()
+        self.tower = tower
+        self.rows.lru.clear()
 
     def clear(self) -> None:
         """Drop the cached embeddings, pixels and files."""

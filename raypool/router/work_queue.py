@@ -140,11 +140,15 @@ class WorkQueue(Generic[Subject, Result]):
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._finish(job, outcome)
 
-    def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
-        deaths = (self.deaths.use(job.key) or 0) + was_alive
+    def note_death(self, key: Key, was_alone: bool = True, was_alive: bool = True) -> int:
+        """Count a worker's death against an item, and return the item's count."""
+        deaths = (self.deaths.use(key) or 0) + was_alive
         # The count reaches `max_tries` only when the item was alone on the worker that died.
-        self.deaths.put(job.key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
-        if deaths >= self._max_tries:
+        self.deaths.put(key, deaths := min(deaths, self._max_tries - (not was_alone)), 1)
+        return deaths
+
+    def _try_again(self, job: Job[Subject], was_alone: bool, was_alive: bool) -> None:
+        if self.note_death(job.key, was_alone, was_alive) >= self._max_tries:
             logger.error("Item %s: %s", job.key, self._verdict())
             self._finish(job, self._verdict())
         elif job.waiters:

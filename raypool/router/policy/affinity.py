@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, takewhile
 from typing import NamedTuple, Self
@@ -35,7 +35,8 @@ class PromptOutline:
     stretches: tuple[tuple[str, int], ...] = ()
     """For each stretch of the prompt: a hash of the prompt up to its end, and its length in
     tokens."""
-    images: tuple[Key, ...] = ()
+    images: Mapping[Key, int] = field(default_factory=dict)
+    """Each item's last offset in the prompt."""
 
     @cached_property
     def tokens(self) -> int:
@@ -51,7 +52,7 @@ class PromptOutline:
             name = digest(repr((name, hash(tuple(tokens[start:end])), inside)).encode())[:16]
             stretches.append((name, end - start))
             start = end
-        return cls(tuple(stretches), tuple(dict.fromkeys(images.values())))
+        return cls(tuple(stretches), {images[offset]: offset for offset in sorted(images)})
 
 
 class Assignment(NamedTuple):
@@ -62,6 +63,8 @@ class Assignment(NamedTuple):
     """Whether the request must run there, even if that engine was not among its choices."""
     tokens: int = 0
     """How many tokens the request has added to the engine's backlog."""
+    missing: tuple[Key, ...] = ()
+    """The prompt's items that the engine most likely has in neither of its caches."""
 
 
 class Affinity:
@@ -89,42 +92,49 @@ class Affinity:
         self._reported[engine] = tokens
         self._unreported[engine].clear()
 
-    def choose(self, engines: Sequence[int], prompt: PromptOutline) -> int:
+    def forget(self) -> None:
+        """Record that the engines' caches have been cleared."""
+        self._prefixes.clear()
+        self._images.clear()
+
+    def choose(self, engines: Sequence[int], prompt: PromptOutline) -> Assignment:
         worth = PREFIX_WORTH + min(self.load[engine] for engine in engines) / 4
+        cached = {engine: self._cached_tokens(engine, prompt) for engine in engines}
 
         def rank(engine: int) -> tuple[float, int]:
-            uncached = self._uncached(engine, prompt)
-            prefix = (prompt.tokens - uncached) / max(1, prompt.tokens)
+            prefix = cached[engine] / max(1, prompt.tokens)
             rows = sum(key in self._images[engine] for key in prompt.images)
             gain = worth * prefix + ROWS_WORTH * rows / max(1, len(prompt.images))
-            tokens = REQUEST_TOKENS * (self.load[engine] - gain) + self.backlog(engine) + uncached
-            return tokens, self._chosen_at[engine]  # ties take turns
+            tokens = REQUEST_TOKENS * (self.load[engine] - gain) + self.backlog(engine)
+            return tokens - cached[engine], self._chosen_at[engine]  # ties take turns
 
         engine = min(engines, key=rank)
+        uncovered = (key for key, offset in prompt.images.items() if offset >= cached[engine])
+        missing = tuple(key for key in uncovered if key not in self._images[engine])
+        self._remember(engine, prompt)
+        tokens = prompt.tokens - cached[engine]
+        return Assignment(engine, tokens=tokens if tokens > SHORT_TOKENS else 0, missing=missing)
+
+    @contextmanager
+    def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[Assignment]:
+        """Choose an engine, and count the request as its load until the block ends."""
+        assignment, number = self.choose(engines, prompt), next(self._clock)
+        self.load[engine := assignment.engine] += 1
+        if assignment.tokens:
+            self._unreported[engine][number] = assignment.tokens
+        try:
+            yield assignment
+        finally:
+            self.load[engine] -= 1
+            self._unreported[engine].pop(number, None)
+
+    def _remember(self, engine: int, prompt: PromptOutline) -> None:
         self._chosen_at[engine] = next(self._clock)
         for name, length in reversed(prompt.stretches):  # in reverse, so a prefix is evicted last
             self._prefixes[engine].put(name, True, length)
         for key in prompt.images:
             self._images[engine].put(key, True, 1)
-        return engine
 
-    @contextmanager
-    def assigned(self, engines: Sequence[int], prompt: PromptOutline) -> Iterator[Assignment]:
-        """Choose an engine, and count the request as its load until the block ends."""
-        uncached = {engine: self._uncached(engine, prompt) for engine in engines}
-        self.load[engine := self.choose(engines, prompt)] += 1
-        tokens, number = (
-            uncached[engine] if uncached[engine] > SHORT_TOKENS else 0,
-            next(self._clock),
-        )
-        if tokens:
-            self._unreported[engine][number] = tokens
-        try:
-            yield Assignment(engine, tokens=tokens)
-        finally:
-            self.load[engine] -= 1
-            self._unreported[engine].pop(number, None)
-
-    def _uncached(self, engine: int, prompt: PromptOutline) -> int:
+    def _cached_tokens(self, engine: int, prompt: PromptOutline) -> int:
         held = takewhile(lambda each: each[0] in self._prefixes[engine], prompt.stretches)
-        return prompt.tokens - sum(length for _, length in held)
+        return sum(length for _, length in held)

@@ -81,9 +81,7 @@ def encode_on(server):
 
     def encode_on(side):
         def change(actor):
-            config = actor._router._config
-            router = config.router.model_copy(update={"encode_on": side})
-            actor._router._config = config.model_copy(update={"router": router})
+            actor._router._sides._side = side
 
         router = ray.get(cluster.find("default").snapshot.remote()).roster.router
         ray.get(router.__ray_call__.remote(change))

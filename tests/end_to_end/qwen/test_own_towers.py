@@ -118,6 +118,15 @@ def test_a_crowd_with_one_new_image_has_it_encoded_once_or_counts_the_race(serve
         assert_same(answer, stock_qwen.chat([user(f"{n}:", file)], **GREEDY))
 
 
+def test_an_image_that_the_pool_has_evicted_goes_to_an_engine_like_a_new_one(server, stock_qwen):
+    file = image(608)
+    ask(server, 0, file)
+    server.call("/v1/pool/reset_cache")
+    with counted(server) as grown:
+        assert_same(ask(server, 0, file), stock_qwen.chat([user(file)], **GREEDY))
+    assert grown == {"encoded": 1, "in engines": 1, "twice": 0, "copied": 0}
+
+
 def test_an_aborted_request_leaves_no_claim(server):
     with counted(server) as grown, paused(server, 0) as send:
         answer = send(image(604))

@@ -18,14 +18,8 @@ from tests.support.trained import write_adapter, write_versions
 SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 IMAGES = [picture(seed, (192, 160)) for seed in range(3)]
 FLAGS = ["--served-model-name", "tiny", "--max-model-len=512", "--block-size=32"]
-
-
-def questions_about(images):
-    """They are long enough for the prefix cache to cover their images."""
-    return [[user(image, "Look closely. " * 40)] for image in images] + [[user("Name a colour.")]]
-
-
-QUESTIONS = questions_about(IMAGES)
+QUESTIONS = [[user(image, "Look closely. " * 40)] for image in IMAGES] + [[user("Name a colour.")]]
+"""They are long enough for the prefix cache to cover their images."""
 
 
 @pytest.fixture(scope="package")

@@ -1,25 +1,25 @@
 """Weight updates and deaths, while the engines encode with their own towers."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
 import pytest
+from safetensors.torch import save_file
 
-from tests.end_to_end.rl import conftest
 from tests.end_to_end.rl.conftest import (
-    IMAGES,
     ask,
     assert_serves,
     counting,
     kill,
     post,
-    questions_about,
     reload,
     training_pool,
 )
 from tests.support.prompts import assert_same
 from tests.support.servers import wait_until
+from tests.support.trained import weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
@@ -34,10 +34,7 @@ def server(versions, stock, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def as_started(server, versions, request, monkeypatch):
-    """Engines get only files that the pool has never seen. Bytes after a PNG change no pixel."""
-    unseen = [image + request.node.name.encode() for image in IMAGES]
-    monkeypatch.setattr(conftest, "QUESTIONS", questions_about(unseen))
+def as_started(server, versions):
     reload(server, versions["base"])
     post(server, "/v1/pool/reset_cache")
 
@@ -71,6 +68,25 @@ def test_each_image_is_encoded_once_for_each_tower(server, stock, versions):
     reload(server, versions["tower"])
     with counting(server, encoded=3):
         assert_serves(server, stock("tower"))
+    assert in_engines(server) == before + 6
+
+
+def test_a_tower_that_overflows_gives_errors_until_its_weights_are_mended(
+    server, stock, versions, tmp_path
+):
+    weights = weights_of(versions["base"])
+    huge = {name: 1e30 * weight for name, weight in weights.items() if "visual.merger" in name}
+    broken = shutil.copytree(versions["base"], tmp_path / "broken")
+    save_file(weights | huge, broken / "model.safetensors")
+    reload(server, broken)
+    before = in_engines(server)
+    for stream in (False, True):  # the second is covered by the prefix cache
+        response = ask(server, 0, 0, stream=stream)
+        assert response.status_code == 500 and "not finite" in response.text
+    assert in_engines(server) == before + 1 and server.stats()["cache"]["entries"] == 0
+
+    reload(server, versions["base"])
+    assert_serves(server, stock("base"))
 
 
 def test_a_claim_from_before_an_update_gives_the_new_towers_answer_on_both_engines(
