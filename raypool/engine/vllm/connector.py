@@ -6,27 +6,23 @@ the ranks copy from it. An item with a claim needs no slot: vLLM runs the engine
 and one rank copies the embeddings to the outbox (`own_tower.py`).
 """
 
-import atexit
-import gc
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
 import zmq
 from vllm.config import ECTransferConfig, VllmConfig
 from vllm.config.ec_manager_config import EncoderCacheManagerConfig
-from vllm.distributed import get_pp_group, get_world_group
-from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from raypool.device.region import Extent, Region, RegionReader, RegionSaver
+from raypool.device.region import Extent, Region
 from raypool.engine.outbox import Outbox
 from raypool.engine.slots import MissingItems, Staging
 from raypool.engine.vllm import core_messages
@@ -40,10 +36,9 @@ from raypool.engine.vllm.core_messages import (
     Started,
     Withdrawn,
 )
-from raypool.engine.vllm.rank_copies import Copies, Loaded, Loads, Saves
+from raypool.engine.vllm.rank_copies import Copies, RankConnector
 from raypool.media.rows import dtype_name
 from raypool.protocol.media import Key
-from raypool.runtime.processes import die_with_parent
 from raypool.vllm_compat import private
 
 _LITTLE_TEXT = 128
@@ -127,22 +122,15 @@ class _Prefill:
         return not is_running, not self.is_fresh, self.request
 
 
-class RowsConnector(ECConnectorBase):
+class RowsConnector(RankConnector):
     """The encoder-cache connector that brings embeddings from the staging region into vLLM.
 
-    vLLM creates one instance in its scheduler, and one in each worker.
+    vLLM creates one instance in its scheduler, and one in each worker. This class adds the
+    scheduler's half to the workers' half.
     """
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        # This is done here, as the connector is the one part of raypool in every engine process.
-        die_with_parent()
-        # Garbage collection at exit would take seconds, and vLLM kills a process that exits slowly.
-        atexit.register(gc.freeze)
-        self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
-        self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
-        self._rank_loads: Loads | None = None
-        self._rank_saves: Saves | None = None
         if role == ECConnectorRole.SCHEDULER:
             parallel = vllm_config.parallel_config
             # Only the ranks of the first pipeline stage read embeddings.
@@ -164,8 +152,6 @@ class RowsConnector(ECConnectorBase):
             # Requests that wait for embeddings may fill half the batch. The rest is for those that
             # can run.
             self._parked, self._max_parked = 0, vllm_config.scheduler_config.max_num_seqs // 2
-
-    # In the scheduler
 
     def bind_encoder_cache_query(self, query: Callable[..., int | None]) -> None:
         self._gate: GatedEncoderCache = private.encoder_cache_of(query)
@@ -335,40 +321,10 @@ class RowsConnector(ECConnectorBase):
         self._waiting_since_s = {caller: before.get(caller, now_s) for caller in waiting}
         return [(caller, now_s - before[caller]) for caller in before.keys() - waiting]
 
-    # In each worker
-
-    def start_worker_services(self) -> None:
-        if get_pp_group().is_first_rank:
-            device = self._device
-            if device.type == "cuda":
-                device = torch.device("cuda", torch.cuda.current_device())
-            self._rank_loads = Loads(RegionReader(self._shared["region"], device))
-            if (outbox := self._shared["outbox"]) and get_world_group().is_first_rank:
-                self._rank_saves = Saves(RegionSaver(outbox, device), self._shared["address"])
-
-    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
-        self._encoder_cache = encoder_cache
-        if self._rank_loads is not None:
-            self._rank_loads.start(private.bound_metadata(self), encoder_cache)
-
-    def save_caches(
-        self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
-    ) -> None:
-        raise NotImplementedError("vLLM calls this only in a producer")
-
-    def build_connector_worker_meta(self) -> Loaded | None:
-        """vLLM calls this in every step, between the tower and the language model."""
-        if self._rank_saves is not None:
-            self._rank_saves.start(private.bound_metadata(self), self._encoder_cache)
-        return self._rank_loads.ended() if self._rank_loads else None
-
     def shutdown(self) -> None:
         if self.role == ECConnectorRole.SCHEDULER:
             self._socket.close()
-        if self._rank_loads is not None:
-            self._rank_loads.close()
-        if self._rank_saves is not None:
-            self._rank_saves.close()
+        super().shutdown()
 
 
 def _tag(request: Request | NewRequestData) -> RequestTag:

@@ -1,20 +1,29 @@
 """A rank's part of the connector: it copies embeddings from the region, and into the outbox."""
 
+import atexit
+import gc
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import zmq
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.distributed.ec_transfer.ec_connector.base import (
+    ECConnectorBase,
     ECConnectorMetadata,
+    ECConnectorRole,
     ECConnectorWorkerMetadata,
 )
 
 from raypool.device.region import Extent, RegionReader, RegionSaver
 from raypool.engine.vllm import core_messages
 from raypool.protocol.media import Key
+from raypool.runtime.processes import die_with_parent
+from raypool.vllm_compat import private
 
 
 @dataclass
@@ -84,3 +93,49 @@ class Saves:
         self._thread.shutdown()
         self._socket.close()
         self._saver.close()
+
+
+class RankConnector(ECConnectorBase):
+    """The half of the encoder-cache connector that vLLM calls in each worker."""
+
+    def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
+        super().__init__(vllm_config, role)
+        # This is done here, as the connector is the one part of raypool in every engine process.
+        die_with_parent()
+        # Garbage collection at exit would take seconds, and vLLM kills a process that exits slowly.
+        atexit.register(gc.freeze)
+        self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
+        self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
+        self._rank_loads: Loads | None = None
+        self._rank_saves: Saves | None = None
+
+    def start_worker_services(self) -> None:
+        if get_pp_group().is_first_rank:
+            device = self._device
+            if device.type == "cuda":
+                device = torch.device("cuda", torch.cuda.current_device())
+            self._rank_loads = Loads(RegionReader(self._shared["region"], device))
+            if (outbox := self._shared["outbox"]) and get_world_group().is_first_rank:
+                self._rank_saves = Saves(RegionSaver(outbox, device), self._shared["address"])
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
+        self._encoder_cache = encoder_cache
+        if self._rank_loads is not None:
+            self._rank_loads.start(private.bound_metadata(self), encoder_cache)
+
+    def save_caches(
+        self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
+    ) -> None:
+        raise NotImplementedError("vLLM calls this only in a producer")
+
+    def build_connector_worker_meta(self) -> Loaded | None:
+        """vLLM calls this in every step, between the tower and the language model."""
+        if self._rank_saves is not None:
+            self._rank_saves.start(private.bound_metadata(self), self._encoder_cache)
+        return self._rank_loads.ended() if self._rank_loads else None
+
+    def shutdown(self) -> None:
+        if self._rank_loads is not None:
+            self._rank_loads.close()
+        if self._rank_saves is not None:
+            self._rank_saves.close()

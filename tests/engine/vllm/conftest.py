@@ -8,7 +8,7 @@ from vllm.v1.core.sched import scheduler
 
 from raypool import Config
 from raypool.engine import slots
-from raypool.engine.vllm import connector, core_messages
+from raypool.engine.vllm import connector, core_messages, rank_copies
 from raypool.vllm_compat.args import engine_config
 from tests.support.scheduling import Rig
 
@@ -25,7 +25,7 @@ def config(qwen):
         patch.setattr(scheduler, "MultiModalBudget", lambda *_, **__: budget())
         patch.setattr(zmq.asyncio.Context, "instance", lambda: context)
         patch.setattr(core_messages, "get_open_zmq_ipc_path", lambda: f"inproc://{uuid4()}")
-        patch.setattr(connector, "die_with_parent", lambda: None)
+        patch.setattr(rank_copies, "die_with_parent", lambda: None)
         patch.setattr(connector, "_MAX_REST_MS", 0)
         patch.setattr(slots, "PATIENCE_S", 3600)
         yield config
