@@ -212,7 +212,10 @@ class Engines:
         items = [item for _, item in claimed]
         receiver = EngineStream(media, channel, request.trace, generation.is_delta, items)
         del claimed, items  # or the pixels would live as long as the answer takes
-        with streams.stream(submission, receiver):
+        with (
+            self._pool.calling_at_limit(request.began_s, receiver.end),
+            streams.stream(submission, receiver),
+        ):
             async with contextlib.aclosing(receiver.outputs()) as outputs:
                 async for output in outputs:
                     yield output

@@ -8,12 +8,9 @@ from collections.abc import (
     AsyncGenerator,
     Awaitable,
     Callable,
-    Iterator,
-    Mapping,
     Sequence,
 )
 from contextvars import Context
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,23 +24,18 @@ from raypool.errors import (
     RaypoolError,
     StaleError,
     UnavailableError,
-    about_item,
 )
 from raypool.frontend.forecasts import Forecasts
+from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.look_ahead import LookAhead
 from raypool.frontend.pool_client import PoolClient
-from raypool.frontend.uuids import Uuids
 from raypool.protocol.engine import Claim, Offer
-from raypool.protocol.keys import key_with_options, later_page_key
 from raypool.protocol.media import (
     Encoded,
     Key,
-    KeyedFile,
     Layout,
     Layouts,
-    Modality,
     Need,
-    Options,
     Prepared,
     Purpose,
     Reuse,
@@ -66,26 +58,10 @@ class RequestMedia:
     """
 
     def __init__(
-        self,
-        pool: PoolClient,
-        uuids: Uuids,
-        options: Mapping[Modality, Options],
-        check_pages: Callable[[Sequence[int]], None] = lambda _: None,
-        sender: str | None = None,
-        priority: int = 0,
+        self, pool: PoolClient, files: ItemFiles, sender: str | None = None, priority: int = 0
     ) -> None:
-        """`check_pages` gets each document's page count, and may raise to refuse the request.
-
-        `sender` identifies the client, if the pool has several API keys and must keep clients
-        apart.
-        """
-        self._pool, self._uuids, self._options = pool, uuids, options
-        self._check_pages, self._sender, self._priority = check_pages, sender, priority
-        self._page_counts: dict[Key, int] = {}
-        """Each document's page count, by the key of its first page."""
-        self._files: dict[Key, KeyedFile] = {}
-        self._part_of: dict[Key, int] = {}
-        """For each item's key, the index of the first content part that has the item."""
+        """`sender` identifies the client, if the pool has several API keys to keep apart."""
+        self._pool, self._files, self._sender, self._priority = pool, files, sender, priority
         self._held: dict[Key, Encoded | Prepared] = {}
         """The pixels and embeddings that this request keeps alive.
 
@@ -125,7 +101,7 @@ class RequestMedia:
 
         async def find_layouts(keys: Sequence[Key], on_sent: OnSent | None = None) -> None:
             for key in keys if need == "layout" else ():
-                if self._files[key].file and (layout := self._pool.layouts.use(key)):
+                if self._files.by_key[key].file and (layout := self._pool.layouts.use(key)):
                     known[key] = layout
             room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
@@ -137,27 +113,28 @@ class RequestMedia:
         async def attempt() -> None:
             router, self._held = self._pool.router, {}
             known.clear()
-            files = await self._find_files(router)
+            files = await self._files.find(router)
             await self._check_sender(router)
             if forecasts:
                 forecasts.add_images(files)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
             first_pages = [file.key for file in files if file.page == 1]
-            if not self._page_counts.keys() >= set(first_pages):
+            if not self._files.has_counted(first_pages):
                 await find_layouts(first_pages)
-                self._check_pages([known[key].pages for key in first_pages])
-                self._page_counts = {key: known[key].pages for key in first_pages}
+                self._files.count_pages(first_pages, [known[key].pages for key in first_pages])
                 if forecasts:
-                    forecasts.add_pages([(self._files[key], known[key]) for key in first_pages])
-                files = await self._find_files(router)
+                    forecasts.add_pages(
+                        [(self._files.by_key[key], known[key]) for key in first_pages]
+                    )
+                files = await self._files.find(router)
             self.keys = [file.key for file in files]
             on_sent = partial(forecasts.add_clips, files) if forecasts else None
             await find_layouts(self.keys, on_sent)
-            self.layouts = {key: known[key] for key in self._files}
-            for key, file in self._files.items():  # a client may name any key
+            self.layouts = {key: known[key] for key in self._files.by_key}
+            for key, file in self._files.by_key.items():  # a client may name any key
                 if (actual := known[key].modality) != file.modality:
                     raise self.about(key, BadRequestError(f"its key is that of {actual}"))
-            await self._uuids.remember(router)  # after decoding, so a broken file takes no uuid
+            await self._files.uuids.remember(router)  # only now, so a broken file takes no uuid
             await self._note_sender(router, need)
 
         await self._pool.retry(attempt, "a preprocessor")
@@ -169,7 +146,7 @@ class RequestMedia:
         The request is already admitted. So if the pool is busy or fails, the items are left as they
         are, and an encoder makes them when the engine asks.
         """
-        keys = [key for key in keys if self._files[key].file is not None and key not in self._held]
+        keys = [key for key in keys if self._files.has_content(key) and key not in self._held]
         if not keys or self._prefetching is not None:
             return False
         try:
@@ -211,7 +188,7 @@ class RequestMedia:
     def drop_pixels(self) -> None:
         """Stop holding the pixels that can be made again from a file."""
         for key, image in [*self._held.items()]:
-            if isinstance(image, Prepared) and self._files[key].file is not None:
+            if isinstance(image, Prepared) and self._files.has_content(key):
                 del self._held[key]
 
     @property
@@ -298,7 +275,7 @@ class RequestMedia:
 
         async def attempt(key: Key) -> Any:
             if key not in self._held:
-                await self._find_files(self._pool.router)
+                await self._files.find(self._pool.router)
                 (self._held[key],) = await self._prepare([key], "pixels", "rebuild")
             image: Any = self._held[key]
             try:
@@ -329,7 +306,7 @@ class RequestMedia:
                 raise self.about(key, rows)
         except LostError:  # perhaps the pixels, or a uuid's file, which the router owned
             self._held.pop(key, None)
-            await self._find_files(router)
+            await self._files.find(router)
             raise
         self._reuse.setdefault(key, found[1])
         return rows
@@ -342,50 +319,30 @@ class RequestMedia:
         max_cost: float | None = None,
         on_sent: OnSent | None = None,
     ) -> Any:
-        files = [self._files[key] for key in keys]
+        files = [self._files.by_key[key] for key in keys]
         router = self._pool.router
         images = await router.prepare(files, need, purpose, max_cost, on_sent, self._priority)
         self.pixel_bytes += sum(each.nbytes for each in images if isinstance(each, Prepared))
         for key, image in zip(keys, images, strict=True):
             if isinstance(image, RaypoolError):
-                raise about_item(self._part_of[key], image, self._uuids.kinds)
+                raise self._files.about(key, image)
         return images
 
     async def _check_sender(self, router: RouterClient) -> None:
         """Refuse a key whose file this client never sent, with the error for an uncached key."""
         if self._sender is not None:
-            alone = [key for key, file in self._files.items() if file.file is None]
+            alone = [key for key, file in self._files.by_key.items() if file.file is None]
             if unknown := await router.unknown_to(self._sender, alone):
-                raise about_item(self._part_of[unknown[0]], not_cached(), self._uuids.kinds)
+                raise self._files.about(unknown[0], not_cached())
 
     async def _note_sender(self, router: RouterClient, need: Need) -> None:
         if self._sender is not None:
-            sent = {key: each.file for key, each in self._files.items() if each.file is not None}
+            sent = {
+                key: each.file for key, each in self._files.by_key.items() if each.file is not None
+            }
             # A client that was told to resend must be recorded again, as the router forgot it.
             may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
             await router.note_sender(self._sender, [*sent], may_skip)
-
-    async def _find_files(self, router: RouterClient) -> list[KeyedFile]:
-        files = []
-        for index, file in enumerate(await self._uuids.files(router)):
-            # A request's options apply only to files, as keys and tensors are already processed.
-            is_processed = file.file is None or isinstance(file.file, Tensors)
-            options = (
-                file.options if is_processed else self._options.get(file.modality, file.options)
-            )
-            optioned = replace(file, key=key_with_options(file.key, options), options=options)
-            for each in self._with_later_pages(optioned):
-                files.append(each)
-                self._part_of.setdefault(each.key, index)
-        self._files = {file.key: file for file in files}
-        self._files |= {file.key: file for file in files if file.file is not None}
-        return files
-
-    def _with_later_pages(self, file: KeyedFile) -> Iterator[KeyedFile]:
-        yield file
-        count = self._page_counts.get(file.key, 1) if file.page else 1
-        for number in range(2, count + 1):
-            yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
         for key in refs:
@@ -398,7 +355,7 @@ class RequestMedia:
         if failure.status == 500 and self.layouts[key].claimed:
             cause = f"its tensors do not give the embeddings of its span: {failure}"
             failure = BadRequestError(cause, param=TENSORS)
-        return about_item(self._part_of[key], failure, self._uuids.kinds)
+        return self._files.about(key, failure)
 
 
 def _too_long(context: float | None) -> BadRequestError:

@@ -62,12 +62,21 @@ class RequestPath:
         media = await self._media_of(generation, request)
         self._prompts.admit(generation, media.layouts)  # a prompt that fails has queued nothing
         media.look_ahead(self._positions.moved(generation))
+        seconds = request.trace.seconds
+        asked_s = time.monotonic() - seconds.setdefault("encode", 0)
         outputs = self._engines.generate(media, generation, request)
-        async with aclosing(media), aclosing(self._watched(outputs, request)) as watched:
-            async for output in watched:
-                if not _is_aborted(output):
-                    request.trace.sources = await media.settle(request.reuse)
+        async with aclosing(media), aclosing(outputs):
+            async with self._pool.limited(
+                request.began_s
+            ):  # later, the engine's stream has a limit
+                output = await anext(outputs, None)
+            if output is not None:
+                await self._note_first(output, media, request)
+            while output is not None:
+                # The stage `generate` leaves out the waits for embeddings.
+                seconds["generate"] = time.monotonic() - asked_s - seconds["encode"]
                 yield output
+                output = await anext(outputs, None)
 
     async def processed(self) -> list[Any]:
         """The processor's output for each item of the prompt that the request rendered last."""
@@ -128,22 +137,11 @@ class RequestPath:
         has_tensors = self._prompts.info.resolved.uses_model_processor
         return "rows" if request.need == "pixels" and not has_tensors else request.need
 
-    async def _watched(self, outputs: Outputs, request: RequestContext) -> Outputs:
-        """Pass the outputs through, time them, and enforce the request's deadline."""
-        asked_s, is_first = time.monotonic(), True
-        seconds = request.trace.seconds
-        asked_s -= seconds.setdefault("encode", 0)  # `generate` excludes later waits for embeddings
-        async with aclosing(outputs):
-            while True:
-                async with self._pool.limited(request.began_s):
-                    output = await anext(outputs, None)
-                if output is None:
-                    return
-                seconds["generate"] = (now_s := time.monotonic()) - asked_s - seconds["encode"]
-                if is_first:
-                    is_first, waited_s = False, now_s - request.began_s - _decoding_s(output)
-                    self._pool.events.observe(waited_s, "stage_seconds", "first_token")
-                yield output
+    async def _note_first(self, output: Any, media: RequestMedia, request: RequestContext) -> None:
+        waited_s = time.monotonic() - request.began_s - _decoding_s(output)
+        self._pool.events.observe(waited_s, "stage_seconds", "first_token")
+        if not _is_aborted(output):
+            request.trace.sources = await media.settle(request.reuse)
 
 
 def _is_aborted(output: Any) -> bool:

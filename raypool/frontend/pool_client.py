@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
@@ -15,6 +15,7 @@ from raypool.errors import (
     DeadlineError,
     LostError,
     OverloadedError,
+    RaypoolError,
     UnavailableError,
     gave_up_waiting,
 )
@@ -50,7 +51,7 @@ class PoolClient:
         self._id, self.waits = uuid4().hex, waits
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
-        self._limits: set[asyncio.Timeout] = set()
+        self._interrupts: set[Callable[[RaypoolError], None]] = set()
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     @property
@@ -76,9 +77,8 @@ class PoolClient:
         roster = await self.ask(Supervisor.sync, *report, check)
         if roster is not None and roster.version > self.roster.version:
             self.roster = roster
-            for limit in self._limits if roster.closing else ():
-                if not limit.expired():
-                    limit.reschedule(0)
+            for interrupt in self._interrupts if roster.closing else ():
+                interrupt(UnavailableError(_CLOSING))
 
     async def report(self, suspicion: Suspicion) -> None:
         """Report a request that may have crashed an engine, before its client gets the error."""
@@ -123,29 +123,51 @@ class PoolClient:
                     raise DeadlineError(f"the pool had no room within {limit}") from error
                 await asyncio.sleep(error.retry_after_s)
 
-    @contextlib.asynccontextmanager
-    async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
-        """Interrupt the block when a drain times out, or at the request's deadline.
+    @contextlib.contextmanager
+    def calling_at_limit(
+        self, began_s: float | None, interrupt: Callable[[RaypoolError], None]
+    ) -> Iterator[None]:
+        """During the block, call `interrupt` when a drain times out, or at the request's deadline.
 
         `began_s` is when the request began. Without it, only the drain applies.
         """
-        limit_s = self.config.request_timeout_s
-        limit = asyncio.timeout(began_s and began_s + limit_s - time.monotonic())
         if self.roster.closing:
             raise UnavailableError(_CLOSING)
+        limit_s, timer = self.config.request_timeout_s, None
+
+        def expire() -> None:
+            cause = f"not finished within recovery.request_timeout_s ({limit_s:g})"
+            interrupt(DeadlineError(cause))
+
+        if began_s is not None:
+            left_s = began_s + limit_s - time.monotonic()
+            timer = asyncio.get_running_loop().call_later(left_s, expire)
+        self._interrupts.add(interrupt)
         try:
-            async with limit:
-                self._limits.add(limit)
-                yield
+            yield
+        finally:
+            self._interrupts.discard(interrupt)
+            if timer is not None:
+                timer.cancel()
+
+    @contextlib.asynccontextmanager
+    async def limited(self, began_s: float | None = None) -> AsyncIterator[None]:
+        """Interrupt the block with the error of `calling_at_limit`."""
+        errors: list[RaypoolError] = []
+
+        def interrupt(error: RaypoolError) -> None:
+            errors.append(error)
+            if not limit.expired():
+                limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                with self.calling_at_limit(began_s, interrupt):
+                    yield
         except TimeoutError:
             if not limit.expired():
                 raise
-            if self.roster.closing:
-                raise UnavailableError(_CLOSING) from None
-            cause = f"not finished within recovery.request_timeout_s ({limit_s:g})"
-            raise DeadlineError(cause) from None
-        finally:
-            self._limits.discard(limit)
+            raise errors.pop() from None
 
     def close(self) -> None:
         self._syncing.cancel()

@@ -10,6 +10,7 @@ from weakref import WeakSet
 from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
 from raypool.frontend.context import RequestContext
 from raypool.frontend.file_keys import FileKeys
+from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.uuids import Uuids
@@ -77,7 +78,9 @@ class MediaReader:
         uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
         priority = request.priority if self._has_priorities else 0
-        found = RequestMedia(self._pool, uuids, media.options, check_pages, sender, priority)
+        found = RequestMedia(
+            self._pool, ItemFiles(uuids, media.options, check_pages), sender, priority
+        )
 
         @request.cleanup.callback
         def count_pixels() -> None:

@@ -7,6 +7,7 @@ from raypool.config import RecoveryConfig
 from raypool.errors import DeadlineError, OverloadedError, UnavailableError
 from raypool.frontend.context import RequestContext
 from raypool.frontend.engines import Engines
+from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.uuids import Uuids
@@ -27,7 +28,7 @@ def supervisor(local_ray):
 
 async def test_a_request_waits_for_a_missing_actor_only_until_its_deadline(supervisor):
     pool = PoolClient(supervisor, Roster(), RecoveryConfig(wait_timeout_s=0.5), waits=False)
-    images = RequestMedia(pool, Uuids([None], [KeyedFile("key", b"file")]), {})
+    images = RequestMedia(pool, ItemFiles(Uuids([None], [KeyedFile("key", b"file")]), {}))
     with pytest.raises(DeadlineError, match=r"preprocessor after recovery\.wait_timeout_s \(0\.5"):
         await images.prepare()
     with pytest.raises(DeadlineError, match="gave up waiting for an engine"):

@@ -16,6 +16,7 @@ from raypool.config import RecoveryConfig
 from raypool.encoders.actor import Encoder
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.errors import DeadlineError, LostError, OverloadedError
+from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.uuids import Uuids
@@ -64,7 +65,8 @@ class Rig:
 
     async def prepare(self, *files, need="layout", purpose="encode", context=None, priority=0):
         files = [each if isinstance(each, KeyedFile) else keyed(each) for each in files]
-        images = RequestMedia(self.pool, Uuids([None] * len(files), files), {}, priority=priority)
+        items = ItemFiles(Uuids([None] * len(files), files), {})
+        images = RequestMedia(self.pool, items, priority=priority)
         await images.prepare(need, purpose, context)
         return images
 

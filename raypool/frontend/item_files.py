@@ -1,0 +1,67 @@
+"""One prompt's files, item by item: uuids are resolved, options applied and documents paged."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from raypool.errors import RaypoolError, about_item
+from raypool.frontend.uuids import Uuids
+from raypool.protocol.keys import key_with_options, later_page_key
+from raypool.protocol.media import Key, KeyedFile, Modality, Options, Tensors
+from raypool.router.client import RouterClient
+
+
+class ItemFiles:
+    """Finds the file behind each of a prompt's items, and the content part that it came in."""
+
+    def __init__(
+        self,
+        uuids: Uuids,
+        options: Mapping[Modality, Options],
+        check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+    ) -> None:
+        """`check_pages` gets each document's page count, and may raise to refuse the request."""
+        self.uuids, self._options, self._check_pages = uuids, options, check_pages
+        self.by_key: dict[Key, KeyedFile] = {}
+        """Each distinct item's file, as of the last `find`."""
+        self._page_counts: dict[Key, int] = {}
+        """Each document's page count, by the key of its first page."""
+        self._part_of: dict[Key, int] = {}
+        """For each item's key, the index of the first content part that has the item."""
+
+    async def find(self, router: RouterClient) -> list[KeyedFile]:
+        """The files in the prompt's order. Until its pages are counted, a document has one."""
+        files = []
+        for index, file in enumerate(await self.uuids.files(router)):
+            # A request's options apply only to files, as keys and tensors are already processed.
+            is_processed = file.file is None or isinstance(file.file, Tensors)
+            options = (
+                file.options if is_processed else self._options.get(file.modality, file.options)
+            )
+            optioned = replace(file, key=key_with_options(file.key, options), options=options)
+            for each in self._with_later_pages(optioned):
+                files.append(each)
+                self._part_of.setdefault(each.key, index)
+        self.by_key = {file.key: file for file in files}
+        self.by_key |= {file.key: file for file in files if file.file is not None}
+        return files
+
+    def has_content(self, key: Key) -> bool:
+        """Whether the item can be made again. It cannot if it came as a key alone."""
+        return self.by_key[key].file is not None
+
+    def has_counted(self, first_pages: Sequence[Key]) -> bool:
+        return self._page_counts.keys() >= set(first_pages)
+
+    def count_pages(self, first_pages: Sequence[Key], counts: Sequence[int]) -> None:
+        self._check_pages(counts)
+        self._page_counts = dict(zip(first_pages, counts, strict=True))
+
+    def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
+        """The error for the client, which names the item's content part."""
+        return about_item(self._part_of[key], failure, self.uuids.kinds)
+
+    def _with_later_pages(self, file: KeyedFile) -> Iterator[KeyedFile]:
+        yield file
+        count = self._page_counts.get(file.key, 1) if file.page else 1
+        for number in range(2, count + 1):
+            yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
