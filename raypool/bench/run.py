@@ -9,6 +9,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import aiohttp
+import httpx
 import torch
 
 from raypool.bench import costs, report, servers
@@ -141,7 +142,9 @@ class Bench:
                     "encoder_cache_size": encoder_cache_size,
                     **(config.engine.args if is_named else {}),
                 }
-                return paced_config(folder / _slug(f"paced {name}"), self._pace(setup), **args)
+                return paced_config(
+                    folder / servers.slug(f"paced {name}"), self._pace(setup), **args
+                )
             case "default tiling":
                 return config.model_copy(update={"processor": {}})
             case "two engines":
@@ -152,8 +155,6 @@ class Bench:
                 return hollow_config(folder / "hollow")
             case "video" if self._has_stand_ins:
                 return video_config(folder / "video")
-            case "video in short steps":
-                return self._config_for("video").with_options({"long_prefill_token_threshold": 64})
         return config
 
     def _pace(self, setup: Paced) -> Pace:
@@ -165,13 +166,13 @@ class Bench:
         )
         beside = WORKLOADS[names[0]].tuned_beside
         config = self._config_for(setup)
-        logs = self._folder / "logs" / _slug(" beside ".join((title, *beside)))
+        logs = self._folder / "logs" / servers.slug(" beside ".join((title, *beside)))
         with closing(servers.compared(config, logs, beside, replicas)) as groups:
             for systems in groups:
                 asyncio.run(self._measure(systems, names))
         for name in () if self._quick else names:
             for tuning, flags in WORKLOADS[name].tuned.items():
-                system, folder = f"stock, {tuning}", logs / _slug(tuning)
+                system, folder = f"stock, {tuning}", logs / servers.slug(tuning)
                 with (
                     self._attempt(f"{name} on {system}"),
                     servers.stock(config, flags, folder) as server,
@@ -186,7 +187,7 @@ class Bench:
         """
         try:
             yield
-        except (RaypoolError, aiohttp.ClientError) as error:
+        except (RaypoolError, aiohttp.ClientError, httpx.TransportError) as error:
             self._say(f"Did not run {what}: {error}")
             self._failed.append(what)
         self._save()
@@ -246,7 +247,3 @@ class Bench:
         about["costs"] = self._costs
         about |= {"answers_compared": asked, "answers_equal": same, "did_not_run": self._failed}
         report.write(self._folder, report.rows_of(self._results), about)
-
-
-def _slug(title: str) -> str:
-    return title.replace(" ", "-")

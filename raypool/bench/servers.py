@@ -73,7 +73,7 @@ def compared(
         "raypool": raypool(config, logs / "raypool"),
     }
     for name, flags in (tuned or {}).items():
-        each[f"stock, {name}"] = stock(theirs, flags, logs / name.replace(" ", "-"))
+        each[f"stock, {name}"] = stock(theirs, flags, logs / slug(name))
     share = float(config.engine.args.get(Flag.GPU_MEMORY_UTILIZATION) or 1)
     fit_together = not torch.cuda.device_count() or share * len(each) <= 1
     if simulated_gpus:
@@ -81,6 +81,11 @@ def compared(
     for names in [[*each]] if fit_together else [[name] for name in each]:
         with contextlib.ExitStack() as stack:
             yield {name: stack.enter_context(each[name]) for name in names}
+
+
+def slug(title: str) -> str:
+    """The name of a folder for this title."""
+    return title.replace(" ", "-")
 
 
 def without_tls(config: Config) -> Config:

@@ -7,7 +7,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
 from statistics import median
@@ -126,7 +126,6 @@ Setup: TypeAlias = (
         "two engines",
         "hollow",
         "video",
-        "video in short steps",
         "training",
     ]
 )
@@ -154,7 +153,11 @@ _CONNECTOR = {
 }
 # The smallest steps in which the engine still encodes one image at a time.
 _SMALL_STEPS = {"small steps": ("--max-num-batched-tokens=128", "--max-num-seqs=64")}
-_STEPS_OF_512 = {"steps of 512": ("--max-num-batched-tokens=512", "--max-num-seqs=256")}
+# With new images alone, vLLM's cache of processed pixels only costs copies and memory.
+_UNCACHED = "--mm-processor-cache-gb=0"
+_NO_PIXEL_CACHE = {"no processor cache": (_UNCACHED,)}
+_STEPS_OF_512 = {"steps of 512": ("--max-num-batched-tokens=512", "--max-num-seqs=256", _UNCACHED)}
+_CHUNKS_OF_64 = {"chunks of 64": ("--long-prefill-token-threshold=64",)}
 _LARGE_CACHE = {"large cache": ("--encoder-cache-size=65536",)}
 _CACHES = {**_LARGE_CACHE, "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",)}
 WORKLOADS = {
@@ -189,13 +192,11 @@ WORKLOADS |= {
     "large-body": Workload(host.large_body, "hollow"),
     "clips-again": Workload(videos.clips_again, "video"),
     "sliding-window": Workload(videos.sliding_window, "video"),
-    "beside-video": Workload(partial(interference, media=_clips), "video"),
+    "beside-video": Workload(
+        partial(interference, media=_clips), "video", tuned_beside=_CHUNKS_OF_64
+    ),
     "new-clips": Workload(videos.new_clips, "video"),
     "long-clip": Workload(videos.long_clip, "video"),
-}
-WORKLOADS |= {
-    f"{name}-short-steps": replace(WORKLOADS[name], setup="video in short steps")
-    for name in ("beside-video", "new-clips")
 }
 
 _SLOWDOWN = 10
@@ -204,7 +205,7 @@ _ONE_GPU = Paced("one GPU", Machine())
 _THREE_AND_ONE = Paced("three engines and an encoder", Machine(4, 1, _SLOWDOWN))
 _FOUR_ENGINES = Paced("four engines", Machine(4, 0, _SLOWDOWN), 4 * SCREENSHOT_ROWS)
 PACED = {
-    "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
+    "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU, tuned_beside=_NO_PIXEL_CACHE),
     "paced-seen": Workload(conversations.seen_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
     "paced-stream": Workload(
         WORKLOADS["beside-screenshots"].runs, _ONE_GPU, tuned_beside=_STEPS_OF_512

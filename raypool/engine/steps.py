@@ -5,6 +5,7 @@ end. So steps are short while there is someone to wait, and whole otherwise.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from math import inf
 
 from raypool.protocol.engine import SHORT_TOKENS
@@ -68,10 +69,16 @@ class StepPlanner:
             self._token_s.append(seconds / tokens)
             self.token_s.add(seconds, tokens)
 
-    def short_step(self, backlog: int) -> int:
-        """The tokens of long prompts for a short step, when `backlog` such tokens wait."""
+    def short_step(self, backlog: int, streams: Iterable[int], now_s: float) -> int:
+        """The tokens of long prompts for a short step, when `backlog` such tokens wait.
+
+        `streams` has the length of each running stream's prompt.
+        """
         fitting = _UNMEASURED_TOKENS
         if self._plain_s and self._token_s:
             fitting = int(_SLOWDOWN * min(self._plain_s) / min(self._token_s))
+        # Long requests would lose more by each other's slow prefill than they gain in smoothness.
+        if now_s >= self.short_until_s and all(tokens > SHORT_TOKENS for tokens in streams):
+            fitting = max(fitting, SHORT_TOKENS)
         # A power of two, which fits the engine's graphs and does not change with every step.
         return 1 << max(_LEAST_TOKENS, fitting, backlog // _MOST_STEPS).bit_length() - 1

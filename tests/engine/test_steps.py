@@ -1,17 +1,18 @@
 import pytest
 
 from raypool.bench.paced import SHAPES
-from raypool.engine.steps import StepPlanner
+from raypool.engine.steps import LATELY_S, StepPlanner
 
 
-def settled(step_s, first_tokens, backlog=2040):
+def settled(step_s, first_tokens, backlog=2040, streams=(10,), now_s=0):
     planner = StepPlanner()
+    planner.add("short", 10, now_s=0)
     planner.measured(step_s(1), 1, 0)
     planner.measured(step_s(first_tokens), first_tokens, first_tokens)
     for _ in range(40):
-        tokens = planner.short_step(backlog)
+        tokens = planner.short_step(backlog, streams, now_s)
         planner.measured(step_s(tokens), tokens, tokens)
-    return planner.short_step(backlog)
+    return planner.short_step(backlog, streams, now_s)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values())
@@ -24,9 +25,16 @@ def test_on_a_gpu_a_short_step_is_at_most_twice_a_streams_and_keeps_the_gpu_busy
     assert shape.step_s(tokens) / tokens == pytest.approx(shape.step_s(8192) / 8192)
 
 
-def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
-    def step_s(tokens):
-        return 0.02 + 0.003 * tokens
+def cpu_step_s(tokens):
+    return 0.02 + 0.003 * tokens
 
-    assert settled(step_s, 2048) == 64
-    assert settled(step_s, 2048, backlog=70_000) == 2048
+
+def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
+    assert settled(cpu_step_s, 2048) == 64
+    assert settled(cpu_step_s, 2048, backlog=70_000) == 2048
+
+
+def test_the_floor_is_higher_while_only_the_streams_of_long_prompts_wait():
+    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=LATELY_S) == 512
+    assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 64
+    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=0) == 64

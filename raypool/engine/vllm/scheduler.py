@@ -113,7 +113,7 @@ class PoolScheduler(Scheduler):
         is_short = self._has_short_steps and backlog and now_s < short_until_s
         limits = self._whole
         if is_short:
-            limits = self._short_limits(backlog)
+            limits = self._short_limits(backlog, now_s)
             self.running.sort(key=lambda request: planner.is_long(request.request_id))
         self.max_num_scheduled_tokens, self.max_num_active_reqs = limits.tokens, limits.requests
         self.scheduler_config.long_prefill_token_threshold = limits.tokens_of_a_request
@@ -131,7 +131,7 @@ class PoolScheduler(Scheduler):
             self._planner.measured(self._ended_s - began_s, tokens, long_tokens)
         return super().update_from_output(step, *args, **kwargs)
 
-    def _short_limits(self, backlog: int) -> _Limits:
+    def _short_limits(self, backlog: int, now_s: float) -> _Limits:
         """vLLM's limits for a step with a token for each answer, and a chunk of the long prompts.
 
         vLLM serves running requests before new ones. The limit for one request keeps the long ones
@@ -140,7 +140,8 @@ class PoolScheduler(Scheduler):
         whole, prefills = self._whole, self._prefill_tokens
         under_way = [prefills[name] for name in self._long_running if name in prefills]
         sharing, least = max(1, len(under_way)), max(_LEAST_CHUNK, 2 * self.prefill_chunk_alignment)
-        chunk = max(least, self._planner.short_step(backlog) // sharing)
+        streams = (request.num_prompt_tokens for request in filter(_is_streaming, self.running))
+        chunk = max(least, self._planner.short_step(backlog, streams, now_s) // sharing)
         chunk = min(chunk, whole.tokens_of_a_request or chunk)
         short = [min(n, chunk) for name, n in prefills.items() if not self._planner.is_long(name)]
         answering = sum(request.request_id not in prefills for request in self.running)
