@@ -193,11 +193,15 @@ class RegionSaver(_PinnedRegion):
         if rows is None or rows.shape != extent.shape:
             return lambda: False
         source = rows.to(getattr(torch, extent.dtype)).contiguous()
-        is_sound = is_finite(source)
         (place,), data = _views(self._bytes, extent.runs), source.view(-1).view(torch.uint8)
         if self._stream is None:
-            place.copy_(data)
-            return is_sound.item
+
+            def copy() -> bool:
+                place.copy_(data)
+                return bool(is_finite(source))
+
+            return copy
+        is_sound = is_finite(source)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             place.copy_(data, non_blocking=True)

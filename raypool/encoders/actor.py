@@ -19,7 +19,7 @@ from raypool.protocol.media import TowerVersion
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import EncoderStatus
 from raypool.protocol.stored import Measurement
-from raypool.runtime.actor import stopwatch
+from raypool.runtime.actor import BEHIND_TOKENS, stopwatch
 
 if TYPE_CHECKING:
     from raypool.encoders.runner import BatchRunner
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 class Encoder(ModelActor):
     """The Ray actor that holds a tower and runs batches on it."""
 
+    niceness = BEHIND_TOKENS
     _runner: "BatchRunner"
     _tower: TowerVersion | None = ""
     """The version of the tower's weights, or `None` while an update is incomplete."""

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,21 +22,22 @@ from raypool.protocol.keys import tile_key
 from raypool.protocol.media import File, Forecast, Key, KeyedFile, Layout, Tensors, entry_bytes
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.status import PreprocessorStatus
-from raypool.runtime.actor import stopwatch
+from raypool.runtime.actor import BEHIND_TOKENS, stopwatch
 from raypool.storage.provenance import StoredFile
 
 
 class Preprocessor(ModelActor):
     """The Ray actor that turns an item's file into its layout and its pixels."""
 
+    niceness = BEHIND_TOKENS
     _decoded = 0
     _backend: EncoderBackend
 
     async def start(self, resolved: ResolvedModel) -> EncoderInfo:
         """Create the backend, and report what is known before `build`. Rendering needs no more."""
         self._resolved = resolved
-        self._clips_thread = ThreadPoolExecutor(1, thread_name_prefix="clips")
-        self._forecasts_thread = ThreadPoolExecutor(1, thread_name_prefix="forecasts")
+        self._clips_thread = self._new_thread("clips")
+        self._forecasts_thread = self._new_thread("forecasts")
         self._backend = backend = await self._on_thread(create_backend, resolved)
         limit_pillow(resolved.config.media.max_image_pixels)
         self._pages = PageProcess()

@@ -22,6 +22,9 @@ from raypool.runtime.private import object_store_addresses
 from raypool.runtime.processes import keep_freed_memory, own_bytes
 
 T = TypeVar("T")
+BEHIND_TOKENS = 5
+"""The niceness of work on media. On a contended core, it gets a third of the time of a thread that
+makes or delivers tokens, so it delays them little and still never starves."""
 _MADV_POPULATE_WRITE = 23
 _MAPPED_AT_ONCE_BYTES = 16 << 20
 
@@ -33,10 +36,17 @@ class Actor:
     is busy.
     """
 
+    niceness = 0
+    """How far the priority of the blocking work is below the event loop's."""
+
     def __init__(self) -> None:
         collect_garbage_less()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=type(self).__name__)
+        self._thread = self._new_thread(type(self).__name__)
         self._busy_since: dict[int, float] = {}  # by thread
+
+    def _new_thread(self, name: str) -> ThreadPoolExecutor:
+        # On Linux, `nice` applies to the calling thread, and to the threads that it starts.
+        return ThreadPoolExecutor(1, name, os.nice, (self.niceness,))
 
     async def _on_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(
