@@ -88,7 +88,7 @@ class EncoderBackend(ABC):
     max_item_cost: int | None = None
     """The largest item that the encoder gets, if the engines can encode the larger ones.
 
-    raypool sets this attribute before `build`, and only for the `vllm` backend.
+    raypool sets this attribute before `build`, which may raise it, and only for the `vllm` backend.
     """
     image_token_id: int | None = None
     """The token id that stands in the prompt for each embedding token.

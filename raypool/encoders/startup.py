@@ -2,6 +2,7 @@
 
 import torch
 
+from raypool.device.sharing import uses_mps
 from raypool.device.weights import checksum
 from raypool.encoders.base import EncoderBackend, Preprocessed
 from raypool.encoders.registry import create_backend
@@ -11,8 +12,8 @@ from raypool.media.samples import noise, png
 from raypool.protocol.encoder import BatchLimits, EncoderInfo
 from raypool.protocol.pool import ResolvedModel
 
-_SHARED_GPU_ITEM_COST = 3600
-"""A 1440p screenshot on Qwen3-VL. Memory for a larger item is better spent on KV cache."""
+_LEAST_ITEM_COST = 2048
+"""However small its GPU, an encoder takes this much: a 1080p screenshot on Qwen3-VL."""
 
 
 def build_backend(
@@ -21,7 +22,7 @@ def build_backend(
     config, backend = resolved.config, create_backend(resolved)
     if shares_gpu and resolved.engines_encode:
         asked = config.router.max_batch_cost or 0, *(config.router.buckets or ())
-        backend.max_item_cost = max(_SHARED_GPU_ITEM_COST, *asked)
+        backend.max_item_cost = max(_LEAST_ITEM_COST, *asked)
     wanted = () if config.encoder.graphs == "off" else config.router.buckets
     if wanted is not None:
         backend.buckets = wanted
@@ -37,6 +38,7 @@ def build_backend(
             embeddings_width=backend.embeddings_width,
             weight_bytes=backend.weight_bytes(),
             max_item_cost=backend.max_item_cost,
+            uses_mps=uses_mps(),
             tower_names=tuple(tensors) if tensors else None,
             tower_checksum=checksum(tensors) if tensors else "",
         )

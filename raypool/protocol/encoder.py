@@ -25,6 +25,7 @@ class EncoderInfo:
     """The names of the model's tensors that the encoder holds, if it can follow weight updates."""
     tower_checksum: str = ""
     max_item_cost: int | None = None
+    uses_mps: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ _VLLM_SWITCHES = (Variable.RESPONSES_STORE, Variable.RUNTIME_LORA)
 
 def actor_env() -> dict[str, str]:
     """The environment variables of every actor: defaults, except where the user has set one."""
-    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR")
+    names = (*_ENV_DEFAULTS, *_WAITING, "RAYPOOL_CACHE_DIR", "CUDA_MPS_PIPE_DIRECTORY")
     given = {name: os.environ[name] for name in names if name in os.environ}
     waiting = {} if given.keys() & _WAITING.keys() else _WAITING
     return _ENV_DEFAULTS | waiting | given | trainers_env()

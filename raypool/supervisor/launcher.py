@@ -102,6 +102,7 @@ class Launcher:
             assert host is not None
             env["CUDA_VISIBLE_DEVICES"] = host.process.gpus[placement.beside[1]]
             env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+            env["CUDA_MPS_CLIENT_PRIORITY"] = "1"  # under MPS, below that of the engine's kernels
         # vLLM looks at the GPUs as it is imported, so an actor that has one must import it itself.
         is_forked = not placement.has_gpu and role.may_be_forked(self._config)
         actor = ray.remote(

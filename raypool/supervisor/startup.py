@@ -11,12 +11,13 @@ from raypool.errors import ConfigError
 from raypool.migrations.keys import find_preloaded
 from raypool.protocol.encoder import BatchLimits, EncoderInfo
 from raypool.protocol.engine import EngineInfo
-from raypool.protocol.pool import PoolInfo, ResolvedModel
+from raypool.protocol.pool import PoolInfo
 from raypool.protocol.stored import Preloaded
 from raypool.router.actor import RouterActor
 from raypool.router.policy.budgets import Budgets
 from raypool.runtime.calls import call, gather_or_cancel, submit
 from raypool.storage.provenance import StoredFile, check_measurement, needs_measurement
+from raypool.supervisor.explanations import explain
 from raypool.supervisor.launcher import Listening
 from raypool.supervisor.nodes import place_when_possible
 from raypool.supervisor.policy.placement import PoolPlacement, with_listeners
@@ -75,7 +76,8 @@ async def start_actors(
     for line in replicas.budgets.describe(store_bytes, engine):
         say(line)
     if engine is not None:
-        say(_who_encodes(resolved, replicas.batch_limits, engine))
+        for line in explain(resolved, encoder, engine, whole.encoders[0].beside is not None):
+            say(line)
     nodes = {each.placement.node for each in encoders or preprocessors}
     replicas.mapped_bytes = replicas.budgets.mapped_bytes(engine) // len(nodes)
     await gather_or_cancel([replicas.start(router), *map(replicas.map_store, loaders)])
@@ -103,24 +105,6 @@ def _capacity(encoder: EncoderInfo) -> tuple[bool, int]:
     Encoders without buckets sort last, so one failed capture does not turn off the others' graphs.
     """
     return not encoder.buckets, encoder.max_batch_cost or 0
-
-
-def _who_encodes(resolved: ResolvedModel, limits: BatchLimits, engine: EngineInfo) -> str:
-    side = resolved.config.router.encode_on
-    if side != "auto":
-        return f"New items are encoded by the {side}, as router.encode_on says"
-    if not resolved.engines_encode:
-        return "New items are encoded by the encoders, as engines lack this backend's tower"
-    if not engine.tower_ranks:
-        return (
-            "New items are encoded by the encoders, as /dev/shm has no room for engines' outboxes"
-        )
-    line = "Each new item is encoded by an encoder or by its engine, whichever is sooner"
-    if most := limits.max_item_cost:
-        line += (
-            f". Engines take all items of over {most:,} tokens, which leaves more for the KV cache"
-        )
-    return line
 
 
 def _store_bytes(whole: PoolPlacement, engines: list[Replica]) -> float:

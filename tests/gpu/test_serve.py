@@ -79,6 +79,10 @@ def test_it_takes_the_cuda_path(server, machine):
     assert machine.events(core.pid, "replayed")
 
 
+def test_a_start_says_that_mps_would_help(server):
+    assert "MPS is not running" in server.log
+
+
 def test_a_start_warns_of_no_unknown_variable(server):
     assert "Unknown vLLM environment variable" not in server.log
 

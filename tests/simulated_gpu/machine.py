@@ -33,6 +33,8 @@ class Machine:
     memory_mib: int = 2500
     is_exclusive: bool = False
     """Whether each GPU takes one process only, as in the compute mode EXCLUSIVE_PROCESS."""
+    has_mps: bool = False
+    """Whether the driver says that MPS runs, and so lets processes share even such a GPU."""
     max_computed_bytes: int = 0
     """If set, work on any larger tensor only allocates. Memory is then right, and answers not."""
     runs_stock: bool = False
@@ -49,6 +51,7 @@ class Machine:
             "COUNT": self.gpus,
             "MEMORY_MIB": self.memory_mib,
             "IS_EXCLUSIVE": self.is_exclusive,
+            "HAS_MPS": self.has_mps,
             "MAX_COMPUTED_BYTES": self.max_computed_bytes,
         }
         return {

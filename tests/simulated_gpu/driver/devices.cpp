@@ -34,6 +34,7 @@ int attribute(int name) {
     case cudaDevAttrCanMapHostMemory:
     case cudaDevAttrUnifiedAddressing:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 1;
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: return setting("HAS_MPS");
     default: return 0;
   }
 }
@@ -64,7 +65,7 @@ cudaError_t open_context(int device) {
   if (cudaError_t error = initialize()) return error;
   if (contexts().count(device)) return cudaSuccess;
   if (device < 0 || device >= int(visible_gpus().size())) return fail(cudaErrorInvalidDevice);
-  if (setting("IS_EXCLUSIVE") && used_bytes(gpu_of(device))) {
+  if (setting("IS_EXCLUSIVE") && !setting("HAS_MPS") && used_bytes(gpu_of(device))) {
     return fail(cudaErrorDevicesUnavailable);
   }
   if (!charge(device, CONTEXT_BYTES)) return fail(cudaErrorMemoryAllocation);

@@ -29,12 +29,18 @@ from raypool.vllm_compat import private
 from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload
 
+_ACTIVATIONS_SHARE, _COST_STEP = 0.008, 256
+"""On a shared GPU, one item's activations may take this share. More is better spent on KV cache.
+
+The encoder reserves about three times as much, for its graphs and for the batches around it.
+"""
+
 
 class Tower:
     """A model's towers, as vLLM loads them, on one device. This class runs them eagerly."""
 
-    def __init__(self, config: Config, max_item_cost: int | None = None) -> None:
-        """With `max_item_cost`, no batch is larger, so the tower needs less memory."""
+    def __init__(self, config: Config, least_item_cost: int | None = None) -> None:
+        """With `least_item_cost`, the tower may save memory by taking no item that is larger."""
         self.vllm_config = tower_config(config)
         self.dtype: torch.dtype = self.vllm_config.model_config.dtype
         self.on_cpu: bool = current_platform.is_cpu()
@@ -53,9 +59,7 @@ class Tower:
         unload(self.model, heads)
         self._drop_step_buffers()
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
-        largest = self.budget.mm_max_toks_per_item
-        is_limited = max_item_cost is not None and largest.get("image", 0) > max_item_cost
-        self.max_item_cost = max_item_cost if is_limited else None
+        self.max_item_cost = self._affordable_cost(least_item_cost) if least_item_cost else None
         compilation = self.vllm_config.compilation_config
         if self.max_item_cost:
             given = compilation.encoder_cudagraph_max_token_budget or self.max_item_cost
@@ -68,6 +72,20 @@ class Tower:
         in_a_step = self.vllm_config.scheduler_config.max_num_batched_tokens
         most = min(self.budget.get_encoder_budget(), max(image, in_a_step))
         return min(most, self.max_item_cost or most)
+
+    def _affordable_cost(self, least: int) -> int | None:
+        """The largest item that fits the tower's share of its GPU, or `None` if any image does."""
+        if (largest := self.budget.mm_max_toks_per_item.get("image", 0)) <= least:
+            return None
+        probe = image_of_cost(MediaProcessor(self.vllm_config.model_config), least)
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        (cost,) = map(len, self.encode([probe]))
+        token_bytes = (torch.accelerator.max_memory_allocated() - before) / cost
+        torch.accelerator.empty_cache()
+        fitting = int(_ACTIVATIONS_SHARE * current_platform.get_device_total_memory() / token_bytes)
+        most = max(least, fitting - fitting % _COST_STEP)
+        return most if most < largest else None
 
     def _drop_step_buffers(self) -> None:
         """Free the buffers in which a model passes a step's tokens to its language model.
