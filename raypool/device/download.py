@@ -45,15 +45,15 @@ class Download:
             stream.wait_stream(torch.cuda.current_stream(batch.device))
             batch.record_stream(stream)
             with torch.cuda.stream(stream):
-                self._host = batch.to("cpu", non_blocking=True)  # torch pins this copy's result
+                self._batch = batch.to("cpu", non_blocking=True)  # torch pins this copy's result
             self._arrived = stream.record_event(torch.cuda.Event(blocking=True))
         else:
-            self._host = batch.cpu()
+            self._batch = batch
 
     def wait(self) -> list[Rows]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [as_rows(rows) for rows in self._host.split(self._costs)]
+        return [as_rows(rows) for rows in self._batch.cpu().split(self._costs)]
 
 
 def reserve_pinned_memory(most_bytes: int) -> None:

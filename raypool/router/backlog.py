@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
+from raypool.config import Config
 from raypool.router.policy.admission import Load
 from raypool.router.prefetch import Hold, Prefetcher
 from raypool.router.stalls import unless_stalled
@@ -13,12 +14,13 @@ class Backlog:
     """A view of every place where an item can wait. It changes none of them."""
 
     def __init__(
-        self, workers: Workers, prefetcher: Prefetcher, max_bytes: int, stall_s: float
+        self, config: Config, max_bytes: int, workers: Workers, prefetcher: Prefetcher
     ) -> None:
-        """`max_bytes` bounds the pixels that wait, and `stall_s` the time without progress."""
+        """`max_bytes` bounds the pixels that wait."""
         self._files, self._pieces = workers.preparing, workers.encoding
         self._engines, self._meter, self._prefetcher = workers.engines, workers.meter, prefetcher
-        self._max_bytes, self._stall_s = max_bytes, stall_s
+        self._max_bytes, self._stall_s = max_bytes, config.recovery.wait_timeout_s
+        self._engines_encode = config.engines_may_encode and config.engine.replicas != 0
         self.is_asleep = False
         """Whether any encoder is asleep. A lack of progress is then not a failure."""
 
@@ -38,8 +40,13 @@ class Backlog:
         return replace(load, cost=cost, nbytes=nbytes, images=load.images + prefetcher.waiting)
 
     def holds_files(self) -> bool:
-        """Whether new items must wait as files, which are far smaller than their pixels."""
-        return self._pieces.packer.backlogged or self._waits_for_engines()
+        """Whether new items must wait as files, which are far smaller than their pixels.
+
+        A file that waits cannot go to an idle engine either. So if engines encode, the encoders'
+        queue may grow until it is the longer wait, within half of the bytes.
+        """
+        has_room = self._engines_encode and self._pieces.nbytes < self._max_bytes // 2
+        return (self._pieces.packer.backlogged and not has_room) or self._waits_for_engines()
 
     def lets_pass(self, priority: int) -> bool:
         """Whether files are held back only by work that a request of this priority goes before."""

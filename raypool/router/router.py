@@ -73,8 +73,7 @@ class Router:
         self._engines, self._encodings = workers.engines, Encodings(workers)
         self._prefetcher = Prefetcher(budgets.ahead // budgets.row_bytes, self._encodings.start)
         self._sides = SideChoice(config.router, workers, self._prefetcher)
-        stall_s = config.recovery.wait_timeout_s
-        self.backlog = Backlog(workers, self._prefetcher, budgets.queued, stall_s)
+        self.backlog = Backlog(config, budgets.queued, workers, self._prefetcher)
         self._preparing.is_held = self.backlog.holds_files
         self._reported_cost = 0
 
