@@ -72,7 +72,7 @@ class StepPlanner:
     def short_step(self, backlog: int, streams: Iterable[int], now_s: float) -> int:
         """The tokens of long prompts for a short step, when `backlog` such tokens wait.
 
-        `streams` has the length of each running stream's prompt.
+        `streams` has the number of tokens that each running stream had to prefill.
         """
         fitting = _UNMEASURED_TOKENS
         if self._plain_s and self._token_s:

@@ -13,6 +13,7 @@ from raypool.encoders.pickling import dumps
 from raypool.engine.actor import Engine
 from raypool.errors import (
     BadRequestError,
+    DeadlineError,
     DiedError,
     LostError,
     MissingAdapterError,
@@ -145,7 +146,7 @@ class Engines:
                     raise _ConfinedError
             try:
                 yield assignment
-            except (asyncio.CancelledError, GeneratorExit):
+            except (asyncio.CancelledError, GeneratorExit, DeadlineError):
                 self._pool.router.note_abandoned(retries.fingerprint, assignment.engine)
                 detach(self._absolve_unless_hung(retries.fingerprint, assignment.engine))
                 raise

@@ -143,15 +143,15 @@ class RequestMedia:
     async def prepare_again(self, keys: Sequence[Key]) -> bool:
         """Get the pixels of items whose embeddings were evicted. Returns whether `start` has them.
 
-        The request is already admitted. So if the pool is busy or fails, the items are left as they
-        are, and an encoder makes them when the engine asks.
+        The files wait their turn as new ones do. But the request is already admitted, so if the
+        pool refuses them or fails, an encoder makes the embeddings when the engine asks.
         """
         keys = [key for key in keys if self._files.has_content(key) and key not in self._held]
         if not keys or self._prefetching is not None:
             return False
         try:
             items = await self._prepare(keys, "pixels", "encode", max_cost=math.inf)
-        except (OverloadedError, UnavailableError):
+        except (DeadlineError, OverloadedError, UnavailableError):
             return False
         self._held |= {item.key: item for item in items}
         return True

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from raypool.protocol.encoder import EncoderInfo
 from raypool.protocol.engine import EngineInfo
 from raypool.protocol.pool import ResolvedModel
+from raypool.supervisor.policy.placement import PoolPlacement
 
 
 def explain(
-    resolved: ResolvedModel, encoder: EncoderInfo, engine: EngineInfo, shares_gpu: bool
+    resolved: ResolvedModel, whole: PoolPlacement, encoder: EncoderInfo, engine: EngineInfo
 ) -> Iterator[str]:
     yield _who_encodes(resolved, engine)
-    if not shares_gpu:
+    if own := sum(placement.gpus for placement in whole.encoders):
+        share = own / (own + sum(placement.gpus for placement in whole.engines))
+        rest = "so engines encode what exceeds that" if engine.tower_ranks else "and no more"
+        yield f"Encoders have {share:.0%} of the GPUs to themselves, as the config says, {rest}"
+    if whole.encoders[0].beside is None:
         return
     if engine.tower_ranks:
         yield (

@@ -1,6 +1,7 @@
 """Starts a pool: places its actors, has them load the model, and sizes the cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from raypool.config import Config
@@ -68,6 +69,8 @@ async def start_actors(
     await gather_or_cancel(map(start, loaders))
 
     encoder: EncoderInfo = min((each.info for each in encoders or preprocessors), key=_capacity)
+    limits = [each.info.max_item_cost for each in encoders]  # which differ from GPU to GPU
+    encoder = replace(encoder, max_item_cost=min(filter(None, limits), default=None))
     engine_infos: list[EngineInfo] = [each.info for each in engines]
     engine = min(engine_infos, key=lambda info: info.max_model_len, default=None)
     replicas.batch_limits = BatchLimits.choose(config.router, encoder)
@@ -76,7 +79,7 @@ async def start_actors(
     for line in replicas.budgets.describe(store_bytes, engine):
         say(line)
     if engine is not None:
-        for line in explain(resolved, encoder, engine, whole.encoders[0].beside is not None):
+        for line in explain(resolved, whole, encoder, engine):
             say(line)
     nodes = {each.placement.node for each in encoders or preprocessors}
     replicas.mapped_bytes = replicas.budgets.mapped_bytes(engine) // len(nodes)

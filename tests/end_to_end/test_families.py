@@ -99,6 +99,14 @@ def test_the_graphed_transformers_backend_equals_stock_on_tiled_images(tmp_path)
     assert encoder["graph_runs"] > encoder["eager_runs"] == 0
 
 
+def test_an_engines_own_tower_encodes_a_tiled_image_whole_and_equals_stock(tmp_path):
+    config = {"model": build("internvl", tmp_path), "router": {"encode_on": "engines"}}
+    with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
+        assert_parity(pool.chat, stock)
+        stats = pool.stats()
+    assert stats["router"]["images_encoded_in_engines"] == stats["images_encoded"] > 0
+
+
 def test_internvl_reuses_tiles_and_spreads_them_over_encoders(tmp_path):
     config = {"model": build("internvl", tmp_path), "encoder": {"replicas": 2}}
     with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:

@@ -84,7 +84,10 @@ def test_an_encoder_has_all_its_memory_from_the_start(server, machine):
 
     assert answer["usage"]["prompt_tokens"] > 16_384
     in_engines = server.stats()["router"]["images_encoded_in_engines"]
-    for seed, size in enumerate([(1920, 1080), (2560, 1440), (2560, 1472)], 10):
+    print(f"largest item: {(most := server.stats()['router']['max_batch_cost'])} tokens")
+    assert f"items of over {most:,} tokens" in server.log and most > 2048
+    fitting = most // 64 * 32  # the height of an image that is 64 tokens wide
+    for seed, size in enumerate([(1920, 1080), (2048, fitting), (2048, fitting + 32)], 10):
         server.call("/v1/encode", images=[data_uri(picture(seed, size))])
 
     assert server.stats()["router"]["images_encoded_in_engines"] == in_engines + 1

@@ -9,6 +9,7 @@ from collections import deque
 from copy import copy
 from math import inf
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import RequestOutputKind
@@ -79,6 +80,8 @@ class PoolScheduler(Scheduler):
         self._planner = StepPlanner()
         self._prefill_tokens: dict[str, int] = {}
         """For each request that has not finished its prefill, the tokens that it has left."""
+        self._first_tokens = WeakKeyDictionary[Request, int]()
+        """The tokens that each request had to prefill when it came."""
         self._long_running: list[str] = []
         """The long requests that the last step prefilled a part of."""
         self._steps: deque[tuple[SchedulerOutput, _Step]] = deque(maxlen=64)
@@ -87,7 +90,7 @@ class PoolScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         tokens = request.num_tokens - self.kv_cache_manager.get_num_cached_tokens(request)
-        self._prefill_tokens[request.request_id] = tokens
+        self._prefill_tokens[request.request_id] = self._first_tokens[request] = tokens
         self._planner.add(request.request_id, tokens, time.monotonic())
         if not self._planner.is_long(request.request_id):
             self._pass_long_requests(request, tokens)
@@ -140,7 +143,7 @@ class PoolScheduler(Scheduler):
         whole, prefills = self._whole, self._prefill_tokens
         under_way = [prefills[name] for name in self._long_running if name in prefills]
         sharing, least = max(1, len(under_way)), max(_LEAST_CHUNK, 2 * self.prefill_chunk_alignment)
-        streams = (request.num_prompt_tokens for request in filter(_is_streaming, self.running))
+        streams = (self._first_tokens[request] for request in filter(_is_streaming, self.running))
         chunk = max(least, self._planner.short_step(backlog, streams, now_s) // sharing)
         chunk = min(chunk, whole.tokens_of_a_request or chunk)
         short = [min(n, chunk) for name, n in prefills.items() if not self._planner.is_long(name)]

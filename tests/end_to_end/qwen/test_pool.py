@@ -1,6 +1,7 @@
 """Chat through `Pool`, against stock vLLM."""
 
 import asyncio
+from contextlib import nullcontext
 from functools import reduce
 from operator import getitem
 
@@ -138,8 +139,13 @@ def test_a_conversation_returns_to_the_engine_that_holds_its_prefix(pool):
         assert engine == home and cached >= 64
 
 
-def test_a_request_that_outlasts_its_deadline_is_a_504_and_frees_its_engine(pool, monkeypatch):
+@pytest.mark.parametrize("is_in_engine", [False, True])
+def test_a_request_that_outlasts_its_deadline_is_a_504_and_frees_its_engine(
+    pool, monkeypatch, is_in_engine
+):
     client = pool._frontend.pool
+    if is_in_engine:  # where only its stream's limit applies, as after its first token
+        monkeypatch.setattr(client, "limited", lambda *_: nullcontext())
     monkeypatch.setattr(
         client, "config", client.config.model_copy(update={"request_timeout_s": 0.001})
     )

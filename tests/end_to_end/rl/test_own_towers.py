@@ -80,7 +80,7 @@ def test_a_tower_that_overflows_gives_errors_until_its_weights_are_mended(
     save_file(weights | huge, broken / "model.safetensors")
     reload(server, broken)
     before = in_engines(server)
-    for stream in (False, True):  # the second is covered by the prefix cache
+    for stream in (True, False):  # the second is covered by the prefix cache
         response = ask(server, 0, 0, stream=stream)
         assert response.status_code == 500 and "not finite" in response.text
     assert in_engines(server) == before + 1 and server.stats()["cache"]["entries"] == 0

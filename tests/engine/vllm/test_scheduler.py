@@ -101,6 +101,19 @@ async def test_a_follow_up_is_short_as_the_prefix_cache_covers_its_history(rig_o
     assert [*rig.step_tokens[-1].items()] == [("follow-up", 20), ("long", SHORT_STEP)]
 
 
+async def test_a_stream_counts_by_what_it_had_to_prefill(rig_of, monkeypatch):
+    seen = []
+    rig = rig_of()
+    rig.add("history", 1000)
+    await rig.run()
+    rig.add("follow-up", 1000, 20, max_tokens=60, streams=True)
+    await rig.run(4)
+    monkeypatch.setattr(StepPlanner, "short_step", lambda *args: seen.extend(args[2]) or 128)
+    rig.add("long", 2000)
+    await rig.run()
+    assert 20 <= max(seen) < 40
+
+
 async def test_short_requests_alone_share_whole_steps(rig_of):
     rig = rig_of()
     for number in range(8):

@@ -29,10 +29,11 @@ from raypool.vllm_compat import private
 from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload
 
-_ACTIVATIONS_SHARE, _COST_STEP = 0.008, 256
-"""On a shared GPU, one item's activations may take this share. More is better spent on KV cache.
+_COST_STEP = 256
+_ACTIVATIONS_SHARE, _MOST_ACTIVATIONS_BYTES = 1 / 160, 500 << 20
+"""What one item's activations may take of a shared GPU. More is better spent on KV cache.
 
-The encoder reserves about three times as much, for its graphs and for the batches around it.
+The encoder reserves between three and four times as much, for its graphs and for the batches around it.
 """
 
 
@@ -83,7 +84,8 @@ class Tower:
         (cost,) = map(len, self.encode([probe]))
         token_bytes = (torch.accelerator.max_memory_allocated() - before) / cost
         torch.accelerator.empty_cache()
-        fitting = int(_ACTIVATIONS_SHARE * current_platform.get_device_total_memory() / token_bytes)
+        share_bytes = _ACTIVATIONS_SHARE * current_platform.get_device_total_memory()
+        fitting = int(min(share_bytes, _MOST_ACTIVATIONS_BYTES) / token_bytes)
         most = max(least, fitting - fitting % _COST_STEP)
         return most if most < largest else None
 
