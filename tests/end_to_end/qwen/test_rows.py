@@ -2,8 +2,6 @@
 
 import pytest
 
-from raypool.frontend.frontend import Frontend
-from raypool.router.router import Router
 from raypool.supervisor import cluster
 from tests.support.prompts import (
     GREEDY,
@@ -38,9 +36,9 @@ def ask(server, messages, **params):
 
 
 async def evict_from_the_pool_alone():
-    other = await Frontend.connect(cluster.find("default"))
-    await other.pool.ask_router(Router.reset_cache)
-    await other.close()
+    """Unlike a reset, an eviction leaves the router's idea of the engines' caches as it is."""
+    router = (await cluster.find("default").snapshot.remote()).roster.router
+    await router.__ray_call__.remote(lambda actor: actor._router.store.clear())
 
 
 async def test_a_covered_image_costs_nothing_though_the_pool_has_evicted_it(server, stock_qwen):

@@ -33,7 +33,7 @@ _COST_STEP = 256
 _ACTIVATIONS_SHARE, _MOST_ACTIVATIONS_BYTES = 1 / 160, 500 << 20
 """What one item's activations may take of a shared GPU. More is better spent on KV cache.
 
-The encoder reserves between three and four times as much, for its graphs and for the batches around it.
+The encoder reserves over three times as much, for its graphs and for the batches around it.
 """
 
 
