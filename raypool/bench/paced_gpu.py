@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from raypool.bench.paced import BUS_BYTES_PER_S
@@ -92,6 +93,11 @@ class OnGpu(torch.Tensor):
     @classmethod
     def empty(cls, rows: int, width: int) -> torch.Tensor:
         return torch.empty(rows, width).as_subclass(cls)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func is not np.copyto:
+            return NotImplemented
+        return self.gpu.cross_bus(self.nbytes)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -194,14 +194,15 @@ class RegionSaver(_PinnedRegion):
             return lambda: False
         source = rows.to(getattr(torch, extent.dtype)).contiguous()
         (place,), data = _views(self._bytes, extent.runs), source.view(-1).view(torch.uint8)
+        is_sound = is_finite(source)
         if self._stream is None:
 
             def copy() -> bool:
-                place.copy_(data)
-                return bool(is_finite(source))
+                # Not with torch, as a second team of OpenMP threads would slow every later step.
+                np.copyto(place.numpy(), data)
+                return bool(is_sound)
 
             return copy
-        is_sound = is_finite(source)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             place.copy_(data, non_blocking=True)
