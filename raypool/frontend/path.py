@@ -66,9 +66,8 @@ class RequestPath:
         asked_s = time.monotonic() - seconds.setdefault("encode", 0)
         outputs = self._engines.generate(media, generation, request)
         async with aclosing(media), aclosing(outputs):
-            async with self._pool.limited(
-                request.began_s
-            ):  # later, the engine's stream has a limit
+            # After the first output, the engine's stream enforces the deadline by itself.
+            async with self._pool.limited(request.began_s):
                 output = await anext(outputs, None)
             if output is not None:
                 await self._note_first(output, media, request)

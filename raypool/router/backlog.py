@@ -43,7 +43,7 @@ class Backlog:
         """Whether new items must wait as files, which are far smaller than their pixels.
 
         A file that waits cannot go to an idle engine either. So if engines encode, the encoders'
-        queue may grow until it is the longer wait, within half of the bytes.
+        queue holds no file back until its pixels take half of `max_bytes`.
         """
         has_room = self._engines_encode and self._pieces.nbytes < self._max_bytes // 2
         return (self._pieces.packer.backlogged and not has_room) or self._waits_for_engines()

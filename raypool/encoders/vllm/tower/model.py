@@ -41,7 +41,7 @@ class Tower:
     """A model's towers, as vLLM loads them, on one device. This class runs them eagerly."""
 
     def __init__(self, config: Config, least_item_cost: int | None = None) -> None:
-        """With `least_item_cost`, the tower may save memory by taking no item that is larger."""
+        """With `least_item_cost`, the tower limits its items' size, to no less than that cost."""
         self.vllm_config = tower_config(config)
         self.dtype: torch.dtype = self.vllm_config.model_config.dtype
         self.on_cpu: bool = current_platform.is_cpu()
