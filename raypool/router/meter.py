@@ -10,6 +10,7 @@ from raypool.protocol.encoder import BatchLimits, FileReport
 from raypool.protocol.status import Events
 from raypool.router.policy.admission import Ratio
 from raypool.router.policy.packing import Batch
+from raypool.router.policy.sides import Trips
 
 _METRICS = {"cached": "cache_hits", "encoded": "cache_misses", "joined": "cache_joins"}
 _CALL_S, _MAX_FILES = 0.005, 16
@@ -23,9 +24,7 @@ class Meter:
         self.files = 0
         self.rate = Ratio()
         """The embedding tokens per second of one busy encoder."""
-        self.trip_s = Ratio()
-        """For one embedding token, the time that a call to an idle encoder spends outside the
-        tower."""
+        self.trips = Trips()
         self.image_cost, self.pixels_bytes, self._file_s = Ratio(), Ratio(), Ratio()
 
     def count(self, what: str, by: int = 1) -> None:

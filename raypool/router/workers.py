@@ -164,7 +164,7 @@ class Workers:
         self.meter.count("images_encoded", sum(job.subject.is_first for job in jobs))
         self.meter.encoded(batch, packer.limits, report.seconds, (job.queued_at for job in jobs))
         if was_idle:
-            self.meter.trip_s.add(time.monotonic() - began_s - report.seconds, batch.cost)
+            self.meter.trips.add(time.monotonic() - began_s - report.seconds, batch.cost)
         return report, refs
 
     async def _encode_in_engine(self, batch: Batch[ActorHandle], jobs: list[Job[Piece]]) -> _Made:

@@ -2,10 +2,42 @@
 
 from dataclasses import dataclass
 
+from raypool.router.policy.admission import Ratio
+
 _INTERACTIVE_STALL, _IDLE_STALL = 10, 0.1
 """How many seconds of a request's own wait are as bad as one second in which its engine stands
 still. A stall hurts far more if streams run or short requests keep coming. Otherwise it holds up
 only a request that happens to come next."""
+_MOST_UNTIMED = 32
+
+
+class Trips:
+    """The time that calls to idle encoders have spent outside the tower.
+
+    Only an item that goes to an encoder is timed. So one slow trip, such as a pool's first, could
+    send every later item to the engines and never be corrected. `is_due` prevents that.
+    """
+
+    def __init__(self) -> None:
+        self._token_s = Ratio()
+        self._most_tokens = self._untimed = 0
+
+    def add(self, seconds: float, tokens: int) -> None:
+        self._token_s.add(seconds, tokens)
+        self._most_tokens, self._untimed = max(self._most_tokens, tokens), 0
+
+    def note_untimed(self) -> None:
+        """Count an item that was left to an engine."""
+        self._untimed += 1
+
+    def is_due(self, tokens: int) -> bool:
+        """Whether an idle encoder should take this item, as the timings say too little about it."""
+        return tokens > 2 * self._most_tokens or self._untimed >= _MOST_UNTIMED
+
+    def seconds(self, tokens: int) -> float | None:
+        """The time to expect. A small item's trip is mostly fixed costs, so it is not scaled up."""
+        token_s = self._token_s.value
+        return None if token_s is None else token_s * min(tokens, self._most_tokens)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ from math import inf
 
 import pytest
 
-from raypool.router.policy.sides import Costs, prefers_engine
+from raypool.router.policy.sides import Costs, Trips, prefers_engine
 
 SCREENSHOT_ON_A_GPU = Costs(0, 0.04, 0.04, 0, 0.04, is_interactive=False)
 
@@ -35,3 +35,23 @@ SCREENSHOT_ON_A_GPU = Costs(0, 0.04, 0.04, 0, 0.04, is_interactive=False)
 )
 def test_who_encodes(changes, is_engine):
     assert prefers_engine(replace(SCREENSHOT_ON_A_GPU, **changes)) == is_engine
+
+
+def test_a_small_first_items_slow_trip_does_not_send_screenshots_to_a_streams_engine():
+    (trips := Trips()).add(0.1, 100)
+    costs = replace(SCREENSHOT_ON_A_GPU, trip_s=2 * trips.seconds(2040), is_interactive=True)
+    assert not prefers_engine(costs)
+
+
+def test_a_trip_is_timed_again_for_a_far_larger_item_and_after_many_that_were_not_timed():
+    trips = Trips()
+    assert trips.seconds(100) is None
+    trips.add(0.1, 100)
+    assert trips.is_due(2040) and not trips.is_due(150)
+
+    untimed = 0
+    while not trips.is_due(150):
+        trips.note_untimed()
+        untimed += 1
+    trips.add(0.002, 150)
+    assert untimed == 32 and not trips.is_due(150) and trips.seconds(100) < 0.05
