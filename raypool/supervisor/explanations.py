@@ -15,7 +15,9 @@ def explain(
     if own := sum(placement.gpus for placement in whole.encoders):
         share = own / (own + sum(placement.gpus for placement in whole.engines))
         rest = "so engines encode what exceeds that" if engine.tower_ranks else "and no more"
-        yield f"Encoders have {share:.0%} of the GPUs to themselves, as the config says, {rest}"
+        is_asked = resolved.config.encoder.gpus or resolved.config.encoder.selects_nodes
+        why = "as the config says" if is_asked else "as no further engine fits on those"
+        yield f"Encoders have {share:.0%} of the GPUs to themselves, {why}, {rest}"
     if whole.encoders[0].beside is None:
         return
     if engine.tower_ranks:

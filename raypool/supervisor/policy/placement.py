@@ -222,6 +222,16 @@ def _encoder_gpus(config: Config) -> float:
     return config.encoder.gpus or float(is_apart)
 
 
+def _uses_spare_gpus(config: Config) -> bool:
+    """Whether encoders take the GPUs that are too few for another engine, and so share none.
+
+    A config that counts its actors may mean to leave GPUs free. And unless the engines encode too,
+    a few such GPUs could not keep up with them.
+    """
+    is_counted = config.engine.replicas is not None or config.encoder.replicas is not None
+    return config.engines_may_encode and not is_counted
+
+
 def _on_gpus(
     config: Config, for_engines: Sequence[Node], for_encoders: Sequence[Node]
 ) -> tuple[list[Placement], list[Placement]]:
@@ -251,6 +261,8 @@ def _on_gpus(
     if fraction:
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
+    elif spare := min(wanted, sum(free[n] for n in for_engines)) * _uses_spare_gpus(config):
+        encoders = [Placement(take("encoder", for_engines, 1), gpus=1) for _ in range(spare)]
     else:
         # An encoder holds up all its engine's ranks, so an engine that can encode gets only one.
         # Otherwise each GPU gets one, which costs the KV cache no more: its smallest rank sizes it.

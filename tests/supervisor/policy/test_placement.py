@@ -55,6 +55,18 @@ def test_an_engine_with_a_sharded_tower_of_its_own_gets_one_encoder():
     assert len(whole.preprocessors) == 8
 
 
+@pytest.mark.parametrize(("gpus", "span", "encoders"), [(3, 2, 1), (7, 4, 1), (8, 3, 2)])
+def test_gpus_that_are_too_few_for_an_engine_go_to_encoders(gpus, span, encoders):
+    whole = plan([box("a", gpus)], span)
+    assert len(whole.engines) == gpus // span
+    assert [(each.gpus, each.beside) for each in whole.encoders] == [(1, None)] * encoders
+
+
+@pytest.mark.parametrize("given", [{"engines": 1}, {"replicas": 1}, {"backend": "transformers"}])
+def test_they_stay_free_if_actors_are_counted_or_only_encoders_encode(given):
+    assert not any(each.gpus for each in plan([box("a", 3)], 2, **given).encoders)
+
+
 def test_otherwise_encoders_and_preprocessors_grow_with_an_engines_gpus():
     whole = plan([box("a", 4)], span=2, backend="transformers")
     assert sorted(each.beside for each in whole.encoders) == [(0, 0), (0, 1), (1, 0), (1, 1)]
