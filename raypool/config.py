@@ -7,7 +7,6 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -21,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from raypool.config_reading import explain, read_yaml
 from raypool.errors import ConfigError, suggestion
 from raypool.vllm_compat.names import Flag, Variable
 
@@ -261,7 +261,7 @@ class Config(_Section):
         try:
             super().__init__(**data)
         except ValidationError as error:
-            raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+            raise ConfigError(explain(error, Config)) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -307,12 +307,9 @@ class Config(_Section):
         if path.suffix.lower() not in (".yaml", ".yml") and not path.is_file():
             return cls(model=os.fspath(source))
         try:
-            data = yaml.load(path.read_bytes(), _StrictLoader)
-            if not isinstance(data, dict):
-                raise ConfigError("expected keys and values, such as 'model: NAME'")
-            return cls.load(data)
-        except (OSError, yaml.YAMLError, ConfigError) as error:
-            raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+            return cls.load(read_yaml(path))
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """A copy with these options of `vllm serve` applied, each to the config key it maps to."""
@@ -377,40 +374,3 @@ def _with_options(data: dict[str, Any], options: Mapping[str, Any], override: bo
         if option not in _OWN_KEYS or value not in (None, ""):
             data = put(data, *path)
     return data
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key, whose first value PyYAML would silently drop."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise ConfigError(f"line {key.start_mark.line + 1}: {key.value!r} is set twice")
-        return super().construct_mapping(node, deep)
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    where = ".".join(map(str, error["loc"]))
-    match error["type"]:
-        case "missing":
-            return f"{where}: this key is required"
-        case "extra_forbidden":
-            return f"{where}: unknown key{_nearest_key(*error['loc'])}"
-        case "value_error":
-            return f"{where}: {error['ctx']['error']}".removeprefix(": ")
-        case "model_type":
-            return f"{where}: expected keys and values, got {error['input']!r}"
-    # The words that the key accepts are the quoted ones in pydantic's message, and often `auto`.
-    words = [*error["msg"].split("'")[1::2], "auto"]
-    value = "a secret" if "api_keys" in error["loc"] else error["input"]
-    hint = suggestion(value, set(words) - {value}) if isinstance(value, str) else ""
-    return f"{where}: {error['msg']}, got {value!r}{hint}"
-
-
-def _nearest_key(*path: str) -> str:
-    section: Any = Config
-    for name in path[:-1]:
-        section = section.model_fields[name].annotation
-    keys = section.model_fields
-    return suggestion(path[-1], keys) or f"; the keys here are {', '.join(keys)}"

@@ -35,11 +35,15 @@ class Encoder(ModelActor):
     _is_asleep = False
     _measurement: Measurement | None = None
 
-    async def start(self, resolved: ResolvedModel, shares_gpu: bool = False) -> EncoderInfo:
+    async def start(
+        self, resolved: ResolvedModel, shares_gpu: bool = False, limits: BatchLimits | None = None
+    ) -> EncoderInfo:
+        """`limits` are those of the running pool, if the encoder joins one."""
+
         def build() -> "BatchRunner":
             from raypool.encoders.runner import BatchRunner
 
-            return BatchRunner(resolved, shares_gpu)
+            return BatchRunner(resolved, shares_gpu, limits)
 
         self._runner = await self._on_thread(build)
         return self._runner.info

@@ -15,6 +15,7 @@ from raypool.device.download import Download
 from raypool.device.weights import checksum, overwrite_tensors
 from raypool.encoders.startup import build_backend
 from raypool.errors import RaypoolError, describe
+from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.engine import GpuShares
 from raypool.protocol.media import Rows
 from raypool.protocol.pool import ResolvedModel
@@ -37,11 +38,13 @@ class BatchRunner:
     Use it on one thread: CUDA graphs belong to the thread and stream that captured them.
     """
 
-    def __init__(self, resolved: ResolvedModel, shares_gpu: bool = False) -> None:
+    def __init__(
+        self, resolved: ResolvedModel, shares_gpu: bool = False, limits: BatchLimits | None = None
+    ) -> None:
         self._dtype = getattr(torch, resolved.config.engine.args[Flag.DTYPE])
         self._graphs_off = resolved.config.encoder.graphs == "off"
         self._graph_runs = self._eager_runs = 0
-        self.backend, self.info = build_backend(resolved, shares_gpu)
+        self.backend, self.info = build_backend(resolved, shares_gpu, limits)
         # The `vllm` backend has already reserved its memory, by running its worst-case batch.
         self._has_room = self.backend.uses_model_processor
 

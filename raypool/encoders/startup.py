@@ -17,12 +17,13 @@ _LEAST_ITEM_COST = 2048
 
 
 def build_backend(
-    resolved: ResolvedModel, shares_gpu: bool = False
+    resolved: ResolvedModel, shares_gpu: bool = False, limits: BatchLimits | None = None
 ) -> tuple[EncoderBackend, EncoderInfo]:
     config, backend = resolved.config, create_backend(resolved)
     if shares_gpu and resolved.engines_encode:
         asked = config.router.max_batch_cost or 0, *(config.router.buckets or ())
-        backend.max_item_cost = max(_LEAST_ITEM_COST, *asked)
+        # A replacement gets the items that the pool's first encoders took, whatever its own GPU.
+        backend.max_item_cost = limits.max_item_cost if limits else max(_LEAST_ITEM_COST, *asked)
     wanted = () if config.encoder.graphs == "off" else config.router.buckets
     if wanted is not None:
         backend.buckets = wanted

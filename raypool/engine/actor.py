@@ -74,7 +74,7 @@ class Engine(ModelActor, Service):
         try:
             with (
                 llm.region_writer.calling(generation, submission.width, submission.new, send),
-                llm.verdicts.watching(generation.keys, send),
+                llm.own_tower.verdicts.watching(generation.keys, send),
             ):
                 async with llm.own_tower.with_pixels(submission, send), aclosing(outputs):
                     async for output in outputs:

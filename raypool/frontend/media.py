@@ -4,12 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
@@ -29,6 +24,7 @@ from raypool.frontend.forecasts import Forecasts
 from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.look_ahead import LookAhead
 from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.sender import Sender
 from raypool.protocol.engine import Claim, Offer
 from raypool.protocol.media import (
     Encoded,
@@ -39,12 +35,10 @@ from raypool.protocol.media import (
     Prepared,
     Purpose,
     Reuse,
-    Tensors,
     entry_bytes,
 )
 from raypool.results import SOURCES, Source
-from raypool.router.client import TENSORS, OnSent, RouterClient, not_cached
-from raypool.router.records import ClientRecords
+from raypool.router.client import TENSORS, OnSent
 from raypool.runtime.calls import fetch
 
 T = TypeVar("T")
@@ -58,9 +52,9 @@ class RequestMedia:
     """
 
     def __init__(
-        self, pool: PoolClient, files: ItemFiles, sender: str | None = None, priority: int = 0
+        self, pool: PoolClient, files: ItemFiles, sender: Sender | None = None, priority: int = 0
     ) -> None:
-        """`sender` identifies the client, if the pool has several API keys to keep apart."""
+        """A `sender` is given only if the pool has several API keys to keep apart."""
         self._pool, self._files, self._sender, self._priority = pool, files, sender, priority
         self._held: dict[Key, Encoded | Prepared] = {}
         """The pixels and embeddings that this request keeps alive.
@@ -73,8 +67,6 @@ class RequestMedia:
         self._ahead: LookAhead | None = None
         self._counted: set[Key] = set()
         self._reuse: dict[Key, Reuse] = {}
-        self._copies: dict[Key, str] = {}
-        """If there is a sender: the ids of the objects that held each item's embeddings."""
         self._settled: list[Source] | None = None
         self.keys: list[Key] = []
         """The items' keys in the prompt's order. `prepare` sets them."""
@@ -114,7 +106,8 @@ class RequestMedia:
             router, self._held = self._pool.router, {}
             known.clear()
             files = await self._files.find(router)
-            await self._check_sender(router)
+            if self._sender:
+                await self._sender.check(self._files)
             if forecasts:
                 forecasts.add_images(files)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
@@ -135,7 +128,8 @@ class RequestMedia:
                 if (actual := known[key].modality) != file.modality:
                     raise self.about(key, BadRequestError(f"its key is that of {actual}"))
             await self._files.uuids.remember(router)  # only now, so a broken file takes no uuid
-            await self._note_sender(router, need)
+            if self._sender:
+                await self._sender.note_sent(self._files, need)
 
         await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
@@ -244,7 +238,7 @@ class RequestMedia:
         sources = await self.settle()
         if self._sender is None:
             return sources
-        known = await self._pool.ask_router(ClientRecords.note_copies, self._sender, self._copies)
+        known = await self._sender.known()
         return [SOURCES[self._reuse[key]] if key in known else "miss" for key in self.layouts]
 
     async def use(self, key: Key, using: Callable[[Encoded], Awaitable[T]]) -> T:
@@ -255,8 +249,8 @@ class RequestMedia:
 
         async def attempt() -> T:
             image = await self._encoded(key)
-            if self._sender is not None:
-                self._copies[key] = "".join(piece.hex() for piece in image.rows)
+            if self._sender:
+                self._sender.note_used(key, image)
             try:
                 return await using(image)
             except StaleError:
@@ -327,22 +321,6 @@ class RequestMedia:
             if isinstance(image, RaypoolError):
                 raise self._files.about(key, image)
         return images
-
-    async def _check_sender(self, router: RouterClient) -> None:
-        """Refuse a key whose file this client never sent, with the error for an uncached key."""
-        if self._sender is not None:
-            alone = [key for key, file in self._files.by_key.items() if file.file is None]
-            if unknown := await router.unknown_to(self._sender, alone):
-                raise self._files.about(unknown[0], not_cached())
-
-    async def _note_sender(self, router: RouterClient, need: Need) -> None:
-        if self._sender is not None:
-            sent = {
-                key: each.file for key, each in self._files.by_key.items() if each.file is not None
-            }
-            # A client that was told to resend must be recorded again, as the router forgot it.
-            may_skip = need == "layout" and not any(isinstance(f, Tensors) for f in sent.values())
-            await router.note_sender(self._sender, [*sent], may_skip)
 
     async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
         for key in refs:

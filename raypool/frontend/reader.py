@@ -13,6 +13,7 @@ from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.sender import Sender
 from raypool.frontend.uuids import Uuids
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
@@ -78,9 +79,9 @@ class MediaReader:
         uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
         priority = request.priority if self._has_priorities else 0
-        found = RequestMedia(
-            self._pool, ItemFiles(uuids, media.options, check_pages), sender, priority
-        )
+        items = ItemFiles(uuids, media.options, check_pages)
+        client = Sender(self._pool, sender) if sender else None
+        found = RequestMedia(self._pool, items, client, priority)
 
         @request.cleanup.callback
         def count_pixels() -> None:

@@ -33,9 +33,11 @@ class RouterActor(Service):
         limits: BatchLimits,
         preprocessors: Actors,
         encoders: Actors,
+        engines_encode: bool = False,
     ) -> None:
         affinity = Affinity()
         self._workers = Workers(config, budgets, limits, preprocessors, encoders, affinity)
+        self._workers.engines.can_encode = engines_encode
         self._assignments = EngineAssignments(affinity, self._workers.store.is_evicted)
         self._clients = ClientRecords(self._workers.store)
         self._router = Router(config, budgets, self._workers)

@@ -20,7 +20,6 @@ class Backlog:
         self._files, self._pieces = workers.preparing, workers.encoding
         self._engines, self._meter, self._prefetcher = workers.engines, workers.meter, prefetcher
         self._max_bytes, self._stall_s = max_bytes, config.recovery.wait_timeout_s
-        self._engines_encode = config.engines_may_encode and config.engine.replicas != 0
         self.is_asleep = False
         """Whether any encoder is asleep. A lack of progress is then not a failure."""
 
@@ -45,7 +44,7 @@ class Backlog:
         A file that waits cannot go to an idle engine either. So if engines encode, the encoders'
         queue holds no file back until its pixels take half of `max_bytes`.
         """
-        has_room = self._engines_encode and self._pieces.nbytes < self._max_bytes // 2
+        has_room = self._engines.can_encode and self._pieces.nbytes < self._max_bytes // 2
         return (self._pieces.packer.backlogged and not has_room) or self._waits_for_engines()
 
     def lets_pass(self, priority: int) -> bool:

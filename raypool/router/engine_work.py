@@ -66,6 +66,8 @@ class EngineWork:
         self._claimed_cost = Counter[int]()
         self._awaited_cost = Counter[int]()
         self._resets, self._turns = 0, count()
+        self.can_encode = False
+        """Whether the engines have their towers, and outboxes."""
         self.claimed_bytes = 0
         """The size of the pixels that wait in engines' queues."""
         self.is_encoding: Callable[[Key], bool] = lambda _: False

@@ -223,8 +223,9 @@ class Supervisor:
         return {name: report for name, report in self._frontends.items() if report[0] > since}
 
     async def audit(self, file: bytes) -> Audit:
-        encoder = self._replicas.by_role[ENCODER][0]
-        return await encoder.call(Encoder.audit, self._replicas.batch_limits, file)
+        encoder, limits = self._replicas.by_role[ENCODER][0], self._replicas.batch_limits
+        assert limits is not None
+        return await encoder.call(Encoder.audit, limits, file)
 
     async def measure(self) -> Measurement:
         """Measure an encoder, for the record that a batch job stores with its embeddings."""

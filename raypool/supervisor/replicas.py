@@ -50,7 +50,9 @@ class Replicas:
 
     resolved: ResolvedModel
     budgets: Budgets
-    batch_limits: BatchLimits
+    batch_limits: BatchLimits | None = None
+    """`None` until the first encoders have started."""
+    engines_encode = False
     mapped_bytes = 0
     """How much of its node's object store an actor faults in before it serves."""
 
@@ -191,11 +193,12 @@ class Replicas:
         """The arguments of the `start` method, which differ from role to role."""
         role, resolved = replica.role, self.resolved
         if role is ROUTER:
-            return (resolved.config, self.budgets, self.batch_limits, *self._workers())
+            sizes = self.budgets, self.batch_limits
+            return (resolved.config, *sizes, *self._workers(), self.engines_encode)
         if role is ENGINE:
             return (resolved, await self._neighbours(replica))
         if role is ENCODER:
-            return (resolved, replica.placement.beside is not None)
+            return (resolved, replica.placement.beside is not None, self.batch_limits)
         if role is LISTENER:
             supervisor = ray.get_runtime_context().current_actor
             return (supervisor, self._launcher.listening, len(self.by_role[role]) == 1)

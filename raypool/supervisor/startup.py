@@ -74,6 +74,7 @@ async def start_actors(
     engine_infos: list[EngineInfo] = [each.info for each in engines]
     engine = min(engine_infos, key=lambda info: info.max_model_len, default=None)
     replicas.batch_limits = BatchLimits.choose(config.router, encoder)
+    replicas.engines_encode = bool(engine and engine.tower_ranks)
     store_bytes = _store_bytes(whole, engines)
     replicas.budgets = Budgets.choose(config, store_bytes, encoder.width * resolved.value_bytes)
     for line in replicas.budgets.describe(store_bytes, engine):

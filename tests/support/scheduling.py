@@ -36,7 +36,6 @@ from raypool.engine.vllm.own_tower import OwnTower, _Offered
 from raypool.engine.vllm.rank_copies import Loaded, Loads, Saves
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
-from raypool.engine.vllm.verdicts import Verdicts
 from raypool.media.rows import to_rows, to_tensor
 from raypool.protocol.engine import EmbeddingWait, Generation, SpoiledItem
 from raypool.protocol.media import Layout
@@ -87,7 +86,7 @@ class Rig:
         self.own_tower = OwnTower(
             self.core, outbox_bytes, config.model_config, lambda: self.updates
         )
-        self.verdicts, self.spoiled = Verdicts(self.core, lambda: self.updates), {}
+        self.verdicts, self.spoiled = self.own_tower.verdicts, {}
         self.news, self.begun = NewsDesk(self.core), []
         self.own_tower.on_begun = lambda item: self.begun.append((item.ticket, item.key))
         has_short_steps = options.pop("has_short_steps", False)

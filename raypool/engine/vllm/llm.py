@@ -37,7 +37,6 @@ from raypool.engine.vllm.own_tower import OwnTower
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
 from raypool.engine.vllm.stock_stats import MediaHits, show_throughput_line
-from raypool.engine.vllm.verdicts import Verdicts
 from raypool.engine.vllm.weights import WeightCalls
 from raypool.errors import ConfigError, RaypoolError
 from raypool.lru import LruCache
@@ -126,7 +125,6 @@ class Llm:
         self.core = CoreSocket()
         self.region_writer = RegionWriter(self.core, nbytes, dtype_name(model.dtype))
         self.own_tower = OwnTower(self.core, outbox, model, lambda: self.controller.updates)
-        self.verdicts = Verdicts(self.core, lambda: self.controller.updates)
         self.news = NewsDesk(self.core)
         self.own_tower.on_begun = self.news.note_begun
         skip_tower_profiling(vllm_config, encodes=resolved.engines_encode)
@@ -238,7 +236,7 @@ class Llm:
                 )
                 async with aclosing(outputs):  # closing it aborts the request
                     first = await anext(outputs)
-                    await self.verdicts.wait_for(generation.keys)
+                    await self.own_tower.verdicts.wait_for(generation.keys)
                     yield first
                     del first  # which holds the whole prompt
                     async for output in outputs:
@@ -272,7 +270,7 @@ class Llm:
 
     async def reset_all(self) -> None:
         await self.controller.reset_all()
-        self.verdicts.forget()
+        self.own_tower.verdicts.forget()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=_SHUTDOWN_TIMEOUT_S)

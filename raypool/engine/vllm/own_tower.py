@@ -23,6 +23,7 @@ from raypool.engine.vllm.core_messages import (
     Withdrawn,
     tag_of,
 )
+from raypool.engine.vllm.verdicts import Verdicts
 from raypool.errors import LostError
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import BegunItem, Claim, Generation, PixelRequest, Submission
@@ -64,6 +65,7 @@ class OwnTower:
     ) -> None:
         """Without an outbox, the engine takes no claims. `updates` counts weight updates."""
         self.outbox = Region(outbox_bytes) if outbox_bytes else None
+        self.verdicts = Verdicts(updates)
         self.images = 0
         """How many items the tower has begun."""
         self.on_begun: Callable[[BegunItem], None] = lambda _: None
@@ -140,11 +142,13 @@ class OwnTower:
             leaving.is_saved.set()
         else:
             self.images += 1
+            self.verdicts.expect(ticket, message.key)
             leaving.begun, leaving.offered = message, self._offered.get(message.caller)
             if leaving.offered:
                 leaving.offered.drop_pixels()
                 self.on_begun(BegunItem(ticket, message.key, leaving.offered.layouts[message.key]))
         if leaving.begun and leaving.is_saved.is_set():
+            self.verdicts.give(ticket, leaving.is_sound)
             asyncio.get_running_loop().call_later(
                 _KEPT_S if leaving.offered else 0, self._drop, ticket
             )

@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from raypool.engine.vllm.core_messages import Begun, CoreSocket, Message, Saved
 from raypool.lru import LruCache
 from raypool.protocol.engine import SpoiledItem
 from raypool.protocol.media import Key
@@ -24,17 +23,14 @@ class Verdicts:
     with that item fail too, until those caches are cleared.
     """
 
-    def __init__(self, core: CoreSocket, updates: Callable[[], int]) -> None:
+    def __init__(self, updates: Callable[[], int]) -> None:
         """`updates` counts weight updates, each of which clears vLLM's caches."""
         self._updates = updates
         self._awaited: dict[int, tuple[Key, int]] = {}
         """By ticket: each begun item without a verdict, and the updates before it was begun."""
-        self._early: dict[int, bool] = {}
-        """By ticket: the verdicts that overtook the scheduler's message."""
         self._spoiled = LruCache[int](_REMEMBERED_ITEMS)
         self._requests: dict[Send, Sequence[Key]] = {}
         self._changed = asyncio.Event()
-        core.listeners.append(self._hear)
 
     @contextmanager
     def watching(self, keys: Sequence[Key], send: Send) -> Iterator[None]:
@@ -49,7 +45,7 @@ class Verdicts:
             del self._requests[send]
 
     async def wait_for(self, keys: Sequence[Key]) -> None:
-        """Call this with a request's first output, which comes a whole step after any `Begun`."""
+        """Call this with a request's first output, which comes a whole step after `expect`."""
         while any(key in keys for key, _ in self._awaited.values()):
             self._changed.clear()
             await self._changed.wait()
@@ -58,19 +54,14 @@ class Verdicts:
         """Call this once vLLM's prefix cache and encoder cache are both empty."""
         self._spoiled.clear()
 
-    def _hear(self, message: Message) -> None:
-        match message:
-            case Begun(ticket, _, key):
-                self._awaited[ticket] = key, self._updates()
-            case Saved(ticket, is_sound):
-                self._early[ticket] = is_sound
-            case _:
-                return
-        if ticket in self._awaited and ticket in self._early:
-            key, updates = self._awaited.pop(ticket)
-            if not self._early.pop(ticket) and updates == self._updates():
-                self._spoil(key)
-            self._changed.set()
+    def expect(self, ticket: int, key: Key) -> None:
+        self._awaited[ticket] = key, self._updates()
+
+    def give(self, ticket: int, is_sound: bool) -> None:
+        key, updates = self._awaited.pop(ticket)
+        if not is_sound and updates == self._updates():
+            self._spoil(key)
+        self._changed.set()
 
     def _spoil(self, key: Key) -> None:
         self._spoiled.put(key, self._updates(), 1)

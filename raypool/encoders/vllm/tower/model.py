@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -74,11 +75,15 @@ class Tower:
         most = min(self.budget.get_encoder_budget(), max(image, in_a_step))
         return min(most, self.max_item_cost or most)
 
+    @cached_property
+    def _processor(self) -> MediaProcessor:
+        return MediaProcessor(self.vllm_config.model_config)
+
     def _affordable_cost(self, least: int) -> int | None:
         """The largest item that fits the tower's share of its GPU, or `None` if any image does."""
         if (largest := self.budget.mm_max_toks_per_item.get("image", 0)) <= least:
             return None
-        probe = image_of_cost(MediaProcessor(self.vllm_config.model_config), least)
+        probe = image_of_cost(self._processor, least)
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
         (cost,) = map(len, self.encode([probe]))
@@ -184,7 +189,7 @@ class Tower:
             # A split video's frames come in batches no larger than those of images.
             modalities.remove("video")
         if self.max_item_cost:  # a video that is no larger takes no more than this image
-            yield [image_of_cost(MediaProcessor(self.vllm_config.model_config), self.max_item_cost)]
+            yield [image_of_cost(self._processor, self.max_item_cost)]
             modalities = [each for each in modalities if each == "audio"]
         for modality in modalities:
             fitting = max(1, batch_cost // self.budget.mm_max_toks_per_item[modality])
