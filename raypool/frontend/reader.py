@@ -80,7 +80,7 @@ class MediaReader:
         check_pages = partial(self._check_pages, media, allowance)
         priority = request.priority if self._has_priorities else 0
         items = ItemFiles(uuids, media.options, check_pages)
-        client = Sender(self._pool, sender) if sender else None
+        client = None if sender is None else Sender(self._pool, sender)
         found = RequestMedia(self._pool, items, client, priority)
 
         @request.cleanup.callback

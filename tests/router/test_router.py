@@ -16,18 +16,21 @@ from raypool.config import RecoveryConfig
 from raypool.encoders.actor import Encoder
 from raypool.encoders.preprocessor import Preprocessor
 from raypool.errors import DeadlineError, LostError, OverloadedError
+from raypool.frontend.context import RequestContext
 from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.reader import MediaReader
 from raypool.frontend.uuids import Uuids
 from raypool.media.rows import to_tensor
 from raypool.protocol.encoder import BatchLimits
 from raypool.protocol.keys import file_key
-from raypool.protocol.media import SMALL_BYTES, Forecast, KeyedFile
-from raypool.protocol.pool import Roster
+from raypool.protocol.media import SMALL_BYTES, Forecast, KeyedFile, Part, PromptMedia
+from raypool.protocol.pool import PoolInfo, Roster
 from raypool.router.actor import RouterActor
 from raypool.router.client import RouterClient
 from raypool.router.policy.budgets import Budgets
+from raypool.router.policy.clients import sender_of
 from raypool.router.router import Router
 from raypool.runtime.calls import gather_or_cancel
 from raypool.runtime.private import object_store_bytes
@@ -130,6 +133,18 @@ async def rig(actors, tmp_path):
     await rig.until(lambda s: s["preparing"] == s["encoding"] == s["admitted_bytes"] == 0)
     await rig.until(lambda status: status["ahead_bytes"] == 0)
     rig.pool.close()
+
+
+@pytest.mark.parametrize(("api_key", "is_open"), [(None, True), ("one", False)])
+async def test_what_a_python_program_has_sent_is_open_to_every_client(rig, api_key, is_open):
+    await rig.start()
+    model = resolved(server={"api_keys": ["one", "two"]})
+    reader = MediaReader(PoolInfo(model, None, None), rig.pool)
+    media = await reader.read(PromptMedia([Part(file(1))]), RequestContext(api_key))
+    await media.prepare()
+    assert await rig.pool.router.unknown_to(sender_of("two"), media.keys) == (
+        [] if is_open else media.keys
+    )
 
 
 async def test_rows_of_the_old_tower_are_never_handed_out_again(rig):
