@@ -7,6 +7,7 @@ end. So steps are short while there is someone to wait, and whole otherwise.
 from collections import deque
 from collections.abc import Iterable
 from math import inf
+from typing import NamedTuple
 
 from raypool.protocol.engine import SHORT_TOKENS
 from raypool.router.policy.admission import Ratio
@@ -16,9 +17,23 @@ LATELY_S = 5
 _LEAST_TOKENS, _UNMEASURED_TOKENS = 64, 512
 _SLOWDOWN = 2
 """A short step takes up to this many times as long as a step without a long prompt."""
+_NEARLY_FREE = 1.25
+"""A chunk doubles if its step takes at most this many times as long. On a GPU a small chunk costs
+next to nothing, so its time per token would never show that a larger one fits."""
 _MOST_STEPS = 32
 """A backlog is divided among at most this many steps, so that it cannot grow for ever."""
 _MEASURED_STEPS = 16
+
+
+class _Step(NamedTuple):
+    seconds: float
+    tokens: int
+    long_tokens: int
+
+    def fitting_tokens(self, plain_s: float) -> int:
+        """The chunk that would fit a short step, judging by this step."""
+        doubled = 2 * self.long_tokens if self.seconds <= _NEARLY_FREE * plain_s else 0
+        return max(doubled, int(self.tokens * _SLOWDOWN * plain_s / self.seconds))
 
 
 class StepPlanner:
@@ -31,7 +46,7 @@ class StepPlanner:
         """Until when short requests count as having come lately."""
         # The quickest of the recent steps, since another process may have slowed the others.
         self._plain_s = deque[float](maxlen=_MEASURED_STEPS)
-        self._token_s = deque[float](maxlen=_MEASURED_STEPS)
+        self._chunked = deque[_Step](maxlen=_MEASURED_STEPS)
         self._may_pass: dict[str, int] = {}
         """For each long request that has not finished its prefill: the tokens that may pass it."""
 
@@ -66,7 +81,7 @@ class StepPlanner:
         if not long_tokens:
             self._plain_s.append(seconds)
         elif long_tokens >= _LEAST_TOKENS:
-            self._token_s.append(seconds / tokens)
+            self._chunked.append(_Step(seconds, tokens, long_tokens))
             self.token_s.add(seconds, tokens)
 
     def short_step(self, backlog: int, streams: Iterable[int], now_s: float) -> int:
@@ -75,8 +90,9 @@ class StepPlanner:
         `streams` has the number of tokens that each running stream had to prefill.
         """
         fitting = _UNMEASURED_TOKENS
-        if self._plain_s and self._token_s:
-            fitting = int(_SLOWDOWN * min(self._plain_s) / min(self._token_s))
+        if self._plain_s and self._chunked:
+            plain_s = min(self._plain_s)
+            fitting = max(step.fitting_tokens(plain_s) for step in self._chunked)
         # Long requests would lose more by each other's slow prefill than they gain in smoothness.
         if now_s >= self.short_until_s and all(tokens > SHORT_TOKENS for tokens in streams):
             fitting = max(fitting, SHORT_TOKENS)

@@ -25,6 +25,18 @@ def test_on_a_gpu_a_short_step_is_at_most_twice_a_streams_and_keeps_the_gpu_busy
     assert shape.step_s(tokens) / tokens == pytest.approx(shape.step_s(8192) / 8192)
 
 
+def test_a_chunk_that_shrank_beside_a_busy_encoder_grows_back():
+    def run(slowdown):
+        for _ in range(100):
+            tokens = planner.short_step(2040, [10], now_s=0)
+            planner.measured(slowdown * (step_s(tokens) + 1e-6 * tokens), tokens + 1, tokens)
+        return tokens
+
+    planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
+    planner.measured(step_s(1), 1, 0)
+    assert [run(1), run(3), run(1)] == [512, 64, 512]
+
+
 def cpu_step_s(tokens):
     return 0.02 + 0.003 * tokens
 
