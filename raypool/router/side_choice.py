@@ -33,23 +33,21 @@ class SideChoice:
         costs = self._costs(image.layout.cost, offer)
         if costs is None or not prefers_engine(costs):
             return False
-        self._meter.trips.note_untimed()
+        self._meter.trips.note_untimed(image.layout.cost)
         return True
 
     def _costs(self, tokens: int, offer: Offer) -> Costs | None:
-        """What an item would take on either side, or `None` if an encoder must be timed first."""
-        rate, trips, engines = self._meter.rate.value, self._meter.trips, self._engines
-        encoders = len(self._queue.packer.workers)
-        has_idle = len(self._queue.in_flight) + self._prefetcher.waiting < encoders
-        trip_s = trips.seconds(tokens)
-        if rate is None or trip_s is None or (has_idle and trips.is_due(tokens)):
+        """What an item would take on either side, or `None` until an encoder has been measured."""
+        if (rate := self._meter.rate.value) is None:
             return None
-        queued = self._queue.cost + self._prefetcher.waiting_cost
-        own_s = 1 / rate / offer.tower_ranks
+        queued, engines = self._queue.cost + self._prefetcher.waiting_cost, self._engines
+        encoders, own_s = len(self._queue.packer.workers), 1 / rate / offer.tower_ranks
+        has_idle = len(self._queue.in_flight) + self._prefetcher.waiting < encoders
         return Costs(
             encoder_wait_s=0 if has_idle else queued / rate / encoders if encoders else math.inf,
             encoder_tower_s=tokens / rate,
-            trip_s=2 * trip_s,  # the way on from the store costs about as much
+            # The way on from the store costs about as much as the way there.
+            trip_s=2 * self._meter.trips.seconds(tokens),
             engine_wait_s=engines.wait_s(offer.engine, own_s, offer.counted_tokens),
             engine_tower_s=tokens * own_s,
             is_interactive=engines.is_interactive(offer.engine),

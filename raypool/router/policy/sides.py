@@ -1,43 +1,44 @@
 """Whether a new item is encoded by an encoder actor, or by the tower of its request's engine."""
 
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
-
-from raypool.router.policy.admission import Ratio
 
 _INTERACTIVE_STALL, _IDLE_STALL = 10, 0.1
 """How many seconds of a request's own wait are as bad as one second in which its engine stands
 still. A stall hurts far more if streams run or short requests keep coming. Otherwise it holds up
 only a request that happens to come next."""
-_MOST_UNTIMED = 32
+_LEAST_TRIPS, _KEPT_TRIPS, _MOST_UNTIMED = 2, 4, 32
 
 
 class Trips:
-    """The time that calls to idle encoders have spent outside the tower.
+    """The time that calls to idle encoders have spent outside the tower, by the size of the batch.
 
     Only an item that goes to an encoder is timed. So one slow trip, such as a pool's first, could
-    send every later item to the engines and never be corrected. `is_due` prevents that.
+    send every later item to the engines and never be corrected. To prevent that, the quickest of
+    the last trips counts, and a trip that is due to be timed counts as free.
     """
 
     def __init__(self) -> None:
-        self._token_s = Ratio()
-        self._most_tokens = self._untimed = 0
+        self._token_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_TRIPS))
+        self._untimed = Counter[int]()
 
     def add(self, seconds: float, tokens: int) -> None:
-        self._token_s.add(seconds, tokens)
-        self._most_tokens, self._untimed = max(self._most_tokens, tokens), 0
+        self._token_s[size := _size_class(tokens)].append(seconds / tokens)
+        self._untimed[size] = 0
 
-    def note_untimed(self) -> None:
+    def note_untimed(self, tokens: int) -> None:
         """Count an item that was left to an engine."""
-        self._untimed += 1
+        self._untimed[_size_class(tokens)] += 1
 
-    def is_due(self, tokens: int) -> bool:
-        """Whether an idle encoder should take this item, as the timings say too little about it."""
-        return tokens > 2 * self._most_tokens or self._untimed >= _MOST_UNTIMED
+    def seconds(self, tokens: int) -> float:
+        timed = self._token_s[size := _size_class(tokens)]
+        is_due = len(timed) < _LEAST_TRIPS or self._untimed[size] >= _MOST_UNTIMED
+        return 0 if is_due else tokens * min(timed)
 
-    def seconds(self, tokens: int) -> float | None:
-        """The time to expect. A small item's trip is mostly fixed costs, so it is not scaled up."""
-        token_s = self._token_s.value
-        return None if token_s is None else token_s * min(tokens, self._most_tokens)
+
+def _size_class(tokens: int) -> int:
+    """Sizes are grouped by powers of 4, as a small item's trip is mostly fixed costs."""
+    return tokens.bit_length() // 2
 
 
 @dataclass(frozen=True)

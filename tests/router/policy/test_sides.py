@@ -37,21 +37,22 @@ def test_who_encodes(changes, is_engine):
     assert prefers_engine(replace(SCREENSHOT_ON_A_GPU, **changes)) == is_engine
 
 
-def test_a_small_first_items_slow_trip_does_not_send_screenshots_to_a_streams_engine():
-    (trips := Trips()).add(0.1, 100)
-    costs = replace(SCREENSHOT_ON_A_GPU, trip_s=2 * trips.seconds(2040), is_interactive=True)
-    assert not prefers_engine(costs)
-
-
-def test_a_trip_is_timed_again_for_a_far_larger_item_and_after_many_that_were_not_timed():
+def test_neither_a_slow_first_trip_nor_small_items_decide_for_screenshots():
     trips = Trips()
-    assert trips.seconds(100) is None
-    trips.add(0.1, 100)
-    assert trips.is_due(2040) and not trips.is_due(150)
+    for _ in range(4):
+        trips.add(0.005, 50)
+    trips.add(2, 2040)
+    assert trips.seconds(2040) == 0
+    trips.add(0.02, 2040)
+    assert (trips.seconds(2040), trips.seconds(50)) == pytest.approx((0.02, 0.005))
 
-    untimed = 0
-    while not trips.is_due(150):
-        trips.note_untimed()
+
+def test_slow_trips_are_corrected_by_the_next_one_that_is_timed():
+    trips, untimed = Trips(), 0
+    for _ in range(4):
+        trips.add(2, 2040)
+    while trips.seconds(2040):
+        trips.note_untimed(2040)
         untimed += 1
-    trips.add(0.002, 150)
-    assert untimed == 32 and not trips.is_due(150) and trips.seconds(100) < 0.05
+    trips.add(0.02, 2040)
+    assert untimed == 32 and trips.seconds(2040) == pytest.approx(0.02)
