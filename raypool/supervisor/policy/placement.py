@@ -261,8 +261,10 @@ def _on_gpus(
     if fraction:
         hosts = [take("encoder", for_encoders, 1) for _ in range(encoder_gpus)]
         encoders = [Placement(hosts[index // per_gpu], gpus=fraction) for index in range(dedicated)]
-    elif spare := min(wanted, sum(free[n] for n in for_engines)) * _uses_spare_gpus(config):
-        encoders = [Placement(take("encoder", for_engines, 1), gpus=1) for _ in range(spare)]
+    elif _uses_spare_gpus(config) and all(free[engine.node] for engine in engines):
+        # Only if every node has one, as preprocessors and the cache follow the encoders.
+        spare = Counter(engine.node for engine in engines) & free
+        encoders = [Placement(node, gpus=1) for node in spare.elements()]
     else:
         # An encoder holds up all its engine's ranks, so an engine that can encode gets only one.
         # Otherwise each GPU gets one, which costs the KV cache no more: its smallest rank sizes it.

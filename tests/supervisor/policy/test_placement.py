@@ -62,6 +62,12 @@ def test_gpus_that_are_too_few_for_an_engine_go_to_encoders(gpus, span, encoders
     assert [(each.gpus, each.beside) for each in whole.encoders] == [(1, None)] * encoders
 
 
+@pytest.mark.parametrize("other", [box("b", 8, free=7), box("small", 1)])
+def test_a_spare_gpu_does_not_draw_all_the_encoding_to_its_node(other):
+    whole = plan([box("a", 8), other], span=2)
+    assert [each.node for each in whole.encoders] == [each.node for each in whole.engines]
+
+
 @pytest.mark.parametrize("given", [{"engines": 1}, {"replicas": 1}, {"backend": "transformers"}])
 def test_they_stay_free_if_actors_are_counted_or_only_encoders_encode(given):
     assert not any(each.gpus for each in plan([box("a", 3)], 2, **given).encoders)
