@@ -88,8 +88,10 @@ class EncoderBackend(ABC):
     max_item_cost: int | None = None
     """The largest item that the encoder gets, if the engines can encode the larger ones.
 
-    raypool sets this attribute before `build`, which may raise it, and only for the `vllm` backend.
+    raypool sets this attribute before `build`, and only for the `vllm` backend.
     """
+    may_raise_item_cost: bool = False
+    """Whether `build` may raise `max_item_cost` to what its GPU affords."""
     image_token_id: int | None = None
     """The token id that stands in the prompt for each embedding token.
 

@@ -24,6 +24,7 @@ def build_backend(
         asked = config.router.max_batch_cost or 0, *(config.router.buckets or ())
         # A replacement gets the items that the pool's first encoders took, whatever its own GPU.
         backend.max_item_cost = limits.max_item_cost if limits else max(_LEAST_ITEM_COST, *asked)
+        backend.may_raise_item_cost = limits is None
     wanted = () if config.encoder.graphs == "off" else config.router.buckets
     if wanted is not None:
         backend.buckets = wanted

@@ -7,7 +7,7 @@ import pytest
 
 from raypool import Config
 from raypool.bench.qwen import with_random_8b
-from tests.end_to_end.rl.conftest import post
+from tests.end_to_end.rl.conftest import kill, post
 from tests.gpu.conftest import COMPILATION
 from tests.simulated_gpu.machine import CONTEXT_MIB
 from tests.support.prompts import data_uri, picture, user
@@ -93,6 +93,12 @@ def test_an_encoder_has_all_its_memory_from_the_start(server, machine):
     assert server.stats()["router"]["images_encoded_in_engines"] == in_engines + 1
     assert used_mib(server, machine)[0] <= before
     assert pinned() == pinned_before
+
+
+def test_a_replacement_fits_in_the_memory_that_the_dead_encoder_has_left(server, machine):
+    before = used_mib(server, machine)[0]
+    assert kill(server, "encoders", 0)()["graphs"] == "ready"
+    assert 0.9 * before < used_mib(server, machine)[0] <= before
 
 
 def test_an_encoder_that_sleeps_holds_next_to_nothing(server, machine):

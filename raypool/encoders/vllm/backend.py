@@ -119,7 +119,7 @@ class VllmBackend(EncoderBackend):
         return self._learned[modality]
 
     def build(self, model_id: str) -> None:
-        self._tower = tower = Tower(self._config, self.max_item_cost)
+        self._tower = tower = Tower(self._config, self.max_item_cost, self.may_raise_item_cost)
         self.max_item_cost = tower.max_item_cost
         self._graphs = GraphManager(tower, cheapest_samples(self._processor)[0], self._config)
         self._graphs.start(self.buckets)

@@ -41,8 +41,10 @@ The encoder reserves over three times as much, for its graphs and for the batche
 class Tower:
     """A model's towers, as vLLM loads them, on one device. This class runs them eagerly."""
 
-    def __init__(self, config: Config, least_item_cost: int | None = None) -> None:
-        """With `least_item_cost`, the tower limits its items' size, to no less than that cost."""
+    def __init__(
+        self, config: Config, max_item_cost: int | None = None, may_raise: bool = False
+    ) -> None:
+        """With `may_raise`, `max_item_cost` rises to the largest item that the GPU affords."""
         self.vllm_config = tower_config(config)
         self.dtype: torch.dtype = self.vllm_config.model_config.dtype
         self.on_cpu: bool = current_platform.is_cpu()
@@ -61,7 +63,9 @@ class Tower:
         unload(self.model, heads)
         self._drop_step_buffers()
         self.budget = MultiModalBudget(self.vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
-        self.max_item_cost = self._affordable_cost(least_item_cost) if least_item_cost else None
+        if max_item_cost and may_raise:
+            max_item_cost = self._affordable_cost(max_item_cost)
+        self.max_item_cost = max_item_cost
         compilation = self.vllm_config.compilation_config
         if self.max_item_cost:
             given = compilation.encoder_cudagraph_max_token_budget or self.max_item_cost
