@@ -47,6 +47,14 @@ def test_tiles_written_side_by_side_load_as_one_image(region, device, dtype):
     torch.testing.assert_close(loaded, [image.to(device), other.to(device)], rtol=0, atol=0)
 
 
+def test_a_large_image_is_written_by_several_threads_across_its_runs():
+    image = torch.randn(3001, 1024)
+    runs = [(7 << 20, image.nbytes - 5_000_001), (1, 5_000_001)]
+    with closing(Region(16 << 20)) as region, closing(RegionReader(region.path, CPU)) as reader:
+        extent = region.write(runs, [to_rows(tile) for tile in image.split(2500)])
+        assert torch.equal(reader.load(extent), image)
+
+
 def test_what_does_not_fit_is_refused_and_writes_nothing(region):
     ones = to_rows(torch.ones(2, 8))
     for run, pieces, cause in [

@@ -18,6 +18,7 @@ import trustme
 import yaml
 
 from raypool import Pool
+from raypool.bench.paced import SHAPES
 from raypool.errors import StartupError
 from tests.support.checkpoints import build
 from tests.support.prompts import picture, user
@@ -64,6 +65,16 @@ def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qw
     assert "10 of 10 answers equal" in run(BIN / "raypool", "bench", file, *flags)
     rows = json.loads((tmp_path / "results.json").read_text())["results"]
     assert [row["system"] for row in rows if row["median"] > 0] == ["stock", "raypool"] * 2
+
+
+def test_bench_runs_a_paced_model_and_labels_its_figures_as_simulated(tmp_path):
+    flags = "--quick", "--workload=paced-text", f"--output={tmp_path}"
+    assert "paced-text (simulated)" in run(BIN / "raypool", "bench", "paced-27b", *flags)
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert {row["workload"] for row in rows} == {"paced-text (simulated)"}
+    least_s = SHAPES["paced-27b"].step_s(2040)
+    waits_s = [row["median"] for row in rows if row["figure"] == "screenshot_first_token_s"]
+    assert len(waits_s) == 3 and min(waits_s) > least_s
 
 
 def test_bench_measures_the_host_with_a_stream_that_goes_on_beside_a_large_body(tmp_path):

@@ -63,7 +63,8 @@ def test_what_an_engine_covered_is_kept_apart_from_what_only_the_pool_saved(serv
     names = "cache_misses", "cache_hits", "cache_covered", "rows_saved"
     counters = [(f"raypool_{name}_total",) for name in names]
     assert [after[each] - before[each] for each in counters] == [1, 4, 3, 4]
-    assert after["raypool_tower_seconds_saved",] >= 0
+    expected_s = after["raypool_rows_saved_total",] / server.stats()["router"]["rows_per_encoder_s"]
+    assert after["raypool_tower_seconds_saved",] == pytest.approx(expected_s, rel=0.05, abs=1e-3)
     for name, count in {"queries": 4, "hits": 3}.items():
         series = f"vllm:mm_cache_{name}_total", "0"
         assert after[series] - before[series] == count
