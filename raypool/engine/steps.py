@@ -14,26 +14,23 @@ from raypool.router.policy.admission import Ratio
 
 LATELY_S = 5
 """For this long after a short request has come, another one is expected."""
-_LEAST_TOKENS, _UNMEASURED_TOKENS = 64, 512
-_SLOWDOWN = 2
-"""A short step takes up to this many times as long as a step without a long prompt."""
+LEAST_CHUNK, _UNMEASURED_TOKENS = 32, 512
+_SLOWDOWN = 1.5
+"""A short step takes up to this many times as long as a step without a long prompt. On a GPU, that
+gives about the chunk whose arithmetic hides behind the reading of the weights."""
 _NEARLY_FREE = 1.25
-"""A chunk doubles if its step takes at most this many times as long. On a GPU a small chunk costs
-next to nothing, so its time per token would never show that a larger one fits."""
+"""The largest recent chunk doubles if its step takes at most this many times as long. On a GPU a
+small chunk costs next to nothing, so its time per token would never show that a larger one fits."""
 _MOST_STEPS = 32
 """A backlog is divided among at most this many steps, so that it cannot grow for ever."""
-_MEASURED_STEPS = 16
+_MEASURED_STEPS = 64
+"""Enough steps to outlast a burst of work in an encoder that shares the GPU."""
 
 
 class _Step(NamedTuple):
     seconds: float
     tokens: int
     long_tokens: int
-
-    def fitting_tokens(self, plain_s: float) -> int:
-        """The chunk that would fit a short step, judging by this step."""
-        doubled = 2 * self.long_tokens if self.seconds <= _NEARLY_FREE * plain_s else 0
-        return max(doubled, int(self.tokens * _SLOWDOWN * plain_s / self.seconds))
 
 
 class StepPlanner:
@@ -80,7 +77,7 @@ class StepPlanner:
         """Record a step's time, its tokens, and how many of those belonged to long prompts."""
         if not long_tokens:
             self._plain_s.append(seconds)
-        elif long_tokens >= _LEAST_TOKENS:
+        elif long_tokens >= LEAST_CHUNK:
             self._chunked.append(_Step(seconds, tokens, long_tokens))
             self.token_s.add(seconds, tokens)
 
@@ -89,12 +86,19 @@ class StepPlanner:
 
         `streams` has the number of tokens that each running stream had to prefill.
         """
-        fitting = _UNMEASURED_TOKENS
-        if self._plain_s and self._chunked:
-            plain_s = min(self._plain_s)
-            fitting = max(step.fitting_tokens(plain_s) for step in self._chunked)
+        fitting = self._fitting_tokens()
         # Long requests would lose more by each other's slow prefill than they gain in smoothness.
         if now_s >= self.short_until_s and all(tokens > SHORT_TOKENS for tokens in streams):
             fitting = max(fitting, SHORT_TOKENS)
         # A power of two, which fits the engine's graphs and does not change with every step.
-        return 1 << max(_LEAST_TOKENS, fitting, backlog // _MOST_STEPS).bit_length() - 1
+        return 1 << max(LEAST_CHUNK, fitting, backlog // _MOST_STEPS).bit_length() - 1
+
+    def _fitting_tokens(self) -> int:
+        """The chunk that would fit a short step, judging by the recent steps."""
+        if not self._plain_s or not self._chunked:
+            return _UNMEASURED_TOKENS
+        plain_s = min(self._plain_s)
+        tokens_per_s = max(step.tokens / step.seconds for step in self._chunked)
+        largest = max(self._chunked, key=lambda step: (step.long_tokens, -step.seconds))
+        doubled = 2 * largest.long_tokens if largest.seconds <= _NEARLY_FREE * plain_s else 0
+        return max(doubled, int(_SLOWDOWN * plain_s * tokens_per_s))

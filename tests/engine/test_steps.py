@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from raypool.bench.paced import SHAPES
@@ -17,24 +19,38 @@ def settled(step_s, first_tokens, backlog=2040, streams=(10,), now_s=0):
 
 @pytest.mark.parametrize("shape", SHAPES.values())
 @pytest.mark.parametrize("first_tokens", [64, 8192])
-def test_on_a_gpu_a_short_step_is_at_most_twice_a_streams_and_keeps_the_gpu_busy(
-    shape, first_tokens
-):
+def test_on_a_gpu_a_short_step_takes_the_tokens_that_cost_a_stream_nothing(shape, first_tokens):
     tokens = settled(shape.step_s, first_tokens)
-    assert shape.step_s(tokens) <= 2 * shape.step_s(1)
-    assert shape.step_s(tokens) / tokens == pytest.approx(shape.step_s(8192) / 8192)
+    assert shape.step_s(1) == shape.step_s(tokens) < shape.step_s(2 * tokens)
+
+
+def test_a_chunk_that_did_not_fit_is_seldom_tried_again():
+    planner, step_s, chunks = StepPlanner(), SHAPES["paced-8b"].step_s, []
+    planner.measured(step_s(1), 1, 0)
+    for _ in range(200):
+        chunks.append(tokens := planner.short_step(2040, [10], now_s=0))
+        planner.measured(step_s(tokens), tokens, tokens)
+    assert Counter(chunks) == {256: 196, 512: 4}
+
+
+def test_steps_that_an_encoder_has_slowed_do_not_enlarge_the_chunk():
+    planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
+    planner.measured(step_s(512), 512, 512)
+    for slowdown in [1] + [2] * 30:
+        planner.measured(slowdown * step_s(1), 1, 0)
+    assert planner.short_step(2040, [10], now_s=0) == 256
 
 
 def test_a_chunk_that_shrank_beside_a_busy_encoder_grows_back():
     def run(slowdown):
-        for _ in range(100):
+        for _ in range(300):
             tokens = planner.short_step(2040, [10], now_s=0)
             planner.measured(slowdown * (step_s(tokens) + 1e-6 * tokens), tokens + 1, tokens)
         return tokens
 
     planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
     planner.measured(step_s(1), 1, 0)
-    assert [run(1), run(3), run(1)] == [512, 64, 512]
+    assert [run(1), run(3), run(1)] == [256, 32, 256]
 
 
 def cpu_step_s(tokens):
@@ -42,11 +58,11 @@ def cpu_step_s(tokens):
 
 
 def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
-    assert settled(cpu_step_s, 2048) == 64
+    assert settled(cpu_step_s, 2048) == 32
     assert settled(cpu_step_s, 2048, backlog=70_000) == 2048
 
 
 def test_the_floor_is_higher_while_only_the_streams_of_long_prompts_wait():
     assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=LATELY_S) == 512
-    assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 64
-    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=0) == 64
+    assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 32
+    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=0) == 32

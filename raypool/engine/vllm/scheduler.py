@@ -18,10 +18,9 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from raypool.engine.steps import StepPlanner
+from raypool.engine.steps import LEAST_CHUNK, StepPlanner
 from raypool.engine.vllm.core_messages import Busy
 
-_LEAST_CHUNK = 64
 _REPORTED_S = 1
 """The actor hears that short requests keep coming only once in this time."""
 
@@ -142,7 +141,7 @@ class PoolScheduler(Scheduler):
         """
         whole, prefills = self._whole, self._prefill_tokens
         under_way = [prefills[name] for name in self._long_running if name in prefills]
-        sharing, least = max(1, len(under_way)), max(_LEAST_CHUNK, 2 * self.prefill_chunk_alignment)
+        sharing, least = max(1, len(under_way)), max(LEAST_CHUNK, 2 * self.prefill_chunk_alignment)
         streams = (self._first_tokens[request] for request in filter(_is_streaming, self.running))
         chunk = max(least, self._planner.short_step(backlog, streams, now_s) // sharing)
         chunk = min(chunk, whole.tokens_of_a_request or chunk)
