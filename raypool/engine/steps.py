@@ -14,7 +14,9 @@ from raypool.router.policy.admission import Ratio
 
 LATELY_S = 5
 """For this long after a short request has come, another one is expected."""
-LEAST_CHUNK, _UNMEASURED_TOKENS = 32, 512
+LEAST_CHUNK = 64
+"""vLLM cuts short prompts to the chunk too, so a smaller one would cost most of them a step."""
+_UNMEASURED_TOKENS = 512
 _SLOWDOWN = 1.5
 """A short step takes up to this many times as long as a step without a long prompt. On a GPU, that
 gives about the chunk whose arithmetic hides behind the reading of the weights."""

@@ -50,7 +50,7 @@ def test_a_chunk_that_shrank_beside_a_busy_encoder_grows_back():
 
     planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
     planner.measured(step_s(1), 1, 0)
-    assert [run(1), run(3), run(1)] == [256, 32, 256]
+    assert [run(1), run(3), run(1)] == [256, 64, 256]
 
 
 def cpu_step_s(tokens):
@@ -58,11 +58,11 @@ def cpu_step_s(tokens):
 
 
 def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
-    assert settled(cpu_step_s, 2048) == 32
+    assert settled(cpu_step_s, 2048) == 64
     assert settled(cpu_step_s, 2048, backlog=70_000) == 2048
 
 
 def test_the_floor_is_higher_while_only_the_streams_of_long_prompts_wait():
     assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=LATELY_S) == 512
-    assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 32
-    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=0) == 32
+    assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 64
+    assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=0) == 64
