@@ -15,11 +15,13 @@ from raypool.router.policy.admission import Ratio
 LATELY_S = 5
 """For this long after a short request has come, another one is expected."""
 LEAST_CHUNK = 64
-"""vLLM cuts short prompts to the chunk too, so a smaller one would cost most of them a step."""
+"""The fewest tokens of long prompts that a short step takes. vLLM applies the same limit to short
+prompts, so with a lower one, even a one-line question would need two steps."""
 _UNMEASURED_TOKENS = 512
 _SLOWDOWN = 1.5
-"""A short step takes up to this many times as long as a step without a long prompt. On a GPU, that
-gives about the chunk whose arithmetic hides behind the reading of the weights."""
+"""A short step takes up to this many times as long as a step without a long prompt. On a GPU, a
+small step mostly waits for the weights to be read, and this gives about the chunk that fills that
+wait."""
 _NEARLY_FREE = 1.25
 """The largest recent chunk doubles if its step takes at most this many times as long. On a GPU a
 small chunk costs next to nothing, so its time per token would never show that a larger one fits."""

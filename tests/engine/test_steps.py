@@ -22,6 +22,7 @@ def settled(step_s, first_tokens, backlog=2040, streams=(10,), now_s=0):
 def test_on_a_gpu_a_short_step_takes_the_tokens_that_cost_a_stream_nothing(shape, first_tokens):
     tokens = settled(shape.step_s, first_tokens)
     assert shape.step_s(1) == shape.step_s(tokens) < shape.step_s(2 * tokens)
+    assert shape.step_s(tokens) / tokens == pytest.approx(shape.step_s(8192) / 8192, rel=0.07)
 
 
 def test_a_chunk_that_did_not_fit_is_seldom_tried_again():
