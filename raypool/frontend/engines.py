@@ -27,6 +27,7 @@ from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
 from raypool.protocol.engine import EngineCache, Generation, Offer, Submission
+from raypool.router.client import RouterClient
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.runtime.calls import detach, gather_or_cancel, submit
 from raypool.runtime.channel import Channel
@@ -35,7 +36,10 @@ from raypool.runtime.streams import StreamClient
 T = TypeVar("T")
 _CHOICE_TIMEOUT_S = 1
 _ALONE_S = 10
-"""How long a front end picks engines by itself after the router has failed to answer in time."""
+"""How long a front end picks engines by itself after the router has failed to answer in time.
+
+A new router is asked at once.
+"""
 
 
 class _ConfinedError(Exception):
@@ -49,6 +53,7 @@ class Engines:
         """`width` is the length of one embedding vector. `tower_ranks` is as in `EngineInfo`."""
         self._pool, self.count, self._width, self._tower_ranks = pool, count, width, tower_ranks
         self._own_view, self._alone_until_s = Affinity(), 0.0
+        self._failed_router: RouterClient | None = None
         self._channels: dict[int, Channel] = {}
         self._streams: dict[ActorHandle, StreamClient] = {}
 
@@ -174,17 +179,15 @@ class Engines:
         If the router does not answer, pick one here, as text requests must not depend on the
         router.
         """
-        theirs = None
-        if time.monotonic() >= self._alone_until_s:
+        theirs, router = None, self._pool.router
+        if router is not self._failed_router or time.monotonic() >= self._alone_until_s:
             try:
                 async with asyncio.timeout(_CHOICE_TIMEOUT_S):
-                    held = contextlib.aclosing(
-                        self._pool.router.assign(choices, prompt, fingerprint)
-                    )
+                    held = contextlib.aclosing(router.assign(choices, prompt, fingerprint))
                     theirs = await anext(await until.enter_async_context(held))
                     choices = [theirs.engine]
             except (UnavailableError, TimeoutError):
-                self._alone_until_s = time.monotonic() + _ALONE_S
+                self._failed_router, self._alone_until_s = router, time.monotonic() + _ALONE_S
         own = until.enter_context(self._own_view.assigned(choices, prompt))
         return theirs or own._replace(missing=())  # only the router knows what was evicted
 

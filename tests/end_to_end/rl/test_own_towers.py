@@ -111,7 +111,12 @@ def test_a_request_with_a_claim_outlives_the_router_and_the_next_router_gets_emb
         psutil.Process(pid := server.stats()["router"]["pid"]).kill()
         wait_until(lambda: (r := server.stats()["router"])["pid"] != pid and r["state"] == "ready")
     assert_serves(server, stock("base"))
-    assert in_engines(server) > 0 and server.stats()["cache"]["entries"] == 3
+    assert (before := in_engines(server)) > 0 and server.stats()["cache"]["entries"] == 3
+
+    # Only the router knows what was evicted, so this shows that the front end asks the new one.
+    post(server, "/v1/pool/reset_cache")
+    assert_serves(server, stock("base"), engines=[0])
+    assert in_engines(server) == before + 3
 
 
 def test_what_an_engine_has_encoded_outlives_it(server, stock):
