@@ -5,7 +5,8 @@ end. So steps are short while there is someone to wait, and whole otherwise.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -45,7 +46,6 @@ class StepPlanner:
         """The average time for a token of a long prompt."""
         self.short_until_s = -inf
         """Until when short requests count as having come lately."""
-        # The quickest of the recent steps, since another process may have slowed the others.
         self._plain_s = deque[float](maxlen=_MEASURED_STEPS)
         self._chunked = deque[_Step](maxlen=_MEASURED_STEPS)
         self._may_pass: dict[str, int] = {}
@@ -101,8 +101,17 @@ class StepPlanner:
         """The chunk that would fit a short step, judging by the recent steps."""
         if not self._plain_s or not self._chunked:
             return _UNMEASURED_TOKENS
-        plain_s = min(self._plain_s)
-        tokens_per_s = max(step.tokens / step.seconds for step in self._chunked)
+        plain_s = _quickest(self._plain_s)
+        token_s = _quickest([step.seconds / step.tokens for step in self._chunked])
         largest = max(self._chunked, key=lambda step: (step.long_tokens, -step.seconds))
         doubled = 2 * largest.long_tokens if largest.seconds <= _NEARLY_FREE * plain_s else 0
-        return max(doubled, int(_SLOWDOWN * plain_s * tokens_per_s))
+        return max(doubled, int(_SLOWDOWN * plain_s / token_s))
+
+
+def _quickest(times_s: Sequence[float]) -> float:
+    """The shortest time that two steps in a row kept to.
+
+    Another process may have slowed the other steps. And one step alone proves nothing: with async
+    scheduling, the step after a pause on the host seems to take almost no time.
+    """
+    return min(map(max, pairwise(times_s)), default=times_s[0])

@@ -37,7 +37,7 @@ def test_a_chunk_that_did_not_fit_is_seldom_tried_again():
 def test_steps_that_an_encoder_has_slowed_do_not_enlarge_the_chunk():
     planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
     planner.measured(step_s(512), 512, 512)
-    for slowdown in [1] + [2] * 30:
+    for slowdown in [1, 1] + [2] * 30:
         planner.measured(slowdown * step_s(1), 1, 0)
     assert planner.short_step(2040, [10], now_s=0) == 256
 
@@ -52,6 +52,24 @@ def test_a_chunk_that_shrank_beside_a_busy_encoder_grows_back():
     planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
     planner.measured(step_s(1), 1, 0)
     assert [run(1), run(3), run(1)] == [256, 64, 256]
+
+
+@pytest.mark.parametrize("long_tokens", [0, 256])
+def test_a_step_that_only_seems_quick_after_a_pause_leaves_the_chunk_as_it_is(long_tokens):
+    def run(steps):
+        chunks = Counter()
+        for _ in range(steps):
+            chunks[tokens := planner.short_step(2040, [10], now_s=0)] += 1
+            planner.measured(step_s(tokens), tokens, tokens)
+        return chunks
+
+    planner, step_s = StepPlanner(), SHAPES["paced-8b"].step_s
+    for _ in range(2):
+        planner.measured(step_s(1), 1, 0)
+    run(10)
+    for seconds in (0.05, 0.0005):
+        planner.measured(seconds, long_tokens or 1, long_tokens)
+    assert run(40) == {256: 40}
 
 
 def cpu_step_s(tokens):
