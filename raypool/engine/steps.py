@@ -97,6 +97,11 @@ class StepPlanner:
         # A power of two, which fits the engine's graphs and does not change with every step.
         return 1 << max(LEAST_CHUNK, fitting, backlog // _MOST_STEPS).bit_length() - 1
 
+    @property
+    def is_chunk_costly(self) -> bool:
+        """Whether even the smallest chunk makes a step too long, as it does on a CPU."""
+        return self._fitting_tokens() < LEAST_CHUNK
+
     def _fitting_tokens(self) -> int:
         """The chunk that would fit a short step, judging by the recent steps."""
         if not self._plain_s or not self._chunked:

@@ -81,6 +81,16 @@ def test_on_a_cpu_it_has_a_floor_and_a_long_backlog_raises_it():
     assert settled(cpu_step_s, 2048, backlog=70_000) == 2048
 
 
+@pytest.mark.parametrize(
+    ("step_s", "is_costly"), [(cpu_step_s, True), (SHAPES["paced-8b"].step_s, False)]
+)
+def test_the_smallest_chunk_is_costly_only_on_a_cpu(step_s, is_costly):
+    planner = StepPlanner()
+    planner.measured(step_s(1), 1, 0)
+    planner.measured(step_s(64), 64, 64)
+    assert planner.is_chunk_costly == is_costly
+
+
 def test_the_floor_is_higher_while_only_the_streams_of_long_prompts_wait():
     assert settled(cpu_step_s, 2048, streams=[2000, 900], now_s=LATELY_S) == 512
     assert settled(cpu_step_s, 2048, streams=[2000, 10], now_s=LATELY_S) == 64

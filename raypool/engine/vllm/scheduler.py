@@ -82,7 +82,9 @@ class PoolScheduler(Scheduler):
         self._first_tokens = WeakKeyDictionary[Request, int]()
         """The tokens that each request had to prefill when it came."""
         self._long_running: list[str] = []
-        """The long requests that the last step prefilled a part of."""
+        """The long requests that got the last chunk, and need more."""
+        self._has_yielded = False
+        """Whether the latest step leaves out the long requests, in favour of a short one."""
         self._steps: deque[tuple[SchedulerOutput, _Step]] = deque(maxlen=64)
         self._ended_s, self._reported = 0.0, Busy()
 
@@ -113,7 +115,12 @@ class PoolScheduler(Scheduler):
         short_until_s = inf if any(map(_is_streaming, self.running)) else planner.short_until_s
         self._report(Busy(backlog, planner.token_s.value or 0, short_until_s))
         is_short = self._has_short_steps and backlog and now_s < short_until_s
-        limits = self._whole
+        limits, yields = self._whole, bool(is_short) and self._should_yield()
+        if yields:
+            for request in self.running:
+                if planner.is_long(request.request_id):  # vLLM passes over it in the next step
+                    request.next_decode_eligible_step = self.current_step + 2
+        self._has_yielded = yields
         if is_short:
             limits = self._short_limits(backlog, now_s)
             self.running.sort(key=lambda request: planner.is_long(request.request_id))
@@ -133,6 +140,15 @@ class PoolScheduler(Scheduler):
             self._planner.measured(self._ended_s - began_s, tokens, long_tokens)
         return super().update_from_output(step, *args, **kwargs)
 
+    def _should_yield(self) -> bool:
+        """Whether to leave the chunk out of this step, to give a short request its token sooner.
+
+        That never happens twice in a row, so long prompts go on however many short ones come.
+        """
+        has_short = not all(map(self._planner.is_long, self._prefill_tokens))
+        may_yield = has_short and bool(self._long_running) and not self._has_yielded
+        return may_yield and self._planner.is_chunk_costly
+
     def _short_limits(self, backlog: int, now_s: float) -> _Limits:
         """vLLM's limits for a step with a token for each answer, and a chunk of the long prompts.
 
@@ -147,7 +163,8 @@ class PoolScheduler(Scheduler):
         chunk = min(chunk, whole.tokens_of_a_request or chunk)
         short = [min(n, chunk) for name, n in prefills.items() if not self._planner.is_long(name)]
         answering = sum(request.request_id not in prefills for request in self.running)
-        tokens = sharing * chunk + sum(short) + answering * (1 + self.num_spec_tokens)
+        tokens = sum(short) + answering * (1 + self.num_spec_tokens)
+        tokens += 0 if self._has_yielded else sharing * chunk
         # Another long prompt begins only as the last ends, or they would all end late together.
         has_room = sum(under_way) < sharing * chunk
         requests = len(self.running) + len(short) + has_room
@@ -155,7 +172,9 @@ class PoolScheduler(Scheduler):
 
     def _advance(self, scheduled: dict[str, int]) -> int:
         """Record a step's prefills. Returns how many of its tokens belong to long prompts."""
-        long_tokens, self._long_running = 0, []
+        long_tokens = 0
+        if not self._has_yielded:
+            self._long_running = []
         for name, tokens in scheduled.items():
             request = self.requests[name]
             if name not in self._prefill_tokens:

@@ -15,6 +15,7 @@ SHORT_STEP = 128
 @pytest.fixture
 def rig_of(start, config, monkeypatch):
     monkeypatch.setattr(StepPlanner, "short_step", lambda *_: SHORT_STEP)
+    monkeypatch.setattr(StepPlanner, "is_chunk_costly", False)
     monkeypatch.setattr(config.model_config, "max_model_len", 8192)
     options = {"blocks": 1000, "max_num_batched_tokens": 2048, "has_short_steps": True}
     return lambda **own: start(**options | own)
@@ -89,6 +90,31 @@ async def test_a_short_request_runs_in_the_next_step_beside_long_ones(rig_of):
     rig.add("short", 50)
     await rig.step()
     assert rig.step_tokens[-1] == {"running": SHORT_STEP, "short": 50}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_costly_chunk_sits_out_a_short_requests_step_but_not_two_in_a_row(
+    rig_of, monkeypatch, is_async
+):
+    monkeypatch.setattr(StepPlanner, "is_chunk_costly", True)
+    rig = rig_of(async_scheduling=is_async)
+    rig.add("earlier", 10)
+    await rig.run()
+    rig.add("running", 1000)
+    rig.add("waiting", 1001)
+    await rig.run(2)
+    for number in range(4):
+        rig.add(f"short {number}", 20 + number)
+        await rig.step()
+    prefills = [{name: n for name, n in step.items() if n > 1} for step in rig.step_tokens[-4:]]
+    assert prefills == [
+        {"short 0": 20},
+        {"running": SHORT_STEP, "short 1": 21},
+        {"short 2": 22},
+        {"running": SHORT_STEP, "short 3": 23},
+    ]
+    await rig.run()
+    assert (sum(chunks(rig, "running")), sum(chunks(rig, "waiting"))) == (1000, 1001)
 
 
 async def test_a_follow_up_is_short_as_the_prefix_cache_covers_its_history(rig_of):
