@@ -156,7 +156,14 @@ _SMALL_STEPS = {"small steps": ("--max-num-batched-tokens=128", "--max-num-seqs=
 # With new images alone, vLLM's cache of processed pixels only costs copies and memory.
 _UNCACHED = "--mm-processor-cache-gb=0"
 _NO_PIXEL_CACHE = {"no processor cache": (_UNCACHED,)}
-_STEPS_OF_512 = {"steps of 512": ("--max-num-batched-tokens=512", "--max-num-seqs=256", _UNCACHED)}
+# Text then shares a step with a screenshot's chunk, and a step encodes only one screenshot.
+_CHUNKS_OF_256 = {
+    "chunks of 256": (
+        "--long-prefill-token-threshold=256",
+        "--max-num-batched-tokens=2048",
+        _UNCACHED,
+    )
+}
 _CHUNKS_OF_64 = {"chunks of 64": ("--long-prefill-token-threshold=64",)}
 _LARGE_CACHE = {"large cache": ("--encoder-cache-size=65536",)}
 _CACHES = {**_LARGE_CACHE, "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",)}
@@ -185,7 +192,7 @@ WORKLOADS |= {
     "beside-screenshots": Workload(
         partial(interference, media=conversations.screenshot_bursts, probe_every_s=0.05),
         "hollow",
-        tuned=_STEPS_OF_512,
+        tuned=_CHUNKS_OF_256,
     ),
     "short-text": Workload(host.short_text, "hollow", host_time_for="request"),
     "streams": Workload(host.streams, "hollow", host_time_for="token"),
@@ -208,9 +215,11 @@ PACED = {
     "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU, tuned_beside=_NO_PIXEL_CACHE),
     "paced-seen": Workload(conversations.seen_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
     "paced-stream": Workload(
-        WORKLOADS["beside-screenshots"].runs, _ONE_GPU, tuned_beside=_STEPS_OF_512
+        WORKLOADS["beside-screenshots"].runs, _ONE_GPU, tuned_beside=_CHUNKS_OF_256
     ),
-    "paced-text": Workload(gpu_loads.text_beside_screenshots, _ONE_GPU, tuned_beside=_STEPS_OF_512),
+    "paced-text": Workload(
+        gpu_loads.text_beside_screenshots, _ONE_GPU, tuned_beside=_CHUNKS_OF_256
+    ),
     "paced-capacity": Workload(gpu_loads.new_at_capacity, _THREE_AND_ONE),
     "paced-sharing": Workload(gpu_loads.seen_at_capacity, _FOUR_ENGINES),
 }
