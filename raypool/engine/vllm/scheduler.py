@@ -119,7 +119,8 @@ class PoolScheduler(Scheduler):
         if yields:
             for request in self.running:
                 if planner.is_long(request.request_id):  # vLLM passes over it in the next step
-                    request.next_decode_eligible_step = self.current_step + 2
+                    step_number = max(request.next_decode_eligible_step, self.current_step + 2)
+                    request.next_decode_eligible_step = step_number
         self._has_yielded = yields
         if is_short:
             limits = self._short_limits(backlog, now_s)
@@ -146,7 +147,8 @@ class PoolScheduler(Scheduler):
         That never happens twice in a row, so long prompts go on however many short ones come.
         """
         has_short = not all(map(self._planner.is_long, self._prefill_tokens))
-        may_yield = has_short and bool(self._long_running) and not self._has_yielded
+        has_room = len(self.running) < self._whole.requests
+        may_yield = has_short and has_room and bool(self._long_running) and not self._has_yielded
         return may_yield and self._planner.is_chunk_costly
 
     def _short_limits(self, backlog: int, now_s: float) -> _Limits:
