@@ -315,6 +315,21 @@ class Config(_Section):
         """A copy with these options of `vllm serve` applied, each to the config key it maps to."""
         return type(self)(**_with_options(self.model_dump(), options, override=True))
 
+    def with_keys(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, each under its dotted key, such as `cache.max_size`."""
+        data = self.model_dump()
+        for key, value in values.items():
+            *sections, name = key.split(".")
+            if sections == ["engine", "args"]:
+                data = _with_options(data, {name: value}, override=True)
+                continue
+            section = data
+            for step in sections:
+                if not isinstance(section := section.setdefault(step, {}), dict):
+                    raise ConfigError(f"{key}: {step} has a value, and no keys under it")
+            section[name] = value
+        return type(self)(**data)
+
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
         """Take the API key from the environment, unless the config has one."""
         if self.server.api_keys:

@@ -20,6 +20,18 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     return data
 
 
+def read_assignment(text: str) -> tuple[str, Any]:
+    """Split `KEY=VALUE`, and read the value as it would be read in a file."""
+    key, has_value, value = text.partition("=")
+    if not (key.strip() and has_value):
+        raise ConfigError(f"expected KEY=VALUE, such as cache.max_size=8GiB; got {text!r:.80}")
+    try:
+        return key.strip(), yaml.load(value, _StrictLoader)
+    except yaml.YAMLError as error:
+        cause = getattr(error, "problem", None) or "it is not YAML"
+        raise ConfigError(f"{key}: {cause}; put quotes around a value that is text") from None
+
+
 def explain(failure: ValidationError, root: type[BaseModel]) -> str:
     """A line for each mistake, which names its key. `root` is the model of the whole config."""
     return "\n".join(_explain_one(error, root) for error in failure.errors())

@@ -135,6 +135,12 @@ def run_job(pool: Config | str, settings: Settings, address: str | None = None) 
     return Summary(shown, plan, job, run, time.monotonic() - began, failed)
 
 
+def check_job(config: Config, settings: Settings) -> None:
+    """Raise if the job would be refused before its pool starts. Nothing is written."""
+    with _plain_errors(output := Output(settings.folder)):
+        output.check(make_plan(settings).manifest, config_identity(config))
+
+
 def _run(plan: Plan, work: Work, width: Width, say: cluster.Progress) -> tuple[Tally, Tally, bool]:
     """The whole job's tally and this run's, and whether too many errors stopped it."""
     done, run, fresh, failed = dict(plan.done), Tally(), Tally(), False

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
+from raypool.cli.dry_run import DryRun, show_dry_run
+from raypool.cli.settings import WORDS, Assignments, read_config
 from raypool.errors import ConfigError
 
 _SMOLVLM = {
@@ -101,6 +102,7 @@ def bench(
         Path,
         typer.Option(help="The folder for the results as JSON, the chart and the servers' logs."),
     ] = Path("bench"),
+    assignments: Assignments = None,
     dry_run: DryRun = False,
 ) -> None:
     """Compare the speed of raypool and stock vLLM on this machine.
@@ -108,13 +110,15 @@ def bench(
     Starts both servers, and sends them the same requests in turn. A run of all the default
     workloads can take over an hour, so try --quick first.
     """
-    config = read_config(words or (), context, _SMOLVLM)
+    config = read_config(words or (), context, assignments, _SMOLVLM)
     if replay and (workload or quick):
         raise ConfigError("--replay takes the place of --workload and --quick")
     if not replay and (goodput or cache_sizes):
         raise ConfigError("--goodput and --cache-sizes need --replay FILE")
     if dry_run:
-        show_dry_run(config, None)
+        from raypool.bench.paced import SHAPES
+
+        show_dry_run(config, None, None, reads_model=config.model not in (_RANDOM_8B, *SHAPES))
     if config.model == _RANDOM_8B:
         from raypool.bench.qwen import with_random_8b
 

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from raypool.cli.common import AddressOption
-from raypool.cli.settings import DryRun, Words, read_config, show_dry_run
+from raypool.cli.dry_run import DryRun, Nodes, is_dry_run, show_dry_run
+from raypool.cli.settings import Assignments, Words, read_config
 
 
 def check(
@@ -27,8 +28,10 @@ def check(
         list[Path] | None,
         typer.Option(help="An audio file to check with. Repeat the flag for several files."),
     ] = None,
+    assignments: Assignments = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
+    nodes: Nodes = None,
 ) -> None:
     """Check that raypool gives the same answers as stock vLLM for a model.
 
@@ -36,9 +39,9 @@ def check(
     gives the same embeddings with and without CUDA graphs or compilation. Exits with status 1 if a
     check fails.
     """
-    config = read_config(words, context)
-    if dry_run:
-        show_dry_run(config, address)
+    config = read_config(words, context, assignments)
+    if is_dry_run(dry_run, nodes):
+        show_dry_run(config, address, nodes)
     from raypool.check import run
 
     report = run.check(

@@ -9,7 +9,8 @@ from typer import Option
 
 from raypool.batch.settings import DPI, ERROR_RATE, ERROR_SAMPLE, Columns, Settings
 from raypool.cli.common import AddressOption
-from raypool.cli.settings import WORDS, DryRun, read_config, show_dry_run
+from raypool.cli.dry_run import DryRun, Nodes, is_dry_run, show_dry_run
+from raypool.cli.settings import WORDS, Assignments, read_config
 from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.vllm_compat.names import Flag
@@ -208,8 +209,10 @@ def batch(
     rows_per_file: RowsPerFile = None,
     concurrency: Concurrency = None,
     attach: Attach = None,
+    assignments: Assignments = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
+    nodes: Nodes = None,
 ) -> None:
     """Run the model on every row or file of a data set, and save the answers.
 
@@ -224,7 +227,7 @@ def batch(
     settings = Settings(
         "answers", input, output, columns, prompt, sampling, *running, output_format, dpi, all_kinds
     )
-    _run(_pool(words, attach, context), settings, address, dry_run)
+    _run(_pool(words, assignments, attach, context), settings, address, dry_run, nodes)
 
 
 def embed(
@@ -246,8 +249,10 @@ def embed(
     rows_per_file: RowsPerFile = None,
     concurrency: Concurrency = None,
     attach: Attach = None,
+    assignments: Assignments = None,
     address: AddressOption = None,
     dry_run: DryRun = False,
+    nodes: Nodes = None,
 ) -> None:
     """Compute the embeddings of every image, page and clip in a data set.
 
@@ -259,7 +264,7 @@ def embed(
     clips = tuple(video_column or ()), tuple(audio_column or ())
     columns = Columns(id_column, None, images, messages_column, kept, *clips)
     running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
-    if isinstance(pool := _pool(words, attach, context), Config):
+    if isinstance(pool := _pool(words, assignments, attach, context), Config):
         # This job needs no engines. It also skips `cache.preload`, which may name the very
         # folder that the job is about to write.
         cache = pool.cache.model_copy(update={"preload": ()})
@@ -267,13 +272,20 @@ def embed(
     settings = Settings(
         "embeddings", input, output, columns, None, {}, *running, dpi=dpi, all_kinds=all_kinds
     )
-    _run(pool, settings, address, dry_run)
+    _run(pool, settings, address, dry_run, nodes)
 
 
-def _pool(words: list[str] | None, attach: str | None, context: typer.Context) -> Config | str:
+def _pool(
+    words: list[str] | None,
+    assignments: list[str] | None,
+    attach: str | None,
+    context: typer.Context,
+) -> Config | str:
     """The config of the pool to start, or the name of the running pool to attach to."""
     if words and not attach:
-        return read_config(words, context)
+        return read_config(words, context, assignments)
+    if attach and assignments:
+        raise ConfigError("--set changes the pool that would start, and --attach starts none")
     if words or not attach:
         given = f", not both; got {' '.join(words)!r:.200}" if words else ""
         raise ConfigError(
@@ -297,13 +309,20 @@ def _chat_params(text: str | None) -> dict[str, Any]:
     return params
 
 
-def _run(pool: Config | str, settings: Settings, address: str | None, dry_run: bool) -> None:
-    if dry_run:
+def _run(
+    pool: Config | str,
+    settings: Settings,
+    address: str | None,
+    dry_run: bool,
+    nodes: list[str] | None,
+) -> None:
+    from raypool.batch.job import check_job, run_job
+
+    if is_dry_run(dry_run, nodes):
         if not isinstance(pool, Config):
             raise ConfigError("--dry-run shows the pool that would start, and --attach starts none")
-        show_dry_run(pool, address)
-    from raypool.batch.job import run_job
-
+        check_job(pool, settings)
+        show_dry_run(pool, address, nodes)
     summary = run_job(pool, settings, address)
     print(summary)
     raise typer.Exit(int(summary.failed))

@@ -1,13 +1,13 @@
-"""Turns a command line into a config, and implements `--dry-run`. Neither starts Ray."""
+"""Turns a command line into a config, without starting Ray."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
-import yaml
 
 from raypool.config import Config
+from raypool.config_reading import read_assignment
 from raypool.errors import BadRequestError, ConfigError
 from raypool.vllm_compat.names import Flag
 from raypool.vllm_compat.options import refusal
@@ -21,14 +21,15 @@ Words = Annotated[
         **WORDS,
     ),
 ]
-DryRun = Annotated[
-    bool,
+Assignments = Annotated[
+    list[str] | None,
     typer.Option(
-        "--dry-run",
-        help="Print the full config and where each process would run, and start nothing.",
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a config key, as in --set cache.max_size=16GiB. The value is YAML. Repeat the "
+        "flag for several keys. It overrides the file and vLLM's flags.",
     ),
 ]
-_HIDDEN = "**********"
 
 
 def read_command_line(
@@ -36,6 +37,7 @@ def read_command_line(
     context: typer.Context | None = None,
     default: Mapping[str, Any] | None = None,
     listens: bool = True,
+    assignments: Sequence[str] | None = None,
 ) -> tuple[Config, dict[str, Any]]:
     """Return the config with the flags applied, and any host and port among vLLM's flags.
 
@@ -54,7 +56,12 @@ def read_command_line(
         complaints += [f"only `raypool serve` takes --{name}" for name in where]
     if not (source := source or model or default):
         raise ConfigError("\n".join([*complaints, "name a model or a YAML file"]))
-    config = Config.load(source).with_options(flags).with_keys_from(os.environ)
+    config = Config.load(source).with_options(flags)
+    try:
+        config = config.with_keys(dict(map(read_assignment, assignments or ())))
+    except ConfigError as error:
+        complaints += [f"--set: {line}" for line in str(error).splitlines()]
+    config = config.with_keys_from(os.environ)
     # An option that raypool refuses is still allowed if it has vLLM's default value.
     if any(map(refusal, config.engine.args)):
         from raypool.vllm_compat.args import objections, serve_parser
@@ -75,31 +82,10 @@ def read_command_line(
 
 
 def read_config(
-    words: Sequence[str], context: typer.Context, default: Mapping[str, Any] | None = None
+    words: Sequence[str],
+    context: typer.Context,
+    assignments: Sequence[str] | None,
+    default: Mapping[str, Any] | None = None,
 ) -> Config:
     """Return the config for a command that serves no HTTP, and so refuses --host and --port."""
-    return read_command_line(words, context, default, listens=False)[0]
-
-
-def show_dry_run(config: Config, address: str | None, listens: bool = False) -> NoReturn:
-    """Print the config as a YAML file, with the actors' placement in comments, and exit."""
-    from raypool.supervisor import cluster
-    from raypool.supervisor.nodes import survey, survey_without_ray
-    from raypool.supervisor.policy.placement import place, with_listeners
-    from raypool.vllm_compat.args import serve_args
-
-    serve_args(config)  # raises if vLLM refuses a value
-    settings = config.model_dump(mode="json")
-    if isinstance(config.engine.args.get(Flag.HF_TOKEN), str):
-        settings["engine"]["args"][Flag.HF_TOKEN] = _HIDDEN
-    if (proxy := config.media.proxy) and proxy.password:
-        settings["media"]["proxy"] = str(proxy).replace(f":{proxy.password}@", f":{_HIDDEN}@")
-    print(yaml.safe_dump(settings, sort_keys=False), flush=True)
-    if address:
-        with cluster.connected(address, lambda _: None):
-            nodes = survey()
-    else:
-        nodes = survey_without_ray()
-    whole = with_listeners(config, place(config, nodes)) if listens else place(config, nodes)
-    print("# Placement:", *(f"# {line}" for line in str(whole).split("\n")), sep="\n")
-    raise typer.Exit
+    return read_command_line(words, context, default, False, assignments)[0]

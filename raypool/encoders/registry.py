@@ -25,13 +25,19 @@ def resolve(config: Config) -> ResolvedModel:
 
 def create_backend(resolved: ResolvedModel) -> EncoderBackend:
     config = resolved.config
+    return backend_class(config)(config.model, **backend_arguments(resolved))
+
+
+def backend_arguments(resolved: ResolvedModel) -> dict[str, Any]:
+    """The keyword arguments of the config's backend. Raises if it would not take or use one."""
+    config = resolved.config
     kind, options = backend_class(config), config.encoder.options
     supplied = kind.arguments_from_pool(config, resolved.width)
     if config.processor and not (kind.uses_model_processor or "processor" in supplied):
         name = config.encoder.backend
         raise ConfigError(f"processor: the {name} backend does not use it; see encoder.options")
     _check_options(kind, options, supplied)
-    return kind(config.model, **options, **supplied)
+    return dict(**options, **supplied)
 
 
 def backend_class(config: Config) -> type[EncoderBackend]:

@@ -47,7 +47,7 @@ async def fetch(url: str, allowance: Allowance, retries: bool = True) -> bytes:
 async def _try(url: str, allowance: Allowance) -> bytes:
     config = allowance.config
     # A proxy is the operator's choice, and usually has a private address.
-    factory = None if config.allow_private_hosts or config.proxy else _public_socket
+    factory = None if _allows_private(config) or config.proxy else _public_socket
     try:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=factory),
@@ -109,6 +109,11 @@ def _as_given(url: str) -> URL:
     return URL(f"{parsed.scheme}://{parsed.raw_authority}{target}", encoded=True)
 
 
+def _allows_private(config: MediaConfig) -> bool:
+    """With a list of hosts, no other host is dialled, and the operator vouches for those."""
+    return config.allow_private_hosts or bool(config.allowed_domains)
+
+
 async def _check_host(url: URL, config: MediaConfig) -> str | None:
     """Check that a URL's host is allowed, and return the IP address that the proxy must connect to.
 
@@ -117,13 +122,11 @@ async def _check_host(url: URL, config: MediaConfig) -> str | None:
     domains = {domain.lower() for domain in config.allowed_domains}
     if domains and url.host not in domains:
         raise ValueError(f"{url.host} is not in media.allowed_domains")
-    if not config.proxy or config.allow_private_hosts:
+    if not config.proxy or _allows_private(config):
         return None
     try:
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
     except socket.gaierror as error:
-        if domains:
-            return None
         raise _unchecked(url, error) from None
     addresses = [str(address[0]) for *_, address in found]
     for address in addresses:
@@ -189,4 +192,5 @@ def _public_socket(target: AddrInfoType) -> socket.socket:
 
 def _require_public(host: str) -> None:
     if not is_public(host):
-        raise ValueError(f"{host} is not a public address, and media.allow_private_hosts is off")
+        remedy = "name its host in media.allowed_domains, or set media.allow_private_hosts"
+        raise ValueError(f"{host} is not a public address; {remedy}")

@@ -105,7 +105,7 @@ def running(
     config: Config, progress: Progress, listening: Listening | None = None
 ) -> Iterator[ActorHandle]:
     """Start a pool and yield its supervisor. If this process dies, Ray ends the pool with it."""
-    config = _with_absolute_paths(_with_update_rule(config))
+    config = as_started(config)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
         supervisor = (
@@ -136,6 +136,11 @@ def running(
         with contextlib.suppress(RayError):
             ray.get(supervisor.stop.remote(), timeout=_STOP_TIMEOUT_S)
         ray.kill(supervisor)
+
+
+def as_started(config: Config) -> Config:
+    """The config as the actors get it, with all that depends on this process filled in."""
+    return _with_absolute_paths(_with_update_rule(config))
 
 
 def _with_update_rule(config: Config) -> Config:

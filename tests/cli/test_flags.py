@@ -1,5 +1,6 @@
 import re
 import shlex
+import socket
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from raypool.cli import app
 from raypool.cli.settings import read_command_line
 from raypool.vllm_compat.args import serve_args, serve_parser
 from raypool.vllm_compat.options import NO_EFFECT, REFUSED
-from tests.support.servers import ROOT
+from tests.support.released import FORMAT_2, OMNI
+from tests.support.servers import ROOT, free_port
 
 
 def read(line):
@@ -92,10 +94,11 @@ def test_every_option_that_is_set_aside_is_vllms_and_is_documented():
         assert name in known and name.replace("_", "-") in documented, name
 
 
+IMAGES, CLIPS = str(FORMAT_2 / "images"), FORMAT_2 / "embed-clips"
 COMMANDS = {
-    "serve": [],
-    "batch": ["--input", "in", "--output", "out"],
-    "embed": ["--input", "in", "--output", "out"],
+    "serve": ["--port", str(free_port())],
+    "batch": ["--input", IMAGES, "--output", "out", "--prompt", "?"],
+    "embed": ["--input", IMAGES, "--output", "out"],
     "check": [],
     "bench": [],
 }
@@ -108,7 +111,7 @@ def run(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(command, line, status=0):
-        words = [command, *shlex.split(line), *COMMANDS[command]]
+        words = [command, *COMMANDS[command], *shlex.split(line)]
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
@@ -147,13 +150,13 @@ def test_refused_keys_of_a_file_are_named_at_once_too(run, tmp_path_factory):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_dry_run_prints_a_config_that_loads_and_the_placement(run, command):
-    line = "m -dp 2 --max-model-len 4k --api-key s3cret --hf-token hf_s3cret --dry-run"
+    line = f"{OMNI} -dp 2 --max-model-len 1k --api-key s3cret --hf-token hf_s3cret --dry-run"
     shown = run(command, line).stdout
     with pytest.raises(ConfigError, match=r"server\.api_keys: this is the mask"):
         Config.load(yaml.safe_load(shown))
     config = Config.load(yaml.safe_load(shown.replace("**********", "another")))
     engines = 0 if command == "embed" else 2
-    assert (config.engine.replicas, config.engine.args["max_model_len"]) == (engines, "4k")
+    assert (config.engine.replicas, config.engine.args["max_model_len"]) == (engines, "1k")
     assert shown.count("#   engine ") == engines and "#   encoder 0" in shown
     assert "s3cret" not in shown
 
@@ -165,23 +168,66 @@ def test_a_dry_run_prints_a_config_that_loads_and_the_placement(run, command):
         ("serve", "m -tp 64 --dry-run", "GPU"),
         ("batch", "--attach default --max-model-len 5", "not both"),
         ("batch", "--attach default --dry-run", "--attach starts none"),
+        ("serve", "/no/such/model --dry-run", "/no/such/model"),
+        ("serve", f"{OMNI} --max-model-len 100m --dry-run", "max_model_len"),
+        ("serve", f"{OMNI} --set encoder.options.colour=1 --dry-run", "encoder.options.colour"),
+        ("serve", f"{OMNI} --set cache.preload=gone --dry-run", "holds no Parquet file"),
+        ("serve", f"{OMNI} --dtype half --set cache.preload={CLIPS} --dry-run", "another encoder"),
+        ("serve", "m --ssl-keyfile a --ssl-certfile b --dry-run", "cannot use .* for HTTPS"),
+        ("batch", f"{OMNI} --input gone --dry-run", "gone does not exist"),
+        ("embed", f"{OMNI} --output {IMAGES} --dry-run", "which no job wrote"),
+        ("serve", "m --set cache.max_sise=1", "--set: cache.max_sise: .* mean 'max_size'"),
+        ("serve", "m --set cache.max_size", "expected KEY=VALUE"),
+        ("serve", "m --set name.first=1", "name has a value, and no keys"),
+        ("serve", "m --set name=[a", "put quotes around"),
+        ("serve", "m --set engine.args.nnodes=2", "an engine runs on one node"),
+        ("batch", "--attach default --set name=a", "--attach starts none"),
+        ("serve", "m --node cpus=8", "--node describes a cluster for --dry-run"),
+        ("serve", "m --node cpus=8,gpu=1 --dry-run", "gpu: unknown key; did you mean 'gpus'"),
+        ("serve", "m -tp 8 --node cpus=8,gpus=4,count=2 --dry-run", "needs its 8 on one node"),
         ("check", "m --port 1", "only `raypool serve` takes --port"),
     ],
 )
 def test_what_cannot_start_is_an_error_before_ray(run, command, line, message):
-    assert message in run(command, line, status=1).stderr
+    assert re.search(message, run(command, line, status=1).stderr)
+
+
+def test_a_dry_run_refuses_a_port_that_is_taken(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        line = f"m --port {taken.getsockname()[1]} --dry-run"
+        assert "cannot listen on" in run("serve", line, status=1).stderr
+
+
+def test_a_dry_run_places_a_pool_on_a_cluster_that_is_only_described(run):
+    nodes = "--node cpus=4 --node cpus=32,gpus=4,count=2 --node cpus=8,gpus=1,labels.ray.io/kind=a"
+    line = f"{OMNI} -tp 4 --set 'encoder.labels={{ray.io/kind: a}}' {nodes} --dry-run"
+    placed = dict(re.findall(r"#   (\w+ \d+) +(.*)", run("serve", line).stdout))
+    assert [placed[name] for name in ("engine 0", "engine 1", "encoder 0", "router 0")] == [
+        *("node 1, 4 GPUs", "node 2, 4 GPUs", "node 3, 1 GPU", "node 0, CPU, 1 thread")
+    ]
+
+
+def test_set_overrides_a_file_and_vllms_flags(tmp_path):
+    (file := tmp_path / "pool.yaml").write_text("model: m\ncache: {max_size: 1, max_files_size: 2}")
+    assignments = ["cache.max_size=2GiB", "engine.args.max-num-seqs=3", "name=a=b"]
+    assignments += ["media.allowed_paths=[/a, /b]", "processor.size.longest_edge=512"]
+    config, _ = read_command_line([str(file), "--max-num-seqs", "9"], assignments=assignments)
+    assert (config.cache.max_size, config.cache.max_files_size) == (2 << 30, 2)
+    assert (config.engine.args, config.name) == ({"max_num_seqs": 3}, "a=b")
+    assert config.media.allowed_paths == (Path("/a"), Path("/b"))
+    assert config.processor == {"size": {"longest_edge": 512}}
 
 
 def test_stored_responses_need_one_front_end(run, monkeypatch, tmp_path_factory):
     (file := tmp_path_factory.mktemp("config") / "pool.yaml").write_text(
-        "model: m\nserver: {replicas: 2}"
+        f"model: {OMNI}\nserver: {{replicas: 2}}"
     )
     run("serve", f"{file} --dry-run")
     monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
     assert "server.replicas must be 1" in run("serve", str(file), status=1).stderr
 
 
-def test_adapters_are_read_in_each_of_vllms_forms(run):
-    line = """m --enable-lora --lora-modules a=/x=y '{"name":"b","path":"/z"}' --dry-run"""
-    modules = yaml.safe_load(run("serve", line).stdout)["engine"]["args"]["lora_modules"]
+def test_adapters_are_read_in_each_of_vllms_forms():
+    line = """m --enable-lora --lora-modules a=/x=y '{"name":"b","path":"/z"}'"""
+    modules = read(line).engine.args["lora_modules"]
     assert [(each["name"], each["path"]) for each in modules] == [("a", "/x=y"), ("b", "/z")]

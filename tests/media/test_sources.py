@@ -151,8 +151,9 @@ async def test_private_addresses_are_not_dialled_by_default(site):
     assert site.visits == []
 
 
-async def test_allowed_domains_hold_across_redirects(site):
-    config = MediaConfig(allow_private_hosts=True, allowed_domains=["127.0.0.1"])
+@pytest.mark.parametrize("allows_private", [False, True])
+async def test_a_listed_host_may_be_private_and_leads_to_no_other(site, allows_private):
+    config = MediaConfig(allow_private_hosts=allows_private, allowed_domains=["127.0.0.1"])
     assert await read(f"{site.url}/redirect?to=/image", config) == FILE
     with pytest.raises(BadRequestError, match=r"localhost is not in media\.allowed_domains"):
         await read(f"{site.url}/redirect?to=http://localhost:{site.port}/image", config)
@@ -227,7 +228,7 @@ async def test_a_proxy_is_opt_in_and_leads_to_no_private_address(site, monkeypat
             await read(url, config)
     with pytest.raises(BadRequestError, match=r"list it in media\.allowed_domains"):
         await read("http://unknown.test/image", config)
-    listed = MediaConfig(proxy=site.url, allowed_domains="unknown.test")
+    listed = MediaConfig(proxy=site.url, allowed_domains="Unknown.test")
     assert await read("http://unknown.test/image", listed) == FILE
     assert site.visits == ["/echo", "/echo", "/host", "/redirect", "/image"]
 
@@ -293,13 +294,10 @@ async def test_the_address_is_checked_where_it_is_dialled_and_after_each_redirec
 
 async def test_a_name_that_changes_its_address_gains_nothing(site, names):
     names["public.test"] = ["127.0.0.1", "127.0.0.2"]
-    url, config = (
-        f"http://public.test:{site.port}/image",
-        MediaConfig(allowed_domains="Public.test"),
-    )
-    assert await read(url, config) == FILE
+    url = f"http://public.test:{site.port}/image"
+    assert await read(url, DEFAULT) == FILE
     with pytest.raises(BadRequestError, match="not a public address"):
-        await read(url, config)
+        await read(url, DEFAULT)
 
 
 def test_which_addresses_are_public():

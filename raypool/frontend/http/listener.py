@@ -34,6 +34,17 @@ def check_port(host: str, port: int) -> None:
         raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
+def check_tls(tls: dict[str, str]) -> None:
+    if not tls:
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(tls[Flag.SSL_CERTFILE], tls[Flag.SSL_KEYFILE])
+    except OSError as error:
+        files = f"{tls[Flag.SSL_CERTFILE]} and {tls[Flag.SSL_KEYFILE]}"
+        raise StartupError(f"cannot use {files} for HTTPS: {error}") from None
+
+
 def _listen(host: str, port: int, is_shared: bool = True) -> socket.socket:
     return socket.create_server(
         (host, port),
@@ -52,14 +63,7 @@ class Listener(Actor):
     async def check(self, listening: Listening) -> None:
         """Check the port and the TLS files, here on the listener's own node."""
         check_port(listening.host, listening.port)
-        if not (tls := listening.tls):
-            return
-        try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(tls[Flag.SSL_CERTFILE], tls[Flag.SSL_KEYFILE])
-        except OSError as error:
-            files = f"{tls[Flag.SSL_CERTFILE]} and {tls[Flag.SSL_KEYFILE]}"
-            raise StartupError(f"cannot use {files} for HTTPS: {error}") from None
+        check_tls(listening.tls)
 
     async def import_early(self, config: Config | None = None) -> None:
         await self._on_thread(import_module, "raypool.frontend.http.app")
