@@ -36,11 +36,12 @@ def markdown_of(doctags: str) -> str:
 def write_markdown(pages: Path, folder: Path) -> None:
     texts = defaultdict(list)
     for row in sorted(pq.read_table(pages).to_pylist(), key=lambda row: row.get("page") or 0):
+        if not row["in_input"]:  # its PDF is gone, or has fewer pages now
+            continue
         if row["error"]:
             print(f"{row['id']}: {row['error']}", file=sys.stderr)
         else:
-            name = row["id"].removesuffix(f"#page={row.get('page')}")
-            texts[name].append(markdown_of(row["text"]))
+            texts[row["source_file"]].append(markdown_of(row["text"]))
     for name, each in texts.items():
         (file := (folder / name).with_suffix(".md")).parent.mkdir(parents=True, exist_ok=True)
         file.write_text("\n\n".join(each) + "\n", encoding="utf-8")

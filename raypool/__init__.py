@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raypool.client import Client
     from raypool.config import Config
     from raypool.device.graph_runner import GraphRunner
     from raypool.encoders.base import EncoderBackend, Packed, Preprocessed
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadRequestError",
+    "Client",
     "Config",
     "ConfigError",
     "EncodedImage",
@@ -35,6 +37,7 @@ __all__ = [
 # the router should never pay for torch.
 _MODULES = {
     "BadRequestError": "errors",
+    "Client": "client",
     "Config": "config",
     "ConfigError": "errors",
     "EncodedImage": "results",

@@ -1,4 +1,4 @@
-"""What `Pool.render`, `Pool.generate` and `Pool.encode` return."""
+"""What `render`, `generate` and `encode` return."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -104,6 +104,7 @@ class EncodedImage:
     key: Key
     layout: ImageLayout
     source: Source
-    rows: "Tensor | None" = None
+    rows: Any = None
+    """A tensor from a `Pool`, or an array of float32 from a `Client`."""
     tower: str | None = None
     """The checksum of the tower that made the embeddings, if a trainer has changed the tower."""

@@ -12,8 +12,8 @@ from tests.support.servers import ROOT
     ("modules", "unwanted"),
     [
         ("cli media.page_process", "ray torch vllm"),
-        ("router.actor supervisor.actor", "torch vllm"),
-        ("pool batch.dataset serve frontend.http.listener", "vllm"),
+        ("router.actor supervisor.actor client batch.job frontend.http.listener", "torch vllm"),
+        ("pool serve", "vllm"),
     ],
 )
 def test_a_process_imports_no_more_than_it_needs(modules, unwanted):

@@ -1,5 +1,7 @@
 """What must stay the same for a job to add to an output folder."""
 
+import json
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,15 +14,21 @@ from raypool.batch.settings import Settings
 from raypool.config import Config
 from raypool.errors import ConfigError, JobError
 from raypool.migrations.fingerprints import is_old_fingerprint, is_this_encoder
-from raypool.protocol.keys import digest
+from raypool.protocol.keys import digest, fingerprint
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.storage.formats import stored_file
-from raypool.storage.model_files import folder_digests
+from raypool.storage.model_files import folder_digests, projector_digest
 from raypool.storage.provenance import check_measurement, check_settings
+from raypool.supervisor import cluster
 from raypool.vllm_compat.options import NO_EFFECT
 
-_TRAINED = "checksum of trained weights"
+CONFIG = "config"
+_TRAINED, _SAMPLING = "checksum of trained weights", "sampling parameters"
+_RAISED = "raised limits on the length"
+_LIMITS = ("max_completion_tokens", "max_tokens")
+_RECORDED_LATER = ("dpi", "media.page_dpi", _TRAINED)
+"""The entries that a folder may lack, and then takes from its next run."""
 # These do not change the answers, and may differ when a job resumes.
 _FREE_ARGS = (
     *("block_size", "cpu_offload", "cudagraph", "compilation_", "disable_log", "enable_log"),
@@ -29,6 +37,41 @@ _FREE_ARGS = (
     *("download_dir", "hf_token", "served_model_name", "ssl_", *NO_EFFECT),
     *("disable_fastapi_docs", "enable_offline_docs", "enable_scale_out", "trust_request_mm"),
 )
+
+
+def check(output: Output, manifest: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    """Raise if the folder was made with other settings than these."""
+    for name, value in json.loads(json.dumps(identity, default=str)).items() if manifest else ():
+        if (was := manifest.get(name, value if name in _RECORDED_LATER else None)) != value:
+            cause = f"the {name} changed ({was}, now {value})"
+            if name == FINGERPRINT:
+                cause = "the model's weights, or encoder.options, changed"
+            raise JobError(
+                f"{output.folder} was made with other settings: {cause}. "
+                "Use another --output, or delete this one"
+            )
+
+
+def check_job_identity(
+    settings: Settings, output: Output, manifest: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the manifest's entries for these settings. Raises if the folder has others.
+
+    The folder keeps its first limit on an answer's length. `--retry-cut` allows any higher one,
+    and later runs may then use that too.
+    """
+    identity, was = job_identity(settings), manifest.get(_SAMPLING, {})
+    limit, raised = _length_limit(settings.params), manifest.get(_RAISED, [])
+    is_raised = limit > _length_limit(was) and (settings.retry_cut or str(limit) in raised)
+    if is_raised:
+        others = {name: value for name, value in settings.params.items() if name not in _LIMITS}
+        identity[_SAMPLING] = others | {name: was[name] for name in _LIMITS if name in was}
+    check(output, manifest, identity | {"dpi": settings.dpi})
+    return identity | ({_RAISED: sorted({*raised, str(limit)})} if is_raised else {})
+
+
+def _length_limit(params: Mapping[str, Any]) -> float:
+    return next(filter(None, map(params.get, _LIMITS)), math.inf)
 
 
 def job_identity(settings: Settings) -> dict[str, Any]:
@@ -40,28 +83,33 @@ def job_identity(settings: Settings) -> dict[str, Any]:
         "command": settings.kind,
         "columns": columns,
         "prompt": settings.prompt,
-        "sampling parameters": settings.params,
+        _SAMPLING: settings.params,
     }
 
 
 def answers_identity(
-    resolved: ResolvedModel, trained: str | None, output: Output, manifest: Mapping[str, Any]
+    resolved: ResolvedModel,
+    trained: str | None,
+    adapters: Mapping[str, str],
+    output: Output,
+    manifest: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The manifest's entries for a pool that answers. Raises if the folder has others.
 
-    `trained` is the checksum of the pool's weights, if a trainer has changed them.
+    `trained` is the checksum of the pool's weights, if a trainer has changed them. `adapters` has
+    the digest of each adapter that the job may use.
     """
-    args = {k: _portable(v) for k, v in _deciding(resolved.config.engine.args).items()}
-    if modules := args.get("lora_modules"):
-        args["lora_modules"] = {m["name"]: folder_digests(m["path"]) or m["path"] for m in modules}
+    args = _portable_args(resolved.config)
     identity = {"engine.args": args, FINGERPRINT: resolved.fingerprint, _TRAINED: trained}
+    loaded = {f"adapter {name}": digest for name, digest in adapters.items()}
+    identity |= loaded
     if manifest:
-        # Formats 1 and 2 did not record training, and an argument may since have become free.
-        was = {_TRAINED: trained, **manifest}
+        was: dict[str, Any] = {**loaded, **manifest}
+        # An argument may since have become free.
         was["engine.args"] = _deciding(was.get("engine.args", {}))
         if is_old_fingerprint(old := was.get(FINGERPRINT, "")) and is_this_encoder(old, resolved):
             was[FINGERPRINT] = resolved.fingerprint
-        output.check(was, identity)
+        check(output, was, identity)
     return identity
 
 
@@ -82,6 +130,13 @@ def embeddings_identity(
     return {"engine.args": {}, FINGERPRINT: files[0].fingerprint if files else resolved.fingerprint}
 
 
+def _portable_args(config: Config) -> dict[str, Any]:
+    args = {name: _portable(value) for name, value in _deciding(config.engine.args).items()}
+    if modules := args.get("lora_modules"):
+        args["lora_modules"] = {m["name"]: folder_digests(m["path"]) or m["path"] for m in modules}
+    return args
+
+
 def _deciding(args: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in args.items() if not name.startswith(_FREE_ARGS)}
 
@@ -96,4 +151,13 @@ def _portable(value: Any) -> Any:
 
 def config_identity(config: Config) -> dict[str, Any]:
     """What can be compared before any weights are loaded."""
-    return {"processor": config.processor, "encoder.backend": config.encoder.backend}
+    identity = {"processor": config.processor, "encoder.backend": config.encoder.backend}
+    return identity | {"media.page_dpi": config.media.page_dpi}
+
+
+def config_digest(config: Config) -> str:
+    """A hash of all in a config, and in the files that it names, that may change the results."""
+    config = cluster.as_started(config)
+    model = folder_digests(config.model) or config.model
+    options = config.encoder.options | projector_digest(config)
+    return fingerprint({"model": model, "args": _portable_args(config), "options": options})

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 from pyarrow import fs
 
-from raypool.batch.settings import Settings
+from raypool.batch.settings import Settings, portable
 from raypool.batch.suffixes import IMAGES, OTHER_KINDS, suffix_of
 from raypool.batch.tables import Format, Table
 from raypool.batch.tally import Skipped
@@ -21,34 +20,8 @@ from raypool.storage.files import Entry, Location
 _TABLES: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv"}
 _TABLES |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
 _WILDCARD = re.compile(r"[*?[]")
-
-
-UNCOUNTED = -1
-"""The page of a document that did not open."""
-
-
-class ImageFile(NamedTuple):
-    """An image, a clip, or one page of a document."""
-
-    name: str
-    """Its path in the input's folder."""
-    size: int
-    mtime_ns: int
-    page: int = 0
-    """From 1, if it is one."""
-
-    @property
-    def id(self) -> str:
-        return f"{self.name}#page={self.page}" if self.page > 0 else self.name
-
-    @property
-    def place(self) -> tuple[str, int]:
-        """The row of a whole file becomes that of its first page, once it has pages."""
-        return self.name, max(self.page, 1)
-
-    def within(self, folder: Location) -> Location:
-        """Joined as text, since a key in a bucket may hold what a path would lose."""
-        return Location(folder.scheme, f"{folder.path}/{self.name}")
+_COMPRESSION = re.compile(r"\.(gz|zst)$", re.IGNORECASE)
+_COMPRESSED_MEDIA = "a compressed image, document or clip; unpack it"
 
 
 @dataclass(frozen=True)
@@ -57,38 +30,53 @@ class Inputs:
 
     folder: Location
     tables: list[Table]
-    images: list[ImageFile]
-    is_one_file: bool = False
+    files: list[str]
+    """The paths of the media files in the folder."""
 
     @property
     def has_other_kinds(self) -> bool:
-        return any(suffix_of(file.name) in OTHER_KINDS for file in self.images)
+        return any(suffix_of(name) in OTHER_KINDS for name in self.files)
 
 
-def find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
+def find_inputs(settings: Settings, skipped: Skipped, first_folder: str | None = None) -> Inputs:
+    """Input within the folder that the job began with keeps the names that it had there."""
+    inputs = _find_inputs(settings, skipped)
+    if first_folder is None or not (here := portable(inputs.folder)).startswith(f"{first_folder}/"):
+        return inputs
+    inner = here.removeprefix(f"{first_folder}/")
+    return Inputs(
+        replace(inputs.folder, path=inputs.folder.path.removesuffix(f"/{inner}")),
+        [replace(table, name=f"{inner}/{table.name}") for table in inputs.tables],
+        [f"{inner}/{name}" for name in inputs.files],
+    )
+
+
+def _find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
     given = Location.of(settings.input)
     if (info := given.info()).type == fs.FileType.File:
-        if (suffix := suffix_of(given.name)) in IMAGES | OTHER_KINDS:
-            return Inputs(given.parent, [], [ImageFile(given.name, info.size, info.mtime_ns)], True)
-        table = Table(given, given.name, _TABLES.get(suffix) or _sniff(given))
-        return Inputs(given.parent, [table], [], True)
+        if suffix_of(given.name) in IMAGES | OTHER_KINDS:
+            return Inputs(given.parent, [], [given.name])
+        table = Table(given, given.name, _format_of(given.name) or _sniff(given))
+        return Inputs(given.parent, [table], [])
     folder, pattern = (given, None) if info.type == fs.FileType.Directory else _split_glob(given)
     tables, files = [], []
     for name, entry in _files(folder, pattern, settings, skipped):
-        if (suffix := suffix_of(name)) in IMAGES | OTHER_KINDS:
-            files.append(ImageFile(name, entry.size, entry.mtime_ns))
-        elif suffix not in _TABLES:
-            skipped.add("file", f"not an image or a table ({suffix or 'no suffix'})", name)
+        if suffix_of(name) in IMAGES | OTHER_KINDS:
+            files.append(name)
+        elif _is_compressed_media(name):
+            skipped.add("file", _COMPRESSED_MEDIA, name)
+        elif not (format := _format_of(name)):
+            skipped.add("file", f"not an image or a table ({suffix_of(name) or 'no suffix'})", name)
         elif entry.location.name.startswith("_"):
             skipped.add("file", "a table whose name begins with _", name)
         else:
-            tables.append(Table(entry.location, name, _TABLES[suffix]))
+            tables.append(Table(entry.location, name, format))
     # A folder of photos often has a few clips, and a dataset its paper.
-    images = [file for file in files if suffix_of(file.name) in IMAGES]
+    images = [file for file in files if suffix_of(file) in IMAGES]
     if settings.all_kinds or not (images or tables):
         images = files
     for file in sorted({*files} - {*images}):
-        skipped.add("file", "a document or a clip among others; --all-kinds reads it", file.name)
+        skipped.add("file", "a document or a clip among others; --all-kinds reads it", file)
     # A table among images is the input, unless the command line says all that there is to say.
     wants_images = settings.prompt or settings.kind == "embeddings"
     if images and (not tables or (wants_images and not settings.columns.named)):
@@ -101,10 +89,19 @@ def find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
         verb = "matches" if pattern else "holds"
         raise JobError(
             f"{given} {verb} no Parquet, JSON Lines, CSV, image, PDF, video or audio file"
+            + "".join(f"\n{line}" for line in skipped.describe())
         )
     for image in images:
-        skipped.add("file", "an image among tables, read only if a row names it", image.name)
+        skipped.add("file", "an image among tables, read only if a row names it", image)
     return Inputs(folder, tables, [])
+
+
+def _format_of(name: str) -> Format | None:
+    return _TABLES.get(suffix_of(_COMPRESSION.sub("", name)))
+
+
+def _is_compressed_media(name: str) -> bool:
+    return suffix_of(_COMPRESSION.sub("", name)) in IMAGES | OTHER_KINDS
 
 
 def _split_glob(given: Location) -> tuple[Location, str | None]:
@@ -159,6 +156,8 @@ def _relative(file: Location, folder: Location) -> str:
 
 
 def _sniff(file: Location) -> Format:
+    if _is_compressed_media(file.name):
+        raise JobError(f"{file} is {_COMPRESSED_MEDIA}")
     with file.system.open_input_stream(file.path) as stream:
         start = stream.read(64)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

@@ -1,205 +1,191 @@
 """One run of a job: plan it, see what is done, do the rest."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import ray
 from ray.exceptions import RayError
 
-from raypool.batch.dataset import Width, run_parts
-from raypool.batch.identity import (
-    answers_identity,
-    config_identity,
-    embeddings_identity,
-    job_identity,
-)
+from raypool.batch.dataset import run_rows
+from raypool.batch.identity import CONFIG, check, config_digest, config_identity
+from raypool.batch.ledger import Ledger
+from raypool.batch.old_formats import OLD_KEYS
 from raypool.batch.openai_file import check_free, write_openai_file
 from raypool.batch.output import FINGERPRINT, Output
 from raypool.batch.plan import Plan, make_plan
 from raypool.batch.progress import progress_bar
-from raypool.batch.replaced import drop_replaced
+from raypool.batch.running_pool import RunningPool, open_pool
 from raypool.batch.settings import Settings
-from raypool.batch.tally import Tally
+from raypool.batch.tally import CUT, FAILED
 from raypool.batch.worker import Work
+from raypool.batch.writer import Writer, mark_parts, prune_parts
 from raypool.config import Config
 from raypool.errors import JobError
-from raypool.protocol.pool import ResolvedModel
-from raypool.protocol.stored import Measurement
 from raypool.runtime.calls import unwrap
-from raypool.storage.files import Location, credentials
-from raypool.storage.provenance import Provenance
+from raypool.storage.files import Location
+from raypool.storage.lock import locked
 from raypool.supervisor import cluster
 
-# Twice what an engine runs at once by default, so that as many again are being read and encoded.
-_ROWS_PER_GPU, _ROWS_PER_CPU_ACTOR = 512, 32
-_ROWS_PER_WORKER, _MAX_PARTS_IN_FLIGHT = 1024, 32
+_RETRY_CUT = "To redo them, pass --retry-cut with a higher --max-tokens."
+_RAISE_IN_BODY = "To redo them, raise `max_tokens` in their bodies."
+_RESUME = "What was done is kept; run the same command again to resume"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Summary:
     """The result of one run of a job. Its `str` is the report that the command prints."""
 
     output: Location
     plan: Plan
-    job: Tally
-    """Of the input's rows that the output holds."""
-    run: Tally
-    seconds: float
-    failed: bool
+    run: Counter[str] = field(default_factory=Counter)
+    """The outcomes of this run's rows."""
+    saved: Counter[str] = field(default_factory=Counter)
+    """The same, as the output holds them."""
+    sources: Counter[str] = field(default_factory=Counter)
+    seconds: float = 0
+    replaced: int = 0
+    without_input: int = 0
+    retry_failure: str | None = None
+    is_pruned: bool = False
+    has_failed: bool = False
+    is_interrupted: bool = False
+
+    @property
+    def held(self) -> Counter[str]:
+        """The outcomes of the input's rows that are finished."""
+        return self.plan.done + self.saved
 
     def __str__(self) -> str:
-        job, run, rows, gone = self.job, self.run, self.plan.rows, self.plan.gone
+        held, run, items = self.held, self.run, self.sources.total()
+        gone = f"{self.without_input:,} rows that are no longer in the input"
         lines = [
-            f"{job.rows:,} of {rows:,} rows are in {self.output}, {job.errors:,} with errors.",
-            f"This run: {run.rows:,} rows in {self.seconds:.1f} s, {run.errors:,} errors; "
-            f"{run.images:,} images, {run.hits:,} cache hits.",
+            f"{held.total():,} of {self.plan.rows:,} rows are in {self.output}, "
+            f"{held[FAILED]:,} with errors.",
+            f"This run: {run.total():,} rows in {self.seconds:.1f} s, {run[FAILED]:,} errors; "
+            f"{items:,} images, {items - self.sources['miss']:,} cache hits.",
             *self.plan.skipped.describe(),
         ]
-        if job.cut:
-            lines.append(f"{job.cut:,} answers were cut at --max-tokens or at the context's end.")
-        if gone:
-            lines.append(f"The output also keeps {gone:,} rows of files that have left the input.")
-        if dropped := self.plan.dropped:
-            lines.append(f"It no longer has {dropped:,} rows past the ends of tables that shrank.")
-        if self.failed:
-            lines.append("The job stopped: more rows failed than --max-error-rate allows.")
-        if job.errors:
-            lines.append("The `error` column has the causes; --retry-errors does those rows again.")
-        return "\n".join(lines)
-
-
-@dataclass(frozen=True)
-class RunningPool:
-    """What a job must know of the pool that it runs on."""
-
-    resolved: ResolvedModel
-    stats: dict[str, Any]
-    trained: str | None = None
-    """For answers: the checksum of the weights, if a trainer has changed them."""
-    measurement: Measurement | None = None
-    """For embeddings."""
-
-
-def run_job(pool: Config | str, settings: Settings, address: str | None = None) -> Summary:
-    """On a pool of its own, or on the running one of this name."""
-    say, output, target = (
-        cluster.print_progress(),
-        Output(settings.folder),
-        Location.of(settings.output),
-    )
-    with _plain_errors(output), ExitStack() as stack:
-        plan = make_plan(settings)
-        say(f"{plan.rows:,} rows, with {len(plan.todo):,} files to write")
-        if plan.changed:
-            say(f"{len(plan.changed):,} files have changed, such as {plan.changed[0]!r}")
-        if settings.output_format == "openai":
-            check_free(target, has_begun=bool(plan.manifest))
-        if isinstance(pool, Config):
-            output.check(plan.manifest, config_identity(pool))
-        is_answers = settings.kind == "answers"
-        running = _open_pool(pool, address, is_answers, say, stack)
-        resolved, provenance = running.resolved, None
-        identity = job_identity(settings) | config_identity(resolved.config)
-        output.check(plan.manifest, identity)
-        if measurement := running.measurement:
-            identity |= embeddings_identity(resolved, measurement, output)
-            provenance = Provenance(resolved.identity, measurement).dump()
-        else:
-            identity |= answers_identity(resolved, running.trained, output, plan.manifest)
-        output.claim(plan.manifest | identity | plan.notes | {"input": settings.input_path})
-        for name in plan.stale:
-            (output.folder / name).delete()
-
-        width, rows_in_flight = _width(settings, plan, running.stats)
-        work = Work(
-            settings,
-            resolved,
-            identity[FINGERPRINT],
-            provenance,
-            plan.schema,
-            output,
-            rows_in_flight,
-            credentials(),
-        )
-        began = time.monotonic()
-        job, run, failed = _run(plan, work, width, say)
-        if job.rows == plan.rows:
-            failed = settings.too_many_errors(job.errors, job.rows, is_final=True)
-            plan.gone -= drop_replaced(output, plan.of_gone_tables)
-            if settings.output_format == "openai":
-                write_openai_file(output, target)
-    shown = target if job.rows == plan.rows else output.folder
-    return Summary(shown, plan, job, run, time.monotonic() - began, failed)
+        further = {
+            f"{self.replaced:,} rows had changed, and replaced their old answers.": self.replaced,
+            f"{held[CUT]:,} answers were cut at --max-tokens or at the context's end. "
+            + (_RAISE_IN_BODY if self.plan.has_bodies else _RETRY_CUT): held[CUT],
+            f"A cut answer stays, as its new try failed: {self.retry_failure}": self.retry_failure,
+            f"Pruned {gone}.": self.is_pruned,
+            f"The output also keeps {gone}. Their `in_input` is false, and --prune deletes them.": (
+                self.without_input and not self.is_pruned
+            ),
+            "The job stopped: more rows failed than --max-error-rate allows.": self.has_failed,
+            "The `error` column has the causes; --retry-errors does those rows again.": held[
+                FAILED
+            ],
+            f"Interrupted. {_RESUME}.": self.is_interrupted,
+        }
+        return "\n".join([*lines, *(line for line, applies in further.items() if applies)])
 
 
 def check_job(config: Config, settings: Settings) -> None:
     """Raise if the job would be refused before its pool starts. Nothing is written."""
-    with _plain_errors(output := Output(settings.folder)):
-        output.check(make_plan(settings).manifest, config_identity(config))
+    with _plain_errors(settings.folder), closing(Ledger()) as ledger:
+        _checked_plan(config, settings, Output(settings.folder), ledger)
 
 
-def _run(plan: Plan, work: Work, width: Width, say: cluster.Progress) -> tuple[Tally, Tally, bool]:
-    """The whole job's tally and this run's, and whether too many errors stopped it."""
-    done, run, fresh, failed = dict(plan.done), Tally(), Tally(), False
-    if rows := sum(tally.rows for tally in done.values()):
-        say(f"Resuming after {rows:,} rows")
-    with progress_bar(plan.rows, rows) as show, closing(run_parts(plan, work, width)) as parts:
-        for part in parts if plan.sources else ():
-            fresh += Tally() if part.name in done else part.run  # retries are no fair sample
-            rows += part.whole.rows - done.get(part.name, Tally()).rows
-            done[part.name], run = part.whole, run + part.run
-            show(rows, run)
-            if failed := work.settings.too_many_errors(fresh.errors, fresh.rows, is_final=False):
-                break
-    return sum(done.values(), Tally()), run, failed
+def run_job(pool: Config | str, settings: Settings, address: str | None = None) -> Summary:
+    """On a pool of its own, or on the running one of this name."""
+    say = cluster.print_progress()
+    with _plain_errors(settings.folder), ExitStack() as stack:
+        Output(settings.folder).manifest()  # so that no lock is left among other files
+        output = Output(settings.folder, stack.enter_context(locked(settings.folder, say)))
+        plan = _checked_plan(pool, settings, output, stack.enter_context(closing(Ledger())))
+        say(
+            f"{plan.rows:,} rows, of which {plan.left:,} are left and {plan.changed:,} have changed"
+        )
+        manifest = {name: v for name, v in plan.manifest.items() if name not in OLD_KEYS}
+        manifest |= plan.notes
+        asked = {CONFIG: config_digest(pool)} if isinstance(pool, Config) else {}
+        running = None
+        # A config that has passed the checks before needs no pool to check it again.
+        if plan.left or not asked or asked[CONFIG] != manifest.get(CONFIG):
+            running = open_pool(pool, address, settings, output, plan, stack)
+            manifest |= running.identity | asked
+        mark_parts(plan, output)
+        output.write_manifest(manifest)
+
+        summary = Summary(output.folder, plan)
+        if running and plan.left:
+            _run(summary, settings, output, manifest, running, say)
+        _finish(summary, settings, output)
+    return summary
 
 
-def _open_pool(
-    pool: Config | str,
-    address: str | None,
-    is_answers: bool,
-    say: cluster.Progress,
-    stack: ExitStack,
-) -> RunningPool:
+def _checked_plan(pool: Config | str, settings: Settings, output: Output, ledger: Ledger) -> Plan:
+    plan = make_plan(settings, output, ledger)
+    if settings.output_format == "openai":
+        check_free(Location.of(settings.output), has_begun=bool(plan.manifest))
     if isinstance(pool, Config):
-        stack.enter_context(cluster.connected(address, say))
-        supervisor = stack.enter_context(cluster.running(pool, say))
-    else:
-        stack.enter_context(cluster.connected(address or "auto", say))
-        supervisor = cluster.find(pool)
-    handles, stats = ray.get([supervisor.snapshot.remote(), supervisor.stats.remote()])
-    resolved, role = handles.info.resolved, "engines" if is_answers else "encoders"
-    if not stats[role]:
-        raise JobError(f"the pool has no {role}")
-    if is_answers:
-        return RunningPool(resolved, stats, trained=ray.get(supervisor.trained_weights.remote()))
+        check(output, plan.manifest, config_identity(pool))
+    return plan
+
+
+def _run(
+    summary: Summary,
+    settings: Settings,
+    output: Output,
+    manifest: dict[str, Any],
+    running: RunningPool,
+    say: Callable[[str], None],
+) -> None:
+    plan, run, began_s = summary.plan, summary.run, time.monotonic()
+    if plan.done:
+        say(f"Resuming after {plan.done.total():,} rows")
+    work = Work(settings, running.resolved, manifest[FINGERPRINT], plan.schema)
+    writer = Writer(plan, output, {"format": settings.kind, **running.stamp})
+    finished = run_rows(plan, work, running.client, running.width)
     try:
-        return RunningPool(resolved, stats, measurement=ray.get(supervisor.measure.remote()))
-    except RayError as error:
-        raise JobError(str(unwrap(error, "supervisor"))) from None
+        with progress_bar(plan.rows, plan.done.total()) as show, closing(finished):
+            for results in finished:
+                running.check_unchanged()
+                if "dpi" not in manifest and any(result.has_drawn for _, result in results):
+                    output.write_manifest(manifest := manifest | {"dpi": settings.dpi})
+                run.update(result.record.outcome for _, result in results)
+                summary.sources.update(each for _, result in results for each in result.sources)
+                writer.add([(plan.ledger.place_of(ticket), result) for ticket, result in results])
+                show(run.total(), run[FAILED])
+                # Rows that failed before may well fail again, and are no fair sample.
+                again = min(run[FAILED], plan.retried[FAILED])
+                if settings.too_many_errors(run[FAILED] - again, run.total() - again, False):
+                    summary.has_failed = True
+                    break
+    except KeyboardInterrupt:
+        summary.is_interrupted = True
+    finally:
+        writer.close()
+    summary.saved, summary.replaced = writer.saved, writer.replaced
+    summary.retry_failure = writer.retry_failure
+    summary.seconds = time.monotonic() - began_s
 
 
-def _width(settings: Settings, plan: Plan, stats: dict[str, Any]) -> tuple[Width, int]:
-    """Also the rows in flight for each part."""
-    actors = stats["engines" if settings.kind == "answers" else "encoders"]
-    on_gpus = settings.kind == "answers" and actors[0]["gpus"]
-    rows = settings.concurrency or len(actors) * (_ROWS_PER_GPU if on_gpus else _ROWS_PER_CPU_ACTOR)
-    per_worker = min(_ROWS_PER_WORKER, _MAX_PARTS_IN_FLIGHT * plan.rows_per_part)
-    workers = max(1, min(-(-rows // per_worker), len(actors), len(plan.todo)))
-    # With two or more, the tail of one part overlaps the head of the next.
-    in_flight = min(rows, _MAX_PARTS_IN_FLIGHT, max(2, rows // workers // plan.rows_per_part))
-    return Width(workers, in_flight), max(1, rows // workers // in_flight)
+def _finish(summary: Summary, settings: Settings, output: Output) -> None:
+    gone, held = summary.plan.ledger.without_input(), summary.held
+    summary.without_input = sum(gone.values())
+    if held.total() < summary.plan.rows:
+        return
+    summary.has_failed = settings.too_many_errors(held[FAILED], held.total(), is_final=True)
+    if settings.prune and not summary.has_failed:
+        prune_parts(output, gone)
+        summary.is_pruned = True
+    if settings.output_format == "openai":
+        summary.output = Location.of(settings.output)
+        write_openai_file(output, summary.output)
 
 
 @contextmanager
-def _plain_errors(output: Output) -> Iterator[None]:
+def _plain_errors(folder: Location) -> Iterator[None]:
     try:
         yield
     except RayError as error:
-        cause = unwrap(error, "job's worker")
-        raise JobError(f"{cause}. What was done is kept; run the same command again") from None
+        raise JobError(f"{unwrap(error, 'worker')}. {_RESUME}") from None
     except OSError as error:
-        raise JobError(f"cannot use {output.folder}: {error}") from None
+        raise JobError(f"cannot use {folder}: {error}") from None

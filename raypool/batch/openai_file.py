@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import uuid4
 
-from raypool.batch.output import Output
+from raypool.batch.output import Output, Record
 from raypool.errors import JobError
 from raypool.storage.files import Location
 
@@ -18,13 +18,16 @@ def check_free(file: Location, has_begun: bool) -> None:
 def write_openai_file(output: Output, file: Location) -> None:
     def pieces() -> Iterator[bytes]:
         for name in output.names():
-            rows = output.read(name, ["id", "error", "response"]).to_pylist()
-            yield "".join(f"{json.dumps(_line(row))}\n" for row in rows).encode()
+            part = output.read(name)
+            lines = map(
+                _line, part.table.select(["id", "error", "response"]).to_pylist(), part.records
+            )
+            yield "".join(f"{json.dumps(line)}\n" for line in lines).encode()
 
     file.write(pieces)
 
 
-def _line(row: dict[str, Any]) -> dict[str, Any]:
+def _line(row: dict[str, Any], record: Record) -> dict[str, Any]:
     whole = json.loads(row["response"])
     body, error = (None, whole) if row["error"] else (whole, None)
     status = error["error"]["code"] if error else 200
@@ -34,4 +37,4 @@ def _line(row: dict[str, Any]) -> dict[str, Any]:
         "custom_id": row["id"],
         "response": response,
         "error": error,
-    }
+    } | ({} if record.in_input else {"in_input": False})

@@ -1,21 +1,21 @@
-"""A job's output folder: a manifest that says which job it is, and the parts that are done.
+"""A job's output folder: a manifest that says which job it is, and Parquet files called parts.
 
-Parquet's footer is written last, so a part that has one is whole. The footer also says what the
-part's rows were made from, so the folder is the only record of a job's progress.
+A part's footer has a record of what each of its rows was made from, and a part is written whole or
+not at all. So the folder is the only account of a job's progress.
 """
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from raypool.batch.inputs import ImageFile
+from raypool.batch.cell_files import FileVersion
 from raypool.batch.tally import FAILED
 from raypool.errors import JobError
 from raypool.storage.files import Location, retried
@@ -23,41 +23,50 @@ from raypool.storage.formats import READABLE, VERSION, modalities_of, stamp_of, 
 
 MANIFEST = "_job.json"  # Parquet readers skip a name that begins with an underscore
 FINGERPRINT = "encoder fingerprint"
-MIGRATED = "parts of format 1"
-_PART = re.compile(r"part-(\d{5,})-(\d{6,})\.parquet")
+_PART = re.compile(r"part-(\d{5,})-\d{6,}\.parquet")
 
 
-def part_name(source: int, number: int) -> str:
-    return f"part-{source:05}-{number:06}.parquet"
+class Record(NamedTuple):
+    """What the output knows of one input row."""
 
-
-def part_numbers(name: str) -> tuple[int, int]:
-    source, number = map(int, _PART.findall(name)[0])
-    return source, number
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What one part's rows were made from: a stretch of a table, or else image files."""
-
-    table: str | None = None
-    version: str | None = None
-    rows_per_file: int | None = None
-    files: list[ImageFile] = field(default_factory=list)
-    hashes: list[str] = field(default_factory=list)
-    """Of each row's cells, or of its image file."""
-    outcomes: str = ""
+    file: str
+    id: str
+    cells: str | None
+    """The hash of the row's cells. `None` if an earlier format has none, so that any will do."""
+    media: list[FileVersion]
+    outcome: str
+    pages: int = 0
+    """How many pages the row's file has, if the row is one of them."""
+    in_input: bool = True
 
     @classmethod
-    def load(cls, fields: Mapping[str, Any]) -> "Origin":
-        return cls(**{**fields, "files": [ImageFile(*file) for file in fields["files"]]})
+    def load(cls, fields: list[Any]) -> "Record":
+        record = cls(*fields)
+        return record._replace(media=[FileVersion(*each) for each in record.media])
+
+
+@dataclass
+class Part:
+    """The content of one Parquet file, without the two columns that come from its records."""
+
+    table: pa.Table
+    records: list[Record]
+    stamp: dict[str, str]
+
+    @property
+    def spans(self) -> list[range]:
+        """The table's rows for each record. Embeddings have one for each item of the input row."""
+        has_items = self.stamp["format"] == "embeddings"
+        places = self.table["index"].to_pylist() if has_items else [0] * len(self.table)
+        starts = [row for row, place in enumerate(places) if not place]
+        return [*map(range, starts, [*starts[1:], len(places)])]
 
 
 class Output:
-    """A job's output folder, which holds the manifest and a Parquet file for each finished part."""
+    """Reads and writes the files of an output folder."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, check_lock: Callable[[], None] = lambda: None) -> None:
+        self.folder, self._check_lock = folder, check_lock
 
     def manifest(self) -> dict[str, Any]:
         """Empty if no job has begun. Raises if the folder holds anything else."""
@@ -76,60 +85,74 @@ class Output:
             raise JobError(f"{self.folder} has format version {version}; upgrade raypool")
         return manifest
 
-    def check(self, manifest: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-        for name, value in (
-            json.loads(json.dumps(identity, default=str)).items() if manifest else ()
-        ):
-            if (was := manifest.get(name)) != value:
-                cause = f"the {name} changed ({was}, now {value})"
-                if name == FINGERPRINT:
-                    cause = "the model's weights, or encoder.options, changed"
-                raise JobError(
-                    f"{self.folder} was made with other settings: {cause}. "
-                    "Use another --output, or delete this one"
-                )
-
-    def claim(self, manifest: Mapping[str, Any]) -> None:
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         text = json.dumps({**manifest, "format version": VERSION}, indent=2, default=str)
         if json.loads(text) != self.manifest():
+            self._check_lock()
             (self.folder / MANIFEST).write(lambda: [text.encode()])
 
     def names(self) -> list[str]:
         return [e.base_name for e in self.folder.entries() if _PART.fullmatch(e.base_name)]
 
-    def origins(self, names: Collection[str], migrated: Mapping[str, Any]) -> dict[str, Origin]:
-        """Of those parts that are whole. The manifest has them for parts of format 1."""
-
-        def origin(name: str) -> Origin | None:
-            if (schema := self.schema(name)) is None:
-                return None
-            own = stamp_of(schema).get("origin")
-            found = Origin.load(json.loads(own) if own else migrated.get(name, {"files": []}))
-            # A table may have any number of rows, and a worker reads the hashes of its own.
-            return replace(found, hashes=[]) if found.table else found
-
-        with ThreadPoolExecutor(16) as threads:
-            pairs = zip(names, threads.map(origin, names), strict=True)
-            return {name: found for name, found in pairs if found}
+    def free_names(self) -> Iterator[str]:
+        """The names for new parts, which first fill the gaps that a killed run has left."""
+        taken = set(names := self.names())
+        series = _PART.findall(names[-1])[0] if names else "00000"  # earlier formats had several
+        return (name for n in count() if (name := f"part-{series}-{n:06}.parquet") not in taken)
 
     def schema(self, name: str) -> pa.Schema | None:
-        """`None` if the part was cut short."""
+        """`None` if the part was cut short, as an earlier release may have left one."""
         part = self.folder / name
         try:
             return retried(lambda: pq.read_schema(part.path, filesystem=part.system))
         except pa.ArrowInvalid:
             return None
 
-    def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         part = self.folder / name
         return retried(lambda: pq.ParquetFile(part.path, filesystem=part.system).read(columns))
 
-    def write(self, name: str, table: pa.Table, origin: Origin, **stamp: object) -> None:
-        stamp |= {"rows": len(origin.outcomes), "errors": origin.outcomes.count(FAILED)}
-        stamp |= {"format_version": VERSION, "origin": json.dumps(asdict(origin))}
+    def read(self, name: str, records: list[Record] | None = None) -> Part:
+        """Read a part. `records` take the place of those in its footer."""
+        table = self.table(name)
+        own = table.select(own_columns(table.schema).names)
+        return Part(own, records or records_in(table.schema), stamp_of(table.schema))
+
+    def write(self, name: str, part: Part) -> None:
+        """Write a part, or delete it if it has no rows."""
+        self._check_lock()
+        if not (records := part.records):
+            return (self.folder / name).delete()
+        table = part.table
+        of_row = [record for record, span in zip(records, part.spans, strict=True) for _ in span]
+        for column, cells in {
+            "source_file": pa.array([record.file for record in of_row], pa.string()),
+            "in_input": pa.array([record.in_input for record in of_row], pa.bool_()),
+        }.items():
+            while column in table.column_names:  # a kept column has this name
+                column = f"_{column}"
+            table = table.append_column(column, cells)
+        stamp: dict[str, object] = {**part.stamp, "format_version": VERSION, "rows": len(records)}
+        stamp |= {
+            "errors": sum(r.outcome == FAILED for r in records),
+            "origin": json.dumps(records),
+        }
         if stamp["format"] == "embeddings":
             stamp["modalities"] = modalities_of(table)
         sink, metadata = pa.BufferOutputStream(), with_stamp(table.schema, **stamp).metadata
         pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
         written = sink.getvalue()
         (self.folder / name).write(lambda: [written])
+
+
+def is_current_format(schema: pa.Schema) -> bool:
+    return stamp_of(schema).get("format_version") == VERSION
+
+
+def records_in(schema: pa.Schema) -> list[Record]:
+    return [*map(Record.load, json.loads(stamp_of(schema)["origin"]))]
+
+
+def own_columns(schema: pa.Schema) -> pa.Schema:
+    """A part's schema without its last two columns, which come from its records."""
+    return pa.schema([*schema][: -2 if is_current_format(schema) else None])

@@ -1,32 +1,36 @@
-"""Compares a job's input with what its output holds, and finds what is left to do."""
+"""Compares a job's input with its output, by one rule.
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+A row is known by its source file and its id. It is done if the output has it with the hash of its
+cells and media. Otherwise it is left to do, and replaces any older answer of its own.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import count
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
-from raypool.batch.documents import with_pages
-from raypool.batch.format_1 import migrate
-from raypool.batch.identity import job_identity
-from raypool.batch.images import hash_of_file
-from raypool.batch.inputs import ImageFile, Inputs, find_inputs
-from raypool.batch.output import MIGRATED, Origin, Output, part_name, part_numbers
-from raypool.batch.parts import ImageParts, ImageRow, TableParts
-from raypool.batch.settings import Settings
-from raypool.batch.suffixes import is_pdf_name
+from raypool.batch.cell_files import FileVersion, stamp_if_readable, version_now
+from raypool.batch.identity import check_job_identity
+from raypool.batch.inputs import Inputs, find_inputs
+from raypool.batch.ledger import Ledger, Place, Ticket
+from raypool.batch.old_formats import OldParts
+from raypool.batch.output import Output, Record, is_current_format, own_columns, records_in
+from raypool.batch.settings import Settings, portable
+from raypool.batch.sources import FileSource, Row, Source, TableSource, pages_of
+from raypool.batch.suffixes import is_pdf_name, may_have_pages
 from raypool.batch.survey import Survey, check_columns, output_schema, survey_of
-from raypool.batch.tables import Table
-from raypool.batch.tally import FAILED, Skipped, Tally
+from raypool.batch.tally import ABORTED, CUT, FAILED, Skipped, in_batches
+from raypool.batch.text_files import Broken
 from raypool.errors import JobError
 
-ALL_KINDS = "all kinds"
-_PARTS, _MIN_PART_ROWS = 256, 8
-_MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's rows can be 100 MB
-_MAX_PART_BYTES = 64 << 20
+ALL_KINDS, ROOT = "all kinds", "input folder"
+_PARTS, _MIN_PART_ROWS, _MAX_PART_BYTES = 256, 8, 64 << 20
+_MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's embeddings can be 100 MB
+_THREADS, _AT_ONCE = 16, 256
 
 
 @dataclass
@@ -35,187 +39,175 @@ class Plan:
 
     manifest: dict[str, Any]
     """Empty for a new job."""
-    rows: int
-    rows_per_part: int
-    """For the input that the output has nothing of."""
-    schema: pa.Schema
-    skipped: Skipped
+    ledger: Ledger
+    skipped: Skipped = field(default_factory=Skipped)
+    sources: list[Source] = field(default_factory=list)
+    schema: pa.Schema = None
     notes: dict[str, Any] = field(default_factory=dict)
-    """For the manifest, where the input has documents or clips."""
-    sources: list[TableParts | ImageParts] = field(default_factory=list)
-    done: dict[str, Tally] = field(default_factory=dict)
-    """By part, the rows of the input that the output holds."""
-    stale: list[str] = field(default_factory=list)
-    """Parts to delete: those cut short by a kill, and those past the end of a table that shrank."""
-    changed: list[str] = field(default_factory=list)
-    """The files that differ from what the output was made from."""
-    gone: int = 0
-    """The output's rows whose files have left the input."""
-    dropped: int = 0
-    """The rows past the ends of tables that shrank."""
-    of_gone_tables: dict[str, Origin] = field(default_factory=dict)
-    """By part."""
+    """For the manifest."""
+    cut_parts: list[str] = field(default_factory=list)
+    done: Counter[str] = field(default_factory=Counter)
+    """The outcomes of the rows that are not left to do."""
+    retried: Counter[str] = field(default_factory=Counter)
+    """The outcomes of the unchanged rows that are done again."""
+    changed: int = 0
+    has_bodies: bool = False
 
     @property
-    def todo(self) -> list[str]:
-        return [name for source in self.sources for name in source.todo]
+    def rows(self) -> int:
+        return sum(source.count for source in self.sources)
+
+    @property
+    def left(self) -> int:
+        return self.rows - self.done.total()
 
 
-def make_plan(settings: Settings) -> Plan:
-    output, skipped = Output(settings.folder), Skipped()
-    manifest = output.manifest()
+def make_plan(settings: Settings, output: Output, ledger: Ledger) -> Plan:
+    """Nothing is written."""
+    plan = Plan(manifest := output.manifest(), ledger)
+    identity = check_job_identity(settings, output, manifest)
     settings = replace(settings, all_kinds=settings.all_kinds or ALL_KINDS in manifest)
-    try:
-        whole = find_inputs(settings, skipped)
-        inputs = replace(whole, images=with_pages(whole.folder, whole.images))
-        surveys = {table: survey_of(table, settings, skipped) for table in inputs.tables}
-    except OSError as error:
-        raise JobError(f"cannot read the input: {error}") from None
-    if not (rows := len(inputs.images) + sum(survey.rows for survey in surveys.values())):
-        raise JobError(f"{settings.input} has no rows")
-    output.check(manifest, job_identity(settings))
-    notes: dict[str, Any] = {ALL_KINDS: True} if inputs.has_other_kinds else {}
-    if any(is_pdf_name(file.name) for file in inputs.images):
-        output.check({"dpi": manifest.get("dpi", settings.dpi)}, {"dpi": settings.dpi})
-        notes["dpi"] = settings.dpi
-    names = output.names()
-    if manifest.get("format version") == "1":
-        manifest = migrate(manifest, output, whole, surveys, settings)
-    origins = output.origins(names, manifest.get(MIGRATED, {}))
-    stored = next((output.schema(name) for name in origins), None)
-    versions = {origin.version for origin in origins.values()}
-    for table, survey in surveys.items():
-        with table.reading():
-            if survey.rows:
-                check_columns(survey, settings, survey.version not in versions, skipped)
-            else:
-                skipped.add("file", "a table without rows", table.name)
-    if inputs.images:
-        check_columns(Survey(types={"image": set()}), settings, True, skipped)
-    has_pages = any(file.page for file in inputs.images)
-    schema = output_schema(
-        settings, [*surveys.values()], stored and stored.remove_metadata(), has_pages
-    )
-    plan = Plan(manifest, rows, _rows_per_part(settings, rows, surveys.values()), schema, skipped)
-    plan.notes = notes
-    plan.stale += (name for name in names if name not in origins)
-    if any(bool(origin.files) != bool(inputs.images) for origin in origins.values()):
-        was, now = ("tables", "images") if inputs.images else ("images", "tables")
-        raise _other_input(output, f"it was {was}, and is now {now}")
-    if inputs.images:
-        _plan_images(plan, inputs, origins, settings)
-    else:
-        # One that is empty may be in the middle of an export, so its rows stay.
-        _plan_tables(plan, {t: s for t, s in surveys.items() if s.rows}, origins, settings)
-    if origins:
-        _check_same_input(plan, inputs, output, settings)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        try:
+            inputs = find_inputs(settings, plan.skipped, manifest.get(ROOT, manifest.get("input")))
+        except OSError as error:
+            raise JobError(f"cannot read the input: {error}") from None
+        stored = _load_output(plan, output, OldParts(output, manifest, inputs, settings), threads)
+        try:
+            surveys = _find_sources(plan, inputs, settings, threads)
+            has_pages = any(isinstance(each, FileSource) and each.pages for each in plan.sources)
+            plan.schema = output_schema(settings, surveys, stored, has_pages)
+            _pair_unchanged(plan, settings, threads)
+        except OSError as error:
+            raise JobError(f"cannot read the input: {error}") from None
+    _place_the_rest(plan, output, _rows_per_part(settings, plan.rows, surveys))
+    plan.has_bodies = any("body" in survey.types for survey in surveys)
+    plan.notes = identity | {"input": settings.input_path, ROOT: portable(inputs.folder)}
+    plan.notes |= {ALL_KINDS: True} if inputs.has_other_kinds else {}
+    plan.notes |= {"dpi": settings.dpi} if any(map(is_pdf_name, inputs.files)) else {}
+    if stored is not None:
+        _check_same_input(plan, output)
     return plan
 
 
-def _rows_per_part(settings: Settings, rows: int, surveys: Iterable[Survey]) -> int:
-    row_bytes = max(1, sum(survey.size_and_time[0] for survey in surveys) // rows)
+def _load_output(
+    plan: Plan, output: Output, old: OldParts, threads: ThreadPoolExecutor
+) -> pa.Schema | None:
+    """Put the output's records into the ledger, and return the columns of its parts."""
+    columns = None
+    for names in in_batches(output.names(), _THREADS):
+        for name, schema in zip(names, threads.map(output.schema, names), strict=True):
+            if schema is None:
+                plan.cut_parts.append(name)
+                plan.skipped.add("file", "a damaged output file, now set aside with a _", name)
+                continue
+            is_old, columns = not is_current_format(schema), own_columns(schema)
+            records = old.records(name, schema) if is_old else records_in(schema)
+            plan.ledger.add_part(name, records, is_old)
+    return columns
+
+
+def _find_sources(
+    plan: Plan, inputs: Inputs, settings: Settings, threads: ThreadPoolExecutor
+) -> list[Survey]:
+    def file_source(path: str, known: Record | None) -> FileSource:
+        """A document is opened only if it has changed."""
+        stamp = stamp_if_readable(inputs.folder.below(path))
+        if known and known.pages > 0 and known.media[0].stamp == stamp:
+            return FileSource(inputs.folder, path, known.pages, stamp)
+        return FileSource(inputs.folder, path, pages_of(inputs.folder.below(path)), stamp)
+
+    documents = [FileSource(inputs.folder, path) for path in inputs.files if may_have_pages(path)]
+    paths, known = [d.path for d in documents], [plan.ledger.any_of(d.name) for d in documents]
+    counted = dict(zip(paths, threads.map(file_source, paths, known), strict=True))
+    plan.sources += (counted.get(path) or FileSource(inputs.folder, path) for path in inputs.files)
+    if inputs.files:
+        check_columns(Survey(types={"image": set()}), settings, True, plan.skipped)
+    surveys = [survey_of(table, settings, plan.skipped) for table in inputs.tables]
+    for table, survey in zip(inputs.tables, surveys, strict=True):
+        if not survey.rows:
+            plan.skipped.add("file", "a table without rows", table.name)
+            continue
+        plan.sources.append(source := TableSource(table, survey.rows, survey.stamp))
+        with table.reading():
+            check_columns(survey, settings, not plan.ledger.any_of(source.name), plan.skipped)
+    if not plan.sources:
+        raise JobError(f"{settings.input} has no rows")
+    return surveys
+
+
+def _pair_unchanged(plan: Plan, settings: Settings, threads: ThreadPoolExecutor) -> None:
+    """Find the rows that are done. A file is read only if its size, time or ETag has changed."""
+    ledger, now = plan.ledger, lru_cache(_AT_ONCE)(version_now)
+    again = {ABORTED, FAILED * settings.retry_errors, CUT * settings.retry_cut}
+    for paired in in_batches(_with_same_cells(plan, settings), _AT_ONCE):
+        files = [*{(version, row.folder) for _, row, *_, was in paired for version in was.media}]
+        found = dict(zip(files, threads.map(lambda pair: now(*pair), files), strict=True))
+        for ticket, row, cells, place, was in paired:
+            media = [found[version, row.folder] for version in was.media]
+            if any(map(_differs, was.media, media)):
+                plan.changed += 1
+                ledger.mark_changed(place)
+                ledger.add_todo(ticket, row.file, row.id, place)
+                continue
+            if (record := was._replace(cells=cells, media=media, pages=row.pages_in(media))) != was:
+                ledger.edit(place, record)
+            (plan.retried if was.outcome in again else plan.done)[was.outcome] += 1
+            if was.outcome in again:
+                ledger.add_todo(ticket, row.file, row.id, place)
+
+
+def _with_same_cells(
+    plan: Plan, settings: Settings
+) -> Iterator[tuple[Ticket, Row, str, Place, Record]]:
+    """Yield each row that has a record of the same cells, with their hash. The rest are left."""
+    ledger, columns = plan.ledger, settings.columns.read
+    for index, source in enumerate(plan.sources):
+        if ledger.any_of(source.name) is None:  # so there is no need to read it yet
+            for number in range(source.count):
+                ledger.add_todo(Ticket(index, number), source.name, "")
+            continue
+        for number, row in enumerate(source.rows(settings)):
+            found = ledger.pair_same(row.file, row.id, cells := row.hash(columns))
+            found = found or ledger.pair_same(row.file, row.id, row.hash(None))
+            if found := found or ledger.pair_same(row.file, row.id, None):
+                yield Ticket(index, number), row._replace(cells={}), cells, *found
+            else:  # a broken line, such as the last of a half-copied table, replaces no answer
+                id = "" if isinstance(row.cells, Broken) else row.id
+                ledger.add_todo(Ticket(index, number), row.file, id)
+        source.check_unchanged()
+
+
+def _differs(was: FileVersion, now: FileVersion) -> bool:
+    return was.hash is not None and was.hash != now.hash
+
+
+def _place_the_rest(plan: Plan, output: Output, rows_per_part: int) -> None:
+    """A changed row takes the place of its old answer, and new rows fill new parts in order."""
+    free = (Place(name, slot) for name in output.free_names() for slot in range(rows_per_part))
+    for ticket, file, id in plan.ledger.unplaced():
+        found = plan.ledger.pair_changed(file, id) if id else None
+        if found:
+            plan.changed += 1
+            plan.ledger.mark_changed(found[0])
+        plan.ledger.set_place(ticket, found[0] if found else next(free))
+
+
+def _rows_per_part(settings: Settings, rows: int, surveys: list[Survey]) -> int:
+    row_bytes = max(1, sum(survey.nbytes for survey in surveys) // rows)
     limit = min(_MAX_PART_ROWS[settings.kind], max(1, _MAX_PART_BYTES // row_bytes))
     return settings.rows_per_file or min(limit, max(_MIN_PART_ROWS, rows // _PARTS))
 
 
-def _plan_images(
-    plan: Plan, inputs: Inputs, origins: Mapping[str, Origin], settings: Settings
-) -> None:
-    """An image keeps its place in its part. New ones fill the parts that have no file."""
-    new, todo = {file.place: file for file in inputs.images}, {}
-    # A copy changes a file's time and nothing else.
-    stored = (file for origin in origins.values() for file in origin.files)
-    touched = {file.name for file in stored if not _is_untouched(file, new.get(file.place, file))}
-    with ThreadPoolExecutor(16) as threads:
-        found = threads.map(lambda name: hash_of_file(inputs.folder / name), touched)
-        hashes = dict(zip(touched, found, strict=True))
-    for name, origin in origins.items():
-        rows, outcomes = [], ""
-        for was, hash, outcome in zip(origin.files, origin.hashes, origin.outcomes, strict=True):
-            if (file := new.pop(was.place, None)) is None:
-                rows.append(ImageRow(was, hash, is_gone=True))
-                plan.gone += 1
-            elif _is_untouched(was, file) or hashes[file.name] == hash != "":
-                rows.append(ImageRow(file, hash))
-                outcomes += outcome
-            else:
-                rows.append(ImageRow(file))
-                plan.changed += [file.name] * (file.page < 2)
-        plan.done[name] = Tally.of(outcomes)
-        if any(row.hash is None for row in rows) or (settings.retry_errors and FAILED in outcomes):
-            todo[name] = rows, True
-    files, size = [*new.values()], plan.rows_per_part
-    free = (name for number in count() if (name := part_name(0, number)) not in origins)
-    for first in range(0, len(files), size):
-        todo[next(free)] = [*map(ImageRow, files[first : first + size])], False
-    plan.sources += [ImageParts(inputs.folder, todo)] if todo else []
-
-
-def _is_untouched(was: ImageFile, file: ImageFile) -> bool:
-    return (was.size, was.mtime_ns) == (file.size, file.mtime_ns)
-
-
-def _plan_tables(
-    plan: Plan, surveys: Mapping[Table, Survey], origins: Mapping[str, Origin], settings: Settings
-) -> None:
-    """A table keeps its number and its rows for each file, so its parts stay where they are."""
-    stored: dict[int, dict[str, Origin]] = defaultdict(dict)
-    for name, origin in origins.items():
-        stored[part_numbers(name)[0]][name] = origin
-    for table, number in _numbered(surveys, stored):
-        survey, earlier = surveys[table], stored.pop(number, {})
-        size = next((o.rows_per_file for o in earlier.values()), None) or plan.rows_per_part
-        origin = Origin(table.name, survey.version, size)
-        if any(each.version != origin.version for each in earlier.values()):
-            plan.changed.append(table.name)
-            plan.dropped += max(0, sum(len(o.outcomes) for o in earlier.values()) - survey.rows)
-        todo: dict[str, bool | None] = {}
-        for name in (part_name(number, n) for n in range(-(-survey.rows // size))):
-            if (was := earlier.pop(name, None)) is None or was.version != origin.version:
-                todo[name] = None if was is None else False
-                continue
-            plan.done[name] = Tally.of(was.outcomes)
-            if was.table != table.name or (settings.retry_errors and FAILED in was.outcomes):
-                todo[name] = True
-        plan.stale += earlier
-        if todo:
-            found = survey.rows, survey.size_and_time, survey.digest
-            plan.sources.append(TableParts(table, number, *found, origin, todo))
-    plan.of_gone_tables = {name: o for parts in stored.values() for name, o in parts.items()}
-    plan.gone = sum(len(origin.outcomes) for origin in plan.of_gone_tables.values())
-
-
-def _numbered(
-    surveys: Mapping[Table, Survey], stored: Mapping[int, Mapping[str, Origin]]
-) -> Iterable[tuple[Table, int]]:
-    """A table is known by its name, or after a renaming by its content."""
-    left, numbers = dict(stored), {}
-    for kind in ("table", "version"):
-        known = {getattr(o, kind): number for number, parts in left.items() for o in parts.values()}
-        for table, survey in surveys.items():
-            number = known.get(table.name if kind == "table" else survey.version)
-            if table not in numbers and number is not None and number in left:
-                numbers[table] = number
-                del left[number]
-    free = (number for number in count() if number not in stored)
-    return [(table, numbers[table] if table in numbers else next(free)) for table in surveys]
-
-
-def _check_same_input(plan: Plan, inputs: Inputs, output: Output, settings: Settings) -> None:
-    """Another job's input, given by mistake, must not replace this one's rows."""
-    was = plan.manifest.get("input")
-    if was is None or was != settings.input_path:
-        if was and plan.changed:
-            raise _other_input(output, f"it was {was}, whose {plan.changed[0]} differs")
-        if not any(tally.rows for tally in plan.done.values()):
-            raise _other_input(output, f"{settings.input} has no file as it was")
-    if inputs.is_one_file and plan.changed and not settings.retry_errors:
-        cause = f"{plan.changed[0]} differs. If it was only repaired or extended, pass "
-        raise _other_input(output, f"{cause}--retry-errors to do its new, changed and failed rows")
-
-
-def _other_input(output: Output, cause: str) -> JobError:
-    return JobError(
-        f"since {output.folder} was made, the input changed: {cause}. "
-        "For other input, use another --output"
-    )
+def _check_same_input(plan: Plan, output: Output) -> None:
+    """Another job's input, given by mistake, must not replace this job's rows."""
+    was, now = plan.manifest, plan.notes
+    if was["input"] == now["input"] or was.get(ROOT, was["input"]) == now[ROOT]:
+        return
+    is_known = was["format version"] != "1"  # whose manifest has no path
+    if not (plan.done or plan.retried) or (plan.changed and is_known):
+        cause = f"{plan.changed:,} rows differ" if plan.changed else "no row is as it was"
+        raise JobError(
+            f"since {output.folder} was made, the input changed: it is now in {now[ROOT]}, where "
+            f"{cause}. For other input, use another --output"
+        )

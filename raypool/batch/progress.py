@@ -8,22 +8,20 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from raypool.batch.tally import Tally
-
 _LINE_EVERY_S = 10
 
 
 @contextmanager
-def progress_bar(total: int, already: int) -> Iterator[Callable[[int, Tally], None]]:
-    """Yields the function that takes the rows that are done, and this run's tally so far."""
+def progress_bar(total: int, already: int) -> Iterator[Callable[[int, int], None]]:
+    """Yields the function that takes this run's rows and errors so far."""
     console, began, printed = Console(stderr=True), time.monotonic(), 0.0
 
-    def show(done: int, tally: Tally) -> None:
+    def show(rows: int, errors: int) -> None:
         nonlocal printed
-        now = time.monotonic()
-        rate = tally.rows / (now - began)
+        now, done = time.monotonic(), already + rows
+        rate = rows / (now - began)
         left = timedelta(seconds=round((total - done) / rate) if rate else 0)
-        line = f"{done:,}/{total:,} rows, {rate:,.2f} rows/s, {left} left, {tally.errors:,} errors"
+        line = f"{done:,}/{total:,} rows, {rate:,.2f} rows/s, {left} left, {errors:,} errors"
         bar.update(task, completed=done, description=line)
         if not console.is_terminal and (done == total or now - printed >= _LINE_EVERY_S):
             console.print(

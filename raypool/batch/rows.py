@@ -20,7 +20,6 @@ from raypool.batch.settings import Columns, plain_name
 from raypool.errors import BadRequestError
 from raypool.media.sources import is_long_base64
 from raypool.protocol.media import MODALITIES, Modality
-from raypool.storage.files import Location
 
 _FILE_NAME = re.compile(r"^\s*(data:|\w+://)|\.\w?[a-z]\w{1,2}\s*$", re.I)
 _QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
@@ -129,33 +128,25 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
 
 
 def _as_messages(prompt: Any) -> list[Any] | None:
-    """Trainers' datasets keep messages, or the parts of one, in their `prompt`. Else it is text."""
-    value = _without_nulls(_structured(prompt))
-    items = listed(value)
+    """Trainers' datasets keep messages, or the parts of one, in their `prompt`. Text stays text."""
+    if isinstance(prompt, Mapping) and (
+        modality_of(prompt) or isinstance(prompt.get("content"), list)
+    ):
+        raise BadRequestError("the prompt is one message or content part; put it in a list")
+    if not isinstance(prompt, list) or not (items := _without_nulls(prompt)):
+        return None
     objects = [item for item in items if isinstance(item, Mapping)]
     if objects == items and all("role" in item for item in objects):
-        # A question may well be a JSON object of one's own that has a role.
-        return items if items and (isinstance(value, list) or "content" in value) else None
-    if isinstance(prompt, str) and _is_own_json(value, objects):
-        return None
+        return items
     if objects and all(isinstance(item, str) or is_part(item) for item in items):
         parts = ({"text": item} if isinstance(item, str) else item for item in items)
         content = [part if is_image(part) else {"type": "text", **part} for part in parts]
         return [{"role": "user", "content": content}]
-    if isinstance(value, list):  # as JSON text, it would lose its images without a word
-        odd = next((item for item in objects if not is_part(item)), items)
-        raise BadRequestError(
-            f"the prompt is a list, and {odd!r:.80} is no message or content part in OpenAI's form"
-        )
-    return None
-
-
-def _is_own_json(value: Any, objects: list[Mapping[str, Any]]) -> bool:
-    """Whether a text cell that parses is still just a question."""
-    if not isinstance(value, list):
-        return not objects or ("type" not in value and value.keys() != {"text", "image"})
-    is_chat = any(is_part(item) or item.keys() >= {"from", "value"} for item in objects)
-    return not is_chat or all(item.keys() == {"text"} for item in objects)
+    # As JSON text, it would lose its images without a word.
+    odd = next((item for item in objects if not is_part(item)), items)
+    raise BadRequestError(
+        f"the prompt is a list, and {odd!r:.80} is no message or content part in OpenAI's form"
+    )
 
 
 def _clips_of(record: Mapping[str, Any], columns: Columns, modality: Modality) -> list[Any]:
@@ -163,7 +154,7 @@ def _clips_of(record: Mapping[str, Any], columns: Columns, modality: Modality) -
 
     def is_file(cell: Any) -> bool:
         if not isinstance(cell, str):
-            return isinstance(cell, bytes | Mapping | Location)
+            return isinstance(cell, bytes | Mapping | tuple)
         return is_long_base64(cell) or bool(_FILE_NAME.search(cell[:4096]))
 
     is_named, kept = getattr(columns, modality), {*map(plain_name, columns.keep)}

@@ -22,6 +22,11 @@ def plain_name(header: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(header).strip("\ufeff").strip().casefold())
 
 
+def portable(location: Location) -> str:
+    """Absolute, except in the copy of a working folder that Ray makes for each submit."""
+    return re.sub("^/.*/runtime_resources/working_dir_files/[^/]+", ".", str(location))
+
+
 def beyond_text(params: Mapping[str, Any]) -> bool:
     """Whether a request asks for more than one text."""
     wants = params.get("logprobs") or params.get("return_token_ids")
@@ -89,12 +94,12 @@ class Settings:
     dpi: int = DPI
     all_kinds: bool = False
     """Whether a folder's documents and clips are read beside its images."""
+    prune: bool = False
+    retry_cut: bool = False
 
     @property
     def input_path(self) -> str:
-        """Absolute, except in the copy of a working folder that Ray makes for each submit."""
-        path = str(Location.of(self.input))
-        return re.sub("^/.*/runtime_resources/working_dir_files/[^/]+", ".", path)
+        return portable(Location.of(self.input))
 
     @property
     def folder(self) -> Location:

@@ -14,7 +14,7 @@ OTHER_KINDS = {".pdf", *_VIDEOS, *_SOUNDS}
 
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    return PurePosixPath(name.lower()).suffix
 
 
 def modality_of(name: str) -> Modality:

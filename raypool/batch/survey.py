@@ -31,12 +31,10 @@ _JSON_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 @dataclass
 class Survey:
-    """What one pass over a table found: its digest, its row count, and what its columns hold."""
+    """What one pass over a table found: its version, its row count, and what its columns hold."""
 
-    size_and_time: tuple[int, int] = (0, 0)
-    digest: str = ""
-    version: str = ""
-    """Of its rows, which also depend on the line that is the header."""
+    stamp: str = ""
+    nbytes: int = 0
     rows: int = 0
     types: dict[str, set[pa.DataType]] = field(default_factory=lambda: defaultdict(set))
     samples: dict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
@@ -55,8 +53,7 @@ class Survey:
 
 def survey_of(table: Table, settings: Settings, skipped: Skipped) -> Survey:
     with table.reading():
-        header = f":{settings.header_line}" if settings.header_line else ""
-        survey = Survey(table.size_and_time(), digest := table.digest(), digest + header)
+        survey = Survey(table.location.stamp(), table.location.info().size)
         if table.format == "parquet":
             _survey_parquet(table, settings, survey)
             return survey

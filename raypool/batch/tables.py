@@ -7,16 +7,14 @@ from typing import Literal, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from blake3 import blake3
 
 from raypool.batch.settings import Columns, Settings
 from raypool.batch.tally import Skipped
-from raypool.batch.text_files import Record, names_of, read_csv, read_json_lines
+from raypool.batch.text_files import Broken, Cells, names_of, read_csv, read_json_lines
 from raypool.errors import JobError
 from raypool.storage.files import Location
 
 Format: TypeAlias = Literal["parquet", "jsonl", "csv"]
-_HASHED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Table:
     """Its path in the input's folder."""
     format: Format
 
-    def records(self, settings: Settings, skipped: Skipped) -> Iterator[Record]:
+    def records(self, settings: Settings, skipped: Skipped) -> Iterator[Cells | Broken]:
         with self.reading():
             match self.format:
                 case "parquet":
@@ -40,25 +38,12 @@ class Table:
                         self.location, settings.columns, settings.header_line, skipped
                     )
 
-    def digest(self) -> str:
-        """A large file by its size and its two ends, which for Parquet hold all its statistics."""
-        with self.location.system.open_input_file(self.location.path) as file:
-            size, hasher, step = file.size(), blake3(), 1 << 20
-            for start in range(0, size, step):
-                if min(start, size - start) <= _HASHED_BYTES:
-                    hasher.update(file.read_at(min(step, size - start), start))
-        return f"{size}:{hasher.hexdigest()}"
-
-    def size_and_time(self) -> tuple[int, int]:
-        info = self.location.info()
-        return info.size, info.mtime_ns
-
     def parquet(self) -> pq.ParquetFile:
         # With a buffer, a row group is read a page at a time, however large it is.
         system, path = self.location.system, self.location.path
         return pq.ParquetFile(path, filesystem=system, buffer_size=1 << 20, pre_buffer=False)
 
-    def _parquet_records(self, columns: Columns) -> Iterator[Record]:
+    def _parquet_records(self, columns: Columns) -> Iterator[Cells | Broken]:
         with self.parquet() as file:
             headers = file.schema_arrow.names
             pairs = zip(names := names_of(headers, columns), headers, strict=True)

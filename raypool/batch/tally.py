@@ -1,38 +1,26 @@
 """What became of a job's input: every row is counted by its outcome, and the rest by a reason."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Literal, Self
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal, TypeVar
 
 from raypool.batch.rows import as_text
 
-ANSWERED, CUT, FAILED = "a", "c", "f"
-"""An output file's metadata has one of these letters for each row."""
+T = TypeVar("T")
+ANSWERED, CUT, FAILED, ABORTED = "a", "c", "f", "x"
+"""The outcomes of a row. Only an earlier release stored rows that a pause had aborted."""
 
 
 def outcome_of(error: str | None, finish_reason: str | None) -> str:
-    return FAILED if error else CUT if finish_reason == "length" else ANSWERED
+    return FAILED if error else {"length": CUT, "abort": ABORTED}.get(finish_reason or "", ANSWERED)
 
 
-@dataclass(frozen=True)
-class Tally:
-    """The counts of rows, errors, cut answers, items and cache hits in some part of a job."""
-
-    rows: int = 0
-    errors: int = 0
-    cut: int = 0
-    """Answers that ended at the limit on their length."""
-    images: int = 0
-    hits: int = 0
-
-    @classmethod
-    def of(cls, outcomes: Iterable[str]) -> Self:
-        counts = Counter(outcomes)
-        return cls(counts.total(), counts[FAILED], counts[CUT])
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: n + getattr(other, name) for name, n in asdict(self).items()})
+def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := [*islice(remaining, size)]:
+        yield batch
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """CSV and JSON Lines, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
+import webencodings
+
 from raypool.batch.header import BLANKS, find_header
 from raypool.batch.settings import Columns, plain_name
 from raypool.batch.tally import Skipped
@@ -17,6 +18,7 @@ from raypool.errors import JobError
 from raypool.storage.files import Location
 
 _TITLE_LINES = 30
+Cells: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,7 @@ class Broken:
     """A row that cannot be read. It fails alone."""
 
     cause: str
-    cells: dict[str, Any]
-
-
-Record: TypeAlias = dict[str, Any] | Broken
+    cells: Cells
 
 
 def names_of(headers: Iterable[object], columns: Columns) -> list[str]:
@@ -41,8 +40,8 @@ def names_of(headers: Iterable[object], columns: Columns) -> list[str]:
 def _lines(location: Location) -> Iterator[Iterator[str]]:
     with location.system.open_input_stream(location.path) as stream:  # which undoes .gz and .zst
         buffered = io.BufferedReader(stream, 1 << 20)
-        is_utf16 = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+        _, encoding = webencodings.decode(buffered.peek(3)[:3], "utf-8")  # by its byte-order mark
+        text = io.TextIOWrapper(buffered, encoding.codec_info.name, "surrogateescape")
         yield map(_checked, enumerate(text, 1))
 
 
@@ -55,7 +54,9 @@ def _checked(numbered: tuple[int, str]) -> str:
     return line.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
-def read_json_lines(location: Location, columns: Columns, skipped: Skipped) -> Iterator[Record]:
+def read_json_lines(
+    location: Location, columns: Columns, skipped: Skipped
+) -> Iterator[Cells | Broken]:
     with _lines(location) as lines:
         for number, line in enumerate(lines, 1):
             if not (line := line.strip()):
@@ -79,7 +80,7 @@ def head_of(location: Location) -> list[str]:
 
 def read_csv(
     location: Location, columns: Columns, header_line: int | None, skipped: Skipped
-) -> Iterator[Record]:
+) -> Iterator[Cells | Broken]:
     csv.field_size_limit(1 << 30)  # a cell may hold a data: URI
     with _lines(location) as lines:
         head = [*islice(lines, header_line or _TITLE_LINES)]

@@ -7,7 +7,7 @@ import typer
 import yaml
 
 from raypool.config import Config
-from raypool.errors import ConfigError
+from raypool.errors import ConfigError, describe
 from raypool.vllm_compat.names import Flag
 
 DryRun = Annotated[
@@ -73,7 +73,12 @@ def _check_model(config: Config) -> None:
     from raypool.storage.formats import embedding_files
     from raypool.storage.provenance import check_settings
 
-    backend_arguments(resolved := resolve(config))
+    try:
+        backend_arguments(resolved := resolve(config))
+    except ConfigError:
+        raise
+    except Exception as error:  # vLLM, transformers and the hub each have errors of their own
+        raise ConfigError(f"cannot load {config.model}: {describe(error)}") from None
     stored = [file for name in config.cache.preload for file in embedding_files(name).values()]
     if config.engine.args.get(Flag.DTYPE, "auto") != "auto":  # else the encoders' device decides
         check_settings(stored, resolved)

@@ -15,6 +15,7 @@ from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.vllm_compat.names import Flag
 
+_INTERRUPTED = 130
 # One kind of option for each panel of `--help`.
 _column_option = partial(Option, metavar="NAME", rich_help_panel="Columns")
 _sampling_option = partial(Option, rich_help_panel="Sampling (greedy by default)")
@@ -131,6 +132,14 @@ Retry = Annotated[
         "--retry-errors", help="When resuming a job, also process the rows that failed before."
     ),
 ]
+Prune = Annotated[
+    bool,
+    _running_option(
+        "--prune",
+        help="Delete the output's rows that are no longer in the input. By default they stay, "
+        "with `in_input` set to false.",
+    ),
+]
 RowsPerFile = Annotated[
     int | None,
     _running_option(
@@ -206,6 +215,15 @@ def batch(
     ] = None,
     max_error_rate: ErrorRate = None,
     retry_errors: Retry = False,
+    retry_cut: Annotated[
+        bool,
+        _running_option(
+            "--retry-cut",
+            help="When resuming a job, also redo the answers that were cut short. --max-tokens "
+            "may then be higher than before.",
+        ),
+    ] = False,
+    prune: Prune = False,
     rows_per_file: RowsPerFile = None,
     concurrency: Concurrency = None,
     attach: Attach = None,
@@ -225,7 +243,18 @@ def batch(
     columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
     running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
     settings = Settings(
-        "answers", input, output, columns, prompt, sampling, *running, output_format, dpi, all_kinds
+        "answers",
+        input,
+        output,
+        columns,
+        prompt,
+        sampling,
+        *running,
+        output_format,
+        dpi,
+        all_kinds,
+        prune,
+        retry_cut,
     )
     _run(_pool(words, assignments, attach, context), settings, address, dry_run, nodes)
 
@@ -246,6 +275,7 @@ def embed(
     dpi: Dpi = DPI,
     max_error_rate: ErrorRate = None,
     retry_errors: Retry = False,
+    prune: Prune = False,
     rows_per_file: RowsPerFile = None,
     concurrency: Concurrency = None,
     attach: Attach = None,
@@ -270,7 +300,16 @@ def embed(
         cache = pool.cache.model_copy(update={"preload": ()})
         pool = pool.with_options({Flag.DATA_PARALLEL_SIZE: 0}).model_copy(update={"cache": cache})
     settings = Settings(
-        "embeddings", input, output, columns, None, {}, *running, dpi=dpi, all_kinds=all_kinds
+        "embeddings",
+        input,
+        output,
+        columns,
+        None,
+        {},
+        *running,
+        dpi=dpi,
+        all_kinds=all_kinds,
+        prune=prune,
     )
     _run(pool, settings, address, dry_run, nodes)
 
@@ -323,6 +362,10 @@ def _run(
             raise ConfigError("--dry-run shows the pool that would start, and --attach starts none")
         check_job(pool, settings)
         show_dry_run(pool, address, nodes)
-    summary = run_job(pool, settings, address)
+    try:
+        summary = run_job(pool, settings, address)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to resume.")
+        raise typer.Exit(_INTERRUPTED) from None
     print(summary)
-    raise typer.Exit(int(summary.failed))
+    raise typer.Exit(_INTERRUPTED if summary.is_interrupted else int(summary.has_failed))

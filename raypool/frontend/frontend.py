@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from typing import Any, Self
@@ -74,12 +74,24 @@ class Frontend:
             await self.pool.sync()
 
     async def chat(self, messages: Any, params: Mapping[str, Any]) -> ChatAnswer:
+        if (params := _with_extra_body(params)).get("stream"):
+            raise BadRequestError("chat returns whole answers; call a `Client`'s stream instead")
         await self.refresh_adapters(params.get("model"))
         with new_request() as request:
             request.note_priority(params.get("priority"))
             answer = await self.openai.chat(messages, params)
         answer.trace = request.trace
         return answer
+
+    async def stream(self, messages: Any, params: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        """Yield the chunks of a streamed chat, each as JSON."""
+        params = _with_extra_body(params) | {"stream": True}
+        await self.refresh_adapters(params.get("model"))
+        with new_request() as request:
+            request.note_priority(params.get("priority"))
+            async with aclosing(self.openai.stream(messages, params)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     async def render(self, chunks: Any) -> Rendered:
         chunked = ChunkedPrompt(self._prompts, chunks)
@@ -174,6 +186,13 @@ class Frontend:
         self.pool.close()
         self.engines.close()
         self._prompts.close()
+
+
+def _with_extra_body(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `extra_body` win, as in OpenAI's client."""
+    if not isinstance(extra := params.get("extra_body") or {}, Mapping):
+        raise BadRequestError("extra_body must be a mapping", param="extra_body")
+    return {name: value for name, value in params.items() if name != "extra_body"} | {**extra}
 
 
 async def _own_copy(image: Encoded) -> tuple[torch.Tensor | None, str | None]:

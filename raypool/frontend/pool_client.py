@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any, TypeVar, TypeVarTuple
 from uuid import uuid4
 
@@ -33,6 +33,17 @@ Args = TypeVarTuple("Args")
 SYNC_EVERY_S = 1
 _PAUSE_S = 0.1
 _CLOSING = "the server is shutting down, and this request outlasted server.drain_timeout_s"
+_is_patient = ContextVar("is_patient", default=False)
+
+
+@contextlib.contextmanager
+def waiting_for_room() -> Iterator[None]:
+    """Have the block's requests wait out an overload, in a front end that refuses others."""
+    token = _is_patient.set(True)
+    try:
+        yield
+    finally:
+        _is_patient.reset(token)
 
 
 class PoolClient:
@@ -48,11 +59,16 @@ class PoolClient:
         """The layouts of the items that this front end has served, to save calls to the router."""
         self.in_flight = 0
         """The number of requests that a drain must wait for."""
-        self._id, self.waits = uuid4().hex, waits
+        self._id, self._waits = uuid4().hex, waits
         self._router = RouterClient(roster.router)
         self._refreshing: asyncio.Task[None] | None = None
         self._interrupts: set[Callable[[RaypoolError], None]] = set()
         self._syncing = asyncio.create_task(self._keep_in_sync())
+
+    @property
+    def waits(self) -> bool:
+        """Whether the current request waits out an overload instead of being refused."""
+        return self._waits or _is_patient.get()
 
     @property
     def router(self) -> RouterClient:

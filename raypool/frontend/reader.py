@@ -70,7 +70,7 @@ class MediaReader:
             )
 
         began = time.perf_counter()
-        if media.parts:
+        if media.parts and not self._pool.waits:
             self._holding.add(allowance)
             request.cleanup.callback(self._holding.discard, allowance)
         files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))

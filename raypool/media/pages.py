@@ -1,8 +1,8 @@
 """Turns the pages of a PDF or a TIFF into images. Only the page that is asked for is read."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from itertools import islice
 from math import ceil, sqrt
@@ -17,11 +17,12 @@ from raypool.config import MediaConfig
 from raypool.errors import BadRequestError
 from raypool.media.decode import as_shown, is_image, is_pdf
 from raypool.media.pdf_checks import check_drawn, check_picture_sizes, opened_pdf
-from raypool.media.pdf_streams import check_streams
+from raypool.media.pdf_streams import check_streams, opened_for_checks
 from raypool.media.samples import png
 from raypool.media.tiff import is_tiff, page_indices
 
 _POINTS_PER_INCH = 72
+_PAGES_PER_OPENING = 256
 _pdfium = threading.Lock()
 """PDFium may be used by only one thread at a time, even on different files."""
 
@@ -38,27 +39,70 @@ def page_image(file: IO[bytes], number: int | None, dpi: int, limits: MediaConfi
     reads the whole of a compressed TIFF.
     """
     with _opened(file) as document:
-        pages = [*islice(_pages(document, file), number or None)]
-        if number is None and len(pages) > 1:
-            cause = "name one, as in FILE#page=1, or give the file or its folder as --input"
-            raise BadRequestError(f"the document has {len(pages):,} pages; {cause}")
-        if len(pages) != (number := 1 if number is None else number):
-            raise BadRequestError(f"the document has {len(pages):,} pages, and no page {number}")
         if isinstance(document, Image.Image):
-            document.seek(pages[-1])
+            document.seek(_index_of([*islice(page_indices(file), number or None)], number))
             _check_size(*document.size, limits.max_image_pixels)
             document.load()
             image = as_shown(document).copy()
         else:
-            image = _rendered(document, pages[-1], dpi, limits)
-            check_streams(file, pages[-1])
+            image = _rendered(
+                document, index := _index_of(range(len(document)), number), dpi, limits
+            )
+            with ExitStack() as stack:
+                if (checked := opened_for_checks(file, stack)) is not None:
+                    check_streams(checked, index)
     return png(image)
 
 
 def stored_page(document: Path | bytes, number: int | None, dpi: int, limits: MediaConfig) -> bytes:
     """Like `page_image`, but with arguments that can be pickled for another process."""
     with document.open("rb") if isinstance(document, Path) else BytesIO(document) as file:
+        if isinstance(document, Path) and not is_tiff(file.read(4)):
+            return png(_book.page(document, number, dpi, limits))
+        file.seek(0)
         return page_image(file, number, dpi, limits)
+
+
+class _Book:
+    """Keeps the last PDF open between its pages, as opening one takes time for all its pages."""
+
+    def __init__(self) -> None:
+        self._stack, self._version = ExitStack(), (0, 0, 0, 0)
+        self._drawn: set[int | None] = set()
+
+    def page(self, path: Path, number: int | None, dpi: int, limits: MediaConfig) -> Image.Image:
+        status = path.stat()
+        version = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        with _explained(), _pdfium:
+            # Drawing alters a page, and the libraries keep all that they have read.
+            is_stale = number in self._drawn or len(self._drawn) == _PAGES_PER_OPENING
+            if is_stale or version != self._version:
+                self._open(path)
+                self._version = version
+            self._drawn.add(number)
+            index = _index_of(range(len(self._pdf)), number)
+            image = _rendered(self._pdf, index, dpi, limits)
+            if self._checked is not None:
+                check_streams(self._checked, index)
+        return image
+
+    def _open(self, path: Path) -> None:
+        self._stack.close()
+        self._version, self._drawn, enter = (0, 0, 0, 0), set(), self._stack.enter_context
+        self._pdf = enter(opened_pdf(enter(path.open("rb"))))
+        self._checked = opened_for_checks(enter(path.open("rb")), self._stack)
+
+
+_book = _Book()
+
+
+def _index_of(pages: Sequence[int], number: int | None) -> int:
+    if number is None and len(pages) > 1:
+        cause = "name one, as in FILE#page=1, or give the file or its folder as --input"
+        raise BadRequestError(f"the document has {len(pages):,} pages; {cause}")
+    if not 1 <= (number := 1 if number is None else number) <= len(pages):
+        raise BadRequestError(f"the document has {len(pages):,} pages, and no page {number}")
+    return pages[number - 1]
 
 
 def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, int]:
@@ -98,12 +142,19 @@ def page_sizes(file: bytes, limits: MediaConfig) -> tuple[tuple[int, int], ...]:
 def _opened(file: IO[bytes]) -> Iterator[pdfium.PdfDocument | Image.Image]:
     start = file.read(1024)
     file.seek(0)
-    try:
+    with _explained():
         if is_tiff(start):
             yield TiffImagePlugin.TiffImageFile(file)
         else:
             with _pdfium, opened_pdf(file) as document:
                 yield document
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Turn the libraries' errors into ones that say what is wrong with the document."""
+    try:
+        yield
     except pdfium.PdfiumError as error:
         is_locked = error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
         cause = "is encrypted, and needs a password" if is_locked else f"is damaged: {error}"
@@ -150,8 +201,9 @@ def _init_fields(pdf: pdfium.PdfDocument, index: int) -> None:
     pypdfium2's `init_forms` is not enough. It does nothing for a page that was split from a form,
     because such a page has fields but no form.
     """
-    config = raw.FPDF_FORMFILLINFO(version=2)
-    pdf.formenv = pdfium.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(pdf, config), config)
+    if pdf.formenv is None:
+        config = raw.FPDF_FORMFILLINFO(version=2)
+        pdf.formenv = pdfium.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(pdf, config), config)
     with closing(pdf[index]) as page:
         if any(_is_stray_field(page, n) for n in range(raw.FPDFPage_GetAnnotCount(page))):
             page.flatten()

@@ -7,7 +7,7 @@ a page's streams either, so qpdf reads them.
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 import pikepdf
@@ -29,9 +29,15 @@ _MAX_INFLATED_BYTES = 1_000_000_000
 _MAX_TREE_DEPTH = 64
 
 
-def check_streams(file: IO[bytes], index: int) -> None:
+def opened_for_checks(file: IO[bytes], stack: ExitStack) -> pikepdf.Pdf | None:
+    with suppress(*_UNFOLLOWED):
+        return stack.enter_context(pikepdf.open(file, inherit_page_attributes=False))
+    return None
+
+
+def check_streams(pdf: pikepdf.Pdf, index: int) -> None:
     """Refuse a page if its content, or a form, pattern or picture that it draws, is damaged."""
-    with suppress(*_UNFOLLOWED), pikepdf.open(file, inherit_page_attributes=False) as pdf:
+    with suppress(*_UNFOLLOWED):
         page, resources = _find_page(pdf, index)
         unchecked = [(content, resources) for content in _listed(page.get("/Contents"))]
         checked = set()

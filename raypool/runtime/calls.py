@@ -1,7 +1,10 @@
 """Plain Ray calls with raypool's errors, and ways to run several calls at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -77,3 +80,22 @@ async def gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+@contextmanager
+def background_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Run an event loop on its own thread. Leaving the block cancels the loop's tasks."""
+    started: Future[asyncio.AbstractEventLoop] = Future()
+    stop = asyncio.Event()
+
+    async def run() -> None:
+        started.set_result(asyncio.get_running_loop())
+        await stop.wait()
+
+    thread = threading.Thread(target=asyncio.run, args=[run()], name="raypool", daemon=True)
+    thread.start()
+    try:
+        yield started.result()
+    finally:
+        started.result().call_soon_threadsafe(stop.set)
+        thread.join()

@@ -6,7 +6,6 @@ changed, and when another module uses a private name.
 
 import os
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +109,6 @@ def bind_serve_replica_to(address: str) -> None:
 
     bind = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{address}:0")
-
-
-def block_refs(dataset: Any) -> Iterator[list[ray.ObjectRef]]:
-    """Yield the refs of a Ray Data dataset's blocks as they are made."""
-    for bundle in dataset.iter_internal_ref_bundles():
-        yield bundle.block_refs
 
 
 def has_died_on_a_living_node(error: BaseException) -> bool:

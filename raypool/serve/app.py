@@ -1,19 +1,14 @@
 """The Serve application: the ingress replicas, and the replica that owns their pool."""
 
-import contextlib
-import logging
-from collections.abc import Iterator, Mapping
-from logging.handlers import MemoryHandler
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from raypool.runtime import private
-from raypool.runtime.calls import call
 from raypool.runtime.environment import frontend_env, passing_on, with_store_rule
-from raypool.runtime.garbage import collect_garbage_less
-from raypool.serve.owner import PoolOwner, Source, keep_replica_port_on_loopback, pool_of
+from raypool.serve.owner import PoolOwner, Source
+from raypool.serve.replica import PoolReplica, keeping_serves_log
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -38,6 +33,18 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
     `args` is a config, or `{"config": PATH_OR_MODEL}`.
     """
+    return _bound(Ingress, args)
+
+
+def build_pool(args: Mapping[str, Any]) -> serve.Application:
+    """Build a pool without HTTP routes, to bind into an application of your own.
+
+    Your deployment gets a handle with the methods of `PoolReplica`. `args` is as for `build_app`.
+    """
+    return _bound(PoolReplica, args)
+
+
+def _bound(replica: type, args: Mapping[str, Any]) -> serve.Application:
     config = with_store_rule((source := Source.of(args)).config)
     owner = serve.deployment(
         PoolOwner,
@@ -46,7 +53,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         ray_actor_options=_ON_HEAD | passing_on(),
     )
     ingress = serve.deployment(
-        Ingress,
+        replica,
         num_replicas=config.server.replicas or 1,  # all stand behind one proxy
         max_ongoing_requests=10_000,  # the default of 5 would starve vLLM's batching
         graceful_shutdown_timeout_s=config.server.drain_timeout_s + 10,
@@ -59,38 +66,11 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
 
 @serve.ingress()
-class Ingress:
-    """A Serve replica that runs a front end and its HTTP routes."""
-
-    def __init__(self, owner: DeploymentHandle) -> None:
-        self._owner = owner
-        collect_garbage_less()
-        keep_replica_port_on_loopback()
+class Ingress(PoolReplica):
+    """A replica that also serves its front end's HTTP routes."""
 
     async def __serve_build_asgi_app__(self) -> "FastAPI":
-        # Only the replica needs vLLM, not the process that deploys it.
-        from raypool.frontend.http.app import connect_routes
+        from raypool.frontend.http.app import routes_of
 
-        self._supervisor = await pool_of(self._owner)
-        with _keeping_serves_log():
-            return await connect_routes(self._supervisor)
-
-    async def check_health(self) -> None:
-        """Fail if the pool has been replaced, so that Serve replaces this replica too."""
-        await call(self._supervisor.snapshot.remote(), "supervisor")
-
-
-@contextlib.contextmanager
-def _keeping_serves_log() -> Iterator[None]:
-    """Reconnect Serve's log buffer to its file, after vLLM's `dictConfig` closes every handler.
-
-    Otherwise Serve's log lines would pile up in memory, and a restarted controller would stop this
-    replica.
-    """
-    handlers = logging.getLogger("ray.serve").handlers
-    files = {each: each.target for each in handlers if isinstance(each, MemoryHandler)}
-    try:
-        yield
-    finally:
-        for buffer, file in files.items():
-            buffer.setTarget(file)
+        with keeping_serves_log():
+            return await routes_of(self._frontend)

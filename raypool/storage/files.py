@@ -3,13 +3,16 @@
 import errno
 import os
 import posixpath
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -19,6 +22,8 @@ from raypool.errors import BadRequestError
 
 T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
+_VERSION_FIELDS = ("etag", "generation", "md5hash")
+_SPOOLED_BYTES = 256 << 20
 # The variables that name a credentials file, each with the variables that depend on that file.
 _CREDENTIAL_FILES = {
     "GOOGLE_APPLICATION_CREDENTIALS": (),
@@ -59,6 +64,10 @@ class Location:
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self.scheme, posixpath.normpath(posixpath.join(self.path, name)))
+
+    def below(self, name: str) -> Self:
+        """Join as text, since a key in a bucket may hold what a path would lose."""
+        return type(self)(self.scheme, f"{self.path}/{name}")
 
     @property
     def name(self) -> str:
@@ -105,25 +114,53 @@ class Location:
 
         return retried(read)
 
+    def stamp(self) -> str:
+        """A text that changes whenever this file does: its size, and its time or its ETag."""
+        if not self.scheme:
+            status = retried(Path(self.path).stat)
+            return f"{status.st_size}:{status.st_mtime_ns}"
+
+        def ask() -> str:
+            with self.system.open_input_file(self.path) as file:
+                known = {name.lower(): value for name, value in file.metadata().items()}
+                return f"{file.size()}:{[known.get(name) for name in _VERSION_FIELDS]}"
+
+        return retried(ask)
+
     def write(self, pieces: Callable[[], Iterable[bytes]]) -> None:
-        """Write the file. An existing file is replaced whole or not at all.
+        """Write the file whole or not at all."""
+        if not self.scheme:
+            return retried(lambda: self._write_on_disk(pieces))
+        # Ctrl-C reaches only the main thread, where it would complete an upload with half a file.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(retried, lambda: self._upload(pieces)).result()
 
-        A new file is written in place, as a bucket that is mounted as a disk cannot rename. So a
-        killed process may leave part of a new file.
-        """
-        is_replaced = not self.scheme and Path(self.path).exists()
-        target = self.parent / f".{self.name}.new" if is_replaced else self
+    def _upload(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        # A bucket would keep what had been sent if a later piece failed, so all are made first.
+        with SpooledTemporaryFile(_SPOOLED_BYTES) as whole:
+            for piece in pieces():
+                whole.write(piece)
+            whole.seek(0)
+            with self.system.open_output_stream(self.path, compression=None) as file:
+                shutil.copyfileobj(whole, file)
 
-        def write() -> None:
-            if not self.scheme:
-                self.system.create_dir(self.parent.path)
-            with self.system.open_output_stream(target.path, compression=None) as file:
-                for piece in pieces():
-                    file.write(piece)
-            if is_replaced:
-                self.system.move(target.path, self.path)
-
-        retried(write)
+    def _write_on_disk(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        (path := Path(self.path)).parent.mkdir(parents=True, exist_ok=True)
+        hidden = path.with_name(f".{path.name}.new")
+        try:
+            with hidden.open("wb") as file:
+                file.writelines(pieces())
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                hidden.replace(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+                    raise
+                # A mounted bucket cannot rename, but it shows a file only once that is whole.
+                shutil.copyfile(hidden, path)
+        finally:
+            hidden.unlink(missing_ok=True)
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):

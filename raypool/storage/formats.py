@@ -15,8 +15,8 @@ from raypool.results import ImageLayout
 from raypool.storage.files import Location
 from raypool.storage.provenance import Provenance, StoredFile
 
-VERSION = "3"
-READABLE = ("1", "2", VERSION)
+VERSION = "4"
+READABLE = ("1", "2", "3", VERSION)
 ANSWERS = pa.schema(
     {
         "id": pa.string(),

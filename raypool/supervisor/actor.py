@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from ray.actor import ActorHandle
+
 from raypool.config import Config
 from raypool.encoders.actor import Encoder
 from raypool.engine.actor import Engine
@@ -17,6 +19,7 @@ from raypool.errors import (
     RaypoolError,
     UnavailableError,
     UnsupportedError,
+    gave_up_waiting,
 )
 from raypool.protocol.encoder import Audit
 from raypool.protocol.pool import PoolInfo, PoolSnapshot, Roster
@@ -36,7 +39,7 @@ from raypool.supervisor.metrics import Metrics
 from raypool.supervisor.pool_status import pool_status
 from raypool.supervisor.replica import Replica
 from raypool.supervisor.replicas import TICK_S, Replicas
-from raypool.supervisor.roles import ENCODER, ENGINE, ROLES, ROUTER
+from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, ROLES, ROUTER
 from raypool.supervisor.scaler import Scaler
 from raypool.supervisor.startup import Say, start_actors, start_listeners
 from raypool.supervisor.throughput import Throughput
@@ -48,6 +51,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _CALL_TIMEOUT_S, _CLOSING_S = 10, 5
 _LOG_EVERY_S = 10
+_GATEWAY_POLL_S = 0.1
 _REPORT_TIMEOUT_S = 3
 """An actor that takes longer is reported as it was last seen."""
 _FRONTEND_GONE_AFTER_S = 10
@@ -59,6 +63,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._metrics = Metrics(role.name for role in ROLES)
         self._info: PoolInfo | None = None
+        self._is_up = False
+        """Whether the pool has finished starting, and has not been stopped."""
         self._ending = contextlib.AsyncExitStack()
         self._unrouted = defaultdict[int, Counter[str]](Counter)
         """The reuse that only front ends have counted, keyed by the router's number of restarts,
@@ -92,6 +98,7 @@ class Supervisor:
         replicas.keep_all()
         self._scaler = Scaler(replicas)
         self._ending.callback(self._in_background(self._keep_ticking()).cancel)
+        self._is_up = True
 
     async def _start(self, config: Config, listening: Listening | None, say: Say) -> PoolInfo:
         info = await start_actors(self._replicas, config, listening, say)
@@ -179,6 +186,25 @@ class Supervisor:
             raise UnavailableError("the pool has not finished starting")
         return PoolSnapshot(self._info, len(self._replicas.by_role[ENGINE]), self._replicas.roster)
 
+    async def is_serving(self) -> bool:
+        return self._is_up and not self._replicas.draining
+
+    async def gateways(self, actor_class: type[Actor]) -> list[ActorHandle]:
+        """Wait for the actors that serve clients. Without listeners, start some of this class."""
+        replicas, began_s = self._replicas, time.monotonic()
+        limit_s = replicas.resolved.config.recovery.wait_timeout_s
+        while await self.is_serving():
+            if not replicas.by_role[LISTENER]:
+                replicas.add_gateways(actor_class)
+            await replicas.check(LISTENER)
+            if serving := replicas.serving(LISTENER):
+                return [each.actor for each in serving]
+            if time.monotonic() - began_s > limit_s:
+                cause = replicas.by_role[LISTENER][0].last_failure or "it is still starting"
+                raise gave_up_waiting(f"a gateway ({cause})", limit_s)
+            await asyncio.sleep(_GATEWAY_POLL_S)
+        raise UnavailableError("the pool is shutting down")
+
     async def sync(
         self, frontend: str, version: int, in_flight: int, events: Events, check: bool
     ) -> Roster | None:
@@ -235,9 +261,10 @@ class Supervisor:
             raise UnavailableError("no encoder is serving; see /v1/pool")
         return await encoders[0].call(Encoder.measure, self._replicas.resolved)
 
-    async def trained_weights(self) -> str | None:
-        """The checksum of the engines' weights, if a trainer has changed them."""
-        return self._replicas.desired.weights.trained
+    async def weights_now(self) -> tuple[str | None, dict[str, str]]:
+        """The engines' checksum if a trainer has changed their weights, and each adapter's."""
+        desired = self._replicas.desired
+        return desired.weights.trained, {name: a.digest for name, a in desired.adapters.items()}
 
     async def stats(self) -> PoolStatus:
         await self.snapshot()
@@ -265,6 +292,7 @@ class Supervisor:
         return self._metrics.exposition(stats, by_index, by_name)
 
     async def stop(self) -> None:
+        self._is_up = False
         await self._ending.aclose()
 
 

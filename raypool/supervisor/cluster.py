@@ -1,5 +1,6 @@
 """A pool's life on Ray: connect, start its supervisor, find it by name, and stop it."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -16,8 +17,8 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raypool.config import Config
-from raypool.errors import ConfigError, StartupError
-from raypool.runtime.calls import unwrap
+from raypool.errors import ConfigError, StartupError, UnavailableError
+from raypool.runtime.calls import call, submit, unwrap
 from raypool.runtime.environment import Forks, fork_server, passing_on
 from raypool.runtime.private import join, start_embedded, stay_on_loopback
 from raypool.storage.model_files import local_or_hub
@@ -27,6 +28,7 @@ from raypool.vllm_compat.names import Flag, Variable
 
 NAMESPACE = "raypool"
 _STOP_TIMEOUT_S = 30
+_LOOK_EVERY_S = 0.5
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -197,3 +199,22 @@ def find(name: str) -> ActorHandle:
         return ray.get_actor(name, namespace=NAMESPACE)
     except ValueError:
         raise ConfigError(f"no pool called {name!r} is running on this cluster") from None
+
+
+async def is_serving(supervisor: ActorHandle) -> bool:
+    """Whether this pool has started, and has not begun to stop."""
+    with contextlib.suppress(UnavailableError):
+        return await call(submit(supervisor, Supervisor.is_serving), "supervisor")
+    return False
+
+
+async def find_serving(name: str, wait_s: float) -> ActorHandle:
+    """Wait until a pool of this name serves, as after a redeploy, and return its supervisor."""
+    deadline_s = time.monotonic() + wait_s
+    while True:
+        with contextlib.suppress(ConfigError):
+            if await is_serving(supervisor := await asyncio.to_thread(find, name)):
+                return supervisor
+        if time.monotonic() >= deadline_s:
+            raise UnavailableError(f"no pool called {name!r} has served for {wait_s:g} s")
+        await asyncio.sleep(_LOOK_EVERY_S)

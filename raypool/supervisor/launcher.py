@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -34,13 +34,13 @@ ACTOR_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Listening:
-    """The settings of the listeners, for a pool that serves HTTP by itself."""
+    """The settings of the listeners. Those that serve only `Client`s have no port."""
 
     actor_class: type[Actor]
-    host: str
-    port: int
-    tls: dict[str, Any]
     env: dict[str, str]
+    host: str = ""
+    port: int = 0
+    tls: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

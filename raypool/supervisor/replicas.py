@@ -25,9 +25,16 @@ from raypool.router.policy.blame import Suspects
 from raypool.router.policy.budgets import Budgets
 from raypool.runtime.actor import Actor
 from raypool.runtime.calls import call, submit
-from raypool.supervisor.launcher import Launcher
+from raypool.runtime.environment import frontend_env
+from raypool.supervisor.launcher import Launcher, Listening
 from raypool.supervisor.nodes import NodeRequest, survey
-from raypool.supervisor.policy.placement import Placement, PoolPlacement, demand_for_one, place_one
+from raypool.supervisor.policy.placement import (
+    Placement,
+    PoolPlacement,
+    demand_for_one,
+    gateway_count,
+    place_one,
+)
 from raypool.supervisor.replica import Incarnation, Replica
 from raypool.supervisor.roles import ENCODER, ENGINE, LISTENER, PREPROCESSOR, ROLES, ROUTER, Role
 from raypool.training.state import CATCHING_UP, Desired, EncoderState, TowerWeights
@@ -210,10 +217,11 @@ class Replicas:
             with_weights = not (self.desired.weights.updates and self.resolved.uses_model_processor)
             await replica.call_to_start(ModelActor.check_model, self.resolved, with_weights)
 
-    async def check(self) -> None:
+    async def check(self, role: Role | None = None) -> None:
         """Check the ready actors. Silent ones are left to their keepers, to delay no caller."""
+        replicas = self.by_role[role] if role else self
         stuck_after_s = self.resolved.config.recovery.stuck_after_s
-        await asyncio.gather(*(s.check(stuck_after_s) for s in self if s.state == "ready"))
+        await asyncio.gather(*(s.check(stuck_after_s) for s in replicas if s.state == "ready"))
 
     def keep_all(self) -> None:
         for replica in self:
@@ -224,6 +232,14 @@ class Replicas:
         encoders = self.by_role[ENCODER]
         index = next(i for i in count() if i not in {replica.index for replica in encoders})
         encoders.append(Replica(ENCODER, index, encoders[0].placement, state="waiting"))
+        self.keep_all()
+
+    def add_gateways(self, actor_class: type[Actor]) -> None:
+        """Start listeners without a port, beside the router."""
+        config, where = self.resolved.config, self.by_role[ROUTER][0].placement
+        self._launcher.listening = Listening(actor_class, frontend_env(config))
+        number = gateway_count(config, where.node, len(self.by_role[ENGINE]))
+        self.by_role[LISTENER] = [Replica(LISTENER, i, where) for i in range(number)]
         self.keep_all()
 
     async def remove_encoder(self, replica: Replica) -> None:

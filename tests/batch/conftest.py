@@ -1,15 +1,18 @@
 """Whole jobs whose model echoes its input, for what a job decides without one."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 from raypool import BadRequestError, Config
 from raypool.batch import job
-from raypool.batch.worker import Worker
-from raypool.cli import app
+from raypool.batch.running_pool import PoolFacts, RunningPool
+from raypool.chat_results import Answer
+from raypool.data import Width
+from raypool.results import Trace
 from raypool.storage import files
+from tests.support.jobs import rows_left, run_command
 
 
 class Killed(BaseException):
@@ -17,59 +20,66 @@ class Killed(BaseException):
 
 
 class Echo:
-    """Answers with the request's files and text, and fails on the word `bad`."""
+    """Answers with the request's files and text. It fails on `bad`, and cuts `long` short."""
 
     def __init__(self):
         self.asked = []
-        self.after_part = lambda: None
-        self.order = list
+        self.starts = 0
+        self.after_row = lambda: None
+        self.order = iter
         self.look = bytes.decode
+        self.fingerprint, self.weights = "3-f", (None, {})
 
     def _said(self, part):
         kind = part["type"].removesuffix("_url")
         return f"{kind} {self.look(part[part['type']]['url'])}".removeprefix("image ")
 
-    async def chat_async(self, messages, **params):
+    async def chat_async(self, messages, max_tokens=1, **params):
         content = messages[0]["content"]
         parts = [{"text": content}] if isinstance(content, str) else content
         text = " ".join(p.get("text") or self._said(p) for p in parts)
         self.asked.append(text)
-        if "bad" in text:
+        if "bad" in text or max_tokens > 1000:
             raise BadRequestError(text)
-        message = SimpleNamespace(content=text, tool_calls=None)
-        return SimpleNamespace(
-            trace=SimpleNamespace(sources=[]),
-            usage=SimpleNamespace(prompt_tokens=1, completion_tokens=1),
-            choices=[
-                SimpleNamespace(message=message, finish_reason=("stop", "length")["long" in text])
-            ],
+        finish_reason = "length" if "long" in text and max_tokens < 100 else "stop"
+        return Answer.construct(
+            trace=Trace(),
+            usage={"prompt_tokens": 1, "completion_tokens": 1},
+            choices=[{"message": {"content": text}, "finish_reason": finish_reason}],
         )
 
-    def run_parts(self, plan, work, width):
-        parts = (part for source in plan.sources for part in source.parts(work.settings))
-        for part in parts if self.order is list else self.order([*parts]):
-            yield Worker(work, self).run(part)
-            self.after_part()
+    def open_pool(self, pool, address, settings, output, plan, stack):
+        self.starts += 1
+        return EchoPool(self, settings, output, plan)
 
-    def run(self, input, output, *flags, status=0):
+    def run_rows(self, plan, work, client, width):
+        for ticket, row in self.order(rows_left(plan, work.settings)):
+            yield [(ticket, asyncio.run(work.do(self, row)))]
+            self.after_row()
+
+    def run(self, input, output, *flags, status=0, pool=("--attach", "default")):
         self.asked.clear()
-        words = ["batch", "--attach", "default", "--input", input, "--output", output, *flags]
-        result = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
-        assert status is None or result.exit_code == status, result.output
-        return result.output
+        words = "batch", *pool, "--input", input, "--output", output, *flags
+        return run_command(*words, status=status)
+
+
+class EchoPool(RunningPool):
+    def _weights_now(self):
+        return self.client.weights
+
+    def _ask(self):
+        resolved = SimpleNamespace(config=Config(model="m"), fingerprint=self.client.fingerprint)
+        return PoolFacts(resolved, Width(1, 1), self.client.weights)
 
 
 @pytest.fixture(scope="module")
 def echo_pool():
-    resolved = SimpleNamespace(config=Config(model="m"), fingerprint="3-f")
-    running = job.RunningPool(resolved, {"engines": [{"gpus": []}]})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "_open_pool", lambda *_: running)
-        patch.setattr("raypool.batch.worker.collect_garbage_less", lambda: None)
         patch.setattr(files, "RETRY_WAITS_S", (0, 0))
 
         def new():
-            patch.setattr(job, "run_parts", (echo := Echo()).run_parts)
+            patch.setattr(job, "run_rows", (echo := Echo()).run_rows)
+            patch.setattr(job, "open_pool", echo.open_pool)
             return echo
 
         yield new

@@ -1,8 +1,10 @@
 """Jobs whose input and output are in buckets, on local servers."""
 
 import os
+import shutil
 import subprocess
 from io import BytesIO
+from itertools import cycle
 
 import boto3
 import httpx
@@ -11,7 +13,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 from PIL import Image
 
-from raypool.storage import files
+from raypool.storage import files, lock
 from tests.support.clips import document
 from tests.support.servers import BIN, free_port
 
@@ -85,6 +87,46 @@ def test_a_documents_pages_are_read_from_a_bucket(echo, s3):
         "b.tif#page=1": "36 ?",
         "b.tif#page=2": "72 ?",
     }
+
+
+def test_a_read_of_a_document_that_times_out_is_tried_again(echo, s3, monkeypatch):
+    def copy(*args, copy=shutil.copyfileobj):
+        if type(args[0]).__module__.startswith("pyarrow") and next(times_out):
+            raise OSError("AWS Error NETWORK_CONNECTION: curlCode: 28, Timeout was reached")
+        copy(*args)
+
+    s3("in/a.pdf", document([Image.new("L", (36, 36))]))
+    echo.look, times_out = lambda file: Image.open(BytesIO(file)).width, cycle([True, False])
+    monkeypatch.setattr(shutil, "copyfileobj", copy)
+    echo.run("s3://bucket/in", "s3://bucket/out", "--prompt", "?")
+    assert stored("s3") == {"a.pdf#page=1": "72 ?"}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_file_that_changes_within_the_second_and_keeps_its_size(echo, request, scheme):
+    put = request.getfixturevalue(scheme)
+    for text in ("one", "two"):
+        put("in/a.jpg", text)
+        echo.run(f"{scheme}://bucket/in", f"{scheme}://bucket/out", "--prompt", "?")
+        assert stored(scheme) == {"a.jpg": f"{text} ?"}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_second_job_is_refused_and_a_dead_jobs_lease_runs_out(echo, request, scheme, monkeypatch):
+    def start_another():
+        echo.after_row = lambda: None
+        refusals.append(echo.run(*job, status=1))
+
+    put, refusals = request.getfixturevalue(scheme), []
+    job = f"{scheme}://bucket/in", f"{scheme}://bucket/out", "--prompt", "?"
+    monkeypatch.setattr(lock, "RENEW_S", 0.2)
+    put("in/a.jpg", "one")
+    echo.after_row = start_another
+    assert "1 of 1 rows" in echo.run(*job) and "another job is writing" in refusals[0]
+
+    monkeypatch.setattr(lock, "LEASE_S", 2)
+    put("out/.lease-of-a-killed-job", "0")
+    assert "Waiting up to 2 s" in echo.run(*job)
 
 
 def test_a_key_with_two_slashes_is_reported(echo, s3):

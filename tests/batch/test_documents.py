@@ -1,5 +1,6 @@
 """A row for each page of a PDF or a TIFF, and for each clip."""
 
+import gzip
 import json
 import os
 from io import BytesIO
@@ -102,10 +103,10 @@ def test_a_thousand_pages_resume_by_page_and_a_copy_does_none_again(run, echo, f
         if len(echo.asked) >= 300:
             raise Killed
 
-    echo.after_part = die_after_300
+    echo.after_row = die_after_300
     with pytest.raises(Killed):
         run(book, "--rows-per-file", 100)
-    echo.after_part = lambda: None
+    echo.after_row = lambda: None
     rows, _ = run(book, "--rows-per-file", 100)
     assert len(echo.asked) == 700
     assert [*rows.values()] == [(n + 1, f"144 {10 + n % 4 * 10}") for n in range(1000)]
@@ -121,6 +122,40 @@ def test_documents_and_clips_among_images_are_reported_until_they_are_asked_for(
     assert [*run(folder, "--all-kinds")[0]] == ["a.png", "paper.pdf#page=1"]
     (folder / "later.pdf").write_bytes(document(pages(30)))
     assert "later.pdf#page=1" in run(folder)[0]
+
+
+def test_a_page_in_a_table_needs_the_same_resolution_in_every_run(run, folder):
+    (folder / "a.pdf").write_bytes(document(pages(10)))
+    (table := folder / "rows.csv").write_text("image\na.pdf")
+    run(table)
+    assert "the dpi changed (144, now 200)" in run(table, "--dpi", 200, status=1)[1]
+
+
+def test_a_document_that_is_saved_again_while_it_is_answered_is_done_again(run, echo, folder):
+    (book := folder / "a.pdf").write_bytes(document(pages(10, 20, 30)))
+    echo.after_row = lambda: len(echo.asked) == 1 and book.write_bytes(document(pages(40, 50, 60)))
+    run(folder)
+    echo.after_row = lambda: None
+    assert [text for _, text in run(folder)[0].values()] == ["144 40", "144 50", "144 60"]
+    assert len(echo.asked) == 1
+
+
+@pytest.mark.parametrize("greys", [(40,), (40, 50, 60, 70)])
+def test_a_document_whose_pages_were_counted_before_it_was_saved_again(run, echo, folder, greys):
+    (folder / "a.pdf").write_bytes(document(pages(10)))
+    (book := folder / "b.pdf").write_bytes(document(pages(20, 30)))
+    echo.after_row = lambda: len(echo.asked) == 1 and book.write_bytes(document(pages(*greys)))
+    run(folder)
+    echo.after_row = lambda: None
+    rows, _ = run(folder, "--prune")
+    assert [text for _, text in rows.values()] == [f"144 {grey}" for grey in (10, *greys)]
+
+
+def test_a_compressed_document_is_skipped_by_name(run, folder):
+    (folder / "a.pdf").write_bytes(file := document(pages(10)))
+    (packed := folder / "b.pdf.gz").write_bytes(gzip.compress(file))
+    assert "'b.pdf.gz': a compressed image, document or clip; unpack it" in run(folder)[1]
+    assert "b.pdf.gz is a compressed" in run(packed, status=1)[1]
 
 
 def test_a_cell_names_a_page(run, folder):

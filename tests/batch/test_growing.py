@@ -1,19 +1,22 @@
 """A job accounts for every input, and running it again does only what is new."""
 
 import contextlib
+import errno
 import json
 import os
-import re
 import shutil
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raypool.batch import cell_files
+from raypool.storage.files import Location
 from tests.batch.conftest import Killed
 
 ASK = ("--prompt", "?")
@@ -32,10 +35,16 @@ def table(*rows):
     return "id,prompt\n" + "".join(f"{id},{prompt}\n" for id, prompt in rows)
 
 
-def stored(folder):
+def by_row(folder, in_input=True):
+    """The text or the error of each row that is, or is not, in the input, by its file and id."""
     rows = pq.read_table(folder).to_pylist()
-    assert len({row["id"] for row in rows}) == len(rows)
-    return {row["id"]: row["error"] or row["text"] for row in rows}
+    assert len({(row["source_file"], row["id"]) for row in rows}) == len(rows)
+    wanted = (row for row in rows if row["in_input"] == in_input)
+    return {(row["source_file"], row["id"]): row["error"] or row["text"] for row in wanted}
+
+
+def stored(folder, in_input=True):
+    return {id: text for (_, id), text in by_row(folder, in_input).items()}
 
 
 def test_only_new_changed_and_failed_images_run_again(echo, tmp_path):
@@ -54,62 +63,160 @@ def test_only_new_changed_and_failed_images_run_again(echo, tmp_path):
 
     assert sorted(echo.asked) == ["eno ?", "mended ?", "new ?"]
     assert "5 of 5 rows" in shown and "1 with errors" in shown and "This run: 3 rows" in shown
-    assert "also keeps 1 rows of files that have left" in shown
-    assert [*stored(out)] == [f"{name}.png" for name in "bcdefa"]
+    assert "2 rows had changed" in shown and "also keeps 1 rows that are no longer" in shown
+    assert [*stored(out)] == [f"{name}.png" for name in "bcdea"]
     echo.run(folder, out, *ASK, "--retry-errors")
-    assert echo.asked == ["bad 2 ?"] and stored(out)["f.png"] == "two ?"
+    assert echo.asked == ["bad 2 ?"] and stored(out, in_input=False) == {"f.png": "two ?"}
 
 
-def test_a_table_given_alone_may_change_only_with_the_flag(echo, tmp_path):
+def test_a_row_is_done_wherever_it_stands_in_its_table(echo, tmp_path):
     path, out = save(tmp_path / "a.csv", table((1, "one"), (2, "a, b"))), tmp_path / "out"
     echo.run(path, out)
-    save(path, table((1, "one"), (2, "two"), (3, "three")))
-    assert "the input changed: a.csv differs" in echo.run(path, out, status=1)
-    echo.run(path, out, "--retry-errors")
-    assert echo.asked == ["two", "three"] and [*stored(out)] == ["1", "2", "3"]
+    echo.run(save(path, table((3, "three"), (2, "two"), (1, "one"))), out)
+    assert echo.asked == ["three", "two"]
+    assert [*stored(out).items()] == [("1", "one"), ("2", "two"), ("3", "three")]
 
 
-def test_a_renamed_table_and_a_copied_folder_are_not_done_again(echo, tmp_path):
-    path, out = save(tmp_path / "in" / "a.csv", table((1, "one"))), tmp_path / "out"
-    echo.run(path.parent, out)
-    path.rename(path.with_name("b.csv"))
+def test_an_id_may_repeat_within_a_table(echo, tmp_path):
+    path, out = save(tmp_path / "a.csv", table((1, "a"), (1, "b"), (1, "b"))), tmp_path / "out"
+    echo.run(path, out)
+    echo.run(save(path, table((1, "b"), (1, "b"))), out)
+    rows = pd.read_parquet(out)
+    assert not echo.asked and [*rows.text] == [*"abb"] and [*rows.in_input] == [False, True, True]
+
+
+@pytest.mark.parametrize("narrowed", [None, "days/tuesday.csv", "*/t*.csv", "days"])
+def test_tables_that_share_ids_keep_each_others_answers(echo, tmp_path, narrowed):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    monday = save(folder / "tuesday.csv", table((1, "m1"), (2, "m2")))
+    save(folder / "days" / "tuesday.csv", table((1, "t1"), (2, "t2")))
+    echo.run(folder, out)
+    if not narrowed:
+        monday.rename(tmp_path / "away.csv")
+    assert "also keeps 2 rows" in echo.run(folder / (narrowed or ""), out) and not echo.asked
+    assert (stored(out), stored(out, False)) == ({"1": "t1", "2": "t2"}, {"1": "m1", "2": "m2"})
+
+    save(monday, table((1, "m1"), (2, "m2")))
+    assert "also keeps" not in echo.run(folder, out) and not echo.asked and len(by_row(out)) == 4
+
+
+def test_a_half_copied_table_loses_nothing_until_the_output_is_pruned(echo, tmp_path):
+    rows, out = [(n, f"row {n}") for n in range(100)], tmp_path / "out"
+    echo.run(path := save(tmp_path / "a.csv", table(*rows)), out)
+    assert "also keeps 97 rows" in echo.run(save(path, table(*rows[:3])), out)
+    assert "100 of 100 rows" in echo.run(save(path, table(*rows)), out) and not echo.asked
+    assert "Pruned 90 rows" in echo.run(save(path, table(*rows[:10])), out, "--prune")
+    assert [*pd.read_parquet(out).text] == [text for _, text in rows[:10]]
+
+
+def test_a_renamed_file_is_new_and_a_copied_folder_is_not(echo, tmp_path):
+    path, out = save(tmp_path / "in" / "a.png", "one"), tmp_path / "out"
+    echo.run(path.parent, out, *ASK)
+    path.rename(path.with_name("b.png"))
+    echo.run(path.parent, out, *ASK)
+    assert (stored(out), stored(out, False)) == ({"b.png": "one ?"}, {"a.png": "one ?"})
     shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copy)
-    for folder in (path.parent, tmp_path / "copy"):
-        assert "This run: 0 rows" in echo.run(folder, out)
-    save(tmp_path / "copy" / "b.csv", table((1, "edited")))
-    echo.run(tmp_path / "copy", out)
-    assert stored(out) == {"1": "edited"}
+    assert "This run: 0 rows" in echo.run(tmp_path / "copy", out, *ASK)
 
 
-def test_a_table_that_takes_over_anothers_ids_replaces_their_rows(echo, tmp_path):
-    folder, out, flags = tmp_path / "in", tmp_path / "out", ("--rows-per-file", 2)
-    old = table((1, "one"), (2, "two"), (3, "three"), (4, "four"))
-    echo.run(save(folder / "a.csv", old).parent, out, *flags)
-    (folder / "a.csv").unlink()
-    save(folder / "a_v2.csv", table((1, "new"), (2, "two"), (3, "new")))
-    assert "also keeps 1 rows" in echo.run(folder, out, *flags)
-    assert stored(out) == {"1": "new", "2": "two", "3": "new", "4": "four"}
+def test_an_image_behind_a_table_is_read_again_only_once_it_is_touched(echo, tmp_path, monkeypatch):
+    def run():
+        hashed.clear()
+        echo.run(path, out, *ASK)
+        return echo.asked, hashed
 
-    (folder / "a_v2.csv").unlink()
-    assert "also keeps" not in echo.run(save(folder / "a.csv", old).parent, out, *flags)
-    assert stored(out) == {"1": "one", "2": "two", "3": "three", "4": "four"}
+    image, other = save(tmp_path / "in" / "a.png", "one"), tmp_path / "elsewhere.png"
+    path, out = save(image.with_name("t.csv"), f"id,image\n1,a.png\n2,{other}"), tmp_path / "out"
+    hashed, hash_of = [], cell_files._hash_of_file
+    monkeypatch.setattr(
+        cell_files, "_hash_of_file", lambda at, stamp: hashed.append(at.name) or hash_of(at, stamp)
+    )
+    run()
+    assert run() == ([], []) and "does not exist" in stored(out)["2"]
+    save(image, "one")
+    assert run() == ([], ["a.png"]) and run() == ([], [])
+    save(image, "eno")
+    save(other, "late")
+    assert run()[0] == ["eno ?", "late ?"]
+    image.unlink()
+    assert run() == ([], []) and stored(out) == {"1": "eno ?", "2": "late ?"}
 
 
-def test_default_ids_follow_a_renamed_table(echo, tmp_path):
-    path, out = save(tmp_path / "in" / "today.csv", "prompt\none\n"), tmp_path / "out"
-    echo.run(path.parent, out)
-    path.rename(path.with_name("monday.csv"))
-    echo.run(path.parent, out)
-    echo.run(save(path, "prompt\ntwo\n").parent, out)
-    assert echo.asked == ["two"] and stored(out) == {"monday.csv:1": "one", "today.csv:1": "two"}
+def test_answers_that_were_cut_short_are_done_again_alone_with_a_higher_limit(echo, tmp_path):
+    path, out = save(tmp_path / "a.csv", table((1, "one"), (2, "long"))), tmp_path / "out"
+    assert "--retry-cut" in echo.run(path, out, "--max-tokens", 10)
+    for flags in (["--max-tokens", 100], ["--max-tokens", 5, "--retry-cut"]):
+        assert "the sampling parameters changed" in echo.run(path, out, *flags, status=1)
+    assert "1 answers were cut" not in echo.run(path, out, "--max-tokens", 100, "--retry-cut")
+    assert echo.asked == ["long"] and [*pd.read_parquet(out).finish_reason] == ["stop"] * 2
+    assert "This run: 0 rows" in echo.run(path, out, "--max-tokens", 100)
 
 
-def test_a_table_that_is_emptied_keeps_its_rows_and_one_that_shrinks_says_so(echo, tmp_path):
-    path, out = save(tmp_path / "in" / "a.csv", table((1, "one"), (2, "two"))), tmp_path / "out"
-    echo.run(save(path.with_name("b.csv"), table((3, "three"))).parent, out)
-    assert "keeps 2 rows" in echo.run(save(path, "").parent, out)
-    assert "no longer has 1 rows" in echo.run(save(path, table((1, "one"))).parent, out)
-    assert [*stored(out)] == ["1", "3"]
+def test_a_cut_answer_outlives_a_failure_to_make_it_longer(echo, tmp_path):
+    echo.run(
+        path := save(tmp_path / "a.csv", table((1, "long"))), tmp_path / "o", "--max-tokens", 1
+    )
+    shown = echo.run(path, tmp_path / "o", "--max-tokens", 9999, "--retry-cut")
+    assert (
+        "its new try failed: long" in shown and pd.read_parquet(tmp_path / "o").error.isna().all()
+    )
+    assert "This run: 0 rows" in echo.run(path, tmp_path / "o", "--max-tokens", 1)
+    assert "were cut" not in echo.run(path, tmp_path / "o", "--max-tokens", 500, "--retry-cut")
+
+
+def test_a_table_that_is_saved_with_other_columns_or_cut_in_a_line_keeps_its_answers(
+    echo, tmp_path
+):
+    path, out = save(tmp_path / "a.csv", table((1, "one"), (2, "two"))), tmp_path / "out"
+    echo.run(path, out)
+    echo.run(save(path, "Prompt;notes;ID;\none;x;1;\ntwo;y;2;\n"), out)
+    assert not echo.asked
+    assert "1 with errors" in echo.run(save(path, "id,prompt\n1,one\n2"), out)
+    assert "2 of 2 rows" in echo.run(save(path, table((1, "one"), (2, "two"))), out, "--prune")
+    assert not echo.asked and stored(out) == {"1": "one", "2": "two"}
+
+
+def test_an_image_beside_a_tables_folder_moves_with_it(echo, tmp_path):
+    save(tmp_path / "old" / "img" / "a.png", "cat")
+    echo.run(save(tmp_path / "old" / "t" / "a.csv", "image\n../img/a.png"), tmp_path / "o", *ASK)
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    echo.run(moved / "t" / "a.csv", tmp_path / "o", *ASK)
+    save(moved / "img" / "a.png", "dog")
+    echo.run(moved / "t" / "a.csv", tmp_path / "o", *ASK)
+    assert stored(tmp_path / "o") == {"a.csv:1": "dog ?"}
+
+
+def test_an_old_answer_is_marked_until_it_is_replaced(echo, tmp_path):
+    def die():
+        raise Killed
+
+    echo.run(path := save(tmp_path / "a.csv", table((1, "a"), (2, "b"))), out := tmp_path / "out")
+    echo.after_row = die
+    with pytest.raises(Killed):
+        echo.run(save(path, table((1, "c"), (2, "d"))), out)
+    assert (stored(out), stored(out, False)) == ({"1": "c"}, {"2": "b"})
+
+
+def test_ctrl_c_saves_the_rows_that_are_done_and_says_how_to_resume(echo, tmp_path):
+    def interrupt():
+        if len(echo.asked) == 3:
+            raise KeyboardInterrupt
+
+    path, out = save(tmp_path / "a.csv", table(*((n, n) for n in range(6)))), tmp_path / "out"
+    echo.after_row = interrupt
+    shown = echo.run(path, out, status=130)
+    assert "3 of 6 rows are in" in shown and "run the same command again" in shown
+    echo.after_row = lambda: None
+    echo.run(path, out)
+    assert echo.asked == [*"345"] and [*stored(out)] == [*"012345"]
+
+
+def test_a_kept_column_may_have_the_name_of_a_mark(echo, tmp_path):
+    path = save(tmp_path / "a.csv", "prompt,source_file\none,mine\n")
+    for _ in range(2):
+        echo.run(path, tmp_path / "out", "--keep", "source_file")
+    (row,) = pq.read_table(tmp_path / "out").to_pylist()
+    assert (row["source_file"], row["_source_file"], row["in_input"]) == ("mine", "a.csv", True)
 
 
 def test_the_same_relative_path_from_another_folder_is_other_input(echo, tmp_path, monkeypatch):
@@ -128,16 +235,16 @@ def test_another_jobs_input_replaces_nothing(echo, tmp_path, other):
 
 
 def test_a_table_that_is_sorted_meanwhile_stops_the_job_and_a_new_photo_waits(echo, tmp_path):
-    rows = [(n, "x" * 100_000) for n in range(32)]  # more than a reader's buffer holds
+    rows = [(n, f"{n} {'x' * 600_000}") for n in range(16)]  # more than a block holds
     path = save(tmp_path / "tables" / "a.csv", table(*rows))
-    echo.after_part = lambda: save(path, table(*reversed(rows)))
+    echo.after_row = lambda: len(echo.asked) == 1 and save(path, table(*reversed(rows)))
     assert "a.csv has changed since" in echo.run(path.parent, out := tmp_path / "out", status=1)
-    assert len(stored(out)) == 8
+    assert [*stored(out).items()] == [(str(n), text) for n, text in rows[:7]]
 
     folder = tmp_path / "in"
     for number in range(32):
         save(folder / f"b{number:02}.png", "one")
-    echo.after_part = lambda: save(folder / "a.png", "new")
+    echo.after_row = lambda: save(folder / "a.png", "new")
     assert "32 of 32 rows" in echo.run(folder, out := tmp_path / "photos", *ASK)
     assert len(stored(out)) == 32
 
@@ -156,130 +263,94 @@ def test_a_kept_column_keeps_its_type_as_the_folder_grows(echo, tmp_path):
     assert "--keep b: the output holds it as double" in run("3", status=1, a=1, b="text")
 
 
-# What commit 86d8c6c makes of the two inputs below.
-TABLES_DIGEST = "fa2881d72111cb54e04b203950ae75551064ceac7bcc71ce2fa250ae843c74e8"
-IMAGES_DIGEST = "7f019f44acce158e9413d0b06cadbb8806e2cb3b64ff2cb6a71b0bd1e98207c9"
-
-
-def as_format_1(out, input_digest):
-    """Strips a folder of all that format 1 lacked."""
-    manifest = json.loads((out / "_job.json").read_text())
-    manifest |= {"format version": "1", "input": input_digest, "rows per file": 2}
-    (out / "_job.json").write_text(json.dumps(manifest))
-    for part in out.glob("*.parquet"):
-        rows = pq.read_table(part)
-        stamp = rows.schema.metadata | {b"raypool.format_version": b"1"}
-        del stamp[b"raypool.origin"]
-        pq.write_table(rows.replace_schema_metadata(stamp), part)
-    return {part: part.read_bytes() for part in out.glob("*.parquet")}
-
-
-def test_tables_of_format_1_grow(echo, tmp_path):
-    folder, out = tmp_path / "in", tmp_path / "out"
-    save(folder / "b.csv", table((1, "one"), (2, "bad"), (3, "three")))
-    save(folder / "d.csv", table((4, "four")))
-    echo.run(folder, out, "--rows-per-file", 2)
-    parts = as_format_1(out, TABLES_DIGEST)
-
-    save(folder / "c.csv", table((5, "five")))
-    save(folder / "d.csv", table((4, "changed")))
-    assert "the tables that it began with" in echo.run(folder, out, status=1)
-    save(folder / "d.csv", table((4, "four")))
-    assert "5 of 5 rows" in echo.run(folder, out) and echo.asked == ["five"]
-    assert all(part.read_bytes() == content for part, content in parts.items())
-    save(folder / "d.csv", table((4, "changed")))
-    echo.run(folder, out, "--retry-errors")
-    assert echo.asked == ["bad", "changed"] and len(stored(out)) == 5
-
-
-def test_format_1_takes_no_older_images_of_the_same_names_for_its_own(echo, tmp_path):
-    for name in "bcd":
-        os.utime(save(tmp_path / "in" / f"{name}.png", "of another size"), (0, 0))
-    echo.run(tmp_path / "in", out := tmp_path / "out", *ASK, "--rows-per-file", 2)
-    as_format_1(out, IMAGES_DIGEST)
-    assert "the input changed" in echo.run(tmp_path / "in", out, *ASK, status=1)
-
-
-@pytest.mark.parametrize("change", ["added", "repaired"])
-def test_images_of_format_1_grow(echo, tmp_path, change):
-    folder, out = tmp_path / "in", tmp_path / "out"
-    for name, text in {"b": "one", "c": "bad", "d": "three"}.items():
-        path = save(folder / f"{name}.png", text)
-        if change == "repaired":
-            os.utime(path, (0, 0))  # older than their rows. The others are as new as copies.
-    echo.run(folder, out, *ASK, "--rows-per-file", 2)
-    as_format_1(out, IMAGES_DIGEST)
-
-    save(folder / ("a.png" if change == "added" else "c.png"), change)
-    echo.run(folder, out, *ASK)
-    assert echo.asked == [f"{change} ?"]
-    save(folder / "b.png", "eno")
-    echo.run(folder, out, *ASK)
-    assert echo.asked == ["eno ?"] and len(stored(out)) == 3 + (change == "added")
-
-
 NAMES = st.sampled_from(["a", "b", "c", "d/e", "d/f", "g"])
 WORDS = st.sampled_from(["one", "two", "bad", "long"])
 ROWS = st.lists(
     st.tuples(st.integers(0, 9), WORDS), min_size=1, max_size=7, unique_by=lambda r: r[0]
 )
-EDITS = st.dictionaries(NAMES, st.none() | st.just("renamed") | ROWS, max_size=4)
-RUNS = st.tuples(
-    EDITS, st.sampled_from(["whole", "killed", "torn", "meanwhile"]), EDITS, st.booleans()
-)
+EDITS = st.dictionaries(NAMES, st.none() | st.just("moved") | ROWS, max_size=4)
+HOW = st.sampled_from(["whole", "killed", "disk full", "meanwhile", "two at once"])
+RUNS = st.lists(st.tuples(EDITS, HOW, EDITS, st.booleans()), max_size=4)
 
 
 @settings(max_examples=60)
-@given(st.booleans(), st.lists(RUNS, max_size=4), st.integers(1, 3), st.randoms())
-def test_whatever_happens_the_output_ends_with_one_current_row_for_each(
+@given(st.booleans(), RUNS, st.integers(1, 3), st.randoms())
+def test_whatever_happens_no_row_is_lost_and_each_input_row_ends_with_its_own_answer(
     echo_pool, is_images, runs, size, random
 ):
-    echo, files, paths = echo_pool(), {}, {}
+    """All the tables draw their ids from the same ten."""
+    echo, rows_of, paths, ever_stored = echo_pool(), {}, {}, set()
 
     def edit(edits):
         for name, rows in edits.items():
             path = paths.setdefault(name, folder / f"{name}.{'png' if is_images else 'csv'}")
-            if rows == "renamed":
-                if path.exists() and not is_images:
-                    paths[name] = path.rename(path.with_stem(f"{path.stem}_"))
+            if rows == "moved":
+                if path.exists():
+                    paths[name] = path.rename(folder / f"{path.stem}_{path.suffix}")
             elif rows is None:
                 path.unlink(missing_ok=True)
-                files.pop(name, None)
-            elif is_images:
-                files[name] = {f"{name}.png": f"{save(path, rows[0][1]).read_text()} ?"}
+                rows_of.pop(name, None)
             else:
-                files[name] = {f"{name}{n}": word for n, word in rows}
-                save(path, table(*files[name].items()))
+                rows_of[name] = rows
+                save(path, rows[0][1] if is_images else table(*rows))
 
-    def kill():
-        if random.random() < 0.5:
-            raise Killed
+    def expected():
+        for name, rows in rows_of.items():
+            file = str(paths[name].relative_to(folder))
+            if is_images:
+                yield (file, file), f"{rows[0][1]} ?"
+            else:
+                yield from (((file, str(id)), word) for id, word in rows)
+
+    def fail_writes(patch, error):
+        """From some write on, each stops half-way."""
+        write, left = Location.write, iter(range(random.randrange(4)))
+
+        def half(pieces):
+            yield bytes(next(iter(pieces())))[:99]
+            raise error
+
+        def failing(at, pieces):
+            write(at, pieces if next(left, None) is not None else lambda: half(pieces))
+
+        patch.setattr(Location, "write", failing)
+
+    def start_another():
+        echo.after_row = lambda: None
+        assert "another job is writing" in echo.run(folder, out, *flags, status=1)
+
+    def check_nothing_is_lost():
+        held = by_row(out).keys() | by_row(out, False).keys() if any(out.glob("part*")) else set()
+        assert held >= ever_stored
+        ever_stored.update(held)
 
     with TemporaryDirectory() as scratch:
         folder, out = Path(scratch, "in"), Path(scratch, "out")
         flags = (*ASK, "--rows-per-file", size)
         edit({"stays": [(0, "one")]})
         save(folder / "notes.txt", "")
+        echo.order = lambda rows: random.sample(rows := [*rows], len(rows))
         for before, how, meanwhile, retries in runs:
             edit(before)
-            old = {*out.glob("*.parquet")}
-            echo.order = list if how == "meanwhile" else lambda p: random.sample(p, len(p))
-            actions = {"whole": lambda: None, "meanwhile": lambda edits=meanwhile: edit(edits)}
-            echo.after_part = actions.get(how, kill)
-            with contextlib.suppress(Killed):
+            actions = {"two at once": start_another, "meanwhile": lambda e=meanwhile: edit(e)}
+            echo.after_row = actions.get(how, lambda: None)
+            with contextlib.suppress(Killed), pytest.MonkeyPatch.context() as patch:
+                if how in ("killed", "disk full"):
+                    fail_writes(patch, Killed if how == "killed" else OSError(errno.ENOSPC, "full"))
                 echo.run(folder, out, *flags, *["--retry-errors"] * retries, status=None)
-            if how == "torn" and (new := sorted({*out.glob("*.parquet")} - old)):
-                new[0].write_bytes(new[0].read_bytes()[:-9])
-        echo.after_part = lambda: None
+            check_nothing_is_lost()
+        echo.after_row = lambda: None
 
-        shown, rows = echo.run(folder, out, *flags), stored(out)
+        shown, current = echo.run(folder, out, *flags), dict(expected())
 
-        current = {id: text for each in files.values() for id, text in each.items()}
-        assert {id: rows[id] for id in current} == current
+        check_nothing_is_lost()
+        assert by_row(out) == current
         bad, long = (sum(word in text for text in current.values()) for word in ("bad", "long"))
         assert f"{len(current)} of {len(current)} rows are in {out}, {bad} with errors" in shown
         assert (f"{long} answers were cut" in shown) == bool(long)
         assert "Skipped 1 file, 'notes.txt'" in shown
-        gone = int(found[1]) if (found := re.search(r"also keeps (\d+)", shown)) else 0
-        assert len(rows) == len(current) + gone
-        assert "This run: 0 rows" in echo.run(folder, out, *flags) and not echo.asked
+        gone = len(by_row(out, False))
+        assert (f"also keeps {gone} rows" in shown) == bool(gone)
+        shown = echo.run(folder, out, *flags, "--prune")
+        assert f"Pruned {gone} rows" in shown and not echo.asked
+        assert (by_row(out), by_row(out, False)) == (current, {})

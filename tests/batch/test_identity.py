@@ -1,32 +1,48 @@
-"""Which pools may go on with a job of answers."""
+"""Which pools may go on with a job of answers, and when a job needs no pool."""
 
-from dataclasses import replace
-
+import pyarrow.parquet as pq
 import pytest
-
-from raypool.batch import job
 
 
 @pytest.fixture
-def resume_on(echo, tmp_path, monkeypatch):
-    """Begins a job. Then runs it again on a pool that differs in these ways."""
-    (table := tmp_path / "in.csv").write_text("prompt\none\n")
-    echo.run(table, tmp_path / "out")
-    first = job._open_pool()
-
-    def resume_on(status, trained=None, **resolved):
-        changed = type(first.resolved)(**vars(first.resolved) | resolved)
-        other = replace(first, resolved=changed, trained=trained)
-        monkeypatch.setattr(job, "_open_pool", lambda *_: other)
-        return echo.run(table, tmp_path / "out", status=status)
-
-    return resume_on
+def run(echo, tmp_path):
+    (table := tmp_path / "in.csv").write_text("prompt\none\ntwo\n")
+    return lambda *flags, **options: echo.run(table, tmp_path / "out", *flags, **options)
 
 
-def test_another_checkpoint_is_refused_even_with_the_same_tower(resume_on):
-    assert "the model's weights" in resume_on(1, fingerprint="3-fine-tune")
-    assert "This run: 0 rows" in resume_on(0)
+def test_another_checkpoint_is_refused_even_with_the_same_tower(echo, run):
+    run()
+    echo.fingerprint = "3-fine-tune"
+    assert "the model's weights" in run(status=1)
 
 
-def test_weights_that_a_trainer_has_changed_are_refused(resume_on):
-    assert "the checksum of trained weights changed" in resume_on(1, trained="abc")
+def test_weights_that_a_trainer_has_changed_are_refused(echo, run):
+    run()
+    echo.weights = "abc", {}
+    assert "the checksum of trained weights changed" in run(status=1)
+
+
+def test_an_adapter_that_was_loaded_anew_is_refused_only_if_the_job_may_use_it(echo, run, tmp_path):
+    (bodies := tmp_path / "in.jsonl").write_text('{"body": {"messages": [{"content": "Hi"}]}}')
+    for status, digest in enumerate("ab"):
+        echo.weights = None, {"blue": digest}
+        run()
+        shown = echo.run(bodies, tmp_path / "bodies", status=status)
+    assert "the adapter blue changed" in shown
+
+
+def test_an_update_during_a_run_stops_it_before_the_new_weights_answer(echo, run, tmp_path):
+    echo.after_row = lambda: setattr(echo, "weights", ("abc", {}))
+    assert "the checksum of trained weights changed" in run(status=1)
+    assert pq.read_table(tmp_path / "out")["text"].to_pylist() == ["one"]
+
+
+def test_a_finished_job_starts_a_pool_only_to_check_another_config(echo, run, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (model / "model.safetensors").write_text("first")
+    run(pool=[model])
+    assert "2 of 2 rows" in run("--set", "cache.max_size=1GiB", pool=[model]) and echo.starts == 1
+
+    (model / "model.safetensors").write_text("fine-tuned")
+    echo.fingerprint = "3-fine-tune"
+    assert "the model's weights" in run(pool=[model], status=1)

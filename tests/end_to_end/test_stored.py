@@ -8,7 +8,7 @@ import pytest
 
 from raypool import ConfigError, Pool
 from tests.support.clips import frames, sound, video
-from tests.support.jobs import job_runner
+from tests.support.jobs import job_runner, without_marks
 from tests.support.prompts import picture
 from tests.support.released import (
     CLIP_FOLDERS,
@@ -52,8 +52,8 @@ def test_an_old_folder_grows_and_then_preloads_whole_beside_others(monkeypatch, 
     shutil.copytree(FORMAT_2 / "clips", input := tmp_path / "clips")
     (input / "new-a.mp4").write_bytes(video(frames(range(30, 34))))
     (input / "new-c.png").write_bytes(picture(30))
-    with Pool(config_of()) as pool:
-        run = job_runner(pool, monkeypatch)
+    with Pool(config_of()):
+        run = job_runner(monkeypatch)
         assert "This run: 2 rows" in run("embed", input, out)
         # The sound's file is written again, and keeps a video that has format 2's key.
         (input / "b.flac").write_bytes(sound(30))
@@ -72,10 +72,10 @@ def test_a_fine_tune_preloads_and_adds_to_its_base_models_folder(monkeypatch, tm
     shutil.copytree(FORMAT_2 / "embed-clips", old := tmp_path / "old")
     with Pool(config_of(NEW, model=fine_tune(tmp_path / "model"))) as pool:
         assert_serves(pool, NEW, CLIP_FOLDERS[NEW])
-        run = job_runner(pool, monkeypatch)
+        run = job_runner(monkeypatch)
         assert "This run: 1 rows" in run("embed", CLIP_FOLDERS[NEW], out)
         assert "do not serve a fine-tune" in run("embed", FORMAT_2 / "clips", old, status=1)
-    assert pq.read_table(out).to_pylist() == pq.read_table(NEW).to_pylist()
+    assert without_marks(pq.read_table(out).to_pylist()) == pq.read_table(NEW).to_pylist()
 
 
 def test_a_probe_that_disagrees_stops_a_pool_and_a_render_server_goes_without(tmp_path):

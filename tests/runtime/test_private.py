@@ -16,7 +16,7 @@ from tests.support.servers import wait_until
 
 def test_no_other_module_uses_one():
     assert private_imports("ray") == {"raypool/runtime/private.py"}
-    for word in ("__internal_head__", "iter_internal", "_system_config"):
+    for word in ("__internal_head__", "_system_config"):
         assert [path.name for path in MODULES if word in path.read_text()] == ["private.py"]
 
 
@@ -38,14 +38,6 @@ def test_an_embedded_ray_has_the_node_that_was_foretold(local_ray):
 def test_the_size_of_the_object_store(local_ray):
     held = ray.put(bytes(3 << 20))
     wait_until(lambda: private.object_store_bytes() >= len(ray.get(held)), 30)
-
-
-def test_the_blocks_of_a_data_set():
-    from ray.data import Dataset
-    from ray.data._internal.execution.interfaces import RefBundle
-
-    assert [*inspect.signature(Dataset.iter_internal_ref_bundles).parameters] == ["self"]
-    assert isinstance(RefBundle.block_refs, property)
 
 
 def test_a_serve_replica_opens_its_port_through_the_function_that_is_patched(monkeypatch):

@@ -9,6 +9,10 @@ With SmolVLM and the `TILED` processor, for formats 1 and 2:
     raypool batch CONFIG --input images --output batch --rows-per-file 1 --prompt ... --max-tokens 8
     raypool embed CONFIG --input images --output embed --rows-per-file 1
 
+With a model that echoes its prompt, and the tables of tests/batch/test_old_formats.py:
+
+    raypool batch --attach default --input in --output tables --rows-per-file 2
+
 With format-2/omni, a tiny Qwen2.5-Omni with random weights, for formats 2 and 3:
 
     raypool embed CONFIG --input clips --output embed-clips --all-kinds --rows-per-file 2

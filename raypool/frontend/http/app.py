@@ -40,7 +40,11 @@ class AbortRequest(BaseModel):
 
 
 async def connect_routes(supervisor: ActorHandle) -> FastAPI:
-    frontend = await Frontend.connect(supervisor)
+    return await routes_of(await Frontend.connect(supervisor))
+
+
+async def routes_of(frontend: Frontend) -> FastAPI:
+    """Set this process up to serve HTTP, and build the application."""
     configure_logging(frontend.openai)
     configure_tracing(frontend.openai)
     await frontend.pool.ask(Supervisor.log_throughput)

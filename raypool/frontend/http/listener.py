@@ -15,8 +15,8 @@ from ray.actor import ActorHandle
 
 from raypool.config import Config
 from raypool.errors import ConfigError, StartupError
+from raypool.frontend.gateway import Gateway
 from raypool.protocol.status import ListenerStatus
-from raypool.runtime.actor import Actor
 from raypool.runtime.environment import frontend_env
 from raypool.supervisor.launcher import Listening
 from raypool.vllm_compat.names import Flag
@@ -55,8 +55,8 @@ def _listen(host: str, port: int, is_shared: bool = True) -> socket.socket:
     )
 
 
-class Listener(Actor):
-    """An actor that runs a front end, and serves its HTTP routes with uvicorn."""
+class Listener(Gateway):
+    """A gateway that also serves its front end's HTTP routes, with uvicorn."""
 
     _serving: asyncio.Task[None] | None = None
 
@@ -79,7 +79,7 @@ class Listener(Actor):
         from raypool.frontend.vllm.routers import access_log_options
 
         app = await connect_routes(supervisor)
-        self._pool = app.state.frontend.pool
+        self._frontend = app.state.frontend
         config = uvicorn.Config(
             AsBehindServe(app),
             lifespan="off",
@@ -99,7 +99,7 @@ class Listener(Actor):
         assert self._serving is not None
         if self._serving.done():
             raise StartupError(f"its HTTP server has stopped: {self._serving.exception()}")
-        return {**await super().status(), "in_flight": self._pool.in_flight}
+        return await super().status()
 
     async def close(self) -> None:
         if self._serving is not None:
@@ -108,7 +108,7 @@ class Listener(Actor):
 
 
 def listening_at(host: str, port: int, config: Config) -> Listening:
-    return Listening(Listener, host, port, _tls_files(config), frontend_env(config))
+    return Listening(Listener, frontend_env(config), host, port, _tls_files(config))
 
 
 def _tls_files(config: Config) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Builds vLLM's handlers for one pool, with the pool's renderer and engine client in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from starlette.datastructures import State
@@ -10,6 +11,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
     ChatCompletionResponse,
 )
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.lora.request import LoRARequest
 
 from raypool.errors import BadRequestError, suggestion
@@ -28,7 +30,7 @@ from raypool.frontend.vllm.tokens import PoolRender, PoolTokens
 from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import frontend_config, serve_args
-from raypool.vllm_compat.errors import checked, translated
+from raypool.vllm_compat.errors import checked, from_response, translated
 from raypool.vllm_compat.routes import route_at
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
@@ -127,6 +129,18 @@ class OpenAILayer:
         """What /v1/chat/completions does, without HTTP."""
         request = self.chat_request(messages, params)
         return await checked(self.state.openai_serving_chat.create_chat_completion(request))
+
+    async def stream(self, messages: Any, params: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        """The JSON of each chunk of a chat whose `stream` is set. An error is raised."""
+        request, chat = self.chat_request(messages, params), self.state.openai_serving_chat
+        async with aclosing(await checked(chat.create_chat_completion(request))) as events:
+            async for event in events:
+                data = event.removeprefix("data: ").strip()
+                if data.startswith('{"error"'):
+                    failure = from_response(ErrorResponse.model_validate_json(data))
+                    raise current_request().failure or failure
+                if data.startswith("{"):
+                    yield data
 
     def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
         """Build a chat request. Refuse unknown parameters, which vLLM would silently ignore."""

@@ -112,6 +112,11 @@ def with_listeners(config: Config, whole: PoolPlacement) -> PoolPlacement:
     return replace(whole, listeners=(whole.router,) * count)
 
 
+def gateway_count(config: Config, head: Node, engines: int) -> int:
+    """How many front ends a pool without listeners starts for its clients."""
+    return config.server.replicas or max(1, min(engines // 2, head.cpus // _CPUS_PER_LISTENER))
+
+
 def select(name: str, role: RoleConfig, nodes: Sequence[Node]) -> list[Node]:
     chosen = [
         node

@@ -29,13 +29,14 @@ pytestmark = pytest.mark.slow
 
 A, B = picture(61, (96, 64)), picture(62, (96, 64))
 ASK = "What is this?"
+MARKS = ("source_file", pa.string()), ("in_input", pa.bool_())
 # Random weights never end their thoughts, and only what follows those is the text.
 BRIEF = ["--max-tokens", "4", "--params", '{"chat_template_kwargs": {"enable_thinking": false}}']
 
 
 @pytest.fixture
 def run(pool, monkeypatch, tmp_path):
-    run_job = job_runner(pool, monkeypatch)
+    run_job = job_runner(monkeypatch)
 
     def run(input, *flags, command="batch", output=tmp_path / "out", status=0):
         brief = BRIEF if command == "batch" else ()
@@ -112,8 +113,8 @@ def test_every_kind_of_image_cell_gives_stocks_answer(run, answer, tmp_path, sit
     expected = {f"{name}.parquet:1": answer(*images.get(name, [A]), ASK) for name in columns}
     assert texts(tmp_path / "out") == expected
     table = pq.read_table(tmp_path / "out")
-    assert table.schema.equals(ANSWERS.append(pa.field("Score", pa.float64())))
-    assert table.schema.metadata[b"raypool.format_version"] == b"3"
+    assert table.schema.equals(pa.schema([*ANSWERS, ("Score", pa.float64()), *MARKS]))
+    assert table.schema.metadata[b"raypool.format_version"] == b"4"
     assert set(table["Score"].to_pylist()) == {0.5} and min(table["prompt_tokens"].to_pylist()) > 6
     assert "6/6 rows" in shown and "rows/s" in shown and "left" in shown
     assert "0 errors; 8 images, 6 cache hits" in shown
@@ -179,7 +180,8 @@ def test_bad_rows_fail_alone_in_a_later_file_and_can_be_retried(run, answer, tmp
     assert [out[id]["text"] for id in "012"] == [answer(B, ASK)] * 3
     for id, (_, cause) in bad.items():
         assert cause in out[id]["error"] and out[id]["text"] is None
-    assert all(pq.read_schema(file).equals(ANSWERS) for file in tmp_path.glob("out/*.parquet"))
+    schema = pa.schema([*ANSWERS, *MARKS])
+    assert all(pq.read_schema(file).equals(schema) for file in tmp_path.glob("out/*.parquet"))
 
     site.up, before = True, sum(engine["requests"] for engine in pool.stats()["engines"])
     assert "This run: 0 rows" in run(path, "--rows-per-file", 2)
@@ -202,7 +204,8 @@ def test_a_folder_of_other_input_or_settings_is_refused_and_left_as_it_is(run, t
     run(path := lines(tmp_path / "in.jsonl", {"prompt": "One"}))
     before = {file: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert "the sampling parameters changed" in run(path, "--seed", 1, status=1)
-    assert "the input changed" in run(lines(path, {"prompt": "Two"}), status=1)
+    (elsewhere := tmp_path.with_name(f"{tmp_path.name} other")).mkdir()
+    assert "the input changed" in run(lines(elsewhere / "in.jsonl", {"prompt": "Two"}), status=1)
     assert "which no job wrote" in run(path, output=tmp_path, status=1)
     assert {file: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
     assert "did you mean 'stop'" in run(path, "--params", '{"stpo": "a"}', status=1)
@@ -246,9 +249,8 @@ def test_a_job_killed_midway_and_run_again_gives_each_id_once(server, answer, tm
         first.kill()
     assert first.returncode == -signal.SIGKILL
     wait_until(lambda: not any(engine["running"] for engine in server.stats()["engines"]))
-    torn, kept, *_ = done = sorted(out.glob("*.parquet"))
-    assert len(done) < 15
-    torn.write_bytes(torn.read_bytes()[:-9])  # as if the kill had come while it was written
+    kept, *_ = done = sorted(out.glob("*.parquet"))
+    assert len(done) < 15 and len(results(out)) == 8 * len(done)
     written = kept.stat().st_mtime_ns
 
     second = subprocess.run(command, capture_output=True, text=True, check=False)

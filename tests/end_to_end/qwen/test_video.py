@@ -174,7 +174,7 @@ def test_jobs_answer_and_embed_a_folder_of_clips(pool, stock_qwen, tmp_path, mon
     (folder := tmp_path / "in").mkdir()
     (folder / "a.mkv").write_bytes(file := clip(70))
     (folder / "b.mp4").write_bytes(b"not a video")
-    run = job_runner(pool, monkeypatch)
+    run = job_runner(monkeypatch)
     run("batch", folder, tmp_path / "answers", "--prompt", "?", "--max-tokens", 8)
     good, bad = pq.read_table(tmp_path / "answers").to_pylist()
     expected = stock_qwen.chat([user(video_part(file), "?")], temperature=0, max_tokens=8)

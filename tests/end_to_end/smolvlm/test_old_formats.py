@@ -10,7 +10,7 @@ import pytest
 
 from raypool.encoders.preload import find_stored
 from raypool.protocol.keys import file_key
-from tests.support.jobs import job_runner
+from tests.support.jobs import job_runner, without_marks
 from tests.support.prompts import GREEDY, assert_same, user
 from tests.support.released import FORMAT_1, FORMAT_2
 
@@ -32,18 +32,20 @@ def files(released):
 @pytest.fixture
 def resume(released, pool, monkeypatch, tmp_path):
     def resume(command, *flags):
-        """From its first file, which must stay as it is. Returns the whole output."""
+        """From its first file, whose rows must stay as they are. Returns the whole output."""
         shutil.copytree(released / command, out := tmp_path / command)
         (out / SECOND).unlink(missing_ok=True)
-        run = job_runner(pool, monkeypatch)
+        run = job_runner(monkeypatch)
         words = command, released / "images", out, "--rows-per-file", 1, *flags
         shown = run(*words)
         assert "Resuming after 1 rows" in shown and "This run: 1 rows" in shown
-        assert json.loads((out / "_job.json").read_text())["format version"] == "3"
+        assert json.loads((out / "_job.json").read_text())["format version"] == "4"
         assert "This run: 0 rows" in run(*words)
-        assert (out / FIRST).read_bytes() == (released / command / FIRST).read_bytes()
+        first = pq.read_table(out / FIRST).to_pylist()
+        assert without_marks(first) == pq.read_table(released / command / FIRST).to_pylist()
+        assert [(row["source_file"], row["in_input"]) for row in first] == [("1.png", True)]
         assert pq.read_schema(out / SECOND).equals(pq.read_schema(out / FIRST))
-        return pq.read_table(out).to_pylist()
+        return without_marks(pq.read_table(out).to_pylist())
 
     return resume
 
@@ -57,8 +59,8 @@ def test_a_released_folder_grows(released, files, pool, monkeypatch, tmp_path):
     shutil.copytree(released / "batch", out := tmp_path / "out")
     shutil.copytree(released / "images", images := tmp_path / "images", copy_function=shutil.copy)
     (images / "0.png").write_bytes(files[1])
-    shown = job_runner(pool, monkeypatch)("batch", images, out, "--prompt", ASK, "--max-tokens", 8)
-    *stored, added = pq.read_table(out).to_pylist()
+    shown = job_runner(monkeypatch)("batch", images, out, "--prompt", ASK, "--max-tokens", 8)
+    *stored, added = without_marks(pq.read_table(out).to_pylist())
     assert "This run: 1 rows" in shown and stored == pq.read_table(released / "batch").to_pylist()
     assert added == stored[1] | {"id": "0.png"}
 
@@ -68,7 +70,7 @@ def test_answers_of_other_weights_do_not_resume(released, pool, monkeypatch, tmp
     manifest = (out / "_job.json").read_text().replace(OLD_FINGERPRINT, "0" * 64)
     (out / "_job.json").write_text(manifest)
     flags = "--prompt", ASK, "--max-tokens", 8
-    shown = job_runner(pool, monkeypatch)("batch", released / "images", out, *flags, status=1)
+    shown = job_runner(monkeypatch)("batch", released / "images", out, *flags, status=1)
     assert "the model's weights" in shown and (out / "_job.json").read_text() == manifest
 
 

@@ -135,4 +135,4 @@ async def test_a_port_is_not_shared_with_another_server(served):
 def test_a_certificate_that_cannot_be_read_fails_before_the_model_loads(tmp_path):
     tls = {"ssl_certfile": f"{tmp_path}/typo.pem", "ssl_keyfile": f"{tmp_path}/key.pem"}
     with pytest.raises(StartupError, match=r"typo\.pem .* No such file"):
-        asyncio.run(Listener.check(None, Listening(Listener, "127.0.0.1", 0, tls, {})))
+        asyncio.run(Listener.check(None, Listening(Listener, {}, "127.0.0.1", 0, tls)))

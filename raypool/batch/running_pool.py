@@ -1,0 +1,111 @@
+"""The pool that a job runs on, which must keep the settings and the weights that the job has."""
+
+import os
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import ray
+from ray.exceptions import RayError
+
+from raypool.batch.identity import answers_identity, check, config_identity, embeddings_identity
+from raypool.batch.output import FINGERPRINT, Output
+from raypool.batch.plan import Plan
+from raypool.batch.settings import Settings
+from raypool.client import WAIT_S, Client
+from raypool.config import Config
+from raypool.data import Width
+from raypool.errors import JobError
+from raypool.protocol.pool import ResolvedModel
+from raypool.protocol.stored import Measurement
+from raypool.runtime.calls import unwrap
+from raypool.storage.provenance import Provenance
+from raypool.supervisor import cluster
+
+Weights: TypeAlias = tuple[str | None, dict[str, str]]
+"""The checksum of trained weights, and the digest of each adapter."""
+
+
+class PoolFacts(NamedTuple):
+    """What a pool tells a job about itself."""
+
+    resolved: ResolvedModel
+    width: Width
+    weights: Weights
+    measurement: Measurement | None = None
+    """For a job of embeddings."""
+
+
+class RunningPool:
+    """What a job knows of its pool. Raises if the output was made by another."""
+
+    def __init__(self, client: Client, settings: Settings, output: Output, plan: Plan) -> None:
+        self.client, self._settings, self._output = client, settings, output
+        self._uses_adapters = plan.has_bodies or "model" in settings.params
+        self.identity: dict[str, Any] = {}
+        """The manifest's entries."""
+        self._identify(plan.manifest)
+
+    def check_unchanged(self) -> None:
+        """Raise if a trainer or a redeploy has changed what the pool would answer."""
+        if self._weights_now() != self._facts.weights:
+            self._identify(self.identity)
+
+    def _weights_now(self) -> Weights | None:
+        """`None` if the pool has been replaced."""
+        with suppress(RayError):
+            return ray.get(self._supervisor.weights_now.remote())
+        self.client.stats()  # which waits for the next pool
+        return None
+
+    def _ask(self) -> PoolFacts:
+        supervisor = self._supervisor = cluster.find(self.client.name)
+        is_answers = self._settings.kind == "answers"
+        try:
+            asked = supervisor.snapshot, supervisor.stats, supervisor.weights_now
+            snapshot, stats, weights = ray.get([each.remote() for each in asked])
+            if not stats[role := "engines" if is_answers else "encoders"]:
+                raise JobError(f"the pool has no {role}")
+            measurement = None if is_answers else ray.get(supervisor.measure.remote())
+        except RayError as error:
+            raise JobError(str(unwrap(error, "supervisor"))) from None
+        # An encoder needs few items in flight, even on a GPU, and their embeddings are large.
+        actors = stats[role] if is_answers else [{"gpus": []} for _ in stats[role]]
+        width = Width.of(actors, self._settings.concurrency)
+        return PoolFacts(snapshot.info.resolved, width, weights, measurement)
+
+    def _identify(self, manifest: dict[str, Any]) -> None:
+        self._facts, output = self._ask(), self._output
+        self.resolved, self.width, (trained, adapters), measurement = self._facts
+        resolved = self.resolved
+        check(output, manifest, identity := config_identity(resolved.config))
+        self.stamp: dict[str, str] = {}
+        if measurement:
+            identity |= embeddings_identity(resolved, measurement, output)
+            self.stamp["encoder"] = Provenance(resolved.identity, measurement).dump()
+        else:
+            adapters = adapters if self._uses_adapters else {}
+            identity |= answers_identity(resolved, trained, adapters, output, manifest)
+        self.identity, self.stamp["fingerprint"] = identity, identity[FINGERPRINT]
+
+
+def open_pool(
+    pool: Config | str,
+    address: str | None,
+    settings: Settings,
+    output: Output,
+    plan: Plan,
+    stack: ExitStack,
+) -> RunningPool:
+    """Start a pool, or attach to the one of this name, until the stack is closed."""
+    say = cluster.print_progress()
+    # Ray logs a false alarm about lost arguments for each of Ray Data's actors, as an error.
+    if not ray.is_initialized():
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    if isinstance(pool, Config):
+        stack.enter_context(cluster.connected(address, say))
+        stack.enter_context(cluster.running(pool, say))
+        client = Client(pool.name, wait_s=0)  # nobody would start this pool again
+    else:
+        stack.enter_context(cluster.connected(address or "auto", say))
+        client = Client(pool, wait_s=WAIT_S)
+    return RunningPool(stack.enter_context(client), settings, output, plan)
