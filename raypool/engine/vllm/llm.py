@@ -188,8 +188,8 @@ class Llm:
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. It answers only between steps."""
         try:
-            await self.checked(self._llm.is_paused())
-        except RaypoolError:
+            await self._llm.is_paused()
+        except Exception:  # also when the core is shutting down, which is no fault to log
             return False
         return True
 
