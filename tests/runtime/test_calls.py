@@ -1,7 +1,6 @@
 """Calls over a channel, to an actor on Ray."""
 
 import asyncio
-import threading
 
 import pytest
 import ray
@@ -46,7 +45,7 @@ async def test_an_argument_that_does_not_pickle_spares_the_running_calls(callee,
     (slow,) = waiting(channel, "slow")
     await callee.until.remote(["slow"])
     with pytest.raises(RaypoolError, match="TypeError"):
-        await channel.call(Callee.echo, threading.Lock())
+        await channel.call(Callee.echo, (n for n in ()))  # Ray Serve makes locks picklable
     await callee.release.remote()
     assert await slow == "slow"
 
