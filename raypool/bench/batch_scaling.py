@@ -38,7 +38,7 @@ def measure_hollow_batch_scaling(scratch: Path, logs: Path, quick: bool) -> Figu
 
 
 def measure_pages_scaling(scratch: Path, logs: Path, quick: bool) -> Figures:
-    config, rows = cheap_config(scratch, {}, cache=_SMALL_CACHE), 10 if quick else 100
+    config, rows = cheap_config(scratch, {}, cache=_SMALL_CACHE), 10 if quick else 300
     return [_measure(config, scratch, logs, n, _book) for n in (rows, 10 * rows)]
 
 

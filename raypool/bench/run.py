@@ -13,6 +13,7 @@ import httpx
 import torch
 
 from raypool.bench import costs, report, servers
+from raypool.bench.attach import measure_attach
 from raypool.bench.batch_scaling import (
     measure_batch_scaling,
     measure_hollow_batch_scaling,
@@ -39,6 +40,7 @@ _ALONE = {
     "overload": measure_overload,
     "soak": measure_soak,
     "limits": measure_limits,
+    "attach": measure_attach,
     "batch-scaling": measure_batch_scaling,
     "pages-scaling": measure_pages_scaling,
     "overload-hollow": measure_hollow_overload,

@@ -47,7 +47,7 @@ def bench(
             "paced-stream, paced-text, paced-capacity, paced-sharing.\n\n"
             "Run only if named: follow-up-x10, rollouts-x10, agent-x10, "
             "forgetful-agent-x10, new-screenshots-x10, overload, overload-hollow, soak, "
-            "soak-hollow, batch-scaling, batch-scaling-hollow, pages-scaling, limits."
+            "soak-hollow, batch-scaling, batch-scaling-hollow, pages-scaling, limits, attach."
         ),
     ] = None,
     runs: Annotated[
