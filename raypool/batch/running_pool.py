@@ -21,6 +21,7 @@ from raypool.runtime.calls import unwrap
 from raypool.storage.provenance import Provenance
 from raypool.supervisor import cluster
 
+_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 Weights: TypeAlias = tuple[str | None, dict[str, str]]
 """The checksum of trained weights, and the digest of each adapter."""
 
@@ -99,8 +100,9 @@ def open_pool(
     """Start a pool, or attach to the one of this name, until the stack is closed."""
     say = cluster.print_progress()
     # Ray logs a false alarm about lost arguments for each of Ray Data's actors, as an error.
-    if not ray.is_initialized():
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    # Ray starts its other processes with `os.environ`, so `putenv` leaves their logs alone.
+    if not ray.is_initialized() and _LOG_LEVEL not in os.environ:
+        os.putenv(_LOG_LEVEL, "fatal")
     if isinstance(pool, Config):
         stack.enter_context(cluster.connected(address, say))
         stack.enter_context(cluster.running(pool, say))

@@ -7,8 +7,6 @@ import socket
 import ssl
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 import httpx
 import psutil
@@ -42,20 +40,19 @@ def test_check_finds_llava_next_equal_to_stock_vllm(tmp_path):
     assert "The check passed." in shown
 
 
-def test_a_job_that_starts_its_own_pool_forks_its_worker(qwen, tmp_path):
-    def worker_parents():
-        with suppress(psutil.NoSuchProcess):
-            ours = alive(job.children(recursive=True))
-            return [each.parent().cmdline() for each in ours if "ray::MapWorker" in each.name()]
+def test_a_job_starts_its_own_pool_only_if_it_has_work_and_ends_it_quietly(qwen, tmp_path):
+    def job():
+        command = [BIN / "raypool", "batch", file, *flags]
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
 
     config = {"model": qwen, "encoder": {"graphs": "off"}}
     (file := tmp_path / "pool.yaml").write_text(yaml.safe_dump(config))
     (photo := tmp_path / "a.png").write_bytes(picture(1))
-    flags = "--prompt=?", "--max-tokens=200", f"--input={photo}", f"--output={tmp_path / 'out'}"
-    with psutil.Popen([BIN / "raypool", "batch", file, *flags]) as job:
-        while job.poll() is None and not (parents := worker_parents()):
-            time.sleep(0.05)
-    assert job.returncode == 0 and "raypool.supervisor.fork_server" in parents[0]
+    flags = "--prompt=?", "--max-tokens=8", f"--input={photo}", f"--output={tmp_path / 'out'}"
+    first, second = job(), job()
+    assert "Starting Ray" in first and "This run: 1 rows" in first
+    assert not re.search(r"Traceback|rejecting|\(raylet\)|constructor arguments", first), first
+    assert "Starting Ray" not in second and "1 of 1 rows" in second
 
 
 def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qwen, tmp_path):

@@ -202,7 +202,10 @@ class Llm:
 
     def before_closing(self) -> None:
         """If the engine is being closed because a step hangs, fail its requests with that cause."""
-        is_stuck = round(self.unanswered_s(), 1) >= self._stuck_after_s and not self.weights.calls
+        # A new probe would reach a core that is shutting down, and be logged as a failure.
+        is_probing = self._probe is not None and not self._probe.done()
+        is_late = is_probing and round(self.unanswered_s(), 1) >= self._stuck_after_s
+        is_stuck = is_late and not self.weights.calls
         self._crashes.before_closing(self._probed_at if is_stuck else None)
 
     def metrics(self) -> list[Any]:
