@@ -1,1 +1,1 @@
-"""The request path, which runs in each listener, Serve replica, batch worker and `Pool`."""
+"""The request path, which runs in each listener, gateway, Serve replica and `Pool`."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import ssl
 import subprocess
@@ -10,6 +11,7 @@ import sys
 
 import httpx
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import ray
 import trustme
@@ -53,6 +55,24 @@ def test_a_job_starts_its_own_pool_only_if_it_has_work_and_ends_it_quietly(qwen,
     assert "Starting Ray" in first and "This run: 1 rows" in first
     assert not re.search(r"Traceback|rejecting|\(raylet\)|constructor arguments", first), first
     assert "Starting Ray" not in second and "1 of 1 rows" in second
+
+
+def test_ctrl_c_ends_a_job_and_its_pool_and_says_what_was_saved(qwen, tmp_path):
+    config = {"model": qwen, "encoder": {"graphs": "off"}}
+    (file := tmp_path / "pool.yaml").write_text(yaml.safe_dump(config))
+    (table := tmp_path / "in.csv").write_text("prompt\n" + "Hi\n" * 100_000)
+    out, flags = tmp_path / "out", ("--max-tokens=8", "--rows-per-file=8")
+    command = [BIN / "raypool", "batch", file, f"--input={table}", f"--output={out}", *flags]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as job:
+        try:
+            wait_until(lambda: any(out.glob("part*")), 300)
+            family = job.children(recursive=True)
+        finally:
+            os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+        shown = job.communicate()[0]
+    assert job.returncode == 130 and "run the same command again" in shown
+    assert f"{len(pq.read_table(out)):,} of 100,000 rows are in" in shown
+    wait_until(lambda: not alive(family), 30)
 
 
 def test_bench_sends_both_servers_the_same_requests_and_gets_the_same_answers(qwen, tmp_path):
