@@ -64,13 +64,16 @@ class FileVersion(NamedTuple):
 
 def version_now(was: FileVersion, folder: Location) -> FileVersion:
     """Today's version of a file. One that is gone counts as unchanged, so its answers stay."""
-    if was.name.startswith(("s3://", "gs://", "../")) or (was.name[0] == "/" and not folder.scheme):
-        file = Location.of(was.name, folder)
-    else:
-        file = folder.below(was.name)
-    if (stamp := stamp_if_readable(file)) is None or stamp == was.stamp:
-        return was
-    hash = _if_readable(partial(_hash_of_file, file, stamp))
+    is_whole = was.name.startswith(("s3://", "gs://", "../", "file://" if folder.scheme else "/"))
+    file = Location.of(was.name, folder) if is_whole else folder.below(was.name)
+    try:
+        if (stamp := stamp_if_readable(file)) is None or stamp == was.stamp:
+            return was
+        hash = _if_readable(lambda: files.retried(partial(_hash_of_file, file, stamp)))
+    except OSError:
+        if was.hash != "":
+            raise
+        return was  # its row has an error, and no answer that could be stale
     return was if hash is None else was._replace(stamp=stamp, hash=hash)
 
 
@@ -81,7 +84,7 @@ def stamp_if_readable(file: Location) -> str | None:
 def _if_readable(read: Callable[[], str]) -> str | None:
     """A failure that may pass is raised, as it tells nothing about the file."""
     try:
-        return files.retried(read)
+        return read()
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and files.is_passing(error):
             raise
@@ -154,10 +157,12 @@ class CellReader:
     ) -> bytes:
         if isinstance(cell, Location):
             name = str(file).removeprefix(f"{self._folder}/")
-        else:  # a relative name stays relative, as the table and its media may move together
-            name = (
-                str(file) if _WHOLE.match(cell) else posixpath.relpath(file.path, self._folder.path)
-            )
+        elif not _WHOLE.match(cell):  # it stays relative, as a table and its media move together
+            name = posixpath.relpath(file.path, self._folder.path)
+        elif self._folder.scheme and not file.scheme:  # a key in a bucket may begin with / too
+            name = Path(file.path).as_uri()
+        else:
+            name = str(file)
         self._versions[file] = FileVersion(name, None, "")
         # The stamp comes first. If the file changes meanwhile, the next run then looks at it again.
         stamp = file.stamp()

@@ -31,6 +31,7 @@ from raypool.supervisor import cluster
 
 _RETRY_CUT = "To redo them, pass --retry-cut with a higher --max-tokens."
 _RAISE_IN_BODY = "To redo them, raise `max_tokens` in their bodies."
+_PRUNE, _SPARED = "--prune deletes them.", "they are kept while their document does not open."
 _RESUME = "What was done is kept; run the same command again to resume"
 
 
@@ -49,7 +50,7 @@ class Summary:
     replaced: int = 0
     without_input: int = 0
     retry_failure: str | None = None
-    is_pruned: bool = False
+    pruned: int | None = None
     has_failed: bool = False
     is_interrupted: bool = False
 
@@ -60,7 +61,7 @@ class Summary:
 
     def __str__(self) -> str:
         held, run, items = self.held, self.run, self.sources.total()
-        gone = f"{self.without_input:,} rows that are no longer in the input"
+        gone = "rows that are no longer in the input"
         lines = [
             f"{held.total():,} of {self.plan.rows:,} rows are in {self.output}, "
             f"{held[FAILED]:,} with errors.",
@@ -73,10 +74,9 @@ class Summary:
             f"{held[CUT]:,} answers were cut at --max-tokens or at the context's end. "
             + (_RAISE_IN_BODY if self.plan.has_bodies else _RETRY_CUT): held[CUT],
             f"A cut answer stays, as its new try failed: {self.retry_failure}": self.retry_failure,
-            f"Pruned {gone}.": self.is_pruned,
-            f"The output also keeps {gone}. Their `in_input` is false, and --prune deletes them.": (
-                self.without_input and not self.is_pruned
-            ),
+            f"Pruned {self.pruned or 0:,} {gone}.": self.pruned is not None,
+            f"The output also keeps {self.without_input:,} {gone}. Their `in_input` is false, and "
+            + (_PRUNE if self.pruned is None else _SPARED): self.without_input,
             "The job stopped: more rows failed than --max-error-rate allows.": self.has_failed,
             "The `error` column has the causes; --retry-errors does those rows again.": held[
                 FAILED
@@ -147,8 +147,9 @@ def _run(
         with progress_bar(plan.rows, plan.done.total()) as show, closing(finished):
             for results in finished:
                 running.check_unchanged()
-                if "dpi" not in manifest and any(result.has_drawn for _, result in results):
-                    output.write_manifest(manifest := manifest | {"dpi": settings.dpi})
+                dpi = {"dpi": settings.dpi} if any(each.has_drawn for _, each in results) else {}
+                if (noted := manifest | running.identity | dpi) != manifest:  # as by a new adapter
+                    output.write_manifest(manifest := noted)
                 run.update(result.record.outcome for _, result in results)
                 summary.sources.update(each for _, result in results for each in result.sources)
                 writer.add([(plan.ledger.place_of(ticket), result) for ticket, result in results])
@@ -168,14 +169,13 @@ def _run(
 
 
 def _finish(summary: Summary, settings: Settings, output: Output) -> None:
-    gone, held = summary.plan.ledger.without_input(), summary.held
-    summary.without_input = sum(gone.values())
+    held, summary.without_input = summary.held, sum(summary.plan.ledger.without_input().values())
     if held.total() < summary.plan.rows:
         return
     summary.has_failed = settings.too_many_errors(held[FAILED], held.total(), is_final=True)
     if settings.prune and not summary.has_failed:
-        prune_parts(output, gone)
-        summary.is_pruned = True
+        summary.pruned = prune_parts(summary.plan, output)
+        summary.without_input -= summary.pruned
     if settings.output_format == "openai":
         summary.output = Location.of(settings.output)
         write_openai_file(output, summary.output)

@@ -56,6 +56,10 @@ class Ledger:
         found = self._run(query, [file]).fetchone()
         return Record.load(json.loads(found[0])) if found else None
 
+    def count(self, file: str) -> int:
+        """How many records this file has."""
+        return self._run("SELECT COUNT(*) FROM stored WHERE file = ?", [file]).fetchone()[0]
+
     def pair_same(self, file: str, id: str, cells: str | None) -> tuple[Place, Record] | None:
         """Pair a row with a record that has this hash of its cells."""
         return self._pair("cells IS ?", file, id, cells)

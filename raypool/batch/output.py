@@ -110,7 +110,11 @@ class Output:
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         part = self.folder / name
-        return retried(lambda: pq.ParquetFile(part.path, filesystem=part.system).read(columns))
+        try:
+            return retried(lambda: pq.ParquetFile(part.path, filesystem=part.system).read(columns))
+        except (OSError, pa.ArrowInvalid) as error:
+            cause = f"cannot read {part}: {error}"
+            raise JobError(f"{cause}. If it is damaged, delete it to do its rows again") from None
 
     def read(self, name: str, records: list[Record] | None = None) -> Part:
         """Read a part. `records` take the place of those in its footer."""

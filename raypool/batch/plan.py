@@ -24,7 +24,7 @@ from raypool.batch.sources import FileSource, Row, Source, TableSource, pages_of
 from raypool.batch.suffixes import is_pdf_name, may_have_pages
 from raypool.batch.survey import Survey, check_columns, output_schema, survey_of
 from raypool.batch.tally import ABORTED, CUT, FAILED, Skipped, in_batches
-from raypool.batch.text_files import Broken
+from raypool.batch.text_files import Broken, Unended
 from raypool.errors import JobError
 
 ALL_KINDS, ROOT = "all kinds", "input folder"
@@ -172,8 +172,9 @@ def _with_same_cells(
             found = found or ledger.pair_same(row.file, row.id, row.hash(None))
             if found := found or ledger.pair_same(row.file, row.id, None):
                 yield Ticket(index, number), row._replace(cells={}), cells, *found
-            else:  # a broken line, such as the last of a half-copied table, replaces no answer
-                id = "" if isinstance(row.cells, Broken) else row.id
+            else:  # a broken line, or the last of a half-copied table, replaces no answer
+                is_cut = isinstance(row.cells, Unended) and source.count < ledger.count(row.file)
+                id = "" if is_cut or isinstance(row.cells, Broken) else row.id
                 ledger.add_todo(Ticket(index, number), row.file, id)
         source.check_unchanged()
 

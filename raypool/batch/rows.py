@@ -104,7 +104,10 @@ def request_of(record: Mapping[str, Any], columns: Columns, prompt: str | None) 
         messages = None
     if messages is None:
         messages = _as_messages(text)
-    if messages is None and isinstance(body := _structured(record.get("body")), Mapping):
+    has_own = text is not None or ("custom_id" not in record and any(files.values()))
+    # Beside a question of the row's own, text in `body` is an email's or the like, and stays text.
+    body = record.get("body") if has_own else _structured(record.get("body"))
+    if messages is None and isinstance(body, Mapping) and not (columns.prompt and text):
         params = {k: v for k, v in body.items() if k not in _UNUSED and v is not None}
         if (messages := params.pop("messages", None)) is None:
             raise BadRequestError("the body has no messages; only /v1/chat/completions is served")

@@ -44,12 +44,13 @@ class RunningPool:
         self._uses_adapters = plan.has_bodies or "model" in settings.params
         self.identity: dict[str, Any] = {}
         """The manifest's entries."""
+        self._manifest = plan.manifest
         self._identify(plan.manifest)
 
     def check_unchanged(self) -> None:
         """Raise if a trainer or a redeploy has changed what the pool would answer."""
         if self._weights_now() != self._facts.weights:
-            self._identify(self.identity)
+            self._identify(self._manifest | self.identity)
 
     def _weights_now(self) -> Weights | None:
         """`None` if the pool has been replaced."""
@@ -86,7 +87,8 @@ class RunningPool:
         else:
             adapters = adapters if self._uses_adapters else {}
             identity |= answers_identity(resolved, trained, adapters, output, manifest)
-        self.identity, self.stamp["fingerprint"] = identity, identity[FINGERPRINT]
+        self.identity |= identity
+        self.stamp["fingerprint"] = identity[FINGERPRINT]
 
 
 def open_pool(

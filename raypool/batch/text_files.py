@@ -29,6 +29,10 @@ class Broken:
     cells: Cells
 
 
+class Unended(Cells):
+    """A CSV file's last row, if no line break follows it. A copy of the file may be under way."""
+
+
 def names_of(headers: Iterable[object], columns: Columns) -> list[str]:
     names = [*map(plain_name, headers)]
     if twice := next((name for name in columns.read if names.count(name) > 1), None):
@@ -90,9 +94,10 @@ def read_csv(
         for number, line in enumerate(head[:start], 1):
             reason = "above the header" if line.strip(BLANKS) else "blank"
             skipped.add("line", reason, f"{location.name}:{number}")
+        last = ""
         # Strict, or one stray quote would swallow every row after it.
         rows = csv.reader(
-            chain(head[start:], lines),
+            (last := line for line in chain(head[start:], lines)),
             delimiter=delimiter,
             skipinitialspace=f"{delimiter} " in head[start],  # as people type a table
             strict=True,
@@ -122,7 +127,7 @@ def read_csv(
                 else:
                     if any(map(str.strip, cells[width:])):
                         skipped.add("cell", "past the last named column", f"{location.name}:{end}")
-                    yield record
+                    yield record if last.endswith("\n") else Unended(record)
         except csv.Error as error:
             raise JobError(
                 f"the quotes in the row at line {end + 1} do not match: {error}. "

@@ -6,10 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypool.batch.cell_files import FileVersion
 from raypool.batch.ledger import Place
 from raypool.batch.output import Output, Part, Record
 from raypool.batch.plan import Plan
 from raypool.batch.rows import as_text
+from raypool.batch.sources import UNOPENED, FileSource
 from raypool.batch.tally import CUT, FAILED
 from raypool.batch.worker import Result
 from raypool.storage.formats import rows_cell
@@ -27,11 +29,19 @@ def mark_parts(plan: Plan, output: Output) -> None:
         output.write(name, output.read(name, records))
 
 
-def prune_parts(output: Output, names: Iterable[str]) -> None:
-    for name in names:
+def prune_parts(plan: Plan, output: Output) -> int:
+    """Delete the rows without an input, and count them. A damaged document keeps its own."""
+    documents = (source for source in plan.sources if isinstance(source, FileSource))
+    spared, pruned = {each.name for each in documents if each.pages == UNOPENED}, 0
+    for name in plan.ledger.without_input():
         part = output.read(name)
-        kept = [each for each in zip(part.records, part.spans, strict=True) if each[0].in_input]
+        pairs = zip(part.records, part.spans, strict=True)
+        kept = [
+            (record, span) for record, span in pairs if record.in_input or record.file in spared
+        ]
         output.write(name, _taken(part.table, kept, part.stamp))
+        pruned += len(part.records) - len(kept)
+    return pruned
 
 
 class Writer:
@@ -75,7 +85,7 @@ class Writer:
             part = _merged(old, part, [*results])
             records = [part.records[slot] for slot in results]
             for record, result in zip(records, results.values(), strict=True):
-                if record is not result.record:
+                if record is not result.record and result.record.outcome == FAILED:
                     self.retry_failure = result.rows[0]["error"]
             replaced = sum(not _is_same(old.records[n], part.records[n]) for n in results)
         self._output.write(name, part)
@@ -88,18 +98,28 @@ def _merged(old: Part, new: Part, slots: list[int]) -> Part:
     """The old part, with the new part's records in these slots."""
     pairs, offset = [*zip(old.records, old.spans, strict=True)], len(old.table)
     for slot, record, span in zip(slots, new.records, new.spans, strict=True):
-        was = old.records[slot]
         # An answer that was cut short is worth more than a failure to make it longer.
-        if (was.outcome, record.outcome) != (CUT, FAILED) or not _is_same(was, record):
+        was = old.records[slot]
+        is_retry = was.outcome == CUT and record.outcome in (CUT, FAILED) and _is_same(was, record)
+        if not is_retry or _length(new, span.start) > _length(old, slot):
             pairs[slot] = record, range(span.start + offset, span.stop + offset)
     return _taken(pa.concat_tables([old.table, new.table]), pairs, old.stamp | new.stamp)
 
 
+def _length(part: Part, row: int) -> int:
+    return part.table["completion_tokens"][row].as_py() or 0
+
+
 def _is_same(was: Record, now: Record) -> bool:
     """Whether nothing shows that the two were made from different cells or media."""
-    hashes = {version.name: version.hash for version in now.media if version.hash}
-    is_media_same = all(v.hash in (None, hashes.get(v.name, v.hash)) for v in was.media)
-    return was.cells in (None, now.cells) and is_media_same
+
+    def is_same(old: FileVersion, new: FileVersion) -> bool:
+        return old.hash in (None, new.hash) or (not new.hash and new.stamp in (None, old.stamp))
+
+    files = {version.name: version for version in now.media}
+    return was.cells in (None, now.cells) and all(
+        is_same(v, files.get(v.name, v)) for v in was.media
+    )
 
 
 def _taken(table: pa.Table, pairs: list[tuple[Record, range]], stamp: dict[str, str]) -> Part:

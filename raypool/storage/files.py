@@ -23,6 +23,7 @@ from raypool.errors import BadRequestError
 T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
 _VERSION_FIELDS = ("etag", "generation", "md5hash")
+_LASTING_ERRORS = ("ACCESS_DENIED", "NO_SUCH", "is a directory", "Not a regular file")
 _SPOOLED_BYTES = 256 << 20
 # The variables that name a credentials file, each with the variables that depend on that file.
 _CREDENTIAL_FILES = {
@@ -212,7 +213,7 @@ def is_passing(error: OSError) -> bool:
     """Whether the error may be transient, so that a retry is worthwhile."""
     if error.errno or isinstance(error, FileNotFoundError):  # from a disk, or a network mount
         return error.errno in (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE)
-    return not any(words in str(error) for words in ("ACCESS_DENIED", "is a directory", "NO_SUCH"))
+    return not any(words in str(error) for words in _LASTING_ERRORS)
 
 
 def retried(work: Callable[[], T]) -> T:

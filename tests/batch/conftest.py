@@ -44,7 +44,7 @@ class Echo:
         finish_reason = "length" if "long" in text and max_tokens < 100 else "stop"
         return Answer.construct(
             trace=Trace(),
-            usage={"prompt_tokens": 1, "completion_tokens": 1},
+            usage={"prompt_tokens": 1, "completion_tokens": max_tokens},
             choices=[{"message": {"content": text}, "finish_reason": finish_reason}],
         )
 

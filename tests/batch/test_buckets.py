@@ -145,3 +145,24 @@ def test_a_worker_that_lacks_the_drivers_key_file_keeps_its_own_account(monkeypa
     kept = {"AWS_CONFIG_FILE": str(present), "AWS_REGION": "here"}
     files.adopt_credentials(absent | kept | {"AWS_ROLE_ARN": "the driver's"})
     assert own == kept | {"AWS_ROLE_ARN": "the node's"}
+
+
+def test_a_table_in_a_bucket_follows_the_files_that_it_names_on_a_disk(echo, s3, tmp_path):
+    job, image = ("s3://bucket/a.csv", "s3://bucket/out", "--prompt", "?"), tmp_path / "a 100%.png"
+    image.write_text("cat")
+    s3("a.csv", f"id,image\n1,{image}\n2,{tmp_path}/late.png\n")
+    echo.run(*job)
+    image.write_text("a dog")
+    (tmp_path / "late.png").write_text("late")
+    echo.run(*job)
+    assert stored("s3") == {"1": "a dog ?", "2": "late ?"}
+
+
+def test_a_file_that_never_opens_stops_no_later_run(echo, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LASTING_ERRORS", ())  # as for an error that is unknown
+    s3("a.png", "cat")
+    (table := tmp_path / "a.csv").write_text("id,image\n1,s3://bucket\n")
+    echo.run(table, "s3://bucket/out", "--prompt", "?")
+    table.write_text("id,image\n1,s3://bucket\n2,s3://bucket/a.png\n")
+    assert "2 of 2 rows" in echo.run(table, "s3://bucket/out", "--prompt", "?")
+    assert echo.asked == ["cat ?"] and "cannot read" in stored("s3")["1"]

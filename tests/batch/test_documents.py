@@ -83,6 +83,17 @@ def test_an_encrypted_or_damaged_file_is_an_error_row_until_it_is_mended(run, fo
     assert (rows["cut.pdf#page=1"], rows["cut.pdf#page=2"]) == ((1, "144 10"), (2, "144 20"))
 
 
+def test_a_half_copied_document_keeps_its_answers_even_when_the_output_is_pruned(run, folder):
+    (file := folder / "a.pdf").write_bytes(sound := document(pages(10, 20)))
+    run(folder)
+    file.write_bytes(sound[:200])
+    _, shown = run(folder, "--prune")
+    assert "Pruned 0 rows" in shown and "also keeps 2 rows" in shown
+    file.write_bytes(sound)
+    rows, shown = run(folder, "--prune")
+    assert "This run: 0 rows" in shown and "Pruned 1 rows" in shown and len(rows) == 2
+
+
 def test_a_cut_tiff_is_an_error_row_and_not_its_first_page(run, folder):
     whole = document(pages(10, 20, 30, 40), "TIFF")
     (folder / "cut.tif").write_bytes(whole[: len(whole) // 2 + 50])

@@ -164,6 +164,64 @@ def test_a_cut_answer_outlives_a_failure_to_make_it_longer(echo, tmp_path):
     assert "were cut" not in echo.run(path, tmp_path / "o", "--max-tokens", 500, "--retry-cut")
 
 
+def test_a_cut_answer_gives_way_only_to_a_longer_one_or_to_a_changed_row(echo, tmp_path):
+    def run(limit):
+        echo.run(image, tmp_path / "o", *ASK, "--max-tokens", limit, "--retry-cut")
+        return pq.read_table(tmp_path / "o").to_pylist()[0]
+
+    image = save(tmp_path / "a.png", "long")
+    assert [run(limit)["completion_tokens"] for limit in (5, 50, 5)] == [5, 50, 50]
+    os.truncate(image, 600 << 20)
+    assert (row := run(50))["in_input"] and "media.max" in row["error"]
+
+
+def test_a_table_that_is_cut_within_a_cell_replaces_no_answer(echo, tmp_path):
+    whole, out = table((1, "one"), (2, "two words"), (3, "three")), tmp_path / "out"
+    echo.run(path := save(tmp_path / "a.csv", whole), out)
+    echo.run(save(path, whole[: whole.index(" words")]), out)
+    assert "Pruned 1 rows" in echo.run(save(path, whole), out, "--prune") and not echo.asked
+    assert "1 rows had changed" in echo.run(save(path, whole.replace("three\n", "last")), out)
+    assert stored(out) == {"1": "one", "2": "two words", "3": "last"} and not stored(out, False)
+
+
+@pytest.mark.parametrize("body", ['{"messages": [{"role": "admin", "content": "x"}]}', '{"a": 1}'])
+def test_text_in_a_body_column_does_not_take_the_place_of_a_rows_question(echo, tmp_path, body):
+    save(tmp_path / "a.png", "cat")
+    rows = {"prompt": ["Hi", None], "image": [None, "a.png"], "body": [body] * 2}
+    pd.DataFrame(rows).to_csv(path := tmp_path / "a.csv", index=False)
+    echo.run(path, tmp_path / "out", *ASK)
+    assert echo.asked == ["Hi", "cat ?"]
+
+
+def test_an_adapter_that_is_loaded_during_a_run_must_stay_the_same(echo, tmp_path):
+    def run(rows, status=0):
+        path = save(tmp_path / "a.csv", table(*((n, n) for n in range(rows))))
+        return echo.run(path, tmp_path / "out", "--params", '{"model": "blue"}', status=status)
+
+    echo.after_row = lambda: setattr(echo, "weights", (None, {"blue": "first"}))
+    run(2)
+    echo.weights = None, {"blue": "second"}
+    assert "the adapter blue changed" in run(3, status=1)
+
+
+def test_a_row_that_a_pause_aborts_is_asked_again(echo, tmp_path, monkeypatch):
+    async def chat_async(*args, chat=echo.chat_async, **params):
+        answer = await chat(*args, **params)
+        answer.choices[0].finish_reason = "abort" if len(echo.asked) == 1 else "stop"
+        return answer
+
+    monkeypatch.setattr("raypool.data._PAUSE_POLL_S", 0)
+    echo.chat_async = chat_async
+    echo.run(save(tmp_path / "a.csv", table((1, "one"))), out := tmp_path / "out")
+    assert echo.asked == ["one"] * 2 and [*pd.read_parquet(out).finish_reason] == ["stop"]
+
+
+def test_progress_moves_with_the_rows_before_any_file_is_written(echo, tmp_path, monkeypatch):
+    monkeypatch.setattr("raypool.batch.progress._LINE_EVERY_S", 0)
+    shown = echo.run(save(tmp_path / "a.csv", table(*enumerate("abc"))), tmp_path / "out")
+    assert all(f"{done}/3 rows" in shown for done in (1, 2, 3))
+
+
 def test_a_table_that_is_saved_with_other_columns_or_cut_in_a_line_keeps_its_answers(
     echo, tmp_path
 ):
