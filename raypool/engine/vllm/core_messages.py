@@ -18,6 +18,7 @@ from raypool.protocol.media import Key
 
 CALLER = "raypool_caller"
 """The key of the `RequestTag` in `extra_args`, which reach the scheduler with all `n` samples."""
+_DRAIN_MS = 100
 
 
 class RequestTag(NamedTuple):
@@ -162,9 +163,18 @@ class CoreSocket:
 
     async def _receive(self, socket: Any) -> None:
         while True:
-            message = parse(await socket.recv_json())
-            for listener in self.listeners:
-                listener(message)
+            self._hand_out(parse(await socket.recv_json()))
+
+    def drain(self) -> None:
+        """Block until the scheduler's last messages are in. News of its death can overtake them."""
+        if not (socket := self._sockets[self.address]).closed:
+            blocking = zmq.Socket.shadow(socket.underlying)
+            while blocking.poll(_DRAIN_MS):
+                self._hand_out(parse(blocking.recv_json()))
+
+    def _hand_out(self, message: Message) -> None:
+        for listener in self.listeners:
+            listener(message)
 
     def close(self) -> None:
         for task in self._listening:

@@ -11,7 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from raypool.engine.vllm.controller import EngineController
-from raypool.engine.vllm.core_messages import tag_of
+from raypool.engine.vllm.core_messages import CoreSocket, tag_of
 from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.errors import DiedError, LostError, UnavailableError
 from raypool.protocol.engine import Generation
@@ -28,8 +28,13 @@ class CrashWatch:
     """Tracks an engine's requests, and decides when it dies which of them may be the cause."""
 
     def __init__(
-        self, llm: AsyncLLM, region_writer: RegionWriter, controller: EngineController
+        self,
+        llm: AsyncLLM,
+        core: CoreSocket,
+        region_writer: RegionWriter,
+        controller: EngineController,
     ) -> None:
+        self._core = core
         self._llm, self._region_writer, self._controller = llm, region_writer, controller
         self._requests: dict[str, _Request] = {}
         self._blame: dict[str, Blame] | None = None
@@ -47,6 +52,7 @@ class CrashWatch:
             yield
         except UnavailableError as error:
             if self._blame is None and self._llm.errored:
+                self._core.drain()  # to learn which requests its last step began
                 self._blame = self._judge(time.monotonic())
             if self._blame and caller in self._blame:
                 raise DiedError(self._cause, self._blame[caller]) from error

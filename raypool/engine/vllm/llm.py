@@ -144,7 +144,7 @@ class Llm:
         self.media_hits = MediaHits()
         private.replace_media_stats(self._llm.renderer, self.media_hits.take)
         self.controller = EngineController(self._llm, self.region_writer)
-        self._crashes = CrashWatch(self._llm, self.region_writer, self.controller)
+        self._crashes = CrashWatch(self._llm, self.core, self.region_writer, self.controller)
         self._stuck_after_s = config.recovery.stuck_after_s
         self.weights, self.adapters = WeightCalls(self._llm), EngineAdapters(self._llm)
 

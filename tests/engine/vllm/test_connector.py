@@ -95,6 +95,16 @@ async def test_only_what_neither_cache_covers_is_asked_for(start):
         assert rig.asked == asked, name
 
 
+async def test_the_actor_can_learn_of_the_last_step_before_its_loop_runs_again(start):
+    rig = start()
+    rig.add("text", 20)
+    rig.scheduler.schedule()
+    (caller,) = rig.region_writer._callers
+    assert not rig.region_writer.has_started(caller)
+    rig.core.drain()
+    assert rig.region_writer.has_started(caller)
+
+
 async def test_the_actor_knows_which_requests_have_begun_their_steps(start):
     rig = start(max_num_seqs=2)
     for name, parts in {"text": (20,), "lacks its image": (5, A), "more text": (9,)}.items():
