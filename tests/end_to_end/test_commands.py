@@ -63,13 +63,16 @@ def test_ctrl_c_ends_a_job_and_its_pool_and_says_what_was_saved(qwen, tmp_path):
     (table := tmp_path / "in.csv").write_text("prompt\n" + "Hi\n" * 100_000)
     out, flags = tmp_path / "out", ("--max-tokens=8", "--rows-per-file=8")
     command = [BIN / "raypool", "batch", file, f"--input={table}", f"--output={out}", *flags]
+    command = ["env", "--default-signal=INT", *command]  # which a shell's background jobs ignore
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as job:
         try:
             wait_until(lambda: any(out.glob("part*")), 300)
             family = job.children(recursive=True)
-        finally:
             os.killpg(job.pid, signal.SIGINT)  # as a terminal does
-        shown = job.communicate()[0]
+            shown = job.communicate(timeout=90)[0]
+        finally:
+            if job.poll() is None:
+                job.kill()
     assert job.returncode == 130 and "run the same command again" in shown
     assert f"{len(pq.read_table(out)):,} of 100,000 rows are in" in shown
     wait_until(lambda: not alive(family), 30)
