@@ -168,6 +168,14 @@ def install_kernels(kernels: Iterable[Callable[..., Any]]) -> None:
         setattr(torch.ops._C, kernel.__name__, kernel)
 
 
+def replace_operator(operator: Callable[..., Any]) -> None:
+    """Have vLLM call this function in place of its own operator of that name, if it has one."""
+    import torch
+
+    if hasattr(torch.ops.vllm, operator.__name__):
+        setattr(torch.ops.vllm, operator.__name__, operator)
+
+
 # In an encoder
 
 

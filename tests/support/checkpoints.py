@@ -29,6 +29,15 @@ VISION = {
     "patch_size": 14,
     **INIT,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+HYBRID = {
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+QUARTER_ROPE = {"partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
 SQUARE = {"height": 112, "width": 112}
 
 
@@ -65,7 +74,7 @@ def tokenizer_with(words=TEXT_MODEL, **special):
     return tokenizer, ids, {**TEXT, **ends, "vocab_size": len(tokenizer)}
 
 
-def qwen(words, config_class, vision, **rope):
+def qwen(words, config_class, vision, layers=None, **rope):
     tokenizer, ids, text = tokenizer_with(
         words,
         image_token="<|image_pad|>",
@@ -75,10 +84,10 @@ def qwen(words, config_class, vision, **rope):
     )
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     text["vocab_size"] = len(tokenizer)
-    rope |= {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]} | rope
     sizes = {"depth": 3, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
     config = config_class(
-        text_config={**text, "rope_parameters": rope},
+        text_config={**text, **(layers or {}), "rope_parameters": rope},
         vision_config={**sizes, "out_hidden_size": 128, **vision, **INIT},
         **{f"{name}_id": value for name, value in ids.items()},
     )
@@ -87,12 +96,23 @@ def qwen(words, config_class, vision, **rope):
     return config, images, tokenizer, QWEN_TEMPLATE
 
 
-def qwen3_vl(words):
-    vision = {"num_position_embeddings": 256, "deepstack_visual_indexes": [0, 1]}
-    config, *parts, template = qwen(words, hf.Qwen3VLConfig, vision, mrope_interleaved=True)
+def qwen3(words, config_class, deepstack, layers=None, **rope):
+    vision = {"num_position_embeddings": 256, "deepstack_visual_indexes": deepstack}
+    config, *parts, template = qwen(
+        words, config_class, vision, layers, mrope_interleaved=True, **rope
+    )
     return config, hf.Qwen3VLProcessor(
         *parts, hf.Qwen3VLVideoProcessor(size=VIDEO_SIZE), chat_template=template
     )
+
+
+def qwen3_vl(words):
+    return qwen3(words, hf.Qwen3VLConfig, [0, 1])
+
+
+def qwen3_5_moe(words):
+    layers = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}
+    return qwen3(words, hf.Qwen3_5MoeConfig, [], layers, **QUARTER_ROPE)
 
 
 def qwen2_5_vl(words):
@@ -322,6 +342,8 @@ FAMILIES = {
 
 TOWER_ONLY = {"gemma4": gemma4}
 """Only their towers' graphs are tested."""
+KERNELS_ONLY = {"qwen3_5_moe": qwen3_5_moe}
+"""Only stock vLLM is run on them, to test the reference kernels."""
 
 
 def byte_tokenizer(folder):
@@ -337,7 +359,7 @@ def byte_tokenizer(folder):
 
 def build(family, parent, words=TEXT_MODEL, dtype=torch.float32):
     torch.manual_seed(0)
-    make, kind = WITH_SOUND.get(family) or ((FAMILIES | TOWER_ONLY)[family], None)
+    make, kind = WITH_SOUND.get(family) or ((FAMILIES | TOWER_ONLY | KERNELS_ONLY)[family], None)
     config, processor = make(words)
     model = (getattr(hf, kind) if kind else hf.AutoModelForImageTextToText.from_config)(config)
     for weight in model.parameters():

@@ -7,7 +7,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from raypool.vllm_compat import private
-from raypool.vllm_compat.cpu import activations, attention, batch, sampling
+from raypool.vllm_compat.cpu import activations, attention, batch, experts, gated_delta, sampling
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,6 +22,8 @@ KERNELS = (
     *activations.KERNELS,
     *attention.KERNELS,
     *batch.KERNELS,
+    *experts.KERNELS,
+    *gated_delta.KERNELS,
     *sampling.KERNELS,
 )
 
@@ -44,6 +46,12 @@ class ReferenceCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         private.install_kernels(KERNELS)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        super().update_block_size_for_backend(vllm_config)
+        # A worker calls this once it has built the model, whose layers define vLLM's operator.
+        private.replace_operator(gated_delta.cpu_gdn_attention_core)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
