@@ -12,12 +12,18 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from raypool.errors import ConfigError, suggestion
 from raypool.protocol.media import MODALITIES, Modality
+from raypool.vllm_compat.architectures import refusal_of
 
 AUDIO_IN_VIDEO = (
     "use_audio_in_video and load_audio_from_video are not supported, as they weave two items into "
     "one span; send the file again as an audio part"
 )
-_DEPEND_ON_IMAGE_COUNT = ("DeepseekVLV2ForCausalLM", "H2OVLChatModel", "UnlimitedOCRForCausalLM")
+CROSS_ATTENTION = "it reads its input by cross-attention, so its prompt has no place for embeddings"
+NOT_GENERATIVE = "it does not generate text"
+TRANSFORMERS_BACKEND = (
+    "vLLM would run it through its Transformers backend (model_impl), "
+    "whose tower cannot be loaded apart from its language model"
+)
 
 
 def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Modality, int]:
@@ -26,7 +32,7 @@ def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Moda
     The result is empty for a text-only model.
     """
     if reason := _obstacle(model, uses_model_processor):
-        raise _refusal(model, reason)
+        raise refusal(model, reason)
     if not model.is_multimodal_model:
         return {}
     info = MULTIMODAL_REGISTRY.create_processor(model).info
@@ -37,7 +43,7 @@ def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Moda
         cause = (
             "vLLM gives it no `image`, `video` or `audio` input, or engine.args limits that to 0"
         )
-        raise _refusal(model, cause)
+        raise refusal(model, cause)
     settings = model.multimodal_config.mm_processor_kwargs or {}
     if uses_model_processor and settings:
         _check_processor_keys(info, set(settings))
@@ -70,7 +76,7 @@ def check_parsers(args: Namespace) -> None:
         raise ConfigError(f"engine.args: {error.args[0]}") from None
 
 
-def _refusal(model: ModelConfig, reason: str) -> ConfigError:
+def refusal(model: ModelConfig, reason: str) -> ConfigError:
     return ConfigError(f"model: {model.model} cannot be served: {reason}")
 
 
@@ -91,16 +97,15 @@ def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
 
 def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
     if model.is_encoder_decoder:
-        return "it reads its input by cross-attention, so its prompt has no place for embeddings"
+        return CROSS_ATTENTION
     if model.runner_type != "generate":
-        return "it does not generate text"
+        return NOT_GENERATIVE
     if model.is_multimodal_model and model.using_transformers_backend():
-        return (
-            "vLLM would run it through its Transformers backend (model_impl), "
-            "whose tower cannot be loaded apart from its language model"
-        )
-    if uses_model_processor and model.architecture in _DEPEND_ON_IMAGE_COUNT:
-        return "how it processes an image depends on the prompt's other images"
+        return TRANSFORMERS_BACKEND
+    vision_args = getattr(getattr(model.hf_config, "vision_config", None), "args", None) or {}
+    is_dynamic = "min_num_patches" in vision_args  # which is how Nemotron's processor decides
+    if reason := refusal_of(model.architecture, uses_model_processor, is_dynamic):
+        return reason
     if is_mistral_tokenizer(cached_tokenizer_from_config(model)):
         return (
             "a Mistral-format tokenizer expands images itself. If the model also comes in Hugging "

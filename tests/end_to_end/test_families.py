@@ -14,12 +14,11 @@ from tests.support.prompts import (
     picture,
     user,
 )
-from tests.support.servers import ONE_TILE, SMOLVLM, TILED, stock_vllm, wait_until
+from tests.support.servers import ONE_TILE, SMOLVLM, SMOLVLM2, TILED, stock_vllm, wait_until
 from tests.support.tiles import assert_tiles_are_reused
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
-SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 COMPILED_ON_CPU = {SMOLVLM2, "qwen3_vl", "qwen2_5_vl", "gemma3"}
 
 

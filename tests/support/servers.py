@@ -24,6 +24,7 @@ import yaml
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # That of the folders in tests/released, which fit no other.
 SMOLVLM_REVISION = "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 TILED = {"size": {"longest_edge": 1024}}

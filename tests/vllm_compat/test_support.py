@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import mistral_common
@@ -8,6 +9,7 @@ import transformers as hf
 
 from raypool import Config, ConfigError
 from raypool.encoders.registry import resolve
+from raypool.encoders.runner import BatchRunner
 from tests.support.servers import SMOLVLM, TEXT_MODEL
 
 pytestmark = pytest.mark.slow
@@ -52,8 +54,24 @@ def test_cross_attention(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("architecture", ["DeepseekVLV2ForCausalLM", "H2OVLChatModel"])
-def test_processing_that_depends_on_the_number_of_images(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "reason"),
+    [
+        ("DeepseekVLV2ForCausalLM", "depends on the prompt's other images"),
+        ("H2OVLChatModel", "depends on the prompt's other images"),
+        ("LlavaOnevision2ForConditionalGeneration", "each encoder would load all of it"),
+    ],
+)
+def test_an_architecture_that_is_refused_by_name(tmp_path, architecture, reason):
     config = hf.AutoConfig.from_pretrained(TEXT_MODEL).to_dict() | {"architectures": [architecture]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_refused(tmp_path, "depends on the prompt's other images")
+    assert_refused(tmp_path, reason)
+
+
+@pytest.mark.extended
+def test_an_unknown_model_that_marks_no_language_model(qwen, monkeypatch):
+    from vllm.model_executor.models.interfaces import SupportsMultiModal
+
+    monkeypatch.setattr(SupportsMultiModal, "_mark_language_model", lambda *_: nullcontext())
+    with pytest.raises(ConfigError, match="each encoder would load all of it"):
+        BatchRunner(resolve(Config(model=qwen, encoder={"graphs": "off"})))

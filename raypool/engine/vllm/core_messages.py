@@ -168,7 +168,7 @@ class CoreSocket:
     def drain(self) -> None:
         """Block until the scheduler's last messages are in. News of its death can overtake them."""
         if not (socket := self._sockets[self.address]).closed:
-            blocking = zmq.Socket.shadow(socket.underlying)
+            blocking: Any = zmq.Socket.shadow(socket.underlying)
             while blocking.poll(_DRAIN_MS):
                 self._hand_out(parse(blocking.recv_json()))
 

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.model_executor.utils import weights_already_processed
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
@@ -27,8 +28,10 @@ from raypool.encoders.vllm.processor.tensors import restore, shrink
 from raypool.encoders.vllm.tower import eager
 from raypool.encoders.vllm.tower.eager import Inputs, Item
 from raypool.vllm_compat import private
+from raypool.vllm_compat.architectures import UNMARKED
 from raypool.vllm_compat.args import tower_config
 from raypool.vllm_compat.modules import unload
+from raypool.vllm_compat.support import refusal
 
 _COST_STEP = 256
 _ACTIVATIONS_SHARE, _MOST_ACTIVATIONS_BYTES = 1 / 160, 500 << 20
@@ -57,6 +60,9 @@ class Tower:
             if not torch.distributed.is_initialized():
                 self._join_a_group_of_one()
             self.model = get_model(vllm_config=self.vllm_config)
+        left_out = (each for each in self.model.modules() if isinstance(each, StageMissingLayer))
+        if not any(each.stage_name == "language_model" for each in left_out):  # as from a plugin
+            raise refusal(self.vllm_config.model_config, UNMARKED)
         # Some models keep their head outside of what they mark as the language model.
         modules = self.model.named_modules()
         heads = [name for name, module in modules if isinstance(module, ParallelLMHead)]

@@ -1,0 +1,49 @@
+"""The architectures that start-up refuses by name, as nothing in their configs shows the cause."""
+
+UNMARKED = "vLLM does not mark its language model, so each encoder would load all of it"
+
+REFUSED_WITH_ANY_BACKEND = {
+    "it only transcribes, and a pool has no routes for that": (
+        "FireRedASR2ForConditionalGeneration",
+        "FunASRForConditionalGeneration",
+        "MingV3ASRForConditionalGeneration",
+        "MossTranscribeDiarizeForConditionalGeneration",
+    ),
+    "its media work only in vLLM's Rust front end": ("Glm5NextForConditionalGeneration",),
+    "it pads an image's tokens by their position in the prompt": (
+        "DeepseekV4ForConditionalGeneration",
+    ),
+}
+REFUSED_WITH_ITS_OWN_PROCESSOR = {
+    "how it processes an image depends on the prompt's other images": (
+        "DeepseekVLV2ForCausalLM",
+        "H2OVLChatModel",
+        "UnlimitedOCRForCausalLM",
+    ),
+    UNMARKED: (
+        "DiffusionGemmaForBlockDiffusion",
+        "Inkling2ForConditionalGeneration",
+        "Inkling2LoopForConditionalGeneration",
+        "InklingForConditionalGeneration",
+        "LlavaOnevision2ForConditionalGeneration",
+        "MiniMaxM3SparseForConditionalGeneration",
+        "MuseSparkForConditionalGeneration",
+    ),
+}
+REFUSED_WITH_DYNAMIC_RESOLUTION = {
+    "its dynamic resolution gives the images a budget that depends on the whole prompt": (
+        "NemotronH_Nano_Omni_Reasoning_V3",
+        "NemotronH_Nano_VL_V2",
+        "NemotronH_Omni_Reasoning_V3",
+        "NemotronH_Super_Omni_Reasoning_V3",
+    ),
+}
+
+
+def refusal_of(architecture: str, uses_model_processor: bool, is_dynamic: bool) -> str | None:
+    """Why this architecture is refused, if it is. `is_dynamic` is for its image resolution."""
+    refused = dict[str, tuple[str, ...]](REFUSED_WITH_ANY_BACKEND)
+    if uses_model_processor:
+        refused |= REFUSED_WITH_ITS_OWN_PROCESSOR
+        refused |= REFUSED_WITH_DYNAMIC_RESOLUTION if is_dynamic else {}
+    return next((reason for reason, names in refused.items() if architecture in names), None)

@@ -1,0 +1,64 @@
+"""Every multimodal architecture of vLLM's has a state, and docs/models.md gives it."""
+
+import inspect
+from contextlib import suppress
+
+import pytest
+from vllm.model_executor.models import registry
+from vllm.model_executor.models.interfaces import SupportsMultiModal, supports_multimodal
+from vllm.model_executor.models.interfaces_base import is_pooling_model
+
+from raypool.vllm_compat.architectures import UNMARKED
+from tests.support.checkpoints import FAMILIES, WITH_SOUND
+from tests.support.servers import SMOLVLM, SMOLVLM2
+from tests.vllm_compat import census
+
+pytestmark = pytest.mark.slow
+
+SERVED = [*census.COMPARED, *census.NOT_COMPARED.split()]
+PLACED = [*SERVED, *(name for names in census.REFUSED.values() for name in names)]
+
+
+@pytest.fixture(scope="module")
+def classes():
+    """The multimodal classes that import here. A few others need a GPU or another package."""
+    found = {}
+    for name in registry.ModelRegistry.models.keys() - registry._SPECULATIVE_DECODING_MODELS.keys():
+        with suppress(ImportError, AttributeError, NotImplementedError):
+            found[name] = registry.ModelRegistry.models[name].load_model_cls()
+    return {name: kind for name, kind in found.items() if supports_multimodal(kind)}
+
+
+def marks_its_language_model(kind):
+    bases = (base for base in kind.__mro__ if base is not SupportsMultiModal)
+    methods = (each for base in bases for each in vars(base).values() if inspect.isfunction(each))
+    used = {name for method in methods for name in inspect.unwrap(method).__code__.co_names}
+    return bool(used & {"_mark_language_model", "_mark_composite_model"})
+
+
+def test_each_architecture_of_vllms_list_is_placed_once():
+    assert not registry._MULTIMODAL_MODELS.keys() - {*PLACED}, "place these in census.py"
+    assert not {*PLACED} - registry.ModelRegistry.models.keys()
+    assert len(PLACED) == len({*PLACED})
+
+
+def test_the_compared_architectures_are_those_of_the_parity_tests():
+    assert {*census.COMPARED.values()} == {*FAMILIES, *WITH_SOUND, SMOLVLM, SMOLVLM2}
+
+
+def test_the_docs_give_each_state():
+    assert census.PAGE.read_text() == census.page(), "run python -m tests.vllm_compat.census"
+
+
+@pytest.mark.extended
+def test_each_class_that_takes_media_is_placed_where_its_code_puts_it(classes):
+    def having(trait, names):
+        return {name for name in names if name in classes and trait(classes[name])}
+
+    assert not classes.keys() - {*PLACED}, "place these in census.py"
+    assert having(is_pooling_model, PLACED) == classes.keys() & census.POOLING.split()
+    borrowed = having(lambda kind: kind.__module__.endswith(".transformers"), PLACED)
+    assert borrowed - {*census.POOLING.split()} == {*census.TRANSFORMERS_BACKEND.split()}
+    assert not having(lambda kind: getattr(kind, "supports_transcription_only", False), SERVED)
+    assert not having(lambda kind: not marks_its_language_model(kind), SERVED)
+    assert not having(marks_its_language_model, census.REFUSED[UNMARKED])
