@@ -10,9 +10,11 @@ from tests.support.servers import BIN, ROOT, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
+
 
 def blocks(language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text())
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", TUTORIAL)
 
 
 def test_the_tutorial_prints_what_it_says(tmp_path):
@@ -31,4 +33,5 @@ def test_the_tutorial_prints_what_it_says(tmp_path):
         assert [line for line in printed if line in outputs] == outputs and len(outputs) == 4
         assert serving in server.log
         status = run(BIN / "raypool", "status", "--url", server.url)
-        assert status.splitlines()[0].endswith("healthy") and "50%" in status
+        (hit_rate,) = re.findall(r"hit rate is (\d+%)", TUTORIAL)
+        assert status.splitlines()[0].endswith("healthy") and hit_rate in status
