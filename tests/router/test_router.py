@@ -109,6 +109,7 @@ class Rig:
 
     @property
     def batches(self):
+        """As the tower ran them. An encoder unpacks two at once, so those two may change places."""
         return [json.loads(line) for line in self._log.read_text().splitlines()]
 
 
@@ -229,7 +230,7 @@ async def test_the_large_files_of_concurrent_requests_each_reach_their_own(rig):
 async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):
     await rig.start()
     assert await rig.numbers(file(1), file(2, 33), file(3)) == [1, 2, 3]
-    assert rig.batches == [[[1, 3], 8], [[2], None]]
+    assert sorted(rig.batches) == [[[1, 3], 8], [[2], None]]
 
 
 async def test_only_new_tiles_are_encoded_and_equal_tiles_once(rig):
@@ -408,7 +409,7 @@ async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(r
     await rig.until(lambda status: status["encoding"] == 53)
     rig.gate.touch()
     await asyncio.gather(busy, many, one)
-    assert [numbers for numbers, _ in rig.batches[2:4]] == [[99], [0]]
+    assert sorted(numbers for numbers, _ in rig.batches[2:4]) == [[0], [99]]
 
 
 @pytest.mark.parametrize("limit", [{"max_queued_cost": 12}, {"max_queued_size": 3000}])
@@ -671,4 +672,4 @@ async def test_a_request_with_a_lower_priority_passes_the_queue_and_the_files_he
         await urgent.start()
         rig.gate.touch()
         await asyncio.gather(occupied, *usual)
-    assert rig.batches[2] == [[9], 32]
+    assert [[9], 32] in rig.batches[2:4]
