@@ -7,6 +7,7 @@ import asyncio
 import copy
 from collections import Counter, deque
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -92,6 +93,9 @@ class Rig:
         has_short_steps = options.pop("has_short_steps", False)
         has_ended, caches = options.pop("has_ended", lambda: True), options.pop("caches", True)
         config = copy.copy(config)
+        if is_hybrid := options.pop("is_hybrid", False):
+            config.model_config = model = copy.copy(config.model_config)
+            model._model_info = replace(model._model_info, is_hybrid=True)
         for name in ("scheduler_config", "cache_config", "parallel_config", "ec_transfer_config"):
             setattr(config, name, copy.deepcopy(getattr(config, name)))
         vars(config.scheduler_config).update({"async_scheduling": False} | options)
@@ -111,6 +115,9 @@ class Rig:
         self._depth = 2 if config.scheduler_config.async_scheduling else 1
         kind = config.scheduler_config.get_scheduler_cls()
         self.scheduler = kind(config, cache, StructuredOutputManager(config), BLOCK)
+        # A pool caches a hybrid model's prefixes only with chunked prefill.
+        may_split = caches and config.scheduler_config.enable_chunked_prefill
+        self.scheduler.need_mamba_block_aligned_split = is_hybrid and may_split
         self.scheduler.encoder_cache_manager.cache_size = encoder_cache
         self.scheduler.encoder_cache_manager.reset()
         self._ranks = [(RowsConnector(config, ECConnectorRole.WORKER), {}) for _ in range(ranks)]

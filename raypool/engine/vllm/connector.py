@@ -143,6 +143,8 @@ class RowsConnector(RankConnector):
             self._socket.connect(self._shared["address"])
             self._prefills: dict[str, _Prefill] = {}
             self._is_chunked = is_chunked
+            self._is_hybrid = vllm_config.model_config.is_hybrid
+            self._step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
             self._displaced: dict[str, set[Key]] = {}
             """Without chunked prefill: the cached items that a request's own earlier items would
             evict. vLLM then undoes the whole plan, so these items never look missing."""
@@ -176,13 +178,30 @@ class RowsConnector(RankConnector):
             return True
         self._listen()
         self._prefills[request.request_id] = prefill = _Prefill(request, num_computed_tokens)
-        image = next(self._lacking(prefill), None)
-        if image is None or self._has_rows(request, image):
+        if (image := self._awaited(prefill)) is None:
             return True
         text = image.mm_position.offset - num_computed_tokens
+        if self._is_hybrid and text < self._step_tokens:
+            return False
         has_head_start = text >= _LITTLE_TEXT and self._parked < self._max_parked
         self._parked += (runs := has_head_start or request.status == RequestStatus.RUNNING)
         return runs
+
+    def _awaited(self, prefill: _Prefill) -> MultiModalFeatureSpec | None:
+        """The item that would end the request's next chunk, as its embeddings have not arrived.
+
+        A hybrid model's chunks end on block boundaries, so a chunk that is cut short costs it two
+        more steps. It therefore also awaits the later items of this step, if they are on their way.
+        """
+        for index, image in enumerate(self._lacking(prefill)):
+            is_near = image.mm_position.offset < prefill.computed + self._step_tokens
+            if index and not (
+                self._is_hybrid and is_near and image.identifier in self._staging.slots
+            ):
+                break
+            if not self._has_rows(prefill.request, image):
+                return image
+        return None
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         if self.has_cache_item(key := request.mm_features[index].identifier):
@@ -299,7 +318,7 @@ class RowsConnector(RankConnector):
             for key, _ in images if is_fresh else ():
                 self._outbox.end_claims(key)  # or this request would wait for another's turn
             requests.append(MissingItems(tag.caller, images, is_fresh, tag.new))
-            if is_fresh and images and not self._staging.has(*images[0]):
+            if is_fresh and self._awaited(prefill):
                 waiting.add(tag.caller)
             prefill.is_fresh = False
         old, new = self._staging.plan(requests, time.monotonic())

@@ -61,6 +61,22 @@ async def test_text_prefills_and_other_requests_run_while_an_image_is_missing(st
     rig.assert_nothing_is_left()
 
 
+@pytest.mark.parametrize("text", [5, 150, 700])
+async def test_waiting_for_rows_costs_a_hybrid_model_no_more_steps_than_stock_takes(start, text):
+    async def steps(claims=(), is_hybrid=True):
+        rig = start(is_hybrid=is_hybrid, max_num_batched_tokens=320, outbox=200, region=400)
+        rig.scheduler.need_mamba_block_aligned_split = True
+        rig.add("request", text, A, 7, B, 9, claims={key: key for key in claims})
+        for arrived in ([], [A], [A, B]):
+            await rig.run(10, answers=arrived.__contains__)
+        assert finished(rig) == ["request"]
+        return rig.step_tokens
+
+    stock = await steps(claims=[A, B])  # its own tower encodes both, on vLLM's own path
+    assert await steps() == stock
+    assert len(await steps(is_hybrid=False)) > len(stock)
+
+
 async def test_a_core_that_only_waits_rests_longer_and_longer_until_a_request_wakes_it(
     start, monkeypatch
 ):
@@ -245,7 +261,7 @@ async def test_wrong_rows_never_reach_vllm(start, shapes):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(56))
 async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(
     start, monkeypatch, seed, is_async
 ):
@@ -269,6 +285,7 @@ async def test_under_a_random_schedule_nothing_hangs_leaks_or_is_misread(
         scheduler_reserve_full_isl=chance.random() < 0.5,
         outbox=chance.choice([40, 100]) if is_chunked else 160,
         has_short_steps=chance.random() < 0.5,
+        is_hybrid=seed >= 40,
     )
     images = [image(n, chance.randint(1, 40), chance.random() < 0.3) for n in range(8)]
     prompts, aborted, claims = [[]], set(), {}
