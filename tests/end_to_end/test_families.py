@@ -19,7 +19,13 @@ from tests.support.tiles import assert_tiles_are_reused
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
-COMPILED_ON_CPU = {SMOLVLM2, "qwen3_vl", "qwen2_5_vl", "gemma3"}
+COMPILED_ON_CPU = {
+    SMOLVLM2,
+    "qwen2_5_vl",
+    "gemma3",
+    "glm4v",
+    *(name for name in FAMILIES if "qwen3" in name),
+}
 
 
 def compare(config, tmp_path):
@@ -41,12 +47,10 @@ def compare_when_cramped(config, stock):
     params = GREEDY | {"max_tokens": 64}
     length = len(outcome(expected := stock.chat(messages, **params))[0])
     args = {"enable_prefix_caching": False, "max_num_batched_tokens": 48, "max_num_seqs": 4}
-    args |= {
-        "max_model_len": length + 64,
-        "block_size": 32,
-        "disable_hybrid_kv_cache_manager": True,
-    }
-    args |= {"num_gpu_blocks_override": 2 * -(-length // 32) + 2}
+    text = AutoConfig.from_pretrained(config["model"]).get_text_config()
+    states = getattr(text, "layer_types", []).count("linear_attention")  # each takes one block
+    args |= {"max_model_len": length + 64, "disable_hybrid_kv_cache_manager": not states}
+    args |= {"block_size": 32, "num_gpu_blocks_override": 2 * (-(-length // 32) + states) + 2}
     with Pool(config | {"encoder": {"graphs": "off"}, "engine": {"args": args}}) as pool:
         answer = pool.chat(messages, **params | {"n": 3, "temperature": 1, "top_k": 1})
         assert length > 48 and pool.stats()["engines"][0]["preemptions"]

@@ -10,13 +10,14 @@ from raypool.encoders.registry import resolve
 from raypool.encoders.runner import BatchRunner
 from raypool.media.rows import compare, relative_error
 from tests.gpu.conftest import tiny
-from tests.support.checkpoints import FAMILIES, TOWER_ONLY, WITH_SOUND
+from tests.support.checkpoints import FAMILIES, WITH_SOUND
 from tests.support.prompts import picture
 from tests.support.servers import ONE_TILE, SMOLVLM
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
-GRAPHED = ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4", "mistral3", SMOLVLM]
+GRAPHED = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v"]
+GRAPHED += ["qwen2_5_vl", "gemma3", "gemma4", "mistral3", "lighton_ocr", SMOLVLM]
 SMALL, WIDE, TALL = (96, 64), (416, 160), (128, 352)
 
 
@@ -74,7 +75,7 @@ def test_padded_images_that_fit_no_graph_keep_their_own_rows(tmp_path):
         assert (backend.graph_status().graphs, backend.graph_status().graph_runs) == ("ready", 0)
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES, *TOWER_ONLY, *WITH_SOUND} - {*GRAPHED}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *WITH_SOUND} - {*GRAPHED}))
 def test_any_other_family_says_why_it_runs_eagerly(family, tmp_path):
     with built(family, tmp_path) as backend:
         status = backend.graph_status()

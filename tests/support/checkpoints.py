@@ -1,5 +1,7 @@
 """Tiny checkpoints with random weights: a family's real classes, a few layers deep."""
 
+import json
+
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
@@ -110,6 +112,14 @@ def qwen3_vl(words):
     return qwen3(words, hf.Qwen3VLConfig, [0, 1])
 
 
+def qwen3_vl_moe(words):
+    return qwen3(words, hf.Qwen3VLMoeConfig, [0, 1], EXPERTS | {"norm_topk_prob": True})
+
+
+def qwen3_5(words):
+    return qwen3(words, hf.Qwen3_5Config, [], HYBRID, **QUARTER_ROPE)
+
+
 def qwen3_5_moe(words):
     layers = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}
     return qwen3(words, hf.Qwen3_5MoeConfig, [], layers, **QUARTER_ROPE)
@@ -208,6 +218,41 @@ def gemma4(words):
     return config, processor
 
 
+def glm(words, config_class, rotary_share, mrope_section):
+    tokenizer, ids, text = tokenizer_with(
+        words,
+        image_token="<|image|>",
+        video_token="<|video|>",
+        image_start_token="<|begin_of_image|>",
+        image_end_token="<|end_of_image|>",
+        video_start_token="<|begin_of_video|>",
+        video_end_token="<|end_of_video|>",
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": mrope_section}
+    sizes = {"depth": 2, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
+    config = config_class(
+        text_config=text | {"rope_parameters": rope | {"partial_rotary_factor": rotary_share}},
+        vision_config=sizes | INIT | {"out_hidden_size": 128},
+        **{f"{name}_id": value for name, value in ids.items()},
+    )
+    template = chat_template(
+        "<|begin_of_image|><|image|><|end_of_image|>",
+        video="<|begin_of_video|><|video|><|end_of_video|>",
+    )
+    images, videos = hf.Glm46VImageProcessor, hf.Glm46VVideoProcessor
+    return config, hf.Glm46VProcessor(
+        images(size=VIDEO_SIZE), tokenizer, videos(size=VIDEO_SIZE), chat_template=template
+    )
+
+
+def glm4v(words):
+    return glm(words, hf.Glm4vConfig, 0.5, [4, 6, 6])
+
+
+def glm_ocr(words):
+    return glm(words, hf.GlmOcrConfig, 1.0, [12, 10, 10])
+
+
 def internvl(words):
     tokenizer, ids, text = tokenizer_with(
         words,
@@ -252,6 +297,52 @@ def mistral3(words):
         chat_template=chat_template("[IMG]"),
     )
     return config, processor
+
+
+def lighton_ocr(words):
+    tokenizer, ids, text = tokenizer_with(
+        words, image_token="<|image_pad|>", image_break_token="<|pad|>", image_end_token="<|end|>"
+    )
+    config = hf.LightOnOcrConfig(
+        vision_config=hf.PixtralVisionConfig(**VISION | {"image_size": 224}),
+        text_config=hf.Qwen3Config(**text, architectures=["Qwen3ForCausalLM"]),
+        image_token_id=ids["image_token"],
+        tie_word_embeddings=False,
+        # The published checkpoints also have these entries of Mistral 3's, which vLLM reads.
+        image_token_index=ids["image_token"],
+        projector_hidden_act="gelu",
+        multimodal_projector_bias=False,
+        vision_feature_layer=-1,
+    )
+    images = hf.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14)
+    template = chat_template("<|image_pad|>")
+    return config, hf.PixtralProcessor(
+        images,
+        tokenizer,
+        patch_size=14,
+        spatial_merge_size=2,
+        chat_template=template,
+        **{name: tokenizer.convert_ids_to_tokens(id) for name, id in ids.items()},
+    )
+
+
+def paddleocr_vl(words):
+    tokenizer, ids, text = tokenizer_with(
+        words,
+        image_token="<|IMAGE_PLACEHOLDER|>",
+        video_token="<|VIDEO_PLACEHOLDER|>",
+        vision_start_token="<|IMAGE_START|>",
+        vision_end_token="<|IMAGE_END|>",
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    config = hf.PaddleOCRVLConfig(
+        text_config=text | {"rope_parameters": rope},
+        vision_config=VISION,
+        **{f"{name}_id": value for name, value in ids.items()},
+    )
+    template = chat_template("<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>")
+    images = hf.PaddleOCRVLImageProcessor(size=VIDEO_SIZE)
+    return config, hf.PaddleOCRVLProcessor(images, tokenizer, chat_template=template)
 
 
 def llava_onevision(words):
@@ -329,21 +420,23 @@ FAMILIES = {
     family.__name__: family
     for family in (
         qwen3_vl,
+        qwen3_vl_moe,
+        qwen3_5,
+        qwen3_5_moe,
         qwen2_5_vl,
         llava,
         llava_next,
         llava_onevision,
         gemma3,
+        gemma4,
+        glm4v,
+        glm_ocr,
         internvl,
         mistral3,
+        lighton_ocr,
+        paddleocr_vl,
     )
 }
-
-
-TOWER_ONLY = {"gemma4": gemma4}
-"""Only their towers' graphs are tested."""
-KERNELS_ONLY = {"qwen3_5_moe": qwen3_5_moe}
-"""Only stock vLLM is run on them, to test the reference kernels."""
 
 
 def byte_tokenizer(folder):
@@ -359,7 +452,7 @@ def byte_tokenizer(folder):
 
 def build(family, parent, words=TEXT_MODEL, dtype=torch.float32):
     torch.manual_seed(0)
-    make, kind = WITH_SOUND.get(family) or ((FAMILIES | TOWER_ONLY | KERNELS_ONLY)[family], None)
+    make, kind = WITH_SOUND.get(family) or (FAMILIES[family], None)
     config, processor = make(words)
     model = (getattr(hf, kind) if kind else hf.AutoModelForImageTextToText.from_config)(config)
     for weight in model.parameters():
@@ -367,6 +460,10 @@ def build(family, parent, words=TEXT_MODEL, dtype=torch.float32):
             torch.nn.init.normal_(weight, std=0.1)
     for component in (model.to(dtype), processor):
         component.save_pretrained(parent / family)
+    if family == "lighton_ocr":
+        name_lighton_as_published(parent / family / "config.json")
+    if family == "qwen3_vl_moe":
+        turn_experts_as_published(parent / family / "model.safetensors")
     if family in ("llava", "llava_next", "llava_onevision", "gemma3"):
         name_tower_as_published(parent / family / "model.safetensors")
     return str(parent / family)
@@ -376,6 +473,18 @@ def name_tower_as_published(path):
     """transformers has dropped a level from CLIP's and SigLIP's names, which vLLM expects."""
     old, new = "vision_tower.", "vision_tower.vision_model."
     save_file({name.replace(old, new): w.clone() for name, w in load_file(path).items()}, path)
+
+
+def name_lighton_as_published(path):
+    """vLLM does not know the names that transformers has since given the model."""
+    names = {"architectures": ["LightOnOCRForConditionalGeneration"], "model_type": "mistral3"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | names))
+
+
+def turn_experts_as_published(path):
+    """transformers transposes them as it loads a checkpoint, but not back as it saves one."""
+    weights = {name: w.mT if ".experts." in name else w for name, w in load_file(path).items()}
+    save_file({name: w.contiguous().clone() for name, w in weights.items()}, path)
 
 
 def text_model(parent, width):

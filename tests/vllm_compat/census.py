@@ -12,16 +12,24 @@ from tests.support.servers import ROOT, SMOLVLM, SMOLVLM2
 # Each with the checkpoint that the tests compare with stock vLLM.
 COMPARED = {
     "Gemma3ForConditionalGeneration": "gemma3",
+    "Gemma4ForConditionalGeneration": "gemma4",
+    "Glm4vForConditionalGeneration": "glm4v",
+    "GlmOcrForConditionalGeneration": "glm_ocr",
     "Idefics3ForConditionalGeneration": SMOLVLM,
     "InternVLForConditionalGeneration": "internvl",
+    "LightOnOCRForConditionalGeneration": "lighton_ocr",
     "LlavaForConditionalGeneration": "llava",
     "LlavaNextForConditionalGeneration": "llava_next",
     "LlavaOnevisionForConditionalGeneration": "llava_onevision",
     "Mistral3ForConditionalGeneration": "mistral3",
+    "PaddleOCRVLForConditionalGeneration": "paddleocr_vl",
     "Qwen2AudioForConditionalGeneration": "qwen2_audio",
     "Qwen2_5OmniThinkerForConditionalGeneration": "qwen2_5_omni",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
     "Qwen3VLForConditionalGeneration": "qwen3_vl",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
     "SmolVLMForConditionalGeneration": SMOLVLM2,
 }
 NOT_COMPARED = """
@@ -33,34 +41,30 @@ NOT_COMPARED = """
     DeepseekOCRForCausalLM DeepseekV41ForCausalLM Dots3NoteForCausalLM DotsOCRForCausalLM
     Eagle2_5_VLForConditionalGeneration Ernie4_5_VLMoeForConditionalGeneration
     Exaone4_5_ForConditionalGeneration FunAudioChatForConditionalGeneration
-    Gemma3nForConditionalGeneration Gemma4ForConditionalGeneration Gemma4ForSlotDecision
-    Gemma4UnifiedForConditionalGeneration GLM4VForCausalLM Glm4vForConditionalGeneration
-    Glm4vMoeForConditionalGeneration GlmAsrForConditionalGeneration
-    GlmOcrForConditionalGeneration Granite4VisionForConditionalGeneration
-    GraniteSpeechForConditionalGeneration GraniteSpeechPlusForConditionalGeneration
-    HCXVisionV2ForCausalLM HfMoondream HYV4FlashVLForConditionalGeneration
-    HYV4VLForConditionalGeneration InternS1ForConditionalGeneration
-    InternS1ProForConditionalGeneration InternS2MobiusForConditionalGeneration
-    InternS2PreviewForConditionalGeneration InternVLChatModel IsaacForConditionalGeneration
-    KananaVForConditionalGeneration KimiK25ForConditionalGeneration
-    KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration
-    KimiVLForConditionalGeneration Lfm2VlForConditionalGeneration
+    Gemma3nForConditionalGeneration Gemma4ForSlotDecision Gemma4UnifiedForConditionalGeneration
+    GLM4VForCausalLM Glm4vMoeForConditionalGeneration GlmAsrForConditionalGeneration
+    Granite4VisionForConditionalGeneration GraniteSpeechForConditionalGeneration
+    GraniteSpeechPlusForConditionalGeneration HCXVisionV2ForCausalLM HfMoondream
+    HYV4FlashVLForConditionalGeneration HYV4VLForConditionalGeneration
+    InternS1ForConditionalGeneration InternS1ProForConditionalGeneration
+    InternS2MobiusForConditionalGeneration InternS2PreviewForConditionalGeneration
+    InternVLChatModel IsaacForConditionalGeneration KananaVForConditionalGeneration
+    KimiK25ForConditionalGeneration KimiK31ForConditionalGeneration
+    KimiK3ForConditionalGeneration KimiVLForConditionalGeneration Lfm2VlForConditionalGeneration
     Lfm3AudioForConditionalGeneration Lfm3OmniForConditionalGeneration
-    Lfm3VlForConditionalGeneration LightOnOCRForConditionalGeneration
-    Llama4ForConditionalGeneration Llama_Nemotron_Nano_VL LlavaNextVideoForConditionalGeneration
-    MiDashengLMModel MiMoV2OmniForCausalLM MiniCPMO MiniCPMOcrForConditionalGeneration MiniCPMV
-    MiniCPMV4_6ForConditionalGeneration MiniCPMV4_7ForConditionalGeneration
-    Molmo2ForConditionalGeneration Molmo3ForConditionalGeneration MolmoForCausalLM
-    Moondream3ForCausalLM MoonshotKimiaForCausalLM MossAudioModel MuseGlimmerForCausalLM
+    Lfm3VlForConditionalGeneration Llama4ForConditionalGeneration Llama_Nemotron_Nano_VL
+    LlavaNextVideoForConditionalGeneration MiDashengLMModel MiMoV2OmniForCausalLM MiniCPMO
+    MiniCPMOcrForConditionalGeneration MiniCPMV MiniCPMV4_6ForConditionalGeneration
+    MiniCPMV4_7ForConditionalGeneration Molmo2ForConditionalGeneration
+    Molmo3ForConditionalGeneration MolmoForCausalLM Moondream3ForCausalLM
+    MoonshotKimiaForCausalLM MossAudioModel MuseGlimmerForCausalLM
     MuseGlimmerForConditionalGeneration Nemotron3_5TranscribeForConditionalGeneration
     Nemotron4ForConditionalGeneration NVLM_D OpenCUAForConditionalGeneration
     OpenVLAForActionPrediction Ovis Ovis2_5 Ovis2_6_MoeForCausalLM Ovis2_6ForCausalLM
-    PaddleOCRVLForConditionalGeneration PaliGemmaForConditionalGeneration Phi3VForCausalLM
-    Phi4ForCausalLMV Phi4MMForCausalLM PixtralForConditionalGeneration
-    QianfanOCRForConditionalGeneration Qwen2VLForConditionalGeneration
-    Qwen3_5ForConditionalGeneration Qwen3_5ForSlotDecision Qwen3_5MoeForConditionalGeneration
-    Qwen3ASRForConditionalGeneration Qwen3ASRRealtimeGeneration
-    Qwen3OmniMoeThinkerForConditionalGeneration Qwen3VLMoeForConditionalGeneration
+    PaliGemmaForConditionalGeneration Phi3VForCausalLM Phi4ForCausalLMV Phi4MMForCausalLM
+    PixtralForConditionalGeneration QianfanOCRForConditionalGeneration
+    Qwen2VLForConditionalGeneration Qwen3_5ForSlotDecision Qwen3ASRForConditionalGeneration
+    Qwen3ASRRealtimeGeneration Qwen3OmniMoeThinkerForConditionalGeneration
     Qwen4ExpForConditionalGeneration Qwen4MoeForConditionalGeneration
     RadioMBartPrefixForCausalLM RForConditionalGeneration SkyworkR1VChatModel
     Step3p7ForConditionalGeneration Step3VLForConditionalGeneration

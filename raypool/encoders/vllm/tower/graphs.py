@@ -20,6 +20,9 @@ from raypool.vllm_compat import private
 
 logger = logging.getLogger(__name__)
 
+_ONLY_INHERITS_GRAPHS = {"GlmOcrForConditionalGeneration"}
+"""It has GLM-4V's methods for graphs, but its tower lacks a layer that they use."""
+
 _NO_POSITION = -1
 
 
@@ -33,10 +36,9 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
         if "image" not in tower.budget.mm_max_toks_per_item:
             raise NoGraphsError("only a tower for images is graphed")
-        if not supports_encoder_cudagraph(tower.model):
-            raise NoGraphsError(
-                f"vLLM has no graphable form of {type(tower.model).__name__}'s tower"
-            )
+        name = type(tower.model).__name__
+        if not supports_encoder_cudagraph(tower.model) or name in _ONLY_INHERITS_GRAPHS:
+            raise NoGraphsError(f"vLLM has no graphable form of {name}'s tower")
         if buckets:
             tower.vllm_config.compilation_config.encoder_cudagraph_token_budgets = sorted(buckets)
         with set_current_vllm_config(tower.vllm_config):
