@@ -99,6 +99,21 @@ class Rig:
             wait_until, lambda: condition(ray.get(self.router.status.remote())), 60
         )
 
+    async def keep_order(self):
+        """Send one batch at a time, as two that an encoder holds at once may change places."""
+
+        def change(actor):
+            queue, lock = actor._workers.encoding, asyncio.Lock()
+            work = queue._work
+
+            async def in_turn(*batch):
+                async with lock:
+                    return await work(*batch)
+
+            queue._work = in_turn
+
+        await self.router.__ray_call__.remote(change)
+
     async def occupy_encoder(self):
         """Give the only encoder its two batches, so that what follows waits in the queue."""
         tasks = []
@@ -109,7 +124,6 @@ class Rig:
 
     @property
     def batches(self):
-        """As the tower ran them. An encoder unpacks two at once, so those two may change places."""
         return [json.loads(line) for line in self._log.read_text().splitlines()]
 
 
@@ -229,8 +243,9 @@ async def test_the_large_files_of_concurrent_requests_each_reach_their_own(rig):
 
 async def test_an_image_over_the_budget_runs_alone_and_eagerly(rig):
     await rig.start()
+    await rig.keep_order()
     assert await rig.numbers(file(1), file(2, 33), file(3)) == [1, 2, 3]
-    assert sorted(rig.batches) == [[[1, 3], 8], [[2], None]]
+    assert rig.batches == [[[1, 3], 8], [[2], None]]
 
 
 async def test_only_new_tiles_are_encoded_and_equal_tiles_once(rig):
@@ -402,6 +417,7 @@ async def test_a_batch_that_runs_out_of_memory_is_halved_until_it_fits(rig):
 
 async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(rig):
     await rig.start()
+    await rig.keep_order()
     busy = await rig.occupy_encoder()
     many = asyncio.create_task(rig.numbers(*(file(n, 32) for n in range(50))))
     await rig.until(lambda status: status["encoding"] == 52)
@@ -409,7 +425,7 @@ async def test_a_request_of_fifty_images_does_not_starve_one_of_a_single_image(r
     await rig.until(lambda status: status["encoding"] == 53)
     rig.gate.touch()
     await asyncio.gather(busy, many, one)
-    assert sorted(numbers for numbers, _ in rig.batches[2:4]) == [[0], [99]]
+    assert [numbers for numbers, _ in rig.batches[2:4]] == [[99], [0]]
 
 
 @pytest.mark.parametrize("limit", [{"max_queued_cost": 12}, {"max_queued_size": 3000}])
@@ -664,6 +680,7 @@ async def test_a_clip_whose_forecast_killed_a_preprocessor_is_not_forecast_again
 
 async def test_a_request_with_a_lower_priority_passes_the_queue_and_the_files_held_back(rig):
     await rig.start()
+    await rig.keep_order()
     occupied = await rig.occupy_encoder()
     usual = [asyncio.create_task(rig.numbers(file(n, cost=32))) for n in range(1, 6)]
     await rig.until(lambda s: s["queued_cost"] >= 64 and s["preparing"] + s["encoding"] == 7)
@@ -672,4 +689,4 @@ async def test_a_request_with_a_lower_priority_passes_the_queue_and_the_files_he
         await urgent.start()
         rig.gate.touch()
         await asyncio.gather(occupied, *usual)
-    assert [[9], 32] in rig.batches[2:4]
+    assert rig.batches[2] == [[9], 32]
