@@ -20,7 +20,12 @@ from raypool.storage.model_files import (
     sizes_and_times,
 )
 from raypool.vllm_compat.args import model_config, serve_args
-from raypool.vllm_compat.support import check_parsers, check_supported, deepstack_levels
+from raypool.vllm_compat.support import (
+    check_chunking,
+    check_parsers,
+    check_supported,
+    deepstack_levels,
+)
 
 _LOADING_ARGS = (
     *("revision", "code_revision", "load_format", "model_impl"),
@@ -44,7 +49,8 @@ def resolve(config: Config, uses_model_processor: bool) -> ResolvedModel:
     """
     model = model_config(config)
     max_items = check_supported(model, uses_model_processor)
-    check_parsers(serve_args(config))
+    check_parsers(args := serve_args(config))
+    check_chunking(model, args)
     revision = getattr(model.revision, "resolved", model.revision)
     pinned = config.with_engine_args(dtype=dtype_name(model.dtype), revision=revision)
     identity = identify(pinned)

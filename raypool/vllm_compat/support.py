@@ -76,6 +76,22 @@ def check_parsers(args: Namespace) -> None:
         raise ConfigError(f"engine.args: {error.args[0]}") from None
 
 
+def check_chunking(model: ModelConfig, args: Namespace) -> None:
+    """Refuse a hybrid model that has prefix caching but no chunked prefill, as it would hang.
+
+    To cache such a model's state, vLLM splits each prompt at a block boundary. Without chunked
+    prefill, it then never schedules the first part.
+    """
+    if not model.is_hybrid or args.enable_chunked_prefill is not False:
+        return
+    caches = args.enable_prefix_caching
+    if model.is_prefix_caching_supported if caches is None else caches:
+        raise ConfigError(
+            "a hybrid model can cache prefixes only with chunked prefill. Leave out "
+            "--no-enable-chunked-prefill, or pass --no-enable-prefix-caching too"
+        )
+
+
 def refusal(model: ModelConfig, reason: str) -> ConfigError:
     return ConfigError(f"model: {model.model} cannot be served: {reason}")
 

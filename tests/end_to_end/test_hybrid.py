@@ -3,9 +3,8 @@
 import pytest
 
 from raypool import Config, Pool
-from raypool.engine.vllm.config import check_chunking
+from raypool.encoders.registry import resolve
 from raypool.errors import ConfigError
-from raypool.vllm_compat.args import engine_config
 from tests.support.checkpoints import build
 from tests.support.clips import assert_video_parity
 from tests.support.prompts import (
@@ -48,11 +47,13 @@ def servers(model, tmp_path_factory):
 
 def test_prefix_caching_without_chunked_prefill_is_refused(model):
     def check(**args):
-        check_chunking(engine_config(Config(model=model, engine={"args": args})))
+        resolve(Config(model=model, engine={"args": args}))  # as a start and --dry-run both do
 
     check(enable_chunked_prefill=False, enable_prefix_caching=False)
     with pytest.raises(ConfigError, match="only with chunked prefill"):
         check(enable_chunked_prefill=False, enable_prefix_caching=True)
+    with pytest.raises(ConfigError, match="only with chunked prefill"):
+        check(enable_chunked_prefill=False)
 
 
 def test_images_and_video_equal_stock(servers):

@@ -34,7 +34,6 @@ def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmC
         ec_transfer_config=transfer_config(),
         **overrides,
     )
-    check_chunking(vllm_config)
     vllm_config.compilation_config.cudagraph_mm_encoder = False
     fit_beside_encoder(vllm_config.cache_config, neighbours.gpu)
     offset_ports(vllm_config, neighbours.index)
@@ -44,18 +43,6 @@ def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmC
         # unknown.
         os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
     return vllm_config
-
-
-def check_chunking(vllm_config: VllmConfig) -> None:
-    """vLLM would cut a prompt at a block boundary, and then for ever refuse to run only a part."""
-    needs_cuts = (
-        vllm_config.model_config.is_hybrid and vllm_config.cache_config.enable_prefix_caching
-    )
-    if needs_cuts and not vllm_config.scheduler_config.enable_chunked_prefill:
-        raise ConfigError(
-            "a hybrid model can cache prefixes only with chunked prefill. Leave out "
-            "--no-enable-chunked-prefill, or pass --no-enable-prefix-caching too"
-        )
 
 
 def fit_beside_encoder(cache: CacheConfig, gpu: GpuShares) -> None:
