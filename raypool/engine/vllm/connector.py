@@ -7,7 +7,7 @@ and one rank copies the embeddings to the outbox (`own_tower.py`).
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -178,7 +178,7 @@ class RowsConnector(RankConnector):
             return True
         self._listen()
         self._prefills[request.request_id] = prefill = _Prefill(request, num_computed_tokens)
-        if (image := self._awaited(prefill)) is None:
+        if (image := self._awaited(prefill, self._lacking(prefill))) is None:
             return True
         text = image.mm_position.offset - num_computed_tokens
         if self._is_hybrid and text < self._step_tokens:
@@ -187,20 +187,23 @@ class RowsConnector(RankConnector):
         self._parked += (runs := has_head_start or request.status == RequestStatus.RUNNING)
         return runs
 
-    def _awaited(self, prefill: _Prefill) -> MultiModalFeatureSpec | None:
-        """The item that would end the request's next chunk, as its embeddings have not arrived.
+    def _awaited(
+        self, prefill: _Prefill, lacking: Iterable[MultiModalFeatureSpec]
+    ) -> MultiModalFeatureSpec | None:
+        """Return the item whose embeddings the request waits for, or `None` if it can go on.
 
-        A hybrid model's chunks end on block boundaries, so a chunk that is cut short costs it two
-        more steps. It therefore also awaits the later items of this step, if they are on their way.
+        Most models wait only for their next item. A hybrid model takes two more steps whenever a
+        chunk ends early, so it also waits for the step's later items, if those are on their way.
         """
-        for index, image in enumerate(self._lacking(prefill)):
-            is_near = image.mm_position.offset < prefill.computed + self._step_tokens
-            if index and not (
-                self._is_hybrid and is_near and image.identifier in self._staging.slots
-            ):
+        step_end = prefill.computed + self._step_tokens
+        for index, image in enumerate(lacking):
+            is_due = image.mm_position.offset < step_end and image.identifier in self._staging.slots
+            if index and not is_due:
                 break
             if not self._has_rows(prefill.request, image):
                 return image
+            if not self._is_hybrid:
+                break
         return None
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
@@ -312,13 +315,13 @@ class RowsConnector(RankConnector):
         for prefill in sorted(self._prefills.values(), key=lambda each: each.rank):
             request = prefill.request
             prefill.computed += scheduled.get(request.request_id, 0)
-            tag = _tag(request)
-            images = [(i.identifier, self._nbytes(tag, i)) for i in self._lacking(prefill)]
+            tag, lacking = _tag(request), [*self._lacking(prefill)]
+            images = [(i.identifier, self._nbytes(tag, i)) for i in lacking]
             is_fresh = prefill.is_fresh or request.status == RequestStatus.RUNNING
             for key, _ in images if is_fresh else ():
                 self._outbox.end_claims(key)  # or this request would wait for another's turn
             requests.append(MissingItems(tag.caller, images, is_fresh, tag.new))
-            if is_fresh and self._awaited(prefill):
+            if is_fresh and self._awaited(prefill, lacking):
                 waiting.add(tag.caller)
             prefill.is_fresh = False
         old, new = self._staging.plan(requests, time.monotonic())
