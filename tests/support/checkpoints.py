@@ -277,6 +277,18 @@ def internvl(words):
     return config, processor
 
 
+def pixtral_processor(tokenizer, ids):
+    tokens = {name: tokenizer.convert_ids_to_tokens(id) for name, id in ids.items()}
+    return hf.PixtralProcessor(
+        hf.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14),
+        tokenizer,
+        patch_size=14,
+        spatial_merge_size=2,
+        chat_template=chat_template(tokens["image_token"]),
+        **tokens,
+    )
+
+
 def mistral3(words):
     tokenizer, ids, text = tokenizer_with(
         words, image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"
@@ -289,14 +301,7 @@ def mistral3(words):
         image_token_index=ids["image_token"],
         tie_word_embeddings=False,
     )
-    processor = hf.PixtralProcessor(
-        hf.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14),
-        tokenizer,
-        patch_size=14,
-        spatial_merge_size=2,
-        chat_template=chat_template("[IMG]"),
-    )
-    return config, processor
+    return config, pixtral_processor(tokenizer, ids)
 
 
 def lighton_ocr(words):
@@ -314,16 +319,7 @@ def lighton_ocr(words):
         multimodal_projector_bias=False,
         vision_feature_layer=-1,
     )
-    images = hf.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14)
-    template = chat_template("<|image_pad|>")
-    return config, hf.PixtralProcessor(
-        images,
-        tokenizer,
-        patch_size=14,
-        spatial_merge_size=2,
-        chat_template=template,
-        **{name: tokenizer.convert_ids_to_tokens(id) for name, id in ids.items()},
-    )
+    return config, pixtral_processor(tokenizer, ids)
 
 
 def paddleocr_vl(words):
@@ -476,13 +472,13 @@ def name_tower_as_published(path):
 
 
 def name_lighton_as_published(path):
-    """vLLM does not know the names that transformers has since given the model."""
+    """transformers saves the model under newer names than those that vLLM knows."""
     names = {"architectures": ["LightOnOCRForConditionalGeneration"], "model_type": "mistral3"}
     path.write_text(json.dumps(json.loads(path.read_text()) | names))
 
 
 def turn_experts_as_published(path):
-    """transformers transposes them as it loads a checkpoint, but not back as it saves one."""
+    """vLLM expects the experts' weights transposed, and transformers does not save them so."""
     weights = {name: w.mT if ".experts." in name else w for name, w in load_file(path).items()}
     save_file({name: w.contiguous().clone() for name, w in weights.items()}, path)
 

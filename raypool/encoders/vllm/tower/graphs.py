@@ -21,7 +21,7 @@ from raypool.vllm_compat import private
 logger = logging.getLogger(__name__)
 
 _ONLY_INHERITS_GRAPHS = {"GlmOcrForConditionalGeneration"}
-"""It has GLM-4V's methods for graphs, but its tower lacks a layer that they use."""
+"""Models that inherit vLLM's methods for graphs, but whose tower lacks a layer that those use."""
 
 _NO_POSITION = -1
 
