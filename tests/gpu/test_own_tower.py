@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.conftest import pool_on, stock_on
+from tests.gpu.conftest import pool_on, stock_on, tiny
 from tests.support.clips import assert_video_parity
 from tests.support.prompts import GREEDY, assert_parity, assert_same, picture, user
 from tests.support.servers import wait_until
@@ -34,3 +34,16 @@ def test_it_equals_stock_and_so_do_its_embeddings_from_the_cache(new_machine, mo
         after = server.stats()
         assert after["images_encoded"] == before["images_encoded"]
         assert after["engines"][0]["images_copied"] == 1
+
+
+@pytest.mark.parametrize("side", ["engines", "encoders"])
+def test_a_tiled_image_equals_stock_on_either_side(new_machine, tmp_path, side):
+    model = tiny("internvl", tmp_path)
+    with (
+        stock_on(new_machine(), model) as stock,
+        pool_on(new_machine(), {"model": model}, encode_on=side) as server,
+    ):
+        assert_parity(server.chat, stock)
+        stats = server.stats()
+    in_engines = stats["images_encoded"] if side == "engines" else 0
+    assert stats["images_encoded"] and stats["router"]["images_encoded_in_engines"] == in_engines

@@ -18,6 +18,7 @@ def replace_operators(_library):
         ops.rms_norm: rms_norm,
         ops.fused_add_rms_norm: fused_add_rms_norm,
         ops.rotary_embedding: rotary_embedding,
+        ops.rotary_embedding_out: rotary_embedding_out,
         ops.silu_and_mul: partial(gated, functional.silu),
         ops.gelu_and_mul: partial(gated, functional.gelu),
         ops.gelu_tanh_and_mul: partial(gated, partial(functional.gelu, approximate="tanh")),
@@ -67,6 +68,13 @@ def rotary_embedding(positions, queries, keys, head_size, table, is_neox, *_):
     for tensor in (queries, keys):
         if tensor is not None:
             _rotate(tensor.view(len(cos), -1, head_size), cos, sin, is_neox)
+
+
+def rotary_embedding_out(positions, queries, keys, queries_out, keys_out, *settings):
+    queries_out.copy_(queries)
+    if keys is not None:
+        keys_out.copy_(keys)
+    rotary_embedding(positions, queries_out, keys_out, *settings)
 
 
 def _rotate(x, cos, sin, is_neox):
