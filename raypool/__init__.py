@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from raypool.media.decode import Media, load_image
     from raypool.media.embeddings import embeddings_to_uri
     from raypool.pool import Pool
-    from raypool.results import EncodedImage, Generated, Rendered
+    from raypool.results import EncodedImage, Generated, Pooled, Ranking, Rendered, Scores
 
 __all__ = [
     "BadRequestError",
@@ -26,9 +26,12 @@ __all__ = [
     "Media",
     "Packed",
     "Pool",
+    "Pooled",
     "Preprocessed",
+    "Ranking",
     "RaypoolError",
     "Rendered",
+    "Scores",
     "embeddings_to_uri",
     "load_image",
 ]
@@ -47,9 +50,12 @@ _MODULES = {
     "Media": "media.decode",
     "Packed": "encoders.base",
     "Pool": "pool",
+    "Pooled": "results",
     "Preprocessed": "encoders.base",
+    "Ranking": "results",
     "RaypoolError": "errors",
     "Rendered": "results",
+    "Scores": "results",
     "embeddings_to_uri": "media.embeddings",
     "load_image": "media.decode",
 }

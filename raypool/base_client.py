@@ -1,4 +1,4 @@
-"""What `Pool` and `Client` share: a trainer's calls, and the event loop that runs all calls."""
+"""What `Pool` and `Client` share: a trainer's calls, a pooling model's, and their event loop."""
 
 import asyncio
 import os
@@ -9,7 +9,9 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from raypool.errors import UnavailableError
+from raypool.frontend.remote_calls import RemoteCalls
 from raypool.frontend.training import TrainerClient
+from raypool.results import Pooled, Ranking, Scores
 from raypool.storage.model_files import local_or_hub
 
 P = ParamSpec("P")
@@ -110,6 +112,45 @@ class BaseClient(TrainerCalls, ABC):
         """A trainer's calls to one engine, whose workers are ranked as in a separate server."""
         return TrainerCalls(self, index)
 
+    def embed(self, inputs: Any, **params: Any) -> list[Pooled]:
+        """Return a vector for each input, or a vector for each token under late interaction.
+
+        An input is text, a content part, a list of parts, or a list of messages. `params` are the
+        other fields of a request to /v1/embeddings.
+        """
+        return self._wait(self._call(RemoteCalls.embed, listed_items(inputs), params))
+
+    async def embed_async(self, inputs: Any, **params: Any) -> list[Pooled]:
+        return await self._finish(self._call(RemoteCalls.embed, listed_items(inputs), params))
+
+    def classify(self, inputs: Any, **params: Any) -> list[Pooled]:
+        """Return each label's probability, for each of the inputs that `embed` would take."""
+        return self._wait(self._call(RemoteCalls.classify, listed_items(inputs), params))
+
+    async def classify_async(self, inputs: Any, **params: Any) -> list[Pooled]:
+        return await self._finish(self._call(RemoteCalls.classify, listed_items(inputs), params))
+
+    def score(self, queries: Any, documents: Any, **params: Any) -> Scores:
+        """Score each document against one query, or against its own, as /score does.
+
+        A query or a document is text, a content part, or a list of parts.
+        """
+        sides = listed_items(queries), listed_items(documents)
+        return self._wait(self._call(RemoteCalls.score, sides, params))
+
+    async def score_async(self, queries: Any, documents: Any, **params: Any) -> Scores:
+        sides = listed_items(queries), listed_items(documents)
+        return await self._finish(self._call(RemoteCalls.score, sides, params))
+
+    def rerank(self, query: Any, documents: Any, **params: Any) -> Ranking:
+        """Order the documents by their scores for one query, as /rerank does."""
+        sides = query, listed_items(documents)
+        return self._wait(self._call(RemoteCalls.rerank, sides, params))
+
+    async def rerank_async(self, query: Any, documents: Any, **params: Any) -> Ranking:
+        sides = query, listed_items(documents)
+        return await self._finish(self._call(RemoteCalls.rerank, sides, params))
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -121,6 +162,10 @@ class BaseClient(TrainerCalls, ABC):
 
     @abstractmethod
     def _running_loop(self) -> asyncio.AbstractEventLoop: ...
+
+    @abstractmethod
+    async def _call(self, method: Callable[..., Awaitable[T]], prompt: Any, *args: Any) -> T:
+        """Call a method of `RemoteCalls`. `prompt` is its first argument, which has the media."""
 
     @abstractmethod
     async def _call_trainer(
@@ -152,5 +197,5 @@ class BaseClient(TrainerCalls, ABC):
 
 
 def listed_items(given: Any) -> list[Any]:
-    """The items of a call to `encode`, which takes one item or several."""
+    """The items of an argument that takes one item or several."""
     return [*given] if isinstance(given, list | tuple | Iterator) else [given]

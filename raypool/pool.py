@@ -13,7 +13,7 @@ from ray.actor import ActorHandle
 from raypool.base_client import BaseClient, listed_items
 from raypool.config import Config, ConfigSource
 from raypool.errors import UnavailableError
-from raypool.frontend.remote_calls import Messages
+from raypool.frontend.remote_calls import Messages, RemoteCalls
 from raypool.protocol.media import Kind
 from raypool.results import EncodedImage, Generated, Rendered
 from raypool.runtime.calls import background_loop
@@ -150,6 +150,9 @@ class Pool(BaseClient):
 
     def _running_loop(self) -> asyncio.AbstractEventLoop:
         return self._loop
+
+    async def _call(self, method: Callable[..., Awaitable[T]], prompt: Any, *args: Any) -> T:
+        return await self._ask(lambda f: method(RemoteCalls(f), prompt, *args))
 
     async def _call_trainer(
         self,

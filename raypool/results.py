@@ -1,4 +1,4 @@
-"""What `render`, `generate` and `encode` return."""
+"""What the calls of a `Pool` return, apart from `chat`."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from raypool.protocol.media import Key, Reuse
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 Source: TypeAlias = Literal["hit", "joined", "miss"]
@@ -108,3 +110,34 @@ class EncodedImage:
     """A tensor from a `Pool`, or an array of float32 from a `Client`."""
     tower: str | None = None
     """The checksum of the tower that made the embeddings, if a trainer has changed the tower."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """A pooling model's output for one input."""
+
+    data: "NDArray[np.float32]"
+    """One vector, a vector for each token, or a value for each label, by the model's task."""
+    prompt_tokens: int
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The result of `Pool.score`: how well each document fits its query."""
+
+    scores: list[float]
+    """In the order of the documents."""
+    prompt_tokens: int
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The result of `Pool.rerank`: the documents, with the best first."""
+
+    indices: list[int]
+    """Each document's position in the request."""
+    scores: list[float]
+    prompt_tokens: int
+    trace: Trace

@@ -70,6 +70,13 @@ def has_document(messages: list[Any]) -> bool:
     return any(part.get("type") in _DOCUMENT_PARTS for part in parts)
 
 
+def without_empty_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Drop the empty prompt beside a row's media, for which vLLM may add a line break."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return {**message, "content": [part for part in parts if part != {"type": "text", "text": ""}]}
+
+
 def listed(cell: Any) -> list[Any]:
     return cell if isinstance(cell, list) else [cell]
 

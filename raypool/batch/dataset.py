@@ -25,7 +25,7 @@ from raypool.runtime.environment import actor_env
 from raypool.storage.files import Location, adopt_credentials, credentials
 
 _SOURCES_PER_TASK, _BLOCK_ROWS, _BLOCK_BYTES = 10_000, 1024, 4 << 20
-_STORE_BYTES = {"answers": 256 << 20, "embeddings": 1 << 30}
+_STORE_BYTES = {"answers": 256 << 20, "vectors": 256 << 20, "embeddings": 1 << 30}
 """How much of the object store the pipeline may fill. The rest is for the pool's cache."""
 _RESULTS = pa.schema({"result": pa.large_binary()})
 

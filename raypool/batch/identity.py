@@ -84,7 +84,7 @@ def job_identity(settings: Settings) -> dict[str, Any]:
         "columns": columns,
         "prompt": settings.prompt,
         _SAMPLING: settings.params,
-    }
+    } | ({"instruction": settings.instruction} if settings.kind == "vectors" else {})
 
 
 def answers_identity(

@@ -78,7 +78,7 @@ def _find_inputs(settings: Settings, skipped: Skipped) -> Inputs:
     for file in sorted({*files} - {*images}):
         skipped.add("file", "a document or a clip among others; --all-kinds reads it", file)
     # A table among images is the input, unless the command line says all that there is to say.
-    wants_images = settings.prompt or settings.kind == "embeddings"
+    wants_images = settings.prompt or settings.kind != "answers"
     if images and (not tables or (wants_images and not settings.columns.named)):
         for table in tables:
             skipped.add("file", "a table among images; name it as --input to read it", table.name)

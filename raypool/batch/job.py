@@ -140,6 +140,7 @@ def _run(
     plan, run, began_s = summary.plan, summary.run, time.monotonic()
     if plan.done:
         say(f"Resuming after {plan.done.total():,} rows")
+    plan.schema = running.fitted(plan.schema)
     work = Work(settings, running.resolved, manifest[FINGERPRINT], plan.schema)
     writer = Writer(plan, output, {"format": settings.kind, **running.stamp})
     finished = run_rows(plan, work, running.client, running.width)

@@ -29,7 +29,8 @@ from raypool.errors import JobError
 
 ALL_KINDS, ROOT = "all kinds", "input folder"
 _PARTS, _MIN_PART_ROWS, _MAX_PART_BYTES = 256, 8, 64 << 20
-_MAX_PART_ROWS = {"answers": 1024, "embeddings": 16}  # an image's embeddings can be 100 MB
+# A page's vectors can be 1 MB, and an image's embeddings 100 MB.
+_MAX_PART_ROWS = {"answers": 1024, "vectors": 256, "embeddings": 16}
 _THREADS, _AT_ONCE = 16, 256
 
 

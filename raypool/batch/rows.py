@@ -34,6 +34,11 @@ class Request:
     params: dict[str, Any]
     holders: list[Holder]
 
+    def put_in(self, files: list[bytes]) -> None:
+        """Put the files that have been read into the messages."""
+        for (_, holder), file in zip(self.holders, files, strict=True):
+            holder["url"] = file
+
 
 def _is_blank(value: Any) -> bool:
     is_nan = isinstance(value, float) and value != value  # how pandas writes a missing value

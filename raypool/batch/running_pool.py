@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeAlias
 
+import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
@@ -18,9 +19,13 @@ from raypool.errors import JobError
 from raypool.protocol.pool import ResolvedModel
 from raypool.protocol.stored import Measurement
 from raypool.runtime.calls import unwrap
+from raypool.storage.formats import TOKEN_VECTORS
 from raypool.storage.provenance import Provenance
 from raypool.supervisor import cluster
+from raypool.vllm_compat.routes import wrong_task
 
+_TASKS = {"answers": ("generate",), "vectors": ("embed", "token_embed")}
+"""For each kind of job that needs engines: the tasks of the models that can run it."""
 _LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 Weights: TypeAlias = tuple[str | None, dict[str, str]]
 """The checksum of trained weights, and the digest of each adapter."""
@@ -32,8 +37,9 @@ class PoolFacts(NamedTuple):
     resolved: ResolvedModel
     width: Width
     weights: Weights
-    measurement: Measurement | None = None
+    measurement: Measurement | None
     """For a job of embeddings."""
+    task: str | None
 
 
 class RunningPool:
@@ -52,6 +58,12 @@ class RunningPool:
         if self._weights_now() != self._facts.weights:
             self._identify(self._manifest | self.identity)
 
+    def fitted(self, schema: pa.Schema) -> pa.Schema:
+        """The output's schema, now that the model is known."""
+        if self._settings.kind == "vectors" and self._task == "token_embed":
+            return schema.set(schema.get_field_index(TOKEN_VECTORS.name), TOKEN_VECTORS)
+        return schema
+
     def _weights_now(self) -> Weights | None:
         """`None` if the pool has been replaced."""
         with suppress(RayError):
@@ -61,23 +73,26 @@ class RunningPool:
 
     def _ask(self) -> PoolFacts:
         supervisor = self._supervisor = cluster.find(self.client.name)
-        is_answers = self._settings.kind == "answers"
+        tasks = _TASKS.get(self._settings.kind)
         try:
             asked = supervisor.snapshot, supervisor.stats, supervisor.weights_now
             snapshot, stats, weights = ray.get([each.remote() for each in asked])
-            if not stats[role := "engines" if is_answers else "encoders"]:
+            if not stats[role := "engines" if tasks else "encoders"]:
                 raise JobError(f"the pool has no {role}")
-            measurement = None if is_answers else ray.get(supervisor.measure.remote())
+            measurement = None if tasks else ray.get(supervisor.measure.remote())
         except RayError as error:
             raise JobError(str(unwrap(error, "supervisor"))) from None
+        task = snapshot.info.engine and snapshot.info.engine.task
+        if tasks and task not in tasks:
+            raise JobError(f"the pool cannot run this job: {wrong_task(task, tasks)}")
         # An encoder needs few items in flight, even on a GPU, and their embeddings are large.
-        actors = stats[role] if is_answers else [{"gpus": []} for _ in stats[role]]
+        actors = stats[role] if tasks else [{"gpus": []} for _ in stats[role]]
         width = Width.of(actors, self._settings.concurrency)
-        return PoolFacts(snapshot.info.resolved, width, weights, measurement)
+        return PoolFacts(snapshot.info.resolved, width, weights, measurement, task)
 
     def _identify(self, manifest: dict[str, Any]) -> None:
         self._facts, output = self._ask(), self._output
-        self.resolved, self.width, (trained, adapters), measurement = self._facts
+        self.resolved, self.width, (trained, adapters), measurement, self._task = self._facts
         resolved = self.resolved
         check(output, manifest, identity := config_identity(resolved.config))
         self.stamp: dict[str, str] = {}

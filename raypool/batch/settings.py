@@ -77,9 +77,9 @@ class Columns:
 
 @dataclass(frozen=True)
 class Settings:
-    """A job's input, output and options, as given to `raypool batch` or `raypool embed`."""
+    """A job's input, output and options, as given to `raypool batch`, `index` or `embed`."""
 
-    kind: Literal["answers", "embeddings"]
+    kind: Literal["answers", "vectors", "embeddings"]
     input: str
     output: str
     columns: Columns = field(default_factory=Columns)
@@ -96,6 +96,10 @@ class Settings:
     """Whether a folder's documents and clips are read beside its images."""
     prune: bool = False
     retry_cut: bool = False
+    instruction: str | None = None
+    """For vectors: the system message that tells the model what they are for."""
+    keeps_cache: bool = True
+    """Whether the pool may cache the embeddings of the job's media."""
 
     @property
     def input_path(self) -> str:

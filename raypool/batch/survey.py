@@ -15,7 +15,7 @@ from raypool.batch.tally import Skipped
 from raypool.batch.text_files import Broken, names_of
 from raypool.errors import JobError, suggestion
 from raypool.media.sources import is_bare_base64
-from raypool.storage.formats import ANSWERS, EMBEDDINGS, PAGE, RESPONSE
+from raypool.storage.formats import ANSWERS, EMBEDDINGS, PAGE, RESPONSE, VECTORS
 
 _SAMPLE_CELLS = 32
 _IMAGE_WORD = r"(^|_)(image|img|photo|picture|screenshot)s?"
@@ -126,7 +126,7 @@ def check_columns(survey: Survey, settings: Settings, is_new: bool, skipped: Ski
         skipped.add("column", "it looks like images, and no --image-column names it", name)
     for name in sorted(columns.unread_clips(names)):
         skipped.add("column", "beside an image, it needs --video-column or --audio-column", name)
-    has_prompts = settings.kind == "answers" and names & {*columns.of("prompt")}
+    has_prompts = settings.kind != "embeddings" and names & {*columns.of("prompt")}
     if not (chat or has_images or has_prompts or names & columns.clips):
         raise JobError(f"no column holds images, prompts or messages; {have}")
     if settings.kind == "answers" and not (chat or settings.prompt or has_prompts):
@@ -137,7 +137,7 @@ def output_schema(
     settings: Settings, surveys: Sequence[Survey], stored: pa.Schema | None, has_pages: bool
 ) -> pa.Schema:
     """All the files of a folder have one schema, so the `stored` one holds if there is one."""
-    schema = EMBEDDINGS if settings.kind == "embeddings" else ANSWERS
+    schema = {"answers": ANSWERS, "vectors": VECTORS, "embeddings": EMBEDDINGS}[settings.kind]
     if settings.kind == "answers" and _asks_for_more(settings, surveys):
         schema = schema.append(RESPONSE)
     schema = schema.append(PAGE) if has_pages else schema

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from raypool.batch.cell_files import CellReader
-from raypool.batch.contents import has_document
+from raypool.batch.contents import has_document, without_empty_text
 from raypool.batch.output import Record
 from raypool.batch.rows import Request, request_of
 from raypool.batch.settings import Settings, beyond_text, plain_name
@@ -26,7 +26,7 @@ from raypool.errors import (
     error_body,
 )
 from raypool.media.decode import key_of
-from raypool.protocol.media import Modality
+from raypool.protocol.media import KEEP_IN_CACHE, Modality
 from raypool.protocol.pool import ResolvedModel
 from raypool.results import Source
 
@@ -54,7 +54,7 @@ class Work:
     schema: pa.Schema
 
     async def do(self, client: Client, row: Row) -> Result:
-        settings, is_embedding = self.settings, self.settings.kind == "embeddings"
+        settings = self.settings
         cells = row.cells.cells if isinstance(row.cells, Broken) else row.cells
         common = {"page": row.page} | {n: cells.get(plain_name(n)) for n in settings.columns.keep}
         reader = CellReader(row.folder, self.resolved.config.media, settings.dpi)
@@ -62,10 +62,11 @@ class Work:
         try:
             if isinstance(row.cells, Broken):
                 raise BadRequestError(row.cells.cause)
-            request = request_of(cells, settings.columns, "" if is_embedding else settings.prompt)
+            prompt = settings.prompt if settings.kind == "answers" else settings.prompt or ""
+            request = request_of(cells, settings.columns, prompt)
             files = await reader.read([(kind, holder["url"]) for kind, holder in request.holders])
-            handle = self._embed if is_embedding else self._answer
-            results = await handle(client, request, files, sources)
+            handlers = {"answers": self._answer, "vectors": self._vector, "embeddings": self._embed}
+            results = await handlers[settings.kind](client, request, files, sources)
         except POOL_FAILURES:
             raise
         except Exception as error:
@@ -81,12 +82,11 @@ class Work:
     async def _answer(
         self, client: Client, request: Request, files: list[bytes], sources: list[Source]
     ) -> list[Cells]:
-        for (_, holder), file in zip(request.holders, files, strict=True):
-            holder["url"] = file
+        request.put_in(files)
         own = {**request.params}
         if not self.resolved.config.engine.args.get("enable_lora"):
             own.pop("model", None)  # the job's config names the only one
-        params = self.settings.params | own
+        params = self._params | own
         if params.get("n") in (None, 1):  # vLLM gives no more than one greedy answer
             params = {"temperature": 0} | params
         is_whole = "response" in {*self.schema.names} - {*self.settings.columns.keep}
@@ -97,6 +97,21 @@ class Work:
         sources += answer.trace.sources
         response = answer.to_json(indent=None, warnings=False) if is_whole else None
         return [{"text": answer.text, "response": response, **answer.counts}]
+
+    async def _vector(
+        self, client: Client, request: Request, files: list[bytes], sources: list[Source]
+    ) -> list[Cells]:
+        request.put_in(files)
+        messages = [*map(without_empty_text, request.messages)]
+        if (instruction := self.settings.instruction) and messages[0].get("role") != "system":
+            messages.insert(0, {"role": "system", "content": instruction})
+        (pooled,) = await patiently(partial(client.embed_async, [messages], **self._params))
+        sources += pooled.trace.sources
+        return [{"vector": pooled.data, "prompt_tokens": pooled.prompt_tokens}]
+
+    @property
+    def _params(self) -> dict[str, Any]:
+        return self.settings.params | ({} if self.settings.keeps_cache else {KEEP_IN_CACHE: False})
 
     async def _embed(
         self, client: Client, request: Request, files: list[bytes], sources: list[Source]

@@ -14,9 +14,9 @@ from raypool.batch.rows import as_text
 from raypool.batch.sources import UNOPENED, FileSource
 from raypool.batch.tally import CUT, FAILED
 from raypool.batch.worker import Result
-from raypool.storage.formats import rows_cell
+from raypool.storage.formats import TOKEN_VECTORS, rows_cell
 
-_MAX_WAITING = {"answers": 16_384, "embeddings": 64}
+_MAX_WAITING = {"answers": 16_384, "vectors": 1024, "embeddings": 64}
 """Replacements are written early once this many results wait, as they may span many parts."""
 
 
@@ -132,4 +132,6 @@ def _column(values: list[Any], field: pa.Field) -> pa.Array:
         values = [*map(as_text, values)]
     elif any(hasattr(value, "ndim") for value in values) and field.name == "rows":
         values = [None if value is None else rows_cell(value) for value in values]
+    elif field == TOKEN_VECTORS:
+        values = [None if value is None else [*value] for value in values]
     return pa.array(values, field.type)

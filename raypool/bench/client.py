@@ -4,11 +4,12 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from io import BytesIO
 from itertools import cycle, pairwise
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from zlib import crc32
 
 import aiohttp
@@ -17,6 +18,7 @@ from pydantic_core import to_json
 from raypool.errors import RaypoolError
 
 _JSON = "application/json"
+Task: TypeAlias = Literal["generate", "embed", "classify"]
 Runs: TypeAlias = AsyncGenerator[dict[str, float], None]
 """A running workload. It yields an empty dict once it is set up, and then each run's figures.
 
@@ -67,7 +69,7 @@ class Timing:
 
 
 class Client:
-    """Sends chat requests to one system under test. If it has several URLs, they take turns."""
+    """Sends requests to one system under test. If it has several URLs, they take turns."""
 
     def __init__(
         self,
@@ -125,6 +127,29 @@ class Client:
         for choice in json.loads(answer)["choices"]:
             self.answers[f"{question} {choice['index']}"] = choice["token_ids"]
 
+    async def read(self, page: str, tokens: int) -> None:
+        """Ask for a page's text, and wait for all of it, as a job does."""
+        body = {"messages": [user("Read this page.", page)], "temperature": 0}
+        await self._request("v1/chat/completions", **body, max_tokens=tokens, ignore_eos=True)
+        self.done["token"] += tokens
+
+    async def embed(self, page: str) -> None:
+        await self._request("v1/embeddings", messages=[user("", page)], encoding_format="base64")
+
+    async def rerank(self, query: str, pages: Sequence[str]) -> None:
+        documents = [{"content": user("", page)["content"][1:]} for page in pages]
+        await self._request("rerank", query=query, documents=documents, return_documents=False)
+
+    async def warm_up(self, task: Task, text: str, *images: str) -> None:
+        if task == "generate":
+            await self.ask(text, *images, tokens=2)
+        else:
+            await (self.rerank(text, images) if task == "classify" else self.embed(*images))
+
+    async def _request(self, route: str, **body: Any) -> None:
+        await self._post(f"{next(self._urls)}/{route}", as_payload(body))
+        self.done["request"] += 1
+
     async def tell_all(self, route: str, **body: Any) -> None:
         """Post the same body to one route of every server."""
         await asyncio.gather(*(self._post(f"{url}/{route}", as_payload(body)) for url in self._all))
@@ -146,11 +171,17 @@ class Client:
 
         Each request is a question followed by its media.
         """
-        waiting, began = iter(requests), time.perf_counter()
+        asking = [partial(self.ask, *request, tokens=tokens) for request in requests]
+        return await in_turns(asking, clients)
 
-        async def client() -> None:
-            for request in waiting:
-                await self.ask(*request, tokens=tokens)
 
-        await asyncio.gather(*(client() for _ in range(clients)))
-        return len(requests) / (time.perf_counter() - began)
+async def in_turns(requests: Sequence[Callable[[], Awaitable[object]]], clients: int) -> float:
+    """Have this many clients each take the next request, and return the requests per second."""
+    waiting, began = iter(requests), time.perf_counter()
+
+    async def client() -> None:
+        for request in waiting:
+            await request()
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return len(requests) / (time.perf_counter() - began)

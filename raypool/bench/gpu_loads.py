@@ -8,15 +8,10 @@ from itertools import count
 import numpy as np
 
 from raypool.bench.client import Client, Runs, Timing
-from raypool.bench.pictures import jpeg_screenshot
+from raypool.bench.pictures import jpeg_screenshots
 
 _BUSY_S, _TEXTS_PER_S = 15, 10
 _CLIENTS, _NEW, _SEEN, _PASSES = 16, 96, 36, 2
-
-
-async def _screenshots(name: str, number: int) -> list[str]:
-    """Make screenshots on a thread, so that the client notices if a server closes a connection."""
-    return await asyncio.to_thread(list, (jpeg_screenshot(f"{name} {n}") for n in range(number)))
 
 
 async def _arrivals(
@@ -39,7 +34,7 @@ async def text_beside_screenshots(client: Client, quick: bool) -> Runs:
     number = round(seconds * client.screenshots_per_s / 2)
 
     async def measure(run: int) -> dict[str, float]:
-        images = await _screenshots(f"half {run}", number)
+        images = await jpeg_screenshots(f"half {run}", number)
 
         def screenshot(n: int) -> Awaitable[Timing]:
             return client.ask(f"{run}.{n}: What is here?", images[n])
@@ -64,14 +59,14 @@ async def text_beside_screenshots(client: Client, quick: bool) -> Runs:
 async def new_at_capacity(client: Client, quick: bool) -> Runs:
     yield {}
     for run in count():
-        images = await _screenshots(f"capacity {run}", _CLIENTS if quick else _NEW)
+        images = await jpeg_screenshots(f"capacity {run}", _CLIENTS if quick else _NEW)
         requests = [(f"{run}.{n}: What is here?", image) for n, image in enumerate(images)]
         yield {"requests_per_second": await client.per_second(requests, 1, _CLIENTS)}
 
 
 async def seen_at_capacity(client: Client, quick: bool) -> Runs:
     """Ask a new question about each of a set of screenshots in turn."""
-    images = await _screenshots("seen in turn", _SEEN)
+    images = await jpeg_screenshots("seen in turn", _SEEN)
     for run in count(-1):  # the first pass is not measured
         shown = images * (1 if quick or run < 0 else _PASSES)
         requests = [(f"{run}.{n}: What is this?", image) for n, image in enumerate(shown)]

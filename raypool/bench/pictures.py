@@ -1,5 +1,6 @@
 """Generates seeded images for the benchmarks, mostly as `data:` URIs."""
 
+import asyncio
 import random
 from functools import cache
 from io import BytesIO
@@ -35,6 +36,11 @@ def screenshot(change: str) -> str:
 def jpeg_screenshot(change: str) -> str:
     _with_field(change).save(file := BytesIO(), "JPEG")
     return f"data:image/jpeg;base64,{pybase64.b64encode_as_string(file.getvalue())}"
+
+
+async def jpeg_screenshots(name: str, number: int) -> list[str]:
+    """Make screenshots on a thread, so that the client notices if a server closes a connection."""
+    return await asyncio.to_thread(list, (jpeg_screenshot(f"{name} {n}") for n in range(number)))
 
 
 def marked_jpeg(mark: bytes) -> bytes:

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import aiohttp
 import httpx
@@ -19,13 +20,14 @@ from raypool.bench.batch_scaling import (
     measure_hollow_batch_scaling,
     measure_pages_scaling,
 )
-from raypool.bench.client import Client, session
+from raypool.bench.client import Client, Task, session
 from raypool.bench.host import measure_start
 from raypool.bench.limits import measure_limits
 from raypool.bench.overload import measure_hollow_overload, measure_overload
-from raypool.bench.paced import DEFAULT_SHAPE, SHAPES, Pace, paced_config
+from raypool.bench.paced import SHAPES, Pace, paced_config
 from raypool.bench.pictures import photo
 from raypool.bench.qwen import hollow_config
+from raypool.bench.retrieval import RERANKER_ARGS, smolvlm_reranker
 from raypool.bench.soak import measure_hollow_soak, measure_soak
 from raypool.bench.training import training_config
 from raypool.bench.videos import video_config
@@ -46,6 +48,12 @@ _ALONE = {
     "overload-hollow": measure_hollow_overload,
     "soak-hollow": measure_hollow_soak,
     "batch-scaling-hollow": measure_hollow_batch_scaling,
+}
+_PACED_ARGS: dict[Task, dict[str, Any]] = {
+    "generate": {},
+    "embed": {"runner": "pooling"},
+    "classify": RERANKER_ARGS
+    | {"hf_overrides": {"classifier_from_token": ["n", "y"], "method": "from_2_way_softmax"}},
 }
 
 
@@ -138,10 +146,11 @@ class Bench:
     def _config_for(self, setup: Setup) -> Config:
         config, folder = self._config, self._folder.absolute()
         match setup:
-            case Paced(name, _, encoder_cache_size):
+            case Paced(name, _, encoder_cache_size, task):
                 is_named = config.model in SHAPES
                 args = {
                     "encoder_cache_size": encoder_cache_size,
+                    **_PACED_ARGS[task],
                     **(config.engine.args if is_named else {}),
                 }
                 return paced_config(
@@ -153,6 +162,8 @@ class Bench:
                 return config.with_options({"data_parallel_size": 2})
             case "training":
                 return training_config(config)
+            case "reranker":
+                return smolvlm_reranker(folder / "reranker")
             case "hollow" if self._has_stand_ins:
                 return hollow_config(folder / "hollow")
             case "video" if self._has_stand_ins:
@@ -160,7 +171,7 @@ class Bench:
         return config
 
     def _pace(self, setup: Paced) -> Pace:
-        return Pace(SHAPES.get(self._config.model) or SHAPES[DEFAULT_SHAPE], setup.machine)
+        return Pace(SHAPES.get(self._config.model) or SHAPES[setup.shape], setup.machine)
 
     def _compare(self, setup: Setup, names: list[str]) -> None:
         title, replicas = (
@@ -198,7 +209,8 @@ class Bench:
         async with session() as http:
             for server, number in product(systems.values(), range(2)):
                 shown = [] if names == ["screenshots"] else [photo(f"warming {number}")]
-                await Client(http, server.urls).ask(f"{number}: Warm up.", *shown, tokens=2)
+                task = WORKLOADS[names[0]].task
+                await Client(http, server.urls).warm_up(task, f"{number}: Warm up.", *shown)
             for name in names:
                 self._say(f"{name} on {' and '.join(systems)}")
                 await self._take_turns(name, systems, http)

@@ -15,9 +15,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from raypool.bench import conversations, gpu_loads, host, videos
-from raypool.bench.client import Client, Runs, Timing
-from raypool.bench.paced import Machine
+from raypool.bench import conversations, gpu_loads, host, retrieval, videos
+from raypool.bench.client import Client, Runs, Task, Timing
+from raypool.bench.paced import DEFAULT_SHAPE, Machine
 from raypool.bench.pictures import photo, screenshot
 from raypool.bench.qwen import SCREENSHOT_ROWS
 from raypool.bench.training import KEEPING, training
@@ -116,6 +116,9 @@ class Paced:
     name: str
     machine: Machine
     encoder_cache_size: int | None = None
+    task: Task = "generate"
+    shape: str = DEFAULT_SHAPE
+    """The model, unless the user has named one."""
 
 
 Setup: TypeAlias = (
@@ -127,6 +130,7 @@ Setup: TypeAlias = (
         "hollow",
         "video",
         "training",
+        "reranker",
     ]
 )
 
@@ -144,6 +148,12 @@ class Workload:
     """Like `tuned`, but these servers take turns with the default stock server and with raypool."""
     host_time_for: Literal["request", "token"] | None = None
     """If set, also report the CPU time outside the engine's core, per request or per token."""
+
+    @property
+    def task(self) -> Task:
+        if isinstance(self.setup, Paced):
+            return self.setup.task
+        return "classify" if self.setup == "reranker" else "generate"
 
 
 _CONNECTOR = {
@@ -167,6 +177,13 @@ _CHUNKS_OF_256 = {
 _CHUNKS_OF_64 = {"chunks of 64": ("--long-prefill-token-threshold=64",)}
 _LARGE_CACHE = {"large cache": ("--encoder-cache-size=65536",)}
 _CACHES = {**_LARGE_CACHE, "CPU connector": (f"--ec-transfer-config={json.dumps(_CONNECTOR)}",)}
+
+
+def _every_page(page_rows: int) -> dict[str, tuple[str]]:
+    rows = (retrieval.CORPUS_PAGES + retrieval.CACHED_PAGES) * page_rows  # with room to spare
+    return {"every page cached": (f"--encoder-cache-size={rows}",)}
+
+
 WORKLOADS = {
     "interference": Workload(interference, tuned=_SMALL_STEPS),
     "all-new": Workload(all_new),
@@ -175,6 +192,11 @@ WORKLOADS = {
     "screenshots": Workload(screenshots, "default tiling"),
     "two-engines": Workload(two_engines, "two engines"),
     "training": Workload(training, "training", tuned_beside={KEEPING: _CACHES["large cache"]}),
+    "rerank": Workload(
+        partial(retrieval.rerank, queries=4),
+        "reranker",
+        tuned_beside=_every_page(retrieval.SMOLVLM_PAGE_ROWS),
+    ),
 }
 _HOLLOW = {
     "follow-up": conversations.follow_up,
@@ -211,6 +233,11 @@ _SLOWDOWN = 10
 _ONE_GPU = Paced("one GPU", Machine())
 _THREE_AND_ONE = Paced("three engines and an encoder", Machine(4, 1, _SLOWDOWN))
 _FOUR_ENGINES = Paced("four engines", Machine(4, 0, _SLOWDOWN), 4 * SCREENSHOT_ROWS)
+_RERANKER = Paced(
+    "reranker", Machine(), retrieval.CACHED_PAGES * SCREENSHOT_ROWS, "classify", "paced-2b"
+)
+_EMBEDDER = Paced("embedder", Machine(), task="embed", shape="paced-2b")
+_PAGE_READER = Paced("page reader", Machine(), shape="paced-2b")
 PACED = {
     "paced-lone": Workload(conversations.lone_screenshot, _ONE_GPU, tuned_beside=_NO_PIXEL_CACHE),
     "paced-seen": Workload(conversations.seen_screenshot, _ONE_GPU, tuned_beside=_LARGE_CACHE),
@@ -222,6 +249,11 @@ PACED = {
     ),
     "paced-capacity": Workload(gpu_loads.new_at_capacity, _THREE_AND_ONE),
     "paced-sharing": Workload(gpu_loads.seen_at_capacity, _FOUR_ENGINES),
+    "paced-rerank": Workload(
+        retrieval.rerank, _RERANKER, tuned_beside=_every_page(SCREENSHOT_ROWS)
+    ),
+    "paced-index": Workload(retrieval.index, _EMBEDDER, tuned_beside=_NO_PIXEL_CACHE),
+    "paced-ocr": Workload(retrieval.ocr, _PAGE_READER, tuned_beside=_NO_PIXEL_CACHE),
 }
 """The workloads on simulated GPUs. They run only if they or a paced model are named."""
 WORKLOADS |= PACED

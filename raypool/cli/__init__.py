@@ -11,7 +11,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, jobs.batch, jobs.embed, check.check, bench.bench):
+for command in (serve.serve, jobs.batch, jobs.index, jobs.embed, check.check, bench.bench):
     # The unknown options are vLLM's flags.
     app.command(context_settings={"ignore_unknown_options": True})(plain_errors()(command))
 app.command()(plain_errors()(status.status))

@@ -1,162 +1,45 @@
-"""`raypool batch` and `raypool embed`."""
+"""`raypool batch`, `raypool index` and `raypool embed`."""
 
 import json
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
-from raypool.batch.settings import DPI, ERROR_RATE, ERROR_SAMPLE, Columns, Settings
+from raypool.batch.settings import DPI, Columns, Settings
 from raypool.cli.common import AddressOption
 from raypool.cli.dry_run import DryRun, Nodes, is_dry_run, show_dry_run
-from raypool.cli.settings import WORDS, Assignments, read_config
+from raypool.cli.job_options import (
+    AllKinds,
+    Attach,
+    AudioColumns,
+    Concurrency,
+    Dpi,
+    ErrorRate,
+    HeaderLine,
+    IdColumn,
+    ImageColumns,
+    Input,
+    Keep,
+    MaybeWords,
+    MessagesColumn,
+    NoCache,
+    Output,
+    OutputFormat,
+    PromptColumn,
+    Prune,
+    Retry,
+    RowsPerFile,
+    VideoColumns,
+    running_option,
+    sampling_option,
+)
+from raypool.cli.settings import Assignments, read_config
 from raypool.config import Config
 from raypool.errors import ConfigError
 from raypool.vllm_compat.names import Flag
 
 _INTERRUPTED = 130
-# One kind of option for each panel of `--help`.
-_column_option = partial(Option, metavar="NAME", rich_help_panel="Columns")
-_sampling_option = partial(Option, rich_help_panel="Sampling (greedy by default)")
-_running_option = partial(Option, rich_help_panel="Running")
-MaybeWords = Annotated[
-    list[str] | None,
-    typer.Argument(
-        help="A YAML config file, or a model's Hugging Face name or folder. Any flags of "
-        "`vllm serve` may follow, and override the file. Leave all of this out if you "
-        "use --attach.",
-        **WORDS,
-    ),
-]
-Input = Annotated[
-    str,
-    Option(
-        help="The data to read: a table (Parquet, JSON Lines or CSV), or a folder or "
-        "quoted glob of tables, images, PDFs, video or audio. May be a local path, or "
-        "an s3:// or gs:// URL."
-    ),
-]
-Output = Annotated[
-    str,
-    Option(
-        help="The folder to write Parquet files to. May be a local path, or an s3:// or gs:// URL."
-    ),
-]
-IdColumn = Annotated[
-    str | None,
-    _column_option(help="The column that holds each row's id. By default, `id` or `custom_id`."),
-]
-PromptColumn = Annotated[
-    str | None,
-    _column_option(help="The column that holds each row's prompt. By default, `prompt`."),
-]
-MessagesColumn = Annotated[
-    str | None,
-    _column_option(help="The column that holds each row's chat messages. By default, `messages`."),
-]
-ImageColumns = Annotated[
-    list[str] | None,
-    _column_option(
-        help="A column of images, as paths, URLs, bytes or base64. Repeat the flag for "
-        "several columns. By default, `image` or `images`."
-    ),
-]
-VideoColumns = Annotated[
-    list[str] | None,
-    _column_option(
-        help="A column of videos. Repeat the flag for several columns. By default, `video` "
-        "or `videos`, if there are no images."
-    ),
-]
-AudioColumns = Annotated[
-    list[str] | None,
-    _column_option(
-        help="A column of audio clips. Repeat the flag for several columns. By default, "
-        "`audio` or `audios`, if there are no images."
-    ),
-]
-Keep = Annotated[
-    list[str] | None,
-    _column_option(
-        help="An input column to copy to the output. Repeat the flag for several columns."
-    ),
-]
-HeaderLine = Annotated[
-    int | None,
-    _column_option(
-        min=1,
-        metavar="N",
-        help="The line of a CSV file that holds the column names, counted from 1. By "
-        "default, the job finds the line itself.",
-    ),
-]
-AllKinds = Annotated[
-    bool,
-    Option(
-        "--all-kinds",
-        help="Also read the PDFs, video and audio in a folder of images. By default, the "
-        "job skips them if the folder has images.",
-    ),
-]
-Dpi = Annotated[
-    int, Option(min=1, help="The resolution at which PDF pages become images, in dots per inch.")
-]
-OutputFormat = Annotated[
-    Literal["parquet", "openai"],
-    Option(
-        help="The format of the output. With openai, --output names one JSON Lines file in "
-        "OpenAI's batch format, as `vllm run-batch` writes it."
-    ),
-]
-Attach = Annotated[
-    str | None,
-    _running_option(
-        metavar="NAME",
-        help="Use the running pool with this name, and its cache, instead of starting a "
-        "pool. A pool is named `default` unless its config sets `name`.",
-    ),
-]
-ErrorRate = Annotated[
-    float | None,
-    _running_option(
-        min=0,
-        max=1,
-        help="Stop the job if more than this share of its rows fail.",
-        show_default=f"{ERROR_RATE}, once {ERROR_SAMPLE} rows are done",
-    ),
-]
-Retry = Annotated[
-    bool,
-    _running_option(
-        "--retry-errors", help="When resuming a job, also process the rows that failed before."
-    ),
-]
-Prune = Annotated[
-    bool,
-    _running_option(
-        "--prune",
-        help="Delete the output's rows that are no longer in the input. By default they stay, "
-        "with `in_input` set to false.",
-    ),
-]
-RowsPerFile = Annotated[
-    int | None,
-    _running_option(
-        min=1,
-        help="How many input rows go into each output file. A job that is killed loses "
-        "only its unfinished files, so smaller files lose less work. By default, this "
-        "depends on the size of the input.",
-    ),
-]
-Concurrency = Annotated[
-    int | None,
-    _running_option(
-        min=1,
-        help="How many rows are processed at once. By default, this depends on the size of "
-        "the pool.",
-    ),
-]
 
 
 def batch(
@@ -181,7 +64,7 @@ def batch(
     dpi: Dpi = DPI,
     max_tokens: Annotated[
         int | None,
-        _sampling_option(
+        sampling_option(
             min=1,
             help="The most tokens in each answer. By default, an answer may fill the model's "
             "context.",
@@ -189,13 +72,13 @@ def batch(
     ] = None,
     temperature: Annotated[
         float | None,
-        _sampling_option(
+        sampling_option(
             min=0, help="The sampling temperature. 0 always picks the most likely token."
         ),
     ] = None,
     top_p: Annotated[
         float | None,
-        _sampling_option(
+        sampling_option(
             min=0,
             max=1,
             help="Sample only from the most likely tokens, whose probabilities add up to this "
@@ -203,11 +86,11 @@ def batch(
         ),
     ] = None,
     seed: Annotated[
-        int | None, _sampling_option(help="The random seed for sampling each answer.")
+        int | None, sampling_option(help="The random seed for sampling each answer.")
     ] = None,
     params: Annotated[
         str | None,
-        _sampling_option(
+        sampling_option(
             metavar="JSON",
             help="Any other fields of a chat request, such as `stop` or `response_format`, as "
             "a JSON object. They apply to every row.",
@@ -217,13 +100,14 @@ def batch(
     retry_errors: Retry = False,
     retry_cut: Annotated[
         bool,
-        _running_option(
+        running_option(
             "--retry-cut",
             help="When resuming a job, also redo the answers that were cut short. --max-tokens "
             "may then be higher than before.",
         ),
     ] = False,
     prune: Prune = False,
+    no_cache: NoCache = False,
     rows_per_file: RowsPerFile = None,
     concurrency: Concurrency = None,
     attach: Attach = None,
@@ -237,7 +121,7 @@ def batch(
     To resume a job that was interrupted, run the same command again.
     """
     flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    sampling = _chat_params(params) | {k: v for k, v in flags.items() if v is not None}
+    sampling = _params(params, "answers") | {k: v for k, v in flags.items() if v is not None}
     images, kept = tuple(image_column or ()), tuple(keep or ())
     clips = tuple(video_column or ()), tuple(audio_column or ())
     columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
@@ -255,8 +139,79 @@ def batch(
         all_kinds,
         prune,
         retry_cut,
+        keeps_cache=not no_cache,
     )
     _run(_pool(words, assignments, attach, context), settings, address, dry_run, nodes)
+
+
+def index(
+    context: typer.Context,
+    input: Input,
+    output: Output,
+    words: MaybeWords = None,
+    instruction: Annotated[
+        str | None,
+        Option(help="A system message that tells the model what the vectors are for."),
+    ] = None,
+    prompt: Annotated[
+        str | None, Option(help="Text to put after each page, as some models expect.")
+    ] = None,
+    params: Annotated[
+        str | None,
+        Option(
+            metavar="JSON",
+            help="Any other fields of a request to /v1/embeddings, such as `dimensions` or "
+            "`add_generation_prompt`, as a JSON object.",
+        ),
+    ] = None,
+    id_column: IdColumn = None,
+    prompt_column: PromptColumn = None,
+    image_column: ImageColumns = None,
+    video_column: VideoColumns = None,
+    audio_column: AudioColumns = None,
+    messages_column: MessagesColumn = None,
+    keep: Keep = None,
+    header_line: HeaderLine = None,
+    dpi: Dpi = DPI,
+    max_error_rate: ErrorRate = None,
+    retry_errors: Retry = False,
+    prune: Prune = False,
+    no_cache: NoCache = False,
+    rows_per_file: RowsPerFile = None,
+    concurrency: Concurrency = None,
+    attach: Attach = None,
+    assignments: Assignments = None,
+    address: AddressOption = None,
+    dry_run: DryRun = False,
+    nodes: Nodes = None,
+) -> None:
+    """Make a search vector for every page, image, clip or row of a data set.
+
+    The model must be an embedding model. A late-interaction model gives a set of vectors for each
+    page. The vectors are saved as Parquet, for a vector store to load. To resume a job that was
+    interrupted, run the same command again.
+    """
+    images, kept = tuple(image_column or ()), tuple(keep or ())
+    clips = tuple(video_column or ()), tuple(audio_column or ())
+    columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
+    running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
+    if isinstance(pool := _pool(words, assignments, attach, context), Config):
+        pool = pool.with_options({Flag.RUNNER: "pooling"})
+    settings = Settings(
+        "vectors",
+        input,
+        output,
+        columns,
+        prompt,
+        _params(params, "vectors"),
+        *running,
+        dpi=dpi,
+        all_kinds=True,
+        prune=prune,
+        instruction=instruction,
+        keeps_cache=not no_cache,
+    )
+    _run(pool, settings, address, dry_run, nodes)
 
 
 def embed(
@@ -284,11 +239,12 @@ def embed(
     dry_run: DryRun = False,
     nodes: Nodes = None,
 ) -> None:
-    """Compute the embeddings of every image, page and clip in a data set.
+    """Store the vision tower's output for every image, page and clip, for a pool's cache.
 
-    The embeddings are saved as Parquet. A pool loads them into its cache if its config names the
-    output folder in `cache.preload`. To resume a job that was interrupted, run the same command
-    again.
+    These embeddings are the language model's input, and are not vectors for search. For those, use
+    `raypool index`. The embeddings are saved as Parquet. A pool loads them into its cache if its
+    config names the output folder in `cache.preload`. To resume a job that was interrupted, run
+    the same command again.
     """
     images, kept = tuple(image_column or ()), tuple(keep or ())
     clips = tuple(video_column or ()), tuple(audio_column or ())
@@ -333,16 +289,16 @@ def _pool(
     return attach
 
 
-def _chat_params(text: str | None) -> dict[str, Any]:
+def _params(text: str | None, kind: Literal["answers", "vectors"]) -> dict[str, Any]:
     if text is None:
         return {}
     try:
         params = json.loads(text)
         if not isinstance(params, dict):
             raise ValueError("expected an object")
-        from raypool.vllm_compat.flags import check_chat_params
+        from raypool.vllm_compat.flags import check_chat_params, check_vector_params
 
-        check_chat_params(params)
+        (check_chat_params if kind == "answers" else check_vector_params)(params)
     except ValueError as error:
         raise ConfigError(f"--params: {error}") from None
     return params

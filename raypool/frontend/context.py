@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 
 from raypool.errors import RaypoolError
 from raypool.media.limits import Allowance
-from raypool.protocol.media import SMALL_BYTES, Need, Part, Purpose, Reuse
+from raypool.protocol.media import KEEP_IN_CACHE, SMALL_BYTES, KeyedFile, Need, Part, Purpose, Reuse
 from raypool.results import Trace
 from raypool.runtime.garbage import Sweeper
 from raypool.vllm_compat.errors import PoolError
@@ -44,10 +44,18 @@ class RequestContext:
     trace: Trace = field(default_factory=Trace)
     held: dict[str, Part] = field(default_factory=dict)
     """The media that was taken out of the body before vLLM read it, by the URL of its stub."""
+    documents: Any = None
+    """The `documents` of a rerank request as they came, since its response repeats them."""
+    files: dict[int, KeyedFile | None] = field(default_factory=dict)
+    """The files that were read for all the request's prompts at once, by the `id` of their part."""
+    is_admitted: bool = False
+    """Whether the pool has admitted all the request's prompts at once, so that none gets a 429."""
     need: Need = "layout"
     """A render request needs more than layouts: `pixels` to return tensors, `rows` for keys."""
     purpose: Purpose = "encode"
     priority: int = 0
+    keeps_media: bool = True
+    """Whether the pool's caches may keep what it makes of the request's new media."""
     media: "list[RequestMedia]" = field(default_factory=list)
     """The media of each prompt that the request has rendered."""
     allowance: Allowance | None = None
@@ -63,6 +71,12 @@ class RequestContext:
     """The first error in the renderer or engine client. vLLM's handlers keep only its status."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed once the response has been sent."""
+
+    def take_own_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Note what concerns the pool in a call from Python, and return the parameters for vLLM."""
+        self.note_priority(params.get("priority"))
+        self.keeps_media = bool(params.get(KEEP_IN_CACHE, True))
+        return {name: value for name, value in params.items() if name != KEEP_IN_CACHE}
 
     def note_priority(self, *given: Any) -> None:
         """Take the first of these that is a priority, as the media come before vLLM reads it."""

@@ -23,6 +23,7 @@ from raypool.frontend.training import TrainerClient
 from raypool.frontend.vllm.chunks import ChunkedPrompt, Sampling, generated
 from raypool.frontend.vllm.layer import ChatAnswer, OpenAILayer
 from raypool.frontend.vllm.messages import TAKES_NO_DOCUMENTS, embeddings_source
+from raypool.frontend.vllm.pooling.calls import PoolingCalls
 from raypool.media.rows import to_tensor
 from raypool.protocol.media import Encoded, Kind, Part, PromptMedia
 from raypool.protocol.pool import PoolSnapshot
@@ -43,6 +44,7 @@ class Frontend:
     def __init__(self, pool: PoolClient, snapshot: PoolSnapshot, openai: OpenAILayer) -> None:
         self.config = snapshot.info.resolved.config
         self.pool, self.openai, self._prompts = pool, openai, openai.prompts
+        self.pooling = PoolingCalls(openai, self.refresh_adapters)
         tower_ranks = snapshot.info.engine.tower_ranks if snapshot.info.engine else 0
         self.engines = Engines(pool, snapshot.engines, snapshot.info.encoder.width, tower_ranks)
         self._reader = MediaReader(snapshot.info, pool)
@@ -78,8 +80,7 @@ class Frontend:
             raise BadRequestError("chat returns whole answers; call a `Client`'s stream instead")
         await self.refresh_adapters(params.get("model"))
         with new_request() as request:
-            request.note_priority(params.get("priority"))
-            answer = await self.openai.chat(messages, params)
+            answer = await self.openai.chat(messages, request.take_own_params(params))
         answer.trace = request.trace
         return answer
 
@@ -88,7 +89,7 @@ class Frontend:
         params = _with_extra_body(params) | {"stream": True}
         await self.refresh_adapters(params.get("model"))
         with new_request() as request:
-            request.note_priority(params.get("priority"))
+            params = request.take_own_params(params)
             async with aclosing(self.openai.stream(messages, params)) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -103,6 +104,7 @@ class Frontend:
 
     async def generate(self, chunks: Any, params: Mapping[str, Any]) -> Generated:
         self._prompts.require_engine()
+        self.openai.require_task("generate", "generate")
         chunked, sampling = ChunkedPrompt(self._prompts, chunks), Sampling(params)
         await self.refresh_adapters(sampling.model)
         adapter = await self.openai.adapter(sampling.model)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from raypool.errors import RaypoolError, about_item
+from raypool.errors import BadRequestError, RaypoolError, about_item
 from raypool.frontend.uuids import Uuids
 from raypool.protocol.keys import key_with_options, later_page_key
 from raypool.protocol.media import Key, KeyedFile, Modality, Options, Tensors
@@ -18,11 +18,19 @@ class ItemFiles:
         uuids: Uuids,
         options: Mapping[Modality, Options],
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
+        chosen_pages: Mapping[int, int] | None = None,
+        is_kept: bool = True,
     ) -> None:
-        """`check_pages` gets each document's page count, and may raise to refuse the request."""
+        """`check_pages` gets each document's page count, and may raise to refuse the request.
+
+        `chosen_pages` has the page's number for each content part that stands for only one page.
+        """
+        self._chosen_pages, self._is_kept = chosen_pages or {}, is_kept
         self.uuids, self._options, self._check_pages = uuids, options, check_pages
         self.by_key: dict[Key, KeyedFile] = {}
         """Each distinct item's file, as of the last `find`."""
+        self.first_pages: list[Key] = []
+        """The key of each whole document's first page, as of the last `find`."""
         self._page_counts: dict[Key, int] = {}
         """Each document's page count, by the key of its first page."""
         self._part_of: dict[Key, int] = {}
@@ -30,15 +38,21 @@ class ItemFiles:
 
     async def find(self, router: RouterClient) -> list[KeyedFile]:
         """The files in the prompt's order. Until its pages are counted, a document has one."""
-        files = []
+        files, self.first_pages = [], []
         for index, file in enumerate(await self.uuids.files(router)):
             # A request's options apply only to files, as keys and tensors are already processed.
             is_processed = file.file is None or isinstance(file.file, Tensors)
             options = (
                 file.options if is_processed else self._options.get(file.modality, file.options)
             )
-            optioned = replace(file, key=key_with_options(file.key, options), options=options)
-            for each in self._with_later_pages(optioned):
+            key = key_with_options(file.key, options)
+            optioned = replace(file, key=key, options=options, is_kept=self._is_kept)
+            if chosen := self._chosen_pages.get(index):
+                items = [self._chosen_page(optioned, chosen, index)]
+            else:
+                items = [*self._with_later_pages(optioned)]
+                self.first_pages += [optioned.key] if optioned.page else []
+            for each in items:
                 files.append(each)
                 self._part_of.setdefault(each.key, index)
         self.by_key = {file.key: file for file in files}
@@ -59,6 +73,13 @@ class ItemFiles:
     def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         """The error for the client, which names the item's content part."""
         return about_item(self._part_of[key], failure, self.uuids.kinds)
+
+    def _chosen_page(self, file: KeyedFile, number: int, index: int) -> KeyedFile:
+        if not file.page:
+            cause = BadRequestError("its uuid is that of an image, which has no pages")
+            raise about_item(index, cause, self.uuids.kinds)
+        key = file.key if number == 1 else later_page_key(file.key, number)
+        return replace(file, key=key, page=number)
 
     def _with_later_pages(self, file: KeyedFile) -> Iterator[KeyedFile]:
         yield file

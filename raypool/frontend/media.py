@@ -111,7 +111,7 @@ class RequestMedia:
             if forecasts:
                 forecasts.add_images(files)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
-            first_pages = [file.key for file in files if file.page == 1]
+            first_pages = self._files.first_pages
             if not self._files.has_counted(first_pages):
                 await find_layouts(first_pages)
                 self._files.count_pages(first_pages, [known[key].pages for key in first_pages])
@@ -133,6 +133,16 @@ class RequestMedia:
 
         await self._pool.retry(attempt, "a preprocessor")
         return [(key, self.layouts[key]) for key in self.keys]
+
+    async def check_room(self) -> None:
+        """Raise if these items would add work to a full pool. Nothing is prepared."""
+
+        async def attempt() -> None:
+            files = await self._files.find(router := self._pool.router)
+            if new := [file.key for file in files if file.key not in self._pool.layouts]:
+                await router.check_room(new)
+
+        await self._pool.retry(attempt, "the router")
 
     async def prepare_again(self, keys: Sequence[Key]) -> bool:
         """Get the pixels of items whose embeddings were evicted. Returns whether `start` has them.
@@ -211,6 +221,10 @@ class RequestMedia:
                 end := self._prefetching.result(), DeadlineError
             ):
                 raise end
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settled is not None
 
     async def settle(self, reuse: Counter[Reuse] | None = None) -> list[Source]:
         """Record and return where each item's embeddings came from. Call it after the prefill.

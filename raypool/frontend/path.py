@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any, TypeVar
 
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
@@ -19,7 +19,7 @@ from raypool.frontend.engines import Engines
 from raypool.frontend.forecasts import Forecasts
 from raypool.frontend.look_ahead import Positions
 from raypool.frontend.media import RequestMedia
-from raypool.frontend.pool_client import PoolClient
+from raypool.frontend.pool_client import PoolClient, waiting_for_room
 from raypool.frontend.reader import MediaReader
 from raypool.frontend.response_room import ResponseRoom
 from raypool.frontend.vllm.prompts import Prompts
@@ -28,6 +28,9 @@ from raypool.protocol.media import Key, Layouts, Modality, Need, PromptMedia
 
 T = TypeVar("T")
 Outputs = AsyncGenerator[Any, None]
+_HELD_PIXEL_BYTES = 512 << 20
+"""vLLM renders all of a request's prompts before it runs any. Past this much, the request drops
+its pixels, and those that leave the pool's cache are made again when an engine needs them."""
 
 
 class RequestPath:
@@ -44,14 +47,30 @@ class RequestPath:
         self._pool, self._reader, self._prompts, self._engines = pool, reader, prompts, engines
         self._room, self._positions = room, Positions()
 
+    async def admit_whole(self, sent: PromptMedia) -> None:
+        """Read the media of all a request's prompts, and have the pool admit all or none of them.
+
+        If each prompt were admitted apart, a request's first prompts could shut out its last.
+        """
+        request = current_request()
+        async with self._pool.limited(request.began_s):
+            with timed(request, "read"):
+                await self._reader.read_ahead(sent.parts, request)
+                media = await self._reader.read(sent, request)
+            await media.check_room()
+        request.is_admitted = True
+
     async def render(self, sent: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """Read and prepare a prompt's media. `fill` then builds the prompt from the layouts."""
         request = current_request()
         async with self._pool.limited(request.began_s):
             with timed(request, "read"):
                 media = await self._reader.read(sent, request)
-            with timed(request, "prepare"):
+            patience = waiting_for_room() if request.is_admitted else nullcontext()
+            with timed(request, "prepare"), patience:
                 layouts = await self._prepare(media, request, sent.max_tokens or math.inf)
+        if request.is_admitted and _pixel_bytes(request) > _HELD_PIXEL_BYTES:
+            media.drop_pixels()
         request.media.append(media)
         with timed(request, "render"):
             return await fill(layouts)
@@ -70,10 +89,10 @@ class RequestPath:
             async with self._pool.limited(request.began_s):
                 output = await anext(outputs, None)
             if output is not None:
-                await self._note_first(output, media, request)
+                await self._note_first(output, generation, media, request)
             while output is not None:
                 # The stage `generate` leaves out the waits for embeddings.
-                seconds["generate"] = time.monotonic() - asked_s - seconds["encode"]
+                seconds["generate"] = max(0, time.monotonic() - asked_s - seconds["encode"])
                 yield output
                 output = await anext(outputs, None)
 
@@ -136,11 +155,19 @@ class RequestPath:
         has_tensors = self._prompts.info.resolved.uses_model_processor
         return "rows" if request.need == "pixels" and not has_tensors else request.need
 
-    async def _note_first(self, output: Any, media: RequestMedia, request: RequestContext) -> None:
-        waited_s = time.monotonic() - request.began_s - _decoding_s(output)
+    async def _note_first(
+        self, output: Any, generation: Generation, media: RequestMedia, request: RequestContext
+    ) -> None:
+        decoding_s = 0 if generation.is_pooling else _decoding_s(output)
+        waited_s = time.monotonic() - request.began_s - decoding_s
         self._pool.events.observe(waited_s, "stage_seconds", "first_token")
-        if not _is_aborted(output):
-            request.trace.sources = await media.settle(request.reuse)
+        if not media.is_settled and (generation.is_pooling or not _is_aborted(output)):
+            sources = await media.settle(request.reuse)
+            request.trace.sources += sources
+
+
+def _pixel_bytes(request: RequestContext) -> int:
+    return sum(media.pixel_bytes for media in request.media)
 
 
 def _is_aborted(output: Any) -> bool:

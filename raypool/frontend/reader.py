@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
@@ -41,45 +41,16 @@ class MediaReader:
         response may read files after its request's clean-up has run."""
 
     async def read(self, media: PromptMedia, request: RequestContext) -> RequestMedia:
-        """Fetch and hash every item of one prompt."""
-        allowance = request.allowance or Allowance(self._media, self._check_downloads)
-        request.allowance = allowance
-        allowance.count(len(kinds := [part.kind for part in media.parts]))
-        sender = sender_of(request.api_key) if self._has_several_clients else None
-
-        async def one(index: int, part: Part) -> KeyedFile | None:
-            if part.source is None and part.uuid is not None:
-                return None
-            if isinstance(part.source, Cached):
-                return KeyedFile(part.source.key, None, 0, part.modality)
-            if isinstance(part.source, Tensors):
-                return KeyedFile(
-                    *await self._identify(part.source, sender), len(part.source), part.modality
-                )
-            try:
-                file = await read(part.source, allowance.of(part.modality))
-            except RaypoolError as error:
-                raise about_item(index, error, kinds) from None
-            hashing = partial(self._keys.key, file, part.modality)
-            is_quick = self._keys.is_quick(file, part.modality)
-            key = hashing() if is_quick else await asyncio.to_thread(hashing)
-            if part.is_document:
-                key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
-            return KeyedFile(
-                key, file, len(file), part.modality, page=1 if part.is_document else None
-            )
-
-        began = time.perf_counter()
-        if media.parts and not self._pool.waits:
-            self._holding.add(allowance)
-            request.cleanup.callback(self._holding.discard, allowance)
-        files = await gather_or_cancel(one(*pair) for pair in enumerate(media.parts))
-        if files:
-            self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
+        """Fetch and hash every item of one prompt, except those that `read_ahead` has read."""
+        allowance = self._allowance_of(request)
+        allowance.count(sum(id(part) not in request.files for part in media.parts))
+        sender = self._sender_of(request)
+        files = await self._files_of(media.parts, range(len(media.parts)), request)
         uuids = Uuids.of(media, request.api_key, files)
         check_pages = partial(self._check_pages, media, allowance)
         priority = request.priority if self._has_priorities else 0
-        items = ItemFiles(uuids, media.options, check_pages)
+        chosen = {index: part.page for index, part in enumerate(media.parts) if part.page}
+        items = ItemFiles(uuids, media.options, check_pages, chosen, request.keeps_media)
         client = None if sender is None else Sender(self._pool, sender)
         found = RequestMedia(self._pool, items, client, priority)
 
@@ -88,6 +59,65 @@ class MediaReader:
             request.pixel_bytes += found.pixel_bytes
 
         return found
+
+    async def read_ahead(self, parts: Sequence[Part], request: RequestContext) -> None:
+        """Fetch and hash the items of all a request's prompts. The request must hold these parts.
+
+        A file that several parts have, such as a PDF of which each is a page, is read once.
+        """
+        self._allowance_of(request).count(len(parts))
+        firsts: dict[Hashable, int] = {}
+        origins = [firsts.setdefault(_origin(part), index) for index, part in enumerate(parts)]
+        files = await self._files_of(parts, firsts.values(), request)
+        by_index = dict(zip(firsts.values(), files, strict=True))
+        pairs = zip(parts, origins, strict=True)
+        request.files = {id(part): by_index[origin] for part, origin in pairs}
+
+    async def _files_of(
+        self, parts: Sequence[Part], indices: Iterable[int], request: RequestContext
+    ) -> list[KeyedFile | None]:
+        """The files of the parts at these indices. A part that has only a uuid has none."""
+        allowance, kinds = self._allowance_of(request), [part.kind for part in parts]
+
+        async def one(index: int) -> KeyedFile | None:
+            if id(part := parts[index]) in request.files:
+                return request.files[id(part)]
+            if part.source is None and part.uuid is not None:
+                return None
+            if isinstance(part.source, Cached):
+                return KeyedFile(part.source.key, None, 0, part.modality)
+            if isinstance(part.source, Tensors):
+                identified = await self._identify(part.source, self._sender_of(request))
+                return KeyedFile(*identified, len(part.source), part.modality)
+            try:
+                file = await read(part.source, allowance.of(part.modality))
+            except RaypoolError as error:
+                raise about_item(index, error, kinds) from None
+            return await self._keyed(file, part)
+
+        began = time.perf_counter()
+        if parts and not self._pool.waits:
+            self._holding.add(allowance)
+            request.cleanup.callback(self._holding.discard, allowance)
+        files = await gather_or_cancel(map(one, indices))
+        if files and not request.files:
+            self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
+        return files
+
+    async def _keyed(self, file: bytes, part: Part) -> KeyedFile:
+        hashing = partial(self._keys.key, file, part.modality)
+        is_quick = self._keys.is_quick(file, part.modality)
+        key = hashing() if is_quick else await asyncio.to_thread(hashing)
+        if part.is_document:
+            key = first_page_key(key, self._media.page_dpi, self._media.page_pixels)
+        return KeyedFile(key, file, len(file), part.modality, page=1 if part.is_document else None)
+
+    def _allowance_of(self, request: RequestContext) -> Allowance:
+        request.allowance = request.allowance or Allowance(self._media, self._check_downloads)
+        return request.allowance
+
+    def _sender_of(self, request: RequestContext) -> str | None:
+        return sender_of(request.api_key) if self._has_several_clients else None
 
     def _check_pages(self, media: PromptMedia, allowance: Allowance, pages: Sequence[int]) -> None:
         """Apply the limits on images again, now that each document's pages are counted."""
@@ -125,3 +155,9 @@ class MediaReader:
 
         origins = await asyncio.to_thread(lambda: dict(zip(keys(), layouts, strict=True)))
         await self._pool.ask_router(ClientRecords.remember_rendered, origins)
+
+
+def _origin(part: Part) -> Hashable:
+    """Something that is equal for two parts only if they have the same file."""
+    source = part.source if isinstance(part.source, str | bytes) else id(part.source)
+    return source, part.kind

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raypool.frontend.pool_client import waiting_for_room
 from raypool.protocol.media import Kind
-from raypool.results import EncodedImage, Generated
+from raypool.results import EncodedImage, Generated, Pooled, Ranking, Scores
 
 # A `Client` imports this module to name the methods.
 if TYPE_CHECKING:
@@ -54,6 +54,24 @@ class RemoteCalls:
             images = await self._frontend.encode({modality: items}, with_rows)
         # NumPy has no bfloat16, and float32 holds every 16-bit value exactly.
         return [replace(i, rows=i.rows.float().numpy()) if with_rows else i for i in images]
+
+    async def embed(self, inputs: list[Any], params: Mapping[str, Any]) -> list[Pooled]:
+        with self._serving():
+            return await self._frontend.pooling.embed(inputs, params)
+
+    async def classify(self, inputs: list[Any], params: Mapping[str, Any]) -> list[Pooled]:
+        with self._serving():
+            return await self._frontend.pooling.classify(inputs, params)
+
+    async def score(self, sides: Sequence[list[Any]], params: Mapping[str, Any]) -> Scores:
+        """`sides` has the queries, and then the documents."""
+        with self._serving():
+            return await self._frontend.pooling.score(sides[0], sides[1], params)
+
+    async def rerank(self, sides: Sequence[Any], params: Mapping[str, Any]) -> Ranking:
+        """`sides` has the query, and then the documents."""
+        with self._serving():
+            return await self._frontend.pooling.rerank(sides[0], sides[1], params)
 
     async def train(
         self,

@@ -48,7 +48,7 @@ class SpoiledItem:
 
 @dataclass(frozen=True)
 class Generation:
-    """One call of vLLM's `generate`."""
+    """One call of vLLM's `generate`, or of its `encode`, which gives a pooling model's output."""
 
     request_id: str
     prompt: Any
@@ -56,6 +56,7 @@ class Generation:
     options: dict[str, Any]
     engine: int | None = None
     """The index of the engine that the client asked for, if any."""
+    is_pooling: bool = False
 
     @property
     def keys(self) -> list[Key]:
@@ -165,6 +166,10 @@ class EngineInfo:
     """The size of /dev/shm on the engine's node."""
     tower_ranks: int = 0
     """How many GPUs share the work of the engine's own tower. 0 if the engine does not encode."""
+    tasks: tuple[str, ...] = ("generate",)
+    """What the model can do, in vLLM's words: `generate`, or pooling tasks such as `embed`."""
+    task: str | None = "generate"
+    """The one of those that the pool serves."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ ActorHandle: TypeAlias = Any
 SMALL_BYTES = 64 << 10
 """Up to this size, handling data inline costs less than using a thread or the object store."""
 
+KEEP_IN_CACHE = "keep_in_cache"
+"""The parameter with which a call from Python leaves its new media out of the pool's caches."""
+
 Key: TypeAlias = str
 Modality: TypeAlias = Literal["image", "video", "audio"]
 """vLLM's names for the modalities. Once a clip is decoded, the pool treats it like an image."""
@@ -123,6 +126,8 @@ class Part:
     modality: Modality = "image"
     is_document: bool = False
     """A document stands for its pages, each of which is an image."""
+    page: int | None = None
+    """The only page that a document stands for, from 1, if the request has chosen one."""
 
     @property
     def kind(self) -> Kind:
@@ -168,6 +173,8 @@ class KeyedFile:
     """If the file is a document: the number of this page, from 1."""
     pages: int = 1
     """How many pages share the file, once that is known."""
+    is_kept: bool = True
+    """Whether the pool's caches may keep the pixels and embeddings that are made of the file."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,8 @@ class Prepared:
     """The cost of each tile. It is empty if all tiles cost the same."""
     whole_bytes: int = 0
     """The size of the processor's tensors before packing, which is how rendering returns them."""
+    is_kept: bool = True
+    """As for the item's `KeyedFile`."""
 
 
 @dataclass(frozen=True)

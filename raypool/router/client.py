@@ -95,6 +95,10 @@ class RouterClient:
             images |= zip((file.key for file in missing), prepared, strict=False)
         return [*images.values()]
 
+    async def check_room(self, keys: Sequence[Key]) -> None:
+        needs: dict[Key, Need] = dict.fromkeys(keys, "layout")
+        await self.channel.call(Router.lookup, needs, "encode")
+
     async def forecast(self, clip: KeyedFile) -> Forecast | RaypoolError:
         nbytes = _carried_bytes([clip] if clip.file else [])
         return await self.channel.call(Router.forecast, clip, nbytes=nbytes)

@@ -77,7 +77,8 @@ class Encodings:
             return pieces[0]
         rows = tuple(piece.rows[0] for piece in pieces)
         whole = Encoded(image.key, image.layout, rows, image.tiles, store.tower)
-        store.rows.put_tiled(whole)
+        if image.is_kept:
+            store.rows.put_tiled(whole)
         return whole
 
     def _is_new(self, key: Key) -> bool:

@@ -209,7 +209,7 @@ class EngineWork:
             report: tuple[int, TowerVersion] | None = await call(reported, "engine")
             if report is not None and report[1] == self._store.tower:
                 encoded = Encoded(item.key, item.layout, (rows,), tower=self._store.tower)
-                if resets == self._resets:
+                if resets == self._resets and (begun.item is None or begun.item.is_kept):
                     self._store.rows.put(encoded, report[0])
         self._finish(begun, encoded)
 

@@ -117,8 +117,10 @@ class Workers:
                 report.tiles,
                 report.tile_costs,
                 report.whole_bytes,
+                job.subject.is_kept,
             )
-            self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
+            if image.is_kept:
+                self.store.pixels.put(job.key, image, entry_bytes(report.layout, report.nbytes))
             results.append(image)
         self.preparing.packer.limits = BatchLimits((), self.meter.files_per_call)
         return results
@@ -154,7 +156,8 @@ class Workers:
             else:
                 layout = Layout(job.cost) if image.tiles else image.layout
                 results.append(piece := Encoded(job.key, layout, (rows,), tower=tower))
-                self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
+                if image.is_kept:
+                    self.store.rows.put(piece, outcome, is_tile=bool(image.tiles))
         return results
 
     async def _encode_in_encoder(self, batch: Batch[ActorHandle], jobs: list[Job[Piece]]) -> _Made:

@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from raypool.base_client import listed_items
 from raypool.frontend.remote_calls import Messages, RemoteCalls
 from raypool.protocol.media import Kind
-from raypool.results import EncodedImage, Generated
+from raypool.results import EncodedImage, Generated, Pooled, Ranking, Scores
 from raypool.runtime.calls import call
 from raypool.runtime.garbage import collect_garbage_less
 from raypool.serve.owner import keep_replica_port_on_loopback, pool_of
@@ -51,6 +51,18 @@ class PoolReplica:
         self, images: Any, *, modality: Kind = "image", return_rows: bool = False
     ) -> list[EncodedImage]:
         return await self._calls.encode(listed_items(images), modality, return_rows)
+
+    async def embed(self, inputs: Any, **params: Any) -> list[Pooled]:
+        return await self._calls.embed(listed_items(inputs), params)
+
+    async def classify(self, inputs: Any, **params: Any) -> list[Pooled]:
+        return await self._calls.classify(listed_items(inputs), params)
+
+    async def score(self, queries: Any, documents: Any, **params: Any) -> Scores:
+        return await self._calls.score((listed_items(queries), listed_items(documents)), params)
+
+    async def rerank(self, query: Any, documents: Any, **params: Any) -> Ranking:
+        return await self._calls.rerank((query, listed_items(documents)), params)
 
     async def stats(self) -> dict[str, Any]:
         return await self._calls.stats()

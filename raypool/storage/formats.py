@@ -48,6 +48,16 @@ EMBEDDINGS = pa.schema(
         "error": pa.string(),
     }
 )
+VECTORS = pa.schema(
+    {
+        "id": pa.string(),
+        "vector": pa.list_(pa.float32()),
+        "prompt_tokens": pa.int64(),
+        "error": pa.string(),
+    }
+)
+TOKEN_VECTORS = pa.field("vector", pa.list_(pa.list_(pa.float32())))
+"""The column in place of that of `VECTORS`, if the model gives a vector for each token."""
 
 
 def with_stamp(schema: pa.Schema, **fields: object) -> pa.Schema:

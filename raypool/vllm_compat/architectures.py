@@ -13,6 +13,16 @@ REFUSED_WITH_ANY_BACKEND = {
     "it pads an image's tokens by their position in the prompt": (
         "DeepseekV4ForConditionalGeneration",
     ),
+    "no language model reads its tower's output, so there is no prompt to put embeddings in": (
+        "CLIPModel",
+        "Siglip2Model",
+        "SiglipModel",
+        "Terratorch",
+    ),
+    "it answers only vLLM's routes for structured decisions, which a pool does not have": (
+        "ClefFlashForJointSchema",
+        "ClefOmniForJointSchema",
+    ),
 }
 REFUSED_WITH_ITS_OWN_PROCESSOR = {
     "how it processes an image depends on the prompt's other images": (
@@ -21,12 +31,14 @@ REFUSED_WITH_ITS_OWN_PROCESSOR = {
         "UnlimitedOCRForCausalLM",
     ),
     UNMARKED: (
+        "ColModernVBertForRetrieval",
         "DiffusionGemmaForBlockDiffusion",
         "Inkling2ForConditionalGeneration",
         "Inkling2LoopForConditionalGeneration",
         "InklingForConditionalGeneration",
         "LlavaOnevision2ForConditionalGeneration",
         "MiniMaxM3SparseForConditionalGeneration",
+        "ModernVBertModel",
         "MuseSparkForConditionalGeneration",
     ),
 }

@@ -80,6 +80,8 @@ def serve_args(config: Config) -> Namespace:
     args.model = config.model
     args.mm_processor_kwargs = config.processor or None
     args.mm_processor_cache_gb = 0
+    # vLLM would keep each query in one engine, and that engine dies if a document finds none.
+    args.enable_flash_late_interaction = False
     if config.encoder.backend != "vllm":  # the other backends take only images
         args.limit_mm_per_prompt = {**args.limit_mm_per_prompt, "video": 0, "audio": 0}
     return args

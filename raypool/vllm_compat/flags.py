@@ -1,4 +1,4 @@
-"""Parses the flags of `vllm serve` into a config's options, and checks a job's chat parameters."""
+"""Parses the flags of `vllm serve` into a config's options, and checks a job's parameters."""
 
 import json
 from argparse import SUPPRESS, Namespace
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
+from vllm.entrypoints.pooling.embed.protocol import EmbeddingChatRequest
 
 from raypool.errors import ConfigError, suggestion
 from raypool.vllm_compat.args import serve_parser
@@ -63,8 +64,18 @@ def check_chat_params(params: Mapping[str, Any]) -> None:
     This runs before the job starts. Otherwise every row would fail on an invalid value, and vLLM
     would ignore a misspelt name.
     """
-    known = ChatCompletionRequest.model_fields.keys() - {"messages", "stream"}
+    _check_fields(ChatCompletionRequest, params, "a chat request", {"stream"})
+
+
+def check_vector_params(params: Mapping[str, Any]) -> None:
+    """As `check_chat_params`, for a job that asks a pooling model for vectors."""
+    on_the_wire = {"encoding_format", "embed_dtype", "endianness"}
+    _check_fields(EmbeddingChatRequest, params, "a job's request for a vector", on_the_wire)
+
+
+def _check_fields(kind: Any, params: Mapping[str, Any], what: str, own: set[str]) -> None:
+    known = kind.model_fields.keys() - {"messages", *own}
     for name in params.keys() - known:
-        raise ConfigError(f"{name} is not a field of a chat request{suggestion(name, known)}")
+        raise ConfigError(f"{name} is not a field of {what}{suggestion(name, known)}")
     with translated():
-        ChatCompletionRequest(messages=[{"role": "user", "content": ""}], **params)
+        kind(messages=[{"role": "user", "content": ""}], **params)

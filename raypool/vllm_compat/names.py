@@ -23,6 +23,7 @@ class Flag:
     MEDIA_IO_KWARGS = "media_io_kwargs"
     MM_PROCESSOR_KWARGS = "mm_processor_kwargs"
     REVISION = "revision"
+    RUNNER = "runner"
     SCHEDULING_POLICY = "scheduling_policy"
     SERVED_MODEL_NAME = "served_model_name"
     SSL_CERTFILE = "ssl_certfile"

@@ -18,6 +18,9 @@ NO_EFFECT = _by_name(
         ),
         "raypool places the engines": "distributed_executor_backend data_parallel_backend",
         "it is always on": "enable_request_id_headers enable_server_load_tracking",
+        "a front end scores late interaction, so that no engine has to keep a query": (
+            "enable_flash_late_interaction"
+        ),
         "set server.replicas": "api_server_count",
         "raypool sets up its own HTTP server": (
             "endpoint_plugin_stop_timeout h11_max_header_count h11_max_incomplete_event_size"

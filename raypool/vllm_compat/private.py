@@ -34,6 +34,13 @@ def replace_media_processing(
     renderer._process_multimodal_async = lambda tokens, data, **_: process(tokens, data)
 
 
+def replace_blocking_media_processing(
+    renderer: Any, process: Callable[[list[int], Mapping[str, Sequence[str]]], Any]
+) -> None:
+    """Have the renderer's blocking methods call `process` with a prompt's tokens and its uuids."""
+    renderer._process_multimodal = lambda tokens, _data, mm_uuids, **_: process(tokens, mm_uuids)
+
+
 def share_data_parser(render_handler: Any, parser: Any) -> None:
     """Give the handler a parser, or its first request would build a processor on the event loop."""
     render_handler._placeholder_metadata_parser = parser
@@ -212,3 +219,35 @@ def one_process_group() -> Iterator[None]:
         yield
     finally:
         torch.distributed.new_group = new_group
+
+
+@contextmanager
+def without_pooling_heads() -> Iterator[None]:
+    """Within this block, a pooling model loads although its language model is left out.
+
+    ColQwen3 asks that model's first parameter for its dtype, and a reranker builds its classifier
+    from that model's head. Here the parameter has no data, and the classifier gets none.
+    """
+    from vllm.model_executor.models import adapters
+    from vllm.model_executor.models.utils import StageMissingLayer
+
+    def parameters(layer: Any, recurse: bool | None = None) -> Iterator[Any]:
+        """vLLM's own walks over a model pass `recurse`, and must still find nothing here."""
+        return vars(layer)["module"].parameters() if recurse is None else iter(())
+
+    def load_without_classifier(model: Any, weights: Any) -> set[str]:
+        if "score" in dict(model.named_children()):
+            model.score.to("meta")
+        empty = {name for name, weight in model.named_parameters() if weight.is_meta}
+        return model._load_pooling_model_weights(weights) | empty
+
+    load = adapters.seq_cls_model_loader
+    StageMissingLayer.parameters, adapters.seq_cls_model_loader = (
+        parameters,
+        load_without_classifier,
+    )
+    try:
+        yield
+    finally:
+        del StageMissingLayer.parameters
+        adapters.seq_cls_model_loader = load

@@ -7,6 +7,7 @@ from typing import Literal
 INVOCATIONS = "/invocations"
 DECISIONS = "/v1/systemone"
 """vLLM's /invocations takes this route's requests too."""
+ONE_LABEL = "a classifier can score only if it has exactly one label"
 
 
 class Switch(Enum):
@@ -26,6 +27,8 @@ class Route:
     refusal: str | None = None
     """Why a pool does not serve the route. A client gets this in a 404."""
     switch: Switch | None = None
+    tasks: tuple[str, ...] = ()
+    """The tasks of the models that have this route, if not all models have it."""
     is_own: bool = False
     """Whether raypool has its own handler, as vLLM's answers for only one engine or process."""
     body: Literal["by schema", "json", "any type", "optional"] = "by schema"
@@ -41,44 +44,58 @@ class Route:
     has_anthropic_errors: bool = False
 
 
+_GENERATE = ("generate",)
 _SERVED = Route()
 _OWN = Route(is_own=True)
 _TOKENS_ONLY = Route(needs_no_tower=True)
+_GENERATES = Route(tasks=_GENERATE)
+_RENDERS = Route(tasks=_GENERATE, needs_no_tower=True)
+_SCORES = Route(tasks=("embed", "token_embed", "classify"))
 _DEV = Route(switch=Switch.DEV_MODE)
 _OWN_DEV = Route(switch=Switch.DEV_MODE, is_own=True)
 _USE_CHAT = Route(refusal="use /v1/chat/completions")
-_NOT_GENERATIVE = Route(
-    refusal="raypool serves only models that generate text from text and images"
-)
+_NO_TRANSCRIPTION = Route(refusal="send the audio to /v1/chat/completions")
 _USE_STATUS = Route(refusal="use /health, /metrics and /v1/pool")
 _ONE_ENGINE = Route(refusal="it controls one vLLM engine, and a pool has many")
 
 ROUTES = {
     # Generation
-    "/v1/chat/completions": _SERVED,
-    "/v1/chat/completions/batch": _SERVED,
-    "/v1/completions": _SERVED,
-    "/v1/responses": _SERVED,
-    "/v1/responses/{response_id}": _SERVED,
-    "/v1/responses/{response_id}/cancel": _SERVED,
-    "/v1/messages": Route(takes_anthropic_blocks=True, has_anthropic_errors=True),
+    "/v1/chat/completions": _GENERATES,
+    "/v1/chat/completions/batch": _GENERATES,
+    "/v1/completions": _GENERATES,
+    "/v1/responses": _GENERATES,
+    "/v1/responses/{response_id}": _GENERATES,
+    "/v1/responses/{response_id}/cancel": _GENERATES,
+    "/v1/messages": Route(tasks=_GENERATE, takes_anthropic_blocks=True, has_anthropic_errors=True),
     INVOCATIONS: Route(body="json"),
+    # Pooling
+    "/v1/embeddings": Route(tasks=("embed", "token_embed")),
+    "/v2/embed": Route(tasks=("embed",)),
+    "/pooling": Route(tasks=("embed", "token_embed", "classify", "token_classify")),
+    "/classify": Route(tasks=("classify",)),
+    "/score": _SCORES,
+    "/v1/score": _SCORES,
+    "/rerank": _SCORES,
+    "/v1/rerank": _SCORES,
+    "/v2/rerank": _SCORES,
     # Tokens
     "/tokenize": _TOKENS_ONLY,
     "/detokenize": _SERVED,
     "/tokenizer_info": Route(switch=Switch.TOKENIZER_INFO),
-    "/v1/chat/completions/render": _TOKENS_ONLY,
-    "/v1/completions/render": _TOKENS_ONLY,
-    "/v1/responses/render": _TOKENS_ONLY,
-    "/v1/messages/render": Route(needs_no_tower=True, takes_anthropic_blocks=True),
+    "/v1/chat/completions/render": _RENDERS,
+    "/v1/completions/render": _RENDERS,
+    "/v1/responses/render": _RENDERS,
+    "/v1/messages/render": Route(tasks=_GENERATE, needs_no_tower=True, takes_anthropic_blocks=True),
     "/v1/messages/count_tokens": Route(
-        needs_no_tower=True, takes_anthropic_blocks=True, has_anthropic_errors=True
+        tasks=_GENERATE, needs_no_tower=True, takes_anthropic_blocks=True, has_anthropic_errors=True
     ),
-    "/v1/chat/completions/derender": _SERVED,
-    "/v1/completions/derender": _SERVED,
-    "/inference/v1/generate": _SERVED,
-    "/inference/v1/abort_requests": Route(switch=Switch.SCALE_OUT, body="any type"),
-    "/inference/v1/render_fingerprint": Route(switch=Switch.RENDER_FINGERPRINT),
+    "/v1/chat/completions/derender": _GENERATES,
+    "/v1/completions/derender": _GENERATES,
+    "/inference/v1/generate": _GENERATES,
+    "/inference/v1/abort_requests": Route(
+        switch=Switch.SCALE_OUT, tasks=_GENERATE, body="any type"
+    ),
+    "/inference/v1/render_fingerprint": Route(switch=Switch.RENDER_FINGERPRINT, tasks=_GENERATE),
     # Status
     "/v1/models": _SERVED,
     "/version": _SERVED,
@@ -118,18 +135,9 @@ ROUTES = {
     "/generative_scoring": _USE_CHAT,
     "/v1/decisions": _USE_CHAT,
     DECISIONS: _USE_CHAT,
-    "/v1/embeddings": _NOT_GENERATIVE,
-    "/v2/embed": _NOT_GENERATIVE,
-    "/pooling": _NOT_GENERATIVE,
-    "/classify": _NOT_GENERATIVE,
-    "/score": _NOT_GENERATIVE,
-    "/v1/score": _NOT_GENERATIVE,
-    "/rerank": _NOT_GENERATIVE,
-    "/v1/rerank": _NOT_GENERATIVE,
-    "/v2/rerank": _NOT_GENERATIVE,
-    "/v1/audio/transcriptions": _NOT_GENERATIVE,
-    "/v1/audio/translations": _NOT_GENERATIVE,
-    "/v1/realtime": _NOT_GENERATIVE,
+    "/v1/audio/transcriptions": _NO_TRANSCRIPTION,
+    "/v1/audio/translations": _NO_TRANSCRIPTION,
+    "/v1/realtime": _NO_TRANSCRIPTION,
     "/health_generate": _USE_STATUS,
     "/ready": _USE_STATUS,
     "/readyz": _USE_STATUS,
@@ -151,8 +159,23 @@ def route_at(path: str) -> Route:
     return ROUTES.get(path, _SERVED)
 
 
-def why_not_served(path: str) -> str | None:
-    """The message for a request that no handler took, if the path is a route of vLLM's."""
+def why_not_served(path: str, task: str | None = "generate") -> str | None:
+    """The message for a request that no handler took, if the path is a route of vLLM's.
+
+    `task` is that of the pool's model.
+    """
     route = route_at(path.rstrip("/"))
     reason = route.refusal or (route.switch and route.switch.value)
+    if route.tasks and task not in route.tasks:
+        reason = wrong_task(task, route.tasks)
+    elif route is _SCORES and task == "classify":
+        reason = ONE_LABEL
     return f"{path} is not supported: {reason}" if reason else None
+
+
+def wrong_task(task: str | None, needed: tuple[str, ...]) -> str:
+    """Why a model with this task cannot do what needs one of those."""
+    if task is None:
+        return "this pool runs no model, as engine.replicas is 0"
+    hint = "; start a pool with --runner pooling" if task == "generate" else ""
+    return f"it needs a model whose task is {' or '.join(needed)}, and this pool's is {task}{hint}"

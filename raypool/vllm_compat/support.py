@@ -19,7 +19,7 @@ AUDIO_IN_VIDEO = (
     "one span; send the file again as an audio part"
 )
 CROSS_ATTENTION = "it reads its input by cross-attention, so its prompt has no place for embeddings"
-NOT_GENERATIVE = "it does not generate text"
+IO_PLUGIN = "its IO processor plugin would read media in the front end, apart from the pool"
 TRANSFORMERS_BACKEND = (
     "vLLM would run it through its Transformers backend (model_impl), "
     "whose tower cannot be loaded apart from its language model"
@@ -114,8 +114,12 @@ def _check_processor_keys(info: BaseProcessingInfo, names: set[str]) -> None:
 def _obstacle(model: ModelConfig, uses_model_processor: bool) -> str | None:
     if model.is_encoder_decoder:
         return CROSS_ATTENTION
-    if model.runner_type != "generate":
-        return NOT_GENERATIVE
+    if model.runner_type not in ("generate", "pooling"):
+        return f"a pool has no routes for the runner {model.runner_type}"
+    if model.io_processor_plugin or getattr(model.hf_config, "io_processor_plugin", None):
+        return IO_PLUGIN
+    if model.runner_type == "pooling" and not model.is_multimodal_model:
+        return "it is a text-only pooling model, so a pool has nothing to encode for it"
     if model.is_multimodal_model and model.using_transformers_backend():
         return TRANSFORMERS_BACKEND
     vision_args = getattr(getattr(model.hf_config, "vision_config", None), "args", None) or {}

@@ -143,6 +143,11 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def ray_address(self):
+        """That of a pool's own Ray. `auto` might find that of another test."""
+        words = (word for process in alive(self.descendants()) for word in process.cmdline())
+        return next(word.partition("=")[2] for word in words if word.startswith("--gcs-address="))
+
     def interrupt(self):
         """As a terminal does on Ctrl-C. Returns the exit status."""
         self._stopped = True

@@ -11,6 +11,7 @@ from tests.support.servers import ROOT, SMOLVLM, SMOLVLM2
 
 # Each with the checkpoint that the tests compare with stock vLLM.
 COMPARED = {
+    "ColQwen3": "late_interaction",
     "Gemma3ForConditionalGeneration": "gemma3",
     "Gemma4ForConditionalGeneration": "gemma4",
     "Glm4vForConditionalGeneration": "glm4v",
@@ -71,32 +72,29 @@ NOT_COMPARED = """
     Step5ForConditionalGeneration StepVLForConditionalGeneration UltravoxModel
     VoxtralForConditionalGeneration VoxtralRealtimeGeneration
 """
+POOLING_NOT_COMPARED = """
+    ColPaliForRetrieval ColQwen3_5 ColUltraVBertForRetrieval D3ForSequenceClassification
+    EmbeddingGemma2Model JinaVLForRanking KananaVDecideModel
+    LlamaNemotronVLForSequenceClassification LlamaNemotronVLModel OmniEVIEBackbone
+    OpsColQwen3Model Qwen3ASRForcedAlignerForTokenClassification Qwen3VLNemotronEmbedModel
+    ShieldGemma2ForImageClassification UltraVBertModel
+"""
 CROSS_ATTENTION = """
     CanaryForConditionalGeneration CohereAsrForConditionalGeneration
     CohereAsrV2ForConditionalGeneration HybridAsrForConditionalGeneration
     NemotronParseForConditionalGeneration WhisperForConditionalGeneration
 """
-POOLING = """
-    ClefFlashForJointSchema ClefOmniForJointSchema CLIPModel ColModernVBertForRetrieval
-    ColPaliForRetrieval ColQwen3 ColQwen3_5 ColUltraVBertForRetrieval
-    D3ForSequenceClassification EmbeddingGemma2Model JinaVLForRanking KananaVDecideModel
-    LlamaNemotronVLForSequenceClassification LlamaNemotronVLModel ModernVBertModel
-    OmniEVIEBackbone OpsColQwen3Model Qwen3ASRForcedAlignerForTokenClassification
-    Qwen3VLNemotronEmbedModel ShieldGemma2ForImageClassification Siglip2Model SiglipModel
-    Terratorch TransformersMultiModalEmbeddingModel
-    TransformersMultiModalForSequenceClassification UltraVBertModel
-"""
 TRANSFORMERS_BACKEND = """
     AriaForConditionalGeneration Emu3ForConditionalGeneration
     GraniteDoclingForConditionalGeneration HunYuanVLForConditionalGeneration
     OmniASRForConditionalGeneration TransformersMultiModalForCausalLM
+    TransformersMultiModalEmbeddingModel TransformersMultiModalForSequenceClassification
     TransformersMultiModalForTranscription TransformersMultiModalMoEForCausalLM
     VibeVoiceAsrForConditionalGeneration
 """
 
 REFUSED = {
     support.CROSS_ATTENTION: CROSS_ATTENTION.split(),
-    support.NOT_GENERATIVE: POOLING.split(),
     support.TRANSFORMERS_BACKEND: TRANSFORMERS_BACKEND.split(),
     **architectures.REFUSED_WITH_ANY_BACKEND,
     **architectures.REFUSED_WITH_ITS_OWN_PROCESSOR,
@@ -114,6 +112,9 @@ def page():
     states = {"**Compared** with stock vLLM.": COMPARED}
     states |= {f"**Refused**{conditions.get(why, '')}: {why}.": REFUSED[why] for why in REFUSED}
     states |= {"**Not compared.** Run `raypool check`.": NOT_COMPARED.split()}
+    states |= {
+        "**Not compared,** and a [pooling model](retrieval.md).": POOLING_NOT_COMPARED.split()
+    }
     table = "| state | architectures |\n|---|---|\n"
     for state, names in states.items():
         short = (name.replace("ForConditionalGeneration", "…") for name in names)

@@ -10,12 +10,13 @@ from vllm.model_executor.models.interfaces_base import is_pooling_model
 
 from raypool.vllm_compat.architectures import UNMARKED
 from tests.support.checkpoints import FAMILIES, WITH_SOUND
+from tests.support.pooling import late_interaction
 from tests.support.servers import SMOLVLM, SMOLVLM2
 from tests.vllm_compat import census
 
 pytestmark = pytest.mark.slow
 
-SERVED = [*census.COMPARED, *census.NOT_COMPARED.split()]
+SERVED = [*census.COMPARED, *census.NOT_COMPARED.split(), *census.POOLING_NOT_COMPARED.split()]
 PLACED = [*SERVED, *(name for names in census.REFUSED.values() for name in names)]
 
 
@@ -43,7 +44,13 @@ def test_each_architecture_of_vllms_list_is_placed_once():
 
 
 def test_the_compared_architectures_are_those_of_the_parity_tests():
-    assert {*census.COMPARED.values()} == {*FAMILIES, *WITH_SOUND, SMOLVLM, SMOLVLM2}
+    assert {*census.COMPARED.values()} == {
+        *FAMILIES,
+        *WITH_SOUND,
+        SMOLVLM,
+        SMOLVLM2,
+        late_interaction.__name__,
+    }
 
 
 def test_the_docs_give_each_state():
@@ -56,9 +63,9 @@ def test_each_class_that_takes_media_is_placed_where_its_code_puts_it(classes):
         return {name for name in names if name in classes and trait(classes[name])}
 
     assert not classes.keys() - {*PLACED}, "place these in census.py"
-    assert having(is_pooling_model, PLACED) == classes.keys() & census.POOLING.split()
+    assert having(is_pooling_model, SERVED) == {"ColQwen3", *census.POOLING_NOT_COMPARED.split()}
     borrowed = having(lambda kind: kind.__module__.endswith(".transformers"), PLACED)
-    assert borrowed - {*census.POOLING.split()} == {*census.TRANSFORMERS_BACKEND.split()}
+    assert borrowed == {*census.TRANSFORMERS_BACKEND.split()}
     assert not having(lambda kind: getattr(kind, "supports_transcription_only", False), SERVED)
     assert not having(lambda kind: not marks_its_language_model(kind), SERVED)
     assert not having(marks_its_language_model, census.REFUSED[UNMARKED])

@@ -43,4 +43,6 @@ def test_the_table_has_exactly_vllms_routes():
 def test_a_route_that_is_refused_or_off_says_why():
     assert "use /v1/chat/completions" in why_not_served("/v1/decisions/")
     assert "VLLM_SERVER_DEV_MODE=1" in why_not_served("/pause")
+    assert "start a pool with --runner pooling" in why_not_served("/v2/rerank")
+    assert "exactly one label" in why_not_served("/score", "classify")
     assert why_not_served("/v1/models") is why_not_served("/nowhere") is None

@@ -26,6 +26,10 @@ SIGNATURES = {
     "model_executor.models.utils:_merge_multimodal_embeddings": (
         "inputs_embeds multimodal_embeddings is_multimodal"
     ),
+    "renderers:BaseRenderer._process_multimodal": (
+        "self prompt mm_data mm_uuids mm_processor_kwargs media_io_kwargs skip_mm_cache"
+    ),
+    "model_executor.models.adapters:seq_cls_model_loader": "model weights",
     "distributed.ec_transfer.ec_connector.base:ECConnectorBase._get_connector_metadata": "self",
     "v1.worker.gpu_worker:Worker._end_weight_update": "self refresh",
     "model_executor.model_loader.reload.layerwise:_layerwise_process": "layer info",
@@ -39,6 +43,10 @@ SIGNATURES = {
 # Where vLLM itself reads what raypool sets or replaces.
 USES = {
     "renderers:BaseRenderer._process_tokens_async": "await self._process_multimodal_async(",
+    "renderers:BaseRenderer._process_tokens": "self._process_multimodal(",
+    "entrypoints.pooling.base.serving:PoolingBaseServing": "io_processor.render_async(request, ",
+    "model_executor.models.adapters:as_seq_cls_model": "return seq_cls_model_loader(self, ",
+    "model_executor.models.adapters:_create_pooling_model_cls": "def _load_pooling_model_weights(",
     "entrypoints.scale_out.render.serving:ServingRender": "_placeholder_metadata_parser is None",
     "model_executor.models.interfaces:SupportsMultiModal": "self._tower_model_names += ",
     "v1.worker.encoder_cudagraph:EncoderCudaGraphManager": "self._run_budget_graph(",
@@ -102,6 +110,7 @@ def test_vllm_still_asks_for_each_kernel():
         "tokens:PoolRender",
         "handlers:PoolResponses",
         "handlers:PoolModels",
+        "pooling.inputs:PoolInputs",
     ],
 )
 def test_each_public_method_of_an_extension_overrides_one_of_vllms(path):

@@ -350,4 +350,4 @@ class RowsConnector(RankConnector):
 
 
 def _tag(request: Request | NewRequestData) -> RequestTag:
-    return core_messages.tag_of(request.sampling_params)
+    return core_messages.tag_of(request.sampling_params or request.pooling_params)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import zmq
 import zmq.asyncio
+from vllm.pooling_params import PoolingParams
 from vllm.utils.network_utils import get_open_zmq_ipc_path
 
 from raypool.protocol.engine import Claim, Runs
 from raypool.protocol.media import Key
 
 CALLER = "raypool_caller"
-"""The key of the `RequestTag` in `extra_args`, which reach the scheduler with all `n` samples."""
+"""The key of the `RequestTag` among a request's extra parameters, which reach the scheduler."""
 _DRAIN_MS = 100
 
 
@@ -36,8 +37,16 @@ class RequestTag(NamedTuple):
 
 
 def tag_of(params: Any) -> RequestTag:
-    """Return the tag in a request's sampling parameters."""
-    return RequestTag(*params.extra_args[CALLER])
+    """Return the tag in a request's sampling parameters or pooling parameters."""
+    extra = params.extra_kwargs if isinstance(params, PoolingParams) else params.extra_args
+    return RequestTag(*extra[CALLER])
+
+
+def set_tag(params: Any, tag: RequestTag) -> None:
+    if isinstance(params, PoolingParams):
+        params.extra_kwargs = (params.extra_kwargs or {}) | {CALLER: [*tag]}
+    else:
+        params.extra_args = (params.extra_args or {}) | {CALLER: [*tag]}
 
 
 # From the scheduler

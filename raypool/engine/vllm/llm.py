@@ -19,7 +19,7 @@ from prometheus_client import REGISTRY
 from vllm.entrypoints.serve.dev.server_info.api_router import show_server_info
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
-from vllm.outputs import RequestOutput
+from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -38,7 +38,7 @@ from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
 from raypool.engine.vllm.stock_stats import MediaHits, show_throughput_line
 from raypool.engine.vllm.weights import WeightCalls
-from raypool.errors import ConfigError, RaypoolError
+from raypool.errors import ConfigError, PausedError, RaypoolError
 from raypool.lru import LruCache
 from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
@@ -156,6 +156,10 @@ class Llm:
         vllm_config, outbox = self._llm.vllm_config, self.own_tower.outbox
         is_sharded = vllm_config.model_config.multimodal_config.mm_encoder_tp_mode == "weights"
         tower_ranks = vllm_config.parallel_config.tensor_parallel_size if is_sharded else 1
+        tasks, task = ("generate",), "generate"
+        if vllm_config.model_config.runner_type == "pooling":
+            tasks = await self._llm.get_supported_tasks()
+            task = vllm_config.model_config.get_pooling_task(tasks)
         return EngineInfo(
             max_model_len=self._llm.model_config.max_model_len,
             encoder_budget=min(budget.get_encoder_budget(), self._fitting_rows),
@@ -168,6 +172,8 @@ class Llm:
             outbox_bytes=outbox.nbytes if outbox else 0,
             shared_bytes=shared_memory().total_bytes,
             tower_ranks=tower_ranks if outbox else 0,
+            tasks=tasks,
+            task=task,
         )
 
     async def server_info(self, config_format: str) -> bytes:
@@ -221,7 +227,7 @@ class Llm:
 
     async def generate(
         self, generation: Generation, began_s: float
-    ) -> AsyncGenerator[RequestOutput, None]:
+    ) -> AsyncGenerator[RequestOutput | PoolingRequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
         self.controller.check_open()
         request_id = generation.request_id
@@ -234,11 +240,14 @@ class Llm:
                 self.adapters.applied(generation) as generation,
             ):
                 self.region_writer.wake_scheduler()
-                outputs = self._llm.generate(
+                run = self._llm.encode if generation.is_pooling else self._llm.generate
+                outputs = run(
                     generation.prompt, generation.params, request_id, **generation.options
                 )
                 async with aclosing(outputs):  # closing it aborts the request
                     first = await anext(outputs)
+                    if generation.is_pooling:
+                        _check_pooled(first)
                     await self.own_tower.verdicts.wait_for(generation.keys)
                     yield first
                     del first  # which holds the whole prompt
@@ -280,6 +289,12 @@ class Llm:
         self.region_writer.close()
         self.own_tower.close()
         self._sockets.close()
+
+
+def _check_pooled(output: PoolingRequestOutput) -> None:
+    """vLLM answers an aborted request with an empty vector, which must not pass for a result."""
+    if output.error is None and not output.outputs.data.numel():
+        raise PausedError("the request was aborted before the model had read it")
 
 
 def _keep_sockets_in(folder: Path) -> None:

@@ -12,7 +12,6 @@ import torch
 from raypool.device.region import Extent, Region
 from raypool.encoders.vllm.processor.spans import ranges_of
 from raypool.engine.vllm.core_messages import (
-    CALLER,
     CoreSocket,
     Filled,
     Message,
@@ -20,6 +19,7 @@ from raypool.engine.vllm.core_messages import (
     Slots,
     Started,
     Wake,
+    set_tag,
 )
 from raypool.errors import RaypoolError, StaleError
 from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, Generation, Runs
@@ -61,10 +61,8 @@ class RegionWriter:
             raise RaypoolError(
                 f"an image has {nbytes:,} bytes of embeddings; raise engine.region_size"
             )
-        params = generation.params
         name, caller = uuid4().hex, _Caller(width, send)
-        tag = RequestTag(name, width, new, claims={})
-        params.extra_args = (params.extra_args or {}) | {CALLER: [*tag]}
+        set_tag(generation.params, RequestTag(name, width, new, claims={}))
         self._callers[name] = caller
         try:
             yield

@@ -166,7 +166,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         failure = as_raypool_error(error)
         log_failure(http, failure.status, str(failure))
-    elif reason := why_not_served(get_route_path(http.scope)):
+    elif reason := why_not_served(get_route_path(http.scope), http.app.state.frontend.openai.task):
         failure = RaypoolError(reason, status=404)
     else:
         failure = RaypoolError(error.detail, status=error.status_code)

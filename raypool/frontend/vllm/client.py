@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from opentelemetry import propagate, trace
 from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestOutput
+from vllm.outputs import PoolingRequestOutput, RequestOutput
 
 from raypool.frontend.context import addressed_engine, current_request, reported
 from raypool.frontend.path import RequestPath
@@ -54,18 +54,25 @@ class PoolEngineClient:
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
-        request, engine = current_request(), options.pop("data_parallel_rank", None)
-        engine = engine if (addressed := addressed_engine.get()) is None else addressed
-        if trace.get_current_span().is_recording():  # put vLLM's span in the pool's trace
-            options["trace_headers"] = {}
-            propagate.inject(options["trace_headers"])
-        outputs = self._path.generate(Generation(request_id, prompt, params, options, engine))
+        request = current_request()
+        outputs = self._path.generate(_generation(request_id, prompt, params, options))
         with reported():
             async with aclosing(outputs):
                 first = None
                 async for output in outputs:
                     first, request.has_output = first or output, True
                     output.prompt, output.prompt_token_ids = first.prompt, first.prompt_token_ids
+                    yield output
+
+    async def encode(
+        self, prompt: Any, pooling_params: Any, request_id: str, **options: Any
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Run a prompt through a pooling model. Its one output is a vector, a matrix or a score."""
+        generation = _generation(request_id, prompt, pooling_params, options, is_pooling=True)
+        with reported():
+            async with aclosing(self._path.generate(generation)) as outputs:
+                async for output in outputs:
+                    current_request().has_output = True
                     yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -116,3 +123,14 @@ class PoolEngineClient:
     def _trainer(self) -> TrainerClient:
         """A client for the engine that the request's URL addresses, or else for all engines."""
         return self._trainer_for(addressed_engine.get())
+
+
+def _generation(
+    request_id: str, prompt: Any, params: Any, options: dict[str, Any], is_pooling: bool = False
+) -> Generation:
+    engine = options.pop("data_parallel_rank", None)
+    engine = engine if (addressed := addressed_engine.get()) is None else addressed
+    if trace.get_current_span().is_recording():  # put vLLM's span in the pool's trace
+        options["trace_headers"] = {}
+        propagate.inject(options["trace_headers"])
+    return Generation(request_id, prompt, params, options, engine, is_pooling)

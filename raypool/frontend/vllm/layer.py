@@ -14,7 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.lora.request import LoRARequest
 
-from raypool.errors import BadRequestError, suggestion
+from raypool.errors import BadRequestError, UnsupportedError, suggestion
 from raypool.frontend.context import current_request, new_request
 from raypool.frontend.path import RequestPath
 from raypool.frontend.pool_client import PoolClient
@@ -23,6 +23,8 @@ from raypool.frontend.vllm.anthropic_blocks import AnthropicBlocks
 from raypool.frontend.vllm.client import PoolEngineClient
 from raypool.frontend.vllm.handlers import PoolModels, PoolResponses
 from raypool.frontend.vllm.messages import take_media
+from raypool.frontend.vllm.pooling.bodies import hold_pooling_media
+from raypool.frontend.vllm.pooling.handlers import install_pooling
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.frontend.vllm.renderer import PoolRenderer
 from raypool.frontend.vllm.response_items import with_joined_parts
@@ -31,7 +33,7 @@ from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import frontend_config, serve_args
 from raypool.vllm_compat.errors import checked, from_response, translated
-from raypool.vllm_compat.routes import route_at
+from raypool.vllm_compat.routes import route_at, wrong_task
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
 _FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
@@ -63,6 +65,13 @@ class OpenAILayer:
         self.prompts = Prompts(vllm_config, info)
         if info.engine:
             vllm_config.scheduler_config.max_num_seqs = info.engine.max_num_seqs
+        self._is_pooling = vllm_config.model_config.runner_type == "pooling"
+        self.tasks: tuple[str, ...] = ("generate",)
+        self.task: str | None = "generate"
+        """As in `EngineInfo`. Only an engine can tell what a pooling model does."""
+        if self._is_pooling:
+            self.tasks = info.engine.tasks if info.engine else ()
+            self.task = info.engine.task if info.engine else None
         self.state = State()
         """Where vLLM keeps its handlers."""
 
@@ -73,11 +82,19 @@ class OpenAILayer:
         PoolRenderer.install(self.prompts, path)
         client = PoolEngineClient(self.prompts, path, trainer)
         with new_request():  # vLLM renders a few prompts of its own, for its render fingerprint
-            await init_app_state(client, self.state, self.args, ("generate",))
+            await init_app_state(client, self.state, self.args, self.tasks)
         PoolModels.install(self.state.openai_serving_models, pool)
-        PoolTokens.install(self.state.serving_tokens, self.prompts, path)
-        PoolRender.install(self.state.serving_render, self.prompts, path)
-        private.extend(self.state.openai_serving_responses, PoolResponses)
+        if self.task == "generate":
+            PoolTokens.install(self.state.serving_tokens, self.prompts, path)
+            PoolRender.install(self.state.serving_render, self.prompts, path)
+            private.extend(self.state.openai_serving_responses, PoolResponses)
+        elif self.task:
+            install_pooling(self.state, self.prompts, path)
+
+    def require_task(self, call: str, *needed: str) -> None:
+        """Refuse a call from Python that the pool's model cannot answer."""
+        if self.task not in needed:
+            raise UnsupportedError(f"this pool cannot {call}: {wrong_task(self.task, needed)}")
 
     def screen(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Return the body for vLLM to read. Refuse any field that would have no effect."""
@@ -106,6 +123,8 @@ class OpenAILayer:
 
     def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """Rewrite the body so that vLLM drops no content part. The request holds the media."""
+        if self._is_pooling:
+            return hold_pooling_media(body, bool(self.info.encoder.embeddings_width))
         if route_at(route).takes_anthropic_blocks:
             blocks = AnthropicBlocks()
             current_request().held = blocks.documents
@@ -144,6 +163,7 @@ class OpenAILayer:
 
     def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
         """Build a chat request. Refuse unknown parameters, which vLLM would silently ignore."""
+        self.require_task("chat", "generate")
         if "messages" in params:
             raise BadRequestError("messages is not a parameter; pass it first", param="messages")
         body = self.screen(params) | {"messages": self.hold_media(messages)}

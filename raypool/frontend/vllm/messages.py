@@ -32,7 +32,7 @@ _TYPES: dict[str, tuple[str, Modality]] = {
     "input_audio": ("input_audio", "audio"),
 }
 _DOCUMENTS = ("file", "input_file")
-_DOCUMENT_FIELDS = ("file_data", "file_url", "file_id", "filename")
+_DOCUMENT_FIELDS = ("file_data", "file_url", "file_id", "filename", "page")
 _REFUSED = ("audio_embeds", "prompt_embeds", "video_embeds")
 _TEXT_TYPES = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _TEXT_TYPES |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
@@ -105,7 +105,8 @@ def take_media(
             source = embeddings_source(source, kind, len(parts))
         elif kind == "image_embeds":
             raise about_item(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
-        return Part(source, None if uuid is None else str(uuid), modality, is_document)
+        page = _page_of(part) if is_document else None
+        return Part(source, None if uuid is None else str(uuid), modality, is_document, page)
 
     def stub(part: Any) -> Any:
         if isinstance(part, BaseModel):  # as vLLM parses some outputs of functions
@@ -198,6 +199,16 @@ def _document_source(part: Mapping[str, Any]) -> Any:
     return data or url
 
 
+def _page_of(part: Mapping[str, Any]) -> int | None:
+    """The page that a document's part has chosen. It stands beside the file, or beside the type."""
+    fields = part.get("file")
+    page = (fields if isinstance(fields, Mapping) else {}).get("page", part.get("page"))
+    if page is not None and (type(page) is not int or page < 1):
+        cause = f"a file's page must be a whole number from 1, got {page!r:.60}"
+        raise BadRequestError(cause, param="messages")
+    return page
+
+
 def embeddings_source(source: Any, kind: str, index: int) -> ImageSource:
     if not isinstance(source, str) or source[:5].lower() == "data:":
         return source
@@ -211,16 +222,17 @@ def is_stub(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _STUBS
 
 
-def with_pages(messages: Iterable[Any], images: Layouts) -> list[Any]:
-    """Repeat each document's stub, so that there is one stub for each of its pages."""
-    remaining = iter(images)
+def with_pages(messages: Iterable[Any], taken: Iterable[Part], images: Layouts) -> list[Any]:
+    """Repeat each whole document's stub, so that there is one stub for each of its pages."""
+    remaining, items = iter(images), iter(taken)
 
     def repeated(parts: Iterable[Any]) -> Iterator[Any]:
         for part in parts:
             yield part
             if is_stub(part):
                 _, first = next(remaining)
-                yield from (part for _ in islice(remaining, first.pages - 1))
+                later_pages = 0 if next(items).page else first.pages - 1
+                yield from (part for _ in islice(remaining, later_pages))
 
     return _with_parts(messages, repeated)
 

@@ -24,7 +24,7 @@ from raypool.errors import BadRequestError, UnsupportedError, about_item
 from raypool.frontend.markers import Markers
 from raypool.media.decode import Decoding
 from raypool.protocol.engine import EngineInfo, Generation
-from raypool.protocol.media import MODALITIES, Key, Layout, Modality, Options, Part
+from raypool.protocol.media import MODALITIES, Key, Layout, Modality, Options, Part, PromptMedia
 from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import translated
@@ -64,6 +64,21 @@ class Prompts:
         if not resolved.uses_model_processor or prod(size) > resolved.config.media.max_image_pixels:
             return 0
         return await self.off_loop(measure, self._forecaster, size)
+
+    def media(
+        self,
+        parts: Collection[Part],
+        processor: Mapping[str, Any] | None,
+        io: Mapping[str, Any] | None,
+        cache_salt: str | None,
+        max_tokens: int | None,
+    ) -> PromptMedia:
+        """One prompt's items, with the request's options. Raises if the prompt has too many."""
+        self.check_count(parts)
+        has_images = any(part.modality == "image" for part in parts)
+        max_images = self.info.max_items("image") if has_images else None
+        options = self.options(processor, io)
+        return PromptMedia([*parts], options, cache_salt, max_tokens, max_images)
 
     def options(
         self, processor: Mapping[str, Any] | None, io: Mapping[str, Any] | None

@@ -23,7 +23,7 @@ from raypool.frontend.vllm.messages import (
 )
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.frontend.vllm.template_gaps import TemplateGaps
-from raypool.protocol.media import Layouts, PromptMedia
+from raypool.protocol.media import Layouts, Part, PromptMedia
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import HALF_A_CHARACTER, translated
 
@@ -55,12 +55,18 @@ class PoolRenderer(BaseRenderer):
         # Tools and documents reach the template as its arguments.
         arguments = self._prompts.markers.escape(chat_params.chat_template_kwargs)
         params = replace(chat_params, chat_template_kwargs=arguments)
-        rendered, prompts = [], []
+        rendered, prompts, extras = [], [], prompt_extras or {}
         for messages in conversations:
             with reported():
-                stubbed, media = self._take_media(messages, params, prompt_extras or {})
-                media = replace(media, max_tokens=tok_params and tok_params.max_total_tokens)
-                fill = partial(self._fill, stubbed, params, tok_params, prompt_extras or {})
+                stubbed, parts = self._take_media(messages)
+                media = self._prompts.media(
+                    parts,
+                    params.mm_processor_kwargs,
+                    params.media_io_kwargs,
+                    extras.get("cache_salt"),
+                    tok_params and tok_params.max_total_tokens,
+                )
+                fill = partial(self._fill, stubbed, parts, params, tok_params, extras)
                 (conversation,), (prompt,) = await self._path.render(media, fill)
             rendered.append(conversation)
             prompts.append(prompt)
@@ -71,31 +77,25 @@ class PoolRenderer(BaseRenderer):
         if not self._prompts.info.resolved.has_tower:
             prompts = self._prompts.markers.escape(prompts)
         render = partial(super().render_cmpl_async, prompts, *args, **kwargs)
-        with reported(), _naming_bad_text(prompts):
+        with reported(), naming_bad_text(prompts):
             return await self._path.render(PromptMedia(), lambda _: render())
 
     def warmup_mm(self) -> None:
         """Do nothing, because the front end never processes pixels."""
 
-    def _take_media(
-        self, messages: list[Any], params: ChatParams, extras: dict[str, Any]
-    ) -> tuple[list[Any], PromptMedia]:
+    def _take_media(self, messages: list[Any]) -> tuple[list[Any], list[Part]]:
         takes_embeddings = bool(self._prompts.info.encoder.embeddings_width)
         checked = []
         for number, message in enumerate(messages):
             with translated(f"messages.{number}.content"):
                 checked.append(with_listed_parts(message))
         stubbed, parts = take_media(checked, takes_embeddings, current_request().held)
-        self._prompts.check_count(parts.values())
-        options = self._prompts.options(params.mm_processor_kwargs, params.media_io_kwargs)
-        media = PromptMedia([*parts.values()], options, extras.get("cache_salt"))
-        if any(part.modality == "image" for part in media.parts):
-            media = replace(media, max_images=self._prompts.info.max_items("image"))
-        return stubbed, media
+        return stubbed, [*parts.values()]
 
     async def _fill(
         self,
         messages: list[Any],
+        parts: list[Part],
         params: ChatParams,
         tok_params: TokenizeParams | None,
         extras: dict[str, Any],
@@ -112,11 +112,11 @@ class PoolRenderer(BaseRenderer):
             _, prompt = await self.render_messages_async(for_vllm(stubbed), params)
             return prompt.get("prompt"), prompt.get("prompt_token_ids")
 
-        messages = self._prompts.markers.escape(with_pages(messages, images))
+        messages = self._prompts.markers.escape(with_pages(messages, parts, images))
         extras = extras | {"multi_modal_data": images}
         # A model may have another template for requests with tools.
         template = params.chat_template, bool(params.chat_template_kwargs.get("tools"))
-        with _naming_bad_text(messages, params.chat_template_kwargs), _naming_cut(tok_params):
+        with naming_bad_text(messages, params.chat_template_kwargs), naming_cut(tok_params):
             messages = for_vllm(await self._gaps.closed(messages, template, render))
             return await super().render_chat_async(
                 [messages], params, tok_params, prompt_extras=extras
@@ -124,7 +124,7 @@ class PoolRenderer(BaseRenderer):
 
 
 @contextmanager
-def _naming_bad_text(*texts: Any) -> Iterator[None]:
+def naming_bad_text(*texts: Any) -> Iterator[None]:
     """Give a clear error for a lone surrogate. The tokenizer's own error speaks only of types."""
     try:
         yield
@@ -137,7 +137,7 @@ def _naming_bad_text(*texts: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _naming_cut(params: TokenizeParams | None) -> Iterator[None]:
+def naming_cut(params: TokenizeParams | None) -> Iterator[None]:
     """Give a clear error if `truncate_prompt_tokens` has cut off an item's marker."""
     try:
         yield

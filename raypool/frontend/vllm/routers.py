@@ -16,6 +16,7 @@ from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
 from vllm.entrypoints.openai.models import api_router as models
 from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.pooling.factories import register_pooling_api_routers
 from vllm.entrypoints.rl.online import api_router as rl
 from vllm.entrypoints.scale_out.derender import api_router as derender
 from vllm.entrypoints.scale_out.render import api_router as render
@@ -84,14 +85,16 @@ def vllm_routes(layer: OpenAILayer) -> list[APIRoute]:
     for module in (*_ROUTERS, *_DEV_ROUTERS) if is_dev_mode() else _ROUTERS:
         gathered.include_router(module.router)
     tokenize.attach_router(gathered)
+    register_pooling_api_routers(gathered, layer.tasks, layer.prompts.model_config)
     level = logging.root.level
-    sagemaker.attach_router(gathered, ("generate",), layer.prompts.model_config)
+    sagemaker.attach_router(gathered, layer.tasks, layer.prompts.model_config)
     lora.attach_router(gathered)  # after SageMaker's, which would add its own adapter routes
     logging.root.setLevel(level)  # SageMaker's library raises it, which would hide every warning
     switched_on = _switches(layer)
 
     def is_served(route: Route) -> bool:
-        return not (route.refusal or route.is_own) and switched_on[route.switch]
+        fits = not route.tasks or layer.task in route.tasks
+        return fits and not (route.refusal or route.is_own) and switched_on[route.switch]
 
     found = (each for each in gathered.routes if isinstance(each, APIRoute))
     return [each for each in found if is_served(route_at(each.path))]

@@ -86,10 +86,10 @@ def test_every_spelling_of_a_document(part, source):
 
 def test_a_documents_stub_is_repeated_in_its_place_for_each_page():
     text, document = {"type": "text", "text": "hi"}, {"type": "input_file", "file_url": "a"}
-    stubbed, _ = take_media([*parts(document, text, {"image_url": "b"}), *parts(document)])
+    stubbed, taken = take_media([*parts(document, text, {"image_url": "b"}), *parts(document)])
     counts = {"a": 3, "b": 3, "c": 3, "d": 1, "e": 2, "f": 2}
     images = [(key, Layout(4, pages=count)) for key, count in counts.items()]
-    named = name_media(with_pages(stubbed, images), counts)
+    named = name_media(with_pages(stubbed, taken.values(), images), counts)
     assert [[part.get("uuid") for part in message["content"]] for message in named] == [
         ["a", "b", "c", None, "d"],
         ["e", "f"],

@@ -59,7 +59,8 @@ class Tower:
         with set_current_vllm_config(self.vllm_config):
             if not torch.distributed.is_initialized():
                 self._join_a_group_of_one()
-            self.model = get_model(vllm_config=self.vllm_config)
+            with private.without_pooling_heads():
+                self.model = get_model(vllm_config=self.vllm_config)
         left_out = (each for each in self.model.modules() if isinstance(each, StageMissingLayer))
         if not any(each.stage_name == "language_model" for each in left_out):  # as from a plugin
             raise refusal(self.vllm_config.model_config, UNMARKED)

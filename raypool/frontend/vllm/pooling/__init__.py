@@ -1,0 +1,1 @@
+"""Embedding, classifying and scoring, on vLLM's handlers for pooling models."""
