@@ -37,9 +37,9 @@ class PoolFacts(NamedTuple):
     resolved: ResolvedModel
     width: Width
     weights: Weights
-    measurement: Measurement | None
+    measurement: Measurement | None = None
     """For a job of embeddings."""
-    task: str | None
+    task: str | None = None
 
 
 class RunningPool:
