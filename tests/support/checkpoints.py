@@ -1,6 +1,7 @@
 """Tiny checkpoints with random weights: a family's real classes, a few layers deep."""
 
 import json
+import sys
 
 import torch
 import transformers as hf
@@ -200,9 +201,11 @@ def gemma4(words):
     text |= {"global_head_dim": 64, "layer_types": ["sliding_attention", "full_attention"] * 2}
     vision = {name: size for name, size in TEXT.items() if name != "max_position_embeddings"}
     vision |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "position_embedding_size": 1024}
+    sound = {"hidden_size": 64, "num_hidden_layers": 2, "output_proj_dims": 64}
     config = hf.Gemma4Config(
         text_config=text,
         vision_config=vision | {"default_output_length": 70},
+        audio_config=sound | INIT | {"subsampling_conv_channels": [128, 8]},
         vision_soft_tokens_per_image=70,
         eoa_token_index=ids.pop("eoa_token"),
         **{f"{name}_id": value for name, value in ids.items()},
@@ -212,7 +215,7 @@ def gemma4(words):
         hf.Gemma4ImageProcessor(max_soft_tokens=70),
         tokenizer,
         hf.Gemma4VideoProcessor(),
-        chat_template=chat_template("<|image|>"),
+        chat_template=chat_template("<|image|>", video="<|video|>", audio="<|audio|>"),
         image_seq_length=70,
     )
     return config, processor
@@ -408,9 +411,52 @@ def qwen2_5_omni(words):
     ), processor
 
 
+def qwen3_omni(words):
+    """Its thinker. Deepstack makes the embeddings of its images wider than those of its audio."""
+    tokenizer, ids, text = tokenizer_with(
+        words,
+        image_token="<|image_pad|>",
+        video_token="<|video_pad|>",
+        vision_bos_token="<|vision_start|>",
+        vision_eos_token="<|vision_end|>",
+        audio_token="<|audio_pad|>",
+        audio_bos_token="<|audio_start|>",
+        audio_eos_token="<|audio_end|>",
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    sizes = {"depth": 3, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2}
+    sizes |= {"num_position_embeddings": 256, "deepstack_visual_indexes": [0, 1]}
+    # The published checkpoints also have these entries, which vLLM reads.
+    sizes |= {"image_size": 256, "apply_vit_abs_pos_embed": True}
+    thinker = hf.Qwen3OmniMoeThinkerConfig(
+        audio_config=SOUND | INIT | {"output_dim": 128, "downsample_hidden_size": 16},
+        vision_config=sizes | INIT | {"out_hidden_size": 128},
+        text_config=text | EXPERTS | {"rope_parameters": rope | {"mrope_interleaved": True}},
+        **{f"{kind}_token_id": ids[f"{kind}_token"] for kind in ("image", "video", "audio")},
+        **{
+            f"{kind}_{edge}_token_id": ids[f"{kind}_{token}_token"]
+            for kind in ("audio", "vision")
+            for edge, token in (("start", "bos"), ("end", "eos"))
+        },
+        **INIT,
+    )
+    seen = "<|vision_start|><|{}_pad|><|vision_end|>".format
+    heard = "<|audio_start|><|audio_pad|><|audio_end|>"
+    processor = hf.Qwen3OmniMoeProcessor(
+        hf.Qwen2VLImageProcessor(patch_size=16, size=VIDEO_SIZE),
+        hf.Qwen2VLVideoProcessor(patch_size=16, size=VIDEO_SIZE),
+        hf.WhisperFeatureExtractor(128),
+        tokenizer,
+        chat_template=chat_template(seen("image"), video=seen("video"), audio=heard),
+    )
+    config = hf.Qwen3OmniMoeConfig(thinker_config=thinker.to_dict(), enable_audio_output=False)
+    return config, processor
+
+
 WITH_SOUND = {
     "qwen2_audio": (qwen2_audio, "Qwen2AudioForConditionalGeneration"),
     "qwen2_5_omni": (qwen2_5_omni, "Qwen2_5OmniForConditionalGeneration"),
+    "qwen3_omni": (qwen3_omni, "Qwen3OmniMoeForConditionalGeneration"),
 }
 FAMILIES = {
     family.__name__: family
@@ -446,7 +492,18 @@ def byte_tokenizer(folder):
     return folder
 
 
+def add_expert_group():
+    """Let this process load a mixture of experts, even if it has loaded a dense model.
+
+    vLLM makes its process groups for the first model, and makes none for experts if that is dense.
+    """
+    state = sys.modules.get("vllm.distributed.parallel_state")
+    if state and state._TP and not state._EP:
+        state._EP = state._TP
+
+
 def build(family, parent, words=TEXT_MODEL, dtype=torch.float32):
+    add_expert_group()
     torch.manual_seed(0)
     make, kind = WITH_SOUND.get(family) or (FAMILIES[family], None)
     config, processor = make(words)

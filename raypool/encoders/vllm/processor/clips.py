@@ -1,6 +1,6 @@
 """Turns a video or audio file into the tower's input and its layout."""
 
-from functools import partial
+from functools import cached_property, partial
 
 from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -8,7 +8,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItem
 from raypool.config import MediaConfig
 from raypool.encoders.vllm.processor.decoders import Decoders
 from raypool.encoders.vllm.processor.frames import splits_video, with_enough_frames
-from raypool.encoders.vllm.processor.hearing import Hearing
+from raypool.encoders.vllm.processor.hearing import Hearing, longest_span_s
 from raypool.encoders.vllm.processor.layouts import MediaProcessor
 from raypool.encoders.vllm.processor.listed_frames import count_listed
 from raypool.encoders.vllm.processor.resampling import ConvolutionInBlocks
@@ -35,7 +35,6 @@ class ClipProcessor:
         self.processor = MediaProcessor(model, has_own_tokenizer=True)
         self._model, self._decoders = model, Decoders(self.processor.processor.info, limits)
         self._limits = limits
-        self._hearing = Hearing(partial(self.processor, modality="audio"))
 
     def __call__(self, media: Media) -> tuple[MultiModalKwargsItem, Layout]:
         process = partial(self.processor, modality=media.modality)
@@ -63,7 +62,12 @@ class ClipProcessor:
         except BadRequestError:
             return False
 
+    @cached_property
+    def _hearing(self) -> Hearing:
+        span_s = longest_span_s(self.processor.processor.info.get_hf_processor())
+        return Hearing(partial(self.processor, modality="audio"), span_s)
+
     def _sound(self, media: Media) -> tuple[Samples, int]:
         samples, rate = self._decoders(media)
         self._hearing.check(len(samples) / rate, media.processor_kwargs)
-        return samples, rate
+        return self._hearing.without_padding(samples, rate), rate

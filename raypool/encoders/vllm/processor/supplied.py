@@ -1,6 +1,7 @@
 """Checks tensors that a client supplies, as a wrong shape can crash a graph or an engine."""
 
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -57,8 +58,33 @@ class SuppliedTensors:
     def _check_together(self, item: MultiModalKwargsItem, span: list[int]) -> None:
         processor, items = self._processor, MultiModalKwargsItems({self._modality: [item]})
         (_,) = processor.build_mm_kwargs_from_processed_tensors(items.get_data())[self._modality]
-        if self._modality != "image" and span != private.span_of(processor, self._modality, items):
+        if self._modality != "image" and span != self._expected_span(items, len(span)):
             raise ValueError("they do not render to this span")
+
+    def _expected_span(self, items: MultiModalKwargsItems, length: int) -> list[int]:
+        """The span that these tensors render to.
+
+        If the tensors do not tell, this is a sample's span, stretched to `length`. The encoder then
+        checks the number of embeddings, as it does for an image.
+        """
+        if self._tensors_give_span:
+            return private.span_of(self._processor, self._modality, items)
+        own = [*self._updates[0].content.full]
+        first = mask_of(self._updates[0], own).index(True)
+        count = length - (len(own) - self._cost)
+        return [*own[:first], *[own[first]] * count, *own[first + self._cost :]]
+
+    @cached_property
+    def _tensors_give_span(self) -> bool:
+        """False for Gemma 4's audio, whose span vLLM computes from the waveform."""
+        if self._modality != "audio":
+            return True
+        sample = MultiModalKwargsItems({"audio": self._samples[:1]})
+        try:
+            private.span_of(self._processor, "audio", sample)
+        except ValueError:
+            return False
+        return True
 
     def layout(self, item: MultiModalKwargsItem, span: list[int]) -> Layout:
         if not (cost := sum(mask_of(self._updates[0], span))):

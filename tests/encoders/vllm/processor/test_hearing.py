@@ -31,6 +31,16 @@ def test_a_sound_that_the_processor_would_cut_is_refused_with_the_limit(tmp_path
     assert processor.stock_reads(lasting(30)) and not processor.stock_reads(lasting(45))
 
 
+@pytest.mark.extended
+def test_a_sound_that_is_longer_than_the_longest_span_is_refused_with_the_limit(tmp_path):
+    processor = processor_of(build("gemma4", tmp_path))
+    with pytest.raises(BadRequestError, match=r"it lasts 30\.5 s, and this model hears only 30 s"):
+        processor(lasting(30.5))
+    (whole, layout), (padded, _) = processor(lasting(30)), processor(lasting(30.08))
+    assert layout.cost == 750
+    assert padded["input_features_mask"].data.shape == whole["input_features_mask"].data.shape
+
+
 def test_a_model_that_hears_more_gets_all_of_it():
     processor = processor_of(OMNI)
     assert processor(lasting(48))[1].cost == 3 * processor(lasting(16))[1].cost
