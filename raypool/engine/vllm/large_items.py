@@ -52,7 +52,7 @@ def encode_in_rank(worker: Any, given: str, made: str, cost: int) -> str | None:
     try:
         item = restore(pickle.loads(Path(given).read_bytes()))
         (inputs,) = eager.batches([item], worker.model_config, worker.device)
-        (rows,) = eager.forward(worker.get_model(), inputs)
+        (rows,) = eager.forward(worker.get_model(), inputs, worker.model_config)
         if rows.ndim != 2 or len(rows) != cost:
             return f"expected {cost} embedding tokens, got the shape {[*rows.shape]}"
         if not is_finite(rows):

@@ -20,6 +20,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
 )
 
 from raypool.device.region import Extent, RegionReader, RegionSaver
+from raypool.encoders.vllm.tower.widths import with_audio_padding, without_audio_padding
 from raypool.engine.vllm import core_messages
 from raypool.protocol.media import Key
 from raypool.runtime.processes import die_with_parent
@@ -34,6 +35,8 @@ class Copies(ECConnectorMetadata):
     """Each item's ticket, key and place in the staging region."""
     saves: dict[Key, tuple[int, Extent]] = field(default_factory=dict)
     """For each item that the step encodes, its ticket and its place in the outbox."""
+    audio: set[Key] = field(default_factory=set)
+    """The keys of the loads that are audio, whose embeddings may have padding."""
 
 
 @dataclass
@@ -80,11 +83,9 @@ class Saves:
         self._socket.connect(core_messages.rank_address(address))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="saves")
 
-    def start(self, copies: Copies, encoder_cache: dict[Key, torch.Tensor]) -> None:
+    def start(self, copies: Copies, made: dict[Key, torch.Tensor]) -> None:
         for key, (ticket, extent) in copies.saves.items():
-            self._thread.submit(
-                self._report, ticket, self._saver.save(encoder_cache.get(key), extent)
-            )
+            self._thread.submit(self._report, ticket, self._saver.save(made.get(key), extent))
 
     def _report(self, ticket: int, wait: Callable[[], bool]) -> None:
         core_messages.send(self._socket, core_messages.Saved(ticket, wait()))
@@ -106,6 +107,7 @@ class RankConnector(ECConnectorBase):
         atexit.register(gc.freeze)
         self._shared = vllm_config.ec_transfer_config.ec_connector_extra_config
         self._dtype, self._device = vllm_config.model_config.dtype, vllm_config.device_config.device
+        self._model = vllm_config.model_config
         self._rank_loads: Loads | None = None
         self._rank_saves: Saves | None = None
 
@@ -121,7 +123,10 @@ class RankConnector(ECConnectorBase):
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
         self._encoder_cache = encoder_cache
         if self._rank_loads is not None:
-            self._rank_loads.start(private.bound_metadata(self), encoder_cache)
+            copies = private.bound_metadata(self)
+            self._rank_loads.start(copies, encoder_cache)
+            for key in copies.audio:
+                encoder_cache[key] = without_audio_padding(encoder_cache[key], self._model)
 
     def save_caches(
         self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
@@ -131,7 +136,13 @@ class RankConnector(ECConnectorBase):
     def build_connector_worker_meta(self) -> Loaded | None:
         """vLLM calls this in every step, between the tower and the language model."""
         if self._rank_saves is not None:
-            self._rank_saves.start(private.bound_metadata(self), self._encoder_cache)
+            copies = private.bound_metadata(self)
+            made = {
+                key: with_audio_padding(self._encoder_cache[key], self._model)
+                for key in copies.saves
+                if key in self._encoder_cache
+            }
+            self._rank_saves.start(copies, made)
         return self._rank_loads.ended() if self._rank_loads else None
 
     def shutdown(self) -> None:

@@ -23,7 +23,7 @@ _QWEN = (
     *("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
     *("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"),
     *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
-    "Qwen2_5OmniThinkerForConditionalGeneration",
+    *("Qwen2_5OmniThinkerForConditionalGeneration", "Qwen3OmniMoeThinkerForConditionalGeneration"),
 )
 _INTERNVL = "InternVLForConditionalGeneration"
 _ONEVISION = "LlavaOnevisionForConditionalGeneration"

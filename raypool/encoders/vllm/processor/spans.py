@@ -7,6 +7,7 @@ from itertools import count
 from typing import TypeVar
 
 import torch
+from vllm.config import ModelConfig
 from vllm.inputs import EngineInput, MultiModalInput, mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
 
@@ -16,6 +17,7 @@ from raypool.protocol.media import Layout, Layouts, Modality
 from raypool.results import ImageLayout
 
 T = TypeVar("T")
+_QWEN3_OMNI = "Qwen3OmniMoeThinkerForConditionalGeneration"
 
 
 def by_modality(images: Layouts, values: Sequence[T]) -> dict[Modality, list[T]]:
@@ -30,6 +32,20 @@ def ranges_of(prompt: EngineInput) -> list[PlaceholderRange]:
     """A prompt's spans, in order."""
     groups = prompt.get("mm_placeholders", {}).values()
     return sorted((span for group in groups for span in group), key=lambda span: span.offset)
+
+
+def check_span_ends(prompt: EngineInput, model: ModelConfig) -> None:
+    """Raise if the model needs a token of text after each span, and a span has none.
+
+    Qwen3-Omni counts a position for that token, and a wrong count would crash the engine.
+    """
+    if model.architecture != _QWEN3_OMNI or not (spans := ranges_of(prompt)):
+        return
+    taken = {len(prompt["prompt_token_ids"]), *(span.offset for span in spans)}
+    if any(span.offset + span.length in taken for span in spans):
+        raise BadRequestError(
+            "this model needs a token of text after each image or clip, such as its end marker"
+        )
 
 
 def modalities_of(images: Layouts) -> list[Modality]:

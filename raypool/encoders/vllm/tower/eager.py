@@ -10,6 +10,7 @@ from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.utils.torch_utils import PIN_MEMORY
 
 from raypool.encoders.vllm.processor.frames import KEPT_ROWS, as_image
+from raypool.encoders.vllm.tower.widths import with_audio_padding
 
 Item: TypeAlias = MultiModalKwargsItem
 """One item or tile, as the processor made it."""
@@ -26,9 +27,9 @@ def batches(items: Iterable[Item], config: ModelConfig, device: torch.device) ->
 
 
 @torch.inference_mode()
-def forward(model: Any, inputs: Inputs) -> list[torch.Tensor]:
+def forward(model: Any, inputs: Inputs, config: ModelConfig) -> list[torch.Tensor]:
     inputs = {**inputs}
     kept, rows = inputs.pop(KEPT_ROWS, None), model.embed_multimodal(**inputs)
     if kept is None:
-        return list(rows)
+        return [with_audio_padding(each, config) for each in rows]
     return [each.narrow(0, *own) for each, own in zip(rows, kept.tolist(), strict=True)]

@@ -157,7 +157,7 @@ class Tower:
         return eager.batches(items, self.vllm_config.model_config, self.device)
 
     def forward(self, inputs: Inputs) -> list[torch.Tensor]:
-        return eager.forward(self.model, inputs)
+        return eager.forward(self.model, inputs, self.vllm_config.model_config)
 
     def encode(self, items: Iterable[Item]) -> list[torch.Tensor]:
         return [rows for inputs in self.batches(items) for rows in self.forward(inputs)]
