@@ -11,6 +11,7 @@ from raypool.encoders.runner import BatchRunner
 from raypool.media.rows import compare, relative_error
 from tests.gpu.conftest import tiny
 from tests.support.checkpoints import FAMILIES, WITH_SOUND
+from tests.support.clips import sound
 from tests.support.prompts import picture
 from tests.support.servers import ONE_TILE, SMOLVLM
 
@@ -33,7 +34,16 @@ def built(family, folder):
 
 def items_of(backend, *sizes):
     """As they reach the tower, and their costs."""
-    images = [backend.preprocess(Media(picture(n, size))) for n, size in enumerate(sizes)]
+    return prepared(backend, [Media(picture(n, size)) for n, size in enumerate(sizes)])
+
+
+def sounds_of(backend, *lengths_s):
+    files = [sound(n, seconds) for n, seconds in enumerate(lengths_s)]
+    return prepared(backend, [Media(file, modality="audio") for file in files])
+
+
+def prepared(backend, media):
+    images = [*map(backend.preprocess, media)]
     pieces = [backend.pack_item(image.item, image.cost).pieces for image in images]
     return backend.unpack_items([piece for own in pieces for piece in own]), images
 
@@ -66,6 +76,25 @@ def test_graphs_give_the_eager_towers_rows(family, tmp_path):
         assert again.equal(first) and relative_error(wide[:4], first[:4]) > 0.05
 
 
+def test_qwen3_omni_has_graphs_for_its_audio_and_runs_its_images_eagerly(tmp_path):
+    with built("qwen3_omni", tmp_path) as backend:
+        assert backend.graph_status().graphs == "ready", backend.graph_status().eager_reason
+        pair, short = sounds_of(backend, 10.5, 2), sounds_of(backend, 1.5)
+        for items, _ in (pair, short):  # which eager may answer, as a check
+            backend.forward_batch(items, max(backend.buckets))
+        before = backend.graph_status().graph_runs
+
+        (first,) = assert_equals_eager(backend, *short)
+        _, other = assert_equals_eager(backend, *pair)
+        (image,) = assert_equals_eager(backend, *items_of(backend, SMALL))
+        (again,) = assert_equals_eager(backend, *short)
+
+        status = backend.graph_status()
+        assert (status.graphs, status.graph_runs) == ("ready", before + 3), status.eager_reason
+        assert again.equal(first) and relative_error(other[:4], first[:4]) > 0.05
+        assert first.shape[1] == image.shape[1] == backend.width
+
+
 def test_padded_images_that_fit_no_graph_keep_their_own_rows(tmp_path):
     """Their own 325 rows would fit the top bucket. With Gemma 4's padding, they do not."""
     with built("gemma4", tmp_path) as backend:
@@ -75,7 +104,7 @@ def test_padded_images_that_fit_no_graph_keep_their_own_rows(tmp_path):
         assert (backend.graph_status().graphs, backend.graph_status().graph_runs) == ("ready", 0)
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES, *WITH_SOUND} - {*GRAPHED}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *WITH_SOUND} - {*GRAPHED, "qwen3_omni"}))
 def test_any_other_family_says_why_it_runs_eagerly(family, tmp_path):
     with built(family, tmp_path) as backend:
         status = backend.graph_status()

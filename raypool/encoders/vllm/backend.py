@@ -14,7 +14,6 @@ from raypool.encoders.vllm.processor.clips import ClipProcessor
 from raypool.encoders.vllm.processor.frames import split_video
 from raypool.encoders.vllm.processor.images import process_image
 from raypool.encoders.vllm.processor.layouts import MediaProcessor, ProcessorSpans, from_stored
-from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.processor.supplied import SuppliedTensors
 from raypool.encoders.vllm.processor.tensors import from_wire, shrink, size_of
 from raypool.encoders.vllm.processor.tiles import split
@@ -121,7 +120,7 @@ class VllmBackend(EncoderBackend):
     def build(self, model_id: str) -> None:
         self._tower = tower = Tower(self._config, self.max_item_cost, self.may_raise_item_cost)
         self.max_item_cost = tower.max_item_cost
-        self._graphs = GraphManager(tower, cheapest_samples(self._processor)[0], self._config)
+        self._graphs = GraphManager(tower, self._processor, self._config)
         self._graphs.start(self.buckets)
         self.width, self.buckets = self._graphs.width, self._graphs.buckets
         self.max_batch_items = self._graphs.max_batch_items

@@ -31,9 +31,11 @@ def _video(size: tuple[int, int], count: int) -> tuple[Any, dict[str, Any]]:
     return np.stack([np.asarray(noise(size))] * count), times | sampled
 
 
-def cheapest_samples(processor: MediaProcessor) -> list[MultiModalKwargsItem]:
-    """Return two cheap, different items, the cheaper first: images, if the model takes them."""
-    modality = processor.modalities[0]
+def cheapest_samples(
+    processor: MediaProcessor, modality: Modality | None = None
+) -> list[MultiModalKwargsItem]:
+    """Return two cheap, different items, the cheaper first: by default of the first modality."""
+    modality = modality or processor.modalities[0]
     samples = [*map(noise, _SIZES)] if modality == "image" else decoded_samples(modality)
     processed = [processor(sample, None, modality) for sample in samples]
     return [item for item, _ in sorted(processed, key=lambda pair: pair[1].cost)[:2]]

@@ -4,12 +4,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from raypool.config import Config
+from raypool.encoders.vllm.processor.layouts import MediaProcessor
+from raypool.encoders.vllm.processor.samples import cheapest_samples
 from raypool.encoders.vllm.tower.compiled import CompiledGraphs
 from raypool.encoders.vllm.tower.compiler import Compiler
-from raypool.encoders.vllm.tower.eager import Item
 from raypool.encoders.vllm.tower.graphs import GraphedTower, Graphs, NoGraphsError
 from raypool.encoders.vllm.tower.model import Tower
+from raypool.protocol.media import Modality
 
 _FROZEN = "its weights have been updated, and the compiled tower has the first ones"
 
@@ -17,10 +21,11 @@ _FROZEN = "its weights have been updated, and the compiled tower has the first o
 class GraphManager:
     """Makes a tower's graphs, rechecks them after a weight update, and remakes them after sleep."""
 
-    def __init__(self, tower: Tower, sample: Item, config: Config) -> None:
-        self._tower, self._sample, self._config = tower, sample, config
+    def __init__(self, tower: Tower, processor: MediaProcessor, config: Config) -> None:
+        self._tower, self._processor, self._config = tower, processor, config
         self.graphed = GraphedTower(tower)
-        (self._sample_rows,) = tower.encode([sample])
+        self._sample_rows: torch.Tensor
+        self._choose_sample(processor.modalities[0])
         self.width: int = self._sample_rows.shape[-1]
         self.buckets: Sequence[int] = ()
         self.max_batch_items: int | None = None
@@ -78,8 +83,16 @@ class GraphManager:
         if self._compiler is not None:
             self._compiler.cancel()
 
+    def _choose_sample(self, modality: Modality) -> None:
+        """Choose the item on which the graphs are compared with the eager tower."""
+        self._sample_modality = modality
+        self._sample = cheapest_samples(self._processor, modality)[0]
+        (self._sample_rows,) = self._tower.encode([self._sample])
+
     def _make_graphs(self, buckets: Sequence[int] | None) -> None:
         graphs = (CompiledGraphs if self._tower.on_cpu else Graphs)(self._tower, buckets)
+        if graphs.modality != self._sample_modality:
+            self._choose_sample(graphs.modality)
         if isinstance(graphs, CompiledGraphs):
             self._compiler = Compiler(self._config)
             self.graphed.wait_for_compiler()

@@ -13,8 +13,10 @@ from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
 from raypool.encoders.vllm.tower.eager import Inputs, Item
 from raypool.encoders.vllm.tower.model import Tower
+from raypool.encoders.vllm.tower.widths import with_audio_padding
 from raypool.errors import GraphError, describe
 from raypool.media.rows import compare
+from raypool.protocol.media import Modality
 from raypool.protocol.status import GraphStatus
 from raypool.vllm_compat import private
 
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 _ONLY_INHERITS_GRAPHS = {"GlmOcrForConditionalGeneration"}
 """Models that inherit vLLM's methods for graphs, but whose tower lacks a layer that those use."""
 
+_GRAPHED: tuple[Modality, ...] = "image", "audio"
 _NO_POSITION = -1
 
 
@@ -34,8 +37,9 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
     """vLLM's graph manager, which pads a batch to a bucket, replays its CUDA graph and slices."""
 
     def __init__(self, tower: Tower, buckets: Sequence[int] | None) -> None:
-        if "image" not in tower.budget.mm_max_toks_per_item:
-            raise NoGraphsError("only a tower for images is graphed")
+        taken = [each for each in _GRAPHED if each in tower.budget.mm_max_toks_per_item]
+        if not taken:
+            raise NoGraphsError("only a tower for images or audio is graphed")
         name = type(tower.model).__name__
         if not supports_encoder_cudagraph(tower.model) or name in _ONLY_INHERITS_GRAPHS:
             raise NoGraphsError(f"vLLM has no graphable form of {name}'s tower")
@@ -43,9 +47,11 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
             tower.vllm_config.compilation_config.encoder_cudagraph_token_budgets = sorted(buckets)
         with set_current_vllm_config(tower.vllm_config):
             super().__init__(tower.vllm_config, tower.device, tower.dtype, tower.model)
-        if not self.supports_modality("image"):
+        if not (graphed := [*filter(self.supports_modality, taken)]):
             raise NoGraphsError("vLLM does not graph this tower on this device with these options")
-        # Only images are replayed, and room for video frames would only add padding to a graph.
+        self.modality: Modality = graphed[0]
+        """What the graphs encode. Qwen3-Omni has graphs for its audio, and none for its images."""
+        # Videos are not replayed, and room for their frames would only add padding to a graph.
         self.max_frames_per_batch = 0
         self._replayed: set[Hashable] = set()
         self._tower = tower
@@ -61,7 +67,9 @@ class Graphs(private.ReplayHook, EncoderCudaGraphManager):
         """Return the embeddings, and the graphs that made them: none if the batch ran eagerly."""
         self._replayed = set()
         if not pads_images(self.model):
-            return self.execute(inputs), self._replayed
+            model = self.vllm_config.model_config
+            rows = [with_audio_padding(each, model) for each in self.execute(inputs)]
+            return rows, self._replayed
         # When vLLM's manager runs such a model eagerly, it still slices the result as if padded.
         if self._fits_a_graph(inputs):
             rows = self.execute(inputs)
@@ -102,7 +110,7 @@ class GraphedTower:
         self._graphs: Graphs | None = None
         self._trusted: set[Hashable] = set()
         self._tensors: set[str] = set()
-        """The names of the tensors in a batch of images. A batch with other names runs eagerly."""
+        """The names of the tensors that the graphs take. A batch with other names runs eagerly."""
         self._state = GraphStatus()
         self._graph_runs = self._eager_runs = 0
 
