@@ -17,8 +17,10 @@ from tests.support.clips import frames, sound, video_part
 
 pytestmark = pytest.mark.slow
 CASES = [("qwen3_vl", "video"), ("qwen2_audio", "audio")]
-OTHERS = ("qwen2_5_vl", "internvl", "llava_onevision", "qwen2_5_omni")
-EXTENDED = [*((family, "video") for family in OTHERS), ("qwen2_5_omni", "audio")]
+SPLIT = ("qwen2_5_vl", "internvl", "llava_onevision", "qwen2_5_omni", "qwen3_omni")
+WHOLE = ("gemma4", "glm4v", "glm_ocr")
+EXTENDED = [(family, "video") for family in (*SPLIT, *WHOLE)]
+EXTENDED += [(family, "audio") for family in ("qwen2_5_omni", "qwen3_omni", "gemma4")]
 
 
 @pytest.fixture(
@@ -42,12 +44,13 @@ def test_a_videos_pieces_give_the_rows_of_the_whole_and_join_up_again(made):
     backend.buckets = ()
     backend.build(backend.model_id)
     pieces = backend.pack_item(item, layout.cost).pieces
-    assert len(pieces) >= 3 if layout.modality == "video" else len(pieces) == 1
+    is_split = layout.modality == "video" and not backend.model_id.endswith(WHOLE)
+    assert len(pieces) >= 3 if is_split else len(pieces) == 1
     (whole,) = backend.forward_batch([item], None)
     rows = backend.forward_batch(backend.unpack_items(pieces), None)
     assert whole.shape == (layout.cost, backend.width)
     torch.testing.assert_close(torch.cat(rows), whole, atol=1e-4, rtol=1e-4)
-    if layout.modality == "video":
+    if is_split:
         assert join_video([*map(restore, pieces)], spans.metadata(layout)) == item
 
 

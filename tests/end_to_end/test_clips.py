@@ -7,10 +7,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 from raypool import BadRequestError, Pool
-from tests.support.checkpoints import build
+from tests.support.checkpoints import TEXT, build, chat_template
 from tests.support.clips import (
     assert_audio_parity,
     assert_frames_are_reused,
@@ -22,11 +23,20 @@ from tests.support.clips import (
     video,
     video_part,
 )
-from tests.support.prompts import GREEDY, assert_same, picture, user
+from tests.support.prompts import GREEDY, assert_same, assert_same_check_fails, picture, user
 from tests.support.recordings import dub, tones
 from tests.support.servers import BIN, ROOT, stock_vllm, wait_until
 
 pytestmark = pytest.mark.slow
+
+
+SIDES = "encoders", "engines"
+
+
+def assert_encoded_on(side, pool):
+    stats = pool.stats()
+    in_engines = stats["images_encoded"] if side == "engines" else 0
+    assert stats["images_encoded"] and stats["router"]["images_encoded_in_engines"] == in_engines
 
 
 def config_of(model, **sections):
@@ -57,7 +67,9 @@ def test_a_model_without_images_serves_audio(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl", "llava_onevision"])
+@pytest.mark.parametrize(
+    "family", ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe", "internvl", "llava_onevision"]
+)
 def test_video_equals_stock_and_its_frames_are_reused_and_spread(family, tmp_path):
     config = config_of(build(family, tmp_path), encoder={"replicas": 2, "graphs": "off"})
     with stock_vllm(config["model"], tmp_path) as stock, Pool(config) as pool:
@@ -68,6 +80,55 @@ def test_video_equals_stock_and_its_frames_are_reused_and_spread(family, tmp_pat
         if family == "qwen2_5_vl":  # whose positions follow the time
             with pytest.raises(BadRequestError, match="the model has positions for"):
                 pool.chat([user(video_part(video(frames(range(4)), fps=Fraction(1, 3000))))])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["glm4v", "glm_ocr"])
+def test_video_that_is_encoded_whole_equals_stock(family, tmp_path):
+    config = config_of(build(family, tmp_path), encoder={"graphs": "off"})
+    with stock_vllm(config["model"], tmp_path) as stock:
+        for side in SIDES:
+            with Pool(config | {"router": {"encode_on": side}}) as pool:
+                assert_video_parity(pool.chat, stock, most_videos=1)
+                assert_encoded_on(side, pool)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_omni", "gemma4"])
+def test_video_and_audio_equal_stock_on_either_side(family, tmp_path):
+    config = config_of(build(family, tmp_path), encoder={"graphs": "off"})
+    parts = audio_part(sound(7)), picture(7), video_part(video(frames(range(10, 14))))
+    with stock_vllm(config["model"], tmp_path) as stock:
+        for side in SIDES:
+            with Pool(config | {"router": {"encode_on": side}}) as pool:
+                assert_video_parity(pool.chat, stock)
+                assert_audio_parity(pool.chat, stock)
+                for messages in ([user(*parts[::-1], parts[0], "?")], [user(*parts, "?")]):
+                    expected = stock.chat(messages, **GREEDY)
+                    assert_same(pool.chat(messages, **GREEDY), expected)
+                other = [user(audio_part(sound(8)), *parts[1:], "?")]
+                assert_same_check_fails(pool.chat(other, **GREEDY), expected)
+                assert_encoded_on(side, pool)
+
+
+@pytest.mark.extended
+def test_qwen3_omni_pads_its_audio_on_either_side_and_refuses_spans_that_touch(tmp_path):
+    """Spans that touch crash stock vLLM's engine. This template lacks the tokens between them."""
+    config = config_of(build("qwen3_omni", tmp_path), encoder={"graphs": "off"})
+    bare = chat_template("<|image_pad|>", audio="<|audio_pad|>")
+    (tmp_path / "qwen3_omni" / "chat_template.jinja").write_text(bare)
+    heard, made = sound(1), []
+    for side in SIDES:
+        with Pool(config | {"router": {"encode_on": side}}) as pool:
+            with pytest.raises(BadRequestError, match="a token of text after each"):
+                pool.chat([user(audio_part(sound(2)), picture(2), "?")], **GREEDY)
+            pool.chat([user(audio_part(heard), "?", picture(1))], **GREEDY)
+            (item,) = pool.encode(heard, modality="audio", return_rows=True)
+            assert_encoded_on(side, pool)
+            made.append(item.rows)
+    own, padding = made[0].split([TEXT["hidden_size"], 2 * TEXT["hidden_size"]], dim=1)
+    assert own.all() and not padding.any()
+    torch.testing.assert_close(*made)
 
 
 @pytest.mark.extended

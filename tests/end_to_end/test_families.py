@@ -57,7 +57,7 @@ def compare_when_cramped(config, stock):
     assert_samples_equal(answer, expected, 3)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, SMOLVLM2])
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_omni", SMOLVLM2])
 def test_the_vllm_backend_equals_stock(family, tmp_path):
     if family == SMOLVLM2:
         encoder = compare({"model": SMOLVLM2, "processor": ONE_TILE}, tmp_path)

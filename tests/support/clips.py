@@ -103,7 +103,7 @@ def assert_differs(answer, expected):
     raise AssertionError(f"both answers are {outcome(answer)[1]}")
 
 
-def assert_video_parity(chat, stock):
+def assert_video_parity(chat, stock, most_videos=2):
     """And the same check fails if two frames are swapped, the rate changes, or the clip is gone."""
 
     def same(*contents, **params):
@@ -122,7 +122,8 @@ def assert_video_parity(chat, stock):
 
     same(video_part(shown[:5]), ask)
     same(video_part(shown[:4]), ask, media_io_kwargs={"video": {"fps": 4}})
-    same(video_part(shown[:2]), "and", picture(1, SIZE), "and", video_part(video(shown[2:6])), ask)
+    earlier = [video_part(shown[:2]), "and"] if most_videos > 1 else []
+    same(*earlier, picture(1, SIZE), "and", video_part(video(shown[2:6])), ask)
 
 
 def assert_frames_are_reused(chat, stock, rows_encoded):
