@@ -37,8 +37,6 @@ def check_supported(model: ModelConfig, uses_model_processor: bool) -> dict[Moda
         return {}
     info = MULTIMODAL_REGISTRY.create_processor(model).info
     limits = {each: n for each in MODALITIES if (n := info.allowed_mm_limits.get(each))}
-    if deepstack_levels(model):  # such a model's audio embeddings are narrower than its images'
-        limits.pop("audio", None)
     if not limits:
         cause = (
             "vLLM gives it no `image`, `video` or `audio` input, or engine.args limits that to 0"

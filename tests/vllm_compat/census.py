@@ -27,6 +27,7 @@ COMPARED = {
     "Qwen2AudioForConditionalGeneration": "qwen2_audio",
     "Qwen2_5OmniThinkerForConditionalGeneration": "qwen2_5_omni",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
+    "Qwen3OmniMoeThinkerForConditionalGeneration": "qwen3_omni",
     "Qwen3VLForConditionalGeneration": "qwen3_vl",
     "Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe",
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
@@ -65,7 +66,7 @@ NOT_COMPARED = """
     PaliGemmaForConditionalGeneration Phi3VForCausalLM Phi4ForCausalLMV Phi4MMForCausalLM
     PixtralForConditionalGeneration QianfanOCRForConditionalGeneration
     Qwen2VLForConditionalGeneration Qwen3_5ForSlotDecision Qwen3ASRForConditionalGeneration
-    Qwen3ASRRealtimeGeneration Qwen3OmniMoeThinkerForConditionalGeneration
+    Qwen3ASRRealtimeGeneration
     Qwen4ExpForConditionalGeneration Qwen4MoeForConditionalGeneration
     RadioMBartPrefixForCausalLM RForConditionalGeneration SkyworkR1VChatModel
     Step3p7ForConditionalGeneration Step3VLForConditionalGeneration
@@ -113,7 +114,7 @@ def page():
     states |= {f"**Refused**{conditions.get(why, '')}: {why}.": REFUSED[why] for why in REFUSED}
     states |= {"**Not compared.** Run `raypool check`.": NOT_COMPARED.split()}
     states |= {
-        "**Not compared,** and a [pooling model](retrieval.md).": POOLING_NOT_COMPARED.split()
+        "**Not compared,** and a [pooling model](retrieval.md). Run `raypool check`.": POOLING_NOT_COMPARED.split()
     }
     table = "| state | architectures |\n|---|---|\n"
     for state, names in states.items():

@@ -19,7 +19,7 @@ from raypool.encoders.vllm.processor.forecast import Forecaster, Size
 from raypool.encoders.vllm.processor.frames import check_times
 from raypool.encoders.vllm.processor.layouts import ProcessorSpans
 from raypool.encoders.vllm.processor.marker_spans import TEXT_MODEL_MARKER, MarkerSpans
-from raypool.encoders.vllm.processor.spans import Spans, ranges_of
+from raypool.encoders.vllm.processor.spans import Spans, check_span_ends, ranges_of
 from raypool.errors import BadRequestError, UnsupportedError, about_item
 from raypool.frontend.markers import Markers
 from raypool.media.decode import Decoding
@@ -141,6 +141,7 @@ class Prompts:
         self.check_tokens(token_ids)
         self._check_spans_are_filled(generation.prompt)
         check_times(generation.prompt.get("mm_kwargs", {}).get("video", ()), self.model_config)
+        check_span_ends(generation.prompt, self.model_config)
         for index, key in enumerate(generation.keys):
             if (cost := layouts[key].cost) > budget:  # vLLM's scheduler would never admit it
                 cause = (
