@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raypool.check.stock import Comparison, Stock, compare, tolerance_for
+from raypool.check.stock import Comparison, Stock, compare, compare_pooled, tolerance_for
 from raypool.config import Config
 from raypool.errors import BadRequestError, ConfigError
 from raypool.media.embeddings import embeddings_file
@@ -88,7 +88,7 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
             prompts, images = _prompts(files, info), files.get("image", {})
             _wait_for_graphs(pool, say)
             say("Asking the pool")
-            ours = {name: pool.chat(**body).model_dump() for name, body in prompts.items()}
+            ours = {name: _ask_pool(pool, info, body) for name, body in prompts.items()}
             try:
                 audits = {name: ray.get(supervisor.audit.remote(f)) for name, f in images.items()}
             except RayError as error:
@@ -98,13 +98,26 @@ def check(config: Config, paths: Mapping[Modality, Sequence[Path]], address: str
         say("Asking stock vLLM")
         if not _stock_has_the_same_tower(info):
             prompts = {"text only": prompts["text only"]}
-        stock = asyncio.run(_ask_stock(info.resolved.config, engine_placement, prompts))
+        stock = asyncio.run(_ask_stock(info, engine_placement, prompts))
 
     tolerance = tolerance_for(info.resolved.config.engine.args[Flag.DTYPE])
-    answers = {n: compare(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()}
+    judge = compare_pooled if _is_pooling(info) else compare
+    answers = {n: judge(a, stock[n], tolerance) if n in stock else None for n, a in ours.items()}
     reason = next(filter(None, (encoder["eager_reason"] for encoder in encoders)), None)
     failed = any(encoder["graphs"] == "failed" for encoder in encoders)
     return Report(answers, audits, reason, failed, tolerance)
+
+
+def _is_pooling(info: PoolInfo) -> bool:
+    return info.engine is not None and info.engine.task != "generate"
+
+
+def _ask_pool(pool: Pool, info: PoolInfo, body: Mapping[str, Any]) -> Any:
+    if not _is_pooling(info):
+        return pool.chat(**body).model_dump()
+    is_embedder = info.engine and info.engine.task in ("embed", "token_embed")
+    (pooled,) = (pool.embed if is_embedder else pool.classify)([body["messages"]])
+    return pooled
 
 
 def _samples(info: PoolInfo, modality: Modality) -> dict[str, bytes]:
@@ -122,7 +135,8 @@ def _prompts(
 ) -> dict[str, dict[str, Any]]:
     def ask(*parts: dict[str, Any]) -> dict[str, Any]:
         content = [*parts, {"type": "text", "text": "Describe what you see."}]
-        return {"messages": [{"role": "user", "content": content}], **_GREEDY}
+        sampling = {} if _is_pooling(info) else _GREEDY
+        return {"messages": [{"role": "user", "content": content}], **sampling}
 
     prompts = {"text only": ask()}
     for kind, each in files.items():
@@ -157,24 +171,25 @@ def _wait_for_graphs(pool: Pool, say: cluster.Progress) -> None:
 
 
 async def _ask_stock(
-    config: Config, placement: Placement, prompts: Mapping[str, Any]
+    info: PoolInfo, placement: Placement, prompts: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    launcher = Launcher(config)
+    launcher = Launcher(config := info.resolved.config)
     try:
         stock = await launcher.launch(Role("stock", Stock), "stock vLLM", placement)
-        answers = await call(stock.actor.chat.remote(config, [*prompts.values()]), stock.name)
+        asking = stock.actor.ask.remote(config, [*prompts.values()], _is_pooling(info))
+        answers = await call(asking, stock.name)
         return dict(zip(prompts, answers, strict=True))
     finally:
         await launcher.stop()
 
 
 def show(report: Report) -> None:
-    answers = Table("prompt", "tokens", "log-probability gap", "", title="Against stock vLLM")
+    answers = Table("prompt", "tokens", "gap", "", title="Against stock vLLM")
     for name, answer in report.answers.items():
         if answer is None:
             answers.add_row(Text(name), "served; stock vLLM has no such encoder")
         else:
-            gap = f"{answer.logprob_gap:.1e} (limit {report.tolerance:g})"
+            gap = f"{answer.gap:.1e} (limit {report.tolerance:g})"
             answers.add_row(Text(name), answer.tokens, gap, _verdict(answer.agrees))
 
     columns = ("image", "rows", "prepare ms", "eager ms", "graphed ms", "graph error", "")

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from raypool.config import Config
+from raypool.results import Pooled
 from raypool.runtime.actor import Actor
 
 if TYPE_CHECKING:
@@ -12,9 +15,11 @@ if TYPE_CHECKING:
 
 
 class Stock(Actor):
-    """The actor that loads stock vLLM, answers a list of chat requests, and shuts vLLM down."""
+    """The actor that loads stock vLLM, answers a list of requests, and shuts vLLM down."""
 
-    async def chat(self, config: Config, bodies: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    async def ask(
+        self, config: Config, bodies: list[Mapping[str, Any]], is_pooling: bool
+    ) -> list[dict[str, Any]]:
         def load() -> "StockLlm":
             from raypool.vllm_compat.stock import StockLlm
 
@@ -22,7 +27,7 @@ class Stock(Actor):
 
         llm = await self._on_thread(load)
         try:
-            return await llm.chat(bodies)
+            return await (llm.pool if is_pooling else llm.chat)(bodies)
         finally:
             await self._on_thread(llm.close)
 
@@ -34,12 +39,13 @@ class Comparison:
     agrees: bool
     tokens: str
     """How the tokens compare, in words."""
-    logprob_gap: float = 0
-    """The largest difference in log-probability, over the tokens that are equal."""
+    gap: float = 0
+    """The largest difference in log-probability, over the tokens that are equal. For a pooling
+    model, the relative error of its output."""
 
 
 def tolerance_for(dtype: str) -> float:
-    """The largest accepted difference in log-probability.
+    """The largest accepted `Comparison.gap`.
 
     In 16-bit types, vLLM differs from itself by about this much from one batch to another.
     """
@@ -62,3 +68,12 @@ def compare(ours: Mapping[str, Any], stock: Mapping[str, Any], tolerance: float)
             return Comparison(tie and gap <= tolerance, words, gap)
         gap = max(gap, abs(a["logprob"] - b["logprob"]))
     return Comparison(gap <= tolerance, "equal", gap)
+
+
+def compare_pooled(ours: Pooled, stock: Mapping[str, Any], tolerance: float) -> Comparison:
+    """Compare a pooling model's output with stock vLLM's answer on /pooling."""
+    theirs = np.array(stock["data"][0]["data"])
+    if (ours.prompt_tokens, ours.data.shape) != (stock["usage"]["prompt_tokens"], theirs.shape):
+        return Comparison(False, "the prompts differ")
+    gap = float(np.linalg.norm(ours.data - theirs) / (np.linalg.norm(theirs) or 1))
+    return Comparison(gap <= tolerance, "as many", gap)

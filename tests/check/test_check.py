@@ -1,12 +1,14 @@
 """That `raypool check` can fail. tests/end_to_end/test_commands.py runs it whole."""
 
+import numpy as np
 import pytest
 import torch
 
 from raypool.check.run import Report, show
-from raypool.check.stock import Comparison, compare
+from raypool.check.stock import Comparison, compare, compare_pooled
 from raypool.encoders.audit import audit
 from raypool.protocol.encoder import Audit, BatchLimits
+from raypool.results import Pooled, Trace
 from tests.support.backends import Configurable
 
 
@@ -36,6 +38,20 @@ STOCK = answer((5, -0.5, 6, -2.0), (7, -1.0, 8, -1.0001))
 def test_agreement(ours, agrees, words):
     result = compare(ours, STOCK, 1e-3)
     assert (result.agrees, result.tokens) == (agrees, words)
+
+
+@pytest.mark.parametrize(
+    ("vector", "tokens", "agrees"),
+    [
+        ([0.6, 0.8], 5, True),
+        ([0.61, 0.8], 5, False),
+        ([0.6, 0.8], 6, False),
+        ([np.nan, 1], 5, False),
+    ],
+)
+def test_agreement_of_vectors(vector, tokens, agrees):
+    stock = {"data": [{"data": [0.6, 0.8]}], "usage": {"prompt_tokens": 5}}
+    assert compare_pooled(Pooled(np.array(vector), tokens, Trace()), stock, 1e-3).agrees == agrees
 
 
 @pytest.mark.parametrize(("factor", "mismatch"), [(1, False), (1.01, True)])

@@ -1,5 +1,8 @@
 """A reranker and a late-interaction model beside stock vLLM, over HTTP and from Python."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -16,7 +19,7 @@ from tests.support.pooling import (
     work,
 )
 from tests.support.prompts import part, picture, user
-from tests.support.servers import stock_vllm
+from tests.support.servers import BIN, stock_vllm
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
@@ -100,3 +103,10 @@ def test_a_pool_and_a_client_give_what_the_routes_give(qwen, tmp_path):
                 caller.chat([user("Hello")])
             with pytest.raises(UnsupportedError, match="cannot classify"):
                 caller.classify("Hello")
+
+
+def test_check_finds_a_reranker_equal_to_stock(qwen, tmp_path):
+    model, flags = reranker(qwen, tmp_path)
+    command = [BIN / "raypool", "check", model, *flags, "--set", "encoder.graphs=off"]
+    shown = subprocess.check_output(command, text=True)
+    assert re.search(r"one of each .* as many .* ok", shown) and "The check passed." in shown
