@@ -113,9 +113,8 @@ def page():
     states = {"**Compared** with stock vLLM.": COMPARED}
     states |= {f"**Refused**{conditions.get(why, '')}: {why}.": REFUSED[why] for why in REFUSED}
     states |= {"**Not compared.** Run `raypool check`.": NOT_COMPARED.split()}
-    states |= {
-        "**Not compared,** and a [pooling model](retrieval.md). Run `raypool check`.": POOLING_NOT_COMPARED.split()
-    }
+    pooling = "**Not compared,** and a [pooling model](retrieval.md). Run `raypool check`."
+    states[pooling] = POOLING_NOT_COMPARED.split()
     table = "| state | architectures |\n|---|---|\n"
     for state, names in states.items():
         short = (name.replace("ForConditionalGeneration", "…") for name in names)
