@@ -45,7 +45,7 @@ test: setup promtool
 
 # Every model family against stock vLLM, with the tower compiled where it can be.
 test-models: setup
-	$(BIN)/pytest tests/end_to_end/test_families.py tests/end_to_end/test_clips.py tests/encoders/test_clips.py tests/vllm_compat/test_support.py tests/encoders/vllm/processor/test_tensors.py
+	$(BIN)/pytest tests/end_to_end/test_families.py tests/end_to_end/test_crowds.py tests/encoders/vllm/processor/test_crowds.py tests/end_to_end/test_clips.py tests/encoders/test_clips.py tests/vllm_compat/test_support.py tests/encoders/vllm/processor/test_tensors.py
 
 # Also the whole programs that each start a pool of their own, one at a time: two of them beside
 # the shared servers need more than 24 GB. They run in three parts, because pytest's process keeps

@@ -138,7 +138,7 @@ class Frontend:
         given = current_request(None)  # a call from a `Pool` has no context yet
         with nullcontext(given) if given else new_request() as request:
             async with self.pool.limited():
-                media = await self._reader.read(PromptMedia(parts), request)
+                media = await self._reader.read(PromptMedia(parts, is_one_prompt=False), request)
                 if with_rows and not self.pool.waits:
                     await self._prepare_to_send_rows(media, request)
                 else:

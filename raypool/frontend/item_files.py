@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raypool.errors import BadRequestError, RaypoolError, about_item
 from raypool.frontend.uuids import Uuids
-from raypool.protocol.keys import key_with_options, later_page_key
+from raypool.protocol.keys import crowded_key, key_with_options, later_page_key
 from raypool.protocol.media import Key, KeyedFile, Modality, Options, Tensors
 from raypool.router.client import RouterClient
 
@@ -20,28 +20,33 @@ class ItemFiles:
         check_pages: Callable[[Sequence[int]], None] = lambda _: None,
         chosen_pages: Mapping[int, int] | None = None,
         is_kept: bool = True,
+        crowd_size: int | None = None,
     ) -> None:
         """`check_pages` gets each document's page count, and may raise to refuse the request.
 
         `chosen_pages` has the page's number for each content part that stands for only one page.
+        `crowd_size` is as in `ResolvedModel`.
         """
+        self._crowd_size = crowd_size
         self._chosen_pages, self._is_kept = chosen_pages or {}, is_kept
         self.uuids, self._options, self._check_pages = uuids, options, check_pages
         self.by_key: dict[Key, KeyedFile] = {}
         """Each distinct item's file, as of the last `find`."""
         self.first_pages: list[Key] = []
         """The key of each whole document's first page, as of the last `find`."""
+        self._documents: list[Key] = []
+        """The same keys, as they would be in a prompt without a crowd of images."""
         self._page_counts: dict[Key, int] = {}
-        """Each document's page count, by the key of its first page."""
+        """Each document's page count, by its key in `_documents`."""
         self._part_of: dict[Key, int] = {}
         """For each item's key, the index of the first content part that has the item."""
 
     async def find(self, router: RouterClient) -> list[KeyedFile]:
         """The files in the prompt's order. Until its pages are counted, a document has one."""
-        files, self.first_pages = [], []
+        files, indices, documents = [], [], []
         for index, file in enumerate(await self.uuids.files(router)):
             # A request's options apply only to files, as keys and tensors are already processed.
-            is_processed = file.file is None or isinstance(file.file, Tensors)
+            is_processed = _is_processed(file)
             options = (
                 file.options if is_processed else self._options.get(file.modality, file.options)
             )
@@ -51,10 +56,15 @@ class ItemFiles:
                 items = [self._chosen_page(optioned, chosen, index)]
             else:
                 items = [*self._with_later_pages(optioned)]
-                self.first_pages += [optioned.key] if optioned.page else []
-            for each in items:
-                files.append(each)
-                self._part_of.setdefault(each.key, index)
+                documents += [optioned.key] if optioned.page else []
+            files += items
+            indices += [index] * len(items)
+        self.first_pages = self._documents = documents
+        if self._crowd_size and self._is_crowd(files, self._crowd_size):
+            files = [_in_crowd(file, self._crowd_size) for file in files]
+            self.first_pages = [*map(crowded_key, documents)]
+        for file, index in zip(files, indices, strict=True):
+            self._part_of.setdefault(file.key, index)
         self.by_key = {file.key: file for file in files}
         self.by_key |= {file.key: file for file in files if file.file is not None}
         return files
@@ -63,16 +73,26 @@ class ItemFiles:
         """Whether the item can be made again. It cannot if it came as a key alone."""
         return self.by_key[key].file is not None
 
-    def has_counted(self, first_pages: Sequence[Key]) -> bool:
-        return self._page_counts.keys() >= set(first_pages)
+    @property
+    def has_counted_pages(self) -> bool:
+        return self._page_counts.keys() >= set(self._documents)
 
-    def count_pages(self, first_pages: Sequence[Key], counts: Sequence[int]) -> None:
+    def count_pages(self, counts: Sequence[int]) -> None:
+        """Record the page count of the document of each of `first_pages`."""
         self._check_pages(counts)
-        self._page_counts = dict(zip(first_pages, counts, strict=True))
+        self._page_counts = dict(zip(self._documents, counts, strict=True))
 
     def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         """The error for the client, which names the item's content part."""
         return about_item(self._part_of[key], failure, self.uuids.kinds)
+
+    def _is_crowd(self, files: Sequence[KeyedFile], size: int) -> bool:
+        """As in vLLM, images that a client has already processed do not count.
+
+        A document counts as a crowd until its pages are counted. Most documents are one, and a page
+        in a crowd has the fewest tokens, so no limit refuses it too early.
+        """
+        return not self.has_counted_pages or sum(map(_is_image_file, files)) >= size
 
     def _chosen_page(self, file: KeyedFile, number: int, index: int) -> KeyedFile:
         if not file.page:
@@ -86,3 +106,17 @@ class ItemFiles:
         count = self._page_counts.get(file.key, 1) if file.page else 1
         for number in range(2, count + 1):
             yield replace(file, key=later_page_key(file.key, number), page=number, pages=count)
+
+
+def _is_processed(file: KeyedFile) -> bool:
+    return file.file is None or isinstance(file.file, Tensors)
+
+
+def _is_image_file(file: KeyedFile) -> bool:
+    return file.modality == "image" and not _is_processed(file)
+
+
+def _in_crowd(file: KeyedFile, size: int) -> KeyedFile:
+    if not _is_image_file(file):
+        return file
+    return replace(file, key=crowded_key(file.key), options=replace(file.options, among=size))

@@ -112,14 +112,17 @@ class RequestMedia:
                 forecasts.add_images(files)
             # Only a preprocessor opens a document. A page's layout tells how many there are.
             first_pages = self._files.first_pages
-            if not self._files.has_counted(first_pages):
+            if not self._files.has_counted_pages:
                 await find_layouts(first_pages)
-                self._files.count_pages(first_pages, [known[key].pages for key in first_pages])
+                self._files.count_pages([known[key].pages for key in first_pages])
                 if forecasts:
                     forecasts.add_pages(
                         [(self._files.by_key[key], known[key]) for key in first_pages]
                     )
                 files = await self._files.find(router)
+                for key in set(first_pages) - self._files.by_key.keys():  # it is in no crowd
+                    del known[key]
+                    self._held.pop(key, None)
             self.keys = [file.key for file in files]
             on_sent = partial(forecasts.add_clips, files) if forecasts else None
             await find_layouts(self.keys, on_sent)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
@@ -56,7 +57,7 @@ class RequestPath:
         async with self._pool.limited(request.began_s):
             with timed(request, "read"):
                 await self._reader.read_ahead(sent.parts, request)
-                media = await self._reader.read(sent, request)
+                media = await self._reader.read(replace(sent, is_one_prompt=False), request)
             await media.check_room()
         request.is_admitted = True
 

@@ -32,7 +32,7 @@ class MediaReader:
     def __init__(self, info: PoolInfo, pool: PoolClient) -> None:
         resolved = info.resolved
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
-        self._fingerprint = resolved.fingerprint
+        self._fingerprint, self._crowd_size = resolved.fingerprint, resolved.crowd_size
         self._pool, self._max_held = pool, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
         self._has_priorities = resolved.config.engine.args.get(Flag.SCHEDULING_POLICY) == "priority"
@@ -50,7 +50,10 @@ class MediaReader:
         check_pages = partial(self._check_pages, media, allowance)
         priority = request.priority if self._has_priorities else 0
         chosen = {index: part.page for index, part in enumerate(media.parts) if part.page}
-        items = ItemFiles(uuids, media.options, check_pages, chosen, request.keeps_media)
+        crowd_size = self._crowd_size if media.is_one_prompt else None
+        items = ItemFiles(
+            uuids, media.options, check_pages, chosen, request.keeps_media, crowd_size
+        )
         client = None if sender is None else Sender(self._pool, sender)
         found = RequestMedia(self._pool, items, client, priority)
 

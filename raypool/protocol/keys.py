@@ -49,6 +49,11 @@ def key_with_options(key: Key, options: Options) -> Key:
     return digest(b"options", key.encode(), settings.encode())
 
 
+def crowded_key(key: Key) -> Key:
+    """The key of an image that the model processes otherwise, as its prompt has many images."""
+    return digest(b"crowded", key.encode())
+
+
 def first_page_key(document: Key, dpi: int, max_pixels: int) -> Key:
     """Hash the document's key and the resolution, so that a cache hit needs no page drawn."""
     return digest(b"first page", document.encode(), json.dumps([dpi, max_pixels]).encode())

@@ -144,6 +144,8 @@ class Options:
     decoding: Mapping[str, Any] = field(default_factory=dict)
     """vLLM's `media_io_kwargs` for this modality. For a clip, this holds all the settings if any of
     them differs from the pool's."""
+    among: int = 1
+    """The image is processed as one of this many. It is 1, or else the model's `crowd_size`."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ class PromptMedia:
     """The context length that the prompt must fit. `None` if it is only tokenized or rendered."""
     max_images: int | None = None
     """The model's limit on images in one prompt. Each page of a document counts as an image."""
+    is_one_prompt: bool = True
+    """False if the items share no prompt, so that each is processed as if it were alone."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class ResolvedModel:
     """For video and audio, a hash of the pool's decoding settings. A clip's key includes it."""
     uses_model_processor: bool = False
     """The backend's own `uses_model_processor`."""
+    crowd_size: int | None = None
+    """From this many images in a prompt, the model processes each otherwise. Few models do."""
     value_bytes: int = 4
     """The size of one number in an embedding."""
     files: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,7 @@
-"""The architectures that start-up refuses by name, as nothing in their configs shows the cause."""
+"""The architectures that raypool knows by name, as nothing in their configs shows their traits."""
+
+CROWD_SIZES = {"DeepseekVLV2ForCausalLM": 3, "H2OVLChatModel": 2, "UnlimitedOCRForCausalLM": 2}
+"""From this many images in a prompt, the processor cuts each of them into fewer tiles."""
 
 UNMARKED = "vLLM does not mark its language model, so each encoder would load all of it"
 
@@ -25,11 +28,6 @@ REFUSED_WITH_ANY_BACKEND = {
     ),
 }
 REFUSED_WITH_ITS_OWN_PROCESSOR = {
-    "how it processes an image depends on the prompt's other images": (
-        "DeepseekVLV2ForCausalLM",
-        "H2OVLChatModel",
-        "UnlimitedOCRForCausalLM",
-    ),
     UNMARKED: (
         "ColModernVBertForRetrieval",
         "DiffusionGemmaForBlockDiffusion",

@@ -24,6 +24,7 @@ from raypool.vllm_compat.support import (
     check_chunking,
     check_parsers,
     check_supported,
+    crowd_size,
     deepstack_levels,
 )
 
@@ -68,6 +69,7 @@ def resolve(config: Config, uses_model_processor: bool) -> ResolvedModel:
             for modality, settings in identity.clip_settings.items()
         },
         uses_model_processor=uses_model_processor,
+        crowd_size=crowd_size(model) if uses_model_processor else None,
         value_bytes=model.dtype.itemsize,
         files=local_files(pinned),
         identity=identity,

@@ -7,7 +7,7 @@ it imports vLLM and torch only inside functions.
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -67,6 +67,14 @@ def span_of(processor: Any, modality: str, items: Any) -> list[int]:
     absent = processor.info.parse_mm_data({modality: [None]})
     ((update, *_),) = processor._get_mm_prompt_updates(absent, {}, items)[modality]
     return [*update.content.full]
+
+
+def always_use_cache(processor: Any) -> None:
+    """Have a processor use its cache even for a prompt with many images, as most do."""
+    from vllm.multimodal.processing import BaseMultiModalProcessor
+
+    usual = BaseMultiModalProcessor._cached_apply_hf_processor
+    processor._cached_apply_hf_processor = MethodType(usual, processor)
 
 
 def image_tokens(hf_processor: Any, sizes: Iterable[tuple[int, int]]) -> list[int]:

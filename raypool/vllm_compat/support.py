@@ -12,7 +12,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from raypool.errors import ConfigError, suggestion
 from raypool.protocol.media import MODALITIES, Modality
-from raypool.vllm_compat.architectures import refusal_of
+from raypool.vllm_compat.architectures import CROWD_SIZES, refusal_of
 
 AUDIO_IN_VIDEO = (
     "use_audio_in_video and load_audio_from_video are not supported, as they weave two items into "
@@ -60,6 +60,13 @@ def deepstack_levels(model: ModelConfig) -> int:
     config = getattr(model.hf_config, "thinker_config", model.hf_config)
     vision = getattr(config, "vision_config", None)
     return len(getattr(vision, "deepstack_visual_indexes", None) or ())
+
+
+def crowd_size(model: ModelConfig) -> int | None:
+    """Return the fewest images in a prompt with which the processor treats each one otherwise."""
+    if getattr(model.hf_text_config, "unlimited_ocr2", False):  # which crops each page by itself
+        return None
+    return CROWD_SIZES.get(model.architecture)
 
 
 def check_parsers(args: Namespace) -> None:

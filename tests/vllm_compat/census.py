@@ -16,6 +16,7 @@ COMPARED = {
     "Gemma4ForConditionalGeneration": "gemma4",
     "Glm4vForConditionalGeneration": "glm4v",
     "GlmOcrForConditionalGeneration": "glm_ocr",
+    "H2OVLChatModel": "h2ovl",
     "Idefics3ForConditionalGeneration": SMOLVLM,
     "InternVLForConditionalGeneration": "internvl",
     "LightOnOCRForConditionalGeneration": "lighton_ocr",
@@ -40,7 +41,8 @@ NOT_COMPARED = """
     BeeForConditionalGeneration Blip2ForConditionalGeneration
     Cohere2VisionForConditionalGeneration CohereCompassForConditionalGeneration
     Cosmos3EdgeForConditionalGeneration Cosmos3ForConditionalGeneration DeepseekOCR2ForCausalLM
-    DeepseekOCRForCausalLM DeepseekV41ForCausalLM Dots3NoteForCausalLM DotsOCRForCausalLM
+    DeepseekOCRForCausalLM DeepseekV41ForCausalLM DeepseekVLV2ForCausalLM
+    Dots3NoteForCausalLM DotsOCRForCausalLM
     Eagle2_5_VLForConditionalGeneration Ernie4_5_VLMoeForConditionalGeneration
     Exaone4_5_ForConditionalGeneration FunAudioChatForConditionalGeneration
     Gemma3nForConditionalGeneration Gemma4ForSlotDecision Gemma4UnifiedForConditionalGeneration
@@ -71,7 +73,7 @@ NOT_COMPARED = """
     RadioMBartPrefixForCausalLM RForConditionalGeneration SkyworkR1VChatModel
     Step3p7ForConditionalGeneration Step3VLForConditionalGeneration
     Step5ForConditionalGeneration StepVLForConditionalGeneration UltravoxModel
-    VoxtralForConditionalGeneration VoxtralRealtimeGeneration
+    UnlimitedOCRForCausalLM VoxtralForConditionalGeneration VoxtralRealtimeGeneration
 """
 POOLING_NOT_COMPARED = """
     ColPaliForRetrieval ColQwen3_5 ColUltraVBertForRetrieval D3ForSequenceClassification

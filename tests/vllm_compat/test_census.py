@@ -10,6 +10,7 @@ from vllm.model_executor.models.interfaces_base import is_pooling_model
 
 from raypool.vllm_compat.architectures import UNMARKED
 from tests.support.checkpoints import FAMILIES, WITH_SOUND
+from tests.support.crowds import h2ovl
 from tests.support.pooling import late_interaction
 from tests.support.servers import SMOLVLM, SMOLVLM2
 from tests.vllm_compat import census
@@ -50,6 +51,7 @@ def test_the_compared_architectures_are_those_of_the_parity_tests():
         SMOLVLM,
         SMOLVLM2,
         late_interaction.__name__,
+        h2ovl.__name__,
     }
 
 

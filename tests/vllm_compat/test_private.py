@@ -21,6 +21,9 @@ SIGNATURES = {
     "multimodal.processing:BaseMultiModalProcessor._get_mm_prompt_updates": (
         "self mm_items hf_processor_mm_kwargs out_mm_kwargs"
     ),
+    "multimodal.processing:BaseMultiModalProcessor._cached_apply_hf_processor": (
+        "self inputs timing_ctx"
+    ),
     "renderers.online_renderer:_has_prompt_token_id_reuse_connector": "renderer",
     "model_executor.layers.fusion.mm_input_norm:_load_norm_params": "model_config",
     "model_executor.models.utils:_merge_multimodal_embeddings": (
@@ -42,6 +45,7 @@ SIGNATURES = {
 }
 # Where vLLM itself reads what raypool sets or replaces.
 USES = {
+    "multimodal.processing:BaseMultiModalProcessor.apply": "self._cached_apply_hf_processor(",
     "renderers:BaseRenderer._process_tokens_async": "await self._process_multimodal_async(",
     "renderers:BaseRenderer._process_tokens": "self._process_multimodal(",
     "entrypoints.pooling.base.serving:PoolingBaseServing": "io_processor.render_async(request, ",

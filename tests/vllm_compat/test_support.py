@@ -54,18 +54,11 @@ def test_cross_attention(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("architecture", "reason"),
-    [
-        ("DeepseekVLV2ForCausalLM", "depends on the prompt's other images"),
-        ("H2OVLChatModel", "depends on the prompt's other images"),
-        ("LlavaOnevision2ForConditionalGeneration", "each encoder would load all of it"),
-    ],
-)
-def test_an_architecture_that_is_refused_by_name(tmp_path, architecture, reason):
+def test_an_architecture_that_is_refused_by_name(tmp_path):
+    architecture = "LlavaOnevision2ForConditionalGeneration"
     config = hf.AutoConfig.from_pretrained(TEXT_MODEL).to_dict() | {"architectures": [architecture]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_refused(tmp_path, reason)
+    assert_refused(tmp_path, "each encoder would load all of it")
 
 
 @pytest.mark.extended

@@ -27,13 +27,13 @@ _PROBE_SIZE = 211, 157
 def process_image(processor: MediaProcessor, media: Media) -> tuple[MultiModalKwargsItem, Layout]:
     image = media.image()
     is_narrow = max(image.size) > _NARROW_RATIO * min(image.size)
-    is_large = prod(image.size) > _LARGE_PIXELS and image.mode == "RGB"
+    is_large = prod(image.size) > _LARGE_PIXELS and image.mode == "RGB" and media.among == 1
     # The processor would mistake a tensor that is a few pixels wide for a channels-last tensor.
     is_tensor = is_large and image.width > 4 and takes_tensors(processor, media.processor_kwargs)
     given = _as_tensor(image) if is_tensor else image
     del image
     with _LimitedResize(media.max_pixels) if is_narrow and media.max_pixels else nullcontext():
-        return processor(given, media.processor_kwargs)
+        return processor(given, media.processor_kwargs, among=media.among)
 
 
 def takes_tensors(processor: MediaProcessor, settings: Mapping[str, Any]) -> bool:

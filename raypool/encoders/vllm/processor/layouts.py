@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from PIL import Image
 from vllm.config import ModelConfig
 from vllm.exceptions import PromptUpdateMismatchError, VLLMValidationError
 from vllm.inputs import MultiModalInput
@@ -26,6 +27,9 @@ from raypool.encoders.vllm.processor.tensors import from_wire, to_wire
 from raypool.errors import BadRequestError, MarkerError
 from raypool.protocol.media import MODALITIES, Key, Layout, Layouts, Modality
 from raypool.vllm_compat import private
+from raypool.vllm_compat.support import crowd_size
+
+_FILLER_SIZE = 64, 64
 
 
 class _Handover(BaseMultiModalProcessorCache):
@@ -69,6 +73,12 @@ def _apply(
     return processor.apply(inputs, TimingContext(enabled=False))
 
 
+def _cache_crowds(processor: BaseMultiModalProcessor) -> None:
+    """vLLM processes a crowd of images without its cache. A pool's keys keep crowds apart."""
+    if crowd_size(processor.info.ctx.model_config):
+        private.always_use_cache(processor)
+
+
 class MediaProcessor:
     """Runs vLLM's processor for the model on one decoded item, apart from any prompt."""
 
@@ -78,18 +88,30 @@ class MediaProcessor:
         tokenizer = copy.deepcopy(tokenizer) if has_own_tokenizer else tokenizer
         self.processor = MULTIMODAL_REGISTRY.create_processor(model, tokenizer=tokenizer)
         self.modalities = [m for m in MODALITIES if self.processor.info.allowed_mm_limits.get(m)]
+        _cache_crowds(self.processor)
         marker = self.processor.dummy_inputs.get_dummy_text
-        self._prompts = {each: tokenizer.encode(marker({each: 1})) for each in self.modalities}
+        self._prompts = {
+            (modality, count): tokenizer.encode(marker({modality: count}))
+            for modality in self.modalities
+            for count in {1, crowd_size(model) or 1}
+        }
 
     def __call__(
-        self, decoded: Any, settings: Mapping[str, Any] | None = None, modality: Modality = "image"
+        self,
+        decoded: Any,
+        settings: Mapping[str, Any] | None = None,
+        modality: Modality = "image",
+        among: int = 1,
     ) -> tuple[MultiModalKwargsItem, Layout]:
-        """Return the tower's input and the item's layout. `settings` override the pool's."""
-        cache, tokens = _Handover({}), [*self._prompts[modality]]
+        """Return the tower's input and the item's layout. `settings` override the pool's.
+
+        With `among`, blank images fill the prompt up to that many.
+        """
+        cache, tokens = _Handover({}), [*self._prompts[modality, among]]
+        items = {"it": decoded} | {str(n): Image.new("RGB", _FILLER_SIZE) for n in range(1, among)}
+        media, keys = {modality: [*items.values()]}, {modality: [*items]}
         try:
-            prompt = _apply(
-                self.processor, tokens, {modality: [decoded]}, {modality: ["it"]}, cache, settings
-            )
+            prompt = _apply(self.processor, tokens, media, keys, cache, settings)
         except Exception as error:
             if not (settings or isinstance(error, ValueError | VLLMValidationError)):
                 raise
@@ -107,6 +129,7 @@ class ProcessorSpans(Spans):
 
     def __init__(self, processor: BaseMultiModalProcessor) -> None:
         self._processor = processor
+        _cache_crowds(processor)
 
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
         """Expand the markers exactly as the processor would if it had the media itself."""
