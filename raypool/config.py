@@ -171,6 +171,8 @@ class EngineConfig(RoleConfig):
         for name in Flag.PARALLEL_SIZES:
             if type(size := args.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        if args.get(Flag.ENABLE_TOWER_LORA) and args.get(Flag.ENABLE_LORA) is None:
+            args[Flag.ENABLE_LORA] = True  # as in vLLM
         if modules := args.get(Flag.LORA_MODULES):
             listed = modules if isinstance(modules, list | tuple) else [modules]
             args[Flag.LORA_MODULES] = [_lora_module(each) for each in listed if each]
@@ -180,6 +182,11 @@ class EngineConfig(RoleConfig):
         """The settings that `--media-io-kwargs` gives for this modality."""
         settings = self.args.get(Flag.MEDIA_IO_KWARGS) or {}
         return (json.loads(settings) if isinstance(settings, str) else settings).get(modality) or {}
+
+    @property
+    def adapts_tower(self) -> bool:
+        """Whether adapters may change the tower and its connector."""
+        return bool(self.args.get(Flag.ENABLE_TOWER_LORA))
 
     @property
     def gpus(self) -> int:
@@ -283,6 +290,15 @@ class Config(_Section):
         if self.router.encode_on == "engines" and self.encoder.backend != "vllm":
             cause = f"engines have only the model's own tower, not that of {self.encoder.backend}"
             raise ValueError(f"router.encode_on is engines, but {cause}")
+        return self
+
+    @model_validator(mode="after")
+    def _only_engines_adapt_the_tower(self) -> Self:
+        if self.engine.adapts_tower and not self.engines_may_encode:
+            raise ValueError(
+                f"engine.args.{Flag.ENABLE_TOWER_LORA}: only an engine's own tower takes adapters, "
+                "so encoder.backend must be vllm, and router.encode_on must be auto or engines"
+            )
         return self
 
     @property

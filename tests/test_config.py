@@ -42,6 +42,10 @@ def test_yaml_as_people_write_it(tmp_path):
         ("engine: {replicas: -1}", "engine.replicas: Input should be greater than or equal to"),
         ("engine: {replicas: true}", "engine.replicas: Input should be a valid integer, got True"),
         ("engine: {args: {tensor_parallel_size: x}}", "tensor_parallel_size must be a positive"),
+        (
+            "engine: {args: {enable_tower_connector_lora: true}}\nrouter: {encode_on: encoders}",
+            "only an engine's own tower takes adapters",
+        ),
         ("engine: 2", "engine: expected keys and values, got 2"),
         ("cache: {max_size: lots}", "cache.max_size: could not parse"),
         ("router: {buckets: [64, 0]}", "router.buckets.1: Input should be greater than or equal"),

@@ -20,7 +20,8 @@ def build_backend(
     resolved: ResolvedModel, shares_gpu: bool = False, limits: BatchLimits | None = None
 ) -> tuple[EncoderBackend, EncoderInfo]:
     config, backend = resolved.config, create_backend(resolved)
-    if shares_gpu and resolved.engines_encode:
+    # Between two steps, an engine's tower would still apply the adapters of its last batch.
+    if shares_gpu and resolved.engines_encode and not config.engine.adapts_tower:
         asked = config.router.max_batch_cost or 0, *(config.router.buckets or ())
         # A replacement gets the items that the pool's first encoders took, whatever its own GPU.
         backend.max_item_cost = limits.max_item_cost if limits else max(_LEAST_ITEM_COST, *asked)

@@ -67,7 +67,7 @@ class Engine(ModelActor, Service):
     async def generate(self, submission: Submission, send: Send) -> None:
         """Send a generation's outputs, and requests for the pixels and embeddings it lacks."""
         generation, llm = submission.generation, self._llm
-        outputs = llm.generate(generation, time.monotonic() - submission.age_s)
+        outputs = llm.generate(generation, time.monotonic() - submission.age_s, send)
         llm.media_hits.record(len(generation.keys), len(submission.new))
         self._served += 1
         self._running += 1
@@ -90,6 +90,10 @@ class Engine(ModelActor, Service):
     async def supply_pixels(self, ticket: int, items: Sequence[Prepared]) -> None:
         """Answer a `PixelRequest`."""
         self._llm.own_tower.supply(ticket, items)
+
+    async def supply_adapted(self, ticket: int, item: Prepared) -> None:
+        """Answer an `AdaptedPixelRequest`."""
+        await self._llm.adapted_items.supply(ticket, item)
 
     async def survives_step(self) -> bool:
         """Whether the core ends its current step without dying. A hung core blocks this call."""
@@ -154,8 +158,9 @@ class Engine(ModelActor, Service):
     async def adapter_files(self, adapter: Adapter) -> AdapterFiles:
         return await self._llm.checked(self._llm.adapters.files(adapter))
 
-    async def load_adapter(self, adapter: Adapter) -> None:
-        await self._llm.checked(self._llm.adapters.load(adapter))
+    async def load_adapter(self, adapter: Adapter) -> bool:
+        """Returns whether the adapter changes the tower."""
+        return await self._llm.checked(self._llm.adapters.load(adapter))
 
     async def serve_adapters(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
         self._llm.adapters.serve(adapters, lacking)

@@ -9,7 +9,13 @@ from raypool.engine.actor import Engine
 from raypool.errors import DiedError, RaypoolError, as_raypool_error
 from raypool.frontend.context import stage_span
 from raypool.frontend.media import RequestMedia
-from raypool.protocol.engine import EmbeddingRequest, EmbeddingWait, PixelRequest, SpoiledItem
+from raypool.protocol.engine import (
+    AdaptedPixelRequest,
+    EmbeddingRequest,
+    EmbeddingWait,
+    PixelRequest,
+    SpoiledItem,
+)
 from raypool.protocol.media import Encoded, Prepared
 from raypool.results import Trace
 from raypool.runtime.channel import Channel
@@ -74,6 +80,8 @@ class EngineStream:
             self._alongside(self._supply(value))
         elif isinstance(value, PixelRequest):
             self._alongside(self._supply_pixels(value))
+        elif isinstance(value, AdaptedPixelRequest):
+            self._alongside(self._supply_adapted(value))
         elif isinstance(value, EmbeddingWait):
             self._trace.seconds["encode"] += value.seconds
         elif isinstance(value, SpoiledItem):
@@ -109,6 +117,12 @@ class EngineStream:
     async def _supply_pixels(self, asked: PixelRequest) -> None:
         items, self._claimed = self._claimed, ()
         await _after_death_report(self._engine.call(Engine.supply_pixels, asked.ticket, items))
+
+    async def _supply_adapted(self, asked: AdaptedPixelRequest) -> None:
+        async def send(item: Prepared) -> None:
+            await self._engine.call(Engine.supply_adapted, asked.ticket, item)
+
+        await _after_death_report(self._media.use_adapted(asked.key, send))
 
 
 async def _after_death_report(supplying: Awaitable[None]) -> None:

@@ -26,7 +26,8 @@ from raypool.frontend.engine_stream import EngineStream
 from raypool.frontend.media import RequestMedia
 from raypool.frontend.pool_client import PoolClient
 from raypool.frontend.retries import Retries
-from raypool.protocol.engine import EngineCache, Generation, Offer, Submission
+from raypool.protocol.engine import Claim, EngineCache, Generation, Offer, Submission
+from raypool.protocol.media import Prepared
 from raypool.router.client import RouterClient
 from raypool.router.policy.affinity import Affinity, Assignment, PromptOutline
 from raypool.runtime.calls import detach, gather_or_cancel, submit
@@ -199,15 +200,9 @@ class Engines:
         request: RequestContext,
     ) -> AsyncGenerator[Any, None]:
         """Start encoding a generation's media, send it to its engine, and yield its outputs."""
-        # A request that may have crashed an engine leaves its items to the encoders.
-        may_encode = self._tower_ranks and request.confined_to is None
-        offer = (
-            Offer(assignment.engine, self._tower_ranks, assignment.tokens) if may_encode else None
-        )
-        with timed(request, "encode", span="start"):
-            # An evicted item is as much work as a new one, and so may go to either side too.
-            has_evicted = offer is not None and await media.prepare_again(assignment.missing)
-            claimed = await media.start(not has_evicted, offer)  # it waits for no embeddings
+        # The roster may be stale, which only wastes work, as the engine asks for what it needs.
+        is_adapted = generation.adapter and self._pool.roster.changes_tower(generation.adapter)
+        claimed = [] if is_adapted else await self._start_encoding(assignment, media, request)
         channel = self._channel(assignment.engine)
         streams = self._stream_client(channel.actor)
         await streams.connected()
@@ -223,6 +218,20 @@ class Engines:
             async with contextlib.aclosing(receiver.outputs()) as outputs:
                 async for output in outputs:
                     yield output
+
+    async def _start_encoding(
+        self, assignment: Assignment, media: RequestMedia, request: RequestContext
+    ) -> list[tuple[Claim, Prepared]]:
+        """Queue the new items for the encoders, and return those that are left to the engine."""
+        # A request that may have crashed an engine leaves its items to the encoders.
+        may_encode = self._tower_ranks and request.confined_to is None
+        offer = (
+            Offer(assignment.engine, self._tower_ranks, assignment.tokens) if may_encode else None
+        )
+        with timed(request, "encode", span="start"):
+            # An evicted item is as much work as a new one, and so may go to either side too.
+            has_evicted = offer is not None and await media.prepare_again(assignment.missing)
+            return await media.start(not has_evicted, offer)  # it waits for no embeddings
 
     async def abort(self, request_ids: Sequence[str] | None, only: int | None = None) -> int:
         """Abort these requests, or all, on any front end. Returns how many were running."""

@@ -283,19 +283,35 @@ class RequestMedia:
 
     async def pixels(self) -> list[Any]:
         """Fetch each item's pixels from the object store. Call it after `prepare("pixels")`."""
+        return [await self._use_pixels(key, lambda item: fetch(item.pixels)) for key in self.keys]
 
-        async def attempt(key: Key) -> Any:
-            if key not in self._held:
+    async def use_adapted(self, key: Key, using: Callable[[Prepared], Awaitable[None]]) -> None:
+        """Call `using` with an item's pixels, for an engine whose tower has an adapter.
+
+        The pool's embeddings are of no use to that engine, so the item counts as encoded.
+        """
+        self._reuse[key] = "encoded"
+        if self.layouts[key].claimed:  # tensors that do not fit their span would crash the engine
+            await self.use(key, lambda _: asyncio.sleep(0))
+        async with self._remaking:
+            await self._use_pixels(key, using)
+        if self._files.has_content(key):
+            self._held.pop(key, None)
+
+    async def _use_pixels(self, key: Key, using: Callable[[Prepared], Awaitable[T]]) -> T:
+        """Call `using` with an item's pixels, and again with new ones if they are lost."""
+
+        async def attempt() -> T:
+            if not isinstance(item := self._held.get(key), Prepared):
                 await self._files.find(self._pool.router)
-                (self._held[key],) = await self._prepare([key], "pixels", "rebuild")
-            image: Any = self._held[key]
+                (item,) = await self._prepare([key], "pixels", "rebuild")
             try:
-                return await fetch(image.pixels)
+                return await using(item)
             except LostError:
-                await self._forget({key: image.pixels})
+                await self._forget({key: item.pixels})
                 raise
 
-        return [await self._pool.retry(partial(attempt, k), "the pixels") for k in self.keys]
+        return await self._pool.retry(attempt, "the pixels")
 
     async def _encoded(self, key: Key) -> Encoded:
         router, is_counted = self._pool.router, key in self._counted

@@ -103,7 +103,7 @@ class Media:
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """The request's `mm_processor_kwargs`. Empty unless the backend sets `uses_model_processor`."""
     among: int = 1
-    """The image is to be processed as one of this many. Only the `vllm` backend gets more than 1."""
+    """Process the image as one of this many. Only the `vllm` backend gets more than 1."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """vLLM's `media_io_kwargs` for a video or an audio clip. Only the `vllm` backend gets clips."""
     on_frame: Callable[[], None] = field(default=_nothing, compare=False, repr=False)

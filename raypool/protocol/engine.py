@@ -25,6 +25,14 @@ class PixelRequest:
 
 
 @dataclass(frozen=True)
+class AdaptedPixelRequest:
+    """An engine's request for one item's pixels, as the request's adapter changes the tower."""
+
+    ticket: int
+    key: Key
+
+
+@dataclass(frozen=True)
 class EmbeddingRequest:
     """An engine's request for one item's embeddings."""
 

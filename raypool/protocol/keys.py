@@ -7,11 +7,13 @@ from blake3 import blake3
 
 from raypool.protocol.media import Key, Modality, Options
 from raypool.protocol.stored import Identity
+from raypool.protocol.training import Adapter
 
 FINGERPRINT_PREFIX = "3-"
 """The stored format that introduced today's formula for an encoder's fingerprint."""
 MIN_UUID_LENGTH = 22
 """The length of 128 random bits in base64."""
+_ADAPTED = "adapted:"
 
 
 def digest(*fields: bytes) -> str:
@@ -52,6 +54,15 @@ def key_with_options(key: Key, options: Options) -> Key:
 def crowded_key(key: Key) -> Key:
     """The key of an image that the model processes otherwise, as its prompt has many images."""
     return digest(b"crowded", key.encode())
+
+
+def adapted_key(key: Key, adapter: Adapter) -> Key:
+    """An engine's key for an item's embeddings under one load of an adapter of the tower."""
+    return _ADAPTED + digest(key.encode(), adapter.digest.encode(), str(adapter.id).encode())
+
+
+def is_adapted(key: Key) -> bool:
+    return key.startswith(_ADAPTED)
 
 
 def first_page_key(document: Key, dpi: int, max_pixels: int) -> Key:

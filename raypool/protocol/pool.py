@@ -95,6 +95,10 @@ class Roster:
     """The requests that may have crashed an engine, by the request's fingerprint. The value is the
     only engine on which the request may run, or `None` if it may run on no engine."""
 
+    def changes_tower(self, adapter: str) -> bool:
+        """Whether the adapter of this name changes the tower or its connector."""
+        return any(each.changes_tower for each in self.adapters if each.name == adapter)
+
 
 @dataclass(frozen=True)
 class PoolSnapshot:

@@ -153,6 +153,8 @@ class Adapter:
     """The id by which vLLM knows the adapter. The supervisor gives each load a new one."""
     digest: str = ""
     """A hash of the adapter's files."""
+    changes_tower: bool = field(default=False, compare=False)
+    """Whether it changes the tower or its connector. That is known once an engine has loaded it."""
 
 
 def _check(name: str, value: object, choices: tuple[object, ...]) -> None:

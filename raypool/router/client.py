@@ -74,7 +74,8 @@ class RouterClient:
         because nothing could make them again. With `max_cost`, the result is `None` for the files
         that `Router.prepare` did not reach. `on_sent` gets the files as they go to the router.
         """
-        needs: dict[Key, Need] = {f.key: "rows" if f.file is None else need for f in files}
+        bare: Need = "rows" if need == "layout" else need
+        needs = {file.key: bare if file.file is None else need for file in files}
         images: dict[Key, Any] = dict.fromkeys(needs)
         # For small files, asking first would cost more than sending them.
         if any(file.file is None for file in files) or _carried_bytes(files) >= SMALL_BYTES:

@@ -49,7 +49,9 @@ class Adapters:
             return
         if loaded and not (in_place or is_same):
             raise refusal
-        raise_first(engines, await outcomes(e.call(Engine.load_adapter, adapter) for e in engines))
+        changes_tower = await outcomes(e.call(Engine.load_adapter, adapter) for e in engines)
+        raise_first(engines, changes_tower)
+        adapter = replace(adapter, changes_tower=True in changes_tower)
         await self._keep_copy(engines, adapter)
         for engine in engines:
             engine.state.adapters.add(adapter)

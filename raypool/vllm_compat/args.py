@@ -23,7 +23,8 @@ from raypool.vllm_compat.options import NO_EFFECT, refusal, refused_value
 _LANGUAGE_MODEL_ONLY = {f.name for f in fields(ParallelConfig)} | {
     *("cpu_offload_gb", "kv_transfer_config", "speculative_config"),
     *("spec_method", "spec_model", "spec_tokens"),
-    *("enable_lora", "lora_modules", "enable_sleep_mode", "weight_transfer_config"),
+    *("enable_lora", "enable_tower_connector_lora", "lora_modules"),
+    *("enable_sleep_mode", "weight_transfer_config"),
 }
 _MIN_TOWER_BATCH = 2048
 _CPU_DEFAULTS = {

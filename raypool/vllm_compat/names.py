@@ -17,6 +17,7 @@ class Flag:
     DTYPE = "dtype"
     ENABLE_LOG_REQUESTS = "enable_log_requests"
     ENABLE_LORA = "enable_lora"
+    ENABLE_TOWER_LORA = "enable_tower_connector_lora"
     GPU_MEMORY_UTILIZATION = "gpu_memory_utilization"
     HF_TOKEN = "hf_token"
     LORA_MODULES = "lora_modules"

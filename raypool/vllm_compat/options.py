@@ -41,9 +41,7 @@ REFUSED = _by_name(
             "enable_elastic_ep enable_fault_tolerance enable_mm_embeds enable_prompt_embeds "
             "mm_tensor_refs_config skip_tokenizer_init tokens_only"
         ),
-        "adapters may change only the language model, and a request must name its own": (
-            "default_mm_loras enable_tower_connector_lora"
-        ),
+        "a request must name the adapter that it uses": "default_mm_loras",
         "it makes vLLM's data-parallel ranks wait for each other, and engines are independent": (
             "enable_prefill_hold prefill_hold_max_wait prefill_hold_ttft_weight"
         ),

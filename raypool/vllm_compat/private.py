@@ -108,6 +108,15 @@ def replace_media_stats(renderer: Any, take: Callable[[], Any]) -> None:
     renderer.stat_mm_cache = take
 
 
+def keep_media_keys(input_processor: Any) -> None:
+    """Have an engine know each item by the key in its prompt, whatever the request's adapter.
+
+    Under `--enable-tower-connector-lora`, vLLM would add any adapter's name to the key, even if the
+    adapter leaves the tower alone.
+    """
+    input_processor._get_mm_identifier = lambda mm_hash, _adapter: mm_hash
+
+
 def tower_names(model: Any) -> tuple[str, ...]:
     """The submodules that the model marks as its towers."""
     return model._tower_model_names

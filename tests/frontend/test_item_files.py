@@ -1,4 +1,4 @@
-"""An image's key tells whether its prompt has a crowd of images, and nothing more of that prompt."""
+"""An image's key tells whether its prompt has a crowd of images, and nothing more about it."""
 
 from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.uuids import Uuids

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 LAYER = "base_model.model.model.language_model.layers.0.self_attn.q_proj"
+TOWER_LAYER = "base_model.model.model.visual.blocks.0.attn.proj"
+CONNECTOR_LAYER = "base_model.model.model.visual.merger.linear_fc2"
 
 
 def weights_of(folder):
@@ -40,7 +42,8 @@ def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
     rng, tensors = torch.Generator().manual_seed(seed), {}
     for layer in (*layers, *zero):
         scale = 0 if layer in zero else 0.3
-        tensors[f"{layer}.lora_A.weight"] = 0.3 * torch.randn(rank, 128, generator=rng)
+        inputs = 512 if layer == CONNECTOR_LAYER else 128
+        tensors[f"{layer}.lora_A.weight"] = 0.3 * torch.randn(rank, inputs, generator=rng)
         tensors[f"{layer}.lora_B.weight"] = scale * torch.randn(128, rank, generator=rng)
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
@@ -51,7 +54,8 @@ def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
 def write_merged(model, adapter, folder):
     """The model with the adapter added to its weights, which transformers can run."""
     weights, tensors = weights_of(model), load_file(Path(adapter) / "adapter_model.safetensors")
-    change = tensors[f"{LAYER}.lora_B.weight"] @ tensors[f"{LAYER}.lora_A.weight"]
-    weights[f"{LAYER.removeprefix('base_model.model.')}.weight"] += change
+    for layer in {name.partition(".lora_")[0] for name in tensors}:
+        change = tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
+        weights[f"{layer.removeprefix('base_model.model.')}.weight"] += change
     save_file(weights, shutil.copytree(model, folder) / "model.safetensors")
     return str(folder)

@@ -42,7 +42,7 @@ def test_values_mean_what_they_mean_to_vllm_serve():
         ({"max_num_seqs": "many"}, "--max-num-seqs: invalid"),
         ({"ssl_cert_reqs": 2}, "ssl_cert_reqs: raypool's HTTP server does not"),
         ({"data_parallel_rank": 0}, "use `engine.replicas`"),
-        ({"enable_tower_connector_lora": True}, "connector_lora: adapters may change only"),
+        ({"default_mm_loras": {"image": "/x"}}, "default_mm_loras: a request must name"),
         ({"lora_modules": ["a=/x"]}, "lora_modules: it needs enable_lora"),
         ({"lora_modules": [{"name": "a"}]}, "lora_modules takes NAME=PATH"),
         ({"weight_transfer_config": {"backend": "sharded_rdt"}}, "sharded_rdt needs"),

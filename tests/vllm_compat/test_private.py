@@ -15,6 +15,7 @@ from tests.support.private_names import MODULES, foreign_attributes, is_private,
 PRIVATE = "raypool/vllm_compat/private.py"
 SIGNATURES = {
     "v1.engine.input_processor:InputProcessor._validate_prompt_len": "self prompt_len prompt_type",
+    "v1.engine.input_processor:InputProcessor._get_mm_identifier": "self mm_hash lora_request",
     "multimodal.processing:BaseMultiModalProcessor._recompute_cached_prompt_update": (
         "self cached_update new_item_idx"
     ),
@@ -45,6 +46,7 @@ SIGNATURES = {
 }
 # Where vLLM itself reads what raypool sets or replaces.
 USES = {
+    "v1.engine.input_processor:InputProcessor": "identifier=self._get_mm_identifier(",
     "multimodal.processing:BaseMultiModalProcessor.apply": "self._cached_apply_hf_processor(",
     "renderers:BaseRenderer._process_tokens_async": "await self._process_multimodal_async(",
     "renderers:BaseRenderer._process_tokens": "self._process_multimodal(",

@@ -31,6 +31,8 @@ class RankReport(TypedDict):
     """The adapter's other layers, each with whether it would change anything."""
     example: str
     """The name of a layer that this rank can adapt."""
+    changes_tower: bool
+    """Whether the adapter changes the tower or its connector."""
 
 
 def load_adapter(model_runner: Any, adapter: Adapter) -> RankReport:
@@ -39,7 +41,7 @@ def load_adapter(model_runner: Any, adapter: Adapter) -> RankReport:
     Errors go in the report. If this raised, vLLM would leave the other ranks' answers unread.
     """
     manager = model_runner.lora_manager
-    report = RankReport(fault=None, matched=[], unmatched={}, example="")
+    report = RankReport(fault=None, matched=[], unmatched={}, example="", changes_tower=False)
     request = lora_request(adapter)
     request.load_inplace = True  # vLLM's warm-up may have left a blank adapter with this id
     try:
@@ -83,27 +85,49 @@ def first_fault(ranks: Sequence[RankReport]) -> str | None:
 
 def _inspect(model_runner: Any, weights: Any, report: RankReport) -> None:
     manager = private.lora_model_manager(model_runner.lora_manager)
-    towers = tuple(f"{name}." for name in tower_modules(model_runner.get_model()))
-    shapes = {}
+    towers = _tower_prefixes(model_runner.get_model())
+    shapes, in_tower = {}, set()
     for name, shape in _adaptable_layers(manager):
         report["example"] = report["example"] or name
         if layer := private.adapter_layer(manager, weights, name):
             shapes[layer.module_name] = shape
+            if f"{name}.".startswith(towers):
+                in_tower.add(layer.module_name)
     for name, layer in weights.loras.items():
         if fault := _layer_fault(layer, shapes.get(name)):
             report["fault"] = f"its layer {name} {fault}"
             return
         changes = bool(torch.any(layer.lora_a) and torch.any(layer.lora_b))
-        if changes and f"{name}.".startswith(towers):
-            report["fault"] = (
-                f"it changes {name}, and adapters of the tower or its projector are not "
-                "supported; merge it and update the weights"
-            )
-            return
+        if changes and (name in in_tower or f"{name}.".startswith(towers)):
+            if obstacle := _tower_obstacle(model_runner):
+                report["fault"] = (
+                    f"it changes {name}, which is in the tower or its connector. {obstacle} "
+                    "merge it and update the weights"
+                )
+                return
+            report["changes_tower"] = True
         if name in shapes:
             report["matched"].append(name)
         else:
             report["unmatched"][name] = changes
+
+
+def _tower_prefixes(model: Any) -> tuple[str, ...]:
+    """How the names of the layers that make an item's embeddings begin."""
+    names = tower_modules(model)
+    if getattr(model, "supports_tower_connector_lora", False):
+        mapping = model.get_mm_mapping()
+        names += [*mapping.tower_model, *mapping.connector]
+    return tuple(f"{name.removesuffix('.')}." for name in names)
+
+
+def _tower_obstacle(model_runner: Any) -> str | None:
+    """Say why the tower takes no adapters, as the start of a sentence, or `None` if it does."""
+    if model_runner.lora_manager.supports_tower_connector_lora():
+        return None
+    if getattr(model_runner.get_model(), "supports_tower_connector_lora", False):
+        return "Start the pool with --enable-tower-connector-lora, or"
+    return "vLLM cannot adapt those in this model, so"
 
 
 def _changed_embeddings(model: torch.nn.Module, folder: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""An engine's LoRA adapters. They change only the language model, so all share embeddings."""
+"""An engine's LoRA adapters. Those that leave the tower alone share the pool's embeddings."""
 
 import asyncio
 from collections import Counter
@@ -39,6 +39,7 @@ class EngineAdapters:
         self._copied: set[int] = set()
         self._served: dict[str, Adapter] = {}
         self._lacking: dict[str, str] = {}
+        self._changing_tower: set[int] = set()
         self._requests = Counter[int]()
         self._retired: set[int] = set()
         self._deleting: set[asyncio.Task[None]] = set()
@@ -60,13 +61,19 @@ class EngineAdapters:
     async def files(self, adapter: Adapter) -> AdapterFiles:
         return await asyncio.to_thread(self._copies.read, adapter.id)
 
-    async def load(self, adapter: Adapter) -> None:
-        """Load the adapter's copy on every rank. Raise if any part of it would not be applied."""
+    async def load(self, adapter: Adapter) -> bool:
+        """Load the adapter's copy on every rank, and return whether it changes the tower.
+
+        Raise if any part of it would not be applied.
+        """
         own = self._with_own_path(adapter)
         ranks = await self._llm.collective_rpc("raypool_load_adapter", args=(asdict(own),))
         if fault := first_fault(ranks):
             cause = fault.replace(own.path, adapter.path)
             raise BadRequestError(f"adapter {adapter.name!r}: {cause}")
+        if any(rank["changes_tower"] for rank in ranks):
+            self._changing_tower.add(adapter.id)
+        return adapter.id in self._changing_tower
 
     def serve(self, adapters: Sequence[Adapter], lacking: dict[str, str]) -> None:
         """Serve these loaded adapters to new requests, and retire every other copy.
@@ -108,6 +115,11 @@ class EngineAdapters:
             self._requests[adapter.id] -= 1
             self._delete_unused()
 
+    def changing_tower(self, generation: Generation) -> Adapter | None:
+        """The adapter that `applied` has just given this generation, if it changes the tower."""
+        adapter = None if generation.adapter is None else self._served[generation.adapter]
+        return adapter if adapter and adapter.id in self._changing_tower else None
+
     def close(self) -> None:
         for task in self._deleting:
             task.cancel()
@@ -130,6 +142,7 @@ class EngineAdapters:
         with suppress(Exception):  # a dead core needs no files
             await self._llm.remove_lora(adapter_id)
         if adapter_id not in self._copied:  # a failed load may have been retried since
+            self._changing_tower.discard(adapter_id)
             self._copies.delete(adapter_id)
 
 

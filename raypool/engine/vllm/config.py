@@ -26,7 +26,8 @@ def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmC
     worker = "UpdatableWorker" if config.engine.updatable else "PoolWorker"
     if not resolved.has_tower:
         overrides["model_class_overrides"] = class_overrides(model_config(config))
-    if config.engine.updatable and config.engine.gpus > 1:
+    # vLLM adapts a tower only in shards.
+    if config.engine.updatable and config.engine.gpus > 1 and not config.engine.adapts_tower:
         overrides["mm_encoder_tp_mode"] = "data"  # so that one rank has the whole tower
     vllm_config = engine_config(
         config,

@@ -3,7 +3,8 @@
 Only vLLM's scheduler knows which items its prefix cache and its encoder cache cover. It gives every
 other item a slot in the staging region. The engine's actor fills the slot (`region_writer.py`), and
 the ranks copy from it. An item with a claim needs no slot: vLLM runs the engine's own tower on it,
-and one rank copies the embeddings to the outbox (`own_tower.py`).
+and one rank copies the embeddings to the outbox (`own_tower.py`). An item with an adapted key needs
+neither, as its embeddings never leave the engine (`adapted_items.py`).
 """
 
 import time
@@ -38,6 +39,7 @@ from raypool.engine.vllm.core_messages import (
 )
 from raypool.engine.vllm.rank_copies import Copies, RankConnector
 from raypool.media.rows import dtype_name
+from raypool.protocol.keys import is_adapted
 from raypool.protocol.media import Key
 from raypool.vllm_compat import private
 
@@ -162,7 +164,7 @@ class RowsConnector(RankConnector):
 
     def has_cache_item(self, identifier: str) -> bool:
         """Whether the pool supplies the item. On `False`, vLLM runs the engine's own tower."""
-        return not self._outbox.is_claimed(identifier)
+        return not (is_adapted(identifier) or self._outbox.is_claimed(identifier))
 
     def on_new_request(self, request: Request) -> None:
         self._outbox.add(request.request_id, _tag(request).claims)
@@ -214,6 +216,8 @@ class RowsConnector(RankConnector):
 
     def commit_local_encode(self, request: Request, index: int) -> None:
         tag, key = _tag(request), request.mm_features[index].identifier
+        if is_adapted(key):
+            return
         ticket, place = self._outbox.begin(key)
         shape = request.get_num_encoder_embeds(index), tag.width
         extent = Extent([(place.start, len(place))], shape, dtype_name(self._dtype))
@@ -286,7 +290,9 @@ class RowsConnector(RankConnector):
         self._has_listened = True
 
     def _is_ready(self, request: Request, image: MultiModalFeatureSpec) -> bool:
-        if not self._outbox.is_claimed(key := image.identifier):
+        if is_adapted(key := image.identifier):
+            return True
+        if not self._outbox.is_claimed(key):
             has_rows = self._has_rows(request, image)
             if not (has_rows or self._is_chunked):
                 self._displaced.setdefault(request.request_id, set()).add(key)
@@ -304,11 +310,12 @@ class RowsConnector(RankConnector):
         """The items whose embeddings the request needs from the pool."""
         displaced = self._displaced.get(prefill.request.request_id, ())
         for image in prefill.request.mm_features:
-            if self._outbox.has_claim(prefill.request.request_id, image.identifier):
+            key = image.identifier
+            if is_adapted(key) or self._outbox.has_claim(prefill.request.request_id, key):
                 continue
             span = image.mm_position
             done = max(0, prefill.computed - span.offset)
-            is_cached = image.identifier in self._gate.cached and image.identifier not in displaced
+            is_cached = key in self._gate.cached and key not in displaced
             if done < span.length and not is_cached:
                 first, end = span.get_embeds_indices_in_range(done, span.length)
                 if first < end:  # a sparse span may have only separators left

@@ -25,6 +25,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from raypool.device.region import shared_memory
 from raypool.engine.slots import outbox_bytes, region_bytes
+from raypool.engine.vllm.adapted_items import AdaptedItems
 from raypool.engine.vllm.adapters import EngineAdapters
 from raypool.engine.vllm.config import ballast_bytes, pool_engine_config, skip_tower_profiling
 from raypool.engine.vllm.connector import attach
@@ -44,6 +45,7 @@ from raypool.media.rows import dtype_name
 from raypool.protocol.engine import EngineCache, EngineInfo, Generation, Neighbours
 from raypool.protocol.media import Rows, TowerVersion
 from raypool.protocol.pool import ResolvedModel
+from raypool.runtime.streams import Send
 from raypool.storage.scratch import ScratchFolder
 from raypool.vllm_compat import private
 from raypool.vllm_compat.errors import translated
@@ -147,6 +149,8 @@ class Llm:
         self._crashes = CrashWatch(self._llm, self.core, self.region_writer, self.controller)
         self._stuck_after_s = config.recovery.stuck_after_s
         self.weights, self.adapters = WeightCalls(self._llm), EngineAdapters(self._llm)
+        self.adapted_items = AdaptedItems(model)
+        private.keep_media_keys(self._llm.input_processor)
 
     async def choose_random_stream(self, stream: int) -> None:
         await self._llm.collective_rpc("raypool_choose_random_stream", args=(stream,))
@@ -226,7 +230,7 @@ class Llm:
         return sum(sample.value for family in families for sample in family.samples)
 
     async def generate(
-        self, generation: Generation, began_s: float
+        self, generation: Generation, began_s: float, send: Send
     ) -> AsyncGenerator[RequestOutput | PoolingRequestOutput, None]:
         """`began_s` is when the request reached its front end, by this process's clock."""
         self.controller.check_open()
@@ -239,6 +243,9 @@ class Llm:
                 translated(is_dead=lambda: not self.alive),
                 self.adapters.applied(generation) as generation,
             ):
+                if adapter := self.adapters.changing_tower(generation):
+                    generation = await self.adapted_items.with_pixels(generation, adapter, send)
+                    self.controller.check_open()
                 self.region_writer.wake_scheduler()
                 run = self._llm.encode if generation.is_pooling else self._llm.generate
                 outputs = run(

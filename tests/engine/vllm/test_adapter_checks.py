@@ -69,6 +69,7 @@ def test_layers_that_are_still_zero_need_not_match(runner, tmp_path):
         (layer(QUERY.replace(".0.", ".40.")), "layers.40.self_attn.q_proj, which"),
         (layer(f"{FIRST}.mlp.no_such_proj"), "no_such_proj"),
         (layer(TOWER), "it changes visual.blocks.0.attn.proj"),
+        (layer(TOWER), "Start the pool with --enable-tower-connector-lora, or merge it"),
         (layer(QUERY, inputs=64), "q_proj has matrices of [128, 4] and [4, 64]"),
         (layer(QUERY, outputs=64), "q_proj has matrices of [64, 4] and [4, 128]"),
         (layer(f"{FIRST}.self_attn.k_proj"), "the shape [64, 128]"),
@@ -93,6 +94,24 @@ def test_a_layer_outside_the_target_modules_is_refused(qwen, tmp_path):
     runner = model_runner(qwen, lora_target_modules=["qkv_proj"])
     assert "self_attn.o_proj, which" in load(runner, tmp_path, layer(QUERY) | layer(OUTPUT))
     assert load(runner, tmp_path, layer(QUERY)) == 4 * 128
+
+
+@pytest.mark.extended
+def test_under_the_towers_flag_the_report_tells_whether_the_tower_changes(qwen, tmp_path):
+    runner = model_runner(qwen, enable_tower_connector_lora=True)
+    connector = layer("model.visual.merger.linear_fc2", inputs=512)
+    for tensors, applied, changes_tower in (
+        (layer(TOWER), 4 * 128, True),
+        (connector, 4 * 128, True),
+        (layer(QUERY) | layer(TOWER), 2 * 4 * 128, True),
+        (layer(QUERY) | layer(TOWER, value=0), 4 * 128, False),
+        (layer(QUERY), 4 * 128, False),
+    ):
+        assert load(runner, tmp_path, tensors) == applied
+        report = load_adapter(runner, Adapter("tested", str(tmp_path), id=next(_ids)))
+        assert report["changes_tower"] == changes_tower
+    assert "blocks.9.attn.proj, which" in load(runner, tmp_path, layer(TOWER.replace("0", "9")))
+    assert "the shape [128, 128]" in load(runner, tmp_path, layer(TOWER, inputs=64))
 
 
 def test_a_layer_needs_only_one_rank_of_a_pipeline():
