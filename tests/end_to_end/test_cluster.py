@@ -14,7 +14,7 @@ from tests.support.cluster import Cluster
 from tests.support.oracle import greedy_text
 from tests.support.prompts import picture, user
 from tests.support.servers import ROOT, alive, free_port, wait_until
-from tests.support.trained import TOWER_LAYER, write_adapter, write_merged
+from tests.support.trained import write_adapter, write_merged
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +45,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def config(qwen):
-    args = {"max_model_len": 256, "kv_cache_memory_bytes": "64M"}
-    args |= {"enable_lora": True, "enable_tower_connector_lora": True}
+    args = {"max_model_len": 256, "kv_cache_memory_bytes": "64M", "enable_lora": True}
     return {
         "model": qwen,
         "preprocessor": {"replicas": 1},
@@ -171,12 +170,6 @@ def test_an_adapter_answers_as_the_merged_model_until_it_is_unloaded(http, qwen,
     assert refused.status_code == 400 and "layers.0.self_attn.q_proj" in refused.text
     assert {name: ask(http, file, model="red") for name, file in files.items()} == merged
     assert {name: ask(http, file) for name, file in files.items()} == base
-
-    sighted = write_adapter(tmp_path / "sighted", 2, [TOWER_LAYER])
-    body = {"lora_name": "blue", "lora_path": sighted, "load_inplace": True}
-    http.post("/v1/load_lora_adapter", json=body).raise_for_status()
-    merged = judged(write_merged(qwen, sighted, tmp_path / "merged tower"), files)
-    assert {name: ask(http, file, model="blue") for name, file in files.items()} == merged != base
 
     for name in ("red", "blue"):
         http.post("/v1/unload_lora_adapter", json={"lora_name": name}).raise_for_status()

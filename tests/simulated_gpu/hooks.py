@@ -12,6 +12,7 @@ HOOKS = {
     "vllm.model_executor.warmup.jit_warmup": "vllm_libraries:skip_compiling",
     "vllm.model_executor.warmup.kernel_warmup": "vllm_libraries:skip_tuning",
     "vllm.v1.sample.ops.topk_topp_triton": "vllm_libraries:sort_for_top_k",
+    "vllm.lora.punica_wrapper.punica_gpu": "vllm_lora:replace_kernels",
     "vllm.utils.flashinfer": "vllm_libraries:hide_flashinfer",
 }
 

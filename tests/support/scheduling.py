@@ -39,6 +39,7 @@ from raypool.engine.vllm.region_writer import RegionWriter
 from raypool.engine.vllm.scheduler import use_scheduler
 from raypool.media.rows import to_rows, to_tensor
 from raypool.protocol.engine import EmbeddingWait, Generation, SpoiledItem
+from raypool.protocol.keys import is_adapted
 from raypool.protocol.media import Layout
 
 BLOCK, WIDTH = 16, 2
@@ -53,8 +54,13 @@ def image(number, cost, is_sparse=False):
     return f"{number} {cost} {is_sparse:d}"
 
 
+def adapted(key):
+    """Its key under an adapter of the tower."""
+    return f"adapted: {key}"
+
+
 def rows_of(key):
-    number, cost, _ = map(int, key.split())
+    number, cost, _ = map(int, key.split()[-3:])
     return torch.arange(cost * WIDTH, dtype=torch.float32).view(cost, WIDTH) + 1000 * number
 
 
@@ -144,12 +150,11 @@ class Rig:
             if isinstance(part, int):
                 tokens += [part % 97] * part
                 continue
-            _, cost, is_sparse = map(int, part.split())
+            _, cost, is_sparse = map(int, part.split()[-3:])
             mask = torch.tensor([True, False] * cost) if is_sparse else None
             span = PlaceholderRange(len(tokens), cost * (1 + is_sparse), mask)
-            features.append(
-                MultiModalFeatureSpec(PIXELS if part in claims else None, "image", part, span)
-            )
+            pixels = PIXELS if part in claims or is_adapted(part) else None
+            features.append(MultiModalFeatureSpec(pixels, "image", part, span))
             tokens += [99] * span.length
         params, stack = SamplingParams(max_tokens=max_tokens, ignore_eos=True), ExitStack()
         params.output_kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
@@ -241,8 +246,9 @@ class Rig:
         reports, encoded = [], []
         for name, numbers in step.scheduled_encoder_inputs.items():
             keys = [self.requests[name].mm_features[number].identifier for number in numbers]
-            # Without a claim, a request has no pixels for the tower.
-            assert tag_of(self.requests[name].sampling_params).claims.keys() >= {*keys}
+            # Without a claim, a request has no pixels for the tower, unless its items are adapted.
+            claims = tag_of(self.requests[name].sampling_params).claims
+            assert all(key in claims or is_adapted(key) for key in keys)
             encoded += keys
         self.encoded += encoded
         self.step_tokens += [step.num_scheduled_tokens] if step.num_scheduled_tokens else []

@@ -54,8 +54,7 @@ def write_adapter(folder, seed, layers=(LAYER,), rank=4, zero=()):
 def write_merged(model, adapter, folder):
     """The model with the adapter added to its weights, which transformers can run."""
     weights, tensors = weights_of(model), load_file(Path(adapter) / "adapter_model.safetensors")
-    for layer in {name.partition(".lora_")[0] for name in tensors}:
-        change = tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
-        weights[f"{layer.removeprefix('base_model.model.')}.weight"] += change
+    change = tensors[f"{LAYER}.lora_B.weight"] @ tensors[f"{LAYER}.lora_A.weight"]
+    weights[f"{LAYER.removeprefix('base_model.model.')}.weight"] += change
     save_file(weights, shutil.copytree(model, folder) / "model.safetensors")
     return str(folder)

@@ -12,11 +12,12 @@ from raypool.encoders.vllm.tower.model import Tower
 from raypool.vllm_compat.args import engine_config
 
 
-def model_runner(folder, **args):
+def model_runner(folder, adapts_tower=False, **args):
     """The parts of vLLM's model runner that adapters and weight updates go through."""
     if not torch.distributed.is_initialized():
         Tower(Config(model=folder))  # which sets up the process groups
     config = engine_config(Config(model=folder).with_engine_args(enable_lora=True, **args))
+    config.lora_config.enable_tower_connector_lora = adapts_tower  # which a CPU's config refuses
     with set_current_vllm_config(config):
         model = get_model(vllm_config=config)
         manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)

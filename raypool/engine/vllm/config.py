@@ -15,7 +15,7 @@ from raypool.errors import ConfigError
 from raypool.protocol.engine import GpuShares, Neighbours
 from raypool.protocol.pool import ResolvedModel
 from raypool.vllm_compat.args import engine_config, model_config
-from raypool.vllm_compat.names import Variable
+from raypool.vllm_compat.names import Flag, Variable
 
 _COPIES_IN_A_STEP = 3
 """How many copies of a step's embeddings can exist: deepstack joins, splits and scatters them."""
@@ -23,6 +23,11 @@ _COPIES_IN_A_STEP = 3
 
 def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmConfig:
     config, overrides = resolved.config, dict[str, object]()
+    if config.engine.adapts_tower and current_platform.uses_standalone_cpu_model_runner():
+        raise ConfigError(
+            f"engine.args.{Flag.ENABLE_TOWER_LORA}: it needs a GPU, as vLLM's CPU runner applies "
+            "no adapter to a tower"
+        )
     worker = "UpdatableWorker" if config.engine.updatable else "PoolWorker"
     if not resolved.has_tower:
         overrides["model_class_overrides"] = class_overrides(model_config(config))

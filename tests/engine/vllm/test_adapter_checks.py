@@ -7,7 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from raypool import Config, ConfigError
+from raypool.encoders.registry import resolve
 from raypool.engine.vllm.adapter_checks import RankReport, first_fault, load_adapter
+from raypool.engine.vllm.config import pool_engine_config
+from raypool.protocol.engine import Neighbours
 from raypool.protocol.training import Adapter
 from tests.support.trained import weights_of
 from tests.support.workers import model_runner
@@ -96,9 +100,8 @@ def test_a_layer_outside_the_target_modules_is_refused(qwen, tmp_path):
     assert load(runner, tmp_path, layer(QUERY)) == 4 * 128
 
 
-@pytest.mark.extended
 def test_under_the_towers_flag_the_report_tells_whether_the_tower_changes(qwen, tmp_path):
-    runner = model_runner(qwen, enable_tower_connector_lora=True)
+    runner = model_runner(qwen, adapts_tower=True)
     connector = layer("model.visual.merger.linear_fc2", inputs=512)
     for tensors, applied, changes_tower in (
         (layer(TOWER), 4 * 128, True),
@@ -112,6 +115,12 @@ def test_under_the_towers_flag_the_report_tells_whether_the_tower_changes(qwen, 
         assert report["changes_tower"] == changes_tower
     assert "blocks.9.attn.proj, which" in load(runner, tmp_path, layer(TOWER.replace("0", "9")))
     assert "the shape [128, 128]" in load(runner, tmp_path, layer(TOWER, inputs=64))
+
+
+def test_vllms_cpu_runner_is_refused_the_towers_flag_by_name(qwen):
+    config = Config(model=qwen, engine={"args": {"enable_tower_connector_lora": True}})
+    with pytest.raises(ConfigError, match="enable_tower_connector_lora: it needs a GPU"):
+        pool_engine_config(resolve(config), Neighbours())
 
 
 def test_a_layer_needs_only_one_rank_of_a_pipeline():

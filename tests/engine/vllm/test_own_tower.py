@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raypool.engine.vllm import own_tower
-from tests.support.scheduling import image, rows_of
+from tests.support.scheduling import adapted, image, rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +35,15 @@ async def test_a_claimed_item_is_encoded_in_the_first_step_and_leaves_for_the_ca
     await rig.step()
     assert rig.step_tokens[-1] == {"alone": 51}
     await rig.run()
+    rig.assert_nothing_is_left()
+
+
+async def test_an_adapted_item_is_encoded_whenever_it_is_missing_and_never_leaves(start):
+    rig = start(outbox=80, encoder_cache=40)
+    for name, item in enumerate((adapted(A), adapted(A), A, adapted(A))):
+        rig.add(str(name), 5 + name, item, 5)
+        await rig.run()
+    assert (rig.encoded, rig.shared, rig.asked) == ([adapted(A)] * 2, [], [A]) and is_done(rig)
     rig.assert_nothing_is_left()
 
 
