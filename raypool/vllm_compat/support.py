@@ -64,9 +64,9 @@ def deepstack_levels(model: ModelConfig) -> int:
 
 def crowd_size(model: ModelConfig) -> int | None:
     """Return the fewest images in a prompt with which the processor treats each one otherwise."""
-    if getattr(model.hf_text_config, "unlimited_ocr2", False):  # which crops each page by itself
-        return None
-    return CROWD_SIZES.get(model.architecture)
+    size = CROWD_SIZES.get(model.architecture)
+    # Unlimited-OCR-2 has the same architecture as its first version, and crops each page by itself.
+    return None if size and getattr(model.hf_text_config, "unlimited_ocr2", False) else size
 
 
 def check_parsers(args: Namespace) -> None:

@@ -36,7 +36,7 @@ class AdaptedItems:
         """Return a tagged generation with all its items whole, and keyed by the adapter's load."""
         if not (keys := [*dict.fromkeys(generation.keys)]):
             return generation
-        # A front end that has not heard of this load may have left the base model's items to us.
+        # A front end that has not heard of this load may have sent claims for the base model.
         tag_of(generation.params).claims.clear()
         items = await gather_or_cancel(self._item(key, send) for key in keys)
         by_key, groups = dict(zip(keys, items, strict=True)), generation.prompt["mm_hashes"].items()

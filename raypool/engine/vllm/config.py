@@ -31,7 +31,7 @@ def pool_engine_config(resolved: ResolvedModel, neighbours: Neighbours) -> VllmC
     worker = "UpdatableWorker" if config.engine.updatable else "PoolWorker"
     if not resolved.has_tower:
         overrides["model_class_overrides"] = class_overrides(model_config(config))
-    # vLLM adapts a tower only in shards.
+    # vLLM refuses this mode together with adapters of the tower.
     if config.engine.updatable and config.engine.gpus > 1 and not config.engine.adapts_tower:
         overrides["mm_encoder_tp_mode"] = "data"  # so that one rank has the whole tower
     vllm_config = engine_config(

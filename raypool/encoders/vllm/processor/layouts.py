@@ -63,6 +63,9 @@ def _apply(
     cache: _Handover,
     settings: Mapping[str, Any] | None = None,
 ) -> MultiModalInput:
+    # vLLM would process a crowd of images without its cache. A pool's keys keep crowds apart.
+    if crowd_size(processor.info.ctx.model_config):
+        private.always_use_cache(processor)
     inputs = ProcessorInputs(
         token_ids,
         processor.info.parse_mm_data(media),
@@ -71,12 +74,6 @@ def _apply(
         mm_hashes_override=keys,
     )
     return processor.apply(inputs, TimingContext(enabled=False))
-
-
-def _cache_crowds(processor: BaseMultiModalProcessor) -> None:
-    """vLLM processes a crowd of images without its cache. A pool's keys keep crowds apart."""
-    if crowd_size(processor.info.ctx.model_config):
-        private.always_use_cache(processor)
 
 
 class MediaProcessor:
@@ -88,7 +85,6 @@ class MediaProcessor:
         tokenizer = copy.deepcopy(tokenizer) if has_own_tokenizer else tokenizer
         self.processor = MULTIMODAL_REGISTRY.create_processor(model, tokenizer=tokenizer)
         self.modalities = [m for m in MODALITIES if self.processor.info.allowed_mm_limits.get(m)]
-        _cache_crowds(self.processor)
         marker = self.processor.dummy_inputs.get_dummy_text
         self._prompts = {
             (modality, count): tokenizer.encode(marker({modality: count}))
@@ -129,7 +125,6 @@ class ProcessorSpans(Spans):
 
     def __init__(self, processor: BaseMultiModalProcessor) -> None:
         self._processor = processor
-        _cache_crowds(processor)
 
     def expand(self, token_ids: list[int], images: Layouts) -> MultiModalInput:
         """Expand the markers exactly as the processor would if it had the media itself."""

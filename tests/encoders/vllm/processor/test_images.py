@@ -25,9 +25,9 @@ def test_a_large_image_goes_as_a_tensor_and_gives_the_same_input(family, tmp_pat
     monkeypatch.setattr(images, "_LARGE_PIXELS", 500_000)
     monkeypatch.setattr("raypool.media.strips._STRIP_PIXELS", 100_000)
 
-    def watched(image, settings):
+    def watched(image, settings, **options):
         given.append(image)
-        return processor(image, settings)
+        return processor(image, settings, **options)
 
     item, layout = images.process_image(watched, Media(png(image)))
 
