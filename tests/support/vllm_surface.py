@@ -62,6 +62,8 @@ def served_routes():
     args = serve_parser().parse_args(["--enable-scale-out", "--enable-tokenizer-info-endpoint"])
     layer = SimpleNamespace(
         args=args,
+        tasks=("generate",),
+        task="generate",
         state=State({"args": args}),
         prompts=SimpleNamespace(model_config=None),
         info=SimpleNamespace(resolved=SimpleNamespace(uses_model_processor=True)),
