@@ -9,6 +9,7 @@ service would keep all three running, each under a name of its own.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ import ray
 from raypool import Pool
 
 CANDIDATES, SOURCES = 10, 2
+# How Qwen3-VL-Embedding expects its prompts to end. Pages and queries must get the same.
+PARAMS = {"add_generation_prompt": True}
 Page = dict[str, Any]
 
 
@@ -28,7 +31,7 @@ def index(pdfs: Path, folder: Path) -> list[Page]:
     """Bring the index up to date on the running pool, and return its pages."""
     command = [str(Path(sys.executable).with_name("raypool")), "index", "--attach", "default"]
     command += ["--input", str(pdfs), "--output", str(folder), "--no-cache"]
-    command += ["--address", ray.get_runtime_context().gcs_address]
+    command += ["--params", json.dumps(PARAMS), "--address", ray.get_runtime_context().gcs_address]
     if status := subprocess.run(command, check=False).returncode:
         sys.exit(status)
     pages = pq.read_table(folder, filters=[("in_input", "=", True)]).to_pylist()
@@ -40,7 +43,7 @@ def index(pdfs: Path, folder: Path) -> list[Page]:
 
 def retrieve(embedder: Pool, question: str, pages: list[Page]) -> list[Page]:
     """A vector store would do this search. A late-interaction model has many vectors for each."""
-    (query,) = embedder.embed([[question]])  # as a list of parts, it gets the chat template too
+    (query,) = embedder.embed([[question]], **PARAMS)  # a list of parts gets the chat template
 
     def similarity(page: Page) -> float:
         products = np.atleast_2d(query.data) @ np.atleast_2d(page["vector"]).T
