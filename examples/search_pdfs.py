@@ -28,7 +28,7 @@ Page = dict[str, Any]
 
 
 def index(pdfs: Path, folder: Path) -> list[Page]:
-    """Bring the index up to date on the running pool, and return its pages."""
+    """Bring the index up to date on the running pool, and return the pages of its documents."""
     command = [str(Path(sys.executable).with_name("raypool")), "index", "--attach", "default"]
     command += ["--input", str(pdfs), "--output", str(folder), "--no-cache"]
     command += ["--params", json.dumps(PARAMS), "--address", ray.get_runtime_context().gcs_address]
@@ -38,7 +38,7 @@ def index(pdfs: Path, folder: Path) -> list[Page]:
     for page in pages:
         if page["error"]:
             print(f"{page['id']}: {page['error']}", file=sys.stderr)
-    return [page for page in pages if not page["error"]]
+    return [page for page in pages if page.get("page") and not page["error"]]
 
 
 def retrieve(embedder: Pool, question: str, pages: list[Page]) -> list[Page]:
@@ -53,7 +53,7 @@ def retrieve(embedder: Pool, question: str, pages: list[Page]) -> list[Page]:
 
 
 def part_of(page: Page, pdfs: Path) -> dict[str, Any]:
-    file = {"file_data": pdfs / page["source_file"], "page": page.get("page")}
+    file = {"file_data": pdfs / page["source_file"], "page": page["page"]}
     return {"type": "file", "file": file}
 
 

@@ -85,6 +85,8 @@ class RunningPool:
         task = snapshot.info.engine and snapshot.info.engine.task
         if tasks and task not in tasks:
             raise JobError(f"the pool cannot run this job: {wrong_task(task, tasks)}")
+        if task == "token_embed" and "dimensions" in self._settings.params:
+            raise JobError("--params: vLLM takes no dimensions for a late-interaction model")
         # An encoder needs few items in flight, even on a GPU, and their embeddings are large.
         actors = stats[role] if tasks else [{"gpus": []} for _ in stats[role]]
         width = Width.of(actors, self._settings.concurrency)

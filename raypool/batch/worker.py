@@ -103,7 +103,11 @@ class Work:
     ) -> list[Cells]:
         request.put_in(files)
         messages = [*map(without_empty_text, request.messages)]
-        if (instruction := self.settings.instruction) and messages[0].get("role") != "system":
+        if unused := sorted(request.params.keys() - {"model"}):
+            raise BadRequestError(f"the row's body sets {unused[0]}; only --params sets such fields")
+        if instruction := self.settings.instruction:
+            if any(message.get("role") == "system" for message in messages):
+                raise BadRequestError("the row has a system message; leave out --instruction")
             messages.insert(0, {"role": "system", "content": instruction})
         (pooled,) = await patiently(partial(client.embed_async, [messages], **self._params))
         sources += pooled.trace.sources
