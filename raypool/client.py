@@ -185,8 +185,13 @@ async def _with_files_read(prompt: Any) -> tuple[Any, int]:
     leaves: list[Any] = []
     _mapped(leaves.append, prompt)
     if any(isinstance(leaf, os.PathLike) for leaf in leaves):
-        return await _with_files_read(await asyncio.to_thread(_mapped, _read_if_path, prompt))
-    return prompt, sum(len(leaf) for leaf in leaves if isinstance(leaf, str | bytes))
+        read_once = cache(_read)
+
+        def read_if_path(leaf: Any) -> Any:
+            return read_once(Path(leaf)) if isinstance(leaf, os.PathLike) else leaf
+
+        return await _with_files_read(await asyncio.to_thread(_mapped, read_if_path, prompt))
+    return prompt, sum({id(s): len(s) for s in leaves if isinstance(s, str | bytes)}.values())
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
@@ -197,14 +202,12 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def _read_if_path(value: Any) -> Any:
-    if not isinstance(value, os.PathLike):
-        return value
+def _read(path: Path) -> bytes:
     try:
-        if not stat.S_ISREG((status := Path(value).stat()).st_mode):  # a pipe would block for ever
-            raise BadRequestError(f"{value} is not a regular file")
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # a pipe would block for ever
+            raise BadRequestError(f"{path} is not a regular file")
         if status.st_size > _MAX_FILE_BYTES:
-            raise BadRequestError(f"{value} is larger than the 2 GiB that a client sends")
-        return Path(value).read_bytes()
+            raise BadRequestError(f"{path} is larger than the 2 GiB that a client sends")
+        return path.read_bytes()
     except OSError as error:
-        raise BadRequestError(f"cannot read {value}: {error.strerror}") from None
+        raise BadRequestError(f"cannot read {path}: {error.strerror}") from None

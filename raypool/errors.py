@@ -149,6 +149,13 @@ def about_item(index: int, error: RaypoolError, modalities: Sequence[str] = ()) 
     return error_for(error.status, message, error.param or "messages")
 
 
+def about_prompt(name: str | None, error: RaypoolError) -> RaypoolError:
+    """Prefix the error with the one of a request's prompts that is at fault ("document 3: ...")."""
+    if name is None or not isinstance(error, BadRequestError):
+        return error
+    return error_for(error.status, f"{name}: {error}", error.param)
+
+
 def describe(error: BaseException) -> str:
     """The error's message, prefixed with its type unless it is one of raypool's own errors."""
     return str(error) if isinstance(error, RaypoolError) else f"{type(error).__name__}: {error}"

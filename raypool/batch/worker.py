@@ -104,7 +104,9 @@ class Work:
         request.put_in(files)
         messages = [*map(without_empty_text, request.messages)]
         if unused := sorted(request.params.keys() - {"model"}):
-            raise BadRequestError(f"the row's body sets {unused[0]}; only --params sets such fields")
+            raise BadRequestError(
+                f"the row's body sets {unused[0]}; only --params sets such fields"
+            )
         if instruction := self.settings.instruction:
             if any(message.get("role") == "system" for message in messages):
                 raise BadRequestError("the row has a system message; leave out --instruction")

@@ -133,8 +133,9 @@ class Client:
         await self._request("v1/chat/completions", **body, max_tokens=tokens, ignore_eos=True)
         self.done["token"] += tokens
 
-    async def embed(self, page: str) -> None:
-        await self._request("v1/embeddings", messages=[user("", page)], encoding_format="base64")
+    async def embed(self, page: str, **fields: Any) -> None:
+        body = {"messages": [user("", page)], "encoding_format": "base64"}
+        await self._request("v1/embeddings", **body, **fields)
 
     async def rerank(self, query: str, pages: Sequence[str]) -> None:
         documents = [{"content": user("", page)["content"][1:]} for page in pages]
@@ -144,7 +145,7 @@ class Client:
         if task == "generate":
             await self.ask(text, *images, tokens=2)
         else:
-            await (self.rerank(text, images) if task == "classify" else self.embed(*images))
+            await (self.rerank(text, images) if task == "classify" else self.embed(images[0]))
 
     async def _request(self, route: str, **body: Any) -> None:
         await self._post(f"{next(self._urls)}/{route}", as_payload(body))

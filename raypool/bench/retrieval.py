@@ -40,11 +40,14 @@ async def rerank(client: Client, quick: bool, queries: int = 24) -> Runs:
         yield {"queries_per_second": await in_turns(requests, _QUERY_CLIENTS)}
 
 
-async def index(client: Client, quick: bool) -> Runs:
+async def index(client: Client, quick: bool, keeps: bool = True) -> Runs:
+    """Embed new pages. Stock ignores the field with which raypool leaves them out of its cache."""
     yield {}
     for run in count():
-        pages = await jpeg_screenshots(f"index {run}", _PAGE_CLIENTS if quick else _NEW_PAGES)
-        requests = [partial(client.embed, page) for page in pages]
+        pages = await jpeg_screenshots(
+            f"index {keeps} {run}", _PAGE_CLIENTS if quick else _NEW_PAGES
+        )
+        requests = [partial(client.embed, page, keep_in_cache=keeps) for page in pages]
         yield {"pages_per_second": await in_turns(requests, _PAGE_CLIENTS)}
 
 

@@ -253,6 +253,9 @@ PACED = {
         retrieval.rerank, _RERANKER, tuned_beside=_every_page(SCREENSHOT_ROWS)
     ),
     "paced-index": Workload(retrieval.index, _EMBEDDER, tuned_beside=_NO_PIXEL_CACHE),
+    "paced-index-no-cache": Workload(
+        partial(retrieval.index, keeps=False), _EMBEDDER, tuned_beside=_NO_PIXEL_CACHE
+    ),
     "paced-ocr": Workload(retrieval.ocr, _PAGE_READER, tuned_beside=_NO_PIXEL_CACHE),
 }
 """The workloads on simulated GPUs. They run only if they or a paced model are named."""

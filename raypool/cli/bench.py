@@ -46,7 +46,7 @@ def bench(
             "new-screenshots.\n\n"
             "On simulated GPUs, by default if you name a paced model: paced-lone, paced-seen, "
             "paced-stream, paced-text, paced-capacity, paced-sharing, paced-rerank, paced-index, "
-            "paced-ocr.\n\n"
+            "paced-index-no-cache, paced-ocr.\n\n"
             "Run only if named: follow-up-x10, rollouts-x10, agent-x10, "
             "forgetful-agent-x10, new-screenshots-x10, overload, overload-hollow, soak, "
             "soak-hollow, batch-scaling, batch-scaling-hollow, pages-scaling, limits, attach."

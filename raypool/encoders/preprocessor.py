@@ -144,7 +144,7 @@ class Preprocessor(ModelActor):
         """
         limits = self._resolved.config.media
         page, count = self._pages.run(partial(request_page, file, number, limits), limits)
-        if number == 1 and count > 1:
+        if number == 1 and 1 < count <= limits.max_pages:  # a longer one is never sent whole
             # A damaged page fails later, when it is drawn, with an error that gives its number.
             with suppress(BadRequestError):
                 return page, count, self._pages.run(partial(page_sizes, file, limits), limits)

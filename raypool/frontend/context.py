@@ -73,7 +73,7 @@ class RequestContext:
     """Closed once the response has been sent."""
 
     def take_own_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """Note what concerns the pool in a call from Python, and return the parameters for vLLM."""
+        """Note the request's fields that concern the pool, and return those for vLLM."""
         self.note_priority(params.get("priority"))
         self.keeps_media = bool(params.get(KEEP_IN_CACHE, True))
         return {name: value for name, value in params.items() if name != KEEP_IN_CACHE}

@@ -1,5 +1,6 @@
 """One prompt's files, item by item: uuids are resolved, options applied and documents paged."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -21,13 +22,14 @@ class ItemFiles:
         chosen_pages: Mapping[int, int] | None = None,
         is_kept: bool = True,
         crowd_size: int | None = None,
+        max_pages: float = math.inf,
     ) -> None:
         """`check_pages` gets each document's page count, and may raise to refuse the request.
 
         `chosen_pages` has the page's number for each content part that stands for only one page.
-        `crowd_size` is as in `ResolvedModel`.
+        `crowd_size` is as in `ResolvedModel`. `max_pages` is the limit for one whole document.
         """
-        self._crowd_size = crowd_size
+        self._crowd_size, self._max_pages = crowd_size, max_pages
         self._chosen_pages, self._is_kept = chosen_pages or {}, is_kept
         self.uuids, self._options, self._check_pages = uuids, options, check_pages
         self.by_key: dict[Key, KeyedFile] = {}
@@ -79,6 +81,10 @@ class ItemFiles:
 
     def count_pages(self, counts: Sequence[int]) -> None:
         """Record the page count of the document of each of `first_pages`."""
+        for key, count in zip(self.first_pages, counts, strict=True):
+            if count > self._max_pages:
+                cause = f"it has {count:,} pages, but media.max_pages is {self._max_pages}"
+                raise self.about(key, BadRequestError(cause))
         self._check_pages(counts)
         self._page_counts = dict(zip(self._documents, counts, strict=True))
 

@@ -57,6 +57,8 @@ class RequestPath:
         async with self._pool.limited(request.began_s):
             with timed(request, "read"):
                 await self._reader.read_ahead(sent.parts, request)
+                if len(sent.parts) == 1:  # which is admitted as it is prepared
+                    return
                 media = await self._reader.read(replace(sent, is_one_prompt=False), request)
             await media.check_room()
         request.is_admitted = True

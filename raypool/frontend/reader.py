@@ -1,13 +1,17 @@
 """A request's first stage: turns its media, in whatever form, into files and keys."""
 
 import asyncio
+import os
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
-from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item
+import ray
+
+from raypool.errors import BadRequestError, OverloadedError, RaypoolError, about_item, about_prompt
 from raypool.frontend.context import RequestContext
 from raypool.frontend.file_keys import FileKeys
 from raypool.frontend.item_files import ItemFiles
@@ -18,7 +22,16 @@ from raypool.frontend.uuids import Uuids
 from raypool.media.limits import Allowance
 from raypool.media.sources import read
 from raypool.protocol.keys import first_page_key, tensors_key
-from raypool.protocol.media import Cached, Key, KeyedFile, Layouts, Part, PromptMedia, Tensors
+from raypool.protocol.media import (
+    SMALL_BYTES,
+    Cached,
+    Key,
+    KeyedFile,
+    Layouts,
+    Part,
+    PromptMedia,
+    Tensors,
+)
 from raypool.protocol.pool import PoolInfo
 from raypool.router.policy.clients import sender_of
 from raypool.router.records import ClientRecords
@@ -52,7 +65,13 @@ class MediaReader:
         chosen = {index: part.page for index, part in enumerate(media.parts) if part.page}
         crowd_size = self._crowd_size if media.is_one_prompt else None
         items = ItemFiles(
-            uuids, media.options, check_pages, chosen, request.keeps_media, crowd_size
+            uuids,
+            media.options,
+            check_pages,
+            chosen,
+            request.keeps_media,
+            crowd_size,
+            self._media.max_pages,
         )
         client = None if sender is None else Sender(self._pool, sender)
         found = RequestMedia(self._pool, items, client, priority)
@@ -72,7 +91,11 @@ class MediaReader:
         firsts: dict[Hashable, int] = {}
         origins = [firsts.setdefault(_origin(part), index) for index, part in enumerate(parts)]
         files = await self._files_of(parts, firsts.values(), request)
-        by_index = dict(zip(firsts.values(), files, strict=True))
+        uses = Counter(origins)
+        by_index = {
+            index: await _shared(file, uses[index]) if file else None
+            for index, file in zip(firsts.values(), files, strict=True)
+        }
         pairs = zip(parts, origins, strict=True)
         request.files = {id(part): by_index[origin] for part, origin in pairs}
 
@@ -95,6 +118,8 @@ class MediaReader:
             try:
                 file = await read(part.source, allowance.of(part.modality))
             except RaypoolError as error:
+                if part.prompt_name:  # the other parts may be those of other prompts
+                    raise about_prompt(part.prompt_name, error) from None
                 raise about_item(index, error, kinds) from None
             return await self._keyed(file, part)
 
@@ -103,7 +128,7 @@ class MediaReader:
             self._holding.add(allowance)
             request.cleanup.callback(self._holding.discard, allowance)
         files = await gather_or_cancel(map(one, indices))
-        if files and not request.files:
+        if any(id(part) not in request.files for part in parts):
             self._pool.events.observe(time.perf_counter() - began, "stage_seconds", "fetch")
         return files
 
@@ -160,7 +185,15 @@ class MediaReader:
         await self._pool.ask_router(ClientRecords.remember_rendered, origins)
 
 
+async def _shared(file: KeyedFile, uses: int) -> KeyedFile:
+    """Put a large file that several prompts have into the object store, or each would do so."""
+    if uses == 1 or file.nbytes < SMALL_BYTES:
+        return file
+    stored = await asyncio.to_thread(ray.put, file.file)
+    return replace(file, file=stored, pages=uses if file.page else 1)
+
+
 def _origin(part: Part) -> Hashable:
     """Something that is equal for two parts only if they have the same file."""
-    source = part.source if isinstance(part.source, str | bytes) else id(part.source)
+    source = part.source if isinstance(part.source, str | bytes | os.PathLike) else id(part.source)
     return source, part.kind

@@ -116,8 +116,7 @@ def request_page(file: bytes, number: int, limits: MediaConfig) -> tuple[bytes, 
             raise BadRequestError(f"not a PDF or an image; it begins {file[:16]!r}; {cause}")
         _index_of([0], number)
         return file, 1
-    if (count := count_pages(BytesIO(file))) > limits.max_pages:
-        raise BadRequestError(f"it has {count:,} pages, but media.max_pages is {limits.max_pages}")
+    count = count_pages(BytesIO(file))
     try:
         return page_image(BytesIO(file), number, limits.page_dpi, limits), count
     except BadRequestError as error:

@@ -17,7 +17,7 @@ SMALL_BYTES = 64 << 10
 """Up to this size, handling data inline costs less than using a thread or the object store."""
 
 KEEP_IN_CACHE = "keep_in_cache"
-"""The parameter with which a call from Python leaves its new media out of the pool's caches."""
+"""The parameter with which a request leaves its new media out of the pool's caches."""
 
 Key: TypeAlias = str
 Modality: TypeAlias = Literal["image", "video", "audio"]
@@ -128,6 +128,8 @@ class Part:
     """A document stands for its pages, each of which is an image."""
     page: int | None = None
     """The only page that a document stands for, from 1, if the request has chosen one."""
+    prompt_name: str | None = None
+    """In a request of several prompts: what errors call the item's, such as `document 3`."""
 
     @property
     def kind(self) -> Kind:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import ray
@@ -186,14 +187,17 @@ class RouterClient:
         """
         assert self._putting is not None
         (gathered, _), self._putting = self._putting, None
-        return await asyncio.to_thread(list, map(_put_all, gathered))
+        return await asyncio.to_thread(list, map(partial(_put_all, {}), gathered))
 
 
-def _put_all(files: Sequence[KeyedFile]) -> list[KeyedFile] | Exception:
-    """Put one request's files into the object store. The pages of a document share one object."""
+def _put_all(refs: dict[int, Any], files: Sequence[KeyedFile]) -> list[KeyedFile] | Exception:
+    """Put one prompt's files into the object store, unless `refs` has them by their `id`.
+
+    So the pages of a document share one object, and so do the prompts that have the same query.
+    """
     distinct = {id(each.file): each.file for each in files if not _is_stored(each)}
     try:
-        refs = {identity: ray.put(file) for identity, file in distinct.items()}
+        refs |= {each: ray.put(file) for each, file in distinct.items() if each not in refs}
         return [replace(each, file=refs.get(id(each.file), each.file)) for each in files]
     except Exception as error:  # returned, so that only this request fails
         return error

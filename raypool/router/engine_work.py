@@ -194,6 +194,8 @@ class EngineWork:
             self._end(self._claimed[key])
         self.take_back(key)
         self._store.note_encoded(key, item.layout)
+        if begun.item and not begun.item.is_kept:  # its embeddings never leave the engine
+            return
         self._begun.setdefault(key, begun)
         timer = loop.call_later(
             _PATIENCE_S + _PATIENCE_FACTOR * expected_s, self._finish, begun, None
@@ -209,7 +211,7 @@ class EngineWork:
             report: tuple[int, TowerVersion] | None = await call(reported, "engine")
             if report is not None and report[1] == self._store.tower:
                 encoded = Encoded(item.key, item.layout, (rows,), tower=self._store.tower)
-                if resets == self._resets and (begun.item is None or begun.item.is_kept):
+                if resets == self._resets:
                     self._store.rows.put(encoded, report[0])
         self._finish(begun, encoded)
 

@@ -58,9 +58,8 @@ class Actor:
         self._next_step()
         try:
             return work(*args)
-        except (
-            StopIteration
-        ) as error:  # a future cannot carry it, so the caller would wait for ever
+        except StopIteration as error:
+            # A future cannot carry this error, so the caller would wait for ever.
             raise RuntimeError("an iterator was empty") from error
         finally:
             del self._busy_since[threading.get_ident()]

@@ -251,7 +251,6 @@ def test_a_requests_document_is_a_pdf_a_tiff_or_an_image():
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (numbered(3), r"it has 3 pages, but media\.max_pages is 2"),
         (b"name,sum", "not a PDF or an image"),
         (b"", "not a PDF or an image"),
         (FLAWED["picture: empty"][0], "^page 1: a picture"),
@@ -261,7 +260,7 @@ def test_a_requests_document_is_a_pdf_a_tiff_or_an_image():
 )
 def test_a_requests_document_is_refused_with_the_place_and_the_cause(file, cause):
     with pytest.raises(BadRequestError, match=cause):
-        request_page(file, 1, MediaConfig(max_pages=2))
+        request_page(file, 1, MediaConfig())
 
 
 def test_damage_is_found_on_its_own_page_of_a_nested_tree():

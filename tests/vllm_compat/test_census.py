@@ -4,12 +4,16 @@ import inspect
 from contextlib import suppress
 
 import pytest
+from vllm.model_executor.model_loader import get_model_cls
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import SupportsMultiModal, supports_multimodal
 from vllm.model_executor.models.interfaces_base import is_pooling_model
 
+from raypool import Config
+from raypool.protocol.keys import fingerprint
 from raypool.vllm_compat.architectures import UNMARKED
-from tests.support.checkpoints import FAMILIES, WITH_SOUND
+from raypool.vllm_compat.args import model_config
+from tests.support.checkpoints import FAMILIES, WITH_SOUND, build
 from tests.support.crowds import h2ovl
 from tests.support.pooling import late_interaction
 from tests.support.servers import SMOLVLM, SMOLVLM2
@@ -17,6 +21,7 @@ from tests.vllm_compat import census
 
 pytestmark = pytest.mark.slow
 
+OTHERS = "f5c113523369b288"
 SERVED = [*census.COMPARED, *census.NOT_COMPARED.split(), *census.POOLING_NOT_COMPARED.split()]
 PLACED = [*SERVED, *(name for names in census.REFUSED.values() for name in names)]
 
@@ -42,6 +47,26 @@ def test_each_architecture_of_vllms_list_is_placed_once():
     assert not registry._MULTIMODAL_MODELS.keys() - {*PLACED}, "place these in census.py"
     assert not {*PLACED} - registry.ModelRegistry.models.keys()
     assert len(PLACED) == len({*PLACED})
+
+
+def test_vllm_has_no_new_architecture_in_its_other_lists():
+    """Only an import tells whether such a class takes media, as the last test here does."""
+    others = sorted(registry.ModelRegistry.models.keys() - {*PLACED})
+    assert fingerprint({"others": others})[:16] == OTHERS, "run the extended test, then renew this"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("architecture", census.COMPARED)
+def test_a_compared_architecture_is_that_of_its_checkpoint(architecture, qwen, tmp_path):
+    model = census.COMPARED[architecture]
+    if model == late_interaction.__name__:
+        model, _ = late_interaction(qwen, tmp_path)
+    elif model == h2ovl.__name__:
+        model = h2ovl(tmp_path)
+    elif model not in (SMOLVLM, SMOLVLM2):
+        model = build(model, tmp_path)
+    loaded = get_model_cls(model_config(Config(model=model)))
+    assert loaded is registry.ModelRegistry.models[architecture].load_model_cls()
 
 
 def test_the_compared_architectures_are_those_of_the_parity_tests():

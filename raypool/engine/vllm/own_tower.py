@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,6 +44,8 @@ class _Offered(NamedTuple):
     """How many updates of its weights the engine had followed when the submission came."""
     drop_pixels: Callable[[], None] = lambda: None
     """Frees the actor's copy of the pixels, once the core has its own."""
+    unkept: Collection[Key] = ()
+    """The items whose embeddings the pool does not want."""
 
 
 @dataclass
@@ -96,14 +98,18 @@ class OwnTower:
         generation, layouts = submission.generation, {}
         inputs = generation.prompt["mm_kwargs"]
         without_pixels = {modality: [*each] for modality, each in inputs.items()}
-        for item in await self._ask_for_pixels(send):
+        for item in (items := await self._ask_for_pixels(send)):
             if self.outbox and self._nbytes(item.layout, offered.width) <= self.outbox.nbytes:
                 with suppress(LostError):
                     pieces = await fetch(item.pixels)
                     await asyncio.to_thread(self._insert, generation, item.key, pieces)
                     tag_of(generation.params).claims[item.key] = submission.claims[item.key]
                     layouts[item.key] = item.layout
-        return offered._replace(layouts=layouts, drop_pixels=partial(inputs.update, without_pixels))
+        return offered._replace(
+            layouts=layouts,
+            drop_pixels=partial(inputs.update, without_pixels),
+            unkept={item.key for item in items if not item.is_kept},
+        )
 
     async def _ask_for_pixels(self, send: Send) -> Sequence[Prepared]:
         self._asked[ticket := next(self._tickets)] = asyncio.get_running_loop().create_future()
@@ -149,9 +155,8 @@ class OwnTower:
                 self.on_begun(BegunItem(ticket, message.key, leaving.offered.layouts[message.key]))
         if leaving.begun and leaving.is_saved.is_set():
             self.verdicts.give(ticket, leaving.is_sound)
-            asyncio.get_running_loop().call_later(
-                _KEPT_S if leaving.offered else 0, self._drop, ticket
-            )
+            is_wanted = leaving.offered and leaving.begun.key not in leaving.offered.unkept
+            asyncio.get_running_loop().call_later(_KEPT_S if is_wanted else 0, self._drop, ticket)
 
     def _drop(self, ticket: int) -> None:
         if self._leaving.pop(ticket, None):
@@ -167,9 +172,9 @@ class OwnTower:
         if not (leaving := self._leaving.get(ticket)):
             return None
         assert leaving.begun and leaving.offered and self.outbox
-        layouts, width, updates, _ = leaving.offered
+        layouts, width, updates, _, unkept = leaving.offered
         # After an update, nothing tells which weights made these embeddings.
-        if not leaving.is_sound or updates != self._updates():
+        if not leaving.is_sound or updates != self._updates() or leaving.begun.key in unkept:
             self._drop(ticket)
             return None
         del self._leaving[ticket]

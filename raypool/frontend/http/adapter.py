@@ -75,7 +75,7 @@ class AdaptedRoute(APIRoute):
             cause = f"this is a request for {DECISIONS}. {why_not_served(DECISIONS)}"
             raise RaypoolError(cause, status=404)
         await frontend.refresh_adapters(body.get("model"))
-        body = frontend.openai.hold_content(self.path, body)
+        body = frontend.openai.hold_content(self.path, current_request().take_own_params(body))
         current_request().note_priority(http.headers.get(PRIORITY_HEADER), body.get("priority"))
         if "request_id" in body:  # vLLM prefers the header, which every request is given
             http.scope["given_id"] = http.headers.get("x-request-id")

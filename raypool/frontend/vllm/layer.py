@@ -124,7 +124,7 @@ class OpenAILayer:
     def hold_content(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """Rewrite the body so that vLLM drops no content part. The request holds the media."""
         if self._is_pooling:
-            return hold_pooling_media(body, bool(self.info.encoder.embeddings_width))
+            return hold_pooling_media(route, body, bool(self.info.encoder.embeddings_width))
         if route_at(route).takes_anthropic_blocks:
             blocks = AnthropicBlocks()
             current_request().held = blocks.documents

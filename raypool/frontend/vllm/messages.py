@@ -71,12 +71,15 @@ def _with_its_text(part: Any) -> Any:
 
 
 def take_media(
-    messages: Iterable[Any], embeddings: bool = False, held: Mapping[str, Part] | None = None
+    messages: Iterable[Any],
+    embeddings: bool = False,
+    held: Mapping[str, Part] | None = None,
+    first: int = 0,
 ) -> tuple[list[Any], dict[str, Part]]:
     """Return the messages with a stub for each item, and the items by their stubs' URLs.
 
     With `embeddings`, the client sends embeddings in place of images. `held` is what an earlier
-    call took from the same messages.
+    call took from the same messages. The stubs are numbered from `first`.
     """
     parts: dict[str, Part] = {}
 
@@ -105,7 +108,9 @@ def take_media(
             source = embeddings_source(source, kind, len(parts))
         elif kind == "image_embeds":
             raise about_item(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
-        page = _page_of(part) if is_document else None
+        if (page := _page_of(part, field)) and not is_document:
+            cause = f"a part of type {kind} has no pages; send the document as a file part"
+            raise BadRequestError(cause, param="messages")
         return Part(source, None if uuid is None else str(uuid), modality, is_document, page)
 
     def stub(part: Any) -> Any:
@@ -127,7 +132,7 @@ def take_media(
         rest = {name: value for name, value in part.items() if name not in taken}
         if kind not in _TYPES:
             return rest
-        url = f"raypool:{len(parts)}"
+        url = f"raypool:{first + len(parts)}"
         parts[url] = read(part, kind)
         field = f"{parts[url].modality}_url"
         return {**rest, "type": field, field: {"url": url}}
@@ -199,10 +204,10 @@ def _document_source(part: Mapping[str, Any]) -> Any:
     return data or url
 
 
-def _page_of(part: Mapping[str, Any]) -> int | None:
-    """The page that a document's part has chosen. It stands beside the file, or beside the type."""
-    fields = part.get("file")
-    page = (fields if isinstance(fields, Mapping) else {}).get("page", part.get("page"))
+def _page_of(part: Mapping[str, Any], field: str) -> int | None:
+    """The page that a part has chosen. It stands beside the file, or beside the type."""
+    page = fields.get("page") if isinstance(fields := part.get(field), Mapping) else None
+    page = part.get("page") if page is None else page
     if page is not None and (type(page) is not int or page < 1):
         cause = f"a file's page must be a whole number from 1, got {page!r:.60}"
         raise BadRequestError(cause, param="messages")

@@ -30,6 +30,7 @@ from tests.support.wire import refusal
 pytestmark = pytest.mark.slow
 
 EMBED = "/v1/embeddings"
+NO_FILE = {"type": "file", "file": {"file_url": "file:///no/such.pdf"}}
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +137,23 @@ def test_a_pdf_that_was_sent_once_can_be_named_by_its_uuid(server):
     assert is_close(scores_of(ours), scores_of(whole))
 
 
+def test_pages_of_a_long_and_large_pdf_equal_stock(servers):
+    """The file is large enough to go through the object store, which its pages then share."""
+    server, stock = servers
+    book = numbered(101, seed=23) + b"%" + b"padding" * 20_000
+    chosen = [{"content": [pdf_part(book, page=number)]} for number in (1, 101)]
+    drawn = [{"content": [part(page)]} for page in pages_of(book)[::100]]
+    ours = server.call("/score", queries="?", documents=chosen)
+    assert is_close(scores_of(ours), scores_of(stock.call("/score", queries="?", documents=drawn)))
+
+
+def test_the_cache_can_be_filled_ahead_and_left_alone(server):
+    server.call("/v1/encode", images=[data_uri(page := picture(24))])
+    before, entries = work(server), server.stats()["cache"]["entries"]
+    server.call(EMBED, input=[[user(page)], [user(picture(25))]], keep_in_cache=False)
+    assert [*work(server) - before] == [1, 1] and server.stats()["cache"]["entries"] == entries
+
+
 def test_a_marker_in_a_query_stays_text(server):
     query = "What does <|vision_start|><|image_pad|><|vision_end|> mean?"
     documents = [{"content": [part(query), part(picture(17))]}, query]
@@ -150,6 +168,10 @@ def test_a_marker_in_a_query_stays_text(server):
         ("/rerank", {"documents": [{"content": [pdf_part(numbered(2), page=3)]}]}, "no page 3"),
         ("/rerank", {"documents": [{"content": [pdf_part(picture(1), page=2)]}]}, "no page 2"),
         ("/rerank", {"documents": [{"content": [pdf_part(numbered(2), page=0)]}]}, "from 1"),
+        ("/rerank", {"documents": ["A", "B", {"content": [NO_FILE]}]}, "document 3: "),
+        ("/rerank", {"documents": ["A", {"content": [{"type": "file"}]}]}, "document 2: "),
+        ("/rerank", {"documents": [{"content": [part(picture(1)) | {"page": 2}]}]}, "has no pages"),
+        ("/rerank", {"documents": [{"content": [pdf_part(numbered(101))]}]}, "media.max_pages"),
         ("/rerank", {"documents": []}, "At least one"),
         ("/rerank", {"documents": ["\ud83d"]}, "half of a character"),
         (EMBED, {"input": [[user("A")], [user(b"junk")]]}, "input 2: image 1: "),

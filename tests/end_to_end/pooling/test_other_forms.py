@@ -63,11 +63,15 @@ def test_late_interaction_equals_stock(qwen, tmp_path, side):
         assert_parity(score_for("Which page has the sum?"), server, stock)
         ours, theirs = (s.call("/v1/embeddings", input="A query.") for s in (server, stock))
         assert is_close(ours["data"][0]["embedding"], theirs["data"][0]["embedding"])
+        entries, body = server.stats()["cache"]["entries"], {"query": "?", "documents": DOCUMENTS}
+        unkept = server.call("/rerank", **body, keep_in_cache=False)
+        assert is_close(scores_of(unkept), scores_of(stock.call("/rerank", **body)))
+        assert server.stats()["cache"]["entries"] == entries
         in_engines = server.stats()["router"]["images_encoded_in_engines"]
     assert bool(in_engines) == (side == "engines")
 
 
-def test_a_pool_and_a_client_give_what_the_routes_give(qwen, tmp_path):
+def test_a_pool_and_a_client_give_what_the_routes_give(qwen, tmp_path, monkeypatch):
     model, flags = late_interaction(qwen, tmp_path)
     config = {"model": model, "encoder": {"graphs": "off"}}
     (file := tmp_path / "page.png").write_bytes(PAGES[0])
@@ -84,6 +88,8 @@ def test_a_pool_and_a_client_give_what_the_routes_give(qwen, tmp_path):
             pooled(stock, ["See", PAGES[1]])[0],
             pooled(stock, [PAGES[2]])[0],
         ]
+        # With no room for its pixels, a request has its items prepared again for the engine.
+        monkeypatch.setattr("raypool.frontend.path._HELD_PIXEL_BYTES", 0)
         for caller in (pool, client):
             results = caller.embed(["Shapes?", images[0], ["See", images[1]], [user(images[2])]])
             assert all(is_close(r.data, v) for r, v in zip(results, vectors, strict=True))

@@ -1,5 +1,6 @@
 """What the pooling routes do, without HTTP. `Pool` and `Client` call these."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ from vllm.entrypoints.pooling.embed.protocol import EmbeddingChatRequest, Embedd
 from vllm.entrypoints.pooling.pooling.protocol import PoolingChatRequest, PoolingCompletionRequest
 from vllm.entrypoints.pooling.scoring.protocol import RerankRequest, ScoreQueriesDocumentsRequest
 
-from raypool.errors import BadRequestError, UnsupportedError, error_for, suggestion
+from raypool.errors import BadRequestError, UnsupportedError, about_prompt, suggestion
 from raypool.frontend.context import RequestContext, current_request, new_request
 from raypool.frontend.vllm.layer import OpenAILayer
 from raypool.results import Pooled, Ranking, Scores
@@ -19,6 +20,8 @@ from raypool.vllm_compat.errors import checked, translated
 from raypool.vllm_compat.routes import ONE_LABEL
 
 _AS_BYTES = {"encoding_format": "bytes", "embed_dtype": "float32", "endianness": "native"}
+_INPUTS_AT_ONCE = 256
+"""As many as an engine runs at once by default. The files of the others stay unread."""
 
 
 class PoolingCalls:
@@ -58,13 +61,14 @@ class PoolingCalls:
 
     async def _pool_each(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Pooled]:
         """Each input is a request of its own, so that the inputs spread over the engines."""
+        room = asyncio.Semaphore(_INPUTS_AT_ONCE)
 
         async def one(number: int, given: Any) -> Pooled:
             try:
-                return await self._pool(given, params)
+                async with room:
+                    return await self._pool(given, params)
             except BadRequestError as error:
-                cause = f"input {number}: {error}" if len(inputs) > 1 else str(error)
-                raise error_for(error.status, cause, error.param) from None
+                raise about_prompt(f"input {number}" if len(inputs) > 1 else None, error) from None
 
         if any(map(_is_message, inputs)):
             raise BadRequestError("an input is one message; put each conversation in a list")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from fastapi import Request, Response
@@ -85,27 +86,34 @@ class PoolScores(PoolVectors):
     async def _prepared(self, request: Any) -> Any:
         """Prepare each prompt's media, and put their keys in their place."""
         checked = self.io_processor.valid_inputs_online(request)
-        queries, documents = checked.data_1, checked.data_2
-        prepare = partial(self._prepare_prompt, request)
-        if self.io_processor_name == "cross-encoder":  # which reads each pair as one prompt
-            pairs = zip(queries * (len(documents) // len(queries)), documents, strict=True)
-            named = await gather_or_cancel(
-                prepare(f"document {number}", pair) for number, pair in enumerate(pairs, 1)
-            )
-            queries, documents = [q for q, _ in named[: len(queries)]], [d for _, d in named]
+        if self.io_processor_name == "cross-encoder":
+            queries, documents = await self._prepare_pairs(request, checked.data_1, checked.data_2)
         else:
-            named = await gather_or_cancel(
-                prepare(f"{role} {number}", [content])
-                for role, contents in (("query", queries), ("document", documents))
-                for number, content in enumerate(contents, 1)
-            )
-            alone = [content for (content,) in named]
-            queries, documents = alone[: len(queries)], alone[len(queries) :]
+            queries = await self._prepare_each(request, "query", checked.data_1)
+            documents = await self._prepare_each(request, "document", checked.data_2)
         fields = type(request).model_fields
         changes = {name: queries for name in QUERY_FIELDS if name in fields}
         changes |= {name: documents for name in DOCUMENT_FIELDS if name in fields}
         arguments = self._prompts.markers.escape(request.chat_template_kwargs)
         return request.model_copy(update=changes | {"chat_template_kwargs": arguments})
+
+    async def _prepare_pairs(
+        self, request: Any, queries: Sequence[Any], documents: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """For a model that reads a query and a document as one prompt. One query serves for all."""
+        pairs = await gather_or_cancel(
+            self._prepare_prompt(request, f"document {number}", pair)
+            for number, pair in enumerate(zip(cycle(queries), documents), 1)
+        )
+        return [query for query, _ in pairs[: len(queries)]], [document for _, document in pairs]
+
+    async def _prepare_each(self, request: Any, word: str, contents: Sequence[Any]) -> list[Any]:
+        """For a model that reads each query and each document as a prompt of its own."""
+        prompts = await gather_or_cancel(
+            self._prepare_prompt(request, f"{word} {number}", [content])
+            for number, content in enumerate(contents, 1)
+        )
+        return [content for (content,) in prompts]
 
     async def _prepare_prompt(self, request: Any, name: str, contents: Sequence[Any]) -> list[Any]:
         """Return the queries and documents of one prompt, as vLLM's request classes hold them."""

@@ -13,7 +13,7 @@ from typing import Any
 from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 from vllm.entrypoints.pooling.types import PoolingEngineInput
 
-from raypool.errors import BadRequestError, RaypoolError, error_for
+from raypool.errors import about_prompt
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.frontend.vllm.renderer import naming_bad_text, naming_cut
@@ -90,9 +90,7 @@ def naming_prompt(name: str | None) -> Iterator[None]:
         with reported():
             yield
     except PoolError as carrier:
-        error: RaypoolError = carrier.error
-        if name is None or not isinstance(error, BadRequestError):
-            raise
-        named = error_for(error.status, f"{name}: {error}", error.param)
-        request.failure = named if request.failure is error else request.failure
+        named = about_prompt(name, carrier.error)
+        if request.failure is carrier.error:
+            request.failure = named
         raise PoolError(named) from None
