@@ -1,12 +1,12 @@
 """A request's first stage: turns its media, in whatever form, into files and keys."""
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePath
 from weakref import WeakSet
 
 import ray
@@ -195,5 +195,5 @@ async def _shared(file: KeyedFile, uses: int) -> KeyedFile:
 
 def _origin(part: Part) -> Hashable:
     """Something that is equal for two parts only if they have the same file."""
-    source = part.source if isinstance(part.source, str | bytes | os.PathLike) else id(part.source)
+    source = part.source if isinstance(part.source, str | bytes | PurePath) else id(part.source)
     return source, part.kind

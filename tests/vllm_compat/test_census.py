@@ -65,7 +65,8 @@ def test_a_compared_architecture_is_that_of_its_checkpoint(architecture, qwen, t
         model = h2ovl(tmp_path)
     elif model not in (SMOLVLM, SMOLVLM2):
         model = build(model, tmp_path)
-    loaded = get_model_cls(model_config(Config(model=model)))
+    args = {"trust_remote_code": architecture == "H2OVLChatModel"}
+    loaded = get_model_cls(model_config(Config(model=model, engine={"args": args})))
     assert loaded is registry.ModelRegistry.models[architecture].load_model_cls()
 
 
