@@ -83,10 +83,7 @@ class Work:
         self, client: Client, request: Request, files: list[bytes], sources: list[Source]
     ) -> list[Cells]:
         request.put_in(files)
-        own = {**request.params}
-        if not self.resolved.config.engine.args.get("enable_lora"):
-            own.pop("model", None)  # the job's config names the only one
-        params = self._params | own
+        params = self._params_of(request)
         if params.get("n") in (None, 1):  # vLLM gives no more than one greedy answer
             params = {"temperature": 0} | params
         is_whole = "response" in {*self.schema.names} - {*self.settings.columns.keep}
@@ -111,13 +108,18 @@ class Work:
             if any(message.get("role") == "system" for message in messages):
                 raise BadRequestError("the row has a system message; leave out --instruction")
             messages.insert(0, {"role": "system", "content": instruction})
-        (pooled,) = await patiently(partial(client.embed_async, [messages], **self._params))
+        embed = partial(client.embed_async, [messages], **self._params_of(request))
+        (pooled,) = await patiently(embed)
         sources += pooled.trace.sources
         return [{"vector": pooled.data, "prompt_tokens": pooled.prompt_tokens}]
 
-    @property
-    def _params(self) -> dict[str, Any]:
-        return self.settings.params | ({} if self.settings.keeps_cache else {KEEP_IN_CACHE: False})
+    def _params_of(self, request: Request) -> dict[str, Any]:
+        """The job's parameters, overridden by the row's own."""
+        own = {**request.params}
+        if not self.resolved.config.engine.args.get("enable_lora"):
+            own.pop("model", None)  # the job's config names the only one
+        caching = {} if self.settings.keeps_cache else {KEEP_IN_CACHE: False}
+        return self.settings.params | caching | own
 
     async def _embed(
         self, client: Client, request: Request, files: list[bytes], sources: list[Source]

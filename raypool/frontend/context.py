@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import propagate, trace
 from starlette.datastructures import Headers
 
-from raypool.errors import RaypoolError
+from raypool.errors import BadRequestError, RaypoolError
 from raypool.media.limits import Allowance
 from raypool.protocol.media import KEEP_IN_CACHE, SMALL_BYTES, KeyedFile, Need, Part, Purpose, Reuse
 from raypool.results import Trace
@@ -75,7 +75,9 @@ class RequestContext:
     def take_own_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Note the request's fields that concern the pool, and return those for vLLM."""
         self.note_priority(params.get("priority"))
-        self.keeps_media = bool(params.get(KEEP_IN_CACHE, True))
+        if not isinstance(keeps := params.get(KEEP_IN_CACHE), bool | None):
+            raise BadRequestError(f"{KEEP_IN_CACHE} must be true or false", param=KEEP_IN_CACHE)
+        self.keeps_media = keeps is not False
         return {name: value for name, value in params.items() if name != KEEP_IN_CACHE}
 
     def note_priority(self, *given: Any) -> None:

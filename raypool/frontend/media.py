@@ -64,6 +64,8 @@ class RequestMedia:
         """
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._prefetching: asyncio.Task[RaypoolError | None] | None = None
+        self._counting: list[asyncio.Task[RaypoolError | None]] = []
+        """Each task keeps an adapted item's pixels in the router's count of admitted work."""
         self._ahead: LookAhead | None = None
         self._counted: set[Key] = set()
         self._reuse: dict[Key, Reuse] = {}
@@ -121,7 +123,8 @@ class RequestMedia:
                     )
                 files = await self._files.find(router)
                 for key in set(first_pages) - self._files.by_key.keys():  # it is in no crowd
-                    del known[key]
+                    layout = known.pop(key)  # which has the page count, for the next request
+                    self._pool.layouts.put(key, layout, entry_bytes(layout))
                     self._held.pop(key, None)
             self.keys = [file.key for file in files]
             on_sent = partial(forecasts.add_clips, files) if forecasts else None
@@ -208,6 +211,8 @@ class RequestMedia:
         """Let the router release the embeddings that it keeps for this request."""
         if self._prefetching is not None:
             self._prefetching.cancel()
+        for task in self._counting:
+            task.cancel()
         if self._ahead is not None:
             self._ahead.close()
 
@@ -293,8 +298,14 @@ class RequestMedia:
         self._reuse[key] = "encoded"
         if self.layouts[key].claimed:  # tensors that do not fit their span would crash the engine
             await self.use(key, lambda _: asyncio.sleep(0))
+
+        async def counted(item: Prepared) -> None:
+            await using(item)
+            stream = self._pool.router.count_pixels(item.nbytes)
+            self._counting.append(asyncio.create_task(_ending(stream), context=Context()))
+
         async with self._remaking:
-            await self._use_pixels(key, using)
+            await self._use_pixels(key, counted)
         if self._files.has_content(key):
             self._held.pop(key, None)
 

@@ -8,13 +8,13 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from raypool.encoders.vllm.processor.spans import by_modality, modalities_of
 from raypool.encoders.vllm.processor.tensors import to_wire, unpack_whole
-from raypool.errors import RaypoolError
+from raypool.errors import BadRequestError, RaypoolError
 from raypool.frontend.context import RequestContext, current_request, timed
 from raypool.frontend.engines import Engines
 from raypool.frontend.forecasts import Forecasts
@@ -59,9 +59,11 @@ class RequestPath:
                 await self._reader.read_ahead(sent.parts, request)
                 if len(sent.parts) == 1:  # which is admitted as it is prepared
                     return
+            # An error in a uuid comes again when its prompt is read, and then names that prompt.
+            with suppress(BadRequestError):
                 media = await self._reader.read(replace(sent, is_one_prompt=False), request)
-            await media.check_room()
-        request.is_admitted = True
+                await media.check_room()
+                request.is_admitted = True
 
     async def render(self, sent: PromptMedia, fill: Callable[[Layouts], Awaitable[T]]) -> T:
         """Read and prepare a prompt's media. `fill` then builds the prompt from the layouts."""

@@ -45,7 +45,9 @@ class MediaReader:
     def __init__(self, info: PoolInfo, pool: PoolClient) -> None:
         resolved = info.resolved
         self._keys, self._media = FileKeys(resolved, info.preloaded), resolved.config.media
-        self._fingerprint, self._crowd_size = resolved.fingerprint, resolved.crowd_size
+        self._fingerprint = resolved.fingerprint
+        has_crowds = resolved.max_items.get("image", 0) >= (resolved.crowd_size or 0)
+        self._crowd_size = resolved.crowd_size if has_crowds else None
         self._pool, self._max_held = pool, resolved.config.server.max_pending_size
         self._has_several_clients = resolved.config.server.has_several_clients
         self._has_priorities = resolved.config.engine.args.get(Flag.SCHEDULING_POLICY) == "priority"

@@ -119,6 +119,9 @@ class RouterClient:
         nbytes = sum(image.layout.nbytes for image in images)
         return self.channel.stream(Router.start, images, skips_seen, offer, priority, nbytes=nbytes)
 
+    def count_pixels(self, nbytes: int) -> AsyncGenerator[None, None]:
+        return self.channel.stream(Router.count_pixels, nbytes)
+
     async def rows(
         self, key: Key, pixels: Prepared | None = None, is_counted: bool = False, priority: int = 0
     ) -> tuple[Encoded | RaypoolError, Reuse] | None:

@@ -137,6 +137,16 @@ class EngineWork:
                 self._end(claimed)
 
     @contextmanager
+    def counting(self, nbytes: int) -> Iterator[None]:
+        """Record that, during the block, an engine has this many bytes of pixels with no claim."""
+        self.claimed_bytes += nbytes
+        try:
+            yield
+        finally:
+            self.claimed_bytes -= nbytes
+            asyncio.get_running_loop().call_soon(self.on_progress)
+
+    @contextmanager
     def awaiting(self, cost: int, engine: int) -> Iterator[None]:
         """Record that, during the block, this much of the engine's backlog waits for an encoder."""
         self._awaited_cost[engine] += cost

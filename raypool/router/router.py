@@ -198,6 +198,12 @@ class Router:
             for claimed in claims:
                 await claimed.is_over.wait()
 
+    async def count_pixels(self, nbytes: int) -> AsyncGenerator[None, None]:
+        """Count pixels that wait in an engine for an adapted tower, until the stream is closed."""
+        with self._engines.counting(nbytes):
+            await asyncio.Event().wait()
+            yield
+
     async def rows(
         self, key: Key, pixels: Prepared | None, is_counted: bool, priority: int
     ) -> tuple[Encoded | RaypoolError, Reuse] | None:

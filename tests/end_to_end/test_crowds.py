@@ -135,3 +135,7 @@ def test_each_page_of_a_document_counts_as_an_image(server, stock, pages, images
     for _ in range(2):
         assert_same(server.chat([user(part, *others, "Read.")], **GREEDY), expected)
     assert work(server)[1] - before[1] == pages + images
+    server.call("/v1/pool/reset_cache")  # which keeps what is known of each page
+    before = work(server)
+    assert_same(server.chat([user(part, *others, "Read.")], **GREEDY), expected)
+    assert work(server)[0] - before[0] == pages + images

@@ -690,3 +690,14 @@ async def test_a_request_with_a_lower_priority_passes_the_queue_and_the_files_he
         rig.gate.touch()
         await asyncio.gather(occupied, *usual)
     assert rig.batches[2] == [[9], 32]
+
+
+async def test_pixels_for_an_adapted_tower_count_as_admitted_until_their_request_leaves(rig):
+    await rig.start(router={"max_queued_size": 1})
+    async with aclosing(await rig.prepare(file(1))) as images:
+        await images.use_adapted(images.keys[0], itself)
+        await rig.until(lambda status: status["admitted_bytes"] > 0)
+        with pytest.raises(OverloadedError, match="max_queued_size"):
+            await rig.prepare(file(2))
+    await rig.until(lambda status: status["admitted_bytes"] == 0)
+    assert await rig.numbers(file(2)) == [2]

@@ -253,6 +253,8 @@ class Llm:
                 )
                 async with aclosing(outputs):  # closing it aborts the request
                     first = await anext(outputs)
+                    if adapter and generation.keys:  # the core has its own copy of the pixels
+                        generation.prompt["mm_kwargs"].clear()
                     if generation.is_pooling:
                         _check_pooled(first)
                     await self.own_tower.verdicts.wait_for(generation.keys)

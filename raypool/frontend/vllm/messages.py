@@ -108,9 +108,7 @@ def take_media(
             source = embeddings_source(source, kind, len(parts))
         elif kind == "image_embeds":
             raise about_item(len(parts), BadRequestError(EMBEDDINGS_ARE_OFF))
-        if (page := _page_of(part, field)) and not is_document:
-            cause = f"a part of type {kind} has no pages; send the document as a file part"
-            raise BadRequestError(cause, param="messages")
+        page = _page_of(part) if is_document else None
         return Part(source, None if uuid is None else str(uuid), modality, is_document, page)
 
     def stub(part: Any) -> Any:
@@ -204,9 +202,9 @@ def _document_source(part: Mapping[str, Any]) -> Any:
     return data or url
 
 
-def _page_of(part: Mapping[str, Any], field: str) -> int | None:
-    """The page that a part has chosen. It stands beside the file, or beside the type."""
-    page = fields.get("page") if isinstance(fields := part.get(field), Mapping) else None
+def _page_of(part: Mapping[str, Any]) -> int | None:
+    """The page that a document's part has chosen. It stands beside the file, or beside the type."""
+    page = fields.get("page") if isinstance(fields := part.get("file"), Mapping) else None
     page = part.get("page") if page is None else page
     if page is not None and (type(page) is not int or page < 1):
         cause = f"a file's page must be a whole number from 1, got {page!r:.60}"

@@ -30,6 +30,7 @@ from tests.support.wire import refusal
 pytestmark = pytest.mark.slow
 
 EMBED = "/v1/embeddings"
+LAST_IS_LOST = [pdf_part(numbered(1)), {"type": "file", "uuid": "a-name-that-was-never-sent"}]
 NO_FILE = {"type": "file", "file": {"file_url": "file:///no/such.pdf"}}
 
 
@@ -170,7 +171,12 @@ def test_a_marker_in_a_query_stays_text(server):
         ("/rerank", {"documents": [{"content": [pdf_part(numbered(2), page=0)]}]}, "from 1"),
         ("/rerank", {"documents": ["A", "B", {"content": [NO_FILE]}]}, "document 3: "),
         ("/rerank", {"documents": ["A", {"content": [{"type": "file"}]}]}, "document 2: "),
-        ("/rerank", {"documents": [{"content": [part(picture(1)) | {"page": 2}]}]}, "has no pages"),
+        (
+            "/rerank",
+            {"documents": ["A", *({"content": [p]} for p in LAST_IS_LOST)]},
+            "document 3: ",
+        ),
+        (EMBED, {"input": "A", "keep_in_cache": "false"}, "true or false"),
         ("/rerank", {"documents": [{"content": [pdf_part(numbered(101))]}]}, "media.max_pages"),
         ("/rerank", {"documents": []}, "At least one"),
         ("/rerank", {"documents": ["\ud83d"]}, "half of a character"),
