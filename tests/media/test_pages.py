@@ -256,7 +256,7 @@ def test_a_requests_document_is_a_pdf_a_tiff_or_an_image():
         (FLAWED["picture: empty"][0], "^page 1: a picture"),
         (FLAWED["portfolio"][0], "^the document is a PDF portfolio"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_requests_document_is_refused_with_the_place_and_the_cause(file, cause):
     with pytest.raises(BadRequestError, match=cause):
