@@ -13,7 +13,7 @@ import yaml
 from tests.support.cluster import Cluster
 from tests.support.oracle import greedy_text
 from tests.support.prompts import picture, user
-from tests.support.servers import ROOT, alive, free_port, wait_until
+from tests.support.servers import ROOT, alive, free_port, one_of_the_largest, wait_until
 from tests.support.trained import write_adapter, write_merged
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,10 @@ def judged(model, files):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    with (
+        one_of_the_largest(tmp_path_factory),
+        Cluster(tmp_path_factory.mktemp("cluster")) as cluster,
+    ):
         cluster.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         cluster.head = cluster.add_head("--num-cpus=2", "--labels=raypool/role=encoder")
         cluster.worker, cluster.port = None, free_port()

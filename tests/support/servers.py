@@ -1,6 +1,7 @@
 """Real servers in processes of their own: stock `vllm serve`, and `raypool serve`."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -50,6 +51,14 @@ def alive(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if running(process)]
+
+
+@contextlib.contextmanager
+def one_of_the_largest(tmp_path_factory):
+    """Waits while another of pytest's workers has such servers, as two sets do not fit in 24 GB."""
+    with (tmp_path_factory.getbasetemp().parent / "largest.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def free_port():

@@ -24,7 +24,7 @@ from tests.support.pooling import (
     work,
 )
 from tests.support.prompts import data_uri, part, picture, user
-from tests.support.servers import BIN
+from tests.support.servers import BIN, one_of_the_largest
 from tests.support.wire import refusal
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,8 @@ NO_FILE = {"type": "file", "file": {"file_url": "file:///no/such.pdf"}}
 @pytest.fixture(scope="module")
 def servers(qwen, tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
-    with beside_stock(*embedder(qwen, folder), folder) as both:
+    model, flags = embedder(qwen, folder)
+    with one_of_the_largest(tmp_path_factory), beside_stock(model, flags, folder) as both:
         yield both
 
 

@@ -15,7 +15,15 @@ from tests.support.prompts import (
     user,
 )
 from tests.support.released import FORMAT_1, FORMAT_2
-from tests.support.servers import BIN, ROOT, SMOLVLM, SMOLVLM_REVISION, TILED, installed_raypool
+from tests.support.servers import (
+    BIN,
+    ROOT,
+    SMOLVLM,
+    SMOLVLM_REVISION,
+    TILED,
+    installed_raypool,
+    one_of_the_largest,
+)
 
 WIDE = (480, 200)  # two tiles and a thumbnail, with separator tokens between them
 TILES = [user(picture(1, WIDE), "What is this?")]
@@ -40,7 +48,8 @@ def server(graphs_if_needed, tmp_path_factory):
     config = {"model": SMOLVLM, "processor": TILED, "engine": {"args": args}}
     config["cache"] = {"preload": [str(each / "embed") for each in (FORMAT_1, FORMAT_2)]}
     config["encoder"] = {"graphs": graphs_if_needed}
-    with installed_raypool(next(folder.glob("*.whl")), config, folder) as server:
+    wheel = next(folder.glob("*.whl"))
+    with one_of_the_largest(tmp_path_factory), installed_raypool(wheel, config, folder) as server:
         yield server
 
 
