@@ -1,4 +1,4 @@
-"""The examples that bind pools into Serve applications of their own."""
+"""Pools in Serve applications of their users' own, such as the examples'."""
 
 import httpx
 import openai
@@ -7,10 +7,13 @@ import yaml
 from ray import serve
 
 from examples import serve_composition, two_models
+from raypool.errors import UnsupportedError
+from raypool.serve import build_pool
 from tests.support.checkpoints import build
 from tests.support.oracle import greedy_text
-from tests.support.prompts import picture, user
-from tests.support.servers import free_port
+from tests.support.pooling import is_close, late_interaction, scores_of
+from tests.support.prompts import part, picture, user
+from tests.support.servers import free_port, stock_vllm
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended, pytest.mark.usefixtures("local_ray")]
 
@@ -52,3 +55,19 @@ def test_two_models_answer_at_one_address(url, qwen, tmp_path):
         assert whole == streamed == greedy_text(models[model.id], MESSAGES, 6)
         texts.add(whole)
     assert len(texts) == 2
+
+
+def test_a_handle_embeds_and_reranks_as_stock_does(url, qwen, tmp_path):
+    model, flags = late_interaction(qwen, tmp_path)
+    images = [part(FILE), part(picture(172, (96, 64)))]
+    with stock_vllm(model, tmp_path, flags=flags) as stock:
+        ranked = stock.call("/rerank", query="?", documents=[{"content": [i]} for i in images])
+        vectors = stock.call("/pooling", messages=MESSAGES)["data"][0]["data"]
+
+    handle = serve.run(build_pool(config_of(model, "search")), route_prefix=None)
+    assert is_close(handle.embed.remote([MESSAGES]).result()[0].data, vectors)
+    assert is_close(handle.score.remote("?", images).result().scores, scores_of(ranked))
+    best = handle.rerank.remote("?", images, top_n=1).result()
+    assert best.indices == [ranked["results"][0]["index"]]
+    with pytest.raises(UnsupportedError, match="cannot classify"):
+        handle.classify.remote("Hello").result()

@@ -21,6 +21,7 @@ from pkgutil import resolve_name
 from types import SimpleNamespace
 
 RECORD = Path(__file__).parents[1] / "vllm_compat" / "surface.json"
+TASKS = ("generate", "embed", "token_embed", "classify")
 # Classes that stand in for one of vLLM's, or are mixed into one, without naming it as a base.
 STAND_INS = {
     "frontend.vllm.client:PoolEngineClient": "engine.protocol:EngineClient",
@@ -51,8 +52,8 @@ def declared_routes():
     return sorted({*decorated, *((method.lower(), path) for path, method in added)})
 
 
-def served_routes():
-    """vLLM's routes that a pool mounts when every switch is on."""
+def served_routes(task):
+    """vLLM's routes that a pool of this task mounts when every switch is on."""
     from starlette.datastructures import State
 
     from raypool.frontend.vllm.routers import vllm_routes
@@ -60,12 +61,16 @@ def served_routes():
 
     os.environ.update(VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
     args = serve_parser().parse_args(["--enable-scale-out", "--enable-tokenizer-info-endpoint"])
+    model_config = SimpleNamespace(
+        get_pooling_task=lambda _: None if task == "generate" else task,
+        hf_config=SimpleNamespace(num_labels=1),
+    )
     layer = SimpleNamespace(
         args=args,
-        tasks=("generate",),
-        task="generate",
+        tasks=(task,),
+        task=task,
         state=State({"args": args}),
-        prompts=SimpleNamespace(model_config=None),
+        prompts=SimpleNamespace(model_config=model_config),
         info=SimpleNamespace(resolved=SimpleNamespace(uses_model_processor=True)),
     )
     return vllm_routes(layer)
@@ -87,7 +92,7 @@ def request_fields():
                 found.append(f"{annotation.__name__}.{name}")
                 visit(inner)
 
-    for route in served_routes():
+    for route in (route for task in TASKS for route in served_routes(task)):
         found += [f"{route.path}?{field.name}" for field in route.dependant.query_params]
         read_by_hand = r'(?:body|query_params)(?:\.get\w*\(|\[)"(\w+)"'
         by_hand = re.findall(read_by_hand, inspect.getsource(route.endpoint))

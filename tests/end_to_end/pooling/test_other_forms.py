@@ -4,10 +4,12 @@ import re
 import subprocess
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from raypool import BadRequestError, Client, Pool
 from raypool.errors import UnsupportedError
+from tests.support.jobs import job_runner
 from tests.support.pooling import (
     assert_parity,
     beside_stock,
@@ -25,6 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 PAGES = [picture(seed) for seed in range(30, 34)]
 DOCUMENTS = [{"content": [part(page)]} for page in PAGES]
+WORDS = "Many words. " * 20
 
 
 def pooled(server, parts):
@@ -51,6 +54,12 @@ def test_a_reranker_equals_stock_and_encodes_a_page_once_for_two_engines(qwen, t
             assert is_close(scores_of(ours), scores_of(stock.call("/rerank", **body)))
         assert [*work(server) - before] == [len(PAGES)] * 2
 
+        long = {"queries": "Which? " * 9, "documents": [{"content": [part(PAGES[0]), part(WORDS)]}]}
+        whole = scores_of(server.call("/score", **long))
+        for fields in ({"max_tokens_per_query": 4}, {"max_tokens_per_doc": 30}):
+            ours, theirs = (scores_of(s.call("/score", **long, **fields)) for s in (server, stock))
+            assert is_close(ours, theirs) and not is_close(ours, whole)
+
         pairs = {"text_1": ["A?", DOCUMENTS[0]], "text_2": [DOCUMENTS[1], "B."]}
         assert is_close(*(scores_of(each.call("/v1/score", **pairs)) for each in (server, stock)))
 
@@ -61,8 +70,11 @@ def test_late_interaction_equals_stock(qwen, tmp_path, side):
     with beside_stock(*late_interaction(qwen, tmp_path), tmp_path, **config) as (server, stock):
         assert_parity(pooled, server, stock)
         assert_parity(score_for("Which page has the sum?"), server, stock)
-        ours, theirs = (s.call("/v1/embeddings", input="A query.") for s in (server, stock))
-        assert is_close(ours["data"][0]["embedding"], theirs["data"][0]["embedding"])
+        for fields in ({}, {"late_chunking_params": {"chunk_size": 16}}):
+            ours, theirs = (
+                s.call("/v1/embeddings", input=WORDS, **fields) for s in (server, stock)
+            )
+            assert is_close(ours["data"][0]["embedding"], theirs["data"][0]["embedding"])
         entries, body = server.stats()["cache"]["entries"], {"query": "?", "documents": DOCUMENTS}
         unkept = server.call("/rerank", **body, keep_in_cache=False)
         assert is_close(scores_of(unkept), scores_of(stock.call("/rerank", **body)))
@@ -109,6 +121,30 @@ def test_a_pool_and_a_client_give_what_the_routes_give(qwen, tmp_path, monkeypat
                 caller.chat([user("Hello")])
             with pytest.raises(UnsupportedError, match="cannot classify"):
                 caller.classify("Hello")
+
+
+def test_a_job_stores_each_tokens_vector_and_resumes(qwen, tmp_path, monkeypatch):
+    def index():
+        misses = pool.stats()["cache"]["misses"]
+        job_runner(monkeypatch)("index", folder, tmp_path / "index", "--no-cache")
+        rows = pq.read_table(tmp_path / "index", filters=[("in_input", "=", True)]).to_pylist()
+        assert [row["id"] for row in rows] == sorted(file.name for file in folder.iterdir())
+        for row in rows:
+            assert is_close(row["vector"], pooled(stock, [(folder / row["id"]).read_bytes()])[0])
+        return pool.stats()["cache"]["misses"] - misses
+
+    model, flags = late_interaction(qwen, tmp_path)
+    (folder := tmp_path / "input").mkdir()
+    with (
+        stock_vllm(model, tmp_path, flags=flags) as stock,
+        Pool({"model": model, "encoder": {"graphs": "off"}}) as pool,
+    ):
+        (folder / "a.png").write_bytes(PAGES[0])
+        (folder / "b.png").write_bytes(PAGES[1])
+        assert [index(), index()] == [2, 0]
+        (folder / "b.png").write_bytes(PAGES[2])
+        (folder / "c.png").write_bytes(PAGES[3])
+        assert index() == 2
 
 
 def test_check_finds_a_reranker_equal_to_stock(qwen, tmp_path):

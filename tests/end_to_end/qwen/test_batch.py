@@ -136,6 +136,16 @@ def test_openais_batch_format_and_a_folder_of_images(run, answer, tmp_path):
     assert texts(folder.parent / "answers") == {"2024/b.png": answer(B, ASK)}
 
 
+def test_a_job_can_keep_its_images_out_of_the_cache(run, answer, tmp_path, server):
+    (folder := tmp_path / "new").mkdir()
+    (folder / "c.png").write_bytes(image := picture(6301, (96, 64)))
+    before = server.stats()["cache"]
+    run(folder, "--prompt", ASK, "--no-cache")
+    assert texts(tmp_path / "out") == {"c.png": answer(image, ASK)}
+    after = server.stats()["cache"]
+    assert (after["misses"], after["entries"]) == (before["misses"] + 1, before["entries"])
+
+
 def test_an_openai_batch_file_gets_each_whole_response(run, stock_qwen, tmp_path):
     body = {"messages": [user(A, ASK)], "max_tokens": 4, **json.loads(BRIEF[-1])}
     bodies = {

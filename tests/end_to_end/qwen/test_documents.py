@@ -1,14 +1,11 @@
 """A PDF in a request is its pages. Stock vLLM, which is sent those as images, is the twin."""
 
-from io import BytesIO
-
-import pypdfium2 as pdfium
 import pytest
 
 from raypool import BadRequestError
-from raypool.media.samples import png
 from tests.support.clips import b64
 from tests.support.pdfs import numbered, pdf
+from tests.support.pooling import pages_of, pdf_part
 from tests.support.prompts import picture, user
 from tests.support.routes import (
     CHAT,
@@ -26,12 +23,6 @@ pytestmark = pytest.mark.slow
 
 SMALL = (64, 32)
 A, ASK = picture(701, (64, 64)), "What is this?"
-
-
-def pages_of(file):
-    return [
-        png(page.render(2).to_pil().convert("RGB")) for page in pdfium.PdfDocument(BytesIO(file))
-    ]
 
 
 def part_for(route, file, **fields):
@@ -97,6 +88,19 @@ def test_a_second_question_draws_and_encodes_nothing(server, pool, tmp_path):
     assert answer.trace.sources == [page.source for page in pages] == ["hit"] * 3
     assert len({page.key for page in pages}) == 3
     assert work(server) == (decoded + 3, encoded + 3)
+
+
+def test_one_page_is_all_that_is_drawn_and_a_request_can_keep_it_out_of_the_cache(
+    server, stock_qwen
+):
+    file = numbered(3, seed=3, size=SMALL)
+    expected = ask(stock_qwen, CHAT, pages_of(file)[1], ASK)
+    body = body_for(CHAT, messages=[user(pdf_part(file, page=2), ASK)])
+    for keeps in (False, True):
+        entries, (decoded, encoded) = server.stats()["cache"]["entries"], work(server)
+        assert gist(server.http.post(CHAT, json=body | {"keep_in_cache": keeps})) == expected
+        assert work(server) == (decoded + 1, encoded + 1)
+        assert server.stats()["cache"]["entries"] == entries + keeps
 
 
 def test_a_first_page_that_comes_back_as_tensors_leaves_its_document_whole(server, pool):
