@@ -94,9 +94,9 @@ def test_one_page_is_all_that_is_drawn_and_a_request_can_keep_it_out_of_the_cach
     server, stock_qwen
 ):
     file = numbered(3, seed=3, size=SMALL)
-    expected = ask(stock_qwen, CHAT, pages_of(file)[1], ASK)
-    body = body_for(CHAT, messages=[user(pdf_part(file, page=2), ASK)])
-    for keeps in (False, True):
+    for page, keeps in ((2, False), (3, True)):
+        expected = ask(stock_qwen, CHAT, pages_of(file)[page - 1], ASK)
+        body = body_for(CHAT, messages=[user(pdf_part(file, page=page), ASK)])
         entries, (decoded, encoded) = server.stats()["cache"]["entries"], work(server)
         assert gist(server.http.post(CHAT, json=body | {"keep_in_cache": keeps})) == expected
         assert work(server) == (decoded + 1, encoded + 1)
