@@ -22,9 +22,9 @@ from raypool.runtime.calls import unwrap
 from raypool.storage.formats import TOKEN_VECTORS
 from raypool.storage.provenance import Provenance
 from raypool.supervisor import cluster
-from raypool.vllm_compat.routes import wrong_task
+from raypool.vllm_compat.routes import EMBED_TASKS, GENERATE_TASKS, wrong_task
 
-_TASKS = {"answers": ("generate",), "vectors": ("embed", "token_embed")}
+_TASKS = {"answers": GENERATE_TASKS, "vectors": EMBED_TASKS}
 """For each kind of job that needs engines: the tasks of the models that can run it."""
 _LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 Weights: TypeAlias = tuple[str | None, dict[str, str]]

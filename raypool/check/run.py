@@ -32,6 +32,7 @@ from raypool.supervisor.nodes import survey
 from raypool.supervisor.policy.placement import Placement, place
 from raypool.supervisor.roles import Role
 from raypool.vllm_compat.names import Flag
+from raypool.vllm_compat.routes import EMBED_TASKS
 
 _GREEDY = {
     "temperature": 0,
@@ -115,7 +116,7 @@ def _is_pooling(info: PoolInfo) -> bool:
 def _ask_pool(pool: Pool, info: PoolInfo, body: Mapping[str, Any]) -> Any:
     if not _is_pooling(info):
         return pool.chat(**body).model_dump()
-    is_embedder = info.engine and info.engine.task in ("embed", "token_embed")
+    is_embedder = info.engine and info.engine.task in EMBED_TASKS
     (pooled,) = (pool.embed if is_embedder else pool.classify)([body["messages"]])
     return pooled
 

@@ -14,7 +14,16 @@ from starlette.datastructures import Headers
 
 from raypool.errors import BadRequestError, RaypoolError
 from raypool.media.limits import Allowance
-from raypool.protocol.media import KEEP_IN_CACHE, SMALL_BYTES, KeyedFile, Need, Part, Purpose, Reuse
+from raypool.protocol.media import (
+    KEEP_IN_CACHE,
+    SMALL_BYTES,
+    Key,
+    KeyedFile,
+    Need,
+    Part,
+    Purpose,
+    Reuse,
+)
 from raypool.results import Trace
 from raypool.runtime.garbage import Sweeper
 from raypool.vllm_compat.errors import PoolError
@@ -58,6 +67,8 @@ class RequestContext:
     """Whether the pool's caches may keep what it makes of the request's new media."""
     media: "list[RequestMedia]" = field(default_factory=list)
     """The media of each prompt that the request has rendered."""
+    media_by_key: "dict[Key, list[RequestMedia]]" = field(default_factory=dict)
+    """For each item, those of `media` that have it. A rerank request may have thousands."""
     allowance: Allowance | None = None
     """Applies the media limits to all the request's prompts together."""
     reuse: Counter[Reuse] = field(default_factory=Counter)
@@ -71,6 +82,11 @@ class RequestContext:
     """The first error in the renderer or engine client. vLLM's handlers keep only its status."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed once the response has been sent."""
+
+    def add_media(self, media: "RequestMedia") -> None:
+        self.media.append(media)
+        for key in media.layouts:
+            self.media_by_key.setdefault(key, []).append(media)
 
     def take_own_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Note the request's fields that concern the pool, and return those for vLLM."""

@@ -33,6 +33,7 @@ from raypool.router.router import Router
 from raypool.runtime.calls import call, fetch, gather_or_cancel
 from raypool.supervisor.actor import Supervisor
 from raypool.vllm_compat.names import Flag
+from raypool.vllm_compat.routes import GENERATE_TASKS
 
 
 class Frontend:
@@ -104,7 +105,7 @@ class Frontend:
 
     async def generate(self, chunks: Any, params: Mapping[str, Any]) -> Generated:
         self._prompts.require_engine()
-        self.openai.require_task("generate", "generate")
+        self.openai.require_task("generate", GENERATE_TASKS)
         chunked, sampling = ChunkedPrompt(self._prompts, chunks), Sampling(params)
         await self.refresh_adapters(sampling.model)
         adapter = await self.openai.adapter(sampling.model)
@@ -160,7 +161,7 @@ class Frontend:
             (row_bytes * cost async for cost in forecasts.costs()),
         )
         nbytes = row_bytes * sum(layout.cost for _, layout in layouts)
-        await room.take(nbytes, request.cleanup, media.drop_pixels)
+        await room.take(nbytes, request.cleanup, media.held.drop_pixels)
 
     async def reset_cache(self) -> int:
         entries = await self.pool.ask_router(Router.reset_cache)

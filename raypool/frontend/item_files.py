@@ -34,10 +34,10 @@ class ItemFiles:
         self.uuids, self._options, self._check_pages = uuids, options, check_pages
         self.by_key: dict[Key, KeyedFile] = {}
         """Each distinct item's file, as of the last `find`."""
-        self.first_pages: list[Key] = []
-        """The key of each whole document's first page, as of the last `find`."""
         self._documents: list[Key] = []
-        """The same keys, as they would be in a prompt without a crowd of images."""
+        """The key that each whole document's first page has in a prompt without a crowd."""
+        self._is_crowded = False
+        """Whether the last `find` gave the images the keys that they have in a crowd."""
         self._page_counts: dict[Key, int] = {}
         """Each document's page count, by its key in `_documents`."""
         self._part_of: dict[Key, int] = {}
@@ -47,13 +47,7 @@ class ItemFiles:
         """The files in the prompt's order. Until its pages are counted, a document has one."""
         files, indices, documents = [], [], []
         for index, file in enumerate(await self.uuids.files(router)):
-            # A request's options apply only to files, as keys and tensors are already processed.
-            is_processed = _is_processed(file)
-            options = (
-                file.options if is_processed else self._options.get(file.modality, file.options)
-            )
-            key = key_with_options(file.key, options)
-            optioned = replace(file, key=key, options=options, is_kept=self._is_kept)
+            optioned = self._with_options(file)
             if chosen := self._chosen_pages.get(index):
                 items = [self._chosen_page(optioned, chosen, index)]
             else:
@@ -61,10 +55,9 @@ class ItemFiles:
                 documents += [optioned.key] if optioned.page else []
             files += items
             indices += [index] * len(items)
-        self.first_pages = self._documents = documents
+        self._documents, self._is_crowded = documents, False
         if self._crowd_size and self._is_crowd(files, self._crowd_size):
-            files = [_in_crowd(file, self._crowd_size) for file in files]
-            self.first_pages = [*map(crowded_key, documents)]
+            files, self._is_crowded = [_in_crowd(file, self._crowd_size) for file in files], True
         for file, index in zip(files, indices, strict=True):
             self._part_of.setdefault(file.key, index)
         self.by_key = {file.key: file for file in files}
@@ -74,6 +67,11 @@ class ItemFiles:
     def has_content(self, key: Key) -> bool:
         """Whether the item can be made again. It cannot if it came as a key alone."""
         return self.by_key[key].file is not None
+
+    @property
+    def first_pages(self) -> list[Key]:
+        """The key of each whole document's first page, as of the last `find`."""
+        return [*map(crowded_key, self._documents)] if self._is_crowded else self._documents
 
     @property
     def has_counted_pages(self) -> bool:
@@ -91,6 +89,13 @@ class ItemFiles:
     def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         """The error for the client, which names the item's content part."""
         return about_item(self._part_of[key], failure, self.uuids.kinds)
+
+    def _with_options(self, file: KeyedFile) -> KeyedFile:
+        """A request's options apply only to files, as keys and tensors are already processed."""
+        own = file.options
+        options = own if _is_processed(file) else self._options.get(file.modality, own)
+        key = key_with_options(file.key, options)
+        return replace(file, key=key, options=options, is_kept=self._is_kept)
 
     def _is_crowd(self, files: Sequence[KeyedFile], size: int) -> bool:
         """As in vLLM, images that a client has already processed do not count.

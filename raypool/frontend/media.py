@@ -1,15 +1,12 @@
 """One prompt's media: its layouts are found at once, and its embeddings are fetched on demand."""
 
 import asyncio
-import contextlib
 import math
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
-
-from ray import ObjectRef
 
 from raypool.errors import (
     BadRequestError,
@@ -21,6 +18,7 @@ from raypool.errors import (
     UnavailableError,
 )
 from raypool.frontend.forecasts import Forecasts
+from raypool.frontend.held_items import HeldItems
 from raypool.frontend.item_files import ItemFiles
 from raypool.frontend.look_ahead import LookAhead
 from raypool.frontend.pool_client import PoolClient
@@ -39,7 +37,6 @@ from raypool.protocol.media import (
 )
 from raypool.results import SOURCES, Source
 from raypool.router.client import TENSORS, OnSent
-from raypool.runtime.calls import fetch
 
 T = TypeVar("T")
 _MAX_REMADE_AT_ONCE = 16
@@ -56,16 +53,12 @@ class RequestMedia:
     ) -> None:
         """A `sender` is given only if the pool has several API keys to keep apart."""
         self._pool, self._files, self._sender, self._priority = pool, files, sender, priority
-        self._held: dict[Key, Encoded | Prepared] = {}
-        """The pixels and embeddings that this request keeps alive.
-
-        Pixels are held until the router has queued them. An item that came as a key without a file
-        is held throughout, as it cannot be made again.
-        """
+        self.held = HeldItems(pool, files, priority)
         self._starting, self._remaking = asyncio.Lock(), asyncio.Semaphore(_MAX_REMADE_AT_ONCE)
         self._prefetching: asyncio.Task[RaypoolError | None] | None = None
         self._counting: list[asyncio.Task[RaypoolError | None]] = []
-        """Each task keeps an adapted item's pixels in the router's count of admitted work."""
+        """A task for each item of `use_adapted`. While it runs, the router counts the item's pixels
+        against `router.max_queued_size`."""
         self._ahead: LookAhead | None = None
         self._counted: set[Key] = set()
         self._reuse: dict[Key, Reuse] = {}
@@ -73,8 +66,6 @@ class RequestMedia:
         self.keys: list[Key] = []
         """The items' keys in the prompt's order. `prepare` sets them."""
         self.layouts: dict[Key, Layout] = {}
-        self.pixel_bytes = 0
-        """The size of all the pixels that this request has been given, in the object store."""
 
     async def prepare(
         self,
@@ -99,13 +90,14 @@ class RequestMedia:
                     known[key] = layout
             room = max_cost and max_cost - sum(layout.cost for layout in known.values())
             new = [key for key in dict.fromkeys(keys) if key not in known]
-            if None in (items := await self._prepare(new, need, purpose, room, on_sent)):
+            if None in (items := await self.held.prepare(new, need, purpose, room, on_sent)):
                 raise refusal() if refusal else _too_long(max_cost)
-            self._held |= {i.key: i for i in items if isinstance(i, Encoded | Prepared)}
+            self.held.hold(items)
             known.update((item.key, item.layout) for item in items)
 
         async def attempt() -> None:
-            router, self._held = self._pool.router, {}
+            router = self._pool.router
+            self.held.drop_all()
             known.clear()
             files = await self._files.find(router)
             if self._sender:
@@ -125,7 +117,7 @@ class RequestMedia:
                 for key in set(first_pages) - self._files.by_key.keys():  # it is in no crowd
                     layout = known.pop(key)  # which has the page count, for the next request
                     self._pool.layouts.put(key, layout, entry_bytes(layout))
-                    self._held.pop(key, None)
+                    self.held.drop(key)
             self.keys = [file.key for file in files]
             on_sent = partial(forecasts.add_clips, files) if forecasts else None
             await find_layouts(self.keys, on_sent)
@@ -156,14 +148,14 @@ class RequestMedia:
         The files wait their turn as new ones do. But the request is already admitted, so if the
         pool refuses them or fails, an encoder makes the embeddings when the engine asks.
         """
-        keys = [key for key in keys if self._files.has_content(key) and key not in self._held]
+        keys = [key for key in keys if self._files.has_content(key) and not self.held.get(key)]
         if not keys or self._prefetching is not None:
             return False
         try:
-            items = await self._prepare(keys, "pixels", "encode", max_cost=math.inf)
+            items = await self.held.prepare(keys, "pixels", "encode", max_cost=math.inf)
         except (DeadlineError, OverloadedError, UnavailableError):
             return False
-        self._held |= {item.key: item for item in items}
+        self.held.hold(items)
         return True
 
     async def start(
@@ -175,7 +167,7 @@ class RequestMedia:
         """
 
         async def attempt() -> list[tuple[Claim, Prepared]]:
-            new = {key: item for key, item in self._held.items() if isinstance(item, Prepared)}
+            new = self.held.prepared
             claims: dict[Key, Claim] = {}
             if new and self._prefetching is None:
                 stream = self._pool.router.start([*new.values()], skips_seen, offer, self._priority)
@@ -184,7 +176,7 @@ class RequestMedia:
                 self._prefetching = asyncio.create_task(_ending(stream), context=Context())
                 self._counted.update(self._reuse)
                 await asyncio.sleep(0)  # once that task runs, cancelling it closes the stream
-            self.drop_pixels()
+            self.held.drop_pixels()
             return [(claim, new[key]) for key, claim in claims.items()]
 
         async with self._starting:  # once for all of a request's beams
@@ -194,18 +186,6 @@ class RequestMedia:
         """Begin to fetch the refs of these items' embeddings, as the engine will likely ask."""
         if keys and self._ahead is None:
             self._ahead = LookAhead(self._pool.router, keys)
-
-    def drop_pixels(self) -> None:
-        """Stop holding the pixels that can be made again from a file."""
-        for key, image in [*self._held.items()]:
-            if isinstance(image, Prepared) and self._files.has_content(key):
-                del self._held[key]
-
-    @property
-    def tensor_bytes(self) -> int:
-        """The size of the processor's tensors. Valid only just after `prepare("pixels")`."""
-        images = (self._held[key] for key in self.keys)
-        return sum(image.whole_bytes for image in images if isinstance(image, Prepared))
 
     async def aclose(self) -> None:
         """Let the router release the embeddings that it keeps for this request."""
@@ -277,18 +257,14 @@ class RequestMedia:
                 return await using(image)
             except StaleError:
                 # The router drops stale embeddings itself, or else the engine is not yet updated.
-                self._held.pop(key, None)
+                self.held.drop(key)
                 raise
             except LostError:
                 pieces = zip(image.tiles, image.rows, strict=False)
-                await self._forget({key: image.rows[0], **dict(pieces)})
+                await self.held.forget({key: image.rows[0], **dict(pieces)})
                 raise
 
         return await self._pool.retry(attempt, "an encoder")
-
-    async def pixels(self) -> list[Any]:
-        """Fetch each item's pixels from the object store. Call it after `prepare("pixels")`."""
-        return [await self._use_pixels(key, lambda item: fetch(item.pixels)) for key in self.keys]
 
     async def use_adapted(self, key: Key, using: Callable[[Prepared], Awaitable[None]]) -> None:
         """Call `using` with an item's pixels, for an engine whose tower has an adapter.
@@ -305,28 +281,13 @@ class RequestMedia:
             self._counting.append(asyncio.create_task(_ending(stream), context=Context()))
 
         async with self._remaking:
-            await self._use_pixels(key, counted)
+            await self.held.use_pixels(key, counted)
         if self._files.has_content(key):
-            self._held.pop(key, None)
-
-    async def _use_pixels(self, key: Key, using: Callable[[Prepared], Awaitable[T]]) -> T:
-        """Call `using` with an item's pixels, and again with new ones if they are lost."""
-
-        async def attempt() -> T:
-            if not isinstance(item := self._held.get(key), Prepared):
-                await self._files.find(self._pool.router)
-                (item,) = await self._prepare([key], "pixels", "rebuild")
-            try:
-                return await using(item)
-            except LostError:
-                await self._forget({key: item.pixels})
-                raise
-
-        return await self._pool.retry(attempt, "the pixels")
+            self.held.drop(key)
 
     async def _encoded(self, key: Key) -> Encoded:
         router, is_counted = self._pool.router, key in self._counted
-        if isinstance(held := self._held.get(key), Encoded):
+        if isinstance(held := self.held.get(key), Encoded):
             return held
         self._counted.add(key)
         if self._ahead and (early := await self._ahead.take(key)):
@@ -337,40 +298,17 @@ class RequestMedia:
         try:
             if not (found := await router.rows(key, held, is_counted, self._priority)):
                 async with self._remaking:
-                    (image,) = await self._prepare([key], "pixels", "rebuild")
+                    (image,) = await self.held.prepare([key], "pixels", "rebuild")
                     found = await router.rows(key, image, is_counted, self._priority)
             assert found is not None
             if isinstance(rows := found[0], RaypoolError):
                 raise self.about(key, rows)
         except LostError:  # perhaps the pixels, or a uuid's file, which the router owned
-            self._held.pop(key, None)
+            self.held.drop(key)
             await self._files.find(router)
             raise
         self._reuse.setdefault(key, found[1])
         return rows
-
-    async def _prepare(
-        self,
-        keys: Sequence[Key],
-        need: Need,
-        purpose: Purpose,
-        max_cost: float | None = None,
-        on_sent: OnSent | None = None,
-    ) -> Any:
-        files = [self._files.by_key[key] for key in keys]
-        router = self._pool.router
-        images = await router.prepare(files, need, purpose, max_cost, on_sent, self._priority)
-        self.pixel_bytes += sum(each.nbytes for each in images if isinstance(each, Prepared))
-        for key, image in zip(keys, images, strict=True):
-            if isinstance(image, RaypoolError):
-                raise self._files.about(key, image)
-        return images
-
-    async def _forget(self, refs: dict[Key, ObjectRef]) -> None:
-        for key in refs:
-            self._held.pop(key, None)
-        with contextlib.suppress(LostError):  # a new router has nothing to forget
-            await self._pool.router.forget(refs)
 
     def about(self, key: Key, failure: RaypoolError) -> RaypoolError:
         """The error for the client, which names the item that has failed."""

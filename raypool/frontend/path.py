@@ -75,8 +75,8 @@ class RequestPath:
             with timed(request, "prepare"), patience:
                 layouts = await self._prepare(media, request, sent.max_tokens or math.inf)
         if request.is_admitted and _pixel_bytes(request) > _HELD_PIXEL_BYTES:
-            media.drop_pixels()
-        request.media.append(media)
+            media.held.drop_pixels()
+        request.add_media(media)
         with timed(request, "render"):
             return await fill(layouts)
 
@@ -113,8 +113,9 @@ class RequestPath:
 
         if self._room and media.keys:
             async with self._pool.limited(request.began_s):
-                await self._room.take(media.tensor_bytes, request.cleanup, media.drop_pixels)
-        pixels = await media.pixels()
+                nbytes = media.held.tensor_bytes(media.keys)
+                await self._room.take(nbytes, request.cleanup, media.held.drop_pixels)
+        pixels = await media.held.fetch_pixels(media.keys)
         return await asyncio.to_thread(list, map(whole, media.keys, pixels)) if pixels else []
 
     async def export_tensors(
@@ -150,7 +151,8 @@ class RequestPath:
         """Find a prompt's media among what this request rendered, so no client's key is trusted."""
         if not (keys := set(generation.keys)):  # a text prompt may bypass vLLM's renderer
             return await self._reader.read(PromptMedia(), request)
-        covering = [media for media in request.media if keys <= media.layouts.keys()]
+        candidates = min((request.media_by_key.get(key, []) for key in keys), key=len)
+        covering = [media for media in candidates if keys <= media.layouts.keys()]
         if not covering:
             raise RaypoolError("the prompt was not rendered by this request")
         return min(covering, key=lambda media: len(media.layouts))
@@ -172,7 +174,7 @@ class RequestPath:
 
 
 def _pixel_bytes(request: RequestContext) -> int:
-    return sum(media.pixel_bytes for media in request.media)
+    return sum(media.held.made_bytes for media in request.media)
 
 
 def _is_aborted(output: Any) -> bool:

@@ -80,7 +80,7 @@ class MediaReader:
 
         @request.cleanup.callback
         def count_pixels() -> None:
-            request.pixel_bytes += found.pixel_bytes
+            request.pixel_bytes += found.held.made_bytes
 
         return found
 

@@ -8,6 +8,10 @@ INVOCATIONS = "/invocations"
 DECISIONS = "/v1/systemone"
 """vLLM's /invocations takes this route's requests too."""
 ONE_LABEL = "a classifier can score only if it has exactly one label"
+GENERATE_TASKS = ("generate",)
+EMBED_TASKS = ("embed", "token_embed")
+CLASSIFY_TASKS = ("classify", "token_classify")
+SCORE_TASKS = (*EMBED_TASKS, "classify")
 
 
 class Switch(Enum):
@@ -44,13 +48,12 @@ class Route:
     has_anthropic_errors: bool = False
 
 
-_GENERATE = ("generate",)
 _SERVED = Route()
 _OWN = Route(is_own=True)
 _TOKENS_ONLY = Route(needs_no_tower=True)
-_GENERATES = Route(tasks=_GENERATE)
-_RENDERS = Route(tasks=_GENERATE, needs_no_tower=True)
-_SCORES = Route(tasks=("embed", "token_embed", "classify"))
+_GENERATES = Route(tasks=GENERATE_TASKS)
+_RENDERS = Route(tasks=GENERATE_TASKS, needs_no_tower=True)
+_SCORES = Route(tasks=SCORE_TASKS)
 _DEV = Route(switch=Switch.DEV_MODE)
 _OWN_DEV = Route(switch=Switch.DEV_MODE, is_own=True)
 _USE_CHAT = Route(refusal="use /v1/chat/completions")
@@ -66,12 +69,14 @@ ROUTES = {
     "/v1/responses": _GENERATES,
     "/v1/responses/{response_id}": _GENERATES,
     "/v1/responses/{response_id}/cancel": _GENERATES,
-    "/v1/messages": Route(tasks=_GENERATE, takes_anthropic_blocks=True, has_anthropic_errors=True),
+    "/v1/messages": Route(
+        tasks=GENERATE_TASKS, takes_anthropic_blocks=True, has_anthropic_errors=True
+    ),
     INVOCATIONS: Route(body="json"),
     # Pooling
-    "/v1/embeddings": Route(tasks=("embed", "token_embed")),
+    "/v1/embeddings": Route(tasks=EMBED_TASKS),
     "/v2/embed": Route(tasks=("embed",)),
-    "/pooling": Route(tasks=("embed", "token_embed", "classify", "token_classify")),
+    "/pooling": Route(tasks=(*EMBED_TASKS, *CLASSIFY_TASKS)),
     "/classify": Route(tasks=("classify",)),
     "/score": _SCORES,
     "/v1/score": _SCORES,
@@ -85,17 +90,24 @@ ROUTES = {
     "/v1/chat/completions/render": _RENDERS,
     "/v1/completions/render": _RENDERS,
     "/v1/responses/render": _RENDERS,
-    "/v1/messages/render": Route(tasks=_GENERATE, needs_no_tower=True, takes_anthropic_blocks=True),
+    "/v1/messages/render": Route(
+        tasks=GENERATE_TASKS, needs_no_tower=True, takes_anthropic_blocks=True
+    ),
     "/v1/messages/count_tokens": Route(
-        tasks=_GENERATE, needs_no_tower=True, takes_anthropic_blocks=True, has_anthropic_errors=True
+        tasks=GENERATE_TASKS,
+        needs_no_tower=True,
+        takes_anthropic_blocks=True,
+        has_anthropic_errors=True,
     ),
     "/v1/chat/completions/derender": _GENERATES,
     "/v1/completions/derender": _GENERATES,
     "/inference/v1/generate": _GENERATES,
     "/inference/v1/abort_requests": Route(
-        switch=Switch.SCALE_OUT, tasks=_GENERATE, body="any type"
+        switch=Switch.SCALE_OUT, tasks=GENERATE_TASKS, body="any type"
     ),
-    "/inference/v1/render_fingerprint": Route(switch=Switch.RENDER_FINGERPRINT, tasks=_GENERATE),
+    "/inference/v1/render_fingerprint": Route(
+        switch=Switch.RENDER_FINGERPRINT, tasks=GENERATE_TASKS
+    ),
     # Status
     "/v1/models": _SERVED,
     "/version": _SERVED,

@@ -588,8 +588,9 @@ async def test_only_the_image_whose_pixels_were_lost_is_prepared_again(rig, monk
             raise LostError("lost")
         return await ref
 
-    monkeypatch.setattr("raypool.frontend.media.fetch", lose_the_second)
-    assert [pickle.loads(tiles[0])["number"] for tiles in await images.pixels()] == [1, 2, 3]
+    monkeypatch.setattr("raypool.frontend.held_items.fetch", lose_the_second)
+    pixels = await images.held.fetch_pixels(images.keys)
+    assert [pickle.loads(tiles[0])["number"] for tiles in pixels] == [1, 2, 3]
     assert (await rig.preprocessor.status.remote())["images_decoded"] == decoded + 1
 
 

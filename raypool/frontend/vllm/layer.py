@@ -33,7 +33,7 @@ from raypool.protocol.pool import PoolInfo
 from raypool.vllm_compat import private
 from raypool.vllm_compat.args import frontend_config, serve_args
 from raypool.vllm_compat.errors import checked, from_response, translated
-from raypool.vllm_compat.routes import route_at, wrong_task
+from raypool.vllm_compat.routes import GENERATE_TASKS, route_at, wrong_task
 
 ChatAnswer: TypeAlias = ChatCompletionResponse
 _FOR_OTHER_ENCODERS = ("ec_transfer_params", "encode_media_fragment", "return_prompt_features")
@@ -91,7 +91,7 @@ class OpenAILayer:
         elif self.task:
             install_pooling(self.state, self.prompts, path)
 
-    def require_task(self, call: str, *needed: str) -> None:
+    def require_task(self, call: str, needed: tuple[str, ...]) -> None:
         """Refuse a call from Python that the pool's model cannot answer."""
         if self.task not in needed:
             raise UnsupportedError(f"this pool cannot {call}: {wrong_task(self.task, needed)}")
@@ -163,7 +163,7 @@ class OpenAILayer:
 
     def chat_request(self, messages: Any, params: Mapping[str, Any]) -> ChatCompletionRequest:
         """Build a chat request. Refuse unknown parameters, which vLLM would silently ignore."""
-        self.require_task("chat", "generate")
+        self.require_task("chat", GENERATE_TASKS)
         if "messages" in params:
             raise BadRequestError("messages is not a parameter; pass it first", param="messages")
         body = self.screen(params) | {"messages": self.hold_media(messages)}

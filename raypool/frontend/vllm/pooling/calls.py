@@ -17,7 +17,7 @@ from raypool.frontend.vllm.layer import OpenAILayer
 from raypool.results import Pooled, Ranking, Scores
 from raypool.runtime.calls import gather_or_cancel
 from raypool.vllm_compat.errors import checked, translated
-from raypool.vllm_compat.routes import ONE_LABEL
+from raypool.vllm_compat.routes import CLASSIFY_TASKS, EMBED_TASKS, ONE_LABEL, SCORE_TASKS
 
 _AS_BYTES = {"encoding_format": "bytes", "embed_dtype": "float32", "endianness": "native"}
 _INPUTS_AT_ONCE = 256
@@ -33,11 +33,11 @@ class PoolingCalls:
         self._layer, self._refresh_adapters = layer, refresh_adapters
 
     async def embed(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Pooled]:
-        self._layer.require_task("embed", "embed", "token_embed")
+        self._layer.require_task("embed", EMBED_TASKS)
         return await self._pool_each(inputs, params)
 
     async def classify(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Pooled]:
-        self._layer.require_task("classify", "classify", "token_classify")
+        self._layer.require_task("classify", CLASSIFY_TASKS)
         return await self._pool_each(inputs, params)
 
     async def score(
@@ -90,7 +90,7 @@ class PoolingCalls:
         return Pooled(data, metadata["usage"]["prompt_tokens"], request.trace)
 
     async def _score(self, kind: Any, own: dict[str, Any], params: Mapping[str, Any]) -> Any:
-        self._layer.require_task("score", "embed", "token_embed", "classify")
+        self._layer.require_task("score", SCORE_TASKS)
         if (handler := self._layer.state.serving_scores) is None:
             raise UnsupportedError(f"this pool cannot score: {ONE_LABEL}")
         return json.loads((await checked(handler(self._parsed(kind, own, params)))).body)

@@ -73,11 +73,9 @@ class PoolInputs(PoolingIOProcessor):
 
 def expand_named(prompts: Prompts, tokens: list[int], keys: Mapping[str, Sequence[Key]]) -> Any:
     """Expand a prompt's markers, for items that the current request has prepared."""
-    prepared = [media.layouts for media in current_request().media]
+    prepared = current_request().media_by_key
     layouts: Layouts = [
-        (key, next(each[key] for each in prepared if key in each))
-        for group in keys.values()
-        for key in group
+        (key, prepared[key][0].layouts[key]) for group in keys.values() for key in group
     ]
     return prompts.spans.expand(tokens, layouts)
 
