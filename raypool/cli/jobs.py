@@ -122,9 +122,9 @@ def batch(
     """
     flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     sampling = _params(params, "answers") | {k: v for k, v in flags.items() if v is not None}
-    images, kept = tuple(image_column or ()), tuple(keep or ())
-    clips = tuple(video_column or ()), tuple(audio_column or ())
-    columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
+    columns = _columns(
+        id_column, prompt_column, messages_column, keep, image_column, video_column, audio_column
+    )
     running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
     settings = Settings(
         "answers",
@@ -191,9 +191,9 @@ def index(
     page. The vectors are saved as Parquet, for a vector store to load. To resume a job that was
     interrupted, run the same command again.
     """
-    images, kept = tuple(image_column or ()), tuple(keep or ())
-    clips = tuple(video_column or ()), tuple(audio_column or ())
-    columns = Columns(id_column, prompt_column, images, messages_column, kept, *clips)
+    columns = _columns(
+        id_column, prompt_column, messages_column, keep, image_column, video_column, audio_column
+    )
     running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
     if isinstance(pool := _pool(words, assignments, attach, context), Config):
         pool = pool.with_options({Flag.RUNNER: "pooling"})
@@ -246,9 +246,9 @@ def embed(
     config names the output folder in `cache.preload`. To resume a job that was interrupted, run
     the same command again.
     """
-    images, kept = tuple(image_column or ()), tuple(keep or ())
-    clips = tuple(video_column or ()), tuple(audio_column or ())
-    columns = Columns(id_column, None, images, messages_column, kept, *clips)
+    columns = _columns(
+        id_column, None, messages_column, keep, image_column, video_column, audio_column
+    )
     running = rows_per_file, concurrency, max_error_rate, retry_errors, header_line
     if isinstance(pool := _pool(words, assignments, attach, context), Config):
         # This job needs no engines. It also skips `cache.preload`, which may name the very
@@ -268,6 +268,13 @@ def embed(
         prune=prune,
     )
     _run(pool, settings, address, dry_run, nodes)
+
+
+def _columns(
+    id: str | None, prompt: str | None, messages: str | None, *repeatable: list[str] | None
+) -> Columns:
+    keep, image, video, audio = (tuple(names or ()) for names in repeatable)
+    return Columns(id, prompt, image, messages, keep, video, audio)
 
 
 def _pool(

@@ -129,7 +129,7 @@ class Part:
     page: int | None = None
     """The only page that a document stands for, from 1, if the request has chosen one."""
     prompt_name: str | None = None
-    """In a request of several prompts: what errors call the item's, such as `document 3`."""
+    """What errors call the item's prompt, such as `document 3`, if its request has several."""
 
     @property
     def kind(self) -> Kind:
@@ -210,7 +210,7 @@ class Prepared:
     whole_bytes: int = 0
     """The size of the processor's tensors before packing, which is how rendering returns them."""
     is_kept: bool = True
-    """As for the item's `KeyedFile`."""
+    """Whether the pool's caches may keep these pixels, and the embeddings that are made of them."""
 
 
 @dataclass(frozen=True)

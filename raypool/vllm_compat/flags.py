@@ -68,7 +68,7 @@ def check_chat_params(params: Mapping[str, Any]) -> None:
 
 
 def check_vector_params(params: Mapping[str, Any]) -> None:
-    """As `check_chat_params`, for a job that asks a pooling model for vectors."""
+    """Raise if the parameters of a job that makes vectors are invalid or unknown."""
     on_the_wire = {"encoding_format", "embed_dtype", "endianness"}
     _check_fields(EmbeddingChatRequest, params, "a job's request for a vector", on_the_wire)
 

@@ -18,6 +18,7 @@ from raypool.encoders.vllm.processor.spans import Place
 from raypool.errors import BadRequestError
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.path import RequestPath
+from raypool.frontend.vllm.handler import PoolHandler
 from raypool.frontend.vllm.messages import take_media
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.media import (
@@ -33,16 +34,8 @@ from raypool.protocol.media import (
 from raypool.vllm_compat import private
 
 
-class PoolTokens(ServingTokens):
+class PoolTokens(PoolHandler, ServingTokens):
     """vLLM's handler for /inference/v1/generate, extended to get its media through the pool."""
-
-    _prompts: Prompts
-    _path: RequestPath
-
-    @classmethod
-    def install(cls, handler: ServingTokens, prompts: Prompts, path: RequestPath) -> None:
-        extended = private.extend(handler, cls)
-        extended._prompts, extended._path = prompts, path
 
     async def build_engine_input(self, request: GenerateRequest, *_: object) -> EngineInput:
         with reported():

@@ -14,6 +14,7 @@ from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
 
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.path import RequestPath
+from raypool.frontend.vllm.handler import PoolHandler
 from raypool.frontend.vllm.messages import name_media, take_media, with_pages
 from raypool.frontend.vllm.pooling.bodies import DOCUMENT_FIELDS, QUERY_FIELDS
 from raypool.frontend.vllm.pooling.inputs import PoolInputs, expand_named, naming_prompt
@@ -41,16 +42,8 @@ def install_pooling(state: State, prompts: Prompts, path: RequestPath) -> None:
         PoolInputs.install(processor, prompts)
 
 
-class PoolVectors(PoolingBaseServing):
+class PoolVectors(PoolHandler, PoolingBaseServing):
     """One of vLLM's pooling handlers, extended to have the pool admit all its prompts at once."""
-
-    _prompts: Prompts
-    _path: RequestPath
-
-    @classmethod
-    def install(cls, handler: PoolingBaseServing, prompts: Prompts, path: RequestPath) -> None:
-        extended = private.extend(handler, cls)
-        extended._prompts, extended._path = prompts, path
 
     async def __call__(self, request: Any, raw_request: Request | None = None) -> Response:
         options = request.mm_processor_kwargs, request.media_io_kwargs

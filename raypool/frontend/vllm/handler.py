@@ -1,0 +1,16 @@
+"""The base of the classes that extend one of vLLM's handlers to take the pool's request path."""
+
+from raypool.frontend.path import RequestPath
+from raypool.frontend.vllm.prompts import Prompts
+from raypool.vllm_compat import private
+
+
+class PoolHandler:
+    _prompts: Prompts
+    _path: RequestPath
+
+    @classmethod
+    def install(cls, handler: object, prompts: Prompts, path: RequestPath) -> None:
+        """Give this class's methods to a handler that vLLM has built."""
+        extended = private.extend(handler, cls)
+        extended._prompts, extended._path = prompts, path
