@@ -86,6 +86,14 @@ def pytest_runtest_call(item):
         return (yield)
 
 
+def pytest_runtest_teardown(item):
+    """Stock's SmolVLM takes over 3 GB, so it ends with the last test that needs it."""
+    if server := (item.funcargs or {}).get("stock_smolvlm"):
+        users = [each for each in item.session.items if "stock_smolvlm" in each.fixturenames]
+        if item is users[-1]:
+            server.close()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def freed_memory():
     """glibc would keep what a module's large files took, which the servers need."""

@@ -167,6 +167,9 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self.http.close()
         if self.process.poll() is None:
             processes = [psutil.Process(self.process.pid), *self.descendants()]
