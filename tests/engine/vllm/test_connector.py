@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from itertools import accumulate
 
 import pytest
 import torch
@@ -75,6 +76,17 @@ async def test_waiting_for_rows_costs_a_hybrid_model_no_more_steps_than_stock_ta
     stock = await steps(claims=[A, B])  # its own tower encodes both, on vLLM's own path
     assert await steps() == stock
     assert len(await steps(is_hybrid=False)) > len(stock)
+
+
+async def test_a_full_region_ends_a_hybrid_models_chunk_off_a_block_boundary(start):
+    """tests/end_to_end has these sizes too, and checks the states that such chunks leave."""
+    rig = start(is_hybrid=True, max_num_batched_tokens=288, region=288, encoder_cache=1000)
+    rig.add("request", 9, image(1, 156), 2, image(2, 156), 2, image(3, 156), 40)
+    await rig.run()
+    ends = [*accumulate(step["request"] for step in rig.step_tokens)]
+    assert 9 + 156 + 2 in ends and (9 + 156 + 2) % BLOCK
+    assert finished(rig) == ["request"]
+    rig.assert_nothing_is_left()
 
 
 async def test_a_core_that_only_waits_rests_longer_and_longer_until_a_request_wakes_it(
