@@ -151,7 +151,7 @@ class RowsConnector(RankConnector):
             """Without chunked prefill: the cached items that a request's own earlier items would
             evict. vLLM then undoes the whole plan, so these items never look missing."""
             self._waiting_since_s: dict[str, float] = {}
-            self._loads: dict[Key, tuple[int, int]] = {}
+            self._loads: dict[Key, tuple[tuple[int, int], str]] = {}
             """The shape and the modality of each item that this step loads."""
             self._has_listened, self._empty_steps = False, 0
             # Requests that wait for embeddings may fill half the batch. The rest is for those that
@@ -211,7 +211,8 @@ class RowsConnector(RankConnector):
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         if self.has_cache_item(key := request.mm_features[index].identifier):
-            self._loads[key] = request.get_num_encoder_embeds(index), _tag(request).width
+            shape = request.get_num_encoder_embeds(index), _tag(request).width
+            self._loads[key] = shape, request.mm_features[index].modality
 
     def commit_local_encode(self, request: Request, index: int) -> None:
         tag, key = _tag(request), request.mm_features[index].identifier
@@ -225,10 +226,12 @@ class RowsConnector(RankConnector):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Copies:
         copies, dtype = Copies(saves=self._saves), dtype_name(self._dtype)
-        for key, shape in self._loads.items():
+        for key, (shape, modality) in self._loads.items():
             if key in self._gate.cached:  # false if its request was preempted in this step
                 slot = self._staging.begin_reading(key)
                 copies.loads.append((slot.ticket, key, Extent(slot.runs, shape, dtype)))
+                if modality == "audio":
+                    copies.audio.add(key)
         self._loads, self._saves = {}, {}
         self._outbox.end_step()
         if self._prefills or self._staging.slots or self._waiting_since_s:

@@ -20,7 +20,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
 )
 
 from raypool.device.region import Extent, RegionReader, RegionSaver
-from raypool.encoders.vllm.tower.widths import with_audio_padding
+from raypool.encoders.vllm.tower.widths import with_audio_padding, without_audio_padding
 from raypool.engine.vllm import core_messages
 from raypool.protocol.media import Key
 from raypool.runtime.processes import die_with_parent
@@ -35,6 +35,8 @@ class Copies(ECConnectorMetadata):
     """Each item's ticket, key and place in the staging region."""
     saves: dict[Key, tuple[int, Extent]] = field(default_factory=dict)
     """For each item that the step encodes, its ticket and its place in the outbox."""
+    audio: set[Key] = field(default_factory=set)
+    """The keys of the loads that are audio, whose embeddings may have padding."""
 
 
 @dataclass
@@ -121,7 +123,10 @@ class RankConnector(ECConnectorBase):
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
         self._encoder_cache = encoder_cache
         if self._rank_loads is not None:
-            self._rank_loads.start(private.bound_metadata(self), encoder_cache)
+            copies = private.bound_metadata(self)
+            self._rank_loads.start(copies, encoder_cache)
+            for key in copies.audio:
+                encoder_cache[key] = without_audio_padding(encoder_cache[key], self._model)
 
     def save_caches(
         self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any

@@ -6,6 +6,8 @@ from raypool.vllm_compat import private
 
 
 class PoolHandler:
+    """List it after vLLM's class, or Python may refuse to change the class of vLLM's object."""
+
     _prompts: Prompts
     _path: RequestPath
 

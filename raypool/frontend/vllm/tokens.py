@@ -34,7 +34,7 @@ from raypool.protocol.media import (
 from raypool.vllm_compat import private
 
 
-class PoolTokens(PoolHandler, ServingTokens):
+class PoolTokens(ServingTokens, PoolHandler):
     """vLLM's handler for /inference/v1/generate, extended to get its media through the pool."""
 
     async def build_engine_input(self, request: GenerateRequest, *_: object) -> EngineInput:

@@ -2,8 +2,8 @@
 
 Deepstack appends features for the first layers to an image's embeddings, and Qwen3-Omni's audio
 embeddings have no such features. The pool holds zeros in their place, which is also what the model
-adds to those layers for audio, so it can take them as they are. That would not hold for audio that
-is interleaved with a video, which a pool refuses.
+adds to those layers for audio. An engine's ranks cut the zeros off again, because the model tells
+audio from images by the width.
 """
 
 import torch
@@ -18,3 +18,8 @@ def with_audio_padding(rows: torch.Tensor, model: ModelConfig) -> torch.Tensor:
     if not levels or rows.shape[-1] != model.get_inputs_embeds_size():
         return rows
     return torch.nn.functional.pad(rows, (0, levels * rows.shape[-1]))
+
+
+def without_audio_padding(rows: torch.Tensor, model: ModelConfig) -> torch.Tensor:
+    """Undo `with_audio_padding`, for embeddings that are known to be of audio."""
+    return rows[:, : model.get_inputs_embeds_size()] if deepstack_levels(model) else rows

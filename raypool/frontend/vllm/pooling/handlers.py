@@ -42,7 +42,7 @@ def install_pooling(state: State, prompts: Prompts, path: RequestPath) -> None:
         PoolInputs.install(processor, prompts)
 
 
-class PoolVectors(PoolHandler, PoolingBaseServing):
+class PoolVectors(PoolingBaseServing, PoolHandler):
     """One of vLLM's pooling handlers, extended to have the pool admit all its prompts at once."""
 
     async def __call__(self, request: Any, raw_request: Request | None = None) -> Response:
