@@ -3,7 +3,8 @@
 Deepstack appends features for the first layers to an image's embeddings, and Qwen3-Omni's audio
 embeddings have no such features. The pool holds zeros in their place, which is also what the model
 adds to those layers for audio. An engine's ranks cut the zeros off again, because the model tells
-audio from images by the width.
+audio from images by the width. With them, it fails on a step in which one request's audio lies
+between the videos of two others.
 """
 
 import torch
