@@ -1,5 +1,6 @@
 """Video and audio in each family of docs/models.md, against stock vLLM."""
 
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -129,6 +130,29 @@ def test_qwen3_omni_pads_its_audio_on_either_side_and_refuses_spans_that_touch(t
     own, padding = made[0].split([TEXT["hidden_size"], 2 * TEXT["hidden_size"]], dim=1)
     assert own.all() and not padding.any()
     torch.testing.assert_close(*made)
+
+
+@pytest.mark.extended
+async def test_qwen3_omni_takes_a_step_whose_chunks_alternate_between_video_and_audio(tmp_path):
+    """vLLM takes such a step for one interleaved clip, and then fails on audio that has padding."""
+    model = build("qwen3_omni", tmp_path)
+    config = config_of(model, encoder={"graphs": "off"}, router={"encode_on": "encoders"})
+    config["engine"]["args"]["long_prefill_token_threshold"] = 2
+
+    def clip(seed, is_audio):  # either has about 140 tokens
+        moving = video(frames([seed, seed + 1]))
+        return audio_part(sound(seed, 11)) if is_audio else video_part(moving)
+
+    # Each prompt has its turn at audio, so it does not matter which is in the middle of the batch.
+    prompts = [[user(*(clip(3 * n + at, at == n) for at in range(3)), "?")] for n in range(3)]
+    with stock_vllm(model, tmp_path) as stock, Pool(config) as pool:
+        await pool.pause_async("keep")  # so that they begin together
+        answers = asyncio.gather(*(pool.chat_async(each, **GREEDY) for each in prompts))
+        await asyncio.to_thread(wait_until, lambda: pool.stats()["images_encoded"] >= 9, 60)
+        await pool.resume_async()
+        for messages, answer in zip(prompts, await answers, strict=True):
+            assert_same(answer, stock.chat(messages, **GREEDY))
+        assert pool.stats()["engines"][0]["restarts"] == 0
 
 
 @pytest.mark.extended
