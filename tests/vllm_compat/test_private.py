@@ -121,11 +121,12 @@ def test_vllm_still_asks_for_each_kernel():
 )
 def test_each_public_method_of_an_extension_overrides_one_of_vllms(path):
     ours = resolve_name(f"raypool.frontend.vllm.{path}")
-    (theirs,) = ours.__bases__
+    theirs, *mixins = ours.__bases__
     methods = {name for name in vars(ours) if name[0] != "_"} - {"install", "lora_requests"}
     assert methods and methods <= {*dir(theirs)}
     # And none of its own helpers replaces one of vLLM's by chance.
-    own = {*filter(is_private, [*vars(ours), *ours.__annotations__])} - {"_abc_impl"}
+    names = [name for each in (ours, *mixins) for name in (*vars(each), *each.__annotations__)]
+    own = {*filter(is_private, names)} - {"_abc_impl"}
     assert [name for name in own if f"self.{name}" in inspect.getsource(theirs)] == []
 
 
