@@ -20,14 +20,14 @@ from pydantic import (
     model_validator,
 )
 
+from raypool.config_options import api_key_in, lora_module, option_name, put_options
 from raypool.config_reading import explain, read_yaml
 from raypool.errors import ConfigError, suggestion
-from raypool.vllm_compat.names import Flag, Variable
+from raypool.vllm_compat.names import Flag
 
 MAX_IMAGE_PIXELS = 210_000_000
 """Above the 200 megapixels of the largest phone cameras."""
 BUILTIN_BACKENDS = ("vllm", "transformers", "embeddings")
-_LORA_FIELDS = {"name", "path", "base_model_name", "is_3d_lora_weight"}
 
 # `auto` in YAML becomes `None`, which leaves the choice to the code that uses the value.
 _Auto = BeforeValidator(lambda value: None if value == "auto" else value)
@@ -38,15 +38,6 @@ PositiveAutoSize: TypeAlias = Annotated[Annotated[ByteSize, Field(gt=0)] | None,
 ReplicaCount: TypeAlias = Annotated[Annotated[int, Field(ge=0, strict=True)] | None, _Auto]
 _OneOrMany = BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike | SecretStr) else v)
 _PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-
-# The options of `vllm serve` that map to raypool's own config keys, and not to `engine.args`.
-_OWN_KEYS = {
-    Flag.ALLOWED_LOCAL_MEDIA_PATH: ("media", "allowed_paths"),
-    Flag.ALLOWED_MEDIA_DOMAINS: ("media", "allowed_domains"),
-    Flag.API_KEY: ("server", "api_keys"),
-    Flag.DATA_PARALLEL_SIZE: ("engine", "replicas"),
-    Flag.MM_PROCESSOR_KWARGS: ("processor",),
-}
 
 
 class _Section(BaseModel):
@@ -166,7 +157,7 @@ class EngineConfig(RoleConfig):
     @field_validator("args")
     @classmethod
     def _spell_with_underscores(cls, args: dict[str, Any]) -> dict[str, Any]:
-        args = {_option_name(name): value for name, value in args.items()}
+        args = {option_name(name): value for name, value in args.items()}
         # vLLM validates the other arguments, but placement reads these before vLLM does.
         for name in Flag.PARALLEL_SIZES:
             if type(size := args.get(name, 1)) is not int or size < 1:
@@ -175,7 +166,7 @@ class EngineConfig(RoleConfig):
             args[Flag.ENABLE_LORA] = True  # as in vLLM
         if modules := args.get(Flag.LORA_MODULES):
             listed = modules if isinstance(modules, list | tuple) else [modules]
-            args[Flag.LORA_MODULES] = [_lora_module(each) for each in listed if each]
+            args[Flag.LORA_MODULES] = [lora_module(each) for each in listed if each]
         return args
 
     def media_io(self, modality: str) -> Any:
@@ -276,7 +267,7 @@ class Config(_Section):
         match data:
             case {"engine": {"args": Mapping() as args} as engine}:
                 data = {**data, "engine": {**engine, "args": {}}}
-                return _with_options(data, args, override=False)
+                return put_options(data, args, override=False)
         return data
 
     @model_validator(mode="after")
@@ -329,7 +320,7 @@ class Config(_Section):
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """A copy with these options of `vllm serve` applied, each to the config key it maps to."""
-        return type(self)(**_with_options(self.model_dump(), options, override=True))
+        return type(self)(**put_options(self.model_dump(), options, override=True))
 
     def with_keys(self, values: Mapping[str, Any]) -> Self:
         """A copy with these values, each under its dotted key, such as `cache.max_size`."""
@@ -337,7 +328,7 @@ class Config(_Section):
         for key, value in values.items():
             *sections, name = key.split(".")
             if sections == ["engine", "args"]:
-                data = _with_options(data, {name: value}, override=True)
+                data = put_options(data, {name: value}, override=True)
                 continue
             section = data
             for step in sections:
@@ -358,50 +349,3 @@ class Config(_Section):
 
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
-
-
-def api_key_in(environment: Mapping[str, str]) -> str | None:
-    """The API key in raypool's environment variable, or else in vLLM's.
-
-    vLLM's variable counts so that a server that moves to raypool does not silently lose its key.
-    """
-    return environment.get("RAYPOOL_API_KEY") or environment.get(Variable.API_KEY)
-
-
-def _lora_module(given: Any) -> dict[str, Any]:
-    """Parse one entry of `--lora-modules`, in any of its forms, into a dict of its fields."""
-    try:
-        fields = given
-        if isinstance(given, str) and given.lstrip().startswith("{"):
-            fields = json.loads(given)
-        elif isinstance(given, str):
-            fields = dict(zip(("name", "path"), given.split("=", 1), strict=True))
-        if not _LORA_FIELDS >= {**fields}.keys() >= {"name", "path"}:
-            raise ValueError
-        return {**fields, "path": os.fspath(fields["path"])}
-    except (TypeError, ValueError):
-        cause = f"lora_modules takes NAME=PATH, or the fields name and path; got {given!r}"
-        raise ValueError(cause) from None
-
-
-def _option_name(spelling: object) -> str:
-    return str(spelling).lstrip("-").replace("-", "_")
-
-
-def _with_options(data: dict[str, Any], options: Mapping[str, Any], override: bool) -> Any:
-    def put(section: Any, name: str, *rest: str) -> Any:
-        if not isinstance(section, Mapping | BaseModel | None):
-            return section  # validation names this mistake
-        section = dict(section or {})
-        if rest:
-            return section | {name: put(section.get(name), *rest)}
-        if not override and section.get(name, value) != value:
-            raise ValueError(f"engine.args.{option} contradicts {'.'.join(path)}; set only one")
-        return section | {name: value}
-
-    for option, value in ((_option_name(name), value) for name, value in options.items()):
-        path = _OWN_KEYS.get(option, ("engine", "args", option))
-        # vLLM uses `None` and "" for an option that is not set.
-        if option not in _OWN_KEYS or value not in (None, ""):
-            data = put(data, *path)
-    return data

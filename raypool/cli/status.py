@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raypool.cli.common import AddressOption
-from raypool.config import api_key_in
+from raypool.config_options import api_key_in
 from raypool.errors import UnavailableError
 from raypool.supervisor.overview import condition, sections
 

@@ -18,7 +18,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from raypool.config import Config, ConfigSource, api_key_in
+from raypool.config import Config, ConfigSource
+from raypool.config_options import api_key_in
 from raypool.errors import ConfigError, RaypoolError
 from raypool.runtime import private
 from raypool.runtime.calls import call
