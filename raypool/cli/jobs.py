@@ -271,10 +271,23 @@ def embed(
 
 
 def _columns(
-    id: str | None, prompt: str | None, messages: str | None, *repeatable: list[str] | None
+    id: str | None,
+    prompt: str | None,
+    messages: str | None,
+    keep: list[str] | None,
+    image: list[str] | None,
+    video: list[str] | None,
+    audio: list[str] | None,
 ) -> Columns:
-    keep, image, video, audio = (tuple(names or ()) for names in repeatable)
-    return Columns(id, prompt, image, messages, keep, video, audio)
+    return Columns(
+        id=id,
+        prompt=prompt,
+        messages=messages,
+        keep=tuple(keep or ()),
+        image=tuple(image or ()),
+        video=tuple(video or ()),
+        audio=tuple(audio or ()),
+    )
 
 
 def _pool(

@@ -36,7 +36,7 @@ class ItemFiles:
         """Each distinct item's file, as of the last `find`."""
         self._documents: list[Key] = []
         """The key that each whole document's first page has in a prompt without a crowd."""
-        self._is_crowded = False
+        self._has_crowd_keys = False
         """Whether the last `find` gave the images the keys that they have in a crowd."""
         self._page_counts: dict[Key, int] = {}
         """Each document's page count, by its key in `_documents`."""
@@ -55,9 +55,12 @@ class ItemFiles:
                 documents += [optioned.key] if optioned.page else []
             files += items
             indices += [index] * len(items)
-        self._documents, self._is_crowded = documents, False
+        self._documents, self._has_crowd_keys = documents, False
         if self._crowd_size and self._is_crowd(files, self._crowd_size):
-            files, self._is_crowded = [_in_crowd(file, self._crowd_size) for file in files], True
+            files, self._has_crowd_keys = (
+                [_in_crowd(file, self._crowd_size) for file in files],
+                True,
+            )
         for file, index in zip(files, indices, strict=True):
             self._part_of.setdefault(file.key, index)
         self.by_key = {file.key: file for file in files}
@@ -71,7 +74,7 @@ class ItemFiles:
     @property
     def first_pages(self) -> list[Key]:
         """The key of each whole document's first page, as of the last `find`."""
-        return [*map(crowded_key, self._documents)] if self._is_crowded else self._documents
+        return [*map(crowded_key, self._documents)] if self._has_crowd_keys else self._documents
 
     @property
     def has_counted_pages(self) -> bool:

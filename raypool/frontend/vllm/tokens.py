@@ -18,8 +18,8 @@ from raypool.encoders.vllm.processor.spans import Place
 from raypool.errors import BadRequestError
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.path import RequestPath
-from raypool.frontend.vllm.handler import PoolHandler
 from raypool.frontend.vllm.messages import take_media
+from raypool.frontend.vllm.on_path import OnPath
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.protocol.media import (
     MODALITIES,
@@ -34,7 +34,7 @@ from raypool.protocol.media import (
 from raypool.vllm_compat import private
 
 
-class PoolTokens(ServingTokens, PoolHandler):
+class PoolTokens(ServingTokens, OnPath):
     """vLLM's handler for /inference/v1/generate, extended to get its media through the pool."""
 
     async def build_engine_input(self, request: GenerateRequest, *_: object) -> EngineInput:
@@ -109,14 +109,12 @@ def _field_of(part: Mapping[str, Any]) -> str:
     return part["type"] if part.get("type") in ("video_url", "audio_url") else "image_url"
 
 
-class PoolRender(ServingRender):
+class PoolRender(ServingRender, OnPath):
     """vLLM's handler for the render routes, extended to get the tensors from the pool."""
 
-    _path: RequestPath
-
     @classmethod
-    def install(cls, handler: ServingRender, prompts: Prompts, path: RequestPath) -> None:
-        private.extend(handler, cls)._path = path
+    def install(cls, handler: object, prompts: Prompts, path: RequestPath) -> None:
+        super().install(handler, prompts, path)
         if prompts.info.resolved.has_tower:
             private.share_data_parser(handler, prompts.renderer.get_mm_processor().info.data_parser)
 

@@ -79,7 +79,7 @@ async def test_waiting_for_rows_costs_a_hybrid_model_no_more_steps_than_stock_ta
 
 
 async def test_a_full_region_ends_a_hybrid_models_chunk_off_a_block_boundary(start):
-    """tests/end_to_end has these sizes too, and checks the states that such chunks leave."""
+    """tests/end_to_end/test_hybrid.py checks the states that such chunks leave."""
     rig = start(is_hybrid=True, max_num_batched_tokens=288, region=288, encoder_cache=1000)
     rig.add("request", 9, image(1, 156), 2, image(2, 156), 2, image(3, 156), 40)
     await rig.run()

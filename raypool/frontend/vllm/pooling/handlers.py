@@ -14,8 +14,8 @@ from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
 
 from raypool.frontend.context import current_request, reported
 from raypool.frontend.path import RequestPath
-from raypool.frontend.vllm.handler import PoolHandler
 from raypool.frontend.vllm.messages import name_media, take_media, with_pages
+from raypool.frontend.vllm.on_path import OnPath
 from raypool.frontend.vllm.pooling.bodies import DOCUMENT_FIELDS, QUERY_FIELDS
 from raypool.frontend.vllm.pooling.inputs import PoolInputs, expand_named, naming_prompt
 from raypool.frontend.vllm.prompts import Prompts
@@ -42,7 +42,7 @@ def install_pooling(state: State, prompts: Prompts, path: RequestPath) -> None:
         PoolInputs.install(processor, prompts)
 
 
-class PoolVectors(PoolingBaseServing, PoolHandler):
+class PoolVectors(PoolingBaseServing, OnPath):
     """One of vLLM's pooling handlers, extended to have the pool admit all its prompts at once."""
 
     async def __call__(self, request: Any, raw_request: Request | None = None) -> Response:

@@ -1,12 +1,15 @@
-"""The base of the classes that extend one of vLLM's handlers to take the pool's request path."""
+"""The mixin that puts one of vLLM's handlers on the pool's request path."""
 
 from raypool.frontend.path import RequestPath
 from raypool.frontend.vllm.prompts import Prompts
 from raypool.vllm_compat import private
 
 
-class PoolHandler:
-    """List it after vLLM's class, or Python may refuse to change the class of vLLM's object."""
+class OnPath:
+    """Gives a subclass of one of vLLM's handlers the pool's prompts and request path.
+
+    List it after vLLM's class, or Python may refuse to change the class of vLLM's object.
+    """
 
     _prompts: Prompts
     _path: RequestPath
