@@ -172,18 +172,22 @@ class CoreSocket:
 
     async def _receive(self, socket: Any) -> None:
         while True:
-            self._hand_out(parse(await socket.recv_json()))
+            # An awaited `recv` would hold a message for some turns of the loop, unseen by `drain`.
+            await socket.poll()
+            self._hand_out(socket, wait_ms=0)
 
     def drain(self) -> None:
         """Block until the scheduler's last messages are in. News of its death can overtake them."""
         if not (socket := self._sockets[self.address]).closed:
-            blocking: Any = zmq.Socket.shadow(socket.underlying)
-            while blocking.poll(_DRAIN_MS):
-                self._hand_out(parse(blocking.recv_json()))
+            self._hand_out(socket, _DRAIN_MS)
 
-    def _hand_out(self, message: Message) -> None:
-        for listener in self.listeners:
-            listener(message)
+    def _hand_out(self, socket: Any, wait_ms: int) -> None:
+        """Give each message to the listeners, until none has come for `wait_ms`."""
+        blocking: Any = zmq.Socket.shadow(socket.underlying)
+        while blocking.poll(wait_ms):
+            message = parse(blocking.recv_json())
+            for listener in self.listeners:
+                listener(message)
 
     def close(self) -> None:
         for task in self._listening:

@@ -94,7 +94,7 @@ async def test_a_core_that_only_waits_rests_longer_and_longer_until_a_request_wa
 ):
     rig, rests = start(), []
     monkeypatch.setattr(connector, "_MAX_REST_MS", 20)
-    monkeypatch.setattr(zmq.Socket, "poll", lambda _, ms: rests.append(ms))
+    monkeypatch.setattr(rig.scheduler.ec_connector._socket, "poll", rests.append)
     rig.add("first", 5, A, 5)
     await rig.run(11, answers=lambda key: False)
     assert rests == [1, 4, 9, 16, 20, 20]
